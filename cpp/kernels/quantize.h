@@ -1,0 +1,87 @@
+// Rows of floats to int8, at any vector width.
+#pragma once
+
+#include "kernels/vectors.h"
+
+namespace intelgemm {
+namespace {
+
+template <class V, Dtype D>
+INTELGEMM_INLINE typename V::Floats load_floats(const uint8_t* from) {
+  if constexpr (D == Dtype::bfloat16) return V::from_bfloat16(from);
+  if constexpr (D == Dtype::float16) return V::from_float16(from);
+  return load<typename V::Floats>(from);
+}
+
+// Without its sign, a float orders as an integer does, and NaN and infinity come out on top.
+template <class Vector, class Lane>
+Lane largest_bits(const uint8_t* x, int64_t bytes, Lane magnitude) {
+  constexpr int64_t kStep = 2 * sizeof(Vector);
+  Vector best[2] = {};
+  auto take = [&](const uint8_t* from) INTELGEMM_LAMBDA {
+    unroll<2>([&](auto i) INTELGEMM_LAMBDA {
+      Vector bits = load<Vector>(from + i * sizeof(Vector)) & magnitude;
+      best[i] = bits > best[i] ? bits : best[i];
+    });
+  };
+  if (bytes >= kStep) {
+    for (int64_t at = 0; at < bytes - kStep; at += kStep) take(x + at);
+    take(x + bytes - kStep);
+  } else {
+    uint8_t padded[kStep] = {};
+    __builtin_memcpy(padded, x, size_t(bytes));
+    take(padded);
+  }
+  Lane lanes[sizeof(Vector) / sizeof(Lane)], largest = 0;
+  store(lanes, best[0] > best[1] ? best[0] : best[1]);
+  for (Lane lane : lanes) largest = lane > largest ? lane : largest;
+  return largest;
+}
+
+template <class V>
+float amax(const void* x, Dtype dtype, int64_t count) {
+  auto* bytes = static_cast<const uint8_t*>(x);
+  if (dtype == Dtype::float32) {
+    int32_t bits = largest_bits<typename V::Ints, int32_t>(bytes, 4 * count, INT32_MAX);
+    return load<float>(&bits);
+  }
+  int16_t bits[V::kLanes] = {largest_bits<typename V::Shorts, int16_t>(bytes, 2 * count, INT16_MAX)};
+  return (dtype == Dtype::bfloat16 ? V::from_bfloat16(bits) : V::from_float16(bits))[0];
+}
+
+template <class V, Dtype D, bool Residual>
+void quantize_as(const uint8_t* x, int count, float factor, int8_t* q, int8_t* residual) {
+  auto line = [&](const uint8_t* from, int at) INTELGEMM_LAMBDA {
+    for (int part = 0; part < kLine; part += V::kBytes) {
+      typename V::Ints whole[4];
+      [[maybe_unused]] typename V::Ints rest[4];
+      unroll<4>([&](auto i) INTELGEMM_LAMBDA {
+        auto scaled = load_floats<V, D>(from + (part + i * V::kLanes) * size_of(D)) * factor;
+        whole[i] = V::round(scaled);
+        if constexpr (Residual) {
+          rest[i] = V::round((scaled - __builtin_convertvector(whole[i], typename V::Floats)) * 254.0f);
+        }
+      });
+      V::store_bytes(q + at + part, whole);
+      if constexpr (Residual) V::store_bytes(residual + at + part, rest);
+    }
+  };
+  int at = 0;
+  for (; at + kLine <= count; at += kLine) line(x + at * size_of(D), at);
+  if (at < count) {
+    uint8_t padded[kLine * size_of(D)] = {};
+    __builtin_memcpy(padded, x + at * size_of(D), size_t(count - at) * size_of(D));
+    line(padded, at);
+  }
+}
+
+template <class V>
+void quantize(const void* x, Dtype dtype, int count, float factor, int8_t* q, int8_t* residual) {
+  specialize(dtype, [&](auto d) {
+    auto* kernel = residual ? quantize_as<V, d.value, true> : quantize_as<V, d.value, false>;
+    kernel(static_cast<const uint8_t*>(x), count, factor, q, residual);
+  });
+}
+
+}  // namespace
+}  // namespace intelgemm

@@ -1,0 +1,100 @@
+// Building blocks for code that is written once and compiled at every vector width.
+//
+// A family describes its vectors with a struct V that derives from Vectors<bytes> and adds:
+//   from_bfloat16, from_float16   load and widen kLanes values
+//   to_float16, narrow            a vector's float16 bits; the low halves of its lanes
+//   round, store_bytes            to nearest even; four vectors of those as int8
+//   sum_bytes                     lanes that add up to the sum of the unsigned bytes
+//   stream, fence                 a store that bypasses the cache, and its fence
+#pragma once
+
+#include "kernels/kernels.h"
+
+#define INTELGEMM_INLINE inline __attribute__((always_inline))
+#define INTELGEMM_LAMBDA __attribute__((always_inline))
+
+namespace intelgemm {
+namespace {
+
+template <int Size>
+struct Vectors {
+  static constexpr int kBytes = Size, kLanes = Size / 4;
+  typedef float Floats __attribute__((vector_size(Size)));
+  typedef int32_t Ints __attribute__((vector_size(Size)));
+  typedef uint32_t Words __attribute__((vector_size(Size)));
+  typedef int16_t Shorts __attribute__((vector_size(Size)));
+  typedef uint16_t Halves __attribute__((vector_size(Size / 2)));
+};
+
+template <class T>
+INTELGEMM_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INTELGEMM_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class T>
+constexpr T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+// Hides where an address came from, or the optimizer keeps a register for each sum that uses it.
+template <class T>
+INTELGEMM_INLINE T opaque(T address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
+template <class Vector>
+INTELGEMM_INLINE uint32_t sum_of_lanes(Vector v) {
+  uint32_t sum = 0;
+  for (size_t i = 0; i < sizeof v / sizeof v[0]; ++i) sum += uint32_t(v[i]);
+  return sum;
+}
+
+template <auto Value>
+struct Constant {
+  static constexpr auto value = Value;
+  constexpr operator decltype(Value)() const { return Value; }
+};
+
+// Constant indices keep arrays of accumulators in registers, which a loop does not guarantee.
+template <int Count, int Index = 0, class Body>
+INTELGEMM_INLINE void unroll(Body&& body) {
+  if constexpr (Index < Count) {
+    body(Constant<Index>{});
+    unroll<Count, Index + 1>(body);
+  }
+}
+
+// Calls `body` with the one of Options that equals `value`, as a compile-time constant.
+template <auto... Options, class T, class Body>
+INTELGEMM_INLINE void specialize(T value, Body&& body) {
+  (void)((value == Options && (body(Constant<Options>{}), true)) || ...);
+}
+
+template <class Body>
+INTELGEMM_INLINE void specialize(Dtype dtype, Body&& body) {
+  specialize<Dtype::bfloat16, Dtype::float32, Dtype::float16>(dtype, body);
+}
+
+template <class Body>
+INTELGEMM_INLINE void specialize(Hint hint, Body&& body) {
+  specialize<Hint::none, Hint::l1, Hint::l2, Hint::nta>(hint, body);
+}
+
+// Takes an integer because the address may lie outside any allocation.
+template <Hint H>
+INTELGEMM_INLINE void prefetch([[maybe_unused]] uintptr_t address) {
+  if constexpr (H != Hint::none) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, H == Hint::l1 ? 3 : H == Hint::l2 ? 2 : 0);
+  }
+}
+
+}  // namespace
+}  // namespace intelgemm

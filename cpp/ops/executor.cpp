@@ -1,0 +1,43 @@
+#include "ops/executor.h"
+
+namespace intelgemm {
+
+Executor::Executor(TeamConfig config, std::vector<Home> homes, bool lookahead)
+    : config_(std::move(config)), homes_(std::move(homes)), lookahead_(lookahead && !config_.openmp) {
+  state();  // so that a refused thread is an error now, and not in the first call
+}
+
+void Executor::forget() {
+  State* state = state_.existing();
+  if (!state) return;
+  std::lock_guard lock(state->mutex);
+  state->order.forget();
+  state->team.suggest(nullptr, false);
+}
+
+Phase& Call::add_phase(const Plan& plan, int planes) {
+  Phase& phase = state_.phases[phases_++];
+  phase.begin(plan, planes);
+  return phase;
+}
+
+void Call::run(Successor& layer, bool predictable, const Stage* closing) {
+  Phase* const phases = state_.phases;
+  for (int i = 0; i < phases_; ++i) phases[i].seal();
+  const Lookahead* following = nullptr;
+  if (executor_.lookahead_)
+    following = state_.order.visit(layer, predictable ? &phases[0].weights() : nullptr);
+  Stage stages[5], *end = stages;
+  for (int i = 0; i < phases_; ++i)
+    end = phases[i].stages(end, i + 1 < phases_ ? &phases[i + 1].weights() : nullptr);
+  if (closing) *end++ = *closing;
+  end[-1].then = following;
+  state_.team.run(stages, int(end - stages));
+}
+
+void Call::prefetch() {
+  state_.phases[0].seal();
+  state_.team.suggest(&state_.phases[0].weights(), true);
+}
+
+}  // namespace intelgemm

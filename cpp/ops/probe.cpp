@@ -1,0 +1,48 @@
+#include "ops/probe.h"
+
+#include <cstring>
+
+namespace intelgemm {
+
+constexpr int64_t kGrain = 8 * kLine;  // whole lines for every stream count
+
+ReadProbe::ReadProbe(std::shared_ptr<Executor> executor, int64_t bytes) : executor_(std::move(executor)) {
+  const std::vector<int>& group_ends = executor_->config().group_ends;
+  region_bytes_ = round_up(ceil_div(bytes, group_ends.back()), kPage);
+  uint64_t pattern = 0;
+  for (size_t group = 0; group < group_ends.size(); ++group) {
+    const int seats = group_ends[group] - int(regions_.size());
+    const Allocation& block = memory_.emplace_back(size_t(seats * region_bytes_), executor_->homes()[group]);
+    // No two pages are alike, or a hypervisor could merge them into one that stays in the cache.
+    for (size_t at = 0; at < block.size(); at += sizeof pattern) {
+      std::memcpy(block.data() + at, &(pattern += 0x9E3779B97F4A7C15), sizeof pattern);
+    }
+    for (int seat = 0; seat < seats; ++seat) regions_.push_back(block.data() + seat * region_bytes_);
+  }
+}
+
+double ReadProbe::measure(const Kernels& kernels, const Read& how, int64_t bytes, int calls) {
+  const int seats = int(regions_.size());
+  constexpr int64_t kSmallestChunk = 64 << 10;
+  Call call(*executor_);
+  kernels_ = &kernels, how_ = how;
+  length_ = std::clamp(bytes / seats / kGrain * kGrain, kGrain, region_bytes_);
+  int chunks = 1;
+  while (chunks < kMaxChunks && length_ >> chunks >= kSmallestChunk) ++chunks;
+  const int64_t start = now_ns();
+  for (int i = 0; i < calls; ++i, at_ += length_) {
+    if (at_ + length_ > region_bytes_) at_ = 0;
+    call.run(Stage{this, seats, chunks, nullptr});
+  }
+  return double(length_ * seats * calls) / double(now_ns() - start);
+}
+
+void ReadProbe::run(int, Claim& claim) const {
+  auto start = [&](int chunk) { return chunk_start(length_ / kGrain, chunk, claim.chunks()) * kGrain; };
+  do {
+    const int64_t from = start(claim.chunk());
+    kernels_->read(regions_[size_t(claim.share())] + at_ + from, start(claim.chunk() + 1) - from, how_);
+  } while (claim.next());
+}
+
+}  // namespace intelgemm

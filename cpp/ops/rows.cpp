@@ -1,0 +1,97 @@
+#include "ops/rows.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "runtime/float_mode.h"
+
+namespace intelgemm {
+namespace {
+
+constexpr int kPiece = 1024;           // values quantized between two bursts of prefetches
+constexpr int kValuesPerLine = 64;     // about as long to quantize as a line takes to arrive
+constexpr float kTiniest = 0x1p-110f;  // a little further down, 127 / amax overflows
+
+struct Scaling {
+  float scale;
+  float factor;  // 0 if the row is to be all zeros
+};
+
+Scaling scaling_for(float amax) {
+  if (!(amax <= std::numeric_limits<float>::max())) return {std::numeric_limits<float>::quiet_NaN(), 0};
+  return amax < kTiniest ? Scaling{0, 0} : Scaling{amax / 127.0f, 127.0f / amax};
+}
+
+// Calls take(first value, values, q, residual) for each piece of the row, and returns its scale.
+template <class Take>
+float quantize_row(const Kernels& kernels, const uint8_t* x, Dtype dtype, int64_t ic, int planes,
+                   Take&& take) {
+  const Scaling scaling = scaling_for(kernels.amax(x, dtype, ic));
+  alignas(kLine) int8_t q[2][kPiece];
+  if (scaling.factor == 0) std::memset(q, 0, sizeof q);
+  for (int64_t at = 0; at < ic; at += kPiece) {
+    const int count = int(std::min<int64_t>(kPiece, ic - at));
+    if (scaling.factor != 0)
+      kernels.quantize(x + at * size_of(dtype), dtype, count, scaling.factor, q[0],
+                       planes == 2 ? q[1] : nullptr);
+    take(at, count, q);
+  }
+  return scaling.scale;
+}
+
+}  // namespace
+
+Rows Rows::slice(int first, int rows) const {
+  Rows part = *this;
+  part.count = rows;
+  if (picks) {
+    part.picks += first;
+  } else {
+    part.data = static_cast<const uint8_t*>(data) + first * stride;
+    if (up) part.up += first * stride / int64_t(sizeof(float));
+  }
+  return part;
+}
+
+void Warmup::fetch(int lines) {
+  for (; lines > 0 && lines_left > 0; lines -= streams, --lines_left, address += kLine) {
+    for (int stream = 0; stream < streams; ++stream) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + uintptr_t(stream * stream_step)), 0, 2);
+    }
+  }
+}
+
+void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, float* scratch,
+                const Encoded& to, Warmup& warmup) {
+  const int64_t offset = (rows.picks ? rows.picks[row] : row) * rows.stride;
+  const uint8_t* x = static_cast<const uint8_t*>(rows.data) + offset;
+  warmup.fetch(kPiece / kValuesPerLine);
+  if (rows.up) {
+    kernels.gate(reinterpret_cast<const float*>(x), rows.up + offset / int64_t(sizeof(float)), rows.ic,
+                 rows.activation, scratch);
+    x = reinterpret_cast<const uint8_t*>(scratch);
+  }
+  RowScale result{};
+  result.scale = quantize_row(kernels, x, rows.dtype, rows.ic, planes, [&](int64_t at, int count, auto& q) {
+    warmup.fetch(count / kValuesPerLine);
+    for (int plane = 0; plane < planes; ++plane) {
+      uint8_t* out = to.x + (row * planes + plane) * to.stride;
+      result.offset[plane] += kernels.encode(q[plane], int(at), int(round_up(count, kLine)), out, to.lines);
+    }
+  });
+  to.scales[row] = result;
+}
+
+void quantize_rows(const Kernels& kernels, const void* x, Dtype dtype, int64_t count, int64_t ic, int8_t* q,
+                   float* scales) {
+  const DefaultFloatMode mode;
+  for (int64_t row = 0; row < count; ++row) {
+    const uint8_t* from = static_cast<const uint8_t*>(x) + row * ic * size_of(dtype);
+    scales[row] = quantize_row(kernels, from, dtype, ic, 1, [&](int64_t at, int values, auto& piece) {
+      std::memcpy(q + row * ic + at, piece[0], size_t(values));
+    });
+  }
+}
+
+}  // namespace intelgemm

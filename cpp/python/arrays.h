@@ -1,0 +1,64 @@
+// NumPy arrays, read through their C structs: bfloat16 ones refuse the buffer protocol.
+#pragma once
+
+#include <pybind11/numpy.h>
+
+#include <optional>
+
+#include "kernels/kernels.h"
+
+namespace intelgemm {
+
+namespace py = pybind11;
+using ArrayStruct = py::detail::PyArray_Proxy;
+using NumPy = py::detail::npy_api;
+
+constexpr int kMaxDimensions = 64;
+
+// In the order of Dtype. The references are never given up.
+inline PyObject* const* float_descriptors() {
+  static PyObject* const descriptors[] = {
+      py::dtype("float32").release().ptr(),
+      py::dtype::from_args(py::module_::import("ml_dtypes").attr("bfloat16")).release().ptr(),
+      py::dtype("float16").release().ptr()};
+  return descriptors;
+}
+
+// A plain, contiguous ndarray, or null.
+inline ArrayStruct* as_dense(PyObject* object) {
+  if (Py_TYPE(object) != NumPy::get().PyArray_Type_) return nullptr;
+  ArrayStruct* array = py::detail::array_proxy(object);
+  return array->nd > 0 && (array->flags & NumPy::NPY_ARRAY_C_CONTIGUOUS_) ? array : nullptr;
+}
+
+inline std::optional<Dtype> dtype_of(const ArrayStruct& array) {
+  for (int index = 0; index < 3; ++index) {
+    if (array.descr == float_descriptors()[index]) return Dtype(index);
+  }
+  return std::nullopt;
+}
+
+// Like x but `width` wide. A large one starts on a cache line, which streaming stores need.
+inline py::object new_output(const ArrayStruct& x, int64_t width, int64_t bytes) {
+  constexpr int64_t kLarge = 256 << 10;
+  Py_intptr_t shape[kMaxDimensions];
+  std::copy_n(x.dimensions, x.nd, shape);
+  shape[x.nd - 1] = width;
+  py::object owner;
+  char* data = nullptr;
+  if (bytes >= kLarge) {
+    owner = py::array_t<uint8_t>(bytes + kLine);
+    data = py::detail::array_proxy(owner.ptr())->data;
+    data += -uintptr_t(data) % kLine;
+  }
+  const NumPy& numpy = NumPy::get();
+  Py_INCREF(x.descr);
+  auto out = py::reinterpret_steal<py::object>(
+      numpy.PyArray_NewFromDescr_(numpy.PyArray_Type_, x.descr, x.nd, shape, nullptr, data,
+                                  data ? NumPy::NPY_ARRAY_WRITEABLE_ : 0, nullptr));
+  if (!out || (owner && numpy.PyArray_SetBaseObject_(out.ptr(), owner.release().ptr()) != 0))
+    throw py::error_already_set();
+  return out;
+}
+
+}  // namespace intelgemm

@@ -1,0 +1,117 @@
+#include "python/callable.h"
+
+#include "ops/layer.h"
+#include "python/arrays.h"
+#include "python/gil.h"
+
+namespace intelgemm {
+namespace {
+
+struct Callable {
+  PyObject_HEAD std::shared_ptr<Layer> layer;
+  bool returns_tuple;
+};
+
+// Whether `out` can be written as it is: dense, of the result's shape and dtype, and clear of x.
+bool fits(PyObject* out, const ArrayStruct& x, int64_t x_bytes, int64_t width, int64_t bytes) {
+  const ArrayStruct* y = as_dense(out);
+  return y && y->descr == x.descr && y->nd == x.nd && (y->flags & NumPy::NPY_ARRAY_WRITEABLE_) &&
+         y->dimensions[y->nd - 1] == width &&
+         std::equal(x.dimensions, x.dimensions + x.nd - 1, y->dimensions) &&
+         (uintptr_t(y->data) >= uintptr_t(x.data + x_bytes) ||
+          uintptr_t(x.data) >= uintptr_t(y->data + bytes));
+}
+
+// Returns nothing, and leaves the call to Python, unless the arguments are right and need no copy.
+py::object call_directly(const Callable& self, PyObject* args, PyObject* kwargs) {
+  if (!self.layer || PyTuple_GET_SIZE(args) != 1) return {};
+  PyObject* out = Py_None;
+  if (kwargs && PyDict_Size(kwargs) > 0) {
+    static PyObject* const kOut = PyUnicode_InternFromString("out");
+    if (PyDict_Size(kwargs) > 1 || !(out = PyDict_GetItem(kwargs, kOut))) return {};
+  }
+  Layer& layer = *self.layer;
+  const ArrayStruct* x = as_dense(PyTuple_GET_ITEM(args, 0));
+  if (!x || x->dimensions[x->nd - 1] != layer.ic()) return {};
+  const std::optional<Dtype> dtype = dtype_of(*x);
+  if (!dtype) return {};
+  int64_t rows = 1;
+  for (int axis = 0; axis + 1 < x->nd; ++axis) rows *= x->dimensions[axis];
+  const int64_t column_bytes = rows * size_of(*dtype);
+
+  py::object result;
+  void* outputs[Layer::kMaxOutputs];
+  auto fresh = [&](int index) { return new_output(*x, layer.oc(index), column_bytes * layer.oc(index)); };
+  if (self.returns_tuple) {
+    if (out != Py_None) return {};
+    result = py::tuple(layer.outputs());
+    for (int index = 0; index < layer.outputs(); ++index) {
+      PyObject* array = fresh(index).release().ptr();
+      PyTuple_SET_ITEM(result.ptr(), index, array);
+      outputs[index] = py::detail::array_proxy(array)->data;
+    }
+  } else {
+    if (out != Py_None && !fits(out, *x, column_bytes * layer.ic(), layer.oc(0), column_bytes * layer.oc(0)))
+      return {};
+    result = out == Py_None ? fresh(0) : py::reinterpret_borrow<py::object>(out);
+    outputs[0] = py::detail::array_proxy(result.ptr())->data;
+  }
+  const Batch batch{x->data, *dtype, rows, outputs};
+  without_gil([&] { layer.run(batch); });
+  return result;
+}
+
+PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
+  try {
+    if (py::object result = call_directly(*reinterpret_cast<Callable*>(self), args, kwargs))
+      return result.release().ptr();
+  } catch (py::error_already_set& error) {
+    return error.restore(), nullptr;
+  } catch (const std::bad_alloc& error) {
+    return PyErr_SetString(PyExc_MemoryError, error.what()), nullptr;
+  } catch (const std::exception& error) {
+    return PyErr_SetString(PyExc_OSError, error.what()), nullptr;
+  }
+  PyObject* method = PyObject_GetAttrString(self, "_call");
+  PyObject* result = method ? PyObject_Call(method, args, kwargs) : nullptr;
+  Py_XDECREF(method);
+  return result;
+}
+
+PyObject* create(PyTypeObject* type, PyObject*, PyObject*) {
+  PyObject* self = type->tp_alloc(type, 0);
+  if (self) new (&reinterpret_cast<Callable*>(self)->layer) std::shared_ptr<Layer>();
+  return self;
+}
+
+void destroy(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  reinterpret_cast<Callable*>(self)->layer.~shared_ptr();
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+}  // namespace
+
+void add_callable(py::module_& module) {
+  float_descriptors();  // it imports, which must not happen under a static's guard in a call
+  static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
+                                {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                                {Py_tp_call, reinterpret_cast<void*>(call)},
+                                {0, nullptr}};
+  static PyType_Spec spec = {"intelgemm._core.Callable", sizeof(Callable), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+  const auto type = py::reinterpret_steal<py::object>(PyType_FromSpec(&spec));
+  if (!type) throw py::error_already_set();
+  module.attr("Callable") = type;
+  module.def("bind",
+             [type = py::handle(type)](py::handle object, std::shared_ptr<Layer> layer, bool returns_tuple) {
+               auto* self = reinterpret_cast<Callable*>(object.ptr());
+               // A call may be running on the first layer, without the GIL.
+               if (!py::isinstance(object, type) || self->layer)
+                 throw py::type_error("a layer can be initialized only once");
+               self->layer = std::move(layer), self->returns_tuple = returns_tuple;
+             });
+}
+
+}  // namespace intelgemm

@@ -1,0 +1,208 @@
+// intelgemm._core. It is private: the Python package has checked whatever arrives here.
+#include <pybind11/stl.h>
+
+#include <system_error>
+
+#include "ops/linear.h"
+#include "ops/probe.h"
+#include "python/arrays.h"
+#include "python/callable.h"
+#include "python/gil.h"
+#include "runtime/cpu.h"
+
+namespace intelgemm {
+namespace {
+
+using namespace py::literals;
+using Int8s = py::array_t<int8_t, py::array::c_style>;
+using Floats = py::array_t<float, py::array::c_style>;
+
+Hint hint_named(const std::string& name) {
+  const std::string names[] = {"none", "l1", "l2", "nta"};
+  const auto* found = std::find(std::begin(names), std::end(names), name);
+  if (found == std::end(names)) throw py::value_error("no prefetch hint is called " + name);
+  return Hint(found - names);
+}
+
+// Reads an intelgemm.Plan. Its knobs may come from a tuning file, so their ranges are checked again.
+Plan plan_from(py::handle source, int64_t max_mb, bool runnable) {
+  auto number = [&](const char* name, int64_t low, int64_t high) {
+    const auto value = source.attr(name).cast<int64_t>();
+    if (value < low || value > high)
+      throw py::value_error(std::string("the plan's ") + name + " is out of range");
+    return int(value);
+  };
+  Plan plan;
+  plan.kernels = runnable ? &kernels_named(source.attr("isa").cast<std::string>()) : nullptr;
+  plan.max_mb = max_mb;
+  plan.threads = number("threads", 1, kMaxThreads);
+  plan.chunks = number("chunks", 1, kMaxChunks);
+  plan.split_ic = number("split_ic", 0, 1);
+  plan.share_rows = number("share_rows", 0, 1);
+  plan.panels = number("panels", 1, kMaxPanels);
+  plan.fold = std::max(number("fold", 1, 4) / 2 * 2, 1);
+  plan.hint = hint_named(source.attr("hint").cast<std::string>());
+  plan.distance = number("distance", 0, 1 << 20);
+  plan.depth = int(round_up(number("depth", 0, kMaxIc), kTileQuads * kQuad) / kQuad);
+  plan.block_rows = number("block_rows", kMaxDecodeRows, kMaxBlockRows);
+  plan.ridge_rows = number("ridge_rows", 1, kMaxBlockRows);
+  plan.stream_bytes = source.attr("stream_bytes").cast<int64_t>();
+  return plan;
+}
+
+void add_cpu(py::module_& m) {
+  m.attr("MAX_IC") = kMaxIc;
+  m.attr("MAX_OC") = kMaxOc;
+  m.attr("MAX_THREADS") = kMaxThreads;
+  m.attr("MAX_OUTPUTS") = Layer::kMaxOutputs;
+  m.def("family_names", family_names);
+  m.def("refusal", refusal);
+  m.def("assume_emulated_xeon", assume_emulated_xeon);
+  m.def("bind_error", [](int node) { return Pages(kPage, false).bind(node); });
+}
+
+void add_plans(py::module_& m) {
+  py::class_<Plans, std::shared_ptr<Plans>>(m, "Plans")
+      .def(py::init([](const std::vector<std::pair<int64_t, py::object>>& table) {
+        std::vector<Plan> plans;
+        for (const auto& [max_mb, plan] : table) plans.push_back(plan_from(plan, max_mb, true));
+        return Plans(std::move(plans));
+      }));
+  m.def("shares", [](py::handle plan, int64_t mb, int planes, int64_t ic, int64_t oc,
+                     const std::vector<int>& group_ends) {
+    py::list shares;
+    for (const auto& boxes : describe_shares(plan_from(plan, mb, false), mb, planes, ic, oc, group_ends)) {
+      py::list share;
+      for (const Box& box : boxes)
+        share.append(py::make_tuple(box.oc_start, box.oc_stop, box.ic_start, box.ic_stop));
+      shares.append(share);
+    }
+    return shares;
+  });
+}
+
+void add_executor(py::module_& m) {
+  auto make = [](std::vector<int> cpus, std::vector<int> seat_of_cpu, std::vector<int> group_ends,
+                 std::vector<int> group_of_cpu, const std::vector<std::pair<int, std::vector<int>>>& homes,
+                 int64_t lookahead_bytes, bool lookahead, bool crowded,
+                 std::pair<uintptr_t, uintptr_t> openmp) {
+    std::vector<Home> placed;
+    for (const auto& [node, near] : homes) placed.push_back({node, near});
+    TeamConfig config{std::move(cpus),
+                      std::move(seat_of_cpu),
+                      std::move(group_ends),
+                      std::move(group_of_cpu),
+                      lookahead_bytes,
+                      crowded,
+                      OpenMp(openmp.first, openmp.second)};
+    return std::make_shared<Executor>(std::move(config), std::move(placed), lookahead);
+  };
+  py::class_<Executor, std::shared_ptr<Executor>>(m, "Executor")
+      .def(py::init(make), "cpus"_a, "seat_of_cpu"_a, "group_ends"_a, "group_of_cpu"_a, "homes"_a,
+           "lookahead_bytes"_a, "lookahead"_a, "crowded"_a, "openmp"_a);
+
+  py::class_<ReadProbe>(m, "ReadProbe")
+      .def(py::init<std::shared_ptr<Executor>, int64_t>())
+      .def("measure", [](ReadProbe& probe, const std::string& family, int streams, const std::string& hint,
+                         int distance, int64_t bytes, int calls) {
+        const Kernels& kernels = kernels_named(family);
+        const Read how{streams, hint_named(hint), distance};
+        double gbps = 0;
+        without_gil([&] { gbps = probe.measure(kernels, how, bytes, calls); });
+        return gbps;
+      });
+}
+
+void add_matrix(py::module_& m) {
+  py::class_<Matrix, std::shared_ptr<Matrix>>(m, "Matrix")
+      .def(py::init([](const Executor& executor, const Int8s& weights, const Floats& scale,
+                       const std::optional<Floats>& bias) {
+        std::shared_ptr<Matrix> matrix;
+        const int64_t oc = weights.shape(0), ic = weights.shape(1);
+        without_gil([&] {
+          matrix = std::make_shared<Matrix>(weights.data(), scale.data(), bias ? bias->data() : nullptr, oc,
+                                            ic, executor.config().group_ends, executor.homes());
+        });
+        return matrix;
+      }))
+      .def_property_readonly("ic", &Matrix::ic)
+      .def_property_readonly("oc", &Matrix::oc)
+      .def("extents",
+           [](const Matrix& matrix) {
+             std::vector<std::pair<uintptr_t, size_t>> extents;
+             for (const Allocation& block : matrix.memory())
+               extents.emplace_back(uintptr_t(block.data()), block.size());
+             return extents;
+           })
+      .def("placement",
+           [](const Matrix& matrix) {
+             std::map<int, int64_t> totals;
+             for (const Allocation& block : matrix.memory())
+               count_by_node(block.data(), block.size(), totals);
+             return totals;
+           })
+      .def("unpack",
+           [](const Matrix& matrix) {
+             Int8s weights({matrix.oc(), matrix.ic()});
+             Floats scale(matrix.oc());
+             without_gil([&, to = weights.mutable_data(), scales = scale.mutable_data()] {
+               matrix.unpack(to, scales, nullptr);
+             });
+             return py::make_tuple(weights, scale);
+           })
+      .def("bias", [](const Matrix& matrix) -> std::optional<Floats> {
+        if (!matrix.has_bias()) return std::nullopt;
+        Floats bias(matrix.oc());
+        matrix.unpack(nullptr, nullptr, bias.mutable_data());
+        return bias;
+      });
+
+  m.def("address", [](const py::array& array) { return uintptr_t(array.data()); });
+  m.def("quantize_rows",
+        [](const std::string& family, const py::array& x, int dtype, Int8s q, Floats scales) {
+          const Kernels& kernels = kernels_named(family);
+          const int64_t rows = q.shape(0), ic = q.shape(1);
+          without_gil([&, to = q.mutable_data(), each = scales.mutable_data()] {
+            quantize_rows(kernels, x.data(), Dtype(dtype), rows, ic, to, each);
+          });
+        });
+}
+
+void add_layers(py::module_& m) {
+  py::class_<Layer, std::shared_ptr<Layer>>(m, "Layer")
+      .def("prefetch", [](Layer& layer) { without_gil([&] { layer.prefetch(); }); })
+      .def("run",
+           [](Layer& layer, uintptr_t x, int dtype, int64_t rows, const std::vector<uintptr_t>& addresses) {
+             void* outputs[Layer::kMaxOutputs];
+             for (int i = 0; i < layer.outputs(); ++i)
+               outputs[i] = reinterpret_cast<void*>(addresses.at(size_t(i)));
+             without_gil([&] { layer.run({reinterpret_cast<const void*>(x), Dtype(dtype), rows, outputs}); });
+           });
+  m.def(
+      "linear",
+      [](std::shared_ptr<Executor> executor, int planes, const std::vector<std::shared_ptr<Matrix>>& matrices,
+         std::shared_ptr<Plans> plans) -> std::shared_ptr<Layer> {
+        return std::make_shared<Linear>(executor, planes,
+                                        std::vector<MatrixPtr>(matrices.begin(), matrices.end()), plans);
+      });
+}
+
+}  // namespace
+}  // namespace intelgemm
+
+PYBIND11_MODULE(_core, m) {
+  using namespace intelgemm;
+  py::register_local_exception_translator([](std::exception_ptr raised) {
+    try {
+      if (raised) std::rethrow_exception(raised);
+    } catch (const std::system_error& error) {
+      PyErr_SetObject(PyExc_OSError, py::make_tuple(error.code().value(), error.what()).ptr());
+    }
+  });
+  add_cpu(m);
+  add_plans(m);
+  add_executor(m);
+  add_matrix(m);
+  add_layers(m);
+  add_callable(m);
+}

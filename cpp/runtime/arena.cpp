@@ -1,0 +1,116 @@
+#include "runtime/arena.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <list>
+#include <map>
+#include <mutex>
+#include <system_error>
+#include <utility>
+
+#include "kernels/kernels.h"
+#include "runtime/pages.h"
+#include "runtime/thread.h"
+
+namespace intelgemm {
+
+struct Arena {
+  Pages pages;
+  int node;
+  int bind_error;
+  std::map<size_t, size_t> gaps;  // start -> end, never adjacent
+};
+
+namespace {
+
+constexpr size_t kArenaBytes = 256 << 20;
+
+struct Pool {
+  std::mutex mutex;
+  std::list<Arena> arenas;  // newest first: it is the likeliest to have room
+};
+
+// Never destroyed, because layers may outlive static destructors.
+Pool& pool() {
+  static Pool* const instance = [] {
+    auto unlock = [] { pool().mutex.unlock(); };
+    pthread_atfork([] { pool().mutex.lock(); }, unlock, unlock);
+    return new Pool;
+  }();
+  return *instance;
+}
+
+uint8_t* take(Arena& arena, size_t bytes) {
+  for (auto gap = arena.gaps.begin(); gap != arena.gaps.end(); ++gap) {
+    const auto [start, end] = *gap;
+    if (end - start < bytes) continue;
+    if (start + bytes < end) arena.gaps.emplace(start + bytes, end);
+    arena.gaps.erase(gap);
+    return arena.pages.data() + start;
+  }
+  return nullptr;
+}
+
+void give_back(Arena& arena, size_t freed_start, size_t freed_end) {
+  size_t start = freed_start, end = freed_end;
+  if (auto after = arena.gaps.find(end); after != arena.gaps.end()) {
+    end = after->second;
+    arena.gaps.erase(after);
+  }
+  if (auto before = arena.gaps.lower_bound(start);
+      before != arena.gaps.begin() && (--before)->second == start) {
+    start = before->first;
+  }
+  arena.gaps[start] = end;
+  auto down = [](size_t at) { return at / kHugePage * kHugePage; };
+  auto up = [&](size_t at) { return down(at + kHugePage - 1); };
+  const size_t first = std::max(up(start), down(freed_start)), last = std::min(down(end), up(freed_end));
+  if (first < last) madvise(arena.pages.data() + first, last - first, MADV_DONTNEED);
+}
+
+}  // namespace
+
+Allocation::Allocation(size_t bytes, int node) : size_(size_t(round_up(int64_t(bytes), kLine))) {
+  std::lock_guard lock(pool().mutex);
+  for (Arena& arena : pool().arenas) {
+    if (arena.node == node && (data_ = take(arena, size_))) {
+      arena_ = &arena;
+      return;
+    }
+  }
+  Arena fresh{Pages(std::max(size_, kArenaBytes), true), node, 0, {}};
+  if (node >= 0) fresh.bind_error = fresh.pages.bind(node);
+  fresh.gaps[0] = fresh.pages.size();
+  data_ = take(fresh, size_);
+  arena_ = &pool().arenas.emplace_front(std::move(fresh));
+}
+
+Allocation::Allocation(size_t bytes, const Home& home) : Allocation(bytes, home.node) {
+  if (arena_->bind_error == 0) return;
+  if (home.cpus.empty()) {
+    throw std::system_error(
+        arena_->bind_error, std::generic_category(),
+        "node " + std::to_string(home.node) + " has no CPU for first touch, and mbind failed");
+  }
+  PinnedThread toucher(home.cpus, [this] {
+    for (size_t at = 0; at < size_; at += kPage) data_[at] = 0;
+    data_[size_ - 1] = 0;
+  });
+}
+
+Allocation::Allocation(Allocation&& other) noexcept
+    : arena_(std::exchange(other.arena_, nullptr)), data_(other.data_), size_(other.size_) {}
+
+Allocation::~Allocation() {
+  if (!arena_) return;
+  std::lock_guard lock(pool().mutex);
+  const size_t start = size_t(data_ - arena_->pages.data());
+  give_back(*arena_, start, start + size_);
+  if (arena_->gaps.begin()->second - arena_->gaps.begin()->first == arena_->pages.size()) {
+    pool().arenas.remove_if([this](const Arena& arena) { return &arena == arena_; });
+  }
+}
+
+}  // namespace intelgemm

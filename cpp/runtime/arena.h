@@ -1,0 +1,38 @@
+// Memory for weights. Each node has arenas of huge pages that its layers share: a node's part of a
+// layer is often smaller than one huge page, and a mapping for each would exceed vm.max_map_count.
+// An arena is touched only as it fills, and a huge page goes back to Linux when nothing lies on it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace intelgemm {
+
+struct Home {
+  int node = -1;          // -1 leaves the choice to Linux
+  std::vector<int> cpus;  // from which to touch the pages first, where binding them is refused
+};
+
+struct Arena;
+
+// Aligned to a cache line. The contents are arbitrary.
+class Allocation {
+ public:
+  Allocation(size_t bytes, const Home& home);
+  Allocation(Allocation&& other) noexcept;
+  Allocation& operator=(Allocation&&) = delete;
+  ~Allocation();
+
+  uint8_t* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  Allocation(size_t bytes, int node);
+
+  Arena* arena_ = nullptr;
+  uint8_t* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace intelgemm

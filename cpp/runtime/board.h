@@ -1,0 +1,130 @@
+// How threads share out one stage of a call, with one cache line for each writer.
+//
+// The leader posts a ticket. The stage has `shares`, each of `chunks`. A share's owner claims its
+// chunks from the front, and any thread that has finished claims them from the back. The stage is
+// over when the chunks that threads report add up, so it never waits for a thread that holds none.
+// A thread may touch the call's data only between a claim and its report: one that wakes too late
+// finds nothing to claim.
+//
+// Every word carries the stage's serial number, so nothing is reset between stages.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace intelgemm {
+
+constexpr int kMaxThreads = 1024, kMaxChunks = 15;
+constexpr int kLinePair = 128;  // the adjacent-line prefetcher moves lines in twos
+
+class Ticket {
+ public:
+  Ticket() = default;
+  Ticket(uint64_t serial, int shares, int chunks, bool last)
+      : bits_(serial << 16 | uint64_t(shares) << 5 | uint64_t(chunks) << 1 | last) {}
+  uint64_t serial() const { return bits_ >> 16; }
+  int shares() const { return bits_ >> 5 & 0x7FF; }
+  int chunks() const { return bits_ >> 1 & 0xF; }
+  bool last() const { return bits_ & 1; }  // of its call
+
+ private:
+  uint64_t bits_ = 0;
+};
+
+// Fewer shares than threads are spread evenly over the seats, and so over the nodes.
+constexpr int first_share_from(int seat, int seats, int shares) {
+  return (seat * shares + seats - 1) / seats;
+}
+constexpr bool owns_a_share(int seat, int seats, int shares) {
+  return first_share_from(seat, seats, shares) != first_share_from(seat + 1, seats, shares);
+}
+
+class Board {
+ public:
+  explicit Board(int seats) : cursors_(size_t(seats)), reports_(size_t(seats)) {}
+
+  // A chunk of the share, or -1.
+  int claim(Ticket ticket, int share, bool from_back) {
+    std::atomic<uint64_t>& cursor = cursors_[size_t(share)].word;
+    for (uint64_t old = cursor.load(std::memory_order_relaxed); old >> 16 <= ticket.serial();) {
+      const uint64_t current = for_stage(old, ticket);
+      const int front = current >> 8 & 0xFF, back = current & 0xFF;
+      if (front + back >= ticket.chunks()) break;
+      if (cursor.compare_exchange_weak(old, current + (from_back ? 1 : 1 << 8), std::memory_order_relaxed)) {
+        return from_back ? ticket.chunks() - 1 - back : front;
+      }
+    }
+    return -1;
+  }
+
+  void report(Ticket ticket, int seat, int chunks) {
+    std::atomic<uint64_t>& total = reports_[size_t(seat)].word;
+    total.store(for_stage(total.load(std::memory_order_relaxed), ticket) + uint64_t(chunks),
+                std::memory_order_release);
+  }
+
+  // The loads are independent, so their misses overlap.
+  bool finished(Ticket ticket) const {
+    int chunks = 0;
+    for (const Slot& report : reports_)
+      chunks += int(for_stage(report.word.load(std::memory_order_acquire), ticket) & 0xFFFF);
+    return chunks == ticket.shares() * ticket.chunks();
+  }
+
+ private:
+  struct alignas(kLinePair) Slot {
+    std::atomic<uint64_t> word{0};
+  };
+  static uint64_t for_stage(uint64_t word, Ticket ticket) {
+    return word >> 16 == ticket.serial() ? word : ticket.serial() << 16;
+  }
+
+  std::vector<Slot> cursors_, reports_;
+};
+
+// The run of chunks that a thread takes from one share.
+class Claim {
+ public:
+  // The only chunk of a stage that needs no sharing out.
+  Claim() = default;
+  Claim(Board& board, Ticket ticket, int share, bool from_back)
+      : board_(&board), ticket_(ticket), share_(share), from_back_(from_back), taken_(0) {
+    next();
+  }
+
+  int share() const { return share_; }
+  int chunk() const { return chunk_; }
+  int chunks() const { return board_ ? ticket_.chunks() : 1; }
+  int taken() const { return taken_; }
+  bool next() {
+    if (!board_ || (chunk_ = board_->claim(ticket_, share_, from_back_)) < 0) return false;
+    ++taken_;
+    return true;
+  }
+
+ private:
+  Board* board_ = nullptr;
+  Ticket ticket_;
+  int share_ = 0, chunk_ = 0;
+  bool from_back_ = false;
+  int taken_ = 1;
+};
+
+// Where chunk `index` starts in a share of `length`. Each is half of the one before, so that the
+// owner makes few claims and what is left at the end is small.
+constexpr int64_t chunk_start(int64_t length, int index, int chunks) {
+  return index >= chunks ? length : length - (length >> index);
+}
+
+class Task {
+ public:
+  // Does the claimed chunk, and every further one that `claim.next()` gives. Must not throw.
+  virtual void run(int seat, Claim& claim) const = 0;
+
+ protected:
+  ~Task() = default;
+};
+
+}  // namespace intelgemm

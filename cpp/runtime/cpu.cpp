@@ -1,0 +1,106 @@
+#include "runtime/cpu.h"
+
+#include <atomic>
+#include <cerrno>
+#include <cstring>
+#include <stdexcept>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+namespace intelgemm {
+namespace {
+
+std::atomic<bool> emulated{false};
+
+#if defined(__x86_64__)
+
+struct Features {
+  bool avx2 = false, avx512 = false, vnni = false, amx = false;
+  bool saves_ymm = false, saves_zmm = false;
+};
+
+Features read_features() {
+  Features has;
+  unsigned a, b, c, d;
+  if (!__get_cpuid(1, &a, &b, &c, &d)) return has;
+  const bool f16c = c & bit_F16C;
+  if (c & bit_OSXSAVE) {
+    asm volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    has.saves_ymm = (a & 0x06) == 0x06;
+    has.saves_zmm = (a & 0xE6) == 0xE6;
+  }
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return has;
+  constexpr unsigned kAvx512Bits = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
+  constexpr unsigned kVnniBit = 1u << 11, kAmxTileAndInt8 = 3u << 24;
+  has.avx2 = (b & bit_AVX2) && f16c;
+  has.avx512 = (b & kAvx512Bits) == kAvx512Bits;
+  has.vnni = c & kVnniBit;
+  has.amx = (d & kAmxTileAndInt8) == kAmxTileAndInt8;
+  return has;
+}
+
+// Success implies the tile bits of XCR0, so they are not tested.
+std::string request_tiles() {
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) return "";
+  const int error = errno;
+  const char* advice = error == ENOSPC   ? "; a thread's alternate signal stack is too small for tiles"
+                       : error == EINVAL ? "; AMX needs Linux 5.16"
+                                         : "";
+  return std::string("Linux refused permission to use tiles (") + std::strerror(error) + ")" + advice;
+}
+
+std::string x86_refusal(const std::string& family) {
+  static const Features has = read_features();
+  if (family == "avx2") {
+    if (!has.avx2) return "the CPU lacks AVX2 or F16C";
+    return has.saves_ymm ? "" : "the operating system has turned AVX off";
+  }
+  if (family == "amx" && !has.amx && !emulated) return "the CPU lacks AMX-INT8";
+  if (family == "vnni" && !has.vnni && !emulated) return "the CPU lacks AVX-512 VNNI";
+  if (!has.avx512) return "the CPU lacks AVX-512 (F, BW, DQ and VL)";
+  if (!has.saves_zmm) return "the operating system has turned AVX-512 off";
+  if (family != "amx") return "";
+  static const std::string answer = request_tiles();
+  return answer;
+}
+
+#endif
+
+}  // namespace
+
+const std::vector<std::string>& family_names() {
+  static const std::vector<std::string> names = {"amx", "vnni", "avx512", "avx2", "portable"};
+  return names;
+}
+
+std::string refusal(const std::string& family) {
+  if (family == "portable") return "";
+#if defined(__x86_64__)
+  return x86_refusal(family);
+#else
+  return "the CPU is not x86-64";
+#endif
+}
+
+const Kernels& kernels_named(const std::string& family) {
+  const Kernels* const compiled[] = {
+#if defined(__x86_64__)
+      &kAmx, &kVnni, &kAvx512, &kAvx2,
+#endif
+      &kPortable};
+  const std::string why = refusal(family);
+  for (const Kernels* kernels : compiled) {
+    if (why.empty() && family == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("cannot run the " + family +
+                              " kernels: " + (why.empty() ? "no such family" : why));
+}
+
+void assume_emulated_xeon() { emulated = true; }
+
+}  // namespace intelgemm

@@ -1,0 +1,23 @@
+// Which kernel families this CPU and this Linux will run, and why not the others.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace intelgemm {
+
+// Every family's name, best first, whether or not it was compiled in.
+const std::vector<std::string>& family_names();
+
+// Empty if the family can run. Asking about AMX asks Linux for the permission, once.
+std::string refusal(const std::string& family);
+
+// Throws std::invalid_argument with the refusal, if there is one.
+const Kernels& kernels_named(const std::string& family);
+
+// For an emulator that runs VNNI and AMX on this host, but cannot make CPUID say so.
+void assume_emulated_xeon();
+
+}  // namespace intelgemm

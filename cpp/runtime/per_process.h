@@ -1,0 +1,57 @@
+// State that a forked child must not inherit: it has none of the parent's threads, and a lock that
+// one of them held stays held.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+namespace intelgemm {
+
+inline std::atomic<uint64_t>& fork_count() {
+  static std::atomic<uint64_t> count{0};
+  static const int registered = pthread_atfork(nullptr, nullptr, [] { ++count; });
+  (void)registered;
+  return count;
+}
+
+// A child abandons the parent's T, which it can neither use nor destroy, and makes its own.
+template <class T>
+class PerProcess {
+ public:
+  PerProcess() = default;
+  PerProcess(const PerProcess&) = delete;
+  PerProcess& operator=(const PerProcess&) = delete;
+  ~PerProcess() {
+    if (existing()) delete held_.load();
+  }
+
+  T* existing() const {
+    Held* held = held_.load(std::memory_order_acquire);
+    return is_current(held) ? &held->value : nullptr;
+  }
+
+  template <class... Arguments>
+  T& get(const Arguments&... arguments) {
+    Held* held = held_.load(std::memory_order_acquire);
+    if (is_current(held)) return held->value;
+    std::unique_ptr<Held> fresh(new Held{forks_.load(), T(arguments...)});
+    return (held_.compare_exchange_strong(held, fresh.get()) ? fresh.release() : held)->value;
+  }
+
+ private:
+  struct Held {
+    uint64_t forks;
+    T value;
+  };
+  bool is_current(const Held* held) const {
+    return held && held->forks == forks_.load(std::memory_order_relaxed);
+  }
+
+  std::atomic<uint64_t>& forks_ = fork_count();
+  std::atomic<Held*> held_{nullptr};
+};
+
+}  // namespace intelgemm

@@ -1,0 +1,21 @@
+"""Exact int8 GEMV and GEMM for LLM decode on Xeon, at memory bandwidth."""
+
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("intelgemm._core") is None:
+    # Python was started in a checkout, which hides the installed package and its extension.
+    from pkgutil import extend_path as _extend_path
+
+    __path__ = _extend_path(__path__, __name__)
+    if _find_spec("intelgemm._core") is None:
+        raise ImportError("intelgemm's extension is not built: run `pip install -e .` in the checkout")
+
+from intelgemm._cpu import isas
+from intelgemm._linear import Linear
+from intelgemm._plan import Plan
+from intelgemm._plans import plan
+from intelgemm._quantize import quantize_rows
+from intelgemm._team import Team
+
+__version__ = "0.1.0"
+__all__ = ["Linear", "Plan", "Team", "isas", "plan", "quantize_rows"]

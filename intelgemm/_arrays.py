@@ -1,0 +1,92 @@
+"""Turns the caller's arrays into what the extension takes, or says what is wrong with them."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from intelgemm import _core
+
+Array = NDArray[Any]
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# The values are those of the extension's Dtype.
+DTYPE_CODES: dict[np.dtype[Any], int] = {np.dtype(np.float32): 0, BFLOAT16: 1, np.dtype(np.float16): 2}
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return np.issubdtype(dtype, np.floating) or dtype == BFLOAT16
+
+
+def as_array(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be an array, got a {type(value).__name__} that is not one: {error}"
+        ) from None
+    if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
+        raise TypeError(f"{name} must be an array of numbers, got {type(value).__name__}")
+    return array
+
+
+def activations(x: Any, ic: int | None = None) -> Array:
+    """A contiguous [..., ic] of a dtype that the kernels read."""
+    if not isinstance(x, np.ndarray):
+        raise TypeError(f"x must be an array of bfloat16, float16 or float32, got {type(x).__name__}")
+    if native(x.dtype) not in DTYPE_CODES:
+        raise TypeError(f"x must be bfloat16, float16 or float32, got {x.dtype}")
+    check_width(x.shape, ic)
+    return np.ascontiguousarray(x, native(x.dtype))
+
+
+def check_width(shape: tuple[int, ...], ic: int | None) -> None:
+    if not shape or ic not in (None, shape[-1]):
+        raise ValueError(f"x must have shape [..., {'ic' if ic is None else ic}], got {list(shape)}")
+
+
+def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array as x is, got {type(out).__name__}")
+    if native(out.dtype) != dtype:
+        raise TypeError(f"out must have x's dtype, {dtype}, got {out.dtype}")
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {list(shape)}, got {list(out.shape)}")
+    if not out.flags.writeable:
+        raise ValueError("out must be writeable, got a read-only array")
+    if out.size and any(stride == 0 and size > 1 for stride, size in zip(out.strides, shape, strict=True)):
+        raise ValueError(f"out must have a place for each result, got strides {out.strides}")
+
+
+def check_weight_shape(weight: Array) -> None:
+    if weight.ndim != 2 or 0 in weight.shape:
+        raise ValueError(f"weight must have shape [oc, ic], both at least 1, got {list(weight.shape)}")
+    if weight.shape[1] > _core.MAX_IC:
+        raise ValueError(
+            f"weight's ic must be at most {_core.MAX_IC} for exact int32 sums, got {weight.shape[1]}"
+        )
+    if weight.shape[0] > _core.MAX_OC:
+        raise ValueError(f"weight's oc must be at most {_core.MAX_OC}, got {weight.shape[0]}")
+
+
+def per_channel(name: str, value: Any, *shapes: tuple[int, ...]) -> NDArray[np.float32]:
+    """A finite float32 copy of a scale or a bias."""
+    array = as_array(name, value)
+    if not is_float(array.dtype):
+        raise TypeError(f"{name} must be an array of floats, got {array.dtype}")
+    if array.shape not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(
+            f"{name} must have shape {wanted}, one for each output channel, got {list(array.shape)}"
+        )
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = array.astype(np.float32, order="C").reshape(-1)
+    if not (finite := np.isfinite(values)).all():
+        channel = int(np.argmin(finite))
+        raise ValueError(f"{name} must be finite in float32, got {array.flat[channel]} for channel {channel}")
+    return values

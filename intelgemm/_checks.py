@@ -1,0 +1,44 @@
+"""Checks of plain arguments. Each error names the argument, what was given and what is needed."""
+
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+PLANES = {"int8": 1, "int8x2": 2}
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__} {value!r}")
+    number = operator.index(value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {number}")
+    return number
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+    return value
+
+
+def members(name: str, values: Any, options: Collection[int], meaning: str) -> list[int]:
+    """A non-empty list of integers, all among `options`, which are `meaning`."""
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list of integers, got {type(values).__name__} {values!r}")
+    numbers = [integer(f"each of {name}", value, 0, 1 << 20) for value in values]
+    if not numbers or not set(numbers) <= set(options):
+        raise ValueError(f"{name} must name some of {meaning} ({spans(options)}), got {numbers}")
+    return numbers
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Numbers as Linux lists them: 0-3,8."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs) or "none"

@@ -1,0 +1,63 @@
+"""Measure the cost model's constants and the best knobs on this machine, and store them."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict, replace
+from typing import Any
+
+from intelgemm import _checks, _files, _planner, _tuning
+from intelgemm._cli import options, terminal
+from intelgemm._costs import estimate
+from intelgemm._measure import bench, timing
+from intelgemm._measure.calibrate import calibrate
+from intelgemm._measure.search import search
+from intelgemm._measure.shapes import HEADLINE, SHORT, parse_shape
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help="default: the headline and short shapes")
+    options.add_team_arguments(parser)
+    options.add_activations_argument(parser)
+
+
+def run(args: Namespace) -> None:
+    shapes = [parse_shape(text) for text in args.shapes] or HEADLINE + SHORT
+    team = options.measuring_team(args.threads, args.node)
+    bench.require_room(shapes, team)
+    _tuning.path().parent.mkdir(parents=True, exist_ok=True)
+    _files.require_writable(_tuning.path())
+
+    won: dict[_tuning.Case, dict[str, Any] | None] = {}
+    rows, planes = [], _checks.PLANES[args.activations]
+    with terminal.progress(len(shapes) + 1) as step:
+        step("constants")
+        machine = replace(team._planner.machine(), costs=calibrate(team))
+        for shape in shapes:
+            step(str(shape))
+            mb, ic, oc = shape
+            outcome = search(machine, timing.cold_layers(ic, oc, team), mb, args.activations)
+            case = _tuning.Case(_planner.bound_for(mb), ic, oc, args.activations, ",".join(machine.isas))
+            won[case] = asdict(outcome.knobs) if outcome.knobs else None
+            planned = _planner.choose(machine, case.max_mb, planes, ic, oc)[0]
+            changes = [
+                f"{name}={value}"
+                for name, value in (won[case] or {}).items()
+                if value != getattr(planned, name)
+            ]
+            predicted = estimate(machine, outcome.knobs or planned, mb, planes, ic, oc).total
+            rows.append(
+                [
+                    str(shape),
+                    f"{outcome.us:.1f}",
+                    f"{predicted:.1f}",
+                    f"{outcome.speedup:.2f}",
+                    " ".join(changes) or "none",
+                ]
+            )
+
+    moved = _tuning.save(machine.cpu, machine.group_ends, machine.costs, won)
+    costs = machine.costs
+    print(
+        f"Measured on {machine.cpu}: {costs.core_gbps:.1f} GB/s on one thread, {costs.team_gbps:.1f} on {len(team.cpus)}"
+    )
+    terminal.print_table(["shape", "µs", "predicted", "speedup", "changes that beat the noise"], rows)
+    print(f"Saved to {_tuning.path()}" + (f"; the unreadable file is now {moved}" if moved else ""))

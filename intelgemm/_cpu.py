@@ -1,0 +1,60 @@
+"""This CPU, and the kernel families that it can run."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from intelgemm import _checks, _core
+
+FAMILIES = tuple(_core.family_names())
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    vendor: str
+    family: int
+    model: int
+
+    def __str__(self) -> str:
+        return f"{self.name} (family {self.family}, model {self.model})"
+
+
+@cache
+def this_cpu() -> Cpu:
+    fields: dict[str, str] = {}
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            for line in iter(lines.readline, "\n"):
+                if not line:
+                    break
+                key, _, value = line.partition(":")
+                fields[key.strip()] = value.strip()
+    except OSError:
+        pass
+    family, model = (
+        int(text) if (text := fields.get(key, "")).isdecimal() else 0 for key in ("cpu family", "model")
+    )
+    return Cpu(fields.get("model name", os.uname().machine), fields.get("vendor_id", ""), family, model)
+
+
+def isas() -> list[str]:
+    """The kernel families usable here, best first."""
+    return [family for family in FAMILIES if not _core.refusal(family)]
+
+
+def forced_isa() -> str | None:
+    if not (name := os.environ.get("INTELGEMM_ISA", "").strip().lower()):
+        return None
+    if why := _core.refusal(_checks.choice("INTELGEMM_ISA", name, FAMILIES)):
+        raise ValueError(f"INTELGEMM_ISA is {name!r}, but {why}; usable here: {', '.join(isas())}")
+    return name
+
+
+def candidate_isas() -> tuple[str, ...]:
+    """The families that the planner may choose from. Only AMX has a rival, at small batches."""
+    if forced := forced_isa():
+        return (forced,)
+    usable = isas()
+    return tuple(usable[: 2 if usable[0] == "amx" else 1])

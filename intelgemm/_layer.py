@@ -1,0 +1,103 @@
+"""What every layer has: a call, a place in memory, and a way to be copied."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from intelgemm import _arrays, _core, _memory
+from intelgemm._team import Team
+
+PICKLE_VERSION = 1
+
+
+def check_pickle_version(version: int) -> None:
+    if version != PICKLE_VERSION:
+        raise ValueError(f"a layer was pickled in format {version}; this intelgemm reads {PICKLE_VERSION}")
+
+
+class Layer(_core.Callable):
+    """Calls go straight to the extension, and come to `_call` only if they need a copy or an error."""
+
+    def _bind(
+        self,
+        native: _core.Layer,
+        team: Team,
+        activations: str,
+        matrices: Sequence[_core.Matrix],
+        ocs: Sequence[int],
+        *,
+        returns_tuple: bool = False,
+    ) -> None:
+        _core.bind(self, native, returns_tuple)
+        self._native, self._team, self._activations = native, team, activations
+        self._matrices, self._ic, self._ocs = matrices, matrices[0].ic, tuple(ocs)
+
+    @property
+    def ic(self) -> int:
+        """The width of the input."""
+        return self._ic
+
+    @property
+    def team(self) -> Team:
+        return self._team
+
+    @property
+    def activations(self) -> str:
+        return self._activations
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the packed weights, scales and biases hold."""
+        return sum(size for matrix in set(self._matrices) for _, size in matrix.extents())
+
+    def placement(self) -> dict[int, int]:
+        """The resident bytes on each NUMA node, as Linux reports them."""
+        totals: Counter[int] = Counter()
+        try:
+            for matrix in set(self._matrices):
+                totals.update(matrix.placement())
+        except OSError:
+            return _memory.placement_by_mapping(
+                extent for matrix in set(self._matrices) for extent in matrix.extents()
+            )
+        return dict(sorted(totals.items()))
+
+    def prefetch(self) -> None:
+        """Returns at once, while idle threads start loading this layer into their caches."""
+        self._native.prefetch()
+
+    def _run(self, x: Any, outs: Sequence[Any], *routing: Any) -> list[Any]:
+        """Runs on any legal x, into each of `outs` or into a new array in the place of None."""
+        x = _arrays.activations(x, self._ic)
+        targets = []
+        for index, (oc, out) in enumerate(zip(self._ocs, outs, strict=True)):
+            shape = (*x.shape[:-1], oc)
+            if out is not None:
+                _arrays.check_out(out, shape, x.dtype)
+                if any(other is not None and np.shares_memory(out, other) for other in outs[:index]):
+                    raise ValueError("the arrays of out must be apart, got two that overlap")
+            direct = (
+                out is not None
+                and out.flags.c_contiguous
+                and out.dtype.isnative
+                and not np.may_share_memory(out, x)
+            )
+            targets.append(out if direct else np.empty(shape, x.dtype))
+        addresses = [_core.address(target) for target in targets]
+        self._native.run(
+            _core.address(x), _arrays.DTYPE_CODES[x.dtype], prod(x.shape[:-1]), addresses, *routing
+        )
+        for out, target in zip(outs, targets, strict=True):
+            if out is not None and out is not target:
+                out[...] = target
+        return [target if out is None else out for out, target in zip(outs, targets, strict=True)]
+
+    # A layer never changes, so a copy can be the layer itself, as for a tuple.
+    def __copy__(self) -> "Layer":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layer":
+        return self

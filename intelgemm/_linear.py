@@ -1,0 +1,123 @@
+"""The int8 Linear."""
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from intelgemm import _arrays, _checks, _core
+from intelgemm._layer import PICKLE_VERSION, Layer, check_pickle_version
+from intelgemm._plan import Plan
+from intelgemm._quantize import Quantized, quantize_weight
+from intelgemm._team import Team, team_or_default
+
+_Linear = TypeVar("_Linear", bound="Linear")
+
+
+class Linear(Layer):
+    """y = x @ weight.T + bias, with int8 weights and each row of x quantized at run time.
+
+    Call it as `layer(x)` or `layer(x, out=y)`. x is [..., ic] in bfloat16, float16 or float32, and
+    y is [..., oc] in the same dtype.
+
+    Args:
+        weight: floats [oc, ic], quantized here with one scale for each output channel.
+        bias: floats [oc], or None.
+        team: the threads that run it and the nodes that hold it. None is one shared default.
+        activations: "int8", or "int8x2" to multiply each row's rounding error as well.
+    """
+
+    def __init__(
+        self, weight: Any, bias: Any = None, *, team: Team | None = None, activations: str = "int8"
+    ) -> None:
+        weight = _arrays.as_array("weight", weight)
+        if not _arrays.is_float(weight.dtype):
+            raise TypeError(
+                f"weight must be an array of floats, got {weight.dtype}; for int8, use Linear.from_int8"
+            )
+        _arrays.check_weight_shape(weight)
+        team_or_default(team)._require_room(weight.size, "the weights")
+        self._pack(*quantize_weight(weight), bias, team, activations)
+
+    @classmethod
+    def from_int8(
+        cls: type[_Linear],
+        weight: Any,
+        scale: Any,
+        bias: Any = None,
+        *,
+        team: Team | None = None,
+        activations: str = "int8",
+    ) -> _Linear:
+        """Takes int8 weights [oc, ic] bit for bit. The real weight is weight * scale, [oc] or [oc, 1]."""
+        weight = _arrays.as_array("weight", weight)
+        if weight.dtype != np.int8:
+            raise TypeError(f"weight must be int8, got {weight.dtype}; for floats, use Linear(weight)")
+        _arrays.check_weight_shape(weight)
+        layer = cls.__new__(cls)
+        layer._pack(
+            weight,
+            _arrays.per_channel("scale", scale, (len(weight),), (len(weight), 1)),
+            bias,
+            team,
+            activations,
+        )
+        return layer
+
+    def _pack(
+        self,
+        weight: NDArray[np.int8],
+        scale: NDArray[np.float32],
+        bias: Any,
+        team: Team | None,
+        activations: str,
+    ) -> None:
+        oc, ic = weight.shape
+        planes = _checks.PLANES[_checks.choice("activations", activations, _checks.PLANES)]
+        bias = None if bias is None else _arrays.per_channel("bias", bias, (oc,))
+        team = team_or_default(team)
+        plans = team._planner.table(ic, oc, activations)
+        team._require_room(weight.size, "the weights")
+        matrix = _core.Matrix(team._executor, np.ascontiguousarray(weight), scale, bias)
+        self._bind(
+            _core.linear(team._executor, planes, [matrix], plans.native), team, activations, [matrix], [oc]
+        )
+        self._matrix, self._plans = matrix, plans
+
+    def _call(self, x: Any, *, out: Any = None) -> Any:
+        return self._run(x, [out])[0]
+
+    if TYPE_CHECKING:
+        __call__ = _call
+
+    @property
+    def oc(self) -> int:
+        """The width of the output."""
+        return self._ocs[0]
+
+    @property
+    def bias(self) -> NDArray[np.float32] | None:
+        """A copy of the bias."""
+        return self._matrix.bias()
+
+    def to_int8(self) -> Quantized:
+        """Copies of the int8 weights [oc, ic] and their float32 scales [oc]."""
+        return self._matrix.unpack()
+
+    def plan(self, mb: int) -> Plan:
+        """The plan that a call with `mb` rows runs."""
+        return self._plans.plan(mb)
+
+    def __repr__(self) -> str:
+        return f"<intelgemm.Linear ic={self.ic} oc={self.oc} activations={self.activations!r}>"
+
+    # The packed layout and the team are not stored: the next process may have another of each.
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (PICKLE_VERSION, *self.to_int8(), self.bias, self.activations)
+
+
+def _unpickle(version: int, *state: Any) -> Linear:
+    """Stored pickles name this function, so it stays where it is."""
+    check_pickle_version(version)
+    weight, scale, bias, activations = state
+    return Linear.from_int8(weight, scale, bias, activations=activations)

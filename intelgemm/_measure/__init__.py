@@ -1,0 +1,1 @@
+"""Measuring: the roofline probe, cold timing, and what is made of them."""

@@ -1,0 +1,97 @@
+"""Measures the cost model's constants, each on a shape that one of them dominates."""
+
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+from intelgemm import _planner
+from intelgemm._costs import DEFAULT_RATES, Costs, Machine, Rates, estimate
+from intelgemm._measure import timing
+from intelgemm._measure.variants import shared_rotation, with_knobs
+from intelgemm._plan import Knobs
+from intelgemm._team import Team
+
+_LEAST_US = 0.01  # a difference of two timings can come out below zero
+
+
+class _Trial:
+    """A warm layer under chosen knobs."""
+
+    def __init__(self, team: Team, machine: Machine, mb: int, ic: int, oc: int, **changes: Any) -> None:
+        self._shape = mb, 1, ic, oc
+        self.knobs: Knobs = replace(
+            _planner.choose(machine, *self._shape)[0], **{"split_ic": False, "share_rows": False} | changes
+        )
+        self.timer = timing.call_timer(
+            with_knobs(timing.random_layers(ic, oc, 1, team), self.knobs), timing.random_rows(mb, ic)
+        )
+
+    def busy_us(self, machine: Machine) -> tuple[float, float]:
+        """The model's overhead, and its time for quantizing and multiplying."""
+        cost = estimate(machine, self.knobs, *self._shape)
+        return cost.dispatch, cost.quantize + cost.multiply
+
+
+def _times(trials: dict[str, _Trial], seconds: float) -> dict[str, float]:
+    samples = timing.alternate({name: trial.timer for name, trial in trials.items()}, seconds)
+    return {name: median(values) for name, values in samples.items()}
+
+
+def _overheads(team: Team, machine: Machine, seconds: float) -> Costs:
+    threads = len(team.cpus)
+    everyone = {"threads": threads, "chunks": 1}
+    us = _times(
+        {
+            "alone": _Trial(team, machine, 1, 128, 16, threads=1),
+            "team": _Trial(team, machine, 1, 128, 16 * threads, **everyone),
+            "split": _Trial(
+                team, machine, 1, 128, 16 * threads - 16 * (threads // 2), split_ic=True, **everyone
+            ),
+        },
+        seconds,
+    )
+    dispatch = us["team"] - us["alone"] - threads * machine.costs.thread_us
+    return replace(
+        machine.costs,
+        call_us=us["alone"],
+        dispatch_us=max(dispatch, _LEAST_US),
+        reduce_us=max(us["split"] - us["team"], _LEAST_US),
+    )
+
+
+def _rates(team: Team, machine: Machine, isa: str, seconds: float) -> Rates:
+    machine, threads = replace(machine, isas=(isa,)), len(team.cpus)
+    mb = 16 if isa == "amx" else 4
+    in_l2 = max(machine.l2_bytes // 2 // 2048 // 64, 1) * 64
+    trials = {
+        "products": _Trial(team, machine, mb, 2048, in_l2 * threads, threads=threads, chunks=1),
+        "quantized": _Trial(team, machine, 4, 8192, 16, threads=1),
+        "outputs": _Trial(team, machine, 4, 16, 2048, threads=1),
+    }
+    us, rates = _times(trials, seconds), DEFAULT_RATES[isa]
+    for name in [*trials] * 20:  # each trial has a little of the others in it, so settle them together
+        current = replace(machine, costs=replace(machine.costs, rates={isa: rates}))
+        overhead, busy = trials[name].busy_us(current)
+        scaled = getattr(rates, name) * busy / max(us[name] - overhead, _LEAST_US)
+        rates = replace(rates, **{name: min(max(scaled, 0.01), 1e5)})
+    return rates
+
+
+def _bandwidths(team: Team, machine: Machine, seconds: float) -> Costs:
+    """Through our own kernel, on a layer so large that nothing else counts."""
+    threads, ic = len(team.cpus), 4096
+    layers = timing.cold_layers(ic, oc := 512 * threads, team)
+    knobs, turns, x = _planner.choose(machine, 1, 1, ic, oc)[0], shared_rotation(), timing.random_rows(1, ic)
+    timers = {
+        count: timing.call_timer(turns(with_knobs(layers, replace(knobs, threads=count))), x)
+        for count in (1, threads)
+    }
+    gbps = {count: ic * oc / median(us) / 1e3 for count, us in timing.alternate(timers, 2 * seconds).items()}
+    return replace(machine.costs, core_gbps=gbps[1], team_gbps=gbps[threads])
+
+
+def calibrate(team: Team, seconds: float = 1.0) -> Costs:
+    machine = team._planner.machine()
+    machine = replace(machine, costs=_overheads(team, machine, seconds))
+    rates = {isa: _rates(team, machine, isa, seconds) for isa in machine.isas}
+    return replace(_bandwidths(team, machine, seconds), rates=machine.costs.rates | rates)

@@ -1,0 +1,94 @@
+"""Looks for knobs that beat the planner's on one shape, a few related knobs at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from statistics import median
+
+from intelgemm import _checks, _planner
+from intelgemm._costs import Machine
+from intelgemm._linear import Linear
+from intelgemm._measure import timing
+from intelgemm._measure.variants import shared_rotation, with_knobs
+from intelgemm._plan import Knobs
+
+_SMALLEST_WIN = 0.02
+_SECONDS_EACH = 0.08
+
+
+@dataclass(frozen=True)
+class Outcome:
+    knobs: Knobs | None  # None if the planner's choice stood
+    us: float
+    speedup: float
+
+
+def beats_noise(standing: Sequence[float], challenger: Sequence[float]) -> bool:
+    speedup, spread = timing.ratio(standing, challenger)
+    # The standard error of a median is about 0.93 interquartile ranges over the root of the count.
+    return bool(speedup - 1 > max(_SMALLEST_WIN, 3 * 0.93 * spread / len(standing) ** 0.5))
+
+
+def _neighbours(
+    machine: Machine, mb: int, planes: int, ic: int, oc: int
+) -> list[Callable[[Knobs], Iterator[Knobs]]]:
+    def families(knobs: Knobs) -> Iterator[Knobs]:
+        for isa in machine.isas:
+            yield _planner.choose(replace(machine, isas=(isa,)), mb, planes, ic, oc)[0]
+
+    def splits(knobs: Knobs) -> Iterator[Knobs]:
+        for other in _planner.candidates(replace(machine, isas=(knobs.isa,)), mb, planes, ic, oc):
+            if other.threads * 2 >= knobs.threads:
+                yield replace(
+                    other, panels=knobs.panels, fold=knobs.fold, hint=knobs.hint, distance=knobs.distance
+                )
+        yield from (replace(knobs, chunks=chunks) for chunks in (1, 3, 6))
+
+    def streams(knobs: Knobs) -> Iterator[Knobs]:
+        if knobs.depth:
+            yield from (
+                replace(knobs, panels=panels, depth=depth)
+                for panels, depth in product((2, 4), (256, 512, 1024, 4096))
+            )
+        else:
+            yield from (
+                replace(knobs, panels=panels, fold=fold)
+                for panels, fold in product((1, 2, 4), (1, 2, 4) if ic >= 1024 else (1,))
+            )
+
+    def prefetches(knobs: Knobs) -> Iterator[Knobs]:
+        yield replace(knobs, hint="none")
+        distances = [knobs.distance] if knobs.depth else [512, 1024, 2048, 4096]
+        yield from (
+            replace(knobs, hint=hint, distance=distance)
+            for hint, distance in product(("l1", "l2", "nta"), distances)
+        )
+
+    return [families, splits, streams, prefetches]
+
+
+def search(machine: Machine, layers: list[Linear], mb: int, activations: str) -> Outcome:
+    shape = _planner.bound_for(mb), _checks.PLANES[activations], layers[0].ic, layers[0].oc
+    turns, x = shared_rotation(), timing.random_rows(mb, layers[0].ic)
+
+    def race(entrants: list[Knobs], seconds_each: float) -> dict[Knobs, list[float]]:
+        timers = {
+            knobs: timing.call_timer(turns(with_knobs(layers, knobs, activations)), x)
+            for knobs in dict.fromkeys(entrants)
+        }
+        return timing.alternate(timers, seconds_each * len(timers))
+
+    best = planned = _planner.choose(machine, *shape)[0]
+    for neighbours in _neighbours(machine, *shape):
+        times = race([best, *neighbours(best)], _SECONDS_EACH)
+        _, challenger = max(
+            ((timing.ratio(times[best], own)[0], knobs) for knobs, own in times.items()),
+            key=lambda pair: pair[0],
+        )
+        if challenger != best:  # the best of many is partly luck, so it must win a second race
+            times = race([best, challenger], 4 * _SECONDS_EACH)
+            best = challenger if beats_noise(times[best], times[challenger]) else best
+    times = race([planned, best], 8 * _SECONDS_EACH)
+    if beats_noise(times[planned], times[best]):
+        return Outcome(best, median(times[best]), timing.ratio(times[planned], times[best])[0])
+    return Outcome(None, median(times[planned]), 1.0)

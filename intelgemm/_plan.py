@@ -1,0 +1,121 @@
+"""A plan: the plain data that tells the extension how to run one shape."""
+
+from dataclasses import dataclass, field
+
+from intelgemm import _checks, _core
+
+Box = tuple[int, int, int, int]
+
+
+@dataclass(frozen=True)
+class Knobs:
+    """What the extension reads. cpp/ops/plan.h says what each one does."""
+
+    isa: str
+    threads: int
+    chunks: int
+    split_ic: bool
+    share_rows: bool
+    panels: int
+    fold: int
+    hint: str
+    distance: int
+    depth: int
+    block_rows: int
+    ridge_rows: int
+    stream_bytes: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The cost model's terms, in microseconds. Memory runs beside the quantizing and multiplying."""
+
+    dispatch: float
+    quantize: float
+    multiply: float
+    memory: float
+    reduce: float
+
+    @property
+    def total(self) -> float:
+        # A soft maximum: the two overlap well only when one is clearly the longer.
+        overlapped = float(((self.quantize + self.multiply) ** 4 + self.memory**4) ** 0.25)
+        return self.dispatch + overlapped + self.reduce
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a call of one shape runs, and how long the cost model expects it to take on cold weights.
+
+    `print(plan)` explains it. Plans come from `intelgemm.plan` and `Linear.plan`.
+    """
+
+    mb: int
+    ic: int
+    oc: int
+    activations: str
+    _knobs: Knobs = field(repr=False)
+    _estimate: Estimate = field(repr=False)
+    _group_ends: tuple[int, ...] = field(repr=False)
+    _family_reason: str = field(repr=False)
+    _source: str = field(repr=False)
+
+    @property
+    def isa(self) -> str:
+        """The kernel family."""
+        return self._knobs.isa
+
+    @property
+    def threads(self) -> int:
+        """How many of the team's threads are given work."""
+        return self._knobs.threads
+
+    @property
+    def predicted_us(self) -> float:
+        return self._estimate.total
+
+    @property
+    def shares(self) -> list[list[Box]]:
+        """For each of the team's threads, the (oc_start, oc_stop, ic_start, ic_stop) that it starts with."""
+        return _core.shares(
+            self._knobs, self.mb, _checks.PLANES[self.activations], self.ic, self.oc, self._group_ends
+        )
+
+    @property
+    def balance(self) -> float:
+        """The mean thread's bytes over the largest thread's, idle threads included."""
+        loads = self._loads()
+        return sum(loads) / len(loads) / max(loads) if max(loads) else 1.0
+
+    def _loads(self) -> list[int]:
+        return [sum((oc1 - oc0) * (ic1 - ic0) for oc0, oc1, ic0, ic1 in share) for share in self.shares]
+
+    def __str__(self) -> str:
+        knobs, cost, team = self._knobs, self._estimate, self._group_ends[-1]
+        threads = f"{knobs.threads} of {team}" + (
+            "; more would cost more than they save" if knobs.threads < team else ""
+        )
+        split = "oc, and ic where a share ends inside a panel" if knobs.split_ic else "oc, in panels of 16"
+        if knobs.depth:
+            order = f"blocks of {16 * knobs.panels} oc x {knobs.depth} ic, up to {knobs.block_rows} rows at a time"
+            prefetch = "the next block"
+        else:
+            order = f"{knobs.panels} panel(s) side by side" + (
+                f", a lone one as {knobs.fold} streams" if knobs.fold > 1 else ""
+            )
+            prefetch = f"{knobs.distance} bytes ahead"
+        bound = "memory" if cost.memory >= cost.quantize + cost.multiply else "compute"
+        lines = {
+            "family": f"{knobs.isa}: {self._family_reason}",
+            "threads": threads,
+            "split": f"{split}; largest share {max(self._loads()) / 1e3:.1f} kB, balance {self.balance:.3f}",
+            "quantize": "each row once, shared by the team" if knobs.share_rows else "each thread for itself",
+            "order": order,
+            "prefetch": "left to the hardware" if knobs.hint == "none" else f"{prefetch}, hint {knobs.hint}",
+            "predicted": f"{cost.total:.1f} us on cold weights, {bound}-bound (modelled)",
+            "": f"dispatch {cost.dispatch:.2f}, quantize {cost.quantize:.2f}, multiply {cost.multiply:.2f}, "
+            f"memory {cost.memory:.2f}, reduce {cost.reduce:.2f}",
+            "tuning": self._source,
+        }
+        title = f"mb{self.mb}ic{self.ic}oc{self.oc}, {self.activations} activations"
+        return "\n".join([title, *(f"  {name:<10} {text}" for name, text in lines.items())])

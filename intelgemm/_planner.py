@@ -1,0 +1,109 @@
+"""Picks the knobs for a shape: the candidate to which the cost model gives the least time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from math import ceil
+
+from intelgemm._costs import PANEL, TILE_IC, Machine, estimate
+from intelgemm._plan import Knobs
+
+# Each plan serves the batches up to its bound, and the last one all that are larger.
+MB_BOUNDS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
+
+_DECODE_ROWS, _MAX_BLOCK_ROWS, _MAX_CHUNKS = 16, 512, 8
+# The rows that a family takes in one pass over the weights, and beyond which it blocks for L1.
+_ONE_PASS_ROWS = {"amx": 16, "vnni": 6, "avx512": 6, "avx2": 5, "portable": 1}
+_SMALLEST_CHUNK = 24 << 10  # taking over less than this costs more than waiting for it
+_SHORTEST_FOLDED_IC = 1024  # below it, a panel's parts are too short to be streams
+_ZEN_5 = 26  # its CPU family
+_SMALLEST_SPLIT_IC = 2 * TILE_IC
+
+
+def bound_for(mb: int) -> int:
+    return next((bound for bound in MB_BOUNDS if mb <= bound), MB_BOUNDS[-1])
+
+
+def _streaming(machine: Machine, isa: str, rows: int, ic: int) -> tuple[int, int, str, int]:
+    """Panels, fold, prefetch hint and distance. docs/performance.md gives the evidence."""
+    is_amd = machine.cpu.vendor == "AuthenticAMD"
+    fits = {1: 4, 2: 2}.get(rows, 1) if isa == "avx2" else 4  # panels that the registers hold
+    streams = 2 if fits == 1 or (is_amd and machine.cpu.family >= _ZEN_5) else 4
+    hint, distance = ("l1", {4: 512, 2: 1280}[streams]) if is_amd else ("l2", 1024)
+    if ic >= _SHORTEST_FOLDED_IC:
+        return (streams if streams <= fits else 1), streams, hint, distance
+    if streams <= fits:
+        return streams, 1, hint, distance
+    return streams, 1, "l2", PANEL * (ic + 4)  # they take turns, so fetch a whole turn ahead
+
+
+def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int) -> Knobs:
+    """The knobs that do not depend on the split."""
+    if rows <= _ONE_PASS_ROWS[isa]:
+        panels, fold, hint, distance = _streaming(machine, isa, rows, ic)
+        depth = 0
+    else:  # a block of weights takes about half of L1
+        panels, depth = (2, 1024) if isa == "amx" else (4, 256 if isa == "avx2" else 384)
+        hint, distance, fold = "l2", 0, 1
+        depth = TILE_IC * ceil(ic / TILE_IC / ceil(ic / depth))
+    block_rows = min(max(machine.l2_bytes // 2 // ic // 32 * 32, 32), _MAX_BLOCK_ROWS)
+    bytes_per_ns = 1e-3 / machine.costs.us_per_byte(machine.group_ends[-1], machine.group_ends)
+    ridge_rows = min(max(round(machine.costs.rates[isa].products / bytes_per_ns), 1), _MAX_BLOCK_ROWS)
+    return Knobs(
+        isa,
+        1,
+        1,
+        False,
+        False,
+        panels,
+        fold,
+        hint,
+        distance,
+        depth,
+        block_rows,
+        ridge_rows,
+        machine.llc_bytes,
+    )
+
+
+def _thread_counts(team: int) -> list[int]:
+    return sorted({min(1 << power, team) for power in range(team.bit_length() + 1)})
+
+
+def candidates(machine: Machine, mb: int, planes: int, ic: int, oc: int) -> Iterator[Knobs]:
+    rows = mb * planes
+    decode = rows <= _DECODE_ROWS
+    for isa in machine.isas:
+        base = _kernel_knobs(machine, isa, rows, ic)
+        for threads, split_ic, share_rows in product(
+            _thread_counts(machine.group_ends[-1]), (False, True), (False, True)
+        ):
+            if split_ic and not (decode and threads > 1 and ic >= _SMALLEST_SPLIT_IC):
+                continue
+            if not (share_rows or decode):
+                continue
+            work = ic * oc * max(rows / base.ridge_rows, 1) / threads
+            chunks = min(max(int(work / _SMALLEST_CHUNK).bit_length(), 1), _MAX_CHUNKS) if threads > 1 else 1
+            knobs = replace(base, threads=threads, chunks=chunks, split_ic=split_ic, share_rows=share_rows)
+            yield knobs
+            # Too few panels for the threads: lower blocks of rows make more pieces.
+            while (
+                knobs.block_rows > 32
+                and ceil(rows / knobs.block_rows) * oc < 8 * PANEL * threads
+                and not decode
+            ):
+                knobs = replace(knobs, block_rows=max(knobs.block_rows // 64 * 32, 32))
+                yield knobs
+
+
+def choose(machine: Machine, mb: int, planes: int, ic: int, oc: int) -> tuple[Knobs, str]:
+    """The best knobs, and the reason for their family."""
+    best: dict[str, tuple[float, Knobs]] = {}
+    for knobs in candidates(machine, mb, planes, ic, oc):
+        time = estimate(machine, knobs, mb, planes, ic, oc).total
+        if knobs.isa not in best or time < best[knobs.isa][0]:
+            best[knobs.isa] = time, knobs
+    (time, knobs), *others = sorted(best.values(), key=lambda entry: entry[0])
+    if not others:
+        return knobs, "the best that this CPU runs"
+    return knobs, f"{time:.1f} us at mb{mb}, against {others[0][0]:.1f} for {others[0][1].isa}"

@@ -1,0 +1,77 @@
+"""Plans for a team: the planner's choices, cached by shape."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from intelgemm import _checks, _core, _planner, _tuning
+from intelgemm._costs import Machine, estimate
+from intelgemm._cpu import candidate_isas, forced_isa, this_cpu
+from intelgemm._plan import Knobs, Plan
+from intelgemm._seating import choose_seats
+from intelgemm._topology import read_topology
+
+_MAX_MB = 1 << 40
+
+
+@dataclass
+class PlanTable:
+    """The knobs for every batch size of one shape."""
+
+    machine: Machine
+    ic: int
+    oc: int
+    activations: str
+    choices: dict[int, tuple[Knobs, str]]
+    source: str
+
+    @cached_property
+    def native(self) -> _core.Plans:
+        return _core.Plans([(bound, knobs) for bound, (knobs, _) in self.choices.items()])
+
+    def plan(self, mb: int) -> Plan:
+        mb = _checks.integer("mb", mb, 0, _MAX_MB)
+        knobs, reason = self.choices[_planner.bound_for(mb)]
+        cost = estimate(self.machine, knobs, mb, _checks.PLANES[self.activations], self.ic, self.oc)
+        return Plan(
+            mb, self.ic, self.oc, self.activations, knobs, cost, self.machine.group_ends, reason, self.source
+        )
+
+
+class Planner:
+    def __init__(self, group_ends: tuple[int, ...], l2_bytes: int, llc_bytes: int) -> None:
+        self._team = group_ends, l2_bytes, llc_bytes
+        self._tuning, self.source = _tuning.load(this_cpu(), group_ends)
+        self._tables: dict[tuple[object, ...], PlanTable] = {}
+
+    def machine(self) -> Machine:
+        return Machine(this_cpu(), candidate_isas(), *self._team, self._tuning.costs)
+
+    def table(self, ic: int, oc: int, activations: str) -> PlanTable:
+        forced = forced_isa()
+        key = ic, oc, activations, forced
+        if key not in self._tables:
+            machine, planes = self.machine(), _checks.PLANES[activations]
+            choices = {}
+            for bound in _planner.MB_BOUNDS:
+                knobs, reason = _planner.choose(machine, bound, planes, ic, oc)
+                case = _tuning.Case(bound, ic, oc, activations, ",".join(machine.isas))
+                if won := self._tuning.knobs.get(case):
+                    knobs, reason = replace(knobs, **won), "measured to be the fastest"
+                choices[bound] = knobs, "forced by INTELGEMM_ISA" if forced else reason
+            self._tables[key] = PlanTable(machine, ic, oc, activations, choices, self.source)
+        return self._tables[key]
+
+
+def plan(mb: int, ic: int, oc: int, *, threads: int | None = None, activations: str = "int8") -> Plan:
+    """The plan for a layer on one node of `threads` cores, which this machine need not have.
+
+    It starts no thread and holds no weights. `threads` defaults to the default team's.
+    """
+    ic, oc = _checks.integer("ic", ic, 1, _core.MAX_IC), _checks.integer("oc", oc, 1, _core.MAX_OC)
+    _checks.choice("activations", activations, _checks.PLANES)
+    topology = read_topology()
+    if threads is None:
+        group_ends = choose_seats(topology).group_ends
+    else:
+        group_ends = (_checks.integer("threads", threads, 1, _core.MAX_THREADS),)
+    return Planner(group_ends, topology.l2_bytes, topology.llc_bytes).table(ic, oc, activations).plan(mb)

@@ -1,0 +1,109 @@
+"""Which CPUs a team's threads sit on, and which node holds each one's weights. Pure functions."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate, cycle, groupby, islice
+
+from intelgemm import _checks, _core
+from intelgemm._topology import Core, Topology
+
+
+@dataclass(frozen=True)
+class Group:
+    """The threads on one node."""
+
+    node: int
+    memory_node: int
+    cpus: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Seating:
+    groups: tuple[Group, ...]
+    sized_by: str
+
+    @property
+    def cpus(self) -> list[int]:
+        return [cpu for group in self.groups for cpu in group.cpus]
+
+    @property
+    def group_ends(self) -> tuple[int, ...]:
+        return tuple(accumulate(len(group.cpus) for group in self.groups))
+
+
+def threads_from_environment() -> tuple[int, str] | None:
+    if ours := os.environ.get("INTELGEMM_NUM_THREADS", "").strip():
+        if not ours.isdecimal():
+            raise ValueError(f"INTELGEMM_NUM_THREADS must be a positive integer, got {ours!r}")
+        return _checks.integer(
+            "INTELGEMM_NUM_THREADS", int(ours), 1, _core.MAX_THREADS
+        ), "INTELGEMM_NUM_THREADS"
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if first.isdecimal() and 1 <= int(first) <= _core.MAX_THREADS:
+        return int(first), "OMP_NUM_THREADS"
+    return None
+
+
+def _evenly_over_nodes(cores: list[Core]) -> list[Core]:
+    """An order in which any first few cores are shared among the nodes by their sizes."""
+    by_node = [list(own) for _, own in groupby(cores, lambda core: core.node)]
+    places = {core: (index + 0.5) / len(own) for own in by_node for index, core in enumerate(own)}
+    return sorted(cores, key=places.__getitem__)
+
+
+def choose_seats(
+    topology: Topology,
+    threads: int | None = None,
+    nodes: Iterable[int] | None = None,
+    cpus: Iterable[int] | None = None,
+    memory_node: int | None = None,
+) -> Seating:
+    cores, sized_by = list(topology.cores), "threads"
+    if threads is not None:
+        threads = _checks.integer("threads", threads, 1, _core.MAX_THREADS)
+    elif nodes is None and cpus is None and (wanted := threads_from_environment()):
+        threads, sized_by = wanted
+    if nodes is not None:
+        nodes = _checks.members("nodes", nodes, {core.node for core in cores}, "the nodes with allowed CPUs")
+        cores = _evenly_over_nodes([core for core in cores if core.node in nodes])
+    if memory_node is not None:
+        with_memory = [number for number, node in topology.nodes.items() if node.has_memory]
+        if _checks.integer("memory_node", memory_node, 0, 1 << 20) not in with_memory:
+            raise ValueError(
+                f"memory_node must be a node with memory ({_checks.spans(with_memory)}), got {memory_node}"
+            )
+
+    node_of = {cpu: core.node for core in cores for cpu in core.cpus}
+    if cpus is not None:
+        order = _checks.members(
+            "cpus", cpus, node_of, "the allowed CPUs" + (" of those nodes" if nodes else "")
+        )
+        if threads is None:
+            threads, sized_by = (
+                _checks.integer("the number of cpus", len(order), 1, _core.MAX_THREADS),
+                "cpus",
+            )
+    else:  # every core before any core's second thread
+        depth = max(len(core.cpus) for core in cores)
+        order = [core.cpus[level] for level in range(depth) for core in cores if level < len(core.cpus)]
+    if threads is None:
+        threads, sized_by = min(len(cores), _core.MAX_THREADS), "one for each allowed core"
+        if topology.quota is not None and topology.quota < threads:
+            threads, sized_by = max(int(topology.quota), 1), f"a CPU quota of {topology.quota:g}"
+
+    seats = sorted(islice(cycle(order), threads), key=node_of.__getitem__)
+    groups = (
+        Group(node, topology.nearest_memory(node) if memory_node is None else int(memory_node), tuple(own))
+        for node, own in groupby(seats, node_of.__getitem__)
+    )
+    return Seating(tuple(groups), sized_by)
+
+
+def seat_of_each_cpu(topology: Topology, seats: list[int]) -> dict[int, int]:
+    """Where a caller counts as that seat's thread: on its CPU, or on a sibling that has no seat."""
+    seat_of = {cpu: seat for seat, cpu in reversed(list(enumerate(seats)))}
+    for core in topology.cores:
+        if seated := [seat_of[cpu] for cpu in core.cpus if cpu in seat_of]:
+            seat_of = dict.fromkeys(core.cpus, seated[0]) | seat_of
+    return seat_of

@@ -1,0 +1,71 @@
+"""Builds the extension. Each kernel family gets its own instruction set, chosen at run time."""
+
+import os
+import platform
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pybind11.setup_helpers import Pybind11Extension, build_ext
+from setuptools import setup
+
+AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+X86_KERNELS = {
+    "cpp/kernels/avx2.cpp": ["-mavx2", "-mf16c"],
+    "cpp/kernels/avx512.cpp": AVX512,
+    "cpp/kernels/vnni.cpp": [*AVX512, "-mavx512vnni"],
+    "cpp/kernels/amx.cpp": AVX512,
+}
+# These follow CFLAGS, so they win: a fused or reordered float operation would change the bits.
+FLAGS = ["-O3", "-g0", "-fno-fast-math", "-ffp-contract=off", "-pthread", "-Wall", "-Wextra"]
+if os.environ.get("INTELGEMM_WERROR") == "1":
+    FLAGS.append("-Werror")
+
+
+class Build(build_ext):
+    """Compiles the files side by side, each with its own flags."""
+
+    def build_extensions(self):
+        compile_files = self.compiler.compile
+        macros = subprocess.run(
+            [self.compiler.compiler_so[0], "-dM", "-E", "-x", "c", os.devnull],
+            capture_output=True,
+            text=True,
+            check=False,
+        ).stdout
+        # Without this, GCC moves accumulators between registers inside the inner loops.
+        kernel_flags = [] if "__clang__" in macros else ["-fno-tree-coalesce-vars"]
+
+        def compile_each(sources, *, extra_postargs, **options):
+            def compile_one(source):
+                own = [*X86_KERNELS[source], *kernel_flags] if source in X86_KERNELS else []
+                return compile_files([source], extra_postargs=[*extra_postargs, *own], **options)[0]
+
+            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+                return list(pool.map(compile_one, sources))
+
+        self.compiler.compile = compile_each
+        super().build_extensions()
+
+
+if platform.system() != "Linux":
+    raise SystemExit(f"intelgemm runs on Linux only, and this is {platform.system()}")
+
+sources = sorted(map(str, Path("cpp").glob("*/*.cpp")))
+if platform.machine() != "x86_64":
+    sources = [source for source in sources if source not in X86_KERNELS]
+
+setup(
+    ext_modules=[
+        Pybind11Extension(
+            "intelgemm._core",
+            sources,
+            depends=sorted(map(str, Path("cpp").glob("*/*.h"))),
+            include_dirs=["cpp"],
+            cxx_std=17,
+            extra_compile_args=FLAGS,
+            extra_link_args=["-pthread"],
+        )
+    ],
+    cmdclass={"build_ext": Build},
+)

@@ -1,0 +1,60 @@
+"""The documented arithmetic in plain NumPy. It shares nothing with the kernels."""
+
+import ml_dtypes
+import numpy as np
+
+F32 = np.float32
+BF16 = ml_dtypes.bfloat16
+DTYPES = [BF16, np.float16, F32]
+
+
+def quantize(x):
+    """Returns q, the residual row and the scale."""
+    x = np.asarray(x).astype(F32)
+    with np.errstate(all="ignore"):
+        amax = np.abs(x).max(axis=-1, keepdims=True)
+        live = np.isfinite(amax) & (amax >= F32(2.0**-110))
+        t = np.where(live, x * (F32(127) / amax), F32(0))
+        scale = np.where(live, amax / F32(127), np.where(np.isfinite(amax), F32(0), F32("nan")))
+    q = np.rint(t)
+    return q.astype(np.int8), np.rint((t - q) * F32(254)).astype(np.int8), scale[..., 0]
+
+
+def _exact_product(q, weight):
+    # float64 holds every partial sum exactly, in whatever order BLAS adds them.
+    return (q.astype(np.float64) @ weight.astype(np.float64).T).astype(np.int64).astype(F32)
+
+
+def linear(x, weight, scale, bias=None, activations="int8"):
+    q, residual, row_scale = quantize(x)
+    total = _exact_product(q, weight)
+    with np.errstate(all="ignore"):
+        if activations == "int8x2":
+            total = total + _exact_product(residual, weight) * (F32(1) / F32(254))
+        y = total * row_scale[..., None] * np.asarray(scale, F32).reshape(-1)
+        return (y if bias is None else y + np.asarray(bias, F32)).astype(x.dtype)
+
+
+def assert_same_bits(got, want):
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    with np.errstate(invalid="ignore"):
+        got_nan, want_nan = np.isnan(got), np.isnan(want)
+    np.testing.assert_array_equal(got_nan, want_nan)
+    bits = f"u{got.itemsize}"
+    np.testing.assert_array_equal(got[~got_nan].view(bits), want[~want_nan].view(bits))
+
+
+def relative_error(got, want):
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def random_weights(oc, ic, seed=0):
+    """Full-range int8 weights, scales and a bias."""
+    rng = np.random.default_rng([seed, oc, ic])
+    weight = rng.integers(-128, 128, (oc, ic), dtype=np.int8)
+    return weight, rng.uniform(1e-3, 2e-3, oc).astype(F32), rng.standard_normal(oc).astype(F32)
+
+
+def random_rows(mb, ic, dtype=BF16, seed=0):
+    return np.random.default_rng([seed, mb, ic, 1]).standard_normal((mb, ic)).astype(F32).astype(dtype)

@@ -1,0 +1,238 @@
+"""Every family, thread count and plan gives the reference's bits."""
+
+import ctypes
+import platform
+
+import numpy as np
+import pytest
+import reference as ref
+from helpers import EMULATED, forced, guarded, team
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import BF16, DTYPES, F32, assert_same_bits, random_rows, random_weights
+
+import intelgemm as ig
+
+ACTIVATIONS = ["int8", "int8x2"]
+
+
+def check(x, weight, scale, bias=None, activations="int8", threads=1):
+    got = ig.Linear.from_int8(weight, scale, bias, team=team(threads), activations=activations)(x)
+    assert_same_bits(got, ref.linear(x, weight, scale, bias, activations))
+    return got
+
+
+@settings(max_examples=25 if EMULATED else 150)
+@given(
+    mb=st.integers(0, 9) | st.integers(0, 40),
+    ic=st.integers(1, 200) | st.integers(1, 500 if EMULATED else 3000),
+    oc=st.integers(1, 100 if EMULATED else 400),
+    dtype=st.sampled_from(DTYPES),
+    activations=st.sampled_from(ACTIVATIONS),
+    threads=st.integers(1, 4),
+    has_bias=st.booleans(),
+)
+def test_any_shape(isa, mb, ic, oc, dtype, activations, threads, has_bias):
+    weight, scale, bias = random_weights(oc, ic)
+    x = random_rows(mb, ic, dtype)
+    check(x, weight, scale, bias if has_bias else None, activations, threads)
+
+
+KNOBS = st.fixed_dictionaries(
+    {
+        "chunks": st.integers(1, 8),
+        "split_ic": st.booleans(),
+        "share_rows": st.booleans(),
+        "panels": st.integers(1, 4),
+        "fold": st.sampled_from([1, 2, 4]),
+        "hint": st.sampled_from(["none", "l1", "l2", "nta"]),
+        "depth": st.sampled_from([0, 0, 64, 192]),
+        "block_rows": st.sampled_from([16, 32, 512]),
+        "stream_bytes": st.sampled_from([0, 1 << 30]),
+    }
+)
+
+
+@settings(max_examples=50 if EMULATED else 600)
+@given(
+    mb=st.integers(1, 8) | st.integers(1, 40),
+    ic=st.integers(1, 300 if EMULATED else 1200),
+    oc=st.integers(1, 200) | st.sampled_from([64, 192]),
+    dtype=st.sampled_from(DTYPES),
+    activations=st.sampled_from(ACTIVATIONS),
+    threads=st.integers(1, 4),
+    knobs=KNOBS,
+)
+def test_any_plan(isa, mb, ic, oc, dtype, activations, threads, knobs):
+    weights, x = random_weights(oc, ic), random_rows(mb, ic, dtype)
+    layer = ig.Linear.from_int8(*weights, team=team(4), activations=activations)
+    out = guarded(np.zeros((mb, oc), dtype))
+    forced(layer, mb, threads=threads, **knobs)(guarded(x), out=out)
+    assert_same_bits(out, ref.linear(x, *weights, activations))
+
+
+def test_every_register_tile(isa):
+    weights = random_weights(16 * 4, 77)
+    layer = ig.Linear.from_int8(*weights, team=team(1))
+    for mb in range(1, 8):
+        x = random_rows(mb, 77, F32)
+        want = ref.linear(x, *weights)
+        for hint in ("none", "l1", "l2", "nta"):
+            for panels, fold in [(1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (1, 4)]:
+                assert_same_bits(forced(layer, mb, panels=panels, fold=fold, hint=hint, depth=0)(x), want)
+
+
+@pytest.mark.parametrize("activations", ACTIVATIONS)
+def test_every_batch_to_300(isa, activations):
+    ic, oc = (70, 17) if EMULATED else (1101, 83)
+    weights, x = random_weights(oc, ic), random_rows(300, ic)
+    layer = ig.Linear.from_int8(*weights, team=team(2), activations=activations)
+    want = ref.linear(x, *weights, activations)
+    for mb in range(0, 301, 1 if activations == "int8" or not EMULATED else 23):
+        assert_same_bits(layer(x[:mb]), want[:mb])
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+def test_nothing_is_touched_past_a_buffer(isa, at_end):
+    for oc, ic in [(oc, ic) for oc in (1, 17, 33) for ic in (1, 3, 65)]:
+        weights = [guarded(part, at_end) for part in random_weights(oc, ic)]
+        layer = ig.Linear.from_int8(*weights, team=team(2))
+        for mb, dtype in [(mb, dtype) for mb in (1, 17) for dtype in DTYPES]:
+            x, out = guarded(random_rows(mb, ic, dtype), at_end), guarded(np.zeros((mb, oc), dtype), at_end)
+            assert layer(x, out=out) is out
+            assert_same_bits(out, ref.linear(x, *weights))
+            np.testing.assert_array_equal(ig.quantize_rows(x)[0], ref.quantize(x)[0])
+
+
+@pytest.mark.parametrize("value", [127, -128])
+@pytest.mark.parametrize("ic", [259, 131072])
+def test_extremes_do_not_saturate_or_overflow(isa, value, ic):
+    x = np.ones((2, ic), F32) * F32([[127], [-127]])
+    y = check(x, np.full((1, ic), value, np.int8), np.ones(1, F32))
+    assert y[:, 0].tolist() == [127 * value * ic, -127 * value * ic]
+
+
+def test_every_pair_of_neighbours_is_exact(isa):
+    """Without VNNI, the kernels treat a pair by the size of its sum."""
+    values = np.r_[-127:128] if not EMULATED else np.r_[-127, -65, -64, -63, -2, -1, 0, 1, 2, 63, 64, 65, 127]
+    x = np.stack(np.meshgrid(values, values), axis=-1).reshape(len(values), -1).astype(F32)
+    x = np.hstack([x, np.full((len(x), 1), 127, F32)])
+    weight = np.repeat(np.int8([[127], [-128], [0]]), x.shape[1], axis=1)
+    check(x, weight, np.ones(3, F32))
+
+
+@pytest.mark.parametrize("activations", ACTIVATIONS)
+def test_zeros_give_the_bias(isa, activations):
+    weight, scale, bias = random_weights(20, 70)
+    weight[3], scale[4] = 0, 0
+    x = random_rows(3, 70, F32)
+    x[0], x[1] = 0, x[1] * F32(2.0**-115)
+    y = check(x, weight, scale, bias, activations)
+    np.testing.assert_array_equal(y[:2], [bias, bias])
+    np.testing.assert_array_equal(y[2, 3:5], bias[3:5])
+    np.testing.assert_array_equal(ig.Linear(np.zeros((20, 70), F32), bias)(x[2]), bias)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_bad_row_is_nan_and_alone(isa, dtype):
+    weights, x = random_weights(19, 150), random_rows(5, 150, dtype)
+    clean = check(x, *weights)
+    x[0, 0], x[2, 149], x[3, 77] = np.nan, np.inf, -np.inf
+    y = check(x, *weights)
+    assert np.isnan(y[[0, 2, 3]].astype(F32)).all()
+    assert_same_bits(y[[1, 4]], clean[[1, 4]])
+
+
+def test_a_row_ignores_its_neighbours(isa):
+    weights, x = random_weights(40, 300), random_rows(2, 300, F32) * F32([[1], [1000]])
+    alone = check(x[:1], *weights)
+    for threads in (1, 2, 3, 4):
+        assert_same_bits(check(x, *weights, threads=threads)[:1], alone)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_outputs_round_once_from_denormal_to_infinite(isa, dtype):
+    rng = np.random.default_rng(0)
+    anything = rng.integers(0, 0x7F800000, 1500, dtype=np.uint32)
+    near_half = rng.integers(0x32000000, 0x48000000, 1500, dtype=np.uint32)
+    ties = np.r_[
+        anything[:300] >> 15 << 15,
+        near_half[:600] >> 12 << 12,
+        0x477FF000,
+        0x477FEFFF,
+        0x33000000,
+        0x7F7FFFFF,
+    ]
+    values = np.r_[anything, near_half, ties, 1 + np.arange(64) * 0x4000].astype(np.uint32).view(F32)
+    values[::2] *= -1
+    y = check(np.array([[127, 1]], dtype), np.tile(np.int8([0, 1]), (len(values), 1)), values)
+    with np.errstate(over="ignore"):
+        assert_same_bits(y[0], values.astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_quantize_rows_at_every_magnitude(isa, dtype):
+    powers = np.arange(-26, 14) if dtype == np.float16 else np.arange(-135, 126, 3)
+    x = (random_rows(len(powers), 130, np.float64) * 2.0 ** powers[:, None]).astype(F32).astype(dtype)
+    x[-1, :128] = np.arange(128) - 0.5  # ties go to even
+    x[-1, 128:] = 127
+    q, scale = ig.quantize_rows(x.reshape(1, -1, 130))
+    want_q, _, want_scale = ref.quantize(x)
+    np.testing.assert_array_equal(q[0], want_q)
+    assert_same_bits(scale[0], want_scale)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, np.float64])
+def test_float_weights_are_quantized_as_rows_are(isa, dtype):
+    weight = random_rows(37, 131, dtype)
+    got_weight, got_scale = ig.Linear(weight).to_int8()
+    want_weight, _, want_scale = ref.quantize(weight)
+    np.testing.assert_array_equal(got_weight, want_weight)
+    assert_same_bits(got_scale, want_scale)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it sets MXCSR")
+@pytest.mark.parametrize("mode", [0x9FC0, 0x7F80, 0x3F80], ids=["flush", "truncate", "down"])
+def test_a_foreign_float_mode_changes_nothing_and_stays(isa, mode):
+    weight, scale, _ = random_weights(70, 130)
+    scale, x = scale * F32(1e-38), random_rows(3, 130, F32)
+    want, want_scale = ref.linear(x, weight, scale), ref.quantize(x)[2]
+    assert (np.abs(want) < np.finfo(F32).tiny).any()
+    libm, saved, state = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)(), (ctypes.c_uint32 * 8)()
+    libm.fegetenv(saved)
+    state[:] = [*saved[:7], mode]
+    libm.fesetenv(state)
+    try:
+        # The new team's threads inherit the mode.
+        layer = forced(ig.Linear.from_int8(weight, scale, team=ig.Team(3, runtime="native")), 3, threads=3)
+        got, got_scale = [layer(x) for _ in range(20)], ig.quantize_rows(x)[1]
+        libm.fegetenv(state)
+    finally:
+        libm.fesetenv(saved)
+    assert state[7] & ~0x3F == mode
+    assert_same_bits(got_scale, want_scale)
+    for y in got:
+        assert_same_bits(y, want)
+
+
+def test_int8x2_removes_an_outliers_damage(isa):
+    weight, scale, _ = random_weights(64, 512)
+    x = random_rows(4, 512, F32)
+    x[:, 7] = 100
+    exact = x.astype(np.float64) @ (weight * scale[:, None].astype(np.float64)).T
+    errors = [ref.relative_error(check(x, weight, scale, activations=name), exact) for name in ACTIVATIONS]
+    assert errors[0] > 50 * errors[1]
+
+
+@pytest.mark.skipif(EMULATED, reason="too large to emulate")
+@pytest.mark.parametrize(
+    ("mb", "ic", "oc"), [(1, 7168, 704), (4, 7168, 704), (1, 352, 7168), (4, 352, 7168), (2100, 300, 192)]
+)
+@pytest.mark.parametrize("threads", [2, 43, 128])
+def test_large_shapes_on_large_teams(isa, mb, ic, oc, threads):
+    weights = random_weights(oc, ic)
+    layer = ig.Linear.from_int8(*weights, team=team(threads))
+    assert layer.plan(mb).threads == threads
+    for seed in range(2):
+        x = random_rows(mb, ic, BF16, seed)
+        assert_same_bits(layer(x), ref.linear(x, *weights))
