@@ -1,5 +1,6 @@
 """Builds the extension. Each kernel family gets its own instruction set, chosen at run time."""
 
+import json
 import os
 import platform
 import subprocess
@@ -9,15 +10,11 @@ from pathlib import Path
 from pybind11.setup_helpers import Pybind11Extension, build_ext
 from setuptools import setup
 
-AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-X86_KERNELS = {
-    "cpp/kernels/avx2.cpp": ["-mavx2", "-mf16c"],
-    "cpp/kernels/avx512.cpp": AVX512,
-    "cpp/kernels/vnni.cpp": [*AVX512, "-mavx512vnni"],
-    "cpp/kernels/amx.cpp": AVX512,
-}
-# These follow CFLAGS, so they win: a fused or reordered float operation would change the bits.
-FLAGS = ["-O3", "-g0", "-fno-fast-math", "-ffp-contract=off", "-pthread", "-Wall", "-Wextra"]
+# The tests build the core with the same flags. "all" follows CFLAGS, so it wins: a fused or
+# reordered float operation would change the bits.
+TABLE = json.loads(Path("cpp/flags.json").read_text())
+X86_KERNELS = {f"cpp/{name}": flags for name, flags in TABLE["x86_64"].items()}
+FLAGS = [*TABLE["all"], "-g0"]
 if os.environ.get("INTELGEMM_WERROR") == "1":
     FLAGS.append("-Werror")
 
@@ -34,7 +31,7 @@ class Build(build_ext):
             check=False,
         ).stdout
         # Without this, GCC moves accumulators between registers inside the inner loops.
-        kernel_flags = [] if "__clang__" in macros else ["-fno-tree-coalesce-vars"]
+        kernel_flags = [] if "__clang__" in macros else TABLE["gcc_kernels"]
 
         def compile_each(sources, *, extra_postargs, **options):
             def compile_one(source):

@@ -11,6 +11,7 @@ if _find_spec("intelgemm._core") is None:
         raise ImportError("intelgemm's extension is not built: run `pip install -e .` in the checkout")
 
 from intelgemm._cpu import isas
+from intelgemm._fused import GatedMLP, MoE, MultiLinear
 from intelgemm._linear import Linear
 from intelgemm._plan import Plan
 from intelgemm._plans import plan
@@ -18,4 +19,4 @@ from intelgemm._quantize import quantize_rows
 from intelgemm._team import Team
 
 __version__ = "0.1.0"
-__all__ = ["Linear", "Plan", "Team", "isas", "plan", "quantize_rows"]
+__all__ = ["GatedMLP", "Linear", "MoE", "MultiLinear", "Plan", "Team", "isas", "plan", "quantize_rows"]

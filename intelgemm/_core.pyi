@@ -8,6 +8,7 @@ MAX_IC: int
 MAX_OC: int
 MAX_THREADS: int
 MAX_OUTPUTS: int
+CALL_BY_HANDLE: int
 
 def family_names() -> list[str]: ...
 def refusal(family: str) -> str: ...
@@ -63,9 +64,35 @@ class Matrix:
 
 class Layer:
     def prefetch(self) -> None: ...
-    def run(self, x: int, dtype: int, rows: int, outputs: Sequence[int]) -> None: ...
+    def run(
+        self,
+        x: int,
+        dtype: int,
+        rows: int,
+        outputs: Sequence[int],
+        ids: int = 0,
+        weights: int = 0,
+        top_k: int = 0,
+    ) -> None: ...
+
+class Expert:
+    def __init__(self, parts: Sequence[Matrix], activation: int) -> None: ...
+
+class Handle:
+    def __init__(self, layer: Layer) -> None: ...
+    @property
+    def number(self) -> int: ...
 
 class Callable: ...
 
 def bind(target: Callable, layer: Layer, returns_tuple: bool) -> None: ...
 def linear(executor: Executor, planes: int, matrices: Sequence[Matrix], plans: Plans) -> Layer: ...
+def gated_mlp(executor: Executor, planes: int, expert: Expert, plans: Sequence[Plans]) -> Layer: ...
+def moe(
+    executor: Executor,
+    planes: int,
+    experts: Sequence[Expert],
+    has_shared: bool,
+    first: Sequence[Plans],
+    second: Sequence[Plans],
+) -> Layer: ...

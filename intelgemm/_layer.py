@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -30,8 +30,10 @@ class Layer(_core.Callable):
         ocs: Sequence[int],
         *,
         returns_tuple: bool = False,
+        direct: bool = True,
     ) -> None:
-        _core.bind(self, native, returns_tuple)
+        if direct:
+            _core.bind(self, native, returns_tuple)
         self._native, self._team, self._activations = native, team, activations
         self._matrices, self._ic, self._ocs = matrices, matrices[0].ic, tuple(ocs)
 
@@ -101,3 +103,26 @@ class Layer(_core.Callable):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Layer":
         return self
+
+
+class SingleLayer(Layer):
+    """A layer that takes x alone and gives one array, so that compiled code can call it too."""
+
+    def _call(self, x: Any, *, out: Any = None) -> Any:
+        return self._run(x, [out])[0]
+
+    if TYPE_CHECKING:
+        __call__ = _call
+
+    @property
+    def oc(self) -> int:
+        """The width of the output."""
+        return self._ocs[0]
+
+    @property
+    def handle(self) -> int:
+        """Names this layer to `intelgemm.numba.linear`, for as long as the layer lives."""
+        handle: _core.Handle = vars(self).get("_handle") or vars(self).setdefault(
+            "_handle", _core.Handle(self._native)
+        )
+        return handle.number

@@ -1,12 +1,12 @@
 """The int8 Linear."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from intelgemm import _arrays, _checks, _core
-from intelgemm._layer import PICKLE_VERSION, Layer, check_pickle_version
+from intelgemm._layer import PICKLE_VERSION, SingleLayer, check_pickle_version
 from intelgemm._plan import Plan
 from intelgemm._quantize import Quantized, quantize_weight
 from intelgemm._team import Team, team_or_default
@@ -14,7 +14,7 @@ from intelgemm._team import Team, team_or_default
 _Linear = TypeVar("_Linear", bound="Linear")
 
 
-class Linear(Layer):
+class Linear(SingleLayer):
     """y = x @ weight.T + bias, with int8 weights and each row of x quantized at run time.
 
     Call it as `layer(x)` or `layer(x, out=y)`. x is [..., ic] in bfloat16, float16 or float32, and
@@ -83,17 +83,6 @@ class Linear(Layer):
             _core.linear(team._executor, planes, [matrix], plans.native), team, activations, [matrix], [oc]
         )
         self._matrix, self._plans = matrix, plans
-
-    def _call(self, x: Any, *, out: Any = None) -> Any:
-        return self._run(x, [out])[0]
-
-    if TYPE_CHECKING:
-        __call__ = _call
-
-    @property
-    def oc(self) -> int:
-        """The width of the output."""
-        return self._ocs[0]
 
     @property
     def bias(self) -> NDArray[np.float32] | None:

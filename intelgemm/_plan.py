@@ -108,7 +108,8 @@ class Plan:
         lines = {
             "family": f"{knobs.isa}: {self._family_reason}",
             "threads": threads,
-            "split": f"{split}; largest share {max(self._loads()) / 1e3:.1f} kB, balance {self.balance:.3f}",
+            "split": split,
+            "balance": f"{self.balance:.3f}; the largest share is {max(self._loads()) / 1e3:.1f} kB",
             "quantize": "each row once, shared by the team" if knobs.share_rows else "each thread for itself",
             "order": order,
             "prefetch": "left to the hardware" if knobs.hint == "none" else f"{prefetch}, hint {knobs.hint}",

@@ -57,7 +57,8 @@ def test_a_refused_permission_falls_back_with_its_reason(isa):
         from intelgemm._measure.facts import facts
         stack = np.zeros(4096, np.uint8)  # a signal stack too small for Linux to grant real tiles
         if not helpers.EMULATED:
-            assert ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(stack.ctypes.data, 0, stack.size), None) == 0
+            small = (ctypes.c_size_t * 3)(stack.ctypes.data, 0, stack.size)
+            assert ctypes.CDLL(None).sigaltstack(small, None) == 0
         weights, x = ref.random_weights(20, 70), ref.random_rows(40, 70)
         layer = ig.Linear.from_int8(*weights)
         ref.assert_same_bits(layer(x), ref.linear(x, *weights))

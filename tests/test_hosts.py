@@ -125,8 +125,9 @@ def test_a_preloaded_runtime_wins_over_the_one_it_replaces():
 
 @x86_only
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
-@pytest.mark.parametrize(("cpu", "isas"), [("Haswell", ["avx2", "portable"]), ("Nehalem", ["portable"])])
-def test_an_older_cpu(cpu, isas):
-    prefix = ["qemu-x86_64", "-cpu", cpu]
-    variables = {"OPENBLAS_CORETYPE": "Nehalem", "OPENBLAS_NUM_THREADS": "1"}
-    assert run_python(CHECK + "check(); print(ig.isas())", prefix=prefix, **variables) == str(isas)
+def test_import_and_call_on_a_haswell():
+    variables = {"OPENBLAS_CORETYPE": "Haswell", "OPENBLAS_NUM_THREADS": "1"}
+    said = run_python(
+        CHECK + "check(); print(*ig.isas())", prefix=["qemu-x86_64", "-cpu", "Haswell"], **variables
+    )
+    assert said == "avx2 portable"

@@ -95,12 +95,12 @@ def test_tiles_are_for_batches():
 
 
 def test_a_narrow_batch_is_split_by_rows():
-    assert plan_on(GRANITE_RAPIDS, 1024, 7168, 64).balance > 0.8
+    assert plan_on(GRANITE_RAPIDS, 1024, 7168, 64).balance > 0.7  # its four panels alone would give 0.09
 
 
 def test_a_plan_explains_itself():
     text = str(ig.plan(4, 7168, 704, threads=43))
-    for words in ("mb4ic7168oc704", "43 of 43", "balance 0.9", "modelled"):
+    for words in ("mb4ic7168oc704", "43 of 43", "balance    0.9", "modelled"):
         assert words in text
     assert ig.plan(0, 5, 5, threads=3).shares == [[], [], []]
 

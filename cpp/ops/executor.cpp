@@ -26,7 +26,7 @@ void Call::run(Successor& layer, bool predictable, const Stage* closing) {
   for (int i = 0; i < phases_; ++i) phases[i].seal();
   const Lookahead* following = nullptr;
   if (executor_.lookahead_)
-    following = state_.order.visit(layer, predictable ? &phases[0].weights() : nullptr);
+    following = state_.order.visit(layer, predictable && phases_ > 0 ? &phases[0].weights() : nullptr);
   Stage stages[5], *end = stages;
   for (int i = 0; i < phases_; ++i)
     end = phases[i].stages(end, i + 1 < phases_ ? &phases[i + 1].weights() : nullptr);

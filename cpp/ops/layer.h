@@ -20,6 +20,10 @@ struct Batch {
   int64_t top_k = 0;
 };
 
+inline bool overlap(const void* a, int64_t a_bytes, const void* b, int64_t b_bytes) {
+  return uintptr_t(a) < uintptr_t(b) + uintptr_t(b_bytes) && uintptr_t(b) < uintptr_t(a) + uintptr_t(a_bytes);
+}
+
 using MatrixPtr = std::shared_ptr<const Matrix>;
 using PlansPtr = std::shared_ptr<const Plans>;
 
@@ -67,6 +71,8 @@ class Layer {
     const int64_t stride = ic_ * size_of(batch.dtype);
     return {static_cast<const uint8_t*>(batch.x) + first * stride, stride, rows, int(ic_), batch.dtype};
   }
+  // For a phase that is described only to be prefetched.
+  Rows unread_row() const { return {nullptr, 0, 1, int(ic_), Dtype::float32}; }
   Output output(const Batch& batch, int index, int64_t first) const {
     const int64_t stride = oc(index) * size_of(batch.dtype);
     return {static_cast<uint8_t*>(batch.outputs[index]) + first * stride, stride, batch.dtype};

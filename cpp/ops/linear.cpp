@@ -40,7 +40,7 @@ void Linear::run(const Batch& batch) {
 
 void Linear::prefetch() {
   Call call(*executor_);
-  describe(call, {nullptr, 0, 1, int(ic()), Dtype::float32}, [](int) { return Output{}; });
+  describe(call, unread_row(), [](int) { return Output{}; });
   call.prefetch();
 }
 

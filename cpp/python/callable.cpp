@@ -18,8 +18,7 @@ bool fits(PyObject* out, const ArrayStruct& x, int64_t x_bytes, int64_t width, i
   return y && y->descr == x.descr && y->nd == x.nd && (y->flags & NumPy::NPY_ARRAY_WRITEABLE_) &&
          y->dimensions[y->nd - 1] == width &&
          std::equal(x.dimensions, x.dimensions + x.nd - 1, y->dimensions) &&
-         (uintptr_t(y->data) >= uintptr_t(x.data + x_bytes) ||
-          uintptr_t(x.data) >= uintptr_t(y->data + bytes));
+         !overlap(x.data, x_bytes, y->data, bytes);
 }
 
 // Returns nothing, and leaves the call to Python, unless the arguments are right and need no copy.

@@ -3,7 +3,9 @@
 
 #include <system_error>
 
+#include "ops/handles.h"
 #include "ops/linear.h"
+#include "ops/moe.h"
 #include "ops/probe.h"
 #include "python/arrays.h"
 #include "python/callable.h"
@@ -169,22 +171,51 @@ void add_matrix(py::module_& m) {
 }
 
 void add_layers(py::module_& m) {
-  py::class_<Layer, std::shared_ptr<Layer>>(m, "Layer")
+  using ExecutorPtr = std::shared_ptr<Executor>;
+  using LayerPtr = std::shared_ptr<Layer>;
+  using Matrices = std::vector<std::shared_ptr<Matrix>>;
+  using Tables = std::vector<std::shared_ptr<Plans>>;
+  auto run = [](Layer& layer, uintptr_t x, int dtype, int64_t rows, const std::vector<uintptr_t>& addresses,
+                uintptr_t ids, uintptr_t weights, int64_t top_k) {
+    void* outputs[Layer::kMaxOutputs];
+    for (int i = 0; i < layer.outputs(); ++i) outputs[i] = reinterpret_cast<void*>(addresses.at(size_t(i)));
+    const Batch batch{reinterpret_cast<const void*>(x),
+                      Dtype(dtype),
+                      rows,
+                      outputs,
+                      reinterpret_cast<const int64_t*>(ids),
+                      reinterpret_cast<const float*>(weights),
+                      top_k};
+    without_gil([&] { layer.run(batch); });
+  };
+  py::class_<Layer, LayerPtr>(m, "Layer")
       .def("prefetch", [](Layer& layer) { without_gil([&] { layer.prefetch(); }); })
-      .def("run",
-           [](Layer& layer, uintptr_t x, int dtype, int64_t rows, const std::vector<uintptr_t>& addresses) {
-             void* outputs[Layer::kMaxOutputs];
-             for (int i = 0; i < layer.outputs(); ++i)
-               outputs[i] = reinterpret_cast<void*>(addresses.at(size_t(i)));
-             without_gil([&] { layer.run({reinterpret_cast<const void*>(x), Dtype(dtype), rows, outputs}); });
-           });
-  m.def(
-      "linear",
-      [](std::shared_ptr<Executor> executor, int planes, const std::vector<std::shared_ptr<Matrix>>& matrices,
-         std::shared_ptr<Plans> plans) -> std::shared_ptr<Layer> {
-        return std::make_shared<Linear>(executor, planes,
-                                        std::vector<MatrixPtr>(matrices.begin(), matrices.end()), plans);
-      });
+      .def("run", run, "x"_a, "dtype"_a, "rows"_a, "outputs"_a, "ids"_a = 0, "weights"_a = 0, "top_k"_a = 0);
+  py::class_<Expert>(m, "Expert").def(py::init([](const Matrices& parts, int activation) {
+    return Expert(parts.at(0), parts.at(1), parts.at(2), Activation(activation));
+  }));
+  m.def("linear",
+        [](ExecutorPtr executor, int planes, const Matrices& matrices,
+           std::shared_ptr<Plans> plans) -> LayerPtr {
+          return std::make_shared<Linear>(executor, planes,
+                                          std::vector<MatrixPtr>(matrices.begin(), matrices.end()), plans);
+        });
+  m.def("gated_mlp",
+        [](ExecutorPtr executor, int planes, const Expert& expert, const Tables& plans) -> LayerPtr {
+          return std::make_shared<GatedMlp>(executor, planes, expert, plans.at(0), plans.at(1));
+        });
+  m.def("moe",
+        [](ExecutorPtr executor, int planes, const std::vector<Expert>& experts, bool has_shared,
+           const Tables& first, const Tables& second) -> LayerPtr {
+          auto as_const = [](const Tables& tables) {
+            return std::vector<PlansPtr>(tables.begin(), tables.end());
+          };
+          return std::make_shared<Moe>(executor, planes, experts, has_shared, as_const(first),
+                                       as_const(second));
+        });
+
+  py::class_<Handle>(m, "Handle").def(py::init<LayerPtr>()).def_property_readonly("number", &Handle::number);
+  m.attr("CALL_BY_HANDLE") = reinterpret_cast<uintptr_t>(&call_by_handle);
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "runtime/arena.h"
 
-#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -12,6 +11,7 @@
 
 #include "kernels/kernels.h"
 #include "runtime/pages.h"
+#include "runtime/per_process.h"
 #include "runtime/thread.h"
 
 namespace intelgemm {
@@ -32,15 +32,7 @@ struct Pool {
   std::list<Arena> arenas;  // newest first: it is the likeliest to have room
 };
 
-// Never destroyed, because layers may outlive static destructors.
-Pool& pool() {
-  static Pool* const instance = [] {
-    auto unlock = [] { pool().mutex.unlock(); };
-    pthread_atfork([] { pool().mutex.lock(); }, unlock, unlock);
-    return new Pool;
-  }();
-  return *instance;
-}
+Pool& pool() { return fork_safe_global<Pool>(); }
 
 uint8_t* take(Arena& arena, size_t bytes) {
   for (auto gap = arena.gaps.begin(); gap != arena.gaps.end(); ++gap) {

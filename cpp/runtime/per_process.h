@@ -17,6 +17,18 @@ inline std::atomic<uint64_t>& fork_count() {
   return count;
 }
 
+// A global that a child does inherit, with its `mutex` free and its contents whole. It is never
+// destroyed, because layers may outlive static destructors.
+template <class T>
+T& fork_safe_global() {
+  static T* const instance = [] {
+    auto unlock = [] { fork_safe_global<T>().mutex.unlock(); };
+    pthread_atfork([] { fork_safe_global<T>().mutex.lock(); }, unlock, unlock);
+    return new T;
+  }();
+  return *instance;
+}
+
 // A child abandons the parent's T, which it can neither use nor destroy, and makes its own.
 template <class T>
 class PerProcess {

@@ -57,7 +57,8 @@ def run(args: Namespace) -> None:
     moved = _tuning.save(machine.cpu, machine.group_ends, machine.costs, won)
     costs = machine.costs
     print(
-        f"Measured on {machine.cpu}: {costs.core_gbps:.1f} GB/s on one thread, {costs.team_gbps:.1f} on {len(team.cpus)}"
+        f"Measured on {machine.cpu}: {costs.core_gbps:.1f} GB/s on one thread, "
+        f"{costs.team_gbps:.1f} on {len(team.cpus)}"
     )
     terminal.print_table(["shape", "µs", "predicted", "speedup", "changes that beat the noise"], rows)
     print(f"Saved to {_tuning.path()}" + (f"; the unreadable file is now {moved}" if moved else ""))

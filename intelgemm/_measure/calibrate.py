@@ -19,9 +19,8 @@ class _Trial:
 
     def __init__(self, team: Team, machine: Machine, mb: int, ic: int, oc: int, **changes: Any) -> None:
         self._shape = mb, 1, ic, oc
-        self.knobs: Knobs = replace(
-            _planner.choose(machine, *self._shape)[0], **{"split_ic": False, "share_rows": False} | changes
-        )
+        planned = replace(_planner.choose(machine, *self._shape)[0], split_ic=False, share_rows=False)
+        self.knobs: Knobs = replace(planned, **changes)
         self.timer = timing.call_timer(
             with_knobs(timing.random_layers(ic, oc, 1, team), self.knobs), timing.random_rows(mb, ic)
         )

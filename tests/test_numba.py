@@ -1,0 +1,92 @@
+"""Compiled code gets the bits of the Python calls, and errors instead of crashes."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+import pytest
+from helpers import run_python
+from reference import BF16, F32, assert_same_bits, random_rows, random_weights
+
+import intelgemm as ig
+import intelgemm.numba
+
+LAYER = ig.Linear.from_int8(*random_weights(96, 96))
+MLP = ig.GatedMLP(*(ig.Linear.from_int8(*random_weights(*shape)) for shape in [(50, 96), (50, 96), (96, 50)]))
+
+
+@numba.njit(nogil=True)
+def in_place(handles, x, steps):
+    for _ in range(steps):
+        for handle in handles:
+            intelgemm.numba.linear(handle, x, x)
+
+
+@pytest.mark.parametrize(("dtype", "view"), [(F32, F32), (BF16, np.uint16)])
+def test_a_loop_gives_the_bits_of_python_calls(dtype, view):
+    def both_ways(mb):
+        x = want = random_rows(mb, 96, dtype)
+        for _ in range(3):
+            want = MLP(LAYER(want))
+        in_place(np.array([LAYER.handle, MLP.handle]), x.view(view), 3)
+        assert_same_bits(x, want)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(both_ways, [0, 1, 4, 40]))
+
+
+def test_any_rank_and_strides():
+    x, out = random_rows(6, 192, F32).reshape(2, 3, 192)[..., ::2], np.zeros((96, 3, 2), F32).T
+    intelgemm.numba.linear(LAYER.handle, x, out)
+    assert_same_bits(out, LAYER(x))
+    intelgemm.numba.linear(LAYER.handle, x[0, 1], row := np.zeros(96, F32))
+    assert_same_bits(row, out[0, 1])
+
+
+@pytest.mark.parametrize(
+    ("x", "out", "error", "words"),
+    [
+        (
+            np.zeros((2, 95), F32),
+            np.zeros((2, 96), F32),
+            ValueError,
+            r"x must have shape \[..., 96\], got \[..., 95\]",
+        ),
+        (np.zeros((2, 96), F32), np.zeros((2, 97), F32), ValueError, r"out must have shape \[..., 96\]"),
+        (np.zeros((2, 96), F32), np.zeros((3, 96), F32), ValueError, "x's size on axis 0, 2, got 3"),
+        (np.zeros((1, 96), F32), np.zeros(96, F32), ValueError, "got 2 and 1 dimensions"),
+        (np.zeros(96, F32), np.zeros(96, np.uint16), ValueError, "x's dtype, float32, got uint16"),
+        (np.zeros(96, F32), np.frombuffer(bytes(384), F32), ValueError, "writeable"),
+        (np.zeros(96), np.zeros(96), TypeError, "x must be an array of float32.*got float64"),
+    ],
+)
+def test_bad_arrays(x, out, error, words):
+    with pytest.raises(error, match=words):
+        intelgemm.numba.linear(LAYER.handle, x, out)
+
+
+def test_a_stale_handle():
+    handle = ig.Linear.from_int8(*random_weights(96, 96)).handle
+    gc.collect()
+    successor = ig.Linear.from_int8(*random_weights(96, 96))
+    assert successor.handle == successor.handle != handle
+    for stale in (handle, 0, -1):
+        with pytest.raises(ValueError, match="still alive"):
+            in_place(np.array([stale]), np.zeros(96, F32), 1)
+
+
+def test_cached_code_runs_in_the_next_process(tmp_path):
+    (tmp_path / "step.py").write_text(
+        "import numba\nfrom intelgemm.numba import linear\n"
+        "@numba.njit(cache=True, nogil=True)\ndef step(handle, x, out):\n    linear(handle, x, out)\n"
+    )
+    code = f"""
+        import sys, numpy as np, intelgemm as ig
+        sys.path.append({str(tmp_path)!r})
+        from step import step
+        layer, out = ig.Linear(np.ones((2, 5), "f")), np.zeros(2, "f")
+        step(layer.handle, np.ones(5, "f"), out)
+        print(round(out[0]), len(step.stats.cache_hits))
+    """
+    assert [run_python(code, PYTHONWARNINGS="error") for _ in range(2)] == ["5 0", "5 1"]
