@@ -10,6 +10,7 @@ if _find_spec("intelgemm._core") is None:
     if _find_spec("intelgemm._core") is None:
         raise ImportError("intelgemm's extension is not built: run `pip install -e .` in the checkout")
 
+from intelgemm._checkpoints.load import load
 from intelgemm._cpu import isas
 from intelgemm._fused import GatedMLP, MoE, MultiLinear
 from intelgemm._linear import Linear
@@ -19,4 +20,15 @@ from intelgemm._quantize import quantize_rows
 from intelgemm._team import Team
 
 __version__ = "0.1.0"
-__all__ = ["GatedMLP", "Linear", "MoE", "MultiLinear", "Plan", "Team", "isas", "plan", "quantize_rows"]
+__all__ = [
+    "GatedMLP",
+    "Linear",
+    "MoE",
+    "MultiLinear",
+    "Plan",
+    "Team",
+    "isas",
+    "load",
+    "plan",
+    "quantize_rows",
+]

@@ -1,5 +1,7 @@
 """Turns the caller's arrays into what the extension takes, or says what is wrong with them."""
 
+import sys
+from importlib import import_module
 from typing import Any
 
 import ml_dtypes
@@ -23,7 +25,16 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return np.issubdtype(dtype, np.floating) or dtype == BFLOAT16
 
 
+def torch_support(value: Any) -> Any:
+    """The module that handles torch tensors, if this is one. It never imports torch."""
+    if not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return None
+    return sys.modules.get("intelgemm._tensors") or import_module("intelgemm._tensors")
+
+
 def as_array(name: str, value: Any) -> Array:
+    if tensors := torch_support(value):
+        value = tensors.to_numpy(name, value)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:

@@ -73,6 +73,22 @@ class Layer(_core.Callable):
 
     def _run(self, x: Any, outs: Sequence[Any], *routing: Any) -> list[Any]:
         """Runs on any legal x, into each of `outs` or into a new array in the place of None."""
+        if not (tensors := _arrays.torch_support(x)):
+            return self._run_arrays(x, outs, *routing)
+        if all(out is None for out in outs) and tensors.is_direct(x, self._ic):
+            results = tensors.run_directly(self._native, x, self._ocs, *routing)
+        else:
+            if wrong := [out for out in outs if out is not None and not _arrays.torch_support(out)]:
+                raise TypeError(f"out must be a torch tensor as x is, got {type(wrong[0]).__name__}")
+            views = [None if out is None else tensors.to_numpy("out", out) for out in outs]
+            arrays = self._run_arrays(tensors.to_numpy("x", x), views, *routing)
+            results = [
+                tensors.from_numpy(array) if out is None else out
+                for out, array in zip(outs, arrays, strict=True)
+            ]
+        return list(tensors.in_graph(x, results))
+
+    def _run_arrays(self, x: Any, outs: Sequence[Any], *routing: Any) -> list[Any]:
         x = _arrays.activations(x, self._ic)
         targets = []
         for index, (oc, out) in enumerate(zip(self._ocs, outs, strict=True)):

@@ -97,7 +97,7 @@ class Plan:
         )
         split = "oc, and ic where a share ends inside a panel" if knobs.split_ic else "oc, in panels of 16"
         if knobs.depth:
-            order = f"blocks of {16 * knobs.panels} oc x {knobs.depth} ic, up to {knobs.block_rows} rows at a time"
+            order = f"blocks of {16 * knobs.panels} oc x {knobs.depth} ic, for up to {knobs.block_rows} rows"
             prefetch = "the next block"
         else:
             order = f"{knobs.panels} panel(s) side by side" + (

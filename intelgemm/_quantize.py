@@ -1,7 +1,7 @@
 """Floats to int8, a scale to each row."""
 
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,8 @@ def quantize_rows(x: Any) -> Quantized:
 
     A row that holds NaN or infinity gets zeros and a scale of NaN.
     """
+    if tensors := _arrays.torch_support(x):
+        return cast(Quantized, tuple(map(tensors.from_numpy, quantize_rows(tensors.to_numpy("x", x)))))
     x = _arrays.activations(x)
     q, scale = np.empty(x.shape, np.int8), np.empty(x.shape[:-1], np.float32)
     rows = prod(x.shape[:-1])
@@ -32,7 +34,8 @@ def quantize_rows(x: Any) -> Quantized:
     return q, scale
 
 
-def quantize_weight(weight: _arrays.Array) -> Quantized:
+def quantize_weight(weight: _arrays.Array, *, checked: bool = True) -> Quantized:
+    """Unless `checked`, a row that is not finite only gets a scale of NaN."""
     oc, ic = weight.shape
     dtype = weight.dtype if weight.dtype in _arrays.DTYPE_CODES else np.dtype(np.float32)
     q, scale = np.empty((oc, ic), np.int8), np.empty(oc, np.float32)
@@ -42,6 +45,6 @@ def quantize_weight(weight: _arrays.Array) -> Quantized:
         with np.errstate(over="ignore"):
             block = np.ascontiguousarray(weight[rows], dtype)
         _core.quantize_rows(isa, block, _arrays.DTYPE_CODES[dtype], q[rows], scale[rows])
-    if (bad := np.isnan(scale)).any():
+    if checked and (bad := np.isnan(scale)).any():
         raise ValueError(f"weight must be finite in float32, got NaN or infinity in row {np.argmax(bad)}")
     return q, scale

@@ -107,3 +107,18 @@ def seat_of_each_cpu(topology: Topology, seats: list[int]) -> dict[int, int]:
         if seated := [seat_of[cpu] for cpu in core.cpus if cpu in seat_of]:
             seat_of = dict.fromkeys(core.cpus, seated[0]) | seat_of
     return seat_of
+
+
+def cores_of_rank(topology: Topology, rank: int, ranks: int) -> list[Core]:
+    """A machine's cores shared among its processes: whole nodes where there are enough, else parts of one."""
+    nodes = [list(own) for _, own in groupby(topology.cores, lambda core: core.node)]
+    if ranks <= len(nodes):
+        return [
+            core
+            for own in nodes[rank * len(nodes) // ranks : (rank + 1) * len(nodes) // ranks]
+            for core in own
+        ]
+    node = rank * len(nodes) // ranks
+    sharers = [other for other in range(ranks) if other * len(nodes) // ranks == node]
+    start, stop = (len(nodes[node]) * (sharers.index(rank) + step) // len(sharers) for step in (0, 1))
+    return nodes[node][start : max(stop, start + 1)]

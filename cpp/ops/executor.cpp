@@ -12,12 +12,20 @@ void Executor::forget() {
   if (!state) return;
   std::lock_guard lock(state->mutex);
   state->order.forget();
-  state->team.suggest(nullptr, false);
+  state->team.stop_loading();
+}
+
+std::vector<Event> Executor::trace(bool on) {
+  State& own = state();
+  std::lock_guard lock(own.mutex);
+  std::vector<Event> events = own.trace ? own.trace->take() : std::vector<Event>();
+  if (on != bool(own.trace)) own.trace = on ? std::make_unique<Trace>(own.team.size()) : nullptr;
+  return events;
 }
 
 Phase& Call::add_phase(const Plan& plan, int planes) {
   Phase& phase = state_.phases[phases_++];
-  phase.begin(plan, planes);
+  phase.begin(plan, planes, state_.trace.get());
   return phase;
 }
 
@@ -37,7 +45,7 @@ void Call::run(Successor& layer, bool predictable, const Stage* closing) {
 
 void Call::prefetch() {
   state_.phases[0].seal();
-  state_.team.suggest(&state_.phases[0].weights(), true);
+  state_.team.suggest(state_.phases[0].weights(), true);
 }
 
 }  // namespace intelgemm

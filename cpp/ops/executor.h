@@ -17,6 +17,8 @@ class Executor {
   const std::vector<Home>& homes() const { return homes_; }
   // A layer is going away.
   void forget();
+  // Turns tracing on or off, and returns the events since the last use.
+  std::vector<Event> trace(bool on);
 
  private:
   friend class Call;
@@ -28,6 +30,7 @@ class Executor {
     std::mutex mutex;
     Order order;
     Pages intermediates;
+    std::unique_ptr<Trace> trace;
   };
   State& state() { return state_.get(config_, forks_at_birth_); }
 
@@ -41,7 +44,7 @@ class Executor {
 // Holds the team while it lives. Describe the phases, then `run` them in one dispatch.
 class Call {
  public:
-  explicit Call(Executor& executor) : executor_(executor), state_(executor.state()), lock_(state_.mutex) {}
+  explicit Call(Executor& executor) : executor_(executor), state_(executor.state()), lock_(state_.mutex), traced_(state_.trace.get(), -1, Activity::call) {}
 
   Phase& add_phase(const Plan& plan, int planes);
   // Memory for what lies between the phases. Asking again loses the contents.
@@ -61,6 +64,7 @@ class Call {
   Executor& executor_;
   Executor::State& state_;
   std::lock_guard<std::mutex> lock_;
+  const Trace::Scope traced_;
   int phases_ = 0;
 };
 

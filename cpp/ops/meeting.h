@@ -13,8 +13,8 @@ namespace intelgemm {
 class alignas(2 * kLine) Meeting {
  public:
   void prefetch(int rows) const {
-    __builtin_prefetch(this, 1);
-    for (int row = 0; row < rows; ++row) __builtin_prefetch(sums_[row], 1);
+    prefetch_to_write(this);
+    for (int row = 0; row < rows; ++row) prefetch_to_write(sums_[row]);
   }
 
   // Adds `quads` worth of sums. Returns true if they were the last, and then `sums` holds the totals.

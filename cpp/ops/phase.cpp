@@ -14,8 +14,8 @@ struct alignas(kLine) Phase::Scratch {
   uint8_t* tail() { return reinterpret_cast<uint8_t*>(this + 1); }
 };
 
-void Phase::begin(const Plan& plan, int planes) {
-  plan_ = plan, planes_ = planes;
+void Phase::begin(const Plan& plan, int planes, Trace* trace) {
+  plan_ = plan, planes_ = planes, trace_ = trace;
   rows_ = tallest_ = panels_ = widest_ = 0;
   ++serial_;
   segments_.clear(), inputs_.clear();
@@ -65,7 +65,7 @@ void Phase::seal() {
 }
 
 void Phase::list_weights() {
-  weights_.shares = plan_.threads;
+  weights_.shares = plan_.threads, weights_.stripes = plan_.depth > 0 ? 1 : plan_.panels;
   weights_.count = segments_.size() <= Lookahead::kMaxSpans ? int(segments_.size()) : 0;
   for (int i = 0; i < weights_.count; ++i) {
     const Slab& slab = segments_[size_t(i)].slab;
@@ -99,6 +99,7 @@ void Phase::Encoder::run(int seat, Claim& claim) const {
   const int begin = phase.rows_ * claim.share() / shares,
             length = phase.rows_ * (claim.share() + 1) / shares - begin;
   float* gated = reinterpret_cast<float*>(phase.scratch(seat).tail() + phase.gate_offset_);
+  const Trace::Scope traced(phase.trace_, seat, Activity::quantize);
   Warmup none;
   do {
     const int first = begin + int(chunk_start(length, claim.chunk(), claim.chunks()));
@@ -117,21 +118,22 @@ void Phase::run(int seat, Claim& claim) const {
   __builtin_prefetch(inputs_.data());
   const DefaultFloatMode mode;
   const Share share(segments_, plan_, group_ends_, claim.share());
-  Scratch& own = scratch(seat);
   ThreadState saved;
   plan_.kernels->enter(tallest_, saved);
   do {
-    share.for_each_run_in(claim.chunk(), claim.chunks(), [&](const Run& run) { multiply_run(run, own); });
+    share.for_each_run_in(claim.chunk(), claim.chunks(), [&](const Run& run) { multiply_run(run, seat); });
   } while (claim.next());
   plan_.kernels->leave(saved);
 }
 
-Encoded Phase::rows_for(const Run& run, Scratch& own) const {
+Encoded Phase::rows_for(const Run& run, int seat) const {
+  Scratch& own = scratch(seat);
   const Segment& segment = segments_[size_t(run.extent)];
   const Input& input = inputs_[size_t(segment.input)];
   if (plan_.share_rows) return shared_rows(input);
   const Encoded x{own.tail(), stride_, lines_, own.scales};
   if (own.encoded_serial == serial_ && own.encoded_input == segment.input) return x;
+  const Trace::Scope traced(trace_, seat, Activity::quantize);
 
   const int64_t panel_bytes = segment.slab.panel_bytes(), quads = run.quad_end - run.quad_begin;
   Warmup warmup{uintptr_t(segment.slab.weights + run.panel * panel_bytes + int64_t(run.quad_begin) * kLine),
@@ -148,9 +150,11 @@ Encoded Phase::rows_for(const Run& run, Scratch& own) const {
   return x;
 }
 
-void Phase::multiply_run(const Run& run, Scratch& own) const {
+void Phase::multiply_run(const Run& run, int seat) const {
+  Scratch& own = scratch(seat);
   const Segment& segment = segments_[size_t(run.extent)];
-  const Encoded x = rows_for(run, own);
+  const Encoded x = rows_for(run, seat);
+  const Trace::Scope traced(trace_, seat, Activity::stream);
   const int64_t panel_bytes = segment.slab.panel_bytes();
   const int rows = inputs_[size_t(segment.input)].rows.count * planes_, quads = run.quad_end - run.quad_begin;
   const int depth = plan_.depth > 0 ? plan_.depth : quads;
@@ -175,6 +179,7 @@ void Phase::multiply_run(const Run& run, Scratch& own) const {
       }
       plan_.kernels->dot(dot);
     }
+    const Trace::Scope meets(meeting ? trace_ : nullptr, seat, Activity::reduce);
     if (meeting) meeting->prefetch(rows);
     if (!meeting || meeting->arrive(own.sums, rows, quads, segment.quads))
       finish(segment, run, panel, x, own.sums);

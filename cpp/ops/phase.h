@@ -8,6 +8,7 @@
 #include "ops/meeting.h"
 #include "ops/partition.h"
 #include "ops/rows.h"
+#include "ops/trace.h"
 #include "runtime/pages.h"
 #include "runtime/team.h"
 
@@ -24,7 +25,7 @@ class alignas(kLinePair) Phase final : public Task {
  public:
   explicit Phase(const TeamConfig& team) : group_ends_(team.group_ends) {}
 
-  void begin(const Plan& plan, int planes);
+  void begin(const Plan& plan, int planes, Trace* trace);
   // Following calls of `multiply` use these rows.
   void take(const Rows& rows);
   void multiply(const Slab& slab, const Output& out);
@@ -57,8 +58,8 @@ class alignas(kLinePair) Phase final : public Task {
 
   Scratch& scratch(int seat) const;
   Encoded shared_rows(const Input& input) const;
-  Encoded rows_for(const Run& run, Scratch& own) const;
-  void multiply_run(const Run& run, Scratch& own) const;
+  Encoded rows_for(const Run& run, int seat) const;
+  void multiply_run(const Run& run, int seat) const;
   void finish(const Segment& segment, const Run& run, int panel, const Encoded& x, int32_t* sums) const;
   void list_weights();
 
@@ -66,6 +67,7 @@ class alignas(kLinePair) Phase final : public Task {
   Plan plan_;
   int planes_ = 1, rows_ = 0, tallest_ = 0, lines_ = 0;
   uint64_t serial_ = 0;
+  Trace* trace_ = nullptr;
   int64_t stride_ = 0, scratch_bytes_ = 0, gate_offset_ = 0;
   std::vector<Segment> segments_;
   std::vector<Input> inputs_;

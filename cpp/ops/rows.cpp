@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "runtime/float_mode.h"
+#include "runtime/waiting.h"
 
 namespace intelgemm {
 namespace {
@@ -66,6 +67,13 @@ void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, f
                 const Encoded& to, Warmup& warmup) {
   const int64_t offset = (rows.picks ? rows.picks[row] : row) * rows.stride;
   const uint8_t* x = static_cast<const uint8_t*>(rows.data) + offset;
+  // Other cores may hold these lines from the last call, and stores would win them back one by one.
+  auto claim_piece = [&](int64_t at) {
+    for (int64_t line = at; line < std::min<int64_t>(at + kPiece, rows.ic); line += kLine) {
+      for (int plane = 0; plane < planes; ++plane) prefetch_to_write(to.x + (row * planes + plane) * to.stride + line);
+    }
+  };
+  claim_piece(0);
   warmup.fetch(kPiece / kValuesPerLine);
   if (rows.up) {
     kernels.gate(reinterpret_cast<const float*>(x), rows.up + offset / int64_t(sizeof(float)), rows.ic,
@@ -74,6 +82,7 @@ void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, f
   }
   RowScale result{};
   result.scale = quantize_row(kernels, x, rows.dtype, rows.ic, planes, [&](int64_t at, int count, auto& q) {
+    claim_piece(at + kPiece);
     warmup.fetch(count / kValuesPerLine);
     for (int plane = 0; plane < planes; ++plane) {
       uint8_t* out = to.x + (row * planes + plane) * to.stride;

@@ -101,7 +101,12 @@ void add_executor(py::module_& m) {
   };
   py::class_<Executor, std::shared_ptr<Executor>>(m, "Executor")
       .def(py::init(make), "cpus"_a, "seat_of_cpu"_a, "group_ends"_a, "group_of_cpu"_a, "homes"_a,
-           "lookahead_bytes"_a, "lookahead"_a, "crowded"_a, "openmp"_a);
+           "lookahead_bytes"_a, "lookahead"_a, "crowded"_a, "openmp"_a)
+      .def("trace", [](Executor& executor, bool on) {
+        py::list events;
+        for (const Event& event : executor.trace(on)) events.append(py::make_tuple(event.seat, int(event.activity), event.start_ns, event.end_ns));
+        return events;
+      });
 
   py::class_<ReadProbe>(m, "ReadProbe")
       .def(py::init<std::shared_ptr<Executor>, int64_t>())

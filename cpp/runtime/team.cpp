@@ -25,7 +25,7 @@ Team::Team(const TeamConfig& config, bool forked)
       spin_ns_(config.crowded ? 0 : kSpinNs),
       board_(size_),
       asleep_(size_t(size_)),
-      borrowed_seats_(openmp_ ? size_t(size_) : 0) {
+      seats_(size_t(size_)) {
   if (openmp_) return;
   try {
     for (int seat = 0; seat < size_; ++seat) {
@@ -57,7 +57,7 @@ void Team::run(const Stage* stages, int count) {
   const int seat = openmp_ ? 0 : caller_seat();
   if (seat >= 0 &&
       std::all_of(stages, stages + count, [](const Stage& stage) { return stage.shares == 1; })) {
-    if (stages[count - 1].then) suggest(stages[count - 1].then, false);
+    if (stages[count - 1].then) suggest(*stages[count - 1].then, false);
     for (int i = 0; i < count; ++i) {
       Claim whole;
       stages[i].task->run(seat, whole);
@@ -69,9 +69,9 @@ void Team::run(const Stage* stages, int count) {
   }
 }
 
-void Team::suggest(const Lookahead* next, bool wake_sleepers) {
+void Team::suggest(const Lookahead& next, bool wake_sleepers) {
   if (openmp_) return;
-  post(caller_seat(), {nullptr, 0, 0, next}, true);
+  post(caller_seat(), {nullptr, 0, 0, &next}, true);
   if (wake_sleepers) wake_some();
 }
 
@@ -125,11 +125,13 @@ void Team::serve(Ticket ticket, int seat) {
   load_ahead(ticket, seat);
 }
 
-void Team::load_ahead(Ticket ticket, int seat) const {
+void Team::load_ahead(Ticket ticket, int seat) {
   Lookahead next;
-  next_.load(next);
-  if (next.count == 0 || !owns_a_share(seat, size_, next.shares)) return;
-  auto superseded = [&] { return is_superseded(ticket); };
+  if (!next_.load(next) || !owns_a_share(seat, size_, next.shares)) return;
+  // Either `stop_loading` sees this flag and waits, or we see its ticket and touch nothing.
+  std::atomic<bool>& loading = seats_[size_t(seat)].loading;
+  loading.store(true);
+  auto superseded = [&] { return notice_.ticket.load().serial() != ticket.serial(); };
   const int own = first_share_from(seat, size_, next.shares), neighbour = (own + 1) % next.shares;
   const int64_t left = next.load(own, config_.lookahead_bytes / kLine, false, superseded);
   // Nobody loads the leader's share, so the thread that will take over its end does.
@@ -137,6 +139,13 @@ void Team::load_ahead(Ticket ticket, int seat) const {
   if (leader >= 0 && neighbour != own && neighbour == first_share_from(leader, size_, next.shares)) {
     next.load(neighbour, left, true, superseded);
   }
+  loading.store(false, std::memory_order_release);
+}
+
+void Team::stop_loading() {
+  if (openmp_) return;
+  post(-1, {}, true);
+  for (Seat& seat : seats_) wait_until(spin_ns_, [&] { return !seat.loading.load(); });
 }
 
 void Team::reside(int seat) {
@@ -195,7 +204,7 @@ int Team::take_borrowed_seat(uint64_t call) {
   const int nearest = std::max(caller_seat() - begin, 0);
   for (int step = 0;; ++step) {
     const int seat = step < seats ? begin + (nearest + step) % seats : (begin + step) % size_;
-    if (borrowed_seats_[size_t(seat)].call.exchange(call, std::memory_order_relaxed) != call) return seat;
+    if (seats_[size_t(seat)].borrowed_for.exchange(call, std::memory_order_relaxed) != call) return seat;
   }
 }
 

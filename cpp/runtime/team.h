@@ -29,7 +29,7 @@ struct Stage {
   const Lookahead* then;  // for threads that have run out of work; may be null
 };
 
-// One call at a time: the owner serializes `run` and `suggest`.
+// One call at a time: the owner serializes the use of its methods.
 class Team {
  public:
   Team(const TeamConfig& config, bool forked);
@@ -38,10 +38,11 @@ class Team {
   Team& operator=(const Team&) = delete;
 
   int size() const { return size_; }
-  bool is_borrowed() const { return bool(openmp_); }
   void run(const Stage* stages, int count);
-  // Replaces what idle workers are loading. Null stops them.
-  void suggest(const Lookahead* next, bool wake_sleepers);
+  // Replaces what idle workers are loading.
+  void suggest(const Lookahead& next, bool wake_sleepers);
+  // Returns once none of them can touch what was suggested, so that it may be freed.
+  void stop_loading();
 
  private:
   int caller_seat() const;
@@ -49,7 +50,7 @@ class Team {
   Ticket post(int seat, const Stage& stage, bool last);
   bool work_on(Ticket ticket, int seat, int share, bool from_back);
   void serve(Ticket ticket, int seat);
-  void load_ahead(Ticket ticket, int seat) const;
+  void load_ahead(Ticket ticket, int seat);
   bool is_superseded(Ticket ticket) const {
     return notice_.ticket.load(std::memory_order_relaxed).serial() != ticket.serial();
   }
@@ -68,8 +69,9 @@ class Team {
     std::atomic<int> leader_seat{-1};
     std::atomic<bool> dismissed{false};
   };
-  struct alignas(kLinePair) BorrowedSeat {
-    std::atomic<uint64_t> call{0};
+  struct alignas(kLinePair) Seat {
+    std::atomic<bool> loading{false};
+    std::atomic<uint64_t> borrowed_for{0};  // the last call in which an OpenMP thread took it
   };
 
   const TeamConfig& config_;
@@ -78,7 +80,7 @@ class Team {
   const int64_t spin_ns_;
   Board board_;
   std::vector<std::atomic<uint32_t>> asleep_;  // packed, since they change only beside a system call
-  std::vector<BorrowedSeat> borrowed_seats_;
+  std::vector<Seat> seats_;
   std::deque<PinnedThread> workers_;
   Notice notice_;
   SharedLookahead next_;

@@ -2,14 +2,16 @@
 
 import argparse
 import os
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from typing import NoReturn
 
 import intelgemm
-from intelgemm._cli import bench, info, plan, tune
+from intelgemm._cli import bench, convert, info, plan, tune
 
-_COMMANDS = {"info": info, "bench": bench, "plan": plan, "tune": tune}
+_COMMANDS = {"info": info, "bench": bench, "plan": plan, "tune": tune, "convert": convert}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         )
     args = parser.parse_args(argv)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are removed
     try:
         _COMMANDS[args.command].run(args)
         sys.stdout.flush()

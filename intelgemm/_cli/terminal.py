@@ -50,7 +50,7 @@ def progress(total: int) -> Iterator[Step]:
             nonlocal started
             bar.update(task, description=description, completed=started, refresh=True)
             started += 1
-            if not console.is_terminal:
+            if not console.is_terminal and (started - 1) % max(total // 20, 1) == 0:
                 print(f"[{started}/{total}] {description}", file=sys.stderr, flush=True)
 
         yield step

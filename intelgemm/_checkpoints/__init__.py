@@ -1,0 +1,1 @@
+"""Reading the checkpoints that people have, a tensor at a time, and writing W8A8 ones."""

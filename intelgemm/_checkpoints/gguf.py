@@ -1,0 +1,188 @@
+"""A GGUF checkpoint, under transformers' names and in its order of rows where the architecture is known."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from intelgemm._arrays import Array
+from intelgemm._checkpoints import gguf_header
+from intelgemm._checkpoints.files import Folder, MissingPartError
+from intelgemm._checkpoints.tensors import ALL, Tensor
+from intelgemm._checkpoints.weight import Checkpoint, Weight
+
+# Architectures whose tensors differ from transformers' only by name, and by llama's order of q and k.
+_DENSE = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_RENAMED = (*_DENSE, "qwen2moe", "qwen3moe")
+_TOP = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_IN_BLOCK = {
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
+    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
+    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+    **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
+    "attn_output": "self_attn.o_proj",
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate_inp": "mlp.gate",
+}
+_CONFIG = {
+    "block_count": "num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "context_length": "max_position_embeddings",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "rope.freq_base": "rope_theta",
+}
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+
+
+def split_files(name: str) -> list[str]:
+    """All the files of the set that this one belongs to."""
+    if not (split := _SPLIT.fullmatch(name)):
+        return [name]
+    return [f"{split[1]}-{index + 1:05}-of-{split[2]}.gguf" for index in range(int(split[2]))]
+
+
+class Gguf(Checkpoint):
+    def __init__(self, place: Folder, file: str) -> None:
+        super().__init__(place)
+        self._metadata: dict[str, Any] = {}
+        stored: dict[str, Tensor] = {}
+        for name in split_files(file):
+            if (path := place.fetch(name)) is None:
+                raise MissingPartError(f"{place} lacks {name}, which belongs with {file}")
+            metadata, tensors = gguf_header.read_header(Path(path))
+            self._metadata, stored = metadata | self._metadata, stored | tensors
+        self._architecture = str(self._metadata.get("general.architecture"))
+        self._tensors: dict[str, Tensor] = {}
+        for name, tensor in stored.items():
+            module, _, part = name.rpartition(".")
+            if part == "weight" and len(tensor.shape) == 3 and module.endswith("_exps"):
+                self._add_experts(module, tensor, f"{module}.bias" in stored)
+            else:
+                self._tensors[f"{self.canonical(module)}.{part}" if module else name] = tensor
+
+    def _add_experts(self, module: str, stack: Tensor, has_bias: bool) -> None:
+        if has_bias:
+            raise stack.error("has a bias for each expert, which intelgemm does not read from GGUF")
+        if module.endswith("ffn_gate_up_exps") and stack.shape[1] % 2 == 0:
+            halves = replace(stack, shape=(2 * stack.shape[0], stack.shape[1] // 2, stack.shape[2]))
+            parts = {
+                (module.replace("gate_up", ("gate", "up")[i % 2]), i // 2): halves.part(i)
+                for i in range(halves.shape[0])
+            }
+        else:
+            parts = {(module, index): stack.part(index) for index in range(stack.shape[0])}
+        self._tensors |= {
+            f"{self.canonical(f'{name}.{index}')}.weight": part for (name, index), part in parts.items()
+        }
+
+    def canonical(self, module: str) -> str:
+        if self._architecture not in _RENAMED:
+            return module
+        if expert := re.fullmatch(r"blk\.(\d+)\.ffn_(gate|up|down)_exps\.(\d+)", module):
+            return f"model.layers.{expert[1]}.mlp.experts.{expert[3]}.{expert[2]}_proj"
+        if (block := re.fullmatch(r"blk\.(\d+)\.(\w+)", module)) and block[2] in _IN_BLOCK:
+            return f"model.layers.{block[1]}.{_IN_BLOCK[block[2]]}"
+        return _TOP.get(module, module)
+
+    def _setting(self, key: str) -> Any:
+        return self._metadata.get(f"{self._architecture}.{key}")
+
+    def _heads(self, tensor: Tensor) -> int:
+        """How many heads have their rows interleaved in this tensor, or 0."""
+        if self._architecture != "llama" or not (
+            found := re.search(r"\.attn_([qk])\.(weight|bias)$", tensor.name)
+        ):
+            return 0
+        heads = (found[1] == "k" and self._setting("attention.head_count_kv")) or self._setting(
+            "attention.head_count"
+        )
+        if type(heads) is not int or heads < 1 or tensor.shape[0] % (2 * heads):
+            raise tensor.error(
+                f"needs a llama.attention.head_count that fits its {tensor.shape[0]} rows, got {heads!r}"
+            )
+        return heads
+
+    def _read(self, tensor: Tensor, rows: slice = ALL) -> Array:
+        if not (heads := self._heads(tensor)):
+            return tensor.read(rows)
+        (start, stop, _), size = rows.indices(tensor.shape[0]), tensor.shape[0] // heads
+        first = start // size * size
+        block = tensor.read(slice(first, -(-stop // size) * size))
+        halves = np.swapaxes(block.reshape(-1, size // 2, 2, *block.shape[1:]), 1, 2)
+        return halves.reshape(block.shape)[start - first : stop - first]
+
+    def tensor(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def matrices(self) -> list[str]:
+        return [
+            name[:-7]
+            for name, tensor in self._tensors.items()
+            if name.endswith(".weight") and len(tensor.shape) == 2
+        ]
+
+    def others(self) -> list[str]:
+        return [
+            name
+            for name, tensor in self._tensors.items()
+            if not name.endswith(".weight") or len(tensor.shape) != 2
+        ]
+
+    def read(self, name: str) -> Array | None:
+        return self._read(self._tensors[name]) if name in self._tensors else None
+
+    def weight(self, module: str) -> Weight:
+        tensor = self._tensors[f"{module}.weight"]
+        tensor.read(slice(0))  # refuses a type that we cannot read
+        self._heads(tensor)
+        return Weight(
+            tensor,
+            tensor.shape[0],
+            tensor.shape[1],
+            f"GGUF {tensor.dtype}",
+            lambda rows: self._read(tensor, rows),
+        )
+
+    def tied_embedding(self) -> str | None:
+        embedding, head = self.canonical("token_embd"), self.canonical("output")
+        return (
+            embedding
+            if f"{embedding}.weight" in self._tensors and f"{head}.weight" not in self._tensors
+            else None
+        )
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """transformers' settings, where the metadata gives them in full. Else whether the head is tied."""
+        config: dict[str, Any] = {"tie_word_embeddings": self.tied_embedding() is not None}
+        scales_rope = "rope_freqs.weight" in self._tensors or self._setting("rope.scaling.type") not in (
+            None,
+            "none",
+        )
+        embedding = self._tensors.get("model.embed_tokens.weight")
+        if self._architecture not in _DENSE or scales_rope or self._setting("expert_count") or not embedding:
+            return config
+        config |= {
+            "model_type": self._architecture,
+            "architectures": [f"{_DENSE[self._architecture]}ForCausalLM"],
+        }
+        config |= {
+            "vocab_size": embedding.shape[0],
+            "attention_bias": "model.layers.0.self_attn.o_proj.bias" in self._tensors,
+        }
+        tokens = {
+            f"{name}_token_id": self._metadata.get(f"tokenizer.ggml.{name}_token_id")
+            for name in ("bos", "eos")
+        }
+        return (
+            config
+            | tokens
+            | {theirs: self._setting(ours) for ours, theirs in _CONFIG.items() if self._setting(ours)}
+        )

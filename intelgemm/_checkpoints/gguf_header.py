@@ -1,0 +1,111 @@
+"""The header of a GGUF file. The `gguf` package would build an array for every token of the vocabulary."""
+
+import os
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from intelgemm._checkpoints.tensors import DTYPES, MAX_DIMENSIONS, Tensor
+
+MAGIC = b"GGUF"
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_TENSOR_TYPES = {0: "F32", 1: "F16", 8: "Q8_0", 28: "F64", 30: "BF16"}
+_UNREAD_TYPES = {
+    2: "Q4_0",
+    3: "Q4_1",
+    6: "Q5_0",
+    7: "Q5_1",
+    10: "Q2_K",
+    11: "Q3_K",
+    12: "Q4_K",
+    13: "Q5_K",
+    14: "Q6_K",
+}
+_MAX_ENTRIES, _MAX_NAME_BYTES, _MAX_EXPERTS = 1 << 20, 1 << 16, 1 << 16
+
+
+class _Reader:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path, self.file, self.size = path, file, os.fstat(file.fileno()).st_size
+
+    def require(self, count: int) -> None:
+        if count > self.size - self.file.tell():
+            raise ValueError(f"{self.path} is cut short: its header runs past its {self.size} bytes")
+
+    def number(self, code: str) -> Any:
+        self.require(count := struct.calcsize(code))
+        return struct.unpack(f"<{code}", self.file.read(count))[0]
+
+    def count(self, code: str, most: int, what: str) -> int:
+        if (count := int(self.number(code))) > most:
+            raise ValueError(f"{self.path} claims {count} {what}, and the limit is {most}")
+        return count
+
+    def skip(self, count: int) -> None:
+        self.require(count)
+        self.file.seek(count, os.SEEK_CUR)
+
+    def string(self) -> str:
+        """Cut to a name's length: a longer one is a template or a licence."""
+        self.require(length := self.number("Q"))
+        text = self.file.read(min(length, _MAX_NAME_BYTES))
+        self.skip(length - len(text))
+        return text.decode(errors="replace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        """Arrays are skipped, as no weight needs one."""
+        if kind in _NUMBERS:
+            return self.number(_NUMBERS[kind])
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY or depth > 4:
+            raise ValueError(f"{self.path} has a metadata value of unknown type {kind}")
+        inner, count = self.number("I"), self.number("Q")
+        if inner in _NUMBERS:
+            self.skip(count * struct.calcsize(_NUMBERS[inner]))
+        else:
+            self.require(8 * count)
+            for _ in range(count):
+                self.value(inner, depth + 1)
+        return None
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The metadata, and the tensors with their shapes outermost first."""
+    with path.open("rb") as file:
+        reader = _Reader(path, file)
+        reader.skip(len(MAGIC))
+        if (version := reader.number("I")) not in (2, 3):
+            raise ValueError(
+                f"{path} is GGUF version {version}; intelgemm reads little-endian versions 2 and 3"
+            )
+        tensor_count, value_count = (
+            reader.count("Q", _MAX_ENTRIES, what) for what in ("tensors", "metadata values")
+        )
+        metadata = {reader.string(): reader.value(reader.number("I")) for _ in range(value_count)}
+        entries = []
+        for _ in range(tensor_count):
+            name = reader.string()
+            shape = [
+                reader.number("Q") for _ in range(reader.count("I", MAX_DIMENSIONS, f"dimensions for {name}"))
+            ]
+            entries.append((name, tuple(reversed(shape)), reader.number("I"), reader.number("Q")))
+        if type(alignment := metadata.get("general.alignment", 32)) is not int or alignment < 1:
+            raise ValueError(f"{path}: general.alignment must be a positive integer, got {alignment!r}")
+        start = file.tell() + -file.tell() % alignment
+
+    tensors = {}
+    for name, shape, kind, offset in entries:
+        dtype = _TENSOR_TYPES.get(kind) or _UNREAD_TYPES.get(kind, f"GGUF type {kind}")
+        tensors[name] = tensor = Tensor(path, name, dtype, shape, start + offset)
+        if (
+            not shape
+            or 0 in shape
+            or (dtype == "Q8_0" and shape[-1] % 32)
+            or (len(shape) == 3 and shape[0] > _MAX_EXPERTS)
+        ):
+            raise tensor.error(f"cannot be {dtype} of shape {list(shape)}")
+        if dtype in (*DTYPES, "Q8_0") and (end := tensor.offset + tensor.nbytes) > reader.size:
+            raise ValueError(f"{path} is cut short: it has {reader.size} bytes, and {name} ends at {end}")
+    return metadata, tensors

@@ -1,0 +1,25 @@
+"""What a module is, as far as its name says. A checkpoint holds no classes."""
+
+import re
+
+_EMBEDDING = re.compile(r"(^|\.)(wte|wpe|shared|\w*embed\w*|\w*embd|\w*_emb|relative_attention_bias)$")
+_TOKEN_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|token_embd)$")
+_NOT_A_MATRIX = re.compile(r"(^|\.)(\w*norm\w*|ln|ln_\w+|\w*conv\w*)$", re.IGNORECASE)
+_HEAD_OR_ROUTER = re.compile(r"(^|\.)(lm_head|embed_out|gate|router|shared_expert_gate|score|classifier)$")
+
+
+def is_embedding(module: str) -> bool:
+    return bool(_EMBEDDING.search(module)) and not module.endswith("embed_out")
+
+
+def is_token_embedding(module: str) -> bool:
+    return bool(_TOKEN_EMBEDDING.search(module))
+
+
+def may_be_matrix(module: str) -> bool:
+    """For a tensor whose shard is not at hand."""
+    return not _NOT_A_MATRIX.search(module)
+
+
+def is_head_or_router(module: str) -> bool:
+    return bool(_HEAD_OR_ROUTER.search(module))

@@ -1,0 +1,12 @@
+"""Runs torch and transformers models on int8 layers."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ImportError as _error:
+    raise ImportError(f"intelgemm.torch needs the `torch` extra: {_error}") from _error
+
+from intelgemm.torch._parallel import ColumnParallelLinear, RowParallelLinear, rank_team
+from intelgemm.torch._pretrained import from_pretrained
+from intelgemm.torch._quantize import quantize
+
+__all__ = ["ColumnParallelLinear", "RowParallelLinear", "from_pretrained", "quantize", "rank_team"]

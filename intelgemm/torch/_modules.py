@@ -1,0 +1,227 @@
+"""The modules that converted ones become.
+
+A module is converted by changing its class, so its attributes, its hooks and every reference to it
+stay. Its state dict keeps the float module's keys, so either can load the other's.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from intelgemm._fused import GatedMLP, MoE
+from intelgemm._linear import Linear
+from intelgemm._quantize import quantize_weight
+from intelgemm._team import Team
+from intelgemm.torch._calls import Call
+from intelgemm.torch._lazy import LazyWeight
+
+PICKLE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A former parameter: a matrix, or one for each expert, which may be `parts` layers on top of each other."""
+
+    shape: tuple[int, ...]
+    transposed: bool
+    bias_name: str
+    parts: int = 1
+    layers: Sequence[Linear] = ()
+
+    def matrices(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Views, [oc, ic] each."""
+        tensor = tensor.mT if self.transposed else tensor
+        return [
+            part
+            for matrix in (tensor if len(self.shape) == 3 else [tensor])
+            for part in matrix.chunk(self.parts)
+        ]
+
+    def dense(self) -> torch.Tensor:
+        values = torch.empty(self.shape, dtype=torch.float32, device="cpu")
+        for matrix, layer in zip(self.matrices(values), self.layers, strict=True):
+            q, scale = layer.to_int8()
+            np.multiply(q, scale[:, None], out=matrix.numpy())
+        return values
+
+    def lost_scales(self, values: torch.Tensor) -> torch.Tensor | None:
+        """The scales, unless quantizing `values` finds them again. An imported -128 prevents that."""
+        scales = np.stack([layer.to_int8()[1] for layer in self.layers])
+        found = np.stack([quantize_weight(matrix.numpy())[1] for matrix in self.matrices(values)])
+        return None if np.array_equal(scales, found) else torch.from_numpy(scales)
+
+    def packed(
+        self,
+        values: torch.Tensor,
+        bias: torch.Tensor | None,
+        team: Team,
+        activations: str,
+        scales: torch.Tensor | None = None,
+    ) -> "Stack":
+        matrices, layers = self.matrices(values.detach()), []
+        for index, matrix in enumerate(matrices):
+            own_bias = None if bias is None else bias.reshape(len(matrices), -1)[index]
+            if scales is None:
+                layers.append(Linear(matrix, own_bias, team=team, activations=activations))
+            else:
+                q = (
+                    (matrix.double() / scales[index, :, None])
+                    .nan_to_num(0)
+                    .round()
+                    .clamp(-128, 127)
+                    .to(torch.int8)
+                )
+                layers.append(
+                    Linear.from_int8(q, scales[index], own_bias, team=team, activations=activations)
+                )
+        return replace(self, layers=layers)
+
+
+class Quantized(nn.Module):
+    _stacks: dict[str, Stack]
+    # Parameters that another module still holds as floats, such as an embedding that is tied to the head.
+    _tied: dict[str, torch.Tensor]
+    _dtype: torch.dtype
+    _call: Call
+
+    @classmethod
+    def take_over(
+        cls, module: nn.Module, stacks: dict[str, Stack], tied: dict[str, torch.Tensor], **attributes: Any
+    ) -> None:
+        dtype = getattr(module, next(iter(stacks))).dtype
+        for name, stack in stacks.items():
+            del module._parameters[name]
+            if (bias := module._parameters.get(stack.bias_name)) is not None:
+                bias.requires_grad_(False)
+        module.__class__ = cls
+        vars(module).update(attributes, _stacks=stacks, _tied=tied, _dtype=dtype, _is_hf_initialized=True)
+        assert isinstance(module, cls)
+        module._link()
+
+    def _link(self) -> None:
+        (layer,) = self._stacks["weight"].layers
+        vars(self)["_call"] = Call(layer)
+
+    def _repack(
+        self, name: str, values: torch.Tensor | None = None, scales: torch.Tensor | None = None
+    ) -> None:
+        stack = self._stacks[name]
+        if values is None:
+            scales = stack.lost_scales(values := stack.dense())
+        if values.shape != stack.shape:
+            raise ValueError(f"{name} must have shape {list(stack.shape)}, got {list(values.shape)}")
+        first = stack.layers[0]
+        self._stacks[name] = stack.packed(
+            values, self._parameters.get(stack.bias_name), first.team, first.activations, scales
+        )
+        self._link()
+
+    def __getattr__(self, name: str) -> Any:
+        if (stack := vars(self).get("_stacks", {}).get(name)) is None:
+            return super().__getattr__(name)
+        return self._tied[name] if name in self._tied else LazyWeight(stack.shape, self._dtype, stack.dense)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._stacks:
+            self._repack(name, value)
+            if name in self._tied:
+                self._tied[name] = value
+            return
+        super().__setattr__(name, value)
+        for owner in [owner for owner, stack in self._stacks.items() if stack.bias_name == name]:
+            self._repack(owner)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        moved = fn(torch.empty(0, dtype=self._dtype, device="cpu"))
+        if not moved.is_cpu:
+            raise ValueError(f"a model with int8 layers stays on the CPU, and cannot move to {moved.device}")
+        vars(self)["_dtype"] = moved.dtype
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, stack in self._stacks.items():
+            if name in self._tied:
+                destination[prefix + name] = self._tied[name] if keep_vars else self._tied[name].detach()
+                continue
+            destination[prefix + name] = values = stack.dense()
+            if (scales := stack.lost_scales(values)) is not None:
+                destination[f"{prefix}{name}_scale"] = scales
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        ours = {f"{prefix}{name}{suffix}" for name in self._stacks for suffix in ("", "_scale")}
+        rest = {key: value for key, value in state_dict.items() if key not in ours}
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        for name, stack in self._stacks.items():
+            values = state_dict.get(prefix + name)
+            if values is None:
+                missing_keys.append(prefix + name)
+            try:
+                if values is not None or prefix + stack.bias_name in state_dict:
+                    self._repack(name, values, state_dict.get(f"{prefix}{name}_scale"))
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"{prefix}{name}: {error}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {key: value for key, value in state.items() if key != "_call"} | {"_format": PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.pop("_format")) != PICKLE_VERSION:
+            raise ValueError(
+                f"a module was pickled in format {version}; this intelgemm reads {PICKLE_VERSION}"
+            )
+        vars(self).update(state)
+        self._link()
+
+    def extra_repr(self) -> str:
+        first = next(iter(self._stacks.values())).layers[0]
+        shapes = ", ".join(f"{name}={list(stack.shape)}" for name, stack in self._stacks.items())
+        return f"{shapes}, activations={first.activations}"
+
+
+class Int8Linear(Quantized, nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self._call(input)
+
+
+class Int8Conv1D(Quantized):
+    """GPT-2's Linear, whose weight is [ic, oc]."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._call(x)
+
+
+class Int8Experts(Quantized):
+    """transformers' routed experts."""
+
+    _activation: str
+
+    def _link(self) -> None:
+        firsts, downs = self._stacks["gate_up_proj"].layers, self._stacks["down_proj"].layers
+        experts = map(partial(GatedMLP, activation=self._activation), firsts[::2], firsts[1::2], downs)
+        vars(self).update(_call=Call(MoE(experts)), _count=len(downs))
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        # transformers marks "no expert" with the number of experts.
+        return self._call(
+            hidden_states, top_k_index.masked_fill(top_k_index == self._count, -1), top_k_weights
+        )

@@ -1,0 +1,145 @@
+"""Tensor parallelism over torch.distributed, with a rank on each sub-NUMA cluster or machine."""
+
+import contextlib
+import os
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed, nn
+
+from intelgemm import _arrays, _checks, _tensors
+from intelgemm._checkpoints.load import Layers, Source, open_checkpoint
+from intelgemm._checkpoints.tensors import ALL
+from intelgemm._linear import Linear
+from intelgemm._seating import cores_of_rank
+from intelgemm._team import Team, allowed_topology
+from intelgemm.torch._calls import Call
+
+_Module = TypeVar("_Module", bound="_Parallel")
+
+
+@cache
+def rank_team() -> Team:
+    """Binds this process to its part of the machine, by LOCAL_RANK, and returns a team on all those cores.
+
+    torch gets as many threads, although torchrun sets OMP_NUM_THREADS=1. Call it before building
+    the model, so that its float tensors are on the same node.
+    """
+    ranks = _checks.integer("LOCAL_WORLD_SIZE", int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1, 1 << 16)
+    rank = _checks.integer("LOCAL_RANK", int(os.environ.get("LOCAL_RANK", "0")), 0, ranks - 1)
+    topology = allowed_topology()
+    cores = cores_of_rank(topology, rank, ranks)
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), [cpu for core in cores for cpu in core.cpus])
+    threads = len(cores) if topology.quota is None else max(min(len(cores), int(topology.quota / ranks)), 1)
+    torch.set_num_threads(threads)
+    return Team(threads, cpus=[core.cpus[0] for core in cores], runtime="openmp")
+
+
+class _Parallel(nn.Module):
+    """Holds this rank's slice of a matrix, cut along `_axis` into parts that differ by at most one."""
+
+    _axis: int
+
+    def __init__(
+        self,
+        weight: Any,
+        bias: Any = None,
+        *,
+        group: Any = None,
+        team: Team | None = None,
+        activations: str = "int8x2",
+    ) -> None:
+        weight = _arrays.as_array("weight", weight)
+        _arrays.check_weight_shape(weight)
+        rows, columns = self._place(*weight.shape, group)
+        self._hold(
+            Linear(
+                weight[rows, columns], self._own_bias(bias), team=team or rank_team(), activations=activations
+            )
+        )
+
+    @classmethod
+    def from_checkpoint(
+        cls: type[_Module],
+        source: Source,
+        name: str,
+        *,
+        group: Any = None,
+        team: Team | None = None,
+        activations: str = "int8x2",
+    ) -> _Module:
+        """Keeps only this rank's slice of the layer `name`, as `intelgemm.load` calls it."""
+        checkpoint = open_checkpoint(source)
+        stored = Layers(checkpoint, team, activations)._module(name)
+        weight, module = checkpoint.weight(stored), cls.__new__(cls)
+        q, scale = weight.int8(*module._place(weight.oc, weight.ic, group))
+        bias = module._own_bias(checkpoint.bias(stored, weight.oc))
+        module._hold(Linear.from_int8(q, scale, bias, team=team or rank_team(), activations=activations))
+        return module
+
+    def _place(self, oc: int, ic: int, group: Any) -> tuple[slice, slice]:
+        super().__init__()
+        if not distributed.is_initialized():
+            raise ValueError(
+                f"{type(self).__name__} needs torch.distributed.init_process_group to be called first"
+            )
+        self.out_features, self.in_features, self._group = oc, ic, group
+        size, ranks, rank = (
+            (oc, ic)[self._axis],
+            distributed.get_world_size(group),
+            distributed.get_rank(group),
+        )
+        if size < ranks:
+            raise ValueError(
+                f"weight's {('oc', 'ic')[self._axis]} must be at least the {ranks} ranks, got {size}"
+            )
+        self._slices = [slice(size * index // ranks, size * (index + 1) // ranks) for index in range(ranks)]
+        self._own = self._slices[rank]
+        return (self._own, ALL) if self._axis == 0 else (ALL, self._own)
+
+    def _own_bias(self, bias: Any) -> Any:
+        """The part of the bias that the local layer adds."""
+        values = None if bias is None else _arrays.per_channel("bias", bias, (self.out_features,))
+        self._late_bias = torch.from_numpy(values) if values is not None and self._axis == 1 else None
+        return values[self._own] if values is not None and self._axis == 0 else None
+
+    def _hold(self, layer: Linear) -> None:
+        self.layer, self._call = layer, Call(layer)
+
+
+class ColumnParallelLinear(_Parallel):
+    """Each rank holds some output channels of `weight` [oc, ic]. The result has one process's bits."""
+
+    _axis = 0
+
+    def forward(self, x: torch.Tensor, *, gather: bool = True) -> torch.Tensor:
+        """Without `gather`, gives only this rank's channels, which a RowParallelLinear takes as they are."""
+        y = self._call(x)
+        if not gather:
+            return y
+        widths = [part.stop - part.start for part in self._slices]
+        own = nn.functional.pad(y.detach(), (0, max(widths) - y.shape[-1]))  # gloo gathers equal sizes only
+        parts = [torch.empty_like(own) for _ in widths]
+        distributed.all_gather(parts, own, self._group)
+        whole = torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
+        return _tensors.in_graph(x, [whole])[0]
+
+
+class RowParallelLinear(_Parallel):
+    """Each rank holds some input channels. The ranks' results are summed in float32, and then the bias."""
+
+    _axis = 1
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """x has all the input channels, or only this rank's."""
+        if x.shape[-1:] not in ((self.in_features,), (self.layer.ic,)):
+            raise ValueError(
+                f"x must have shape [..., {self.in_features}] or this rank's [..., {self.layer.ic}], got {list(x.shape)}"
+            )
+        own = x[..., self._own] if x.shape[-1] == self.in_features else x
+        y = self._call(own.detach().float() if own.dtype in _tensors.DTYPE_CODES else own)
+        distributed.all_reduce(y, group=self._group)
+        return _tensors.in_graph(x, [(y if self._late_bias is None else y + self._late_bias).to(x.dtype)])[0]

@@ -1,0 +1,164 @@
+"""Decides which modules of a model become int8, and converts them one at a time."""
+
+import ctypes
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from intelgemm import _checks, _tensors
+from intelgemm._team import Team, team_or_default
+from intelgemm.torch._fusing import activation_of, fuse
+from intelgemm.torch._modules import Int8Conv1D, Int8Experts, Int8Linear, Quantized, Stack
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A module to convert. Its stacks have no layers yet."""
+
+    name: str
+    module: nn.Module
+    kind: type[Quantized]
+    stacks: dict[str, Stack]
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+
+@cache
+def _team_of(threads: int) -> Team:
+    return Team(threads)
+
+
+def torch_team(team: Team | None) -> Team:
+    """As many threads as torch uses, since OpenMP restarts its pool when regions differ in size."""
+    if team is None and not os.environ.get("INTELGEMM_NUM_THREADS"):
+        return _team_of(torch.get_num_threads())
+    return team_or_default(team)
+
+
+def _experts(name: str, module: Any) -> Target | str:
+    standard_gate = (
+        getattr(getattr(type(module), "_apply_gate", None), "__name__", "") == "_default_apply_gate"
+    )
+    if not (standard_gate and module.has_gate and module.is_concatenated) or getattr(
+        module, "has_post_expert_norm", False
+    ):
+        return "its experts are not plain gated MLPs"
+    if not (activation := activation_of(getattr(module, "act_fn", None))):
+        return "its activation is not silu or gelu"
+    stacks = {
+        own: Stack(tuple(getattr(module, own).shape), module.is_transposed, f"{own}_bias", parts)
+        for own, parts in (("gate_up_proj", 2), ("down_proj", 1))
+    }
+    return Target(name, module, Int8Experts, stacks, {"_activation": activation})
+
+
+def _examine(name: str, module: Any) -> Target | str | None:
+    """What to make of a module, or why one that holds matrices must stay as it is."""
+    kind = type(module)
+    if isinstance(module, Quantized):
+        return None
+    if "down_proj" in module._parameters and module.down_proj.dim() == 3:
+        target = _experts(name, module)
+    elif kind is nn.Linear or (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils"):
+        stack = Stack(tuple(module.weight.shape), kind is not nn.Linear, "bias")
+        target = Target(name, module, Int8Linear if kind is nn.Linear else Int8Conv1D, {"weight": stack})
+    else:
+        return "it is a subclass of nn.Linear" if isinstance(module, nn.Linear) else None
+    if isinstance(target, str):
+        return target
+    if "forward" in vars(module) or not all(own in module._parameters for own in target.stacks):
+        return "its forward or its weight has been replaced"
+    for own in target.stacks:
+        if (weight := getattr(module, own)).dtype not in _tensors.DTYPE_CODES or weight.numel() == 0:
+            return f"its weight is {weight.dtype} of shape {list(weight.shape)}"
+    return target
+
+
+def _names(pattern: str, module: str) -> bool:
+    """A pattern names a module by the end of its path, and with it everything inside."""
+    return fnmatchcase(f".{module}.", f"*.{pattern}.*")
+
+
+def find_targets(model: nn.Module, skip: str | Iterable[str]) -> list[Target]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    modules, skipped = dict(model.named_modules(remove_duplicate=False)), set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip must be a list of module names, got {type(pattern).__name__}")
+        if not (named := {id(module) for name, module in modules.items() if _names(pattern, name)}):
+            raise ValueError(f"skip must name modules of the model, and none is called {pattern!r}")
+        skipped |= named
+    for module in modules.values():  # a router is small, and a wrong choice of expert costs much
+        if "experts" in module._modules:
+            skipped |= {id(module._modules.get(router)) for router in ("gate", "router")}
+
+    found = {
+        name: _examine(name, module) for name, module in model.named_modules() if id(module) not in skipped
+    }
+    if left := [f"{name} ({why})" for name, why in found.items() if isinstance(why, str)]:
+        more = f" and {len(left) - 3} more" if len(left) > 3 else ""
+        warnings.warn(f"left as floats: {', '.join(left[:3])}{more}", RuntimeWarning, stacklevel=3)
+    return [target for target in found.values() if isinstance(target, Target)]
+
+
+def convert(model: nn.Module, targets: list[Target], pack: Callable[[Target, str], Stack]) -> None:
+    """`pack` fills one of a target's stacks."""
+    leaving = {(id(target.module), name) for target in targets for name in target.stacks}
+    staying = {
+        id(value)
+        for module in model.modules()
+        for name, value in module._parameters.items()
+        if (id(module), name) not in leaving
+    }
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: None)
+    for target in targets:
+        stacks = {name: pack(target, name) for name in target.stacks}
+        tied = {
+            name: getattr(target.module, name)
+            for name in stacks
+            if id(getattr(target.module, name)) in staying
+        }
+        target.kind.take_over(target.module, stacks, tied, **target.attributes)
+        trim(0)  # glibc would keep the freed floats, which our arenas cannot reuse
+    for module in model.modules():
+        fuse(module)
+
+
+def quantize(
+    model: Model, *, skip: str | Iterable[str] = (), team: Team | None = None, activations: str = "int8x2"
+) -> Model:
+    """Converts a model's Linear layers, gated MLPs and experts to int8, in place, and returns it.
+
+    Args:
+        skip: modules to leave as floats, with all that is in them. A name may be the end of a path,
+            as "down_proj", or a pattern, as "layers.*.self_attn".
+        team: by default, torch's own threads.
+        activations: "int8x2" keeps the accuracy that plain "int8" loses on some models.
+    """
+    _checks.choice("activations", activations, _checks.PLANES)
+    targets, chosen = find_targets(model, skip), torch_team(team)
+    for target in targets:  # before anything is changed
+        for name, values in target.module.named_parameters(target.name, recurse=False):
+            if not values.is_cpu:
+                raise ValueError(f"{name} must be on the CPU, and is on {values.device}")
+            if not all(bound.isfinite() for bound in torch.aminmax(values.detach())):
+                raise ValueError(f"{name} must be finite, and has NaN or infinity")
+
+    def pack(target: Target, name: str) -> Stack:
+        stack = target.stacks[name]
+        return stack.packed(
+            getattr(target.module, name), target.module._parameters.get(stack.bias_name), chosen, activations
+        )
+
+    convert(model, targets, pack)
+    return model
