@@ -20,7 +20,7 @@ from intelgemm._measure import blocks, timing
 from intelgemm._measure.models import FeedForward
 from intelgemm._measure.probe import Probe
 from intelgemm._measure.shapes import HEADLINE
-from intelgemm._measure.variants import shared_rotation, with_knobs
+from intelgemm._measure.variants import with_knobs
 
 
 def compare(label, above, below, seconds=3.0, middle=median):
@@ -46,7 +46,11 @@ def int8x2():
     """int8x2 against int8, on cold weights."""
     team = ig.Team()
     for mb, ic, oc in HEADLINE[::2]:
-        layers, turns, x = timing.cold_layers(ic, oc, team), shared_rotation(), timing.random_rows(mb, ic)
+        layers, turns, x = (
+            timing.cold_layers(ic, oc, team),
+            timing.shared_rotation(),
+            timing.random_rows(mb, ic),
+        )
         doubled = with_knobs(layers, team._planner.table(ic, oc, "int8x2").plan(mb)._knobs, "int8x2")
         compare(
             f"mb{mb}ic{ic}oc{oc}", timing.call_timer(turns(doubled), x), timing.call_timer(turns(layers), x)
@@ -55,7 +59,7 @@ def int8x2():
 
 def batches():
     """The largest rise in the time a row from one mb to the next, on cold ic4096oc4096."""
-    layers, turns = timing.cold_layers(4096, 4096, ig.Team()), shared_rotation()
+    layers, turns = timing.cold_layers(4096, 4096, ig.Team()), timing.shared_rotation()
     times = timing.alternate(
         {mb: timing.call_timer(turns(layers), timing.random_rows(mb, 4096)) for mb in range(1, 65)}, 15
     )

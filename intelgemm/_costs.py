@@ -7,7 +7,7 @@ from intelgemm._cpu import Cpu
 from intelgemm._plan import Estimate, Knobs
 
 PANEL, TILE_IC, TILE_ROWS = 16, 64, 16
-_CLUSTER_CORES, _CLUSTER_GBPS = 43, 233.0
+CLUSTER_CORES, CLUSTER_GBPS = 43, 233.0
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Costs:
         if self.team_gbps:
             together = team / self.team_gbps
         else:
-            crowding = (team / len(group_ends) - 1) / (_CLUSTER_CORES - 1)
-            together = alone + (_CLUSTER_CORES / _CLUSTER_GBPS - alone) * crowding
+            crowding = (team / len(group_ends) - 1) / (CLUSTER_CORES - 1)
+            together = alone + (CLUSTER_CORES / CLUSTER_GBPS - alone) * crowding
         return (alone + (together - alone) * (threads - 1) / max(team - 1, 1)) / 1e3
 
 

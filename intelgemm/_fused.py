@@ -148,7 +148,7 @@ class MoE(Layer):
             [_plans(team, activations, width, [oc] * count) for count in _PLANNED_EXPERTS],
         )
         matrices = [matrix for part in parts.values() for matrix in part._matrices]
-        self._bind(native, team, activations, matrices, [oc], direct=False)
+        self._bind(native, team, activations, matrices, [oc], takes_routing=True)
         self._experts, self._shared = routed, shared
 
     @property
@@ -156,7 +156,7 @@ class MoE(Layer):
         """The width of the output."""
         return self._ocs[0]
 
-    def __call__(self, x: Any, ids: Any, weights: Any, *, out: Any = None) -> Any:
+    def _call(self, x: Any, ids: Any, weights: Any, *, out: Any = None) -> Any:
         ids, weights = _arrays.as_array("ids", ids), _arrays.as_array("weights", weights)
         if ids.dtype.kind not in "iu":
             raise TypeError(f"ids must be an array of integers, got {ids.dtype}")
@@ -177,6 +177,9 @@ class MoE(Layer):
         return self._run(
             x, [out], _core.address(ids), _core.address(weights), ids.shape[-1] if ids.ndim else 0
         )[0]
+
+    if TYPE_CHECKING:
+        __call__ = _call
 
     def __repr__(self) -> str:
         shared = "" if self._shared is None else " and a shared one"

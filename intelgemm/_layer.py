@@ -30,10 +30,9 @@ class Layer(_core.Callable):
         ocs: Sequence[int],
         *,
         returns_tuple: bool = False,
-        direct: bool = True,
+        takes_routing: bool = False,
     ) -> None:
-        if direct:
-            _core.bind(self, native, returns_tuple)
+        _core.bind(self, native, returns_tuple, takes_routing)
         self._native, self._team, self._activations = native, team, activations
         self._matrices, self._ic, self._ocs = matrices, matrices[0].ic, tuple(ocs)
 

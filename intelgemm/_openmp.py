@@ -17,8 +17,11 @@ class Runtime:
     name: str
     library: ctypes.CDLL
 
-    def entry_points(self) -> tuple[int, int]:
-        return _address(self.library, "GOMP_parallel"), _address(self.library, "omp_get_thread_num")
+    def entry_points(self) -> list[int]:
+        return [
+            _address(self.library, name)
+            for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+        ]
 
     def place_cpus(self) -> set[int]:
         """What the process was allowed before the runtime pinned the calling thread to one place."""

@@ -11,7 +11,7 @@ from intelgemm._plan import Knobs
 # Each plan serves the batches up to its bound, and the last one all that are larger.
 MB_BOUNDS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
 
-_DECODE_ROWS, _MAX_BLOCK_ROWS, _MAX_CHUNKS = 16, 512, 8
+_DECODE_ROWS, _MAX_BLOCK_ROWS, _MAX_CHUNKS = 16, 512, 15
 # The rows that a family takes in one pass over the weights, and beyond which it blocks for L1.
 _ONE_PASS_ROWS = {"amx": 16, "vnni": 6, "avx512": 6, "avx2": 5, "portable": 1}
 _SMALLEST_CHUNK = 24 << 10  # taking over less than this costs more than waiting for it
@@ -66,6 +66,12 @@ def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int) -> Knobs:
     )
 
 
+def _chunks(work: float) -> int:
+    """Halving down to the smallest chunk. A long share can afford two chunks for each halving."""
+    levels = max(int(work / _SMALLEST_CHUNK).bit_length(), 1)
+    return levels if levels < 6 else min(2 * levels - 1, _MAX_CHUNKS)
+
+
 def _thread_counts(team: int) -> list[int]:
     return sorted({min(1 << power, team) for power in range(team.bit_length() + 1)})
 
@@ -83,7 +89,7 @@ def candidates(machine: Machine, mb: int, planes: int, ic: int, oc: int) -> Iter
             if not (share_rows or decode):
                 continue
             work = ic * oc * max(rows / base.ridge_rows, 1) / threads
-            chunks = min(max(int(work / _SMALLEST_CHUNK).bit_length(), 1), _MAX_CHUNKS) if threads > 1 else 1
+            chunks = _chunks(work) if threads > 1 else 1
             knobs = replace(base, threads=threads, chunks=chunks, split_ic=split_ic, share_rows=share_rows)
             yield knobs
             # Too few panels for the threads: lower blocks of rows make more pieces.

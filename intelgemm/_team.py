@@ -92,7 +92,7 @@ class Team:
                 lookahead_bytes=topology.l2_bytes * 7 // 8,
                 lookahead=lookahead,
                 crowded=len(set(seating.cpus)) < len(seating.cpus),
-                openmp=self._openmp.entry_points() if self._openmp else (0, 0),
+                openmp=self._openmp.entry_points() if self._openmp else [0] * 3,
             )
         except OSError as error:
             message = (

@@ -40,7 +40,7 @@ def test_any_shape(isa, mb, ic, oc, dtype, activations, threads, has_bias):
 
 KNOBS = st.fixed_dictionaries(
     {
-        "chunks": st.integers(1, 8),
+        "chunks": st.integers(1, 15),
         "split_ic": st.booleans(),
         "share_rows": st.booleans(),
         "panels": st.integers(1, 4),

@@ -32,7 +32,7 @@ def test_bench_figures_agree_with_each_other():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["bench", "ic7168"], "must look like mb1ic7168oc704, got 'ic7168'"),
+        (["bench", "ic7168"], "must look like mb1ic7168oc704 or 1x7168:7168x704, got 'ic7168'"),
         (["bench", "mb0ic1oc1"], "mb must be from 1"),
         (["bench", "mb1ic200000oc1"], "ic must be from 1 to 131072, got 200000"),
         (["bench", "mb1ic100000oc900000000"], "has room for"),

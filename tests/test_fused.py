@@ -172,7 +172,12 @@ def test_a_bad_row_stays_alone():
 def test_bad_routing(ids, weights, error, words):
     out = np.ones((1, IC + 1), BF16)
     with pytest.raises(error, match=words):
-        mixture()[0](random_rows(1, IC), ids, weights, out=out)
+        mixture()[0](
+            random_rows(1, IC),
+            np.array(ids),
+            np.array(weights, F32 if error is ValueError else None),
+            out=out,
+        )
     assert (out == 1).all()
 
 

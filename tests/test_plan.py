@@ -9,14 +9,10 @@ from hypothesis import strategies as st
 
 import intelgemm as ig
 from intelgemm import _planner
-from intelgemm._costs import Costs, Machine
-from intelgemm._cpu import Cpu
+from intelgemm._measure.projection import TARGET as GRANITE_RAPIDS
 from intelgemm._measure.shapes import HEADLINE
 from intelgemm._plans import Planner, PlanTable
 
-GRANITE_RAPIDS = Machine(
-    Cpu("Xeon 6980P", "GenuineIntel", 6, 173), ("amx", "vnni"), (43,), 2 << 20, 504 << 20, Costs()
-)
 LLM_SHAPES = [
     *[(7168, oc) for oc in (256, 352, 576, 704, 1536, 2112, 4096)],
     *[(ic, 7168) for ic in (256, 352, 2048)],

@@ -6,7 +6,7 @@ import pytest
 
 from intelgemm._checks import spans
 from intelgemm._memory import require_room
-from intelgemm._seating import choose_seats, seat_of_each_cpu
+from intelgemm._seating import choose_seats, cores_of_rank, seat_of_each_cpu
 from intelgemm._topology import parse_list, read_topology
 
 
@@ -164,3 +164,19 @@ def test_room_counts_the_page_cache_and_the_cgroup(tmp_path):
     write(tmp_path, {"sys/fs/cgroup/memory.max": 500_000_000, "sys/fs/cgroup/memory.current": 200_000_000})
     with pytest.raises(MemoryError, match="this process has room for 28"):
         require_room({1: 400_000_000}, "weights", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "want"),
+    [
+        (6, ["0-42", "43-85", "86-127", "128-170", "171-213", "214-255"]),
+        (2, ["0-127", "128-255"]),
+        (1, ["0-255"]),
+        (12, ["0-20", "21-42", "43-63"]),
+    ],
+)
+def test_a_rank_gets_whole_clusters(tmp_path, ranks, want):
+    topology = machine(tmp_path, consecutive([43, 43, 42], [43, 43, 42]))
+    assert [
+        spans(core.cpus[0] for core in cores_of_rank(topology, rank, ranks)) for rank in range(len(want))
+    ] == want

@@ -117,6 +117,6 @@ constexpr Kernels with_tiles(Kernels kernels) {
 
 }  // namespace
 
-constexpr Kernels kAmx = with_tiles(family<Verbatim<Zmm>>("amx", multiply));
+constexpr Kernels kAmx = with_tiles(family<Verbatim<Zmm>>("amx", multiply, nullptr));
 
 }  // namespace intelgemm

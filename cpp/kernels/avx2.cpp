@@ -39,6 +39,6 @@ struct Avx2 : Spilling<Ymm> {
 
 }  // namespace
 
-constexpr Kernels kAvx2 = family<Avx2>("avx2", dot_with_spills<Avx2>);
+constexpr Kernels kAvx2 = family<Avx2>("avx2", dot_with_spills<Avx2>, dot_paired_with_spills<Avx2>);
 
 }  // namespace intelgemm

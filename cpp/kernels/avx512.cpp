@@ -13,6 +13,6 @@ struct Avx512 : Spilling<Zmm> {
 
 }  // namespace
 
-constexpr Kernels kAvx512 = family<Avx512>("avx512", dot_with_spills<Avx512>);
+constexpr Kernels kAvx512 = family<Avx512>("avx512", dot_with_spills<Avx512>, dot_paired_with_spills<Avx512>);
 
 }  // namespace intelgemm

@@ -44,7 +44,7 @@ struct Fetch {
 };
 
 // With Fold > 1, Panels is 1 and that panel's Fold parts are read side by side.
-template <class M, int Rows, int Panels, int Fold, Hint H>
+template <class M, int Rows, int Panels, int Fold, Hint H, int QuadStep = kLine>
 void dot_tile(const Dot& d, const Fetch& fetch) {
   using Words = typename M::V::Words;
   constexpr int kParts = kLine / M::V::kBytes;
@@ -77,7 +77,7 @@ void dot_tile(const Dot& d, const Fetch& fetch) {
       unroll<Panels * kParts>([&](auto i) INTELGEMM_LAMBDA {
         constexpr int panel = i.value / kParts, part = i.value % kParts;
         lines[panel][part] =
-            load<Words>(weights + (fold + panel) * stream_step + offset * kLine + part * M::V::kBytes);
+            load<Words>(weights + (fold + panel) * stream_step + offset * QuadStep + part * M::V::kBytes);
       });
       unroll<Rows>([&](auto row) INTELGEMM_LAMBDA {
         const Words quad = Words{} + load<uint32_t>(part_of_x + row * x_stride + offset * kQuad);
@@ -102,12 +102,12 @@ void dot_tile(const Dot& d, const Fetch& fetch) {
       });
       multiply_quad(offset);
     });
-    weights = opaque(weights + kUnroll * kLine), x = opaque(x + kUnroll * kQuad),
+    weights = opaque(weights + kUnroll * QuadStep), x = opaque(x + kUnroll * kQuad),
     ahead = opaque(ahead + uintptr_t(next.advance));
   }
   if constexpr (kUnroll > 1) {
 #pragma GCC unroll 1
-    for (int left = quads % kUnroll; left > 0; --left, weights += kLine, x += kQuad) multiply_quad(0);
+    for (int left = quads % kUnroll; left > 0; --left, weights += QuadStep, x += kQuad) multiply_quad(0);
   }
 
   each_total([](Words& total, Words& first, bool is_panel, int32_t*) INTELGEMM_LAMBDA {
@@ -185,6 +185,19 @@ void dot(const Dot& whole) {
       kTiles.plain[fetch.address < fetch_end ? hint : int(Hint::none)][d.rows - 1][width - 1](d, fetch);
       fetch.address += uintptr_t(fetch.advance * (width > 2 ? whole.quads : whole.quads * width / 4));
     }
+  }
+}
+
+template <class M>
+void dot_paired(const Dot& whole) {
+  constexpr int kRows = M::panels(M::kMaxRows) >= 2 ? M::kMaxRows : 2;
+  Dot d = whole;
+  for (int row = 0; row < whole.rows;
+       row += kRows, d.x += kRows * d.x_stride, d.sums += kRows * kSumsStride) {
+    unroll<kRows>([&](auto i) {
+      if (i + 1 == smaller(kRows, whole.rows - row))
+        dot_tile<M, i.value + 1, 2, 1, Hint::none, 2 * kLine>(d, {});
+    });
   }
 }
 

@@ -30,11 +30,11 @@ uint32_t read(const uint8_t* data, int64_t bytes, const Read& how) {
 }
 
 template <class M>
-constexpr Kernels family(const char* name, void (*multiply)(const Dot&)) {
+constexpr Kernels family(const char* name, void (*multiply)(const Dot&), void (*paired)(const Dot&)) {
   using V = typename M::V;
   auto enter = [](int, ThreadState&) {};
   auto leave = [](const ThreadState&) { V::fence(); };
-  return {name,      M::kEncodedSize, amax<V>, quantize<V>, M::encode, multiply,
+  return {name,      M::kEncodedSize, amax<V>, quantize<V>, M::encode, multiply, paired,
           finish<V>, gate<V>,         mix<V>,  read<V>,     enter,     leave};
 }
 

@@ -89,6 +89,8 @@ struct Kernels {
   // on. Returns what to add to the row's sums for them.
   int32_t (*encode)(const int8_t* q, int first, int count, uint8_t* row, int lines);
   void (*dot)(const Dot&);
+  // For the baseline: two panels whose lines alternate. Null where there is no such kernel.
+  void (*dot_paired)(const Dot&);
   void (*finish)(const Finish&);
   // out = activation(gate) * up
   void (*gate)(const float* gate, const float* up, int count, Activation activation, float* out);

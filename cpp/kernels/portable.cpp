@@ -43,6 +43,7 @@ struct Generic : Vectors<16> {
 };
 
 // A product fits 16 bits, which is the multiply that every vector unit has.
+template <int QuadStep>
 void multiply(const Dot& d) {
   using Shorts = Generic::Shorts;
   using Ints = Generic::Ints;
@@ -56,7 +57,7 @@ void multiply(const Dot& d) {
       Words totals[4] = {};
       if (d.accumulate) __builtin_memcpy(totals, sums, kLine);
       for (int64_t quad = 0; quad < d.quads; ++quad) {
-        const uint8_t* line = d.weights + panel * d.panel_step + quad * kLine;
+        const uint8_t* line = d.weights + panel * d.panel_step + quad * QuadStep;
         const Words x = Words{} + load<uint32_t>(d.x + row * d.x_stride + quad * kQuad);
         const Shorts even = Shorts(x << 8 & 0xFF00FF00u) >> 8, odd = Shorts(x) >> 8;
         unroll<4>([&](auto part) INTELGEMM_LAMBDA {
@@ -71,6 +72,6 @@ void multiply(const Dot& d) {
 
 }  // namespace
 
-constexpr Kernels kPortable = family<Verbatim<Generic>>("portable", multiply);
+constexpr Kernels kPortable = family<Verbatim<Generic>>("portable", multiply<kLine>, multiply<2 * kLine>);
 
 }  // namespace intelgemm

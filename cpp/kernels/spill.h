@@ -58,13 +58,13 @@ struct Spilling {
   }
 };
 
-template <class M, int Panels>
+template <class M, int Panels, int QuadStep = kLine>
 void add_spills(const Dot& d) {
   using Words = typename M::Words;
   constexpr int kParts = kLine / M::V::kBytes;
   const int64_t first_line = d.first_quad / kTileQuads,
                 end_line = ceil_div(d.first_quad + d.quads, kTileQuads);
-  const int64_t panel_step = d.panel_step, origin = int64_t(d.first_quad) * kLine;
+  const int64_t panel_step = d.panel_step, origin = int64_t(d.first_quad) * QuadStep;
   const uint8_t *const weights = d.weights, *row = d.x - d.first_quad * kQuad + d.x_lines * kLine;
   for (int32_t *sums = d.sums, *end = sums + d.rows * kSumsStride; sums != end;
        sums += kSumsStride, row += d.x_stride) {
@@ -77,7 +77,7 @@ void add_spills(const Dot& d) {
                                 INTELGEMM_LAMBDA { totals[i] = load<Words>(sums + i * M::V::kLanes); });
     do {
       const Words x = Words{} + spill->values;
-      const uint8_t* line = weights + (int64_t(spill->quad) * kLine - origin);
+      const uint8_t* line = weights + (int64_t(spill->quad) * QuadStep - origin);
       unroll<Panels * kParts>([&](auto i) INTELGEMM_LAMBDA {
         constexpr int panel = i.value / kParts, part = i.value % kParts;
         totals[i] = M::accumulate(totals[i], load<Words>(line + panel * panel_step + part * M::V::kBytes), x);
@@ -91,6 +91,12 @@ template <class M>
 void dot_with_spills(const Dot& d) {
   dot<M>(d);
   specialize<1, 2, 3, 4>(d.panels, [&](auto panels) { add_spills<M, panels.value>(d); });
+}
+
+template <class M>
+void dot_paired_with_spills(const Dot& d) {
+  dot_paired<M>(d);
+  add_spills<M, 2, 2 * kLine>(d);
 }
 
 }  // namespace

@@ -19,6 +19,6 @@ struct Vnni : Verbatim<Zmm> {
 
 }  // namespace
 
-constexpr Kernels kVnni = family<Vnni>("vnni", dot<Vnni>);
+constexpr Kernels kVnni = family<Vnni>("vnni", dot<Vnni>, dot_paired<Vnni>);
 
 }  // namespace intelgemm

@@ -15,6 +15,7 @@ class Executor {
 
   const TeamConfig& config() const { return config_; }
   const std::vector<Home>& homes() const { return homes_; }
+  void set_lookahead(bool on) { lookahead_ = on && !config_.openmp; }
   // A layer is going away.
   void forget();
   // Turns tracing on or off, and returns the events since the last use.
@@ -36,7 +37,7 @@ class Executor {
 
   const TeamConfig config_;
   const std::vector<Home> homes_;
-  const bool lookahead_;
+  std::atomic<bool> lookahead_;
   const uint64_t forks_at_birth_ = fork_count();
   PerProcess<State> state_;
 };
@@ -44,7 +45,11 @@ class Executor {
 // Holds the team while it lives. Describe the phases, then `run` them in one dispatch.
 class Call {
  public:
-  explicit Call(Executor& executor) : executor_(executor), state_(executor.state()), lock_(state_.mutex), traced_(state_.trace.get(), -1, Activity::call) {}
+  explicit Call(Executor& executor)
+      : executor_(executor),
+        state_(executor.state()),
+        lock_(state_.mutex),
+        traced_(state_.trace.get(), -1, Activity::call) {}
 
   Phase& add_phase(const Plan& plan, int planes);
   // Memory for what lies between the phases. Asking again loses the contents.

@@ -70,7 +70,8 @@ void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, f
   // Other cores may hold these lines from the last call, and stores would win them back one by one.
   auto claim_piece = [&](int64_t at) {
     for (int64_t line = at; line < std::min<int64_t>(at + kPiece, rows.ic); line += kLine) {
-      for (int plane = 0; plane < planes; ++plane) prefetch_to_write(to.x + (row * planes + plane) * to.stride + line);
+      for (int plane = 0; plane < planes; ++plane)
+        prefetch_to_write(to.x + (row * planes + plane) * to.stride + line);
     }
   };
   claim_piece(0);

@@ -23,7 +23,8 @@ class Trace {
   // Records its own lifetime.
   class Scope {
    public:
-    Scope(Trace* trace, int seat, Activity activity) : trace_(trace), event_{seat, activity, trace ? now_ns() : 0, 0} {}
+    Scope(Trace* trace, int seat, Activity activity)
+        : trace_(trace), event_{seat, activity, trace ? now_ns() : 0, 0} {}
     ~Scope() {
       if (!trace_) return;
       Log& log = trace_->logs_[size_t(event_.seat + 1)];

@@ -13,6 +13,9 @@ namespace py = pybind11;
 using ArrayStruct = py::detail::PyArray_Proxy;
 using NumPy = py::detail::npy_api;
 
+using Int8s = py::array_t<int8_t, py::array::c_style>;
+using Floats = py::array_t<float, py::array::c_style>;
+
 constexpr int kMaxDimensions = 64;
 
 // In the order of Dtype. The references are never given up.

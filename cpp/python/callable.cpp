@@ -9,7 +9,7 @@ namespace {
 
 struct Callable {
   PyObject_HEAD std::shared_ptr<Layer> layer;
-  bool returns_tuple;
+  bool returns_tuple, takes_routing;
 };
 
 // Whether `out` can be written as it is: dense, of the result's shape and dtype, and clear of x.
@@ -21,9 +21,39 @@ bool fits(PyObject* out, const ArrayStruct& x, int64_t x_bytes, int64_t width, i
          !overlap(x.data, x_bytes, y->data, bytes);
 }
 
+// Copies, since the caller's other threads could change the arrays between their check and their use.
+struct Routing {
+  std::vector<int64_t> ids;
+  std::vector<float> weights;
+  int64_t top_k = 0;
+
+  bool read(PyObject* args, const ArrayStruct& x, int64_t rows) {
+    const ArrayStruct *given_ids = as_dense(PyTuple_GET_ITEM(args, 1)),
+                      *given_weights = as_dense(PyTuple_GET_ITEM(args, 2));
+    if (!given_ids || !given_weights || given_ids->nd != x.nd || given_weights->nd != x.nd) return false;
+    const auto* shape = given_ids->dimensions;
+    if (!std::equal(shape, shape + x.nd - 1, x.dimensions) ||
+        !std::equal(shape, shape + x.nd, given_weights->dimensions))
+      return false;
+    top_k = shape[x.nd - 1];
+    return copy<float>(*given_weights, rows * top_k, weights) &&
+           (copy<int64_t>(*given_ids, rows * top_k, ids) || copy<int32_t>(*given_ids, rows * top_k, ids));
+  }
+
+ private:
+  template <class Stored, class Wanted>
+  static bool copy(const ArrayStruct& array, int64_t count, std::vector<Wanted>& to) {
+    static PyObject* const descriptor = py::dtype::of<Stored>().release().ptr();
+    if (array.descr != descriptor || !(array.flags & NumPy::NPY_ARRAY_ALIGNED_)) return false;
+    const auto* values = reinterpret_cast<const Stored*>(array.data);
+    to.assign(values, values + count);
+    return true;
+  }
+};
+
 // Returns nothing, and leaves the call to Python, unless the arguments are right and need no copy.
 py::object call_directly(const Callable& self, PyObject* args, PyObject* kwargs) {
-  if (!self.layer || PyTuple_GET_SIZE(args) != 1) return {};
+  if (!self.layer || PyTuple_GET_SIZE(args) != (self.takes_routing ? 3 : 1)) return {};
   PyObject* out = Py_None;
   if (kwargs && PyDict_Size(kwargs) > 0) {
     static PyObject* const kOut = PyUnicode_InternFromString("out");
@@ -37,6 +67,8 @@ py::object call_directly(const Callable& self, PyObject* args, PyObject* kwargs)
   int64_t rows = 1;
   for (int axis = 0; axis + 1 < x->nd; ++axis) rows *= x->dimensions[axis];
   const int64_t column_bytes = rows * size_of(*dtype);
+  Routing routing;
+  if (self.takes_routing && !routing.read(args, *x, rows)) return {};
 
   py::object result;
   void* outputs[Layer::kMaxOutputs];
@@ -55,7 +87,8 @@ py::object call_directly(const Callable& self, PyObject* args, PyObject* kwargs)
     result = out == Py_None ? fresh(0) : py::reinterpret_borrow<py::object>(out);
     outputs[0] = py::detail::array_proxy(result.ptr())->data;
   }
-  const Batch batch{x->data, *dtype, rows, outputs};
+  const Batch batch{x->data,      *dtype, rows, outputs, routing.ids.data(), routing.weights.data(),
+                    routing.top_k};
   without_gil([&] { layer.run(batch); });
   return result;
 }
@@ -68,6 +101,8 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
     return error.restore(), nullptr;
   } catch (const std::bad_alloc& error) {
     return PyErr_SetString(PyExc_MemoryError, error.what()), nullptr;
+  } catch (const std::invalid_argument& error) {
+    return PyErr_SetString(PyExc_ValueError, error.what()), nullptr;
   } catch (const std::exception& error) {
     return PyErr_SetString(PyExc_OSError, error.what()), nullptr;
   }
@@ -103,14 +138,14 @@ void add_callable(py::module_& module) {
   const auto type = py::reinterpret_steal<py::object>(PyType_FromSpec(&spec));
   if (!type) throw py::error_already_set();
   module.attr("Callable") = type;
-  module.def("bind",
-             [type = py::handle(type)](py::handle object, std::shared_ptr<Layer> layer, bool returns_tuple) {
-               auto* self = reinterpret_cast<Callable*>(object.ptr());
-               // A call may be running on the first layer, without the GIL.
-               if (!py::isinstance(object, type) || self->layer)
-                 throw py::type_error("a layer can be initialized only once");
-               self->layer = std::move(layer), self->returns_tuple = returns_tuple;
-             });
+  module.def("bind", [type = py::handle(type)](py::handle object, std::shared_ptr<Layer> layer,
+                                               bool returns_tuple, bool takes_routing) {
+    auto* self = reinterpret_cast<Callable*>(object.ptr());
+    // A call may be running on the first layer, without the GIL.
+    if (!py::isinstance(object, type) || self->layer)
+      throw py::type_error("a layer can be initialized only once");
+    self->layer = std::move(layer), self->returns_tuple = returns_tuple, self->takes_routing = takes_routing;
+  });
 }
 
 }  // namespace intelgemm

@@ -6,7 +6,7 @@
 
 namespace intelgemm {
 
-// Adds the type `Callable`, and `bind(callable, layer, returns_tuple)`.
+// Adds the type `Callable`, and `bind(callable, layer, returns_tuple, takes_routing)`.
 void add_callable(pybind11::module_& module);
 
 }  // namespace intelgemm

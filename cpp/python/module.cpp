@@ -6,51 +6,17 @@
 #include "ops/handles.h"
 #include "ops/linear.h"
 #include "ops/moe.h"
-#include "ops/probe.h"
 #include "python/arrays.h"
 #include "python/callable.h"
 #include "python/gil.h"
+#include "python/knobs.h"
+#include "python/measuring.h"
 #include "runtime/cpu.h"
 
 namespace intelgemm {
 namespace {
 
 using namespace py::literals;
-using Int8s = py::array_t<int8_t, py::array::c_style>;
-using Floats = py::array_t<float, py::array::c_style>;
-
-Hint hint_named(const std::string& name) {
-  const std::string names[] = {"none", "l1", "l2", "nta"};
-  const auto* found = std::find(std::begin(names), std::end(names), name);
-  if (found == std::end(names)) throw py::value_error("no prefetch hint is called " + name);
-  return Hint(found - names);
-}
-
-// Reads an intelgemm.Plan. Its knobs may come from a tuning file, so their ranges are checked again.
-Plan plan_from(py::handle source, int64_t max_mb, bool runnable) {
-  auto number = [&](const char* name, int64_t low, int64_t high) {
-    const auto value = source.attr(name).cast<int64_t>();
-    if (value < low || value > high)
-      throw py::value_error(std::string("the plan's ") + name + " is out of range");
-    return int(value);
-  };
-  Plan plan;
-  plan.kernels = runnable ? &kernels_named(source.attr("isa").cast<std::string>()) : nullptr;
-  plan.max_mb = max_mb;
-  plan.threads = number("threads", 1, kMaxThreads);
-  plan.chunks = number("chunks", 1, kMaxChunks);
-  plan.split_ic = number("split_ic", 0, 1);
-  plan.share_rows = number("share_rows", 0, 1);
-  plan.panels = number("panels", 1, kMaxPanels);
-  plan.fold = std::max(number("fold", 1, 4) / 2 * 2, 1);
-  plan.hint = hint_named(source.attr("hint").cast<std::string>());
-  plan.distance = number("distance", 0, 1 << 20);
-  plan.depth = int(round_up(number("depth", 0, kMaxIc), kTileQuads * kQuad) / kQuad);
-  plan.block_rows = number("block_rows", kMaxDecodeRows, kMaxBlockRows);
-  plan.ridge_rows = number("ridge_rows", 1, kMaxBlockRows);
-  plan.stream_bytes = source.attr("stream_bytes").cast<int64_t>();
-  return plan;
-}
 
 void add_cpu(py::module_& m) {
   m.attr("MAX_IC") = kMaxIc;
@@ -87,36 +53,23 @@ void add_executor(py::module_& m) {
   auto make = [](std::vector<int> cpus, std::vector<int> seat_of_cpu, std::vector<int> group_ends,
                  std::vector<int> group_of_cpu, const std::vector<std::pair<int, std::vector<int>>>& homes,
                  int64_t lookahead_bytes, bool lookahead, bool crowded,
-                 std::pair<uintptr_t, uintptr_t> openmp) {
+                 const std::array<uintptr_t, 3>& openmp) {
     std::vector<Home> placed;
     for (const auto& [node, near] : homes) placed.push_back({node, near});
-    TeamConfig config{std::move(cpus),
-                      std::move(seat_of_cpu),
-                      std::move(group_ends),
-                      std::move(group_of_cpu),
-                      lookahead_bytes,
-                      crowded,
-                      OpenMp(openmp.first, openmp.second)};
+    TeamConfig config{std::move(cpus),         std::move(seat_of_cpu), std::move(group_ends),
+                      std::move(group_of_cpu), lookahead_bytes,        crowded,
+                      OpenMp(openmp)};
     return std::make_shared<Executor>(std::move(config), std::move(placed), lookahead);
   };
   py::class_<Executor, std::shared_ptr<Executor>>(m, "Executor")
       .def(py::init(make), "cpus"_a, "seat_of_cpu"_a, "group_ends"_a, "group_of_cpu"_a, "homes"_a,
            "lookahead_bytes"_a, "lookahead"_a, "crowded"_a, "openmp"_a)
+      .def("set_lookahead", &Executor::set_lookahead)
       .def("trace", [](Executor& executor, bool on) {
         py::list events;
-        for (const Event& event : executor.trace(on)) events.append(py::make_tuple(event.seat, int(event.activity), event.start_ns, event.end_ns));
+        for (const Event& event : executor.trace(on))
+          events.append(py::make_tuple(event.seat, int(event.activity), event.start_ns, event.end_ns));
         return events;
-      });
-
-  py::class_<ReadProbe>(m, "ReadProbe")
-      .def(py::init<std::shared_ptr<Executor>, int64_t>())
-      .def("measure", [](ReadProbe& probe, const std::string& family, int streams, const std::string& hint,
-                         int distance, int64_t bytes, int calls) {
-        const Kernels& kernels = kernels_named(family);
-        const Read how{streams, hint_named(hint), distance};
-        double gbps = 0;
-        without_gil([&] { gbps = probe.measure(kernels, how, bytes, calls); });
-        return gbps;
       });
 }
 
@@ -241,4 +194,5 @@ PYBIND11_MODULE(_core, m) {
   add_matrix(m);
   add_layers(m);
   add_callable(m);
+  add_measuring(m);
 }

@@ -112,10 +112,12 @@ class Claim {
   int taken_ = 1;
 };
 
-// Where chunk `index` starts in a share of `length`. Each is half of the one before, so that the
-// owner makes few claims and what is left at the end is small.
+// Where chunk `index` starts in a share of `length`. What is left halves with each chunk, so that the
+// owner makes few claims and the last ones are small. With many chunks it halves with every second one.
 constexpr int64_t chunk_start(int64_t length, int index, int chunks) {
-  return index >= chunks ? length : length - (length >> index);
+  if (index >= chunks) return length;
+  if (chunks <= 8) return length - (length >> index);
+  return length - (length >> index / 2) + (index % 2 ? length >> (index / 2 + 2) : 0);
 }
 
 class Task {

@@ -34,12 +34,17 @@ struct Lookahead {
   // With `tail`, only what its owner may leave to others: the second half of each stripe.
   template <class Stop>
   int64_t load(int share, int64_t budget, bool tail, Stop&& stop) const {
-    const Span* first = std::find_if(spans, spans + count, [=](const Span& span) { return span.is_of(share); });
+    const Span* first =
+        std::find_if(spans, spans + count, [=](const Span& span) { return span.is_of(share); });
     if (first == spans + count) return budget;
     int64_t total = 0;
     for (int i = 0; i < count; ++i) total += spans[i].is_of(share) ? spans[i].lines : 0;
-    const int64_t length = total / (first->end_share - first->first_share), start = length * (share - first->first_share);
-    if (!tail) return load_range(share, start, start + std::min(length, budget), stop) ? std::max<int64_t>(budget - length, 0) : 0;
+    const int64_t length = total / (first->end_share - first->first_share),
+                  start = length * (share - first->first_share);
+    if (!tail)
+      return load_range(share, start, start + std::min(length, budget), stop)
+                 ? std::max<int64_t>(budget - length, 0)
+                 : 0;
     const int64_t each = std::min(length / 2, budget) / stripes;
     for (int stripe = 1; stripe <= stripes; ++stripe) {
       const int64_t end = start + length * stripe / stripes;

@@ -2,6 +2,7 @@
 // GOMP_parallel, so calling it by address needs no link to any of them and loads no second one.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 namespace intelgemm {
@@ -9,12 +10,15 @@ namespace intelgemm {
 class OpenMp {
  public:
   OpenMp() = default;
-  OpenMp(uintptr_t gomp_parallel, uintptr_t omp_get_thread_num)
-      : parallel_(reinterpret_cast<Parallel>(gomp_parallel)),
-        thread_number_(reinterpret_cast<int (*)()>(omp_get_thread_num)) {}
+  // The addresses of GOMP_parallel, omp_get_thread_num and omp_get_num_threads.
+  explicit OpenMp(const std::array<uintptr_t, 3>& functions)
+      : parallel_(reinterpret_cast<Parallel>(functions[0])),
+        thread_number_(reinterpret_cast<int (*)()>(functions[1])),
+        thread_count_(reinterpret_cast<int (*)()>(functions[2])) {}
 
   explicit operator bool() const { return parallel_ != nullptr; }
   int thread_number() const { return thread_number_(); }
+  int thread_count() const { return thread_count_(); }
 
   // The runtime may start fewer threads than this.
   template <class Body>
@@ -26,6 +30,7 @@ class OpenMp {
   using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
   Parallel parallel_ = nullptr;
   int (*thread_number_)() = nullptr;
+  int (*thread_count_)() = nullptr;
 };
 
 }  // namespace intelgemm

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -44,7 +44,7 @@ class Item:
     """Tensors that are made together: the name, dtype and shape of each."""
 
     label: str
-    tensors: list[tuple[str, str, tuple[int, ...]]]
+    tensors: Sequence[tuple[str, str, tuple[int, ...]]]
     make: Callable[[], tuple[Array | None, ...]]
 
     @property

@@ -104,7 +104,8 @@ def _block_size(
         if usable and size and grid.shape == (-(-oc // size[0]), -(-ic // size[1])):
             return min(size[0], oc), min(size[1], ic)
     raise scale.error(
-        f"has shape {list(scale.shape)} for {oc} x {ic} weights, and config.json gives no block or group size that fits"
+        f"has shape {list(scale.shape)} for {oc} x {ic} weights, and config.json gives no block or group "
+        "size that fits"
     )
 
 
@@ -150,7 +151,7 @@ def _scaled(main: Tensor, ic: int, values: Rows, module: str, parts: Parts, sett
 
     def floats(rows: slice) -> Array:
         centred = values(rows).astype(np.float32) - (0 if zeros is None else spread(zeros, rows))
-        return centred * spread(grid, rows)
+        return np.asarray(centred * spread(grid, rows))
 
     def exact(rows: slice) -> Quantized:
         return values(rows), spread(grid, rows)[:, 0]

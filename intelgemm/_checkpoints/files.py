@@ -68,7 +68,10 @@ class Hub(Folder):
         try:
             import huggingface_hub
         except ImportError:
-            message = f"{repository} is no file or folder; to fetch it from the Hub, install intelgemm's `hub` extra"
+            message = (
+                f"{repository} is no file or folder; to fetch it from the Hub, install intelgemm's `hub` "
+                "extra"
+            )
             raise FileNotFoundError(message) from None
         self._repository, self._hub = repository, huggingface_hub
 

@@ -87,10 +87,10 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         entries = []
         for _ in range(tensor_count):
             name = reader.string()
-            shape = [
+            sizes = [
                 reader.number("Q") for _ in range(reader.count("I", MAX_DIMENSIONS, f"dimensions for {name}"))
             ]
-            entries.append((name, tuple(reversed(shape)), reader.number("I"), reader.number("Q")))
+            entries.append((name, tuple(reversed(sizes)), reader.number("I"), reader.number("Q")))
         if type(alignment := metadata.get("general.alignment", 32)) is not int or alignment < 1:
             raise ValueError(f"{path}: general.alignment must be a positive integer, got {alignment!r}")
         start = file.tell() + -file.tell() % alignment

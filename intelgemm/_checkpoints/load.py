@@ -78,7 +78,10 @@ class Layers(Mapping[str, Linear]):
         return self._checkpoint.weight(self._module(name)).exact is None
 
     def __repr__(self) -> str:
-        return f"<{len(self)} layers of {self._checkpoint.place}, {len(self._loaded)} loaded; see .format and .requantized>"
+        return (
+            f"<{len(self)} layers of {self._checkpoint.place}, {len(self._loaded)} loaded; see .format "
+            "and .requantized>"
+        )
 
 
 def load(source: Source, *, team: Team | None = None, activations: str = "int8") -> Layers:

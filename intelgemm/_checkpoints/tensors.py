@@ -1,4 +1,7 @@
-"""A tensor in a file. It is read and not mapped: a mapping would count as memory, and a file cut short would crash."""
+"""A tensor in a file.
+
+It is read and not mapped: a mapping would count as memory, and a file cut short would crash.
+"""
 
 import os
 from dataclasses import dataclass

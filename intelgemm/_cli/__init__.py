@@ -9,9 +9,16 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import intelgemm
-from intelgemm._cli import bench, convert, info, plan, tune
+from intelgemm._cli import bench, convert, info, plan, roofline, tune
 
-_COMMANDS = {"info": info, "bench": bench, "plan": plan, "tune": tune, "convert": convert}
+_COMMANDS = {
+    "info": info,
+    "bench": bench,
+    "plan": plan,
+    "tune": tune,
+    "roofline": roofline,
+    "convert": convert,
+}
 
 
 class _Parser(argparse.ArgumentParser):

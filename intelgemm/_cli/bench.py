@@ -1,86 +1,166 @@
 """Time layers on cold weights, against the best plain read by the same cores."""
 
+import csv
+import io
+import os
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
+from intelgemm import _files
 from intelgemm._cli import options, terminal
-from intelgemm._measure import bench, blocks, models
+from intelgemm._cpu import FAMILIES, forced_isa
+from intelgemm._measure import baseline, bench, blocks, models, timing
 from intelgemm._measure.facts import facts
 from intelgemm._measure.probe import Probe
-from intelgemm._measure.shapes import HEADLINE, parse_shape
+from intelgemm._measure.shape_files import read_shapes
+from intelgemm._measure.shapes import HEADLINE, Shape, checked, looks_like_shape, parse_shape
+from intelgemm._team import Team
 
 FORMAT_VERSION = 1
-_HEADER = ["isa", "threads", "µs", "GB/s", "roofline", "fraction", "spread"]
+Row = dict[str, Any]
+
+# Key, heading and format.
+_COLUMNS = [
+    ("block", "block", ""),
+    ("shape", "shape", ""),
+    ("layers", "layers", ""),
+    ("isa", "isa", ""),
+    ("threads", "threads", ""),
+    ("us", "µs", ".1f"),
+    ("gbps", "GB/s", ".1f"),
+    ("roofline_gbps", "roofline", ".1f"),
+    ("fraction", "fraction", ".2f"),
+    ("spread", "spread", ".2f"),
+    ("baseline_us", "baseline µs", ".1f"),
+    ("speedup", "speedup", ".2f"),
+]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "shapes", nargs="*", metavar="SHAPE", help="as mb1ic7168oc704 (default: the four headline shapes)"
+    add = parser.add_argument
+    add(
+        "names",
+        nargs="*",
+        metavar="SHAPE",
+        help="as mb1ic7168oc704 or 1x7168:7168x704 (default: the headline four)",
     )
-    options.add_team_arguments(parser)
-    parser.add_argument(
-        "--model", help=f"time a decoder layer of {', '.join(models.MODELS)}, or of a config.json"
+    add(
+        "--shapes",
+        type=Path,
+        metavar="FILE",
+        help="more shapes: a list of them, or CSV with the header mb,ic,oc",
     )
-    parser.add_argument(
-        "--tp", type=int, metavar="N", help="with --model: the tensor-parallel ranks (default: 1)"
+    add("--mb", type=options.numbers, metavar="N", help="run each shape at these batch sizes, such as 1-4,32")
+    options.add_team_arguments(parser, several=True)
+    add("--isa", type=str.lower, choices=FAMILIES, help="force a kernel family")
+    add("--baseline", action="store_true", help="time the usual OpenMP kernel too")
+    add("--model", help=f"time a decoder layer of {', '.join(models.MODELS)}, or of a config.json")
+    add("--tp", type=int, metavar="N", help="with --model: the tensor-parallel ranks (default: 1)")
+    add("--label", default="", help="your own words, kept in the JSON and the CSV")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--csv", nargs="?", const="-", metavar="FILE", help="write CSV to the file, or else print it")
+
+
+def as_csv(rows: list[Row]) -> str:
+    def inert(value: Any) -> Any:  # or a spreadsheet would run it as a formula
+        return (
+            f"'{value}"
+            if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+            else value
+        )
+
+    writer = csv.writer(text := io.StringIO())
+    writer.writerows([list(rows[0]), *([inert(value) for value in row.values()] for row in rows)])
+    return text.getvalue()
+
+
+def _shapes(args: Namespace) -> list[Shape]:
+    shapes = [*map(parse_shape, args.names), *(read_shapes(args.shapes) if args.shapes else [])] or HEADLINE
+    return (
+        list(dict.fromkeys(checked(mb, ic, oc) for _, ic, oc in shapes for mb in args.mb))
+        if args.mb
+        else shapes
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def _figures(row: dict[str, Any]) -> list[str]:
-    speeds = [f"{row[key]:.1f}" for key in ("us", "gbps", "roofline_gbps")]
-    return [row["isa"], str(row["threads"]), *speeds, f"{row['fraction']:.2f}", f"{row['spread']:.2f}"]
+def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
+    shapes, results = _shapes(args), []
+    if args.baseline:
+        baseline.require_runtime()
+    for threads in counts:
+        bench.require_room(shapes, options.measuring_team(threads, args.node), copies=1 + args.baseline)
+    with terminal.progress(len(shapes) * len(counts)) as step:
+        for threads in counts:
+            with timing.caller_on(team := options.measuring_team(threads, args.node)):
+                results += bench.bench(shapes, team, step, args.baseline)
+    return {"results": results}
 
 
-def _bench_shapes(args: Namespace) -> None:
-    shapes = [parse_shape(text) for text in args.shapes] or HEADLINE
-    team = options.measuring_team(args.threads, args.node)
-    bench.require_room(shapes, team)
-    machine, measured, results = facts(team), bench.bench(shapes, team), []
-    with terminal.progress(len(shapes)) as step:
-        for shape in shapes:
-            step(str(shape))
-            results.append(next(measured))
-    if args.json:
-        return terminal.print_json({"version": FORMAT_VERSION, "machine": machine, "results": results})
-    print(f"Measured on {machine['cpu']}, CPUs {machine['team_cpus']}")
-    terminal.print_table(
-        ["shape", *_HEADER],
-        ([row["shape"] + ("" if row["cold"] else "*"), *_figures(row)] for row in results),
-    )
-    if not all(row["cold"] for row in results):
-        print("* Too small to keep out of the caches, so the fraction says little.")
-
-
-def _bench_model(args: Namespace) -> None:
-    tp = 1 if args.tp is None else args.tp
-    parts = models.decoder_blocks(models.read_config(args.model), tp)
-    team = options.measuring_team(args.threads, args.node)
+def _bench_model(args: Namespace, team: Team) -> Row:
+    tp, (mb,) = 1 if args.tp is None else args.tp, args.mb or [1]
+    parts, results = models.decoder_blocks(models.read_config(args.model), tp), []
+    checked(mb, 1, 1)
     blocks.require_room(parts, team)
-    machine, results = facts(team), []
-    with terminal.progress(len(parts) + 1) as step:
+    with terminal.progress(len(parts) + 1) as step, timing.caller_on(team):
         step("roofline")
         probe = Probe(team)
         for part in parts:
             step(part.name)
-            results.append(blocks.measure(part, 1, team, probe))
-    tokens = 1e6 / sum(row["us"] * row["layers"] for row in results)
-    if args.json:
-        totals = {"model": args.model, "tp": tp, "tokens_per_second": tokens}
-        return terminal.print_json(
-            {"version": FORMAT_VERSION, "machine": machine, **totals, "results": results}
-        )
-    print(f"One rank of {tp} of {args.model}, measured on {machine['cpu']}, CPUs {machine['team_cpus']}")
-    terminal.print_table(
-        ["block", "shape", "layers", *_HEADER],
-        ([row["block"], row["shape"], str(row["layers"]), *_figures(row)] for row in results),
+            results.append(blocks.measure(part, mb, team, probe))
+    tokens = mb * 1e6 / sum(row["us"] * row["layers"] for row in results)
+    return {"model": args.model, "tp": tp, "tokens_per_second": tokens, "results": results}
+
+
+def _check(args: Namespace) -> None:
+    if args.csv and looks_like_shape(args.csv) and "." not in args.csv:  # as in `--csv mb1ic7168oc704`
+        args.names, args.csv = [args.csv, *args.names], "-"
+    if args.json and args.csv == "-":
+        raise ValueError("--json and --csv cannot both be printed; give --csv a file")
+    if args.csv not in (None, "-"):
+        _files.require_writable(Path(args.csv))
+    if args.model is None and args.tp is not None:
+        raise ValueError("--tp goes with --model")
+    if args.model is not None and (args.names or args.shapes or args.baseline):
+        raise ValueError("--model takes no shapes and no --baseline")
+    if args.model is not None and max(len(args.threads or ()), len(args.mb or ())) > 1:
+        raise ValueError("--model takes one --threads and one --mb")
+    if args.isa:
+        os.environ["INTELGEMM_ISA"] = args.isa
+    forced_isa()
+
+
+def _print(report: Row) -> None:
+    machine, rows = report["machine"], report["results"]
+    subject = (
+        f"One rank of {report['tp']} of {report['model']}, measured" if "model" in report else "Measured"
     )
-    print(f"These matrices allow {tokens:.1f} tokens/s, before attention, the output head and all-reduce.")
+    print(f"{subject} on {machine['cpu']}, CPUs {machine['team_cpus']}")
+    columns = [column for column in _COLUMNS if column[0] in rows[0]]
+    marked = [row if row.get("cold", True) else row | {"shape": f"{row['shape']}*"} for row in rows]
+    terminal.print_table(
+        [heading for _, heading, _ in columns],
+        ([format(row[key], form) for key, _, form in columns] for row in marked),
+    )
+    if marked != rows:
+        print("* Too small to keep out of the caches, so the fraction says little.")
+    if tokens := report.get("tokens_per_second"):
+        print(
+            f"These matrices allow {tokens:.1f} tokens/s, before attention, the output head and all-reduce."
+        )
 
 
 def run(args: Namespace) -> None:
-    if args.model is None and args.tp is not None:
-        raise ValueError("--tp goes with --model")
-    if args.model is not None and args.shapes:
-        raise ValueError("give shapes or --model, not both")
-    (_bench_shapes if args.model is None else _bench_model)(args)
+    _check(args)
+    counts = args.threads or [None]
+    team = options.measuring_team(counts[-1], args.node)
+    report: Row = {"version": FORMAT_VERSION, "label": args.label, "machine": facts(team)}
+    report |= _bench_shapes(args, counts) if args.model is None else _bench_model(args, team)
+    if args.csv:
+        text = as_csv(
+            [row | {"cpu": report["machine"]["cpu"], "label": args.label} for row in report["results"]]
+        )
+        if args.csv == "-":
+            return print(text, end="")
+        _files.write_atomically(Path(args.csv), text)
+    (terminal.print_json if args.json else _print)(report)

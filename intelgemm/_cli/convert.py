@@ -18,7 +18,8 @@ def run(args: Namespace) -> None:
     with terminal.progress(len(conversion.items)) as step:
         conversion.write(step)
     print(
-        f"Wrote {args.out}: {conversion.requantized} matrices quantized, {conversion.exact} kept bit for bit, "
+        f"Wrote {args.out}: {conversion.requantized} matrices quantized, {conversion.exact} kept bit for "
+        "bit, "
         f"{len(conversion.left_float)} left as floats."
     )
     if "model_type" not in conversion.config():

@@ -1,17 +1,31 @@
 """Options that several subcommands share."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, ArgumentTypeError
 
 from intelgemm._checks import PLANES
 from intelgemm._seating import threads_from_environment
 from intelgemm._team import Team, allowed_topology
+from intelgemm._topology import parse_list
 
 
-def add_team_arguments(parser: ArgumentParser) -> None:
+def add_team_arguments(parser: ArgumentParser, *, several: bool = False) -> None:
+    what = "a list such as 1,2,8-11" if several else "how many"
     parser.add_argument(
-        "--threads", type=int, metavar="N", help="default: one for each allowed core of the node"
+        "--threads",
+        type=numbers if several else int,
+        metavar="N",
+        help=f"{what} (default: one for each allowed core of the node)",
     )
     parser.add_argument("--node", type=int, metavar="N", help="the NUMA node to measure (default: the first)")
+
+
+def numbers(text: str) -> list[int]:
+    try:
+        if listed := parse_list(text.replace(" ", "")):
+            return listed
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"must be a number, or a list such as 1,2,8-11, got {text!r}")
 
 
 def add_activations_argument(parser: ArgumentParser) -> None:
@@ -22,7 +36,4 @@ def measuring_team(threads: int | None, node: int | None) -> Team:
     """One cluster is the unit of measurement."""
     if threads is None and (wanted := threads_from_environment()):
         threads = wanted[0]
-    first = allowed_topology().cores[0].node
-    # A lone thread stays unplaced where there is no choice of node, so that the caller is that thread.
-    placed = node is not None or len({core.node for core in allowed_topology().cores}) > 1
-    return Team(threads, nodes=[first if node is None else node] if placed else None, runtime="native")
+    return Team(threads, nodes=[allowed_topology().cores[0].node if node is None else node], runtime="native")

@@ -8,9 +8,11 @@ from intelgemm import _checks, _files, _planner, _tuning
 from intelgemm._cli import options, terminal
 from intelgemm._costs import estimate
 from intelgemm._measure import bench, timing
-from intelgemm._measure.calibrate import calibrate
+from intelgemm._measure.calibrate import calibrate, typical
 from intelgemm._measure.search import search
-from intelgemm._measure.shapes import HEADLINE, SHORT, parse_shape
+from intelgemm._measure.shapes import HEADLINE, SHORT, Shape, parse_shape
+
+_FIRST_CALIBRATIONS = 2
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,33 +28,32 @@ def run(args: Namespace) -> None:
     _tuning.path().parent.mkdir(parents=True, exist_ok=True)
     _files.require_writable(_tuning.path())
 
-    won: dict[_tuning.Case, dict[str, Any] | None] = {}
-    rows, planes = [], _checks.PLANES[args.activations]
-    with terminal.progress(len(shapes) + 1) as step:
-        step("constants")
-        machine = replace(team._planner.machine(), costs=calibrate(team))
+    outcomes, samples = {}, []
+    with terminal.progress(len(shapes) + _FIRST_CALIBRATIONS) as step, timing.caller_on(team):
+        for _ in range(_FIRST_CALIBRATIONS):
+            step("constants")
+            samples.append(calibrate(team))
         for shape in shapes:
             step(str(shape))
-            mb, ic, oc = shape
-            outcome = search(machine, timing.cold_layers(ic, oc, team), mb, args.activations)
-            case = _tuning.Case(_planner.bound_for(mb), ic, oc, args.activations, ",".join(machine.isas))
-            won[case] = asdict(outcome.knobs) if outcome.knobs else None
-            planned = _planner.choose(machine, case.max_mb, planes, ic, oc)[0]
-            changes = [
-                f"{name}={value}"
-                for name, value in (won[case] or {}).items()
-                if value != getattr(planned, name)
-            ]
-            predicted = estimate(machine, outcome.knobs or planned, mb, planes, ic, oc).total
-            rows.append(
-                [
-                    str(shape),
-                    f"{outcome.us:.1f}",
-                    f"{predicted:.1f}",
-                    f"{outcome.speedup:.2f}",
-                    " ".join(changes) or "none",
-                ]
+            machine = replace(team._planner.machine(), costs=typical(samples))
+            outcomes[shape] = search(
+                machine, timing.cold_layers(shape.ic, shape.oc, team), shape.mb, args.activations
             )
+            samples.append(calibrate(team))
+
+    machine = replace(machine, costs=typical(samples))
+    won: dict[_tuning.Case, dict[str, Any] | None] = {}
+    rows, planes = [], _checks.PLANES[args.activations]
+    for (mb, ic, oc), outcome in outcomes.items():
+        case = _tuning.Case(_planner.bound_for(mb), ic, oc, args.activations, ",".join(machine.isas))
+        won[case] = asdict(outcome.knobs) if outcome.knobs else None
+        planned = _planner.choose(machine, case.max_mb, planes, ic, oc)[0]
+        changes = [
+            f"{name}={value}" for name, value in (won[case] or {}).items() if value != getattr(planned, name)
+        ]
+        predicted = estimate(machine, outcome.knobs or planned, mb, planes, ic, oc).total
+        figures = f"{outcome.us:.1f}", f"{predicted:.1f}", f"{outcome.speedup:.2f}"
+        rows.append([str(Shape(mb, ic, oc)), *figures, " ".join(changes) or "none"])
 
     moved = _tuning.save(machine.cpu, machine.group_ends, machine.costs, won)
     costs = machine.costs

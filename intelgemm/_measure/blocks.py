@@ -32,6 +32,10 @@ def _stored_bytes(block: Block) -> int:
     return 3 * block.hidden * block.width * max(block.experts, 1)
 
 
+def _route(moe: MoE, ids: Any, weights: Any, x: Any) -> Any:
+    return moe(x, ids, weights)
+
+
 def _mixtures(block: FeedForward, mb: int, team: Team) -> tuple[Iterator[Callable[..., Any]], int]:
     sets = [
         _mlps(block.hidden, block.width, block.experts, team)
@@ -51,7 +55,7 @@ def _mixtures(block: FeedForward, mb: int, team: Team) -> tuple[Iterator[Callabl
     for turn in range(max(_ROUTINGS // len(mixtures), 1) * len(mixtures)):
         start = turn // len(sets) * block.top_k
         routings.append(decks.take(range(start, start + block.top_k), axis=1, mode="wrap"))
-    calls = [partial(moe, ids=ids, weights=weights) for moe, ids in zip(cycle(mixtures), routings)]
+    calls = [partial(_route, moe, ids, weights) for moe, ids in zip(cycle(mixtures), routings)]
     read = mean(len(np.unique(ids)) for ids in routings) * 3 * block.hidden * block.width + shared_bytes
     return cycle(calls), round(read)
 

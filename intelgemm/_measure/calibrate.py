@@ -7,7 +7,7 @@ from typing import Any
 from intelgemm import _planner
 from intelgemm._costs import DEFAULT_RATES, Costs, Machine, Rates, estimate
 from intelgemm._measure import timing
-from intelgemm._measure.variants import shared_rotation, with_knobs
+from intelgemm._measure.variants import with_knobs
 from intelgemm._plan import Knobs
 from intelgemm._team import Team
 
@@ -80,7 +80,11 @@ def _bandwidths(team: Team, machine: Machine, seconds: float) -> Costs:
     """Through our own kernel, on a layer so large that nothing else counts."""
     threads, ic = len(team.cpus), 4096
     layers = timing.cold_layers(ic, oc := 512 * threads, team)
-    knobs, turns, x = _planner.choose(machine, 1, 1, ic, oc)[0], shared_rotation(), timing.random_rows(1, ic)
+    knobs, turns, x = (
+        _planner.choose(machine, 1, 1, ic, oc)[0],
+        timing.shared_rotation(),
+        timing.random_rows(1, ic),
+    )
     timers = {
         count: timing.call_timer(turns(with_knobs(layers, replace(knobs, threads=count))), x)
         for count in (1, threads)
@@ -89,8 +93,20 @@ def _bandwidths(team: Team, machine: Machine, seconds: float) -> Costs:
     return replace(machine.costs, core_gbps=gbps[1], team_gbps=gbps[threads])
 
 
-def calibrate(team: Team, seconds: float = 1.0) -> Costs:
+def calibrate(team: Team, seconds: float = 0.4) -> Costs:
     machine = team._planner.machine()
     machine = replace(machine, costs=_overheads(team, machine, seconds))
     rates = {isa: _rates(team, machine, isa, seconds) for isa in machine.isas}
     return replace(_bandwidths(team, machine, seconds), rates=machine.costs.rates | rates)
+
+
+def typical(samples: list[Any]) -> Any:
+    """The median of each constant. A shared host drifts, so one calibration alone is a matter of luck."""
+    first = samples[0]
+    if isinstance(first, dict):
+        return {key: typical([sample[key] for sample in samples]) for key in first}
+    return (
+        type(first)(**typical([vars(sample) for sample in samples]))
+        if isinstance(first, Costs | Rates)
+        else median(samples)
+    )

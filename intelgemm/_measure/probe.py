@@ -33,13 +33,13 @@ class Probe:
         team._require_room(cold_bytes(team), "the roofline's buffers")
         self._native = _core.ReadProbe(team._executor, cold_bytes(team))
         self._isa = isas()[0]  # the widest loads, whichever family is being measured
-        self._slice_bytes = 16 << 20
+        self.slice_bytes = 16 << 20
         gbps = max(self.gbps(Read(4, "none", 0)) for _ in range(4))
-        self._slice_bytes = int(gbps * 1e9 * SLICE_SECONDS)
+        self.slice_bytes = int(gbps * 1e9 * SLICE_SECONDS)
         self.finalists = self._fastest(self._fastest(_READS, rounds=3, keep=8), rounds=9, keep=2)
 
     def gbps(self, read: Read, size: int | None = None, calls: int = 1) -> float:
-        return self._native.measure(self._isa, *read, size or self._slice_bytes, calls)
+        return self._native.measure(self._isa, *read, size or self.slice_bytes, calls)
 
     def _fastest(self, reads: list[Read], rounds: int, keep: int) -> list[Read]:
         turns = [{read: self.gbps(read) for read in reads} for _ in range(rounds)]

@@ -9,7 +9,7 @@ from intelgemm import _checks, _planner
 from intelgemm._costs import Machine
 from intelgemm._linear import Linear
 from intelgemm._measure import timing
-from intelgemm._measure.variants import shared_rotation, with_knobs
+from intelgemm._measure.variants import with_knobs
 from intelgemm._plan import Knobs
 
 _SMALLEST_WIN = 0.02
@@ -69,7 +69,7 @@ def _neighbours(
 
 def search(machine: Machine, layers: list[Linear], mb: int, activations: str) -> Outcome:
     shape = _planner.bound_for(mb), _checks.PLANES[activations], layers[0].ic, layers[0].oc
-    turns, x = shared_rotation(), timing.random_rows(mb, layers[0].ic)
+    turns, x = timing.shared_rotation(), timing.random_rows(mb, layers[0].ic)
 
     def race(entrants: list[Knobs], seconds_each: float) -> dict[Knobs, list[float]]:
         timers = {

@@ -26,11 +26,36 @@ def checked(mb: int, ic: int, oc: int) -> Shape:
     return Shape(*(_checks.integer(name, value, 1, high) for name, (value, high) in limits.items()))
 
 
+_ONEDNN = re.compile(r"(?:mb|ic|oc)[0-9]{1,12}_?")
+_BENCHDNN = re.compile(
+    r"([0-9]{1,12})x([0-9]{1,12}):([0-9]{1,12})x([0-9]{1,12})(?::([0-9]{1,12})x([0-9]{1,12}))?"
+)
+
+
+def _sizes(text: str) -> tuple[int, int, int] | None:
+    text = re.sub(
+        r'_?n"[^"]*"$', "", text.strip().lower().replace("\N{MULTIPLICATION SIGN}", "x")
+    )  # benchdnn's label
+    parts = _ONEDNN.findall(text)
+    sizes = {part[:2]: int(part[2:].rstrip("_")) for part in parts}
+    if "".join(parts) == text and len(parts) == len(sizes) == 3:
+        return sizes["mb"], sizes["ic"], sizes["oc"]
+    if not (found := _BENCHDNN.fullmatch(text)):
+        return None
+    mb, ic, rows, oc, *result = (int(size) for size in found.groups() if size)
+    if rows != ic or result not in ([], [mb, oc]):
+        raise ValueError("the matrices' sizes do not fit each other")
+    return mb, ic, oc
+
+
+def looks_like_shape(text: str) -> bool:
+    return bool(re.match(r"\s*((mb|ic|oc)[0-9]|[0-9]+[x\N{MULTIPLICATION SIGN}][0-9])", text.lower()))
+
+
 def parse_shape(text: str) -> Shape:
-    found = re.fullmatch(r"mb([0-9]{1,12})ic([0-9]{1,12})oc([0-9]{1,12})", text.strip().lower())
-    if not found:
-        raise ValueError(f"a shape must look like mb1ic7168oc704, got {text[:80]!r}")
     try:
-        return checked(*map(int, found.groups()))
+        if sizes := _sizes(text):
+            return checked(*sizes)
     except ValueError as error:
-        raise ValueError(f"in shape {text!r}, {error}") from None
+        raise ValueError(f"in shape {text[:80]!r}, {error}") from None
+    raise ValueError(f"a shape must look like mb1ic7168oc704 or 1x7168:7168x704, got {text[:80]!r}")

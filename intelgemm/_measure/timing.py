@@ -1,8 +1,10 @@
 """Times layers on cold weights, in slices that alternate with whatever they are compared with."""
 
+import itertools
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import cycle, islice
 from math import ceil
 from statistics import median, quantiles
 from time import perf_counter
@@ -26,32 +28,38 @@ def random_rows(mb: int, ic: int) -> Array:
     return np.random.default_rng(0).standard_normal((mb, ic), dtype=np.float32).astype(BFLOAT16)
 
 
-def random_layers(ic: int, oc: int, count: int, team: Team, activations: str = "int8") -> Iterator[Linear]:
+def random_weights(ic: int, oc: int, count: int) -> Iterator[tuple[Array, Array]]:
     """Windows into one random pool, so that no two pages are alike for a hypervisor to merge."""
-    team._require_room(count * ic * oc, f"{count} layers of ic{ic}oc{oc}")
-    rng = np.random.default_rng([ic, oc])
-    pool = rng.integers(-127, 128, oc * ic + count, dtype=np.int8)
+    pool = np.random.default_rng([ic, oc]).integers(-127, 128, oc * ic + count, dtype=np.int8)
     scale = np.full(oc, 1 / (73 * ic**0.5), np.float32)  # keeps the output the size of the input
-    for index in range(count):
-        yield Linear.from_int8(
-            pool[index:][: oc * ic].reshape(oc, ic), scale, team=team, activations=activations
-        )
+    return ((pool[index:][: oc * ic].reshape(oc, ic), scale) for index in range(count))
+
+
+def random_layers(ic: int, oc: int, count: int, team: Team) -> Iterator[Linear]:
+    team._require_room(count * ic * oc, f"{count} layers of ic{ic}oc{oc}")
+    return (Linear.from_int8(*weights, team=team) for weights in random_weights(ic, oc, count))
 
 
 def cold_count(size: int, team: Team) -> int:
     return min(ceil(cold_bytes(team) / size), MAX_LAYERS)
 
 
-def cold_layers(ic: int, oc: int, team: Team, activations: str = "int8") -> list[Linear]:
-    return list(random_layers(ic, oc, cold_count(ic * oc, team), team, activations))
+def cold_layers(ic: int, oc: int, team: Team) -> list[Linear]:
+    return list(random_layers(ic, oc, cold_count(ic * oc, team), team))
+
+
+def shared_rotation() -> Callable[[Sequence[Any]], Iterator[Any]]:
+    """For calls on the same weights: each goes on where the last stopped, so none warms another's."""
+    turns = itertools.count()
+    return lambda layers: (layers[turn % len(layers)] for turn in turns)
 
 
 def call_timer(layers: Sequence[Callable[..., Any]] | Iterator[Callable[..., Any]], x: Array) -> Timer:
     """Each use times one slice of consecutive calls, and gives the microseconds a call."""
-    turns = cycle(layers) if isinstance(layers, Sequence) else layers
+    turns = itertools.cycle(layers) if isinstance(layers, Sequence) else layers
 
     def time(calls: int) -> float:
-        batch = list(islice(turns, calls))
+        batch = list(itertools.islice(turns, calls))
         start = perf_counter()
         for layer in batch:
             layer(x)
@@ -60,6 +68,22 @@ def call_timer(layers: Sequence[Callable[..., Any]] | Iterator[Callable[..., Any
     time(1)
     calls = max(round(SLICE_SECONDS * 1e6 / min(time(2), time(2))), 1)
     return lambda: time(calls)
+
+
+def warmed(timer: Timer) -> Timer:
+    """For a turn that follows another process's: the first slice wakes the threads, and is dropped."""
+    return lambda: [timer(), timer()][1]
+
+
+@contextmanager
+def caller_on(team: Team) -> Iterator[None]:
+    """Keeps this thread among the team's, as a decode loop should: outside it would only wait."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, team.cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def alternate(timers: Mapping[Key, Timer], seconds: float) -> dict[Key, list[float]]:
@@ -88,12 +112,24 @@ class Speed:
     spread: float
 
 
-def against_roofline(timer: Timer, size: int, probe: Probe, seconds: float) -> Speed:
-    """The speed of calls that each read `size` bytes of weights."""
+def all_against_roofline(
+    timers: Mapping[Key, Timer], size: int, probe: Probe, seconds: float
+) -> tuple[dict[Key, Speed], dict[Key, list[float]]]:
+    """The speed of each timer's calls, which read `size` bytes of weights, and its microseconds by turn."""
     first, second = probe.finalists
-    samples = alternate(
-        {"first": lambda: probe.gbps(first), "us": timer, "second": lambda: probe.gbps(second)}, seconds
-    )
-    roofline = max(samples["first"], samples["second"], key=median)
-    gbps = [size / us / 1e3 for us in samples["us"]]
-    return Speed(median(samples["us"]), median(gbps), median(roofline), *ratio(gbps, roofline))
+    everything: dict[Any, Timer] = {
+        first: lambda: probe.gbps(first),
+        **timers,
+        second: lambda: probe.gbps(second),
+    }
+    samples = alternate(everything, seconds)
+    roofline = max(samples.pop(first), samples.pop(second), key=median)
+    speeds = {}
+    for key, us in samples.items():
+        gbps = [size / each / 1e3 for each in us]
+        speeds[key] = Speed(median(us), median(gbps), median(roofline), *ratio(gbps, roofline))
+    return speeds, samples
+
+
+def against_roofline(timer: Timer, size: int, probe: Probe, seconds: float) -> Speed:
+    return all_against_roofline({"ours": timer}, size, probe, seconds)[0]["ours"]

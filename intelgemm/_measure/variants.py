@@ -1,7 +1,6 @@
 """The same packed weights under other knobs than the planner's."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count
+from collections.abc import Iterable
 
 from intelgemm import _checks, _core
 from intelgemm._linear import Linear
@@ -16,9 +15,3 @@ def with_knobs(layers: Iterable[Linear], knobs: Knobs, activations: str = "int8"
         variants.append(variant := Linear.__new__(Linear))
         variant._bind(native, layer.team, activations, [layer._matrix], [layer.oc])
     return variants
-
-
-def shared_rotation() -> Callable[[Sequence[Linear]], Iterator[Linear]]:
-    """For variants of the same layers: each goes on where the last stopped, so none warms another's."""
-    turns = count()
-    return lambda layers: (layers[turn % len(layers)] for turn in turns)

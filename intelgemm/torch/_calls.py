@@ -24,7 +24,8 @@ def _result(x: torch.Tensor, routing: list[torch.Tensor], key: int, oc: int) -> 
     return x.new_empty((*x.shape[:-1], oc))
 
 
-# The compiler traces the backward pass whether or not it will run, so that is an operator which fails when it does.
+# The compiler traces the backward pass whether or not it will run, so that is an operator which fails when
+# it does.
 @torch.library.custom_op("intelgemm::no_backward", mutates_args=())
 def _no_backward(gradient: torch.Tensor, ic: int) -> torch.Tensor:
     raise RuntimeError(_tensors.NO_BACKWARD)
@@ -60,7 +61,7 @@ class Call:
         elif torch._C._get_tracing_state():  # it would record the result as a constant
             _refuse_tracing()
         elif routing or x.requires_grad or not _tensors.is_direct(x, self._ic):
-            y = self.layer(x, *routing)  # type: ignore[arg-type]
+            y = self.layer(x, *routing)
         else:  # decode's own path, where every microsecond shows
             y = x.new_empty((*x.shape[:-1], self._oc))
             self._run(x.data_ptr(), _tensors.DTYPE_CODES[x.dtype], x.numel() // self._ic, (y.data_ptr(),))

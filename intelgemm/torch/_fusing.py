@@ -92,11 +92,11 @@ class FusedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module
-        watched = module_internals._global_forward_hooks or module_internals._global_forward_pre_hooks
+        watched: Any = module_internals._global_forward_hooks or module_internals._global_forward_pre_hooks
         for name, part in self._parts:
             watched = (
                 watched
-                or module._modules.get(name) is not part
+                or id(module._modules.get(name)) != id(part)
                 or part._forward_hooks
                 or part._forward_pre_hooks
             )

@@ -27,7 +27,9 @@ class LazyWeight(torch.Tensor):
     def __new__(
         cls, shape: tuple[int, ...], dtype: torch.dtype, dense: Callable[[], torch.Tensor]
     ) -> "LazyWeight":
-        weight: LazyWeight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        weight: LazyWeight = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=torch.device("cpu")
+        )
         weight.dense = dense
         return weight
 

@@ -151,7 +151,7 @@ class Quantized(nn.Module):
             destination[prefix + name] = values = stack.dense()
             if (scales := stack.lost_scales(values)) is not None:
                 destination[f"{prefix}{name}_scale"] = scales
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,

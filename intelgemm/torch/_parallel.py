@@ -54,7 +54,7 @@ class _Parallel(nn.Module):
     ) -> None:
         weight = _arrays.as_array("weight", weight)
         _arrays.check_weight_shape(weight)
-        rows, columns = self._place(*weight.shape, group)
+        rows, columns = self._place(weight.shape[0], weight.shape[1], group)
         self._hold(
             Linear(
                 weight[rows, columns], self._own_bias(bias), team=team or rank_team(), activations=activations
@@ -75,7 +75,8 @@ class _Parallel(nn.Module):
         checkpoint = open_checkpoint(source)
         stored = Layers(checkpoint, team, activations)._module(name)
         weight, module = checkpoint.weight(stored), cls.__new__(cls)
-        q, scale = weight.int8(*module._place(weight.oc, weight.ic, group))
+        rows, columns = module._place(weight.oc, weight.ic, group)
+        q, scale = weight.int8(rows, columns)
         bias = module._own_bias(checkpoint.bias(stored, weight.oc))
         module._hold(Linear.from_int8(q, scale, bias, team=team or rank_team(), activations=activations))
         return module
@@ -137,7 +138,8 @@ class RowParallelLinear(_Parallel):
         """x has all the input channels, or only this rank's."""
         if x.shape[-1:] not in ((self.in_features,), (self.layer.ic,)):
             raise ValueError(
-                f"x must have shape [..., {self.in_features}] or this rank's [..., {self.layer.ic}], got {list(x.shape)}"
+                f"x must have shape [..., {self.in_features}] or this rank's [..., {self.layer.ic}], got "
+                f"{list(x.shape)}"
             )
         own = x[..., self._own] if x.shape[-1] == self.in_features else x
         y = self._call(own.detach().float() if own.dtype in _tensors.DTYPE_CODES else own)

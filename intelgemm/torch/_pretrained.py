@@ -34,7 +34,7 @@ def _parameters_without_memory() -> Iterator[None]:
     """Buffers stay real, because a checkpoint does not hold computed ones such as rotary frequencies."""
     thread = threading.get_ident()
 
-    def to_meta(module: nn.Module, name: str, value: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, value: nn.Parameter) -> Any:
         ours = threading.get_ident() == thread and not value.is_meta
         return nn.Parameter(value.to("meta"), value.requires_grad) if ours else None
 
@@ -54,7 +54,8 @@ def _empty_model(checkpoint: Shards, dtype: torch.dtype | None) -> Any:
     }
     if (model_type := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise ValueError(
-            f"{checkpoint.place} needs a config.json with a model_type that transformers has, got {model_type!r}"
+            f"{checkpoint.place} needs a config.json with a model_type that transformers has, got "
+            f"{model_type!r}"
         )
     config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
     dtype = dtype or (config.dtype if config.dtype in _NUMPY_DTYPES else torch.float32)
@@ -147,7 +148,8 @@ class _Loader:
             values = _tensors.from_numpy(tensor.read())
         if values.shape != like.shape:
             raise ValueError(
-                f"{self._checkpoint.place}: {stored} is {list(values.shape)}, and config.json calls for {list(like.shape)}"
+                f"{self._checkpoint.place}: {stored} is {list(values.shape)}, and config.json calls for "
+                f"{list(like.shape)}"
             )
         return values.to(dtype)
 

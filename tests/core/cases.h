@@ -53,7 +53,7 @@ inline std::shared_ptr<Executor> make_executor(int threads) {
 inline PlansPtr random_plans(Random& random, const Kernels& kernels, int threads) {
   Plan plan;
   plan.kernels = &kernels, plan.max_mb = 0;
-  plan.threads = 1 + random.below(threads), plan.chunks = 1 + random.below(4);
+  plan.threads = 1 + random.below(threads), plan.chunks = 1 + random.below(kMaxChunks);
   plan.split_ic = random.below(2), plan.share_rows = random.below(2);
   plan.panels = 1 + random.below(4), plan.fold = 1 << random.below(3);
   plan.hint = Hint(random.below(4)), plan.distance = 512;

@@ -1,4 +1,4 @@
-#include "ops/probe.h"
+#include "measure/probe.h"
 
 #include <cstring>
 
@@ -23,12 +23,10 @@ ReadProbe::ReadProbe(std::shared_ptr<Executor> executor, int64_t bytes) : execut
 
 double ReadProbe::measure(const Kernels& kernels, const Read& how, int64_t bytes, int calls) {
   const int seats = int(regions_.size());
-  constexpr int64_t kSmallestChunk = 64 << 10;
   Call call(*executor_);
   kernels_ = &kernels, how_ = how;
   length_ = std::clamp(bytes / seats / kGrain * kGrain, kGrain, region_bytes_);
-  int chunks = 1;
-  while (chunks < kMaxChunks && length_ >> chunks >= kSmallestChunk) ++chunks;
+  const int chunks = length_ >= 2 << 20 ? kMaxChunks : length_ >= 128 << 10 ? 3 : 1;
   const int64_t start = now_ns();
   for (int i = 0; i < calls; ++i, at_ += length_) {
     if (at_ + length_ > region_bytes_) at_ = 0;

@@ -1,0 +1,163 @@
+#include "measure/baseline.h"
+
+#include <cstring>
+#include <map>
+#include <stdexcept>
+
+#include "ops/matrix.h"
+#include "ops/partition.h"
+
+namespace intelgemm {
+
+constexpr int kBlock = 32;
+
+BaselineWeights::BaselineWeights(int64_t rows, int64_t columns, int64_t matrices, bool panel_layout,
+                                 bool huge_pages)
+    : oc(rows),
+      ic(columns),
+      count(matrices),
+      in_panels(panel_layout),
+      panels(int(round_up(oc, kBlock) / kPanelWidth)),
+      quads(int(round_up(ic, kBlock) / kQuad)),
+      panel_bytes(int64_t(quads + 1) * kLine),
+      pages_(size_t(count * panels * panel_bytes), huge_pages) {}
+
+// The line after a panel's last quad holds its scales.
+uint8_t* BaselineWeights::line(int64_t index, int panel, int quad) const {
+  uint8_t* matrix = pages_.data() + index * panels * panel_bytes;
+  if (in_panels) return matrix + panel * panel_bytes + int64_t(quad) * kLine;
+  return matrix + panel / 2 * 2 * panel_bytes + (2 * int64_t(quad) + panel % 2) * kLine;
+}
+
+void BaselineWeights::set(int64_t index, const int8_t* weights, const float* scale) {
+  const Matrix packed(weights, scale, nullptr, oc, ic, {1}, {Home()});
+  const Slab& slab = packed.slabs()[0];
+  for (int panel = 0; panel < slab.panels; ++panel) {
+    for (int quad = 0; quad <= slab.quads; ++quad) {
+      std::memcpy(line(index, panel, quad < slab.quads ? quad : quads),
+                  slab.weights + panel * slab.panel_bytes() + int64_t(quad) * kLine, kLine);
+    }
+  }
+}
+
+Baseline::Baseline(const BaselineWeights& weights, const Kernels& kernels, OpenMp openmp, int threads,
+                   const Plan* balanced)
+    : weights_(weights), kernels_(kernels), openmp_(openmp), threads_(threads), items_(size_t(threads)) {
+  if (!kernels.dot_paired || (balanced && (!weights.in_panels || balanced->threads > threads))) {
+    throw std::invalid_argument("the baseline cannot run that family or plan");
+  }
+  balanced ? assign_shares(*balanced) : assign_blocks();
+  std::map<int, std::vector<Item>> parts;
+  for (std::vector<Item>& own : items_) {
+    for (Item& item : own) {
+      if (item.quad_end - item.quad_begin < weights.quads)
+        item.slot = slots_++, parts[item.panel].push_back(item);
+    }
+  }
+  for (const auto& [panel, items] : parts) reductions_.push_back(items);
+}
+
+// A matrix that is deeper than it is wide has few blocks of oc, so ic is split as well.
+void Baseline::assign_blocks() {
+  const int blocks = weights_.panels / 2, tiles = int(ceil_div(weights_.quads, kTileQuads));
+  const int splits =
+      weights_.ic > weights_.oc ? std::min(std::max(2, int(ceil_div(threads_, blocks))), tiles) : 1;
+  auto bound = [&](int split) { return std::min(weights_.quads, tiles * split / splits * kTileQuads); };
+  for (int i = 0; i < blocks * splits; ++i) {
+    const size_t thread = size_t(int64_t(i) * threads_ / (blocks * splits));
+    items_[thread].push_back({i / splits * 2, 2, 1, bound(i % splits), bound(i % splits + 1)});
+  }
+}
+
+void Baseline::assign_shares(const Plan& plan) {
+  const std::vector<Extent> matrix = {{0, int(ceil_div(weights_.oc, kPanelWidth)), weights_.quads, 1, 0}};
+  fold_ = plan.fold;
+  for (int thread = 0; thread < plan.threads; ++thread) {
+    Share(matrix, plan, {plan.threads}, thread).for_each_run([&](const Run& run) {
+      for (int step = 0; step < run.steps; ++step) {
+        items_[size_t(thread)].push_back(
+            {run.panel + step * run.advance, run.width, run.spacing, run.quad_begin, run.quad_end});
+      }
+    });
+  }
+}
+
+template <class Body>
+void Baseline::for_each_thread(Body&& body) const {
+  auto region = [&] {
+    for (int thread = openmp_.thread_number(); thread < threads_; thread += openmp_.thread_count())
+      body(thread);
+  };
+  openmp_.parallel(threads_, region);
+}
+
+void Baseline::run(int64_t index, const void* x, Dtype dtype, int mb, void* out) {
+  const int64_t ic = weights_.ic, oc = weights_.oc, stride = encoded_stride(kernels_, ic);
+  const Rows rows{x, ic * size_of(dtype), mb, int(ic), dtype};
+  const Encoded encoded{x_.reserve(size_t(mb * stride), false), stride, int(ceil_div(ic, kLine)),
+                        reinterpret_cast<RowScale*>(scales_.reserve(size_t(mb) * sizeof(RowScale), false))};
+  auto* partials = reinterpret_cast<int32_t*>(
+      partials_.reserve(size_t(slots_) * size_t(mb) * kSumsStride * sizeof(int32_t), false));
+  auto partial = [&](const Item& item, int row) {
+    return partials + (int64_t(item.slot) * mb + row) * kSumsStride;
+  };
+
+  auto quantize = [&](int first, int last) {
+    Warmup none;
+    for (int row = first; row < last; ++row) encode_row(kernels_, rows, row, 1, nullptr, encoded, none);
+  };
+  auto finish = [&](const Item& item, int row, int count, const int32_t* sums) {
+    const int64_t panel_out = kPanelWidth * size_of(dtype);
+    const int width =
+        item.panel + (item.width - 1) * item.spacing < ceil_div(oc, kPanelWidth) ? item.width : 1;
+    const int64_t last = item.panel + (width - 1) * item.spacing;
+    kernels_.finish({sums, encoded.scales + row, weights_.line(index, item.panel, weights_.quads),
+                     item.spacing * weights_.panel_step(),
+                     static_cast<uint8_t*>(out) + row * oc * size_of(dtype) + item.panel * panel_out,
+                     oc * size_of(dtype), item.spacing * panel_out, count, 1, width,
+                     int(std::min<int64_t>(kPanelWidth, oc - last * kPanelWidth)), dtype, false, false});
+  };
+
+  mb == 1 ? quantize(0, 1) : for_each_thread([&](int thread) {
+    quantize(int(int64_t(mb) * thread / threads_), int(int64_t(mb) * (thread + 1) / threads_));
+  });
+  for_each_thread([&](int thread) {
+    alignas(kLine) int32_t own[kBlock * kSumsStride];
+    for (const Item& item : items_[size_t(thread)]) {
+      for (int row = 0; row < mb; row += kBlock) {
+        const Dot dot{weights_.line(index, item.panel, item.quad_begin),
+                      item.spacing * weights_.panel_step(),
+                      encoded.x + row * stride + item.quad_begin * kQuad,
+                      stride,
+                      item.quad_begin,
+                      encoded.lines,
+                      item.slot < 0 ? own : partial(item, row),
+                      std::min(kBlock, mb - row),
+                      item.width,
+                      item.quad_end - item.quad_begin,
+                      fold_,
+                      false,
+                      Hint::none,
+                      0};
+        (weights_.in_panels ? kernels_.dot : kernels_.dot_paired)(dot);
+        if (item.slot < 0) finish(item, row, dot.rows, own);
+      }
+    }
+  });
+  if (reductions_.empty()) return;
+  for_each_thread([&](int thread) {
+    for (size_t i = size_t(thread); i < reductions_.size(); i += size_t(threads_)) {
+      const std::vector<Item>& parts = reductions_[i];
+      auto* total = reinterpret_cast<uint32_t*>(partial(parts[0], 0));
+      for (size_t part = 1; part < parts.size(); ++part) {
+        const int32_t* sums = partial(parts[part], 0);
+        for (int64_t at = 0; at < int64_t(mb) * kSumsStride; at += kSumsStride) {
+          for (int j = 0; j < parts[0].width * kPanelWidth; ++j) total[at + j] += uint32_t(sums[at + j]);
+        }
+      }
+      finish(parts[0], 0, mb, partial(parts[0], 0));
+    }
+  });
+}
+
+}  // namespace intelgemm

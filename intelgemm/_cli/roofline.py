@@ -1,0 +1,72 @@
+"""Measure where this machine's bandwidth goes, and write one page about it with its data."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from importlib.util import find_spec
+from pathlib import Path
+
+from intelgemm import _files
+from intelgemm._cli import options, terminal
+from intelgemm._measure import baseline, bench, survey, timing
+from intelgemm._measure.shapes import HEADLINE, parse_shape
+from intelgemm._report import data, verdict
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("shapes", nargs="*", metavar="SHAPE", help="default: the four headline shapes")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("report.html"),
+        help="the page; its data goes beside it, as .json",
+    )
+    options.add_team_arguments(parser)
+    add("--label", help="your own words, shown under the title")
+    add(
+        "--from",
+        dest="source",
+        type=Path,
+        metavar="JSON",
+        help="draw the page from stored data, and measure nothing",
+    )
+
+
+def run(args: Namespace) -> None:
+    if find_spec("matplotlib") is None:
+        raise ImportError("the page needs matplotlib: install intelgemm's `report` extra")
+    _files.require_writable(args.output)
+    if args.output.suffix.lower() == ".json":
+        raise ValueError(f"the page cannot be {args.output}, since .json is for its data")
+    stored = args.output.with_suffix(".json")
+    if args.source:
+        if args.shapes or args.threads is not None or args.node is not None:
+            raise ValueError("--from measures nothing, so it takes no shapes, --threads or --node")
+        report = data.read(args.source)
+    else:
+        shapes = list(dict.fromkeys(map(parse_shape, args.shapes))) or HEADLINE
+        _files.require_writable(stored)
+        baseline.require_runtime()
+        team = options.measuring_team(args.threads, args.node)
+        bench.require_room(shapes, team, copies=survey.COPIES)
+        with terminal.progress(survey.steps(shapes, team)) as step, timing.caller_on(team):
+            report = {
+                "format": data.FORMAT,
+                "version": data.VERSION,
+                "label": "",
+                **survey.survey(shapes, team, step),
+            }
+    if args.label is not None:
+        report["label"] = args.label
+    if not args.source:
+        _files.write_atomically(stored, json.dumps(report, indent=1))
+
+    from intelgemm._report.page import page  # loads matplotlib
+
+    _files.write_atomically(args.output, page(report))
+    for row in report["results"]:
+        print(f"{row['shape']}: {row['fraction']:.2f} of the roofline. {verdict.limit(report, row)}")
+    print(
+        *verdict.changes(report), f"Wrote {args.output}" + ("" if args.source else f" and {stored}"), sep="\n"
+    )

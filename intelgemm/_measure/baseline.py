@@ -1,0 +1,129 @@
+"""The usual kernel, in a process of its own.
+
+It is stopped between turns, as its idle threads spin for 200 ms.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cache, partial
+from typing import Any
+
+from intelgemm import _core, _openmp
+from intelgemm._cpu import candidate_isas
+from intelgemm._measure import timing
+from intelgemm._plan import Knobs
+from intelgemm._team import Team
+
+# The first rungs of the ladder: whether each has our layout, huge pages, and our split.
+VARIANTS = {
+    "baseline": (False, False, False),
+    "layout": (True, False, False),
+    "huge pages": (True, True, False),
+    "balanced split": (True, True, True),
+}
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def require_runtime() -> None:
+    if _openmp.intel_library() is None:
+        raise ImportError("the baseline runs on Intel OpenMP: install intelgemm's `openmp` extra")
+
+
+def family() -> str:
+    """Blocks of 32 in ic are half an AMX tile, so the usual kernel is VNNI there."""
+    return candidate_isas()[-1].replace("amx", "vnni")
+
+
+def calls(ic: int, oc: int, count: int, threads: int) -> Callable[[str, Knobs], list[Callable[..., Any]]]:
+    """For a variant, a call for each of `count` matrices. It loads Intel OpenMP into this process."""
+    entry_points = (_openmp.loaded() or _openmp.load_intel()).entry_points()
+
+    @cache
+    def stored(in_panels: bool, huge_pages: bool) -> _core.BaselineWeights:
+        weights = _core.BaselineWeights(oc, ic, count, in_panels, huge_pages)
+        for index, matrix in enumerate(timing.random_weights(ic, oc, count)):
+            weights.set(index, *matrix)
+        return weights
+
+    def of(variant: str, knobs: Knobs) -> list[Callable[..., Any]]:
+        in_panels, huge_pages, balanced = VARIANTS[variant]
+        kernel = _core.Baseline(
+            stored(in_panels, huge_pages), family(), entry_points, threads, knobs if balanced else None
+        )
+        return [partial(kernel.run, index, oc) for index in range(count)]
+
+    return of
+
+
+def serve() -> None:
+    """Answers each line of input with the microseconds a call of one turn."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)  # a stopped orphan would stay for ever
+    ic, oc, count, cpus = json.loads(input())
+    os.sched_setaffinity(0, cpus)
+    of, turns = calls(ic, oc, count, len(cpus)), timing.shared_rotation()
+
+    @cache
+    def timer(request: str) -> timing.Timer:
+        variant, mb, knobs = json.loads(request)
+        return timing.warmed(
+            timing.call_timer(turns(of(variant, Knobs(**knobs))), timing.random_rows(mb, ic))
+        )
+
+    for request in sys.stdin:
+        print(timer(request)(), flush=True)
+
+
+@contextmanager
+def process(ic: int, oc: int, team: Team) -> Iterator[Callable[[str, int], timing.Timer]]:
+    """Gives a timer for a variant and an mb, on the team's CPUs."""
+    ours = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_", "KMP_"))}
+    environment = ours | {"OMP_PROC_BIND": "close", "OMP_PLACES": "threads", "OPENBLAS_NUM_THREADS": "1"}
+    command = [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as own; own.serve()",
+    ]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            bufsize=1,
+            start_new_session=True,
+        ) as child,
+    ):
+
+        def turn(request: str) -> float:
+            assert child.stdout
+            child.send_signal(signal.SIGCONT)
+            print(request, file=child.stdin)
+            if not (answer := child.stdout.readline()):
+                log.seek(0)
+                last_words = log.read().strip().rpartition("\n")[2]
+                raise OSError(f"the baseline's process ended with status {child.wait()}: {last_words}")
+            child.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            return float(answer)
+
+        def timer(variant: str, mb: int) -> timing.Timer:
+            knobs = team._planner.table(ic, oc, "int8").plan(mb)._knobs
+            turn(request := json.dumps([variant, mb, asdict(knobs)]))  # builds its weights
+            return partial(turn, request)
+
+        try:
+            print(json.dumps([ic, oc, timing.cold_count(ic * oc, team), team.cpus]), file=child.stdin)
+            yield timer
+        finally:
+            child.kill()

@@ -1,0 +1,158 @@
+"""All the measurements of the roofline report, as plain data."""
+
+import platform
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from datetime import datetime, timezone
+from functools import partial
+from statistics import median
+from typing import Any
+
+from intelgemm._linear import Linear
+from intelgemm._measure import baseline, bench, timing
+from intelgemm._measure.facts import facts
+from intelgemm._measure.probe import Probe
+from intelgemm._measure.projection import projection
+from intelgemm._measure.shapes import Shape
+from intelgemm._measure.variants import with_knobs
+from intelgemm._team import Team
+
+COPIES = 4  # of the cold weights: ours, and three in the baseline's process
+_BATCHES = [1 << power for power in range(9)]
+_ACTIVITIES = ("call", "quantize", "stream", "reduce")  # the extension's Activity
+_TRACED_CALLS = 41
+
+
+def _thread_counts(team: Team) -> list[int]:
+    size = len(team.cpus)
+    return sorted(
+        {min(count, size) for count in (1, 2, 4, max(size // 4, 8), size // 2, size * 3 // 4, size)} - {0}
+    )
+
+
+def steps(shapes: list[Shape], team: Team) -> int:
+    return len(shapes) + len(list(bench.by_matrix(shapes))) + len(_thread_counts(team)) + 1
+
+
+def _ladder(
+    shape: Shape, layers: list[Linear], theirs: Callable[[str, int], timing.Timer], probe: Probe
+) -> dict[str, timing.Speed]:
+    executor, knobs = layers[0].team._executor, layers[0].plan(shape.mb)._knobs
+    turns, x = timing.shared_rotation(), timing.random_rows(shape.mb, shape.ic)
+
+    def ours(variant: list[Linear], lookahead: bool) -> timing.Timer:
+        timer = timing.warmed(timing.call_timer(turns(variant), x))
+
+        def turn() -> float:
+            executor.set_lookahead(lookahead)
+            return timer()
+
+        return turn
+
+    timers = {variant: theirs(variant, shape.mb) for variant in baseline.VARIANTS}
+    timers["single dispatch"] = ours(with_knobs(layers, replace(knobs, hint="none")), False)
+    timers["prefetch"] = ours(with_knobs(layers, knobs), False)
+    timers["look-ahead"] = ours(layers, True)
+    return timing.all_against_roofline(timers, shape.ic * shape.oc, probe, 6.0)[0]
+
+
+def _timeline(shape: Shape, layers: list[Linear]) -> dict[str, Any]:
+    """The call of median length, in microseconds from its start."""
+    executor, x = layers[0].team._executor, timing.random_rows(shape.mb, shape.ic)
+    executor.trace(True)
+    for index in range(_TRACED_CALLS):
+        layers[index % len(layers)](x)
+    events = executor.trace(False)
+    _, start, end = sorted((end - start, start, end) for seat, _, start, end in events if seat < 0)[
+        _TRACED_CALLS // 2
+    ]
+    spans = [
+        {
+            "thread": seat,
+            "activity": _ACTIVITIES[activity],
+            "start": (begin - start) / 1e3,
+            "end": (stop - start) / 1e3,
+        }
+        for seat, activity, begin, stop in events
+        if seat >= 0 and start <= begin < end
+    ]
+    return {"us": (end - start) / 1e3, "spans": spans}
+
+
+def _batches(layers: list[Linear]) -> list[dict[str, Any]]:
+    turns, ic, oc = timing.shared_rotation(), layers[0].ic, layers[0].oc
+    times = timing.alternate(
+        {mb: timing.call_timer(turns(layers), timing.random_rows(mb, ic)) for mb in _BATCHES}, 2.0
+    )
+    return [
+        {"mb": mb, "ic": ic, "oc": oc, "gops": 2 * mb * ic * oc / median(us) / 1e3}
+        for mb, us in times.items()
+    ]
+
+
+def _peak_gops(team: Team) -> float:
+    """The best rate of our kernels with everything in cache."""
+    ic, oc = 2048, len(team.cpus) * max(team._topology.l2_bytes // 2 // 2048 // 64, 1) * 64
+    layers = list(timing.random_layers(ic, oc, 1, team))
+    larger = list(timing.random_layers(ic, 8 * oc, 1, team))  # on which quantizing counts for less
+    cases = [(4, layers), (6, layers), (32, layers), (30, larger), (96, larger)]
+    timers = {(mb, own[0].oc): timing.call_timer(own, timing.random_rows(mb, ic)) for mb, own in cases}
+    return max(
+        2 * mb * ic * width / min(us) / 1e3 for (mb, width), us in timing.alternate(timers, 2.0).items()
+    )
+
+
+def _scaling(shape: Shape, team: Team) -> dict[str, Any]:
+    size = shape.ic * shape.oc
+    probe, layers = Probe(team), timing.cold_layers(shape.ic, shape.oc, team)
+    ours = timing.call_timer(layers, timing.random_rows(shape.mb, shape.ic))
+    timers: dict[Any, timing.Timer] = {("ours", None): lambda: size / ours() / 1e3}
+    for read in probe.finalists:
+        timers["streaming", read] = partial(probe.gbps, read)
+        timers["burst", read] = partial(probe.gbps, read, size, max(probe.slice_bytes // size, 1))
+    gbps = {key: median(values) for key, values in timing.alternate(timers, 2.0).items()}
+    best = {
+        name: max(value for (own, _), value in gbps.items() if own == name)
+        for name in ("streaming", "burst", "ours")
+    }
+    return {"threads": len(team.cpus), **best}
+
+
+def survey(shapes: list[Shape], team: Team, step: Callable[[str], None]) -> dict[str, Any]:
+    step("roofline and peak")
+    machine, probe, peak = facts(team), Probe(team), _peak_gops(team)
+    results, batches = [], []
+    for ic, oc, own in bench.by_matrix(shapes):
+        layers = timing.cold_layers(ic, oc, team)
+        with baseline.process(ic, oc, team) as theirs:
+            for shape in own:
+                step(str(shape))
+                ladder = _ladder(shape, layers, theirs, probe)
+                rungs = [{"step": name, **asdict(speed)} for name, speed in ladder.items()]
+                timer = timing.call_timer(layers, timing.random_rows(shape.mb, ic))
+                row = bench.result(shape, layers, timing.against_roofline(timer, ic * oc, probe, 3.0))
+                placement = {str(node): size for node, size in layers[0].placement().items()}
+                results.append(
+                    row | {"ladder": rungs, "timeline": _timeline(shape, layers), "placement": placement}
+                )
+        step(f"batches of ic{ic}oc{oc}")
+        batches += _batches(layers)
+        layers.clear()
+    del probe
+    smallest, scaling = min(shapes, key=lambda shape: (shape.ic * shape.oc, shape.mb)), []
+    for threads in _thread_counts(team):
+        step(f"{threads} threads")
+        with timing.caller_on(part := Team(cpus=team.cpus[:threads], runtime="native")):
+            scaling.append(_scaling(smallest, part))
+    return {
+        "host": platform.node(),
+        "date": datetime.now(timezone.utc).isoformat(timespec="minutes"),
+        "machine": machine,
+        "team_nodes": [group.node for group in team._seating.groups],
+        "baseline_isa": baseline.family(),
+        "peak_gops": peak,
+        "results": results,
+        "batches": batches,
+        "scaling": {"shape": str(smallest), "points": scaling},
+        "projection": projection(shapes),
+    }

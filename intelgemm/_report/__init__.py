@@ -1,0 +1,1 @@
+"""The roofline page, drawn from the stored data alone."""

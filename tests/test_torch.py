@@ -1,0 +1,215 @@
+"""A converted model is still a torch model."""
+
+import copy
+import io
+
+import models
+import numpy as np
+import pytest
+import reference as ref
+import torch
+import transformers
+from reference import assert_same_bits, relative_error
+from torch import nn
+
+import intelgemm as ig
+from intelgemm.torch import from_pretrained, quantize
+from intelgemm.torch._modules import Int8Experts, Int8Linear
+
+X = torch.from_numpy(ref.random_rows(3, 40, ref.F32))
+
+
+class Gated(nn.Module):
+    def __init__(self, formula=0, activation=None):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(40, 50), nn.Linear(40, 50), nn.Linear(50, 40)
+        self.act, self.formula = activation or nn.SiLU(), formula
+
+    def forward(self, x):
+        return [
+            lambda: self.c(self.act(self.a(x)) * self.b(x)),
+            lambda: self.c(self.a(x) * nn.functional.gelu(self.b(x), approximate="tanh")),
+            lambda: self.c(self.act(self.a(x)) * self.b(x)) * 2,
+            lambda: self.c(self.act(self.a(x)) + self.b(x)),
+            lambda: self.c(self.act(self.a(x).clamp(max=0.1)) * self.b(x)),
+            lambda: (
+                self.c(self.act(self.a(x)) * self.b(x)) * 1
+                if self.training
+                else self.c(self.act(self.a(x)) * self.b(x))
+            ),
+        ][self.formula]()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ours"), list(zip((torch.bfloat16, torch.float16, torch.float32), ref.DTYPES, strict=True))
+)
+def test_plain_layers_take_and_give_tensors(dtype, ours):
+    weight, x = torch.randn(24, 40).to(dtype), X.to(dtype)
+    layer = ig.Linear(nn.Parameter(weight), torch.ones(24))
+    want = torch.from_numpy(
+        ref.linear(x.float().numpy().astype(ours), *layer.to_int8(), np.ones(24)).astype(ref.F32)
+    ).to(dtype)
+    out = torch.empty(24, 3, dtype=dtype).T
+    for y in (layer(x), layer(x.T.contiguous().T), ig.MultiLinear([layer])(x)[0], layer(x, out=out), out):
+        assert (y.dtype, torch.equal(y, want)) == (dtype, True)
+    assert torch.equal(ig.quantize_rows(weight)[0], torch.from_numpy(layer.to_int8()[0]))
+    for bad, error, words in [
+        (x.double(), TypeError, "float64"),
+        (x[:, 1:], ValueError, "39"),
+        (x.to("meta"), TypeError, "CPU"),
+    ]:
+        with pytest.raises(error, match=words):
+            layer(bad)
+
+
+@pytest.mark.parametrize("name", models.CONFIGS)
+def test_models_stay_near_their_floats(name):
+    model = models.small(name)
+    want = models.logits(model)
+    assert quantize(model) is model
+    assert relative_error(models.logits(model), want) < 0.05
+    left = {path.split(".")[-2] for path, value in model.named_parameters() if value.dim() > 1}
+    assert left <= {"embed_tokens", "wte", "wpe", "gate"}
+    assert model.lm_head._call.layer.team.runtime == "openmp"
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
+def test_routed_experts_run_on_moe(name, monkeypatch):
+    model, calls, original = quantize(models.small(name)), [], ig.MoE._call
+    monkeypatch.setattr(ig.MoE, "_call", lambda *args: calls.append(args) or original(*args))
+    models.logits(model)
+    experts = [module for module in model.modules() if isinstance(module, Int8Experts)]
+    assert len(calls) == len(experts) > 0
+    assert not experts[0](torch.ones(1, 192), torch.tensor([[8, 8]]), torch.ones(1, 2)).any()
+
+
+@pytest.mark.parametrize(
+    ("formula", "activation", "fused"),
+    [
+        (0, None, True),
+        (0, nn.GELU(), True),
+        (1, None, True),
+        (0, nn.ReLU(), False),
+        *((n, None, False) for n in range(2, 6)),
+    ],
+)
+def test_only_a_plain_gated_mlp_is_fused(formula, activation, fused):
+    module = Gated(formula, activation).eval()
+    want = module(X).detach()
+    assert relative_error(quantize(module)(X), want) < 0.02
+    assert ("forward" in vars(module), module.training) == (fused, False)
+
+
+def test_hooks_attributes_and_references_stay():
+    module, seen = Gated(), []
+    first, module.a.note = module.a, "mine"
+    with module.a.register_forward_hook(lambda *args: seen.append("before")):
+        quantize(module)(X)
+    with module.c.register_forward_pre_hook(lambda *args: seen.append("after")):
+        module(X)
+    assert seen == ["before", "after"]
+    assert (module.a is first, isinstance(first, nn.Linear), first.note, first.in_features) == (
+        True,
+        True,
+        "mine",
+        40,
+    )
+    module.c = nn.Identity()
+    assert module(X).shape == (3, 50)
+
+
+def test_the_weight_reads_as_floats_and_refuses_writes():
+    layer = nn.Linear(40, 24)
+    before = layer.weight.detach().clone()
+    weight = quantize(layer).weight
+    assert (weight.shape, weight.dtype, weight.device.type) == ((24, 40), torch.float32, "cpu")
+    assert relative_error(weight.detach().numpy(), before) < 0.01
+    assert relative_error(nn.functional.linear(X, weight, layer.bias), layer(X)) < 1e-3
+    with pytest.raises(RuntimeError, match="cannot be changed in place"):
+        layer.weight.data.zero_()
+    layer.weight, layer.bias = nn.Parameter(torch.zeros(24, 40)), nn.Parameter(torch.ones(24))
+    assert (layer(X) == 1).all()
+    assert layer.bfloat16().weight.dtype == layer(X.bfloat16()).dtype == torch.bfloat16
+
+
+def test_torchs_own_transformer_layer():
+    layer = nn.TransformerEncoderLayer(40, 4, 64, batch_first=True).eval()
+    with torch.no_grad():
+        want = layer(X[None])
+        with pytest.warns(RuntimeWarning, match=r"left as floats: self_attn\.out_proj \(it is a subclass"):
+            assert relative_error(quantize(layer)(X[None]), want) < 0.01
+
+
+@pytest.mark.parametrize("name", ["tied", "gpt2", "deepseek_v3"])
+def test_state_dicts_copies_and_saves(name, tmp_path):
+    model = quantize(models.small(name))
+    want, state = models.logits(model), model.state_dict()
+    assert state.keys() == models.small(name).state_dict().keys()
+    other, from_floats, as_floats = (
+        quantize(models.small(name, 1)),
+        quantize(models.small(name, 2)),
+        models.small(name, 3),
+    )
+    other.load_state_dict(state)
+    from_floats.load_state_dict(models.small(name).state_dict())
+    as_floats.load_state_dict(state)
+    torch.save(model, buffer := io.BytesIO())
+    model.save_pretrained(tmp_path)
+    twins = [
+        other,
+        from_floats,
+        copy.deepcopy(model),
+        torch.load(io.BytesIO(buffer.getvalue()), weights_only=False),
+    ]
+    del model
+    for twin in (*twins, from_pretrained(tmp_path)):
+        assert_same_bits(models.logits(twin), want)
+    for floats in (as_floats, transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
+        assert relative_error(models.logits(floats), want) < 0.01
+
+
+def test_a_state_dict_keeps_imported_weights_exact(tmp_path):
+    models.FORMATS["int8"][0](None, tmp_path)
+    model, other = from_pretrained(tmp_path), quantize(models.small("llama", 1))
+    other.load_state_dict(model.state_dict())
+    assert_same_bits(models.logits(other), models.logits(model))
+
+
+def test_skip():
+    model = quantize(models.small("llama"), skip=["lm_head", "layers.0", "o_proj"])
+    converted = {
+        name.removeprefix("model.layers.")
+        for name, module in model.named_modules()
+        if isinstance(module, Int8Linear)
+    }
+    assert converted == {f"1.self_attn.{name}_proj" for name in "qkv"} | {
+        f"1.mlp.{name}_proj" for name in ("gate", "up", "down")
+    }
+
+
+def test_a_mistake_changes_nothing():
+    module = Gated()
+    with pytest.raises(ValueError, match="none is called 'head'"):
+        quantize(module, skip=["head"])
+    module.c.weight.data[3, 3] = torch.nan
+    with pytest.raises(ValueError, match=r"c\.weight must be finite"):
+        quantize(module)
+    assert type(module.a) is nn.Linear
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_backward_pass_is_a_clear_error(backend):
+    module, x = quantize(Gated()), X.clone().requires_grad_()
+    y = (torch.compile(module, backend=backend, fullgraph=True) if backend else module)(x)
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        (y + x).sum().backward()
+
+
+def test_torch_compile():
+    module = quantize(nn.Sequential(Gated(), nn.ReLU(), nn.Linear(40, 7)))
+    compiled = torch.compile(module, fullgraph=True)
+    with torch.no_grad():
+        for x in (X, X[:2]):
+            assert torch.equal(compiled(x), module(x))
+    model = quantize(models.small("deepseek_v3"))
+    assert_same_bits(models.logits(torch.compile(model, backend="aot_eager")), models.logits(model))
