@@ -14,9 +14,7 @@ from setuptools import setup
 # reordered float operation would change the bits.
 TABLE = json.loads(Path("cpp/flags.json").read_text())
 X86_KERNELS = {f"cpp/{name}": flags for name, flags in TABLE["x86_64"].items()}
-FLAGS = [*TABLE["all"], "-g0"]
-if os.environ.get("INTELGEMM_WERROR") == "1":
-    FLAGS.append("-Werror")
+FLAGS = [*TABLE["all"], "-g0", *os.environ.get("INTELGEMM_FLAGS", "").split()]
 
 
 class Build(build_ext):

@@ -64,7 +64,16 @@ def test_plain_layers_take_and_give_tensors(dtype, ours):
 
 @pytest.mark.parametrize("name", models.CONFIGS)
 def test_models_stay_near_their_floats(name):
-    model = models.small(name)
+    model, routings = models.small(name), {}
+
+    # A random router has near ties, and a token that changes experts changes altogether. So the int8
+    # model takes the float one's choices here, and its own in the next test.
+    def keep_first_routing(module, arguments):
+        return (arguments[0], *routings.setdefault(module, arguments[1:]))
+
+    for module in model.modules():
+        if hasattr(module, "gate_up_proj"):
+            module.register_forward_pre_hook(keep_first_routing)
     want = models.logits(model)
     assert quantize(model) is model
     assert relative_error(models.logits(model), want) < 0.05
@@ -77,7 +86,8 @@ def test_models_stay_near_their_floats(name):
 def test_routed_experts_run_on_moe(name, monkeypatch):
     model, calls, original = quantize(models.small(name)), [], ig.MoE._call
     monkeypatch.setattr(ig.MoE, "_call", lambda *args: calls.append(args) or original(*args))
-    models.logits(model)
+    got, want = models.logits(model)[0], models.logits(models.small(name))[0]
+    assert sum(relative_error(*token) > 0.05 for token in zip(got, want, strict=True)) <= 1
     experts = [module for module in model.modules() if isinstance(module, Int8Experts)]
     assert len(calls) == len(experts) > 0
     assert not experts[0](torch.ones(1, 192), torch.tensor([[8, 8]]), torch.ones(1, 2)).any()

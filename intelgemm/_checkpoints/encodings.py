@@ -25,7 +25,7 @@ SIDE_PARTS = (
 
 
 def _schemes(module: str, settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """The compressed-tensors schemes that may be this module's: those that name it, else those for a class."""
+    """The compressed-tensors schemes for a module: those that name it, else those for a class."""
     named, by_class = [], []
     groups = settings.get("config_groups")
     for group in groups.values() if isinstance(groups, dict) else ():

@@ -85,7 +85,8 @@ def _shapes(args: Namespace) -> list[Shape]:
 
 
 def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
-    shapes, results = _shapes(args), []
+    shapes = _shapes(args)
+    results: list[Row] = []
     if args.baseline:
         baseline.require_runtime()
     for threads in counts:

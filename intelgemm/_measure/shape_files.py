@@ -93,7 +93,8 @@ def parse_shapes(data: bytes) -> list[Shape]:
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
     shapes: list[Shape] = []
-    header, titles = None, []
+    titles: list[tuple[int, str]] = []
+    header = None
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _decode(data).rstrip("\x1a")), 1):
         line = re.sub(r'(^\s*"?|\s)#(?![^"]*"[,;\t|]).*', "", line.replace("\ufeff", ""))
         if not line.strip(',;| \t"\xa0') or re.fullmatch(r'"?sep=."?|[-|:+ ]+', line.strip()):

@@ -35,7 +35,7 @@ def page(report: Report) -> str:
         f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in describe(report["machine"])
     )
     origin = " · ".join(
-        filter(None, [report["label"], report["host"], report["machine"]["cpu"], report["date"]])
+        filter(None, [report["label"], report["host"], report["machine"]["cpu"], report["date"][:10]])
     )
     body = [
         f"<h1>Where the bandwidth goes</h1><p class='quiet'>{escape(origin)}</p>",

@@ -53,4 +53,8 @@ def changes(report: Report) -> list[str]:
         advice.append(f"AMX is there but unused: {amx}.")
     if any("INTELGEMM_ISA" in state for state in machine["kernels"].values()):
         advice.append("INTELGEMM_ISA forces a kernel family: unset it to let the planner choose.")
+    if (spread := max(row["spread"] for row in report["results"])) > 0.15:
+        advice.append(
+            f"The fractions spread by up to {spread:.2f}: measure again when nothing else is running."
+        )
     return advice or ["Nothing is amiss with huge pages, placement, the CPU quota or the kernel family."]

@@ -25,7 +25,7 @@ PICKLE_VERSION = 1
 
 @dataclass(frozen=True)
 class Stack:
-    """A former parameter: a matrix, or one for each expert, which may be `parts` layers on top of each other."""
+    """A former parameter: a matrix, or one for each expert, made of `parts` layers on top of each other."""
 
     shape: tuple[int, ...]
     transposed: bool

@@ -201,7 +201,7 @@ def from_pretrained(
     activations: str = "int8x2",
     dtype: torch.dtype | None = None,
 ) -> Any:
-    """A transformers model that can `generate`, from a safetensors checkpoint in any format that `load` reads.
+    """A transformers model that can `generate`, from a safetensors checkpoint that `load` reads.
 
     The float model is never held. `dtype` is that of what stays float, by default the config's. The
     other options are those of `quantize`.
