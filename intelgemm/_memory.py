@@ -30,8 +30,9 @@ def room_in_process(root: Path = Path("/")) -> int | None:
     for folder in cgroup_folders(root, "memory"):
         for limit_file, used_file in (("max", "current"), ("limit_in_bytes", "usage_in_bytes")):
             if (limit := read_text(folder / f"memory.{limit_file}")).isdecimal():
+                prefix = "" if limit_file == "max" else "total_"  # version 1 counts the children apart
                 cached = re.findall(
-                    r"^(?:in)?active_file (\d+)", read_text(folder / "memory.stat"), re.MULTILINE
+                    rf"^{prefix}(?:in)?active_file (\d+)", read_text(folder / "memory.stat"), re.MULTILINE
                 )
                 rooms.append(
                     int(limit) - int(read_text(folder / f"memory.{used_file}") or 0) + sum(map(int, cached))

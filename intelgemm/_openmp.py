@@ -8,7 +8,7 @@ from pathlib import Path
 
 from intelgemm._topology import read_text
 
-_LIBRARY = re.compile(r"/\S*/lib(?:gomp|iomp5|omp)[-.][^/\n]*$", re.MULTILINE)
+_LIBRARY = re.compile(r"/[^\n]*/lib(?:gomp|iomp5|omp)[-.][^/\n]*$", re.MULTILINE)
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
 
@@ -22,6 +22,9 @@ class Runtime:
             _address(self.library, name)
             for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
         ]
+
+    def max_threads(self) -> int:
+        return int(self.library.omp_get_max_threads())
 
     def place_cpus(self) -> set[int]:
         """What the process was allowed before the runtime pinned the calling thread to one place."""

@@ -8,6 +8,8 @@ from itertools import accumulate, cycle, groupby, islice
 from intelgemm import _checks, _core
 from intelgemm._topology import Core, Topology
 
+BY_CORES = "one for each allowed core"
+
 
 @dataclass(frozen=True)
 class Group:
@@ -58,7 +60,9 @@ def choose_seats(
     nodes: Iterable[int] | None = None,
     cpus: Iterable[int] | None = None,
     memory_node: int | None = None,
+    near: int | None = None,
 ) -> Seating:
+    """A team that is given no place starts from the CPU `near`, so that processes spread out."""
     cores, sized_by = list(topology.cores), "threads"
     if threads is not None:
         threads = _checks.integer("threads", threads, 1, _core.MAX_THREADS)
@@ -74,6 +78,10 @@ def choose_seats(
                 f"memory_node must be a node with memory ({_checks.spans(with_memory)}), got {memory_node}"
             )
 
+    if nodes is None and (home := next((core for core in cores if near in core.cpus), None)):
+        cores.sort(
+            key=lambda core: (core.node != home.node, core.node < home.node, core.node, core.cpus < home.cpus)
+        )
     node_of = {cpu: core.node for core in cores for cpu in core.cpus}
     if cpus is not None:
         order = _checks.members(
@@ -88,11 +96,13 @@ def choose_seats(
         depth = max(len(core.cpus) for core in cores)
         order = [core.cpus[level] for level in range(depth) for core in cores if level < len(core.cpus)]
     if threads is None:
-        threads, sized_by = min(len(cores), _core.MAX_THREADS), "one for each allowed core"
+        threads, sized_by = min(len(cores), _core.MAX_THREADS), BY_CORES
         if topology.quota is not None and topology.quota < threads:
             threads, sized_by = max(int(topology.quota), 1), f"a CPU quota of {topology.quota:g}"
 
-    seats = sorted(islice(cycle(order), threads), key=node_of.__getitem__)
+    seats = sorted(
+        islice(cycle(order), threads), key=lambda cpu: (node_of[cpu], 0 if cpus is not None else cpu)
+    )
     groups = (
         Group(node, topology.nearest_memory(node) if memory_node is None else int(memory_node), tuple(own))
         for node, own in groupby(seats, node_of.__getitem__)

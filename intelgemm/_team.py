@@ -1,13 +1,16 @@
 """The threads that run layers, and the nodes that hold their weights."""
 
+import ctypes
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from intelgemm import _checks, _core, _memory, _openmp
 from intelgemm._plans import Planner
-from intelgemm._seating import choose_seats, seat_of_each_cpu
+from intelgemm._seating import BY_CORES, choose_seats, seat_of_each_cpu
 from intelgemm._topology import Topology, read_topology
 
 
@@ -25,7 +28,13 @@ def _choose_runtime(runtime: str, placed: bool) -> tuple[_openmp.Runtime | None,
     if runtime == "native":
         return None, "as asked"
     host = _openmp.loaded()
-    if host and _openmp.in_forked_child():
+    if host and host.name.startswith("libgomp") and _openmp.in_forked_child():
+        if runtime == "openmp":
+            warnings.warn(
+                f"using native threads, as {host.name} may hang in a forked child",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         return None, f"{host.name} may hang in a forked child"
     if runtime == "openmp":
         return host or _openmp.load_intel(), "as asked"
@@ -62,8 +71,18 @@ class Team:
             raise TypeError(f"lookahead must be True or False, got {lookahead!r}")
         placed = nodes is not None or cpus is not None
         self._topology = topology = allowed_topology()
-        self._seating = seating = choose_seats(topology, threads, nodes, cpus, memory_node)
+        seating = choose_seats(
+            topology, threads, nodes, cpus, memory_node, near=ctypes.CDLL(None).sched_getcpu()
+        )
         self._openmp, self._runtime_reason = _choose_runtime(runtime, placed)
+        if self._openmp and seating.sized_by == BY_CORES and not placed:
+            # libgomp ends and starts threads whenever a region's size differs from the last one's.
+            hosts = min(self._openmp.max_threads(), _core.MAX_THREADS)
+            seating = replace(
+                choose_seats(topology, hosts, memory_node=memory_node),
+                sized_by="as many as the host's OpenMP",
+            )
+        self._seating = seating
         self._lookahead = lookahead and self._openmp is None
         self._planner = Planner(seating.group_ends, topology.l2_bytes, topology.llc_bytes)
 
@@ -71,7 +90,14 @@ class Team:
         if len(seating.cpus) == 1 and not placed:
             # Else every single-threaded process on the machine would queue for the first core.
             seat_of = dict.fromkeys(topology.cpus, 0)
-        self._binds = len(topology.nodes) > 1
+        # Threads that are not pinned may be anywhere, so one node is no better for them than Linux's choice.
+        roams = (
+            not placed
+            and memory_node is None
+            and len(seating.groups) == 1
+            and bool(self._openmp or len(seating.cpus) == 1)
+        )
+        self._binds = len(topology.nodes) > 1 and not roams
         homes = []
         for group in seating.groups:
             on_that_node = [core.cpus[0] for core in topology.cores if core.node == group.memory_node]

@@ -94,13 +94,33 @@ def test_other_architectures_convert(name, tmp_path):
     ours = [models.logits(intelgemm.torch.from_pretrained(tmp_path / folder)) for folder in ("in", "out")]
     assert_same_bits(*ours)
     assert_same_bits(ours[0], models.logits(intelgemm.torch.quantize(models.small(name))))
-    assert (
-        relative_error(
-            models.logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")),
-            models.logits(model),
-        )
-        < 0.08
+    theirs = models.logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"))
+    # The median token, since one may be routed otherwise at a near tie.
+    assert np.median(list(map(relative_error, theirs[0], models.logits(model)[0]))) < 0.05
+
+
+def test_t5_keeps_its_tied_head_and_its_files(tmp_path):
+    config = transformers.T5Config(vocab_size=300, d_model=64, d_ff=96, d_kv=16, num_layers=1, num_heads=4)
+    (model := transformers.T5ForConditionalGeneration(config).eval()).save_pretrained(tmp_path / "in")
+    (tmp_path / "in/spiece.model").write_text("pieces")
+    again = transformers.AutoModelForSeq2SeqLM.from_pretrained(
+        out := converted(tmp_path / "in", tmp_path / "out")
     )
+    got, want = (
+        each(models.TOKENS, decoder_input_ids=models.TOKENS).logits.detach() for each in (again, model)
+    )
+    assert relative_error(got, want) < 0.08
+    assert (ig.load(out)["lm_head"].oc, (out / "spiece.model").read_text()) == (300, "pieces")
+
+
+def test_stacked_experts_are_never_passed_over_in_silence(tmp_path):
+    save_file(
+        {"a.weight": FLOATS, "mlp.experts.down_proj": INT8.reshape(2, 2, 64)}, tmp_path / "m.safetensors"
+    )
+    with pytest.warns(RuntimeWarning, match="stores experts as stacks"):
+        ig.load(tmp_path)
+    with pytest.raises(ValueError, match="a stack of I8 matrices"):
+        converted(tmp_path, tmp_path / "out")
 
 
 def test_gpt2_from_the_hub_without_torch():
@@ -237,6 +257,9 @@ def test_gguf_that_we_cannot_read(tmp_path):
     os.truncate(path, path.stat().st_size - 40)
     with pytest.raises(ValueError, match=r"m\.gguf is cut short"):
         ig.load(path)
+    path.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ValueError, match="Git LFS pointer"):
+        ig.load(tmp_path)
 
 
 def test_missing_sources_and_pickles(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+import subprocess
 
 import pytest
 from helpers import run_python
@@ -75,6 +76,14 @@ def test_openmp_has_pinned_the_caller():
         "assert len(os.sched_getaffinity(0)) == 1; print(check().team.cpus); check(ig.Team(runtime='native'))"
     )
     assert run_python(GOMP + CHECK + code, OMP_PROC_BIND="true") == cores
+
+
+def test_a_runtime_in_a_folder_with_a_space_sizes_the_team(tmp_path):
+    (tmp_path / "my project").mkdir()
+    found = subprocess.check_output(["gcc", "-print-file-name=libgomp.so.1"], text=True).strip()
+    library = shutil.copy(found, tmp_path / "my project")
+    code = "gomp.omp_set_num_threads(3); team = check().team; print(team.runtime, len(team.cpus))"
+    assert run_python(GOMP.replace("libgomp.so.1", library) + CHECK + code) == "openmp 3"
 
 
 def test_a_call_from_inside_a_parallel_region():

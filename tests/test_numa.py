@@ -126,7 +126,7 @@ class TestGuest:
 
     @pytest.mark.parametrize(
         ("limits", "cpus"),
-        [({"cpuset.cpus": "2-4", "cpuset.mems": "1"}, [2, 3, 4]), ({"cpu.max": "150000 100000"}, [0])],
+        [({"cpuset.cpus": "2-4", "cpuset.mems": "1"}, [2, 3, 4]), ({"cpu.max": "150000 100000"}, None)],
     )
     def test_a_cgroup(self, limits, cpus):
         (group := Path("/sys/fs/cgroup/test")).mkdir()
@@ -134,10 +134,9 @@ class TestGuest:
             for name, value in (limits | {"cgroup.procs": "0"}).items():
                 (group / name).write_text(value)
             team = ig.Team(runtime="native")
-            assert team.cpus == cpus
-            assert list(ig.Linear.from_int8(*random_weights(320, 64), team=team).placement()) == [
-                int(limits.get("cpuset.mems", 0))
-            ]
+            assert team.cpus == cpus if cpus else len(team.cpus) == 1
+            nodes = list(ig.Linear.from_int8(*random_weights(320, 64), team=team).placement())
+            assert nodes == [1] if cpus else len(nodes) == 1
         finally:
             (group.parent / "cgroup.procs").write_text("0")
             group.rmdir()

@@ -192,7 +192,7 @@ def test_csv_with_lists_and_the_baseline():
         b"mb1ic7168oc704\nMB4_IC352_OC7168\n",
         b'# from benchdnn\r\n\r\n1x7168:7168x704_n"up"  # gate too\r\n4X352:352X7168:4x7168\r\n',
         b"mb1ic7168oc704, mb4ic352oc7168",
-        b"\xef\xbb\xbfmb,ic,oc\r\n1,7168,704\r\n,,\r\n4,352,7168\r\n",
+        b"\xef\xbb\xbfmb,ic,oc\r\n1,7.168E+03,704\r\n,,\r\n4,352,7168\r\n",
         b"sep=;\nMy shapes;;\nName;N;K;M\ncaf\xe9 #1;704;7.168;1\ndown;7168,0;352;4\n",
         'Batch Size\tin_features\tout_features\n1\t"7,168"\t704\n4\t352\t7168\n'.encode("utf-16"),
         b"| mb | ic | oc |\n|---|---|---|\n| 1 | 7168 | 704 |\n| 4 | 352 | 7168 |\n",
@@ -216,6 +216,7 @@ def test_shape_files(content):
         (b"mb,ic,oc\n1,,704\n", "line 2: ic must be a whole number"),
         (b"mb,m,ic,oc\n", "line 1: more than one column could be mb"),
         (b"a,b,c\n1,2,3\n", "line 1: .*no header"),
+        (b"name,mb,ic,oc\nup,1,2,3\nTotal,1,2,3\n", "line 3: .*totals"),
         (b"# nothing\n", "no shape"),
     ],
 )

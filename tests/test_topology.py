@@ -64,6 +64,7 @@ def test_granite_rapids_with_three_clusters_a_socket(tmp_path):
     assert choose_seats(topology, 45, nodes=[0]).cpus == [*range(43), 256, 257]
     assert threads_by_node(choose_seats(topology, 43)) == {0: 43}
     assert threads_by_node(choose_seats(topology, 10, nodes=[0, 3])) == {0: 5, 3: 5}
+    assert choose_seats(topology, 4, near=84 + 256).cpus == [43, 44, 84, 85]
     assert seat_of_each_cpu(topology, [7, 8, 264]) == {7: 0, 263: 0, 8: 1, 264: 2}
 
 
@@ -180,3 +181,15 @@ def test_a_rank_gets_whole_clusters(tmp_path, ranks, want):
     assert [
         spans(core.cpus[0] for core in cores_of_rank(topology, rank, ranks)) for rank in range(len(want))
     ] == want
+
+
+def test_cgroup_version_1_counts_its_childrens_page_cache(tmp_path):
+    files = {
+        "limit_in_bytes": 10**9,
+        "usage_in_bytes": 10**9,
+        "stat": "active_file 0\ntotal_active_file 900000000",
+    }
+    write(tmp_path, {"proc/self/cgroup": "3:memory:/job/step"})
+    write(tmp_path / "sys/fs/cgroup/memory/job", {f"memory.{name}": text for name, text in files.items()})
+    with pytest.raises(MemoryError, match="has room for 883"):
+        require_room({-1: 10**9}, "weights", tmp_path)

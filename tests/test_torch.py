@@ -135,8 +135,15 @@ def test_the_weight_reads_as_floats_and_refuses_writes():
     assert (weight.shape, weight.dtype, weight.device.type) == ((24, 40), torch.float32, "cpu")
     assert relative_error(weight.detach().numpy(), before) < 0.01
     assert relative_error(nn.functional.linear(X, weight, layer.bias), layer(X)) < 1e-3
-    with pytest.raises(RuntimeError, match="cannot be changed in place"):
-        layer.weight.data.zero_()
+    assert torch.equal(weight[2:5, 1], weight.clone()[2:5, 1])
+    for write in (
+        lambda: weight.data.zero_(),
+        lambda: weight[:4].zero_(),
+        lambda: weight.__setitem__(0, 1),
+        lambda: setattr(weight, "data", before),
+    ):
+        with pytest.raises(RuntimeError, match="cannot be changed in place"):
+            write()
     layer.weight, layer.bias = nn.Parameter(torch.zeros(24, 40)), nn.Parameter(torch.ones(24))
     assert (layer(X) == 1).all()
     assert layer.bfloat16().weight.dtype == layer(X.bfloat16()).dtype == torch.bfloat16
@@ -183,6 +190,24 @@ def test_a_state_dict_keeps_imported_weights_exact(tmp_path):
     model, other = from_pretrained(tmp_path), quantize(models.small("llama", 1))
     other.load_state_dict(model.state_dict())
     assert_same_bits(models.logits(other), models.logits(model))
+    models.small("llama", 1).load_state_dict(state := model.state_dict())
+    state[name := "model.layers.0.mlp.up_proj.weight"] *= 4
+    other.load_state_dict(state)
+    assert relative_error(other.state_dict()[name], state[name]) < 0.01
+
+
+def test_a_tied_head_follows_its_embedding():
+    model, floats = quantize(models.small("tied", 1)), models.small("tied")
+    model.load_state_dict(
+        {name: value for name, value in floats.state_dict().items() if name != "lm_head.weight"}, strict=False
+    )
+    assert_same_bits(models.logits(model), models.logits(quantize(floats)))
+
+
+def test_parts_that_differ_or_are_wrapped_run_apart():
+    mixed, wrapped = quantize(quantize(Gated(), skip="c", activations="int8")), quantize(Gated())
+    wrapped.c.forward = torch.zeros_like
+    assert ("forward" in vars(mixed), mixed(X).shape, wrapped(X).any()) == (False, (3, 40), False)
 
 
 def test_skip():

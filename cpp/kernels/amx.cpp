@@ -63,7 +63,7 @@ void leave(const ThreadState& saved) {
 // Height x Panels tiles of sums. Each multiply is issued as soon as its operands are asked for, so
 // the next load runs beside it. `lines` of each panel are prefetched a step.
 template <int Height, int Panels, Hint H>
-void dot_tiles(const Dot d, int lines) {
+void dot_tiles(const Dot& d, int lines) {
   constexpr int64_t kStride = kSumsStride * sizeof(int32_t);
   auto sums = [&](int tile) {
     return d.sums + tile / Panels * kTileRows * kSumsStride + tile % Panels * kPanelWidth;
@@ -71,20 +71,23 @@ void dot_tiles(const Dot d, int lines) {
   unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA {
     d.accumulate ? load_tile<tile.value>(sums(tile), kStride) : zero_tile<tile.value>();
   });
-  uintptr_t ahead = uintptr_t(d.weights) + uintptr_t(d.ahead);
-  for (int64_t quad = 0; quad < d.quads; quad += kTileQuads, ahead += uintptr_t(lines) * kLine) {
+  // In locals, or each "memory" clobber would load them again.
+  const uint8_t *weights = d.weights, *x = d.x;
+  const int64_t x_stride = d.x_stride, panel_step = d.panel_step;
+  uintptr_t ahead = uintptr_t(weights) + uintptr_t(d.ahead);
+  for (int left = d.quads; left > 0; left -= kTileQuads) {
     unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA {
       constexpr int row = tile.value / Panels, panel = tile.value % Panels,
                     kWeights = kWeightTile + panel % 2;
-      if constexpr (panel == 0)
-        load_tile<kXTile + row>(d.x + row * kTileRows * d.x_stride + quad * kQuad, d.x_stride);
-      if constexpr (row == 0) load_tile<kWeights>(d.weights + panel * d.panel_step + quad * kLine, kLine);
+      if constexpr (panel == 0) load_tile<kXTile + row>(x + row * kTileRows * x_stride, x_stride);
+      if constexpr (row == 0) load_tile<kWeights>(weights + panel * panel_step, kLine);
       multiply_tiles<tile.value, kXTile + row, kWeights>();
       if constexpr (row == Height - 1) {
         for (int line = 0; line < lines; ++line)
-          prefetch<H>(ahead + uintptr_t(panel * d.panel_step + line * kLine));
+          prefetch<H>(ahead + uintptr_t(panel * panel_step + line * kLine));
       }
     });
+    weights += kTileQuads * kLine, x += kTileQuads * kQuad, ahead += uintptr_t(lines) * kLine;
   }
   unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA { store_tile<tile.value>(sums(tile), kStride); });
 }

@@ -20,7 +20,7 @@ struct Span {
 };
 
 struct Lookahead {
-  static constexpr int kMaxSpans = 24;
+  static constexpr int kMaxSpans = 64;  // nine experts on six nodes
   int shares = 0, count = 0;
   int stripes = 1;  // a share is read as this many equal parts, side by side
   Span spans[kMaxSpans];

@@ -11,6 +11,7 @@ namespace {
 constexpr int64_t kSpinNs = 500'000;
 // Helping only the next few keeps the lines that cross cores in proportion to the team.
 constexpr int kNeighbours = 2;
+constexpr int64_t kPatienceNs = 1000;
 
 // A sleeper names the last ticket it saw, so that no ticket wakes it twice.
 uint32_t asleep_since(Ticket ticket) { return uint32_t(ticket.serial()) << 1 | 1; }
@@ -93,8 +94,10 @@ void Team::lead(int seat, const Stage* stages, int count) {
     if (seat >= 0) {
       const int shares = ticket.shares(), own = std::min(first_share_from(seat, size_, shares), shares - 1);
       work_on(ticket, seat, own, false);
-      for (int step = 1; step < shares && !board_.finished(ticket); ++step) {
-        work_on(ticket, seat, (own + step) % shares, true);
+      help_neighbours(ticket, seat, own);
+      // Looking at every share disturbs them all, so it is kept for a stage that is slow to end.
+      if (!spin_until(kPatienceNs, [&] { return board_.finished(ticket); })) {
+        for (int step = 1; step < shares; ++step) work_on(ticket, seat, (own + step) % shares, true);
       }
     }
     wait_until(spin_ns_, [&] { return board_.finished(ticket); });
@@ -113,14 +116,17 @@ bool Team::work_on(Ticket ticket, int seat, int share, bool from_back) {
   return true;
 }
 
+void Team::help_neighbours(Ticket ticket, int seat, int own) {
+  for (int step = 1, finished = 0; step < ticket.shares() && finished < kNeighbours; ++step) {
+    finished += !work_on(ticket, seat, (own + step) % ticket.shares(), true);
+  }
+}
+
 void Team::serve(Ticket ticket, int seat) {
-  const int shares = ticket.shares();
-  if (owns_a_share(seat, size_, shares)) {
-    const int own = first_share_from(seat, size_, shares);
+  if (owns_a_share(seat, size_, ticket.shares())) {
+    const int own = first_share_from(seat, size_, ticket.shares());
     work_on(ticket, seat, own, false);
-    for (int step = 1, finished = 0; step < shares && finished < kNeighbours; ++step) {
-      finished += !work_on(ticket, seat, (own + step) % shares, true);
-    }
+    help_neighbours(ticket, seat, own);
   }
   load_ahead(ticket, seat);
 }

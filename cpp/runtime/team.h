@@ -49,6 +49,7 @@ class Team {
   void lead(int seat, const Stage* stages, int count);
   Ticket post(int seat, const Stage& stage, bool last);
   bool work_on(Ticket ticket, int seat, int share, bool from_back);
+  void help_neighbours(Ticket ticket, int seat, int own);
   void serve(Ticket ticket, int seat);
   void load_ahead(Ticket ticket, int seat);
   bool is_superseded(Ticket ticket) const {

@@ -21,22 +21,25 @@ from intelgemm._checkpoints.weight import Checkpoint
 
 SHARD_BYTES = 4 << 30
 _COMPANIONS = (
-    *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"),
-    *(
-        "vocab.txt",
-        "merges.txt",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "chat_template.jinja",
-        "LICENSE",
-    ),
+    *("generation_config.json", "preprocessor_config.json", "processor_config.json", "LICENSE"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
 )
 _INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
 _W8A8 = {
     "targets": ["Linear"],
+    "format": "int-quantized",
     "weights": {**_INT8, "strategy": "channel", "dynamic": False},
     "input_activations": {**_INT8, "strategy": "token", "dynamic": True},
 }
+# transformers reads int8 routed experts only in the packed format.
+_PACKED_EXPERTS = _W8A8 | {"targets": [r"re:.*\.experts\.\d+\..*"], "format": "pack-quantized"}
+
+
+def _packed(q: Array, scale: Array) -> tuple[Array, ...]:
+    shifted = np.pad(q.view(np.uint8) ^ np.uint8(128), ((0, 0), (0, -q.shape[1] % 4)))
+    return shifted, scale, np.array(q.shape, np.int64)
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,9 @@ class Conversion:
             raise FileExistsError(f"{out} is there already; name a new or empty folder")
         self._out.parent.mkdir(parents=True, exist_ok=True)
         _files.require_writable(self._out.with_name(f"{self._out.name}.trial"))
-        self.left_float: list[str] = ["lm_head"] if checkpoint.tied_embedding() else []
+        self.left_float: list[str] = [] if "lm_head" in checkpoint.matrices() else ["lm_head"]
         self.exact = self.requantized = 0
+        self._has_experts = False
         self.items = [*map(self._matrix, checkpoint.matrices()), *map(self._copy, checkpoint.others())]
         if not any(not names.is_embedding(module) for module in checkpoint.matrices()):
             raise ValueError(f"{checkpoint.place} has no linear layer to convert")
@@ -74,6 +78,8 @@ class Conversion:
     def _copy(self, name: str) -> Item:
         tensor = self._checkpoint.tensor(name)
         tensor.read(slice(0))  # refuses a type that we cannot read
+        if len(tensor.shape) > 2 and tensor.dtype.startswith(("F8", "I8")):
+            raise tensor.error(f"is a stack of {tensor.dtype} matrices, which intelgemm does not read")
         dtype = tensor.dtype if tensor.dtype in DTYPES else "F32"
         return Item(name, [(name, dtype, tensor.shape)], lambda: (self._checkpoint.read(name),))
 
@@ -93,22 +99,32 @@ class Conversion:
                 module, [(f"{module}.weight", "F32", shape)], lambda: (checkpoint.weight(module).dense(),)
             )
         self.exact, self.requantized = self.exact + bool(weight.exact), self.requantized + (not weight.exact)
-        tensors = [(f"{module}.weight", "I8", shape), (f"{module}.weight_scale", "F32", (weight.oc, 1))]
-        return Item(module, tensors, lambda: checkpoint.weight(module).int8())
+        scale = f"{module}.weight_scale", "F32", (weight.oc, 1)
+        if not names.is_routed_expert(module):
+            return Item(
+                module, [(f"{module}.weight", "I8", shape), scale], lambda: checkpoint.weight(module).int8()
+            )
+        self._has_experts = True
+        words = f"{module}.weight_packed", "I32", (weight.oc, -(-weight.ic // 4))
+        return Item(
+            module,
+            [words, scale, (f"{module}.weight_shape", "I64", (2,))],
+            lambda: _packed(*checkpoint.weight(module).int8()),
+        )
 
     def config(self) -> dict[str, Any]:
+        groups = {"group_0": _W8A8} | ({"experts": _PACKED_EXPERTS} if self._has_experts else {})
         settings = {
             "quant_method": "compressed-tensors",
-            "format": "int-quantized",
+            "format": "mixed-precision" if self._has_experts else "int-quantized",
             "quantization_status": "compressed",
+            "config_groups": groups,
         }
         ignored = [module for module in self.left_float if not names.is_embedding(module)]
         # A base model's checkpoint lacks the prefix that its modules get inside a model with a head.
         ignored += ["re:.*\\." + module.replace(".", "\\.") + "$" for module in ignored if "." in module]
         config = {key: value for key, value in self._checkpoint.config.items() if key != "compression_config"}
-        return config | {
-            "quantization_config": settings | {"config_groups": {"group_0": _W8A8}, "ignore": ignored}
-        }
+        return config | {"quantization_config": settings | {"ignore": ignored}}
 
     def _shards(self) -> dict[str, list[Item]]:
         shards: list[list[Item]] = []
@@ -146,7 +162,13 @@ class Conversion:
                     "weight_map": files,
                 }
                 _files.write_atomically(folder / "model.safetensors.index.json", dump(index))
-            for path in filter(None, map(self._checkpoint.place.fetch, _COMPANIONS)):
+            place = self._checkpoint.place
+            code = (
+                [name for name in place.names() if name.endswith(".py")]
+                if "auto_map" in self.config()
+                else []
+            )
+            for path in filter(None, map(place.fetch, [*_COMPANIONS, *code])):
                 shutil.copyfile(path, folder / path.name)
             _files.write_atomically(folder / "config.json", dump(self.config()))
             folder.replace(self._out)

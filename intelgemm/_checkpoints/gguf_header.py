@@ -5,6 +5,7 @@ import struct
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from intelgemm._checkpoints.files import refuse_placeholder
 from intelgemm._checkpoints.tensors import DTYPES, MAX_DIMENSIONS, Tensor
 
 MAGIC = b"GGUF"
@@ -75,7 +76,10 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The metadata, and the tensors with their shapes outermost first."""
     with path.open("rb") as file:
         reader = _Reader(path, file)
-        reader.skip(len(MAGIC))
+        refuse_placeholder(path, head := file.read(32))
+        if not head.startswith(MAGIC):
+            raise ValueError(f"{path} is not a GGUF file")
+        file.seek(len(MAGIC))
         if (version := reader.number("I")) not in (2, 3):
             raise ValueError(
                 f"{path} is GGUF version {version}; intelgemm reads little-endian versions 2 and 3"

@@ -1,6 +1,7 @@
 """From a source to its layers."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -48,6 +49,12 @@ class Layers(Mapping[str, Linear]):
         self._stored_as = {name: name for name in checkpoint.matrices() if not names.is_embedding(name)}
         if embedding := checkpoint.tied_embedding():
             self._stored_as["lm_head"] = embedding
+        if stacks := [name for name in checkpoint.others() if name.endswith("experts.down_proj")]:
+            message = (
+                f"{checkpoint.place} stores experts as stacks, such as {stacks[0]}; only from_pretrained "
+                "reads those"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         self._loaded: dict[str, Linear] = {}
 
     def _module(self, name: Any) -> str:

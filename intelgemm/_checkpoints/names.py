@@ -3,7 +3,9 @@
 import re
 
 _EMBEDDING = re.compile(r"(^|\.)(wte|wpe|shared|\w*embed\w*|\w*embd|\w*_emb|relative_attention_bias)$")
-_TOKEN_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|token_embd)$")
+_TOKEN_EMBEDDING = re.compile(
+    r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|token_embd|shared|embeddings)$"
+)
 _NOT_A_MATRIX = re.compile(r"(^|\.)(\w*norm\w*|ln|ln_\w+|\w*conv\w*)$", re.IGNORECASE)
 _HEAD_OR_ROUTER = re.compile(r"(^|\.)(lm_head|embed_out|gate|router|shared_expert_gate|score|classifier)$")
 
@@ -23,3 +25,7 @@ def may_be_matrix(module: str) -> bool:
 
 def is_head_or_router(module: str) -> bool:
     return bool(_HEAD_OR_ROUTER.search(module))
+
+
+def is_routed_expert(module: str) -> bool:
+    return bool(re.search(r"\.experts\.\d+\.", module))

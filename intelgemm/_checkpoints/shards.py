@@ -23,6 +23,8 @@ _TIED_BY_DEFAULT = (
     "starcoder2",
     "cohere",
     "gemma",
+    "t5",
+    "mamba",
 )
 
 

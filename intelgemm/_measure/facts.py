@@ -18,7 +18,13 @@ def _placement(team: Team) -> str:
     nodes = _checks.spans(group.memory_node for group in team._seating.groups)
     if error := _core.bind_error(team._seating.groups[0].memory_node):
         return f"by first touch from pinned threads, on node {nodes}: mbind failed ({os.strerror(error)})"
-    return f"bound to node {nodes}" if team._binds else f"on node {nodes}, the only one"
+    if team._binds:
+        return f"bound to node {nodes}"
+    return (
+        f"on node {nodes}, the only one"
+        if len(team._topology.nodes) == 1
+        else "wherever Linux puts them, as the threads are not pinned"
+    )
 
 
 def _huge_pages(team: Team) -> tuple[float, str]:

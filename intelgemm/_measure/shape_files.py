@@ -3,6 +3,7 @@
 import codecs
 import csv
 import re
+from decimal import Decimal
 from pathlib import Path
 
 from intelgemm._measure.shapes import Shape, checked, looks_like_shape, parse_shape
@@ -59,6 +60,11 @@ def _number(name: str, cell: str) -> int:
         raise ValueError(f"{name} is {cell!r}, which may be a decimal or thousands; write plain digits")
     if re.fullmatch(r"[0-9]{1,3}([,.'\s][0-9]{3}){1,3}", cell):
         return int(re.sub(r"\D", "", cell))
+    if (
+        re.fullmatch(r"[0-9]([.,][0-9]{1,15})?[eE]\+?0?[0-9]", cell)
+        and (exact := Decimal(cell.replace(",", "."))) % 1 == 0
+    ):
+        return int(exact)
     if not (whole := re.fullmatch(r"\+?([0-9]{1,12})([.,]0*)?", cell)):
         raise ValueError(f"{name} must be a whole number, got {cell[:40]!r}")
     return int(whole[1])
@@ -68,6 +74,8 @@ def _row(line: str, separator: str, columns: list[str | None]) -> Shape:
     cells = _cells(line, separator)
     if any(cells[len(columns) :]):
         raise ValueError(f"it has {len(cells)} cells, and the header has {len(columns)}")
+    if re.fullmatch(r"(grand |sub)?total:?|sum:?", cells[0].lower()):
+        raise ValueError("it is a row of totals, not a shape; remove it")
     row = dict(zip(columns, cells, strict=False))
     if not {"mb", "ic", "oc"} <= set(columns):
         return parse_shape(row.get("shape", ""))
@@ -96,7 +104,9 @@ def parse_shapes(data: bytes) -> list[Shape]:
     titles: list[tuple[int, str]] = []
     header = None
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _decode(data).rstrip("\x1a")), 1):
-        line = re.sub(r'(^\s*"?|\s)#(?![^"]*"[,;\t|]).*', "", line.replace("\ufeff", ""))
+        line = re.sub(
+            r'^\s*"?#.*|\s#[^,;\t|]*$' if header else r'(^\s*"?|\s)#.*', "", line.replace("\ufeff", "")
+        )
         if not line.strip(',;| \t"\xa0') or re.fullmatch(r'"?sep=."?|[-|:+ ]+', line.strip()):
             continue
         try:

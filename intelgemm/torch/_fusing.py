@@ -97,6 +97,7 @@ class FusedForward:
             watched = (
                 watched
                 or id(module._modules.get(name)) != id(part)
+                or "forward" in part.__dict__
                 or part._forward_hooks
                 or part._forward_pre_hooks
             )
@@ -120,8 +121,8 @@ def fuse(module: nn.Module) -> None:
         matches.append(_match(module))
     module.training = mode
     if matches[0] and matches[0] == matches[1]:
-        gate, up = (module._modules[name] for name in matches[0][0][:2])
-        if getattr(gate, "out_features", None) == getattr(
-            up, "out_features", None
-        ):  # else the product broadcasts
+        parts: list[Any] = [module._modules[name] for name in matches[0][0][:3]]
+        gate, up, down = (part._call.layer for part in parts)
+        # Unequal widths would broadcast, and the parts may come from different calls of `quantize`.
+        if gate.oc == up.oc and len({(layer.team, layer.activations) for layer in (gate, up, down)}) == 1:
             vars(module)["forward"] = FusedForward(module, *matches[0])

@@ -13,6 +13,7 @@ _NEED_MEMORY = (
     torch.Tensor.__deepcopy__,
     torch.Tensor.__reduce_ex__,
 )
+_READ_ONLY = "an int8 weight cannot be changed in place: assign a new one, or use load_state_dict"
 
 
 class LazyWeight(torch.Tensor):
@@ -41,6 +42,12 @@ class LazyWeight(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            getattr(function, "__name__", "") in ("__set__", "__setitem__")
+            and isinstance(args[0], cls)
+            and getattr(getattr(function, "__self__", None), "__name__", "") != "requires_grad"
+        ):
+            raise RuntimeError(_READ_ONLY)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*(_densely(args) if function in _NEED_MEMORY else args), **(kwargs or {}))
 
@@ -48,6 +55,9 @@ class LazyWeight(torch.Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return LazyWeight(tuple(args[0].shape), args[0].dtype, args[0].dense)
+        if function in (torch.ops.aten.slice.Tensor, torch.ops.aten.select.int):  # still read-only
+            shape = function(torch.empty(args[0].shape, device="meta"), *args[1:]).shape
+            return LazyWeight(tuple(shape), args[0].dtype, lambda: function(args[0].dense(), *args[1:]))
         given = dict(zip((argument.name for argument in function._schema.arguments), args, strict=False)) | (
             kwargs or {}
         )
@@ -57,9 +67,7 @@ class LazyWeight(torch.Tensor):
                 and argument.alias_info.is_write
                 and isinstance(given.get(argument.name), cls)
             ):
-                raise RuntimeError(
-                    "an int8 weight cannot be changed in place: assign a new one, or use load_state_dict"
-                )
+                raise RuntimeError(_READ_ONLY)
         return function(*_densely(args), **_densely(kwargs or {}))
 
 

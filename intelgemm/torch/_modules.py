@@ -23,6 +23,12 @@ from intelgemm.torch._lazy import LazyWeight
 PICKLE_VERSION = 1
 
 
+def _exactly(matrix: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | None:
+    """The int8 that gives this matrix with these scales, unless someone has edited it."""
+    q = (matrix.double() / scale[:, None]).nan_to_num(0).round().clamp(-128, 127).to(torch.int8)
+    return q if torch.equal(q * scale[:, None], matrix.float()) else None
+
+
 @dataclass(frozen=True)
 class Stack:
     """A former parameter: a matrix, or one for each expert, made of `parts` layers on top of each other."""
@@ -66,16 +72,10 @@ class Stack:
         matrices, layers = self.matrices(values.detach()), []
         for index, matrix in enumerate(matrices):
             own_bias = None if bias is None else bias.reshape(len(matrices), -1)[index]
-            if scales is None:
+            q = None if scales is None else _exactly(matrix, scales[index])
+            if scales is None or q is None:
                 layers.append(Linear(matrix, own_bias, team=team, activations=activations))
             else:
-                q = (
-                    (matrix.double() / scales[index, :, None])
-                    .nan_to_num(0)
-                    .round()
-                    .clamp(-128, 127)
-                    .to(torch.int8)
-                )
                 layers.append(
                     Linear.from_int8(q, scales[index], own_bias, team=team, activations=activations)
                 )
@@ -149,8 +149,9 @@ class Quantized(nn.Module):
                 destination[prefix + name] = self._tied[name] if keep_vars else self._tied[name].detach()
                 continue
             destination[prefix + name] = values = stack.dense()
-            if (scales := stack.lost_scales(values)) is not None:
-                destination[f"{prefix}{name}_scale"] = scales
+            metadata = getattr(destination, "_metadata", {}).get(prefix[:-1])
+            if metadata is not None and (scales := stack.lost_scales(values)) is not None:
+                metadata[f"{name}_scale"] = scales
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -163,7 +164,7 @@ class Quantized(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        ours = {f"{prefix}{name}{suffix}" for name in self._stacks for suffix in ("", "_scale")}
+        ours = {prefix + name for name in self._stacks}
         rest = {key: value for key, value in state_dict.items() if key not in ours}
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
@@ -174,9 +175,14 @@ class Quantized(nn.Module):
                 missing_keys.append(prefix + name)
             try:
                 if values is not None or prefix + stack.bias_name in state_dict:
-                    self._repack(name, values, state_dict.get(f"{prefix}{name}_scale"))
+                    self._repack(name, values, local_metadata.get(f"{name}_scale"))
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{prefix}{name}: {error}")
+
+    def follow_tied(self) -> None:
+        """Takes up changes to the floats that it shares with another module."""
+        for name, values in self._tied.items():
+            self._repack(name, values)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -194,6 +200,15 @@ class Quantized(nn.Module):
         first = next(iter(self._stacks.values())).layers[0]
         shapes = ", ".join(f"{name}={list(stack.shape)}" for name, stack in self._stacks.items())
         return f"{shapes}, activations={first.activations}"
+
+
+def after_loading(model: nn.Module, keys: Any) -> None:
+    """A file of a tied model has no head, whose weights then arrive through the embedding."""
+    for path, module in model.named_modules():
+        if isinstance(module, Quantized) and any(
+            key.endswith(f"{path}.{name}") for key in keys.missing_keys for name in module._tied
+        ):
+            module.follow_tied()
 
 
 class Int8Linear(Quantized, nn.Linear):

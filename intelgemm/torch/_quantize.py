@@ -15,7 +15,7 @@ from torch import nn
 from intelgemm import _checks, _tensors
 from intelgemm._team import Team, team_or_default
 from intelgemm.torch._fusing import activation_of, fuse
-from intelgemm.torch._modules import Int8Conv1D, Int8Experts, Int8Linear, Quantized, Stack
+from intelgemm.torch._modules import Int8Conv1D, Int8Experts, Int8Linear, Quantized, Stack, after_loading
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -132,6 +132,8 @@ def convert(model: nn.Module, targets: list[Target], pack: Callable[[Target, str
         trim(0)  # glibc would keep the freed floats, which our arenas cannot reuse
     for module in model.modules():
         fuse(module)
+    if any(isinstance(target.module, Quantized) and target.module._tied for target in targets):
+        model.register_load_state_dict_post_hook(after_loading)  # type: ignore[no-untyped-call]
 
 
 def quantize(
