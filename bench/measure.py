@@ -6,13 +6,18 @@ Each compares two things in alternating slices, since a shared host drifts. Run 
 import itertools
 import os
 import random
+import re
 import subprocess
 import sys
+import tempfile
 import timeit
+from functools import partial
+from pathlib import Path
 from statistics import mean, median
 from time import perf_counter
 
 import numpy as np
+from safetensors.numpy import save_file
 
 import intelgemm as ig
 from intelgemm._cpu import this_cpu
@@ -140,6 +145,56 @@ def busy_core():
     compare("mean", lambda: disturbed(next(cpus)), sustained, middle=mean)
 
 
+def tenfold():
+    """Time, and growth of the peak memory, at ten times the size over the same at the usual one."""
+    team = ig.Team()
+
+    def linear(mb, ic, oc):
+        return partial(next(timing.random_layers(ic, oc, 1, team)), timing.random_rows(mb, ic))
+
+    def mixture(experts):
+        firsts, downs = (
+            timing.random_layers(2048, 352, 2 * experts, team),
+            timing.random_layers(352, 2048, experts, team),
+        )
+        moe = ig.MoE(map(ig.GatedMLP, firsts, firsts, downs))
+        return partial(
+            moe, timing.random_rows(1, 2048), np.arange(experts)[None], np.ones((1, experts), np.float32)
+        )
+
+    def checkpoint(layers):
+        folder, weight = tempfile.TemporaryDirectory(), timing.random_rows(2048, 2048)
+        save_file(
+            {f"layer{index}.weight": weight for index in range(layers)}, f"{folder.name}/model.safetensors"
+        )
+        return lambda: list(ig.load(folder.name, team=team).values())
+
+    def megabytes(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    cases = {
+        "mb": lambda n: linear(256 * n, 1024, 1024),
+        "ic": lambda n: linear(4, 7168 * n, 7168),
+        "oc": lambda n: linear(4, 7168, 7168 * n),
+        "experts": lambda n: mixture(32 * n),
+        "checkpoint": lambda n: checkpoint(8 * n),
+    }
+    for name, make in cases.items():
+        calls, grown = [], []
+        for factor in (1, 10):
+            Path("/proc/self/clear_refs").write_text("5")
+            before = megabytes("VmRSS")
+            calls.append(make(factor))
+            calls[-1]()
+            grown.append(megabytes("VmHWM") - before)
+        compare(
+            f"{name}, {grown[1]:.0f} MB over {grown[0]:.0f}",
+            looped(calls[1], 1),
+            looped(calls[0], 2),
+            seconds=1,
+        )
+
+
 def numba():
     """A warm 16 x 64 layer from a compiled loop, against the same from Python."""
     import numba as nb
@@ -177,7 +232,8 @@ def beside_torch():
 
 # torch comes last, because teams made after its import borrow its threads.
 MEASUREMENTS = {
-    each.__name__: each for each in (call, int8x2, batches, fused, lookahead, busy_core, numba, beside_torch)
+    each.__name__: each
+    for each in (call, int8x2, batches, fused, lookahead, busy_core, tenfold, numba, beside_torch)
 }
 
 if __name__ == "__main__":
