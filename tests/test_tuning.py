@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,10 +10,13 @@ import reference as ref
 from helpers import command
 
 import intelgemm as ig
-from intelgemm import _tuning
-from intelgemm._costs import Costs
+from intelgemm import _planner, _tuning
+from intelgemm._costs import Costs, estimate
 from intelgemm._cpu import Cpu, candidate_isas, this_cpu
+from intelgemm._measure.calibrate import fitted
+from intelgemm._measure.projection import TARGET
 from intelgemm._measure.search import beats_noise
+from intelgemm._measure.shapes import HEADLINE, SHORT
 
 
 @pytest.fixture
@@ -114,6 +118,17 @@ def test_noise_is_not_a_win():
     assert beats_noise(standing, other / 1.2)
     assert not beats_noise(standing, other / 1.03)
     assert not beats_noise(standing, standing / 1.01)
+
+
+def test_fitting_recovers_a_faster_machine():
+    faster = replace(TARGET, costs=Costs(core_gbps=14 * 1.3, team_gbps=233 * 1.3, call_us=1.5))
+    plans = {shape: _planner.choose(TARGET, shape.mb, 1, shape.ic, shape.oc)[0] for shape in HEADLINE + SHORT}
+    measured = {
+        shape: (knobs, estimate(faster, knobs, shape.mb, 1, shape.ic, shape.oc).total)
+        for shape, knobs in plans.items()
+    }
+    costs = fitted(replace(TARGET, costs=Costs(team_gbps=233.0)), 1, measured)
+    assert (costs.team_gbps, costs.call_us) == pytest.approx((233 * 1.3, 1.5), rel=0.05)
 
 
 def test_tune_writes_what_plan_then_uses(file):

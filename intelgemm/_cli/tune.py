@@ -8,9 +8,9 @@ from intelgemm import _checks, _files, _planner, _tuning
 from intelgemm._cli import options, terminal
 from intelgemm._costs import estimate
 from intelgemm._measure import bench, timing
-from intelgemm._measure.calibrate import calibrate, typical
-from intelgemm._measure.search import search
-from intelgemm._measure.shapes import HEADLINE, SHORT, Shape, parse_shape
+from intelgemm._measure.calibrate import calibrate, fitted, typical
+from intelgemm._measure.search import MATRICES_TOGETHER, search, time_together
+from intelgemm._measure.shapes import HEADLINE, SHORT, parse_shape
 
 _FIRST_CALIBRATIONS = 2
 
@@ -24,12 +24,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     shapes = [parse_shape(text) for text in args.shapes] or HEADLINE + SHORT
     team = options.measuring_team(args.threads, args.node)
-    bench.require_room(shapes, team)
+    bench.require_room(shapes, team, copies=min(len({shape[1:] for shape in shapes}), MATRICES_TOGETHER))
     _tuning.path().parent.mkdir(parents=True, exist_ok=True)
     _files.require_writable(_tuning.path())
 
     outcomes, samples = {}, []
-    with terminal.progress(len(shapes) + _FIRST_CALIBRATIONS) as step, timing.caller_on(team):
+    with terminal.progress(len(shapes) + _FIRST_CALIBRATIONS + 1) as step, timing.caller_on(team):
         for _ in range(_FIRST_CALIBRATIONS):
             step("constants")
             samples.append(calibrate(team))
@@ -40,20 +40,26 @@ def run(args: Namespace) -> None:
                 machine, timing.cold_layers(shape.ic, shape.oc, team), shape.mb, args.activations
             )
             samples.append(calibrate(team))
+        step("all shapes in turn")
+        chosen = {shape: outcome.best for shape, outcome in outcomes.items()}
+        times = time_together(chosen, team, args.activations)
 
-    machine = replace(machine, costs=typical(samples))
-    won: dict[_tuning.Case, dict[str, Any] | None] = {}
     rows, planes = [], _checks.PLANES[args.activations]
-    for (mb, ic, oc), outcome in outcomes.items():
-        case = _tuning.Case(_planner.bound_for(mb), ic, oc, args.activations, ",".join(machine.isas))
-        won[case] = asdict(outcome.knobs) if outcome.knobs else None
-        planned = _planner.choose(machine, case.max_mb, planes, ic, oc)[0]
+    machine = replace(machine, costs=typical(samples))
+    machine = replace(
+        machine, costs=fitted(machine, planes, {shape: (chosen[shape], times[shape]) for shape in chosen})
+    )
+    won: dict[_tuning.Case, dict[str, Any] | None] = {}
+    for shape, outcome in outcomes.items():
+        (mb, ic, oc), best = shape, asdict(outcome.best)
         changes = [
-            f"{name}={value}" for name, value in (won[case] or {}).items() if value != getattr(planned, name)
+            f"{name}={value}" for name, value in best.items() if value != getattr(outcome.planned, name)
         ]
-        predicted = estimate(machine, outcome.knobs or planned, mb, planes, ic, oc).total
-        figures = f"{outcome.us:.1f}", f"{predicted:.1f}", f"{outcome.speedup:.2f}"
-        rows.append([str(Shape(mb, ic, oc)), *figures, " ".join(changes) or "none"])
+        case = _tuning.Case(_planner.bound_for(mb), ic, oc, args.activations, ",".join(machine.isas))
+        won[case] = best if changes else None
+        predicted = estimate(machine, outcome.best, mb, planes, ic, oc).total
+        figures = f"{times[shape]:.1f}", f"{predicted:.1f}", f"{outcome.speedup:.2f}"
+        rows.append([str(shape), *figures, " ".join(changes) or "none"])
 
     moved = _tuning.save(machine.cpu, machine.group_ends, machine.costs, won)
     costs = machine.costs

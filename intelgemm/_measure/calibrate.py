@@ -1,12 +1,15 @@
 """Measures the cost model's constants, each on a shape that one of them dominates."""
 
 from dataclasses import replace
+from itertools import product
+from math import log
 from statistics import median
 from typing import Any
 
 from intelgemm import _planner
 from intelgemm._costs import DEFAULT_RATES, Costs, Machine, Rates, estimate
 from intelgemm._measure import timing
+from intelgemm._measure.shapes import Shape
 from intelgemm._measure.variants import with_knobs
 from intelgemm._plan import Knobs
 from intelgemm._team import Team
@@ -110,3 +113,36 @@ def typical(samples: list[Any]) -> Any:
         if isinstance(first, Costs | Rates)
         else median(samples)
     )
+
+
+def fitted(machine: Machine, planes: int, measured: dict[Shape, tuple[Knobs, float]]) -> Costs:
+    """Adjusts bandwidth, arithmetic and the cost of a call to the shapes' own cold timings.
+
+    The trials are warm, and simpler than a real shape. A small penalty keeps what the shapes do not settle.
+    """
+    costs = machine.costs
+
+    def adjusted(memory: float, arithmetic: float, call: float) -> Costs:
+        rates = {
+            isa: replace(own, products=own.products * arithmetic) if isa in machine.isas else own
+            for isa, own in costs.rates.items()
+        }
+        team_gbps = costs.team_gbps and costs.team_gbps * memory
+        return replace(
+            costs,
+            core_gbps=costs.core_gbps * memory,
+            team_gbps=team_gbps,
+            call_us=costs.call_us * call,
+            rates=rates,
+        )
+
+    def misfit(factors: tuple[float, float, float]) -> float:
+        trial = replace(machine, costs=adjusted(*factors))
+        errors = (
+            log(estimate(trial, knobs, mb, planes, ic, oc).total / us)
+            for (mb, ic, oc), (knobs, us) in measured.items()
+        )
+        return sum(error**2 for error in errors) + 0.002 * sum(log(factor) ** 2 for factor in factors)
+
+    steps = [1.05**power for power in range(-10, 11)]
+    return adjusted(*min(product(steps, steps, (1.0, 1.5, 2.0, 3.0, 4.5, 6.0)), key=misfit))

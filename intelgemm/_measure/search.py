@@ -9,17 +9,20 @@ from intelgemm import _checks, _planner
 from intelgemm._costs import Machine
 from intelgemm._linear import Linear
 from intelgemm._measure import timing
+from intelgemm._measure.shapes import Shape
 from intelgemm._measure.variants import with_knobs
 from intelgemm._plan import Knobs
+from intelgemm._team import Team
 
+MATRICES_TOGETHER = 4
 _SMALLEST_WIN = 0.02
 _SECONDS_EACH = 0.08
 
 
 @dataclass(frozen=True)
 class Outcome:
-    knobs: Knobs | None  # None if the planner's choice stood
-    us: float
+    planned: Knobs
+    best: Knobs  # the same, unless others beat the noise
     speedup: float
 
 
@@ -90,5 +93,20 @@ def search(machine: Machine, layers: list[Linear], mb: int, activations: str) ->
             best = challenger if beats_noise(times[best], times[challenger]) else best
     times = race([planned, best], 8 * _SECONDS_EACH)
     if beats_noise(times[planned], times[best]):
-        return Outcome(best, median(times[best]), timing.ratio(times[planned], times[best])[0])
-    return Outcome(None, median(times[planned]), 1.0)
+        return Outcome(planned, best, timing.ratio(times[planned], times[best])[0])
+    return Outcome(planned, planned, 1.0)
+
+
+def time_together(chosen: dict[Shape, Knobs], team: Team, activations: str) -> dict[Shape, float]:
+    """Microseconds for each shape, in turns, so that all of them see the host in the same state."""
+    times: dict[Shape, float] = {}
+    matrices = list(dict.fromkeys((ic, oc) for _, ic, oc in chosen))
+    for start in range(0, len(matrices), MATRICES_TOGETHER):
+        timers = {}
+        for ic, oc in matrices[start : start + MATRICES_TOGETHER]:
+            layers, turns = timing.cold_layers(ic, oc, team), timing.shared_rotation()
+            for shape in (shape for shape in chosen if shape[1:] == (ic, oc)):
+                variant = with_knobs(layers, chosen[shape], activations)
+                timers[shape] = timing.call_timer(turns(variant), timing.random_rows(shape.mb, ic))
+        times |= {shape: median(us) for shape, us in timing.alternate(timers, 1.0 * len(timers)).items()}
+    return times
