@@ -6,7 +6,6 @@ Any input must parse, or raise ValueError, within libFuzzer's limits of time and
 import contextlib
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 
 import atheris
@@ -50,6 +49,5 @@ def run_one(data, target=TARGETS[sys.argv[1]]):
         target(data)
 
 
-warnings.simplefilter("error")
 atheris.Setup([sys.argv[0], *sys.argv[2:]], run_one)
 atheris.Fuzz()

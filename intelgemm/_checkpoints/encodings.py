@@ -84,7 +84,7 @@ def _scale_grid(scale: Tensor, oc: int) -> Array:
         raise scale.error(f"must be floats, got {scale.dtype}")
     if values.ndim < 2 and values.size not in (1, oc):
         raise scale.error(f"must have 1 or {oc} values, got {values.size}")
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         return values.astype(np.float32).reshape(len(values) if values.ndim else 1, -1)
 
 

@@ -70,7 +70,8 @@ class Tensor:
                     raise self.error(f"is cut short: the file ends at byte {os.fstat(file.fileno()).st_size}")
                 unread = unread[count:]
         if self.dtype == "Q8_0":
-            values: Array = array["values"] * array["scale"].astype(np.float32)[..., None]
+            with np.errstate(invalid="ignore"):  # a scale that is not finite is refused with its row
+                values: Array = array["values"] * array["scale"].astype(np.float32)[..., None]
             return values.reshape(*array.shape[:-1], self.shape[-1])
         return array
 
