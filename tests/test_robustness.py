@@ -82,9 +82,10 @@ def test_fuzzing(target, limit, tmp_path):
     (corpus := tmp_path / "corpus").mkdir()
     for index, seed in enumerate(seeds(target, corpus)):
         (corpus / str(index)).write_bytes(seed)
+    strict = ["-Werror::RuntimeWarning"] if "time" in limit else []  # the long run minds NumPy's warnings too
     flags = [limit, "-seed=1", "-timeout=60", "-malloc_limit_mb=300", f"-artifact_prefix={tmp_path}/"]
     done = subprocess.run(
-        [sys.executable, TESTS / "fuzz.py", target, corpus, *flags],
+        [sys.executable, *strict, TESTS / "fuzz.py", target, corpus, *flags],
         capture_output=True,
         text=True,
         errors="replace",

@@ -159,7 +159,8 @@ __attribute__((optimize(0), noipa)) static void test_forms(void) {
   BYTES(vpermb)
   BYTES(vpermi2b)
   BYTES(vpermt2b)
-  CONVERT_FORMS("xmm", "xmm", 16, 4) CONVERT_FORMS("ymm", "xmm", 32, 8) CONVERT_FORMS("zmm", "ymm", 64, 16)
+  CONVERT_FORMS("xmm", "xmm", 16, 4)
+  CONVERT_FORMS("ymm", "xmm", 32, 8) CONVERT_FORMS("zmm", "ymm", 64, 16)
       FORM("sub $64, %rax; vcvtneps2bf16 64(%rax), %ymm4", vcvtneps2bf16, 64, 4, 0, MEM)
 }
 
