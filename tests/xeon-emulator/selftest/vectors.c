@@ -142,10 +142,17 @@ static void prepare(struct form f, bool low_zeroed) {
   FORM("sub $8, %rax; vcvtneps2bf16 8(%rax){1to" #copies "}, %" half "3{%k6}{z}", vcvtneps2bf16, n, 3, 0, \
        BROADCAST, 6, true)
 
-#define BYTES(op) FORMS(op, "xmm", 16) FORMS(op, "ymm", 32) FORMS(op, "zmm", 64)
-#define WIDE(op, x, y, z) \
-  BROADCAST_FORMS(op, "xmm", 16, x) BROADCAST_FORMS(op, "ymm", 32, y) BROADCAST_FORMS(op, "zmm", 64, z)
-#define VNNI(op) WIDE(op, 4, 8, 16) VEX_FORMS(op, "xmm", 16) VEX_FORMS(op, "ymm", 32)
+#define BYTES(op)      \
+  FORMS(op, "xmm", 16) \
+  FORMS(op, "ymm", 32) \
+  FORMS(op, "zmm", 64)
+#define WIDE(op, x, y, z)           \
+  BROADCAST_FORMS(op, "xmm", 16, x) \
+  BROADCAST_FORMS(op, "ymm", 32, y) \
+  BROADCAST_FORMS(op, "zmm", 64, z)
+#define VNNI(op)                              \
+  WIDE(op, 4, 8, 16) VEX_FORMS(op, "xmm", 16) \
+  VEX_FORMS(op, "ymm", 32)
 
 // Unoptimized, so that the compiler keeps nothing in the registers that the forms overwrite.
 __attribute__((optimize(0), noipa)) static void test_forms(void) {
@@ -160,8 +167,9 @@ __attribute__((optimize(0), noipa)) static void test_forms(void) {
   BYTES(vpermi2b)
   BYTES(vpermt2b)
   CONVERT_FORMS("xmm", "xmm", 16, 4)
-  CONVERT_FORMS("ymm", "xmm", 32, 8) CONVERT_FORMS("zmm", "ymm", 64, 16)
-      FORM("sub $64, %rax; vcvtneps2bf16 64(%rax), %ymm4", vcvtneps2bf16, 64, 4, 0, MEM)
+  CONVERT_FORMS("ymm", "xmm", 32, 8)
+  CONVERT_FORMS("zmm", "ymm", 64, 16)
+  FORM("sub $64, %rax; vcvtneps2bf16 64(%rax), %ymm4", vcvtneps2bf16, 64, 4, 0, MEM)
 }
 
 static void test_faults(void) {
