@@ -8,18 +8,15 @@ spin through ours. A peer whose result is more than 3% from the float product is
 
 import contextlib
 import os
-import signal
-import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import numpy as np
 
 import intelgemm as ig
 from intelgemm._cpu import this_cpu
-from intelgemm._measure import timing
+from intelgemm._measure import rival, timing
 from intelgemm._measure.shapes import HEADLINE, SHORT, parse_shape
 
 # Without VNNI, the peers' 8-bit kernels saturate, so they are given their 7-bit or widening modes.
@@ -127,33 +124,15 @@ def serve(peer, shape, count):
     if not (error := np.linalg.norm(got - want) / np.linalg.norm(want)) < 0.03:
         sys.exit(f"wrong result, by {error:.0%}")
     timer = timing.warmed(timing.call_timer([lambda _, call=call: call() for call in calls], x))
-    for _ in sys.stdin:
-        print("us", timer() * len(calls) / int(count), flush=True)
+    rival.serve(lambda _: timer() * len(calls) / int(count))
 
 
 @contextlib.contextmanager
 def turns(peer, shape, count):
-    line = [sys.executable, Path(__file__), "--serve", peer, str(shape), str(count)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(
-        line, env=os.environ | SETUP | NO_TELEMETRY, text=True, bufsize=1, **pipes
-    ) as child:
-
-        def turn():
-            child.send_signal(signal.SIGCONT)
-            print(file=child.stdin)
-            said = ""
-            for said in child.stdout:
-                if said.startswith("us "):
-                    child.send_signal(signal.SIGSTOP)
-                    return float(said[3:])
-            raise OSError(said.strip() or f"it ended with status {child.wait()}")
-
-        try:
-            turn()
-            yield turn
-        finally:
-            child.kill()
+    command = [sys.executable, __file__, "--serve", peer, str(shape), str(count)]
+    with rival.process(peer, command, os.environ | SETUP | NO_TELEMETRY) as turn:
+        turn("")
+        yield partial(turn, "")
 
 
 def main(names):

@@ -19,7 +19,7 @@ def test_info_gives_a_reason_for_each_family_not_in_use():
 
 
 def test_bench_figures_agree_with_each_other():
-    done = command("bench", "mb2ic1024oc512", "--threads", 2, "--json")
+    done = command("bench", "mb2ic1024oc512", "--threads", 2, "--seconds", 1, "--json")
     assert done.returncode == 0, done.stderr
     (row,) = json.loads(done.stdout)["results"]
     assert (row["shape"], row["threads"], row["cold"]) == ("mb2ic1024oc512", 2, True)
@@ -39,6 +39,7 @@ def test_bench_figures_agree_with_each_other():
         (["bench", "--threads", "0"], "threads must be from 1"),
         (["bench", "--threads", "many"], "many"),
         (["bench", "--node", "999"], "nodes with allowed CPUs"),
+        (["bench", "--seconds", "nan"], "must be above 0"),
         (["frobnicate"], "invalid choice"),
         ([], "required"),
     ],

@@ -136,14 +136,14 @@ def test_a_mistake_comes_before_the_work(tmp_path, hidden, arguments, words):
 
 
 def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
-    line = [sys.executable, "-m", "intelgemm", "roofline", "-o", tmp_path / "r.html"]
+    line = [sys.executable, "-m", "intelgemm", "roofline", "mb1ic7168oc704", "-o", tmp_path / "r.html"]
     with subprocess.Popen(
         line,
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
-        assert "mb1ic7168oc704" in run.stderr.readline() + run.stderr.readline()
+        assert any("the ladder of" in said for said in run.stderr)
         (baseline,) = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
         run.send_signal(signal.SIGINT)
         assert run.stderr.read() == "intelgemm roofline: interrupted\n"
@@ -168,6 +168,7 @@ def test_csv_with_lists_and_the_baseline():
     done = command(
         "bench",
         "--baseline",
+        "--seconds=1",
         "--mb",
         "1-2",
         "--isa",

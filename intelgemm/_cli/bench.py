@@ -15,6 +15,7 @@ from intelgemm._measure.facts import facts
 from intelgemm._measure.probe import Probe
 from intelgemm._measure.shape_files import read_shapes
 from intelgemm._measure.shapes import HEADLINE, Shape, checked, looks_like_shape, parse_shape
+from intelgemm._measure.speed import STEADY
 from intelgemm._team import Team
 
 FORMAT_VERSION = 1
@@ -57,6 +58,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--baseline", action="store_true", help="time the usual OpenMP kernel too")
     add("--model", help=f"time a decoder layer of {', '.join(models.MODELS)}, or of a config.json")
     add("--tp", type=int, metavar="N", help="with --model: the tensor-parallel ranks (default: 1)")
+    add("--seconds", type=options.seconds, help=f"for each shape (default: {bench.SECONDS_PER_SHAPE:g})")
     add("--label", default="", help="your own words, kept in the JSON and the CSV")
     add("--json", action="store_true", help="print one JSON object")
     add("--csv", nargs="?", const="-", metavar="FILE", help="write CSV to the file, or else print it")
@@ -94,7 +96,9 @@ def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
     with terminal.progress(len(shapes) * len(counts)) as step:
         for threads in counts:
             with timing.caller_on(team := options.measuring_team(threads, args.node)):
-                results += bench.bench(shapes, team, step, args.baseline)
+                results += bench.bench(
+                    shapes, team, step, args.seconds or bench.SECONDS_PER_SHAPE, args.baseline
+                )
     return {"results": results}
 
 
@@ -108,7 +112,7 @@ def _bench_model(args: Namespace, team: Team) -> Row:
         probe = Probe(team)
         for part in parts:
             step(part.name)
-            results.append(blocks.measure(part, mb, team, probe))
+            results.append(blocks.measure(part, mb, team, probe, args.seconds or blocks.SECONDS_EACH))
     tokens = mb * 1e6 / sum(row["us"] * row["layers"] for row in results)
     return {"model": args.model, "tp": tp, "tokens_per_second": tokens, "results": results}
 
@@ -145,6 +149,8 @@ def _print(report: Row) -> None:
     )
     if marked != rows:
         print("* Too small to keep out of the caches, so the fraction says little.")
+    if (kept := min(row["kept"] for row in rows)) < STEADY:
+        print(f"The bandwidth varied. These figures are from the {kept:.0%} of the run when it was highest.")
     if tokens := report.get("tokens_per_second"):
         print(
             f"These matrices allow {tokens:.1f} tokens/s, before attention, the output head and all-reduce."

@@ -1,6 +1,7 @@
 """Options that several subcommands share."""
 
 from argparse import ArgumentParser, ArgumentTypeError
+from contextlib import suppress
 
 from intelgemm._checks import PLANES
 from intelgemm._seating import threads_from_environment
@@ -26,6 +27,13 @@ def numbers(text: str) -> list[int]:
     except ValueError:
         pass
     raise ArgumentTypeError(f"must be a number, or a list such as 1,2,8-11, got {text!r}")
+
+
+def seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 3600:
+            return float(text)
+    raise ArgumentTypeError(f"must be above 0 and at most 3600, got {text!r}")
 
 
 def add_activations_argument(parser: ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from intelgemm._cli import options, terminal
 from intelgemm._costs import estimate
 from intelgemm._measure import bench, timing
 from intelgemm._measure.calibrate import calibrate, fitted, typical
-from intelgemm._measure.search import MATRICES_TOGETHER, search, time_together
+from intelgemm._measure.search import search, time_together
 from intelgemm._measure.shapes import HEADLINE, SHORT, parse_shape
 
 _FIRST_CALIBRATIONS = 2
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     shapes = [parse_shape(text) for text in args.shapes] or HEADLINE + SHORT
     team = options.measuring_team(args.threads, args.node)
-    bench.require_room(shapes, team, copies=min(len({shape[1:] for shape in shapes}), MATRICES_TOGETHER))
+    bench.require_room(shapes, team)
     _tuning.path().parent.mkdir(parents=True, exist_ok=True)
     _files.require_writable(_tuning.path())
 

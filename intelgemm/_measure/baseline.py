@@ -1,15 +1,8 @@
-"""The usual kernel, in a process of its own.
+"""The usual kernel, in a process of its own, since its idle threads spin for 200 ms."""
 
-It is stopped between turns, as its idle threads spin for 200 ms.
-"""
-
-import ctypes
 import json
 import os
-import signal
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -18,7 +11,7 @@ from typing import Any
 
 from intelgemm import _core, _openmp
 from intelgemm._cpu import candidate_isas
-from intelgemm._measure import timing
+from intelgemm._measure import rival, timing
 from intelgemm._plan import Knobs
 from intelgemm._team import Team
 
@@ -29,7 +22,6 @@ VARIANTS = {
     "huge pages": (True, True, False),
     "balanced split": (True, True, True),
 }
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def require_runtime() -> None:
@@ -63,10 +55,7 @@ def calls(ic: int, oc: int, count: int, threads: int) -> Callable[[str, Knobs], 
     return of
 
 
-def serve() -> None:
-    """Answers each line of input with the microseconds a call of one turn."""
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)  # a stopped orphan would stay for ever
-    ic, oc, count, cpus = json.loads(input())
+def serve(ic: int, oc: int, count: int, cpus: list[int]) -> None:
     os.sched_setaffinity(0, cpus)
     of, turns = calls(ic, oc, count, len(cpus)), timing.shared_rotation()
 
@@ -77,8 +66,7 @@ def serve() -> None:
             timing.call_timer(turns(of(variant, Knobs(**knobs))), timing.random_rows(mb, ic))
         )
 
-    for request in sys.stdin:
-        print(timer(request)(), flush=True)
+    rival.serve(lambda request: timer(request)())
 
 
 @contextmanager
@@ -86,44 +74,13 @@ def process(ic: int, oc: int, team: Team) -> Iterator[Callable[[str, int], timin
     """Gives a timer for a variant and an mb, on the team's CPUs."""
     ours = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_", "KMP_"))}
     environment = ours | {"OMP_PROC_BIND": "close", "OMP_PLACES": "threads", "OPENBLAS_NUM_THREADS": "1"}
-    command = [
-        sys.executable,
-        "-c",
-        f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as own; own.serve()",
-    ]
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(
-            command,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-            bufsize=1,
-            start_new_session=True,
-        ) as child,
-    ):
-
-        def turn(request: str) -> float:
-            assert child.stdout
-            child.send_signal(signal.SIGCONT)
-            print(request, file=child.stdin)
-            if not (answer := child.stdout.readline()):
-                log.seek(0)
-                last_words = log.read().strip().rpartition("\n")[2]
-                raise OSError(f"the baseline's process ended with status {child.wait()}: {last_words}")
-            child.send_signal(signal.SIGSTOP)
-            os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-            return float(answer)
+    arguments = ic, oc, timing.cold_count(ic * oc, team), team.cpus
+    program = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as own; own.serve{arguments!r}"
+    with rival.process("the baseline", [sys.executable, "-c", program], environment) as turn:
 
         def timer(variant: str, mb: int) -> timing.Timer:
             knobs = team._planner.table(ic, oc, "int8").plan(mb)._knobs
             turn(request := json.dumps([variant, mb, asdict(knobs)]))  # builds its weights
             return partial(turn, request)
 
-        try:
-            print(json.dumps([ic, oc, timing.cold_count(ic * oc, team), team.cpus]), file=child.stdin)
-            yield timer
-        finally:
-            child.kill()
+        yield timer

@@ -1,18 +1,24 @@
 """The bandwidth benchmark: layers called from Python on cold weights, beside the roofline."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import groupby
+from statistics import median
+from time import perf_counter
 from typing import Any
 
 from intelgemm._linear import Linear
-from intelgemm._measure import baseline, timing
+from intelgemm._measure import baseline, speed, timing
 from intelgemm._measure.probe import Probe, cold_bytes
 from intelgemm._measure.shapes import Shape
 from intelgemm._team import Team
 
-SECONDS_PER_SHAPE = 4.0
+Step = Callable[[str], None]
+
+SECONDS_PER_SHAPE = 9.0
+_SHAPES_TOGETHER = 8  # with more, a turn would be too far from the roofline's
+_MATRICES_TOGETHER = 4
 
 
 def require_room(shapes: Sequence[Shape], team: Team, copies: int = 1) -> None:
@@ -29,40 +35,79 @@ def by_matrix(shapes: Sequence[Shape]) -> Iterator[tuple[int, int, list[Shape]]]
     return ((ic, oc, list(own)) for (ic, oc), own in groupby(shapes, lambda shape: (shape.ic, shape.oc)))
 
 
-def result(shape: Shape, layers: Sequence[Linear], speed: timing.Speed) -> dict[str, Any]:
-    plan, team = layers[0].plan(shape.mb), layers[0].team
-    row = {
-        "shape": str(shape),
-        **shape._asdict(),
-        "isa": plan.isa,
-        "threads": len(team.cpus),
-        **asdict(speed),
-    }
-    return row | {
-        "predicted_us": plan.predicted_us,
-        "cold": len(layers) * shape.ic * shape.oc >= cold_bytes(team),
-    }
+def groups(shapes: Sequence[Shape], team: Team, copies: int = 1) -> list[list[Shape]]:
+    """Shapes to time in turn with each other, so that they see the host in the same state.
+
+    As many go together as there is room for.
+    """
+
+    def fit(group: list[Shape]) -> bool:
+        matrices = len({(ic, oc) for _, ic, oc in group})
+        try:
+            require_room(group, team, copies * matrices)
+        except MemoryError:
+            return False
+        return len(group) <= _SHAPES_TOGETHER and matrices <= _MATRICES_TOGETHER
+
+    found: list[list[Shape]] = []
+    for shape in shapes:
+        if found and fit([*found[-1], shape]):
+            found[-1].append(shape)
+        else:
+            found.append([shape])
+    return found
+
+
+def _result(shape: Shape, layers: Sequence[Linear], turns: speed.Turns) -> dict[str, Any]:
+    plan, team, size = layers[0].plan(shape.mb), layers[0].team, shape.ic * shape.oc
+    row = {"shape": str(shape), **shape._asdict(), "isa": plan.isa, "threads": len(team.cpus)}
+    row |= asdict(turns.speed(shape, size))
+    row |= {"predicted_us": plan.predicted_us, "cold": len(layers) * size >= cold_bytes(team)}
+    if theirs := turns.us.get((shape, "baseline")):
+        row |= {"baseline_us": median(theirs), "speedup": timing.ratio(theirs, turns.us[shape])[0]}
+    return row
+
+
+def _bench_group(
+    shapes: list[Shape], team: Team, probe: Probe, step: Step, seconds: float, with_baseline: bool
+) -> list[dict[str, Any]]:
+    step(
+        names := ", ".join(map(str, shapes)) if len(shapes) < 3 else f"{shapes[0]} and {len(shapes) - 1} more"
+    )
+    layers = {matrix: timing.cold_layers(*matrix, team) for matrix in {shape[1:] for shape in shapes}}
+    rotations = {matrix: timing.shared_rotation() for matrix in layers}
+    with ExitStack() as stack:
+        theirs = {
+            matrix: stack.enter_context(baseline.process(*matrix, team)) for matrix in layers if with_baseline
+        }
+        timers: dict[Any, timing.Timer] = {}
+        for shape in shapes:
+            matrix = shape[1:]
+            ours = timing.call_timer(
+                rotations[matrix](layers[matrix]), timing.random_rows(shape.mb, shape.ic)
+            )
+            if with_baseline:
+                timers[shape, "baseline"], ours = theirs[matrix]("baseline", shape.mb), timing.warmed(ours)
+            timers[shape] = ours
+        bursts: list[speed.Turns] = []
+        start = perf_counter()
+        for done in range(1, len(shapes) + 1):
+            while len(bursts) < 2 or perf_counter() < start + done * seconds:
+                bursts.append(speed.burst(timers, probe))
+            if done < len(shapes):
+                step(names)
+    turns = speed.at_best_bandwidth(bursts)
+    return [_result(shape, layers[shape[1:]], turns) for shape in shapes]
 
 
 def bench(
-    shapes: Sequence[Shape], team: Team, step: Callable[[str], None], with_baseline: bool = False
+    shapes: Sequence[Shape],
+    team: Team,
+    step: Step,
+    seconds: float = SECONDS_PER_SHAPE,
+    with_baseline: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """A row of results for each shape."""
-    probe = Probe(team)
-    for ic, oc, own in by_matrix(shapes):
-        layers = timing.cold_layers(ic, oc, team)
-        with baseline.process(ic, oc, team) if with_baseline else nullcontext() as theirs:
-            for shape in own:
-                step(str(shape))
-                timers = {"ours": timing.call_timer(layers, timing.random_rows(shape.mb, ic))}
-                if theirs:
-                    timers = {"baseline": theirs("baseline", shape.mb), "ours": timing.warmed(timers["ours"])}
-                speeds, us = timing.all_against_roofline(timers, ic * oc, probe, SECONDS_PER_SHAPE)
-                row = result(shape, layers, speeds["ours"])
-                if theirs:
-                    row |= {
-                        "baseline_us": speeds["baseline"].us,
-                        "speedup": timing.ratio(us["baseline"], us["ours"])[0],
-                    }
-                yield row
-        layers.clear()
+    together, probe = groups(shapes, team, 1 + with_baseline), Probe(team)
+    for group in together:
+        yield from _bench_group(group, team, probe, step, seconds, with_baseline)

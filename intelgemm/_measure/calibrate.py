@@ -64,9 +64,10 @@ def _overheads(team: Team, machine: Machine, seconds: float) -> Costs:
 def _rates(team: Team, machine: Machine, isa: str, seconds: float) -> Rates:
     machine, threads = replace(machine, isas=(isa,)), len(team.cpus)
     mb = 16 if isa == "amx" else 4
-    in_l2 = max(machine.l2_bytes // 2 // 2048 // 64, 1) * 64
     trials = {
-        "products": _Trial(team, machine, mb, 2048, in_l2 * threads, threads=threads, chunks=1),
+        "products": _Trial(
+            team, machine, mb, 2048, timing.oc_within_l2(2048, team), threads=threads, chunks=1
+        ),
         "quantized": _Trial(team, machine, 4, 8192, 16, threads=1),
         "outputs": _Trial(team, machine, 4, 16, 2048, threads=1),
     }

@@ -8,13 +8,12 @@ from statistics import median
 from intelgemm import _checks, _planner
 from intelgemm._costs import Machine
 from intelgemm._linear import Linear
-from intelgemm._measure import timing
+from intelgemm._measure import bench, timing
 from intelgemm._measure.shapes import Shape
 from intelgemm._measure.variants import with_knobs
 from intelgemm._plan import Knobs
 from intelgemm._team import Team
 
-MATRICES_TOGETHER = 4
 _SMALLEST_WIN = 0.02
 _SECONDS_EACH = 0.08
 
@@ -100,12 +99,11 @@ def search(machine: Machine, layers: list[Linear], mb: int, activations: str) ->
 def time_together(chosen: dict[Shape, Knobs], team: Team, activations: str) -> dict[Shape, float]:
     """Microseconds for each shape, in turns, so that all of them see the host in the same state."""
     times: dict[Shape, float] = {}
-    matrices = list(dict.fromkeys((ic, oc) for _, ic, oc in chosen))
-    for start in range(0, len(matrices), MATRICES_TOGETHER):
+    for group in bench.groups(list(chosen), team):
         timers = {}
-        for ic, oc in matrices[start : start + MATRICES_TOGETHER]:
+        for ic, oc, own in bench.by_matrix(sorted(group, key=lambda shape: shape[1:])):
             layers, turns = timing.cold_layers(ic, oc, team), timing.shared_rotation()
-            for shape in (shape for shape in chosen if shape[1:] == (ic, oc)):
+            for shape in own:
                 variant = with_knobs(layers, chosen[shape], activations)
                 timers[shape] = timing.call_timer(turns(variant), timing.random_rows(shape.mb, ic))
         times |= {shape: median(us) for shape, us in timing.alternate(timers, 1.0 * len(timers)).items()}

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from intelgemm._linear import Linear
-from intelgemm._measure import baseline, bench, timing
+from intelgemm._measure import baseline, bench, speed, timing
 from intelgemm._measure.facts import facts
 from intelgemm._measure.probe import Probe
 from intelgemm._measure.projection import projection
@@ -31,12 +31,12 @@ def _thread_counts(team: Team) -> list[int]:
 
 
 def steps(shapes: list[Shape], team: Team) -> int:
-    return len(shapes) + len(list(bench.by_matrix(shapes))) + len(_thread_counts(team)) + 1
+    return 2 * len(shapes) + len(list(bench.by_matrix(shapes))) + len(_thread_counts(team)) + 1
 
 
 def _ladder(
     shape: Shape, layers: list[Linear], theirs: Callable[[str, int], timing.Timer], probe: Probe
-) -> dict[str, timing.Speed]:
+) -> dict[str, speed.Speed]:
     executor, knobs = layers[0].team._executor, layers[0].plan(shape.mb)._knobs
     turns, x = timing.shared_rotation(), timing.random_rows(shape.mb, shape.ic)
 
@@ -53,7 +53,8 @@ def _ladder(
     timers["single dispatch"] = ours(with_knobs(layers, replace(knobs, hint="none")), False)
     timers["prefetch"] = ours(with_knobs(layers, knobs), False)
     timers["look-ahead"] = ours(layers, True)
-    return timing.all_against_roofline(timers, shape.ic * shape.oc, probe, 6.0)[0]
+    timed = speed.in_turns(timers, probe, 6.0)
+    return {name: timed.speed(name, shape.ic * shape.oc) for name in timers}
 
 
 def _timeline(shape: Shape, layers: list[Linear]) -> dict[str, Any]:
@@ -92,7 +93,7 @@ def _batches(layers: list[Linear]) -> list[dict[str, Any]]:
 
 def _peak_gops(team: Team) -> float:
     """The best rate of our kernels with everything in cache."""
-    ic, oc = 2048, len(team.cpus) * max(team._topology.l2_bytes // 2 // 2048 // 64, 1) * 64
+    ic, oc = 2048, timing.oc_within_l2(2048, team)
     layers = list(timing.random_layers(ic, oc, 1, team))
     larger = list(timing.random_layers(ic, 8 * oc, 1, team))  # on which quantizing counts for less
     cases = [(4, layers), (6, layers), (32, layers), (30, larger), (96, larger)]
@@ -118,23 +119,22 @@ def _scaling(shape: Shape, team: Team) -> dict[str, Any]:
     return {"threads": len(team.cpus), **best}
 
 
-def survey(shapes: list[Shape], team: Team, step: Callable[[str], None]) -> dict[str, Any]:
-    step("roofline and peak")
-    machine, probe, peak = facts(team), Probe(team), _peak_gops(team)
-    results, batches = [], []
+def survey(shapes: list[Shape], team: Team, step: bench.Step) -> dict[str, Any]:
+    machine, rows = facts(team), bench.bench(shapes, team, step)
+    results, batches = dict(zip(shapes, rows, strict=True)), []
+    step("the arithmetic's peak")
+    probe, peak = Probe(team), _peak_gops(team)
     for ic, oc, own in bench.by_matrix(shapes):
         layers = timing.cold_layers(ic, oc, team)
         with baseline.process(ic, oc, team) as theirs:
             for shape in own:
-                step(str(shape))
+                step(f"the ladder of {shape}")
                 ladder = _ladder(shape, layers, theirs, probe)
-                rungs = [{"step": name, **asdict(speed)} for name, speed in ladder.items()]
-                timer = timing.call_timer(layers, timing.random_rows(shape.mb, ic))
-                row = bench.result(shape, layers, timing.against_roofline(timer, ic * oc, probe, 3.0))
-                placement = {str(node): size for node, size in layers[0].placement().items()}
-                results.append(
-                    row | {"ladder": rungs, "timeline": _timeline(shape, layers), "placement": placement}
-                )
+                results[shape] |= {
+                    "ladder": [{"step": name, **asdict(rung)} for name, rung in ladder.items()],
+                    "timeline": _timeline(shape, layers),
+                    "placement": {str(node): size for node, size in layers[0].placement().items()},
+                }
         step(f"batches of ic{ic}oc{oc}")
         batches += _batches(layers)
         layers.clear()
@@ -151,7 +151,7 @@ def survey(shapes: list[Shape], team: Team, step: Callable[[str], None]) -> dict
         "team_nodes": [group.node for group in team._seating.groups],
         "baseline_isa": baseline.family(),
         "peak_gops": peak,
-        "results": results,
+        "results": list(results.values()),
         "batches": batches,
         "scaling": {"shape": str(smallest), "points": scaling},
         "projection": projection(shapes),

@@ -4,9 +4,8 @@ import itertools
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from math import ceil
-from statistics import median, quantiles
+from statistics import quantiles
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from intelgemm._arrays import BFLOAT16, Array
 from intelgemm._linear import Linear
-from intelgemm._measure.probe import SLICE_SECONDS, Probe, cold_bytes
+from intelgemm._measure.probe import SLICE_SECONDS, cold_bytes
 from intelgemm._team import Team
 
 Key = TypeVar("Key", bound=Hashable)
@@ -46,6 +45,11 @@ def cold_count(size: int, team: Team) -> int:
 
 def cold_layers(ic: int, oc: int, team: Team) -> list[Linear]:
     return list(random_layers(ic, oc, cold_count(ic * oc, team), team))
+
+
+def oc_within_l2(ic: int, team: Team) -> int:
+    """The width at which each thread's share fills half of its L2."""
+    return len(team.cpus) * max(team._topology.l2_bytes // 2 // ic // 64, 1) * 64
 
 
 def shared_rotation() -> Callable[[Sequence[Any]], Iterator[Any]]:
@@ -86,14 +90,14 @@ def caller_on(team: Team) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def alternate(timers: Mapping[Key, Timer], seconds: float) -> dict[Key, list[float]]:
-    """Takes turns for about this long, and at least five times."""
+def alternate(timers: Mapping[Key, Timer], seconds: float, rounds: int = 5) -> dict[Key, list[float]]:
+    """Takes turns for about this long, and at least `rounds` times."""
     samples: dict[Key, list[float]] = {key: [] for key in timers}
-    rounds, stop = 0, perf_counter() + seconds
-    while rounds < 5 or perf_counter() < stop:
+    stop = perf_counter() + seconds
+    while rounds > 0 or perf_counter() < stop:
         for key, timer in timers.items():
             samples[key].append(timer())
-        rounds += 1
+        rounds -= 1
     return samples
 
 
@@ -101,35 +105,3 @@ def ratio(above: Sequence[float], below: Sequence[float]) -> tuple[float, float]
     """The median of the turns' ratios, and their interquartile range."""
     low, middle, high = quantiles([a / b for a, b in zip(above, below, strict=True)], n=4)
     return middle, high - low
-
-
-@dataclass(frozen=True)
-class Speed:
-    us: float
-    gbps: float
-    roofline_gbps: float
-    fraction: float
-    spread: float
-
-
-def all_against_roofline(
-    timers: Mapping[Key, Timer], size: int, probe: Probe, seconds: float
-) -> tuple[dict[Key, Speed], dict[Key, list[float]]]:
-    """The speed of each timer's calls, which read `size` bytes of weights, and its microseconds by turn."""
-    first, second = probe.finalists
-    everything: dict[Any, Timer] = {
-        first: lambda: probe.gbps(first),
-        **timers,
-        second: lambda: probe.gbps(second),
-    }
-    samples = alternate(everything, seconds)
-    roofline = max(samples.pop(first), samples.pop(second), key=median)
-    speeds = {}
-    for key, us in samples.items():
-        gbps = [size / each / 1e3 for each in us]
-        speeds[key] = Speed(median(us), median(gbps), median(roofline), *ratio(gbps, roofline))
-    return speeds, samples
-
-
-def against_roofline(timer: Timer, size: int, probe: Probe, seconds: float) -> Speed:
-    return all_against_roofline({"ours": timer}, size, probe, seconds)[0]["ours"]

@@ -16,6 +16,7 @@ def _all(kind: Any, names: str) -> dict[str, Any]:
 
 
 _SPEED = _all(_SIZE, "us gbps roofline_gbps fraction") | {"spread": float}
+# A pair with None is a value that may be null or missing.
 _SCHEMA = {
     **_all(str, "label host date baseline_isa"),
     "machine": {
@@ -34,6 +35,7 @@ _SCHEMA = {
             **_all(_SIZE, "mb ic oc"),
             **_SPEED,
             "cold": bool,
+            "kept": (float, None),
             "placement": {str: int},
             "ladder": [{"step": str, **_SPEED}],
             "timeline": {
@@ -57,9 +59,9 @@ def _check(value: Any, schema: Any, where: str) -> None:
         return None if value is None else _check(value, schema[0], where)
     if isinstance(schema, dict) and isinstance(value, dict):
         for key, inner in (dict.fromkeys(value, schema[str]) if str in schema else schema).items():
-            if key not in value:
+            if key not in value and not isinstance(inner, tuple):
                 raise ValueError(f"it lacks {where}{key}")
-            _check(value[key], inner, f"{where}{key}.")
+            _check(value.setdefault(key, None), inner, f"{where}{key}.")
     elif isinstance(schema, list) and isinstance(value, list) and value:
         for index, item in enumerate(value):
             _check(item, schema[0], f"{where}{index}.")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from intelgemm._measure.speed import STEADY
 from intelgemm._report.data import Report
 
 _AT_THE_ROOFLINE = 0.9
@@ -56,5 +57,10 @@ def changes(report: Report) -> list[str]:
     if (spread := max(row["spread"] for row in report["results"])) > 0.15:
         advice.append(
             f"The fractions spread by up to {spread:.2f}: measure again when nothing else is running."
+        )
+    if (kept := min(row["kept"] or 1 for row in report["results"])) < STEADY:
+        advice.append(
+            f"The bandwidth varied, as a shared host's does. The fractions are from the {kept:.0%} of "
+            "the run when it was highest."
         )
     return advice or ["Nothing is amiss with huge pages, placement, the CPU quota or the kernel family."]

@@ -1,0 +1,58 @@
+"""A rival's process. It is stopped between its turns, or its idle threads would spin through ours."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def serve(answer: Callable[[str], float]) -> None:
+    """The rival's side: answers each request with the microseconds of one turn."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)  # a stopped orphan would stay for ever
+    with os.fdopen(os.dup(1), "w", buffering=1) as answers:
+        os.dup2(2, 1)  # some libraries print
+        for request in sys.stdin:
+            print(answer(request), file=answers)
+
+
+@contextmanager
+def process(
+    name: str, command: Sequence[str], environment: Mapping[str, str]
+) -> Iterator[Callable[[str], float]]:
+    """Starts a program that calls `serve`. The result runs one turn, given a request of one line."""
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            bufsize=1,
+            start_new_session=True,
+        ) as child,
+    ):
+
+        def turn(request: str) -> float:
+            assert child.stdout
+            child.send_signal(signal.SIGCONT)
+            print(request, file=child.stdin)
+            if not (answer := child.stdout.readline()):
+                log.seek(0)
+                last_words = log.read().strip().rpartition("\n")[2]
+                raise OSError(f"the process of {name} ended with status {child.wait()}: {last_words}")
+            child.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            return float(answer)
+
+        try:
+            yield turn
+        finally:
+            child.kill()

@@ -1,0 +1,35 @@
+"""How turns become a fraction of the roofline, on made-up timings."""
+
+import pytest
+
+import intelgemm as ig
+from intelgemm import _memory
+from intelgemm._measure import bench
+from intelgemm._measure.probe import cold_bytes
+from intelgemm._measure.shapes import HEADLINE, SHORT, Shape
+from intelgemm._measure.speed import Turns, at_best_bandwidth
+
+
+def fraction_and_kept(rooflines):
+    """For a kernel that reads 24 GB/s whatever the host gives."""
+    speed = at_best_bandwidth([Turns({0: [1.0] * 3}, [gbps] * 3) for gbps in rooflines]).speed(0, 24_000)
+    return speed.fraction, speed.kept
+
+
+@pytest.mark.parametrize("fast", [10, 50, 90])
+def test_runs_agree_however_long_the_host_is_slow(fast):
+    assert fraction_and_kept([48.0] * fast + [30.0] * (100 - fast)) == pytest.approx((0.5, fast / 100))
+
+
+def test_a_steady_host_keeps_every_turn_and_a_fluke_sets_no_bar():
+    assert fraction_and_kept([29.0, 30.0, 31.0] * 10 + [60.0]) == pytest.approx((0.8, 1))
+
+
+def test_shapes_go_together_as_far_as_there_is_room(monkeypatch):
+    team = ig.Team()
+    monkeypatch.setattr(_memory, "_room_on_node", lambda *_: None)
+    monkeypatch.setattr(_memory, "room_in_process", lambda _: 1 << 50)
+    assert bench.groups(HEADLINE + SHORT, team) == [HEADLINE + SHORT]
+    assert list(map(len, bench.groups([Shape(mb, 4096, 4096) for mb in range(1, 20)], team))) == [8, 8, 3]
+    monkeypatch.setattr(_memory, "room_in_process", lambda _: int(2.5 * cold_bytes(team)))
+    assert bench.groups(HEADLINE, team) == [HEADLINE[:2], HEADLINE[2:]]
