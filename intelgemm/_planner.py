@@ -29,7 +29,7 @@ def _streaming(machine: Machine, isa: str, rows: int, ic: int) -> tuple[int, int
     is_amd = machine.cpu.vendor == "AuthenticAMD"
     fits = {1: 4, 2: 2}.get(rows, 1) if isa == "avx2" else 4  # panels that the registers hold
     streams = 2 if fits < 4 or (is_amd and machine.cpu.family >= _ZEN_5) else 4
-    hint, distance = ("l1", {4: 512, 2: 1280}[streams]) if is_amd else ("l2", 1024)
+    hint, distance = ("l1", {4: 384, 2: 1280}[streams]) if is_amd else ("l2", 1024)
     if ic >= _SHORTEST_FOLDED_IC:
         return (streams if streams <= fits else 1), streams, hint, distance
     if streams <= fits:

@@ -29,18 +29,22 @@ Phase& Call::add_phase(const Plan& plan, int planes) {
   return phase;
 }
 
-void Call::run(Successor& layer, bool predictable, const Stage* closing) {
+void Call::run(Successor& layer, const Records& records, bool predictable, const Stage* closing) {
   Phase* const phases = state_.phases;
   for (int i = 0; i < phases_; ++i) phases[i].seal();
-  const Lookahead* following = nullptr;
-  if (executor_.lookahead_)
-    following = state_.order.visit(layer, predictable && phases_ > 0 ? &phases[0].weights() : nullptr);
+  const Lookahead* weights = predictable && phases_ > 0 ? &phases[0].weights() : nullptr;
+  const bool knows_next = executor_.lookahead_ && state_.order.visit(layer, records, weights);
   Stage stages[5], *end = stages;
   for (int i = 0; i < phases_; ++i)
     end = phases[i].stages(end, i + 1 < phases_ ? &phases[i + 1].weights() : nullptr);
   if (closing) *end++ = *closing;
-  end[-1].then = following;
+  end[-1].then = knows_next && layer.weights.count > 0 ? &layer.weights : nullptr;
   state_.team.run(stages, int(end - stages));
+  // These arrive while the caller is away.
+  if (knows_next) {
+    for (Lines lines : layer.records) lines.fetch();
+  }
+  for (int i = 0; i < phases_; ++i) phases[i].reclaim();
 }
 
 void Call::prefetch() {

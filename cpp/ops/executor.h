@@ -59,7 +59,7 @@ class Call {
 
   // `layer` is where the layer keeps what follows it. A `closing` stage runs after the phases.
   // Unless the first phase reads the same weights every time, it is not `predictable`.
-  void run(Successor& layer, bool predictable = true, const Stage* closing = nullptr);
+  void run(Successor& layer, const Records& records, bool predictable = true, const Stage* closing = nullptr);
   // Instead of running the first phase, has idle workers load its weights.
   void prefetch();
   // For work that is no layer's.

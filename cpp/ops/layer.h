@@ -18,6 +18,7 @@ struct Batch {
   const int64_t* ids = nullptr;
   const float* weights = nullptr;
   int64_t top_k = 0;
+  Lines caller = {};  // the object through which the layer was called
 };
 
 inline bool overlap(const void* a, int64_t a_bytes, const void* b, int64_t b_bytes) {

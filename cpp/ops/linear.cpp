@@ -34,7 +34,7 @@ void Linear::run(const Batch& batch) {
   in_passes(batch.rows, encoded_bytes(ic()), [&](int64_t first, int rows) {
     Call call(*executor_);
     describe(call, input(batch, first, rows), [&](int index) { return output(batch, index, first); });
-    call.run(successor_);
+    call.run(successor_, {Lines(this, successor_.used_end()), Lines(parts_), batch.caller});
   });
 }
 

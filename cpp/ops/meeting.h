@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "ops/plan.h"
+#include "runtime/lines.h"
 #include "runtime/waiting.h"
 
 namespace intelgemm {

@@ -43,7 +43,7 @@ void GatedMlp::run(const Batch& batch) {
     expert_.add_first(call.add_phase(first_->for_rows(rows), planes_), input(batch, first, rows), hidden);
     expert_.add_second(call.add_phase(second_->for_rows(rows), planes_), hidden, rows,
                        output(batch, 0, first));
-    call.run(successor_);
+    call.run(successor_, {Lines(this, successor_.used_end()), expert_.slabs(), batch.caller});
   });
 }
 

@@ -16,6 +16,8 @@ class Expert {
   // Floats that one row needs between the phases.
   int64_t hidden_floats() const { return 2 * round_up(width_, kPanelWidth); }
 
+  Lines slabs() const { return Lines(slabs_); }
+
   void add_first(Phase& phase, const Rows& rows, float* hidden) const;
   void add_second(Phase& phase, const float* hidden, int rows, const Output& out) const;
 

@@ -128,7 +128,7 @@ void Moe::run_pass(const Batch& batch, int64_t first, int rows) {
   mixer.kernels = second_plan.kernels, mixer.shares = second_plan.threads;
   mixer.out = output(batch, 0, first), mixer.oc = oc(0);
   const Stage closing{&mixer, mixer.shares, 1, nullptr};
-  call.run(successor_, false, &closing);
+  call.run(successor_, {Lines(this, successor_.used_end()), Lines(first_), batch.caller}, false, &closing);
 }
 
 void Moe::prefetch() {

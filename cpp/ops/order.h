@@ -1,32 +1,42 @@
 // Learns which layer follows which, since decode repeats its order.
 #pragma once
 
+#include <array>
 #include <atomic>
 
+#include "runtime/lines.h"
 #include "runtime/lookahead.h"
 
 namespace intelgemm {
+
+// What a call reads before its weights: the layer, its slabs and the caller's own object. A model's
+// weights have pushed all that out of the caches since the last token.
+using Records = std::array<Lines, 3>;
 
 // Kept inside each layer, and by value, so that a guess costs no further cache miss.
 struct Successor {
   const Successor* layer = nullptr;  // compared, never followed
   uint64_t era = 0;
   bool repeated = false;
+  Records records;
   Lookahead weights;
+
+  // Where the part that a layer of few slabs uses ends.
+  const void* used_end() const { return weights.spans + 3; }
 };
 
 class Order {
  public:
-  // Notes that `layer` runs now and starts with `weights`. Returns what should come next, or null.
+  // Notes that `layer` runs now and starts with `weights`. Returns whether it knows what comes next.
   // A guess needs the same successor twice running, so a random order loads nothing.
-  const Lookahead* visit(Successor& layer, const Lookahead* weights) {
+  bool visit(Successor& layer, const Records& records, const Lookahead* weights) {
     if (last_) {
-      last_->repeated = weights && last_->layer == &layer && last_->era == era_;
-      last_->layer = &layer, last_->era = era_;
-      if (last_->repeated) last_->weights.assign(*weights);
+      last_->repeated = last_->layer == &layer && last_->era == era_;
+      last_->layer = &layer, last_->era = era_, last_->records = records;
+      weights && last_->repeated ? last_->weights.assign(*weights) : void(last_->weights.count = 0);
     }
     last_ = &layer;
-    return layer.repeated && layer.era == era_ && layer.layer != &layer ? &layer.weights : nullptr;
+    return layer.repeated && layer.era == era_ && layer.layer != &layer;
   }
 
   // Any layer may name the freed one, so all guesses are dropped. They are back two steps later.

@@ -67,6 +67,7 @@ void Phase::seal() {
 void Phase::list_weights() {
   weights_.shares = plan_.threads, weights_.stripes = plan_.depth > 0 ? 1 : plan_.panels;
   weights_.count = segments_.size() <= Lookahead::kMaxSpans ? int(segments_.size()) : 0;
+  if (weights_.count > 0) weights_.grain = int(segments_[0].slab.panel_bytes() / kLine);
   for (int i = 0; i < weights_.count; ++i) {
     const Slab& slab = segments_[size_t(i)].slab;
     const auto [first, end] = shares_of_group(plan_.threads, group_ends_, slab.group);
@@ -76,12 +77,21 @@ void Phase::list_weights() {
 }
 
 Stage* Phase::stages(Stage* to, const Lookahead* then) const {
+  const Lines own = description(), inputs(inputs_);
+  Lines x;
   if (plan_.share_rows) {
     const int shares = std::min(plan_.threads, rows_);
-    *to++ = {&encoder_, shares, rows_ >= 8 * shares ? 4 : 1, &weights_};
+    *to++ = {&encoder_, shares, rows_ >= 8 * shares ? 4 : 1, &weights_, {own, inputs}};
+  } else {
+    x = {inputs_[0].rows.data, inputs_[0].rows.stride};
   }
-  *to++ = {this, plan_.threads, plan_.chunks, then};
+  *to++ = {this, plan_.threads, plan_.chunks, then, {own, Lines(segments_), inputs, x}};
   return to;
+}
+
+void Phase::reclaim() const {
+  if (plan_.threads == 1) return;
+  for (Lines lines : {description(), Lines(segments_), Lines(inputs_)}) lines.fetch_to_write();
 }
 
 Phase::Scratch& Phase::scratch(int seat) const {
@@ -115,7 +125,6 @@ void Phase::Encoder::run(int seat, Claim& claim) const {
 }
 
 void Phase::run(int seat, Claim& claim) const {
-  __builtin_prefetch(inputs_.data());
   const DefaultFloatMode mode;
   const Share share(segments_, plan_, group_ends_, claim.share());
   ThreadState saved;
@@ -168,6 +177,8 @@ void Phase::multiply_run(const Run& run, int seat) const {
   dot.hint = plan_.hint, dot.ahead = plan_.distance;
   for (int step = 0, panel = run.panel; step < run.steps; ++step, panel += run.advance) {
     const uint8_t* weights = segment.slab.weights + panel * panel_bytes;
+    if (step + 1 == run.steps && !meeting && plan_.threads > 1 && plan_.depth == 0)
+      claim_outputs(segment, run, panel);
     for (int quad = run.quad_begin; quad < run.quad_end; quad += depth) {
       dot.weights = weights + int64_t(quad) * kLine;
       dot.x = x.x + quad * kQuad, dot.first_quad = quad;
@@ -183,6 +194,18 @@ void Phase::multiply_run(const Run& run, int seat) const {
     if (meeting) meeting->prefetch(rows);
     if (!meeting || meeting->arrive(own.sums, rows, quads, segment.quads))
       finish(segment, run, panel, x, own.sums);
+  }
+}
+
+// The last stores must drain before a thread's report shows, so their lines are asked for early.
+void Phase::claim_outputs(const Segment& segment, const Run& run, int panel) const {
+  const Output& out = segment.out;
+  const int64_t panel_out = kPanelWidth * size_of(out.dtype);
+  const uint8_t* first =
+      static_cast<const uint8_t*>(out.data) + (segment.slab.first_panel + panel) * panel_out;
+  for (int row = 0; row < inputs_[size_t(segment.input)].rows.count; ++row) {
+    for (int i = 0; i < run.width; ++i)
+      prefetch_to_write(first + row * out.stride + i * run.spacing * panel_out);
   }
 }
 

@@ -36,6 +36,9 @@ class alignas(kLinePair) Phase final : public Task {
   // Writes one or two stages, and returns their end.
   Stage* stages(Stage* to, const Lookahead* then) const;
 
+  // Takes back from the workers' caches what the next call will write.
+  void reclaim() const;
+
   void run(int seat, Claim& claim) const override;
 
  private:
@@ -60,8 +63,10 @@ class alignas(kLinePair) Phase final : public Task {
   Encoded shared_rows(const Input& input) const;
   Encoded rows_for(const Run& run, int seat) const;
   void multiply_run(const Run& run, int seat) const;
+  void claim_outputs(const Segment& segment, const Run& run, int panel) const;
   void finish(const Segment& segment, const Run& run, int panel, const Encoded& x, int32_t* sums) const;
   void list_weights();
+  Lines description() const { return {this, &encoder_ + 1}; }
 
   // What workers read comes first, on as few lines as it fits.
   Plan plan_;

@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "runtime/float_mode.h"
-#include "runtime/waiting.h"
+#include "runtime/lines.h"
 
 namespace intelgemm {
 namespace {

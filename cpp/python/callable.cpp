@@ -87,8 +87,14 @@ py::object call_directly(const Callable& self, PyObject* args, PyObject* kwargs)
     result = out == Py_None ? fresh(0) : py::reinterpret_borrow<py::object>(out);
     outputs[0] = py::detail::array_proxy(result.ptr())->data;
   }
-  const Batch batch{x->data,      *dtype, rows, outputs, routing.ids.data(), routing.weights.data(),
-                    routing.top_k};
+  const Batch batch{x->data,
+                    *dtype,
+                    rows,
+                    outputs,
+                    routing.ids.data(),
+                    routing.weights.data(),
+                    routing.top_k,
+                    Lines(&self, &self + 1)};
   without_gil([&] { layer.run(batch); });
   return result;
 }

@@ -22,60 +22,59 @@ struct Span {
 struct Lookahead {
   static constexpr int kMaxSpans = 64;  // nine experts on six nodes
   int shares = 0, count = 0;
-  int stripes = 1;  // a share is read as this many equal parts, side by side
+  int stripes = 1;  // a share of a span is read as this many parts, side by side
+  int grain = 1;    // lines in a panel, on whose bounds the stripes start
   Span spans[kMaxSpans];
 
   void assign(const Lookahead& other) {
-    shares = other.shares, count = other.count, stripes = other.stripes;
+    shares = other.shares, count = other.count, stripes = other.stripes, grain = other.grain;
     std::copy_n(other.spans, count, spans);
   }
 
-  // Loads a share into L2 until `budget` lines are spent or `stop` is true. Returns what is left.
-  // With `tail`, only what its owner may leave to others: the second half of each stripe.
+  // Loads a share into L2, in the order of its use, until `budget` lines are spent or `stop` is true.
+  // Returns what is left. With `tail`, only what its owner may leave to others: each stripe's second half.
   template <class Stop>
   int64_t load(int share, int64_t budget, bool tail, Stop&& stop) const {
-    const Span* first =
-        std::find_if(spans, spans + count, [=](const Span& span) { return span.is_of(share); });
-    if (first == spans + count) return budget;
+    const Span *const last = spans + count,
+                      *span = std::find_if(spans, last, [=](const Span& each) { return each.is_of(share); });
+    if (span == last) return budget;
     int64_t total = 0;
-    for (int i = 0; i < count; ++i) total += spans[i].is_of(share) ? spans[i].lines : 0;
-    const int64_t length = total / (first->end_share - first->first_share),
-                  start = length * (share - first->first_share);
-    if (!tail)
-      return load_range(share, start, start + std::min(length, budget), stop)
-                 ? std::max<int64_t>(budget - length, 0)
-                 : 0;
-    const int64_t each = std::min(length / 2, budget) / stripes;
-    for (int stripe = 1; stripe <= stripes; ++stripe) {
-      const int64_t end = start + length * stripe / stripes;
-      if (!load_range(share, end - each, end, stop)) return 0;
+    for (const Span* each = span; each != last; ++each) total += each->is_of(share) ? each->lines : 0;
+    const int index = share - span->first_share, parts = span->end_share - span->first_share;
+    int64_t begin = total * index / parts, end = total * (index + 1) / parts;
+    for (; span != last && budget > 0; ++span) {
+      if (!span->is_of(share)) continue;
+      const int64_t from = std::max<int64_t>(begin, 0), to = std::min<int64_t>(end, span->lines);
+      if (from < to)
+        budget = load_piece(span->address + uintptr_t(from) * kLine, to - from, budget, tail, stop);
+      begin -= span->lines, end -= span->lines;
     }
-    return budget - each * stripes;
+    return budget;
   }
 
  private:
-  template <class Stop>
-  bool load_range(int share, int64_t begin, int64_t end, Stop&& stop) const {
-    for (const Span* span = spans; span != spans + count; ++span) {
-      if (!span->is_of(share)) continue;
-      const int64_t from = std::max<int64_t>(begin, 0), to = std::min<int64_t>(end, span->lines);
-      if (from < to && !load_lines(span->address + uintptr_t(from) * kLine, to - from, stop)) return false;
-      begin -= span->lines, end -= span->lines;
-    }
-    return true;
-  }
+  static constexpr int kStreams = 4;
 
   template <class Stop>
-  static bool load_lines(uintptr_t address, int64_t lines, Stop&& stop) {
-    constexpr int kStreams = 4;
-    const int64_t length = lines / kStreams;
-    for (int64_t line = 0; line < length; ++line) {
-      if (line % 4 == 0 && stop()) return false;
-      for (int stream = 0; stream < kStreams; ++stream) {
-        (void)*reinterpret_cast<const volatile uint8_t*>(address + uintptr_t(stream * length + line) * kLine);
-      }
+  int64_t load_piece(uintptr_t address, int64_t lines, int64_t budget, bool tail, Stop&& stop) const {
+    const int64_t spacing = lines / grain / stripes * grain;
+    // Stripes that do not divide the streams, and what follows the last whole stripe, are read as one.
+    const int across = spacing > 0 && kStreams % stripes == 0 ? stripes : 1;
+    const int64_t length = across > 1 ? spacing : lines, rest = lines - across * length;
+    const int64_t each = std::min(tail ? length / 2 : length, budget / across), fold = kStreams / across;
+    uintptr_t streams[kStreams];
+    for (int i = 0; i < kStreams; ++i) {
+      const int64_t start = i / fold * length + (tail ? length - each : 0) + i % fold * (each / fold);
+      streams[i] = address + uintptr_t(start) * kLine;
     }
-    return true;
+    for (int64_t line = 0; line < each / fold; ++line) {
+      for (uintptr_t stream : streams)
+        (void)*reinterpret_cast<const volatile uint8_t*>(stream + uintptr_t(line) * kLine);
+      if (line % 4 == 3 && stop()) return 0;
+    }
+    budget -= each * across;
+    return rest > 0 ? load_piece(address + uintptr_t(lines - rest) * kLine, rest, budget, tail, stop)
+                    : budget;
   }
 };
 
@@ -89,19 +88,22 @@ class alignas(kLinePair) SharedLookahead {
     put(0, ++version_ << 32);
     for (int i = 0; i < count; ++i) {
       const Span& span = next->spans[i];
-      put(1 + 2 * i, span.address);
-      put(2 + 2 * i, uint64_t(span.lines) << 32 | uint64_t(span.first_share) << 16 | span.end_share);
+      put(2 + 2 * i, span.address);
+      put(3 + 2 * i, uint64_t(span.lines) << 32 | uint64_t(span.first_share) << 16 | span.end_share);
     }
-    if (count > 0) put(0, version_ << 32 | uint64_t(next->stripes << 24 | next->shares << 8 | count));
+    if (count == 0) return;
+    put(1, uint64_t(next->grain));
+    put(0, version_ << 32 | uint64_t(next->stripes << 24 | next->shares << 8 | count));
   }
 
   // False if there is nothing to load, or it is being replaced.
   bool load(Lookahead& next) const {
     const uint64_t header = get(0);
     next.stripes = header >> 24 & 0xFF, next.shares = header >> 8 & 0xFFFF, next.count = header & 0xFF;
+    next.grain = int(get(1));
     for (int i = 0; i < next.count; ++i) {
-      const uint64_t extent = get(2 + 2 * i);
-      next.spans[i] = {get(1 + 2 * i), uint32_t(extent >> 32), uint16_t(extent >> 16), uint16_t(extent)};
+      const uint64_t extent = get(3 + 2 * i);
+      next.spans[i] = {get(2 + 2 * i), uint32_t(extent >> 32), uint16_t(extent >> 16), uint16_t(extent)};
     }
     return next.count > 0 && get(0) == header;
   }
@@ -110,7 +112,7 @@ class alignas(kLinePair) SharedLookahead {
   uint64_t get(int index) const { return words_[index].load(std::memory_order_acquire); }
   void put(int index, uint64_t value) { words_[index].store(value, std::memory_order_release); }
 
-  std::atomic<uint64_t> words_[1 + 2 * Lookahead::kMaxSpans] = {};
+  std::atomic<uint64_t> words_[2 + 2 * Lookahead::kMaxSpans] = {};
   alignas(kLinePair) uint64_t version_ = 0;  // these two are the writer's own
   bool is_empty_ = true;
 };

@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kSpinNs = 500'000;
 // Helping only the next few keeps the lines that cross cores in proportion to the team.
 constexpr int kNeighbours = 2;
-constexpr int64_t kPatienceNs = 1000;
+constexpr int64_t kPatienceNs = 1000, kPatienceLines = 256;  // about as long as each other
 
 // A sleeper names the last ticket it saw, so that no ticket wakes it twice.
 uint32_t asleep_since(Ticket ticket) { return uint32_t(ticket.serial()) << 1 | 1; }
@@ -80,6 +80,8 @@ Ticket Team::post(int seat, const Stage& stage, bool last) {
   const Ticket ticket(++serial_, stage.shares, stage.chunks, last);
   next_.store(stage.then);
   notice_.task.store(stage.task, std::memory_order_relaxed);
+  for (int i = 0; i < Stage::kMaxReads; ++i)
+    notice_.reads[i].store(stage.reads[i], std::memory_order_relaxed);
   notice_.leader_seat.store(seat, std::memory_order_relaxed);
   // A leader with a seat finishes the stage alone if a worker falls asleep just now. One that only
   // waits needs the full fence between this store and its look at the sleepers.
@@ -95,20 +97,29 @@ void Team::lead(int seat, const Stage* stages, int count) {
       const int shares = ticket.shares(), own = std::min(first_share_from(seat, size_, shares), shares - 1);
       work_on(ticket, seat, own, false);
       help_neighbours(ticket, seat, own);
-      // Looking at every share disturbs them all, so it is kept for a stage that is slow to end.
-      if (!spin_until(kPatienceNs, [&] { return board_.finished(ticket); })) {
-        for (int step = 1; step < shares; ++step) work_on(ticket, seat, (own + step) % shares, true);
-      }
+      join(ticket, seat, own, stages[i].then);
     }
     wait_until(spin_ns_, [&] { return board_.finished(ticket); });
   }
 }
 
+// A leader that is out of work loads ahead as the others do, for as long as it would have waited.
+void Team::join(Ticket ticket, int seat, int own, const Lookahead* then) {
+  auto finished = [&] { return board_.finished(ticket); };
+  auto load = [&](int64_t lines) {
+    if (then && owns_a_share(seat, size_, then->shares))
+      then->load(first_share_from(seat, size_, then->shares), lines, false, finished);
+  };
+  load(kPatienceLines);
+  // Looking at every share disturbs them all, so it is kept for a stage that is slow to end.
+  if (then ? finished() : spin_until(kPatienceNs, finished)) return;
+  for (int step = 1; step < ticket.shares(); ++step)
+    work_on(ticket, seat, (own + step) % ticket.shares(), true);
+  load(config_.lookahead_bytes / kLine);
+}
+
 bool Team::work_on(Ticket ticket, int seat, int share, bool from_back) {
   const Task* task = notice_.task.load(std::memory_order_relaxed);
-  // The leader has just written the task: fetch it while the claim is under way.
-  for (uintptr_t line = 0; line < 8; ++line)
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(task) + line * kLine));
   Claim claim(board_, ticket, share, from_back);
   if (claim.taken() == 0) return false;
   task->run(seat, claim);
@@ -125,6 +136,7 @@ void Team::help_neighbours(Ticket ticket, int seat, int own) {
 void Team::serve(Ticket ticket, int seat) {
   if (owns_a_share(seat, size_, ticket.shares())) {
     const int own = first_share_from(seat, size_, ticket.shares());
+    for (const auto& lines : notice_.reads) lines.load(std::memory_order_relaxed).fetch();
     work_on(ticket, seat, own, false);
     help_neighbours(ticket, seat, own);
   }
@@ -139,8 +151,8 @@ void Team::load_ahead(Ticket ticket, int seat) {
   loading.store(true);
   auto superseded = [&] { return notice_.ticket.load().serial() != ticket.serial(); };
   const int own = first_share_from(seat, size_, next.shares), neighbour = (own + 1) % next.shares;
-  const int64_t left = next.load(own, config_.lookahead_bytes / kLine, false, superseded);
-  // Nobody loads the leader's share, so the thread that will take over its end does.
+  const int64_t left = superseded() ? 0 : next.load(own, config_.lookahead_bytes / kLine, false, superseded);
+  // The leader has little time to load its share, so the thread that will take over its end does.
   const int leader = notice_.leader_seat.load(std::memory_order_relaxed);
   if (leader >= 0 && neighbour != own && neighbour == first_share_from(leader, size_, next.shares)) {
     next.load(neighbour, left, true, superseded);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/board.h"
+#include "runtime/lines.h"
 #include "runtime/lookahead.h"
 #include "runtime/openmp.h"
 #include "runtime/thread.h"
@@ -24,9 +25,11 @@ struct TeamConfig {
 };
 
 struct Stage {
+  static constexpr int kMaxReads = 4;
   const Task* task;
   int shares, chunks;
-  const Lookahead* then;  // for threads that have run out of work; may be null
+  const Lookahead* then;        // for threads that have run out of work; may be null
+  Lines reads[kMaxReads] = {};  // what the leader has written for the task
 };
 
 // One call at a time: the owner serializes the use of its methods.
@@ -47,6 +50,7 @@ class Team {
  private:
   int caller_seat() const;
   void lead(int seat, const Stage* stages, int count);
+  void join(Ticket ticket, int seat, int own, const Lookahead* then);
   Ticket post(int seat, const Stage& stage, bool last);
   bool work_on(Ticket ticket, int seat, int share, bool from_back);
   void help_neighbours(Ticket ticket, int seat, int own);
@@ -67,6 +71,7 @@ class Team {
   struct alignas(kLinePair) Notice {
     std::atomic<Ticket> ticket{Ticket()};
     std::atomic<const Task*> task{nullptr};
+    std::atomic<Lines> reads[Stage::kMaxReads] = {};
     std::atomic<int> leader_seat{-1};
     std::atomic<bool> dismissed{false};
   };

@@ -25,15 +25,6 @@ inline void relax() {
 #endif
 }
 
-// Starts taking a line from whichever core has it, ahead of a store.
-inline void prefetch_to_write(const void* address) {
-#if defined(__x86_64__)
-  asm volatile("prefetchw (%0)" : : "r"(address));  // the builtin needs a flag; old CPUs ignore this
-#else
-  __builtin_prefetch(address, 1);
-#endif
-}
-
 // Whether `ready` came true within the time. Short waits never read the clock.
 template <class Ready>
 bool spin_until(int64_t limit_ns, Ready&& ready) {

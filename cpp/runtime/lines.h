@@ -1,0 +1,54 @@
+// Cache lines that a thread will soon need. Asked for together, their misses overlap; found one by
+// one through pointers, each costs a trip to memory or to another core.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace intelgemm {
+
+// Starts taking a line from whichever core has it, ahead of a store.
+inline void prefetch_to_write(const void* address) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw (%0)" : : "r"(address));  // the builtin needs a flag; old CPUs ignore this
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
+// The first lines of an object, in one word. They are only ever prefetched, so the object may be gone.
+class Lines {
+ public:
+  Lines() = default;
+  Lines(const void* start, int64_t bytes) {
+    const uintptr_t offset = uintptr_t(start) % kLine;
+    if (start)
+      word_ =
+          uintptr_t(start) - offset + uintptr_t(std::min(ceil_div(int64_t(offset) + bytes, kLine), kMost));
+  }
+  Lines(const void* start, const void* end) : Lines(start, int64_t(uintptr_t(end) - uintptr_t(start))) {}
+  template <class T>
+  explicit Lines(const std::vector<T>& items) : Lines(items.data(), int64_t(items.size() * sizeof(T))) {}
+
+  void fetch() const {
+    for_each([](const void* line) { __builtin_prefetch(line); });
+  }
+  void fetch_to_write() const { for_each(prefetch_to_write); }
+
+ private:
+  static constexpr int64_t kMost = 12;  // more would only queue for the core's fill buffers
+
+  template <class Visit>
+  void for_each(Visit&& visit) const {
+    const uintptr_t count = word_ % kLine;
+    for (uintptr_t line = 0; line < count; ++line)
+      visit(reinterpret_cast<const void*>(word_ - count + line * kLine));
+  }
+
+  uintptr_t word_ = 0;
+};
+
+}  // namespace intelgemm
