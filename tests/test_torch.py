@@ -149,6 +149,21 @@ def test_the_weight_reads_as_floats_and_refuses_writes():
     assert layer.bfloat16().weight.dtype == layer(X.bfloat16()).dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("part", ["a", "c"])
+def test_a_write_into_a_bias_counts(part):
+    floats = Gated()
+    model = quantize(copy.deepcopy(floats))
+    model(X)
+    for each in (floats, model):
+        getattr(each, part).bias.data.add_(3)
+    want = quantize(floats)(X)
+    assert torch.equal(copy.deepcopy(model)(X), want)
+    getattr(model, part).bias.mul_(0)
+    assert not torch.equal(model(X), want)
+    getattr(model, part).bias.copy_(getattr(floats, part).bias)
+    assert torch.equal(model(X), want)
+
+
 def test_torchs_own_transformer_layer():
     layer = nn.TransformerEncoderLayer(40, 4, 64, batch_first=True).eval()
     with torch.no_grad():

@@ -104,7 +104,8 @@ class FusedForward:
         if watched or kwargs or len(args) != 1:
             return type(module).forward(module, *args, **kwargs)
         for index in range(3):
-            if self._parts[index][1]._call.key != self._calls[index].key:  # it has loaded new weights
+            (part := self._parts[index][1]).follow_biases()
+            if part._call.key != self._calls[index].key:  # it has loaded new weights
                 self._fuse()
         return self._call(args[0])
 

@@ -4,6 +4,7 @@ A module is converted by changing its class, so its attributes, its hooks and ev
 stay. Its state dict keeps the float module's keys, so either can load the other's.
 """
 
+import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,6 +28,11 @@ def _exactly(matrix: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | None:
     """The int8 that gives this matrix with these scales, unless someone has edited it."""
     q = (matrix.double() / scale[:, None]).nan_to_num(0).round().clamp(-128, 127).to(torch.int8)
     return q if torch.equal(q * scale[:, None], matrix.float()) else None
+
+
+def _contents(values: torch.Tensor) -> bytes:
+    dense = values.contiguous()
+    return ctypes.string_at(dense.data_ptr(), dense.nbytes)
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,7 @@ class Quantized(nn.Module):
     _tied: dict[str, torch.Tensor]
     _dtype: torch.dtype
     _call: Call
+    _packed_biases: dict[str, bytes]  # what each stack's bias held when its layers copied it
 
     @classmethod
     def take_over(
@@ -101,7 +108,22 @@ class Quantized(nn.Module):
         module.__class__ = cls
         vars(module).update(attributes, _stacks=stacks, _tied=tied, _dtype=dtype, _is_hf_initialized=True)
         assert isinstance(module, cls)
+        module._note_biases()
         module._link()
+
+    def _note_biases(self, *names: str) -> None:
+        noted = vars(self).setdefault("_packed_biases", {})
+        for name in names or self._stacks:
+            bias = self._parameters.get(self._stacks[name].bias_name)
+            noted.pop(name, None) if bias is None else noted.update({name: _contents(bias)})
+
+    def follow_biases(self) -> None:
+        """Takes up writes into a bias. One through `.data` leaves no other trace than its bytes."""
+        if self._packed_biases and not torch.compiler.is_compiling():
+            for name, packed in list(self._packed_biases.items()):
+                bias = self._parameters.get(self._stacks[name].bias_name)
+                if bias is not None and _contents(bias) != packed:
+                    self._repack(name)
 
     def _link(self) -> None:
         (layer,) = self._stacks["weight"].layers
@@ -119,6 +141,7 @@ class Quantized(nn.Module):
         self._stacks[name] = stack.packed(
             values, self._parameters.get(stack.bias_name), first.team, first.activations, scales
         )
+        self._note_biases(name)
         self._link()
 
     def __getattr__(self, name: str) -> Any:
@@ -141,7 +164,10 @@ class Quantized(nn.Module):
         if not moved.is_cpu:
             raise ValueError(f"a model with int8 layers stays on the CPU, and cannot move to {moved.device}")
         vars(self)["_dtype"] = moved.dtype
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self.follow_biases()
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._note_biases()  # a cast is no write: the layers keep their float32 copy
+        return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, stack in self._stacks.items():
@@ -185,8 +211,10 @@ class Quantized(nn.Module):
             self._repack(name, values)
 
     def __getstate__(self) -> dict[str, Any]:
+        self.follow_biases()
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {key: value for key, value in state.items() if key != "_call"} | {"_format": PICKLE_VERSION}
+        stored = {key: value for key, value in state.items() if key not in ("_call", "_packed_biases")}
+        return stored | {"_format": PICKLE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (version := state.pop("_format")) != PICKLE_VERSION:
@@ -194,6 +222,7 @@ class Quantized(nn.Module):
                 f"a module was pickled in format {version}; this intelgemm reads {PICKLE_VERSION}"
             )
         vars(self).update(state)
+        self._note_biases()
         self._link()
 
     def extra_repr(self) -> str:
@@ -213,6 +242,7 @@ def after_loading(model: nn.Module, keys: Any) -> None:
 
 class Int8Linear(Quantized, nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        self.follow_biases()
         return self._call(input)
 
 
@@ -220,6 +250,7 @@ class Int8Conv1D(Quantized):
     """GPT-2's Linear, whose weight is [ic, oc]."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self.follow_biases()
         return self._call(x)
 
 
@@ -236,6 +267,7 @@ class Int8Experts(Quantized):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
+        self.follow_biases()
         # transformers marks "no expert" with the number of experts.
         return self._call(
             hidden_states, top_k_index.masked_fill(top_k_index == self._count, -1), top_k_weights
