@@ -33,6 +33,11 @@ def members(name: str, values: Any, options: Collection[int], meaning: str) -> l
     return numbers
 
 
+def extra(name: str) -> str:
+    """An optional dependency, and how to get it."""
+    return f'the `{name}` extra (run pip install ".[{name}]" in intelgemm\'s checkout)'
+
+
 def spans(numbers: Iterable[int]) -> str:
     """Numbers as Linux lists them: 0-3,8."""
     runs: list[list[int]] = []

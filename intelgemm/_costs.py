@@ -64,6 +64,12 @@ class Machine:
     costs: Costs
 
 
+# One sub-NUMA cluster.
+TARGET = Machine(
+    Cpu("Xeon 6980P", "GenuineIntel", 6, 173), ("amx", "vnni"), (CLUSTER_CORES,), 2 << 20, 504 << 20, Costs()
+)
+
+
 def estimate(machine: Machine, knobs: Knobs, mb: int, planes: int, ic: int, oc: int) -> Estimate:
     costs, threads = machine.costs, knobs.threads
     rates = costs.rates[knobs.isa]

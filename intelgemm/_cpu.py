@@ -44,12 +44,15 @@ def isas() -> list[str]:
     return [family for family in FAMILIES if not _core.refusal(family)]
 
 
-def forced_isa() -> str | None:
-    if not (name := os.environ.get("INTELGEMM_ISA", "").strip().lower()):
-        return None
-    if why := _core.refusal(_checks.choice("INTELGEMM_ISA", name, FAMILIES)):
-        raise ValueError(f"INTELGEMM_ISA is {name!r}, but {why}; usable here: {', '.join(isas())}")
+def usable_isa(setting: str, name: str) -> str:
+    if why := _core.refusal(_checks.choice(setting, name, FAMILIES)):
+        raise ValueError(f"{setting} is {name!r}, but {why}; usable here: {', '.join(isas())}")
     return name
+
+
+def forced_isa() -> str | None:
+    name = os.environ.get("INTELGEMM_ISA", "").strip().lower()
+    return usable_isa("INTELGEMM_ISA", name) if name else None
 
 
 def candidate_isas() -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from intelgemm import _arrays, _checks, _core
-from intelgemm._layer import PICKLE_VERSION, Layer, SingleLayer, check_pickle_version
+from intelgemm._layer import PICKLE_VERSION, Layer, SingleLayer, check_pickle_version, named_as_a_call
 from intelgemm._linear import Linear
 from intelgemm._team import Team
 
@@ -31,9 +31,9 @@ def _require_same(parts: dict[str, Any], *attributes: str) -> None:
     for name, part in others:
         for attribute in attributes:
             if (theirs := getattr(part, attribute)) != (wanted := getattr(first, attribute)):
-                other = "another, " if attribute == "team" else ""
+                advice = "; give them all one Team object" if attribute == "team" else ""
                 raise ValueError(
-                    f"{name} must have the {attribute} of {first_name}, {wanted!r}, got {other}{theirs!r}"
+                    f"{name} must have the {attribute} of {first_name}, {wanted!r}, got {theirs!r}{advice}"
                 )
 
 
@@ -73,6 +73,7 @@ class MultiLinear(Layer):
         self._bind(native, team, activations, matrices, ocs, returns_tuple=True)
         self._layers: list[Linear] = list(parts.values())
 
+    @named_as_a_call
     def _call(self, x: Any, *, out: Sequence[Any] | None = None) -> tuple[Any, ...]:
         if out is not None and not isinstance(out, tuple | list):
             raise TypeError(f"out must be a tuple of {len(self._ocs)} arrays, got {type(out).__name__}")
@@ -156,6 +157,7 @@ class MoE(Layer):
         """The width of the output."""
         return self._ocs[0]
 
+    @named_as_a_call
     def _call(self, x: Any, ids: Any, weights: Any, *, out: Any = None) -> Any:
         ids, weights = _arrays.as_array("ids", ids), _arrays.as_array("weights", weights)
         if ids.dtype.kind not in "iu":

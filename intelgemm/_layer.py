@@ -1,9 +1,9 @@
 """What every layer has: a call, a place in memory, and a way to be copied."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -11,11 +11,18 @@ from intelgemm import _arrays, _core, _memory
 from intelgemm._team import Team
 
 PICKLE_VERSION = 1
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def check_pickle_version(version: int) -> None:
     if version != PICKLE_VERSION:
         raise ValueError(f"a layer was pickled in format {version}; this intelgemm reads {PICKLE_VERSION}")
+
+
+def named_as_a_call(method: _Method) -> _Method:
+    """So that Python's own errors about arguments name no private method."""
+    method.__qualname__ = "layer.__call__"
+    return method
 
 
 class Layer(_core.Callable):
@@ -123,6 +130,7 @@ class Layer(_core.Callable):
 class SingleLayer(Layer):
     """A layer that takes x alone and gives one array, so that compiled code can call it too."""
 
+    @named_as_a_call
     def _call(self, x: Any, *, out: Any = None) -> Any:
         return self._run(x, [out])[0]
 

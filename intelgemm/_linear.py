@@ -32,9 +32,12 @@ class Linear(SingleLayer):
     ) -> None:
         weight = _arrays.as_array("weight", weight)
         if not _arrays.is_float(weight.dtype):
-            raise TypeError(
-                f"weight must be an array of floats, got {weight.dtype}; for int8, use Linear.from_int8"
+            advice = (
+                "for int8, use Linear.from_int8"
+                if weight.ndim
+                else "a layer takes its weights, not its sizes"
             )
+            raise TypeError(f"weight must be an array of floats, got {weight.dtype}; {advice}")
         _arrays.check_weight_shape(weight)
         team_or_default(team)._require_room(weight.size, "the weights")
         self._pack(*quantize_weight(weight), bias, team, activations)

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from intelgemm._checks import extra
 from intelgemm._topology import read_text
 
 _LIBRARY = re.compile(r"/[^\n]*/lib(?:gomp|iomp5|omp)[-.][^/\n]*$", re.MULTILINE)
@@ -70,7 +71,7 @@ def load_intel() -> Runtime:
     if (path := intel_library()) is None:
         raise ValueError(
             "runtime is 'openmp', but no OpenMP runtime is loaded: "
-            "import torch first, or install intelgemm's `openmp` extra"
+            f"import torch first, or get {extra('openmp')}"
         )
     # Global, so that libraries loaded later bind to it and start no pool of their own.
     return Runtime(path.name, ctypes.CDLL(str(path), os.RTLD_GLOBAL))

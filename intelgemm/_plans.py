@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from intelgemm import _checks, _core, _planner, _tuning
-from intelgemm._costs import Machine, estimate
+from intelgemm._costs import TARGET, Machine, estimate
 from intelgemm._cpu import candidate_isas, forced_isa, this_cpu
 from intelgemm._plan import Knobs, Plan
 from intelgemm._seating import choose_seats
@@ -62,13 +62,31 @@ class Planner:
         return self._tables[key]
 
 
+def _checked(ic: int, oc: int, activations: str) -> tuple[int, int]:
+    _checks.choice("activations", activations, _checks.PLANES)
+    return _checks.integer("ic", ic, 1, _core.MAX_IC), _checks.integer("oc", oc, 1, _core.MAX_OC)
+
+
+def plan_on_target(
+    mb: int, ic: int, oc: int, *, threads: int | None = None, activations: str = "int8"
+) -> Plan:
+    """As `plan`, with the kernels and constants of a Xeon 6980P in the place of this CPU's."""
+    ic, oc = _checked(ic, oc, activations)
+    machine, bound = TARGET, _planner.bound_for(mb)
+    if threads is not None:
+        machine = replace(TARGET, group_ends=(_checks.integer("threads", threads, 1, _core.MAX_THREADS),))
+    choice = _planner.choose(machine, bound, _checks.PLANES[activations], ic, oc)
+    return PlanTable(
+        machine, ic, oc, activations, {bound: choice}, f"default constants, on a {TARGET.cpu.name}"
+    ).plan(mb)
+
+
 def plan(mb: int, ic: int, oc: int, *, threads: int | None = None, activations: str = "int8") -> Plan:
     """The plan for a layer on one node of `threads` cores, which this machine need not have.
 
     It starts no thread and holds no weights. `threads` defaults to the default team's.
     """
-    ic, oc = _checks.integer("ic", ic, 1, _core.MAX_IC), _checks.integer("oc", oc, 1, _core.MAX_OC)
-    _checks.choice("activations", activations, _checks.PLANES)
+    ic, oc = _checked(ic, oc, activations)
     topology = read_topology()
     if threads is None:
         group_ends = choose_seats(topology).group_ends

@@ -134,10 +134,11 @@ def _entries(file: Path, stamp: tuple[int, ...], cpu: Cpu) -> tuple[dict[tuple[s
 
 def load(cpu: Cpu, group_ends: tuple[int, ...]) -> tuple[Tuning, str]:
     """The team's tuning or else the defaults, and a few words on which."""
+    file = path()
     try:
-        status = (file := path()).stat()
+        status = file.stat()
     except OSError:
-        return Tuning(Costs(), {}), "default constants; `intelgemm tune` measures this machine's"
+        return Tuning(Costs(), {}), f"default constants, as there is no {file}; `intelgemm tune` writes it"
     entries, problem = _entries(file, (status.st_ino, status.st_mtime_ns, status.st_size), cpu)
     if found := entries.get((str(cpu), _team_key(group_ends))):
         return found, f"tuned, from {file}"

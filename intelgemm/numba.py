@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._checks import extra as _extra
 
 try:
     import llvmlite.binding
@@ -12,7 +13,7 @@ try:
     from numba import types
     from numba.core.errors import TypingError
 except ImportError as error:
-    raise ImportError(f"intelgemm.numba needs the `numba` extra: {error}") from error
+    raise ImportError(f"intelgemm.numba needs {_extra('numba')}: {error}") from error
 
 __all__ = ["linear"]
 

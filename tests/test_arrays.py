@@ -127,7 +127,7 @@ def test_a_bad_call(layer, x, out, error, words):
 
 
 def test_options_are_keyword_only(layer):
-    with pytest.raises(TypeError, match="positional"):
+    with pytest.raises(TypeError, match=r"layer.__call__\(\) takes 2 positional"):
         layer(X, np.zeros((6, 24), F32))
     with pytest.raises(TypeError, match="output"):
         layer(X, output=None)
@@ -143,6 +143,7 @@ def spoiled(array, value):
     ("build", "error", "words"),
     [
         (lambda: ig.Linear(WEIGHT), TypeError, "got int8; for int8, use Linear.from_int8"),
+        (lambda: ig.Linear(70, 100), TypeError, "takes its weights, not its sizes"),
         (lambda: ig.Linear("weights"), TypeError, "weight must be an array of numbers, got str"),
         (lambda: ig.Linear(X[0]), ValueError, r"\[oc, ic\].*got \[40\]"),
         (lambda: ig.Linear(X[:0]), ValueError, r"at least 1, got \[0, 40\]"),

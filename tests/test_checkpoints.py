@@ -149,6 +149,23 @@ def test_conv1d_without_a_config(tmp_path):
         ig.load(tmp_path)["h.0.attn.c_proj"]
 
 
+def test_a_wrong_name_gets_a_hint(tmp_path):
+    save_file({"h.0.mlp.up.weight": FLOATS, "embed_tokens.weight": FLOATS}, tmp_path / "a.safetensors")
+    layers = ig.load(tmp_path)
+    for name, words in {
+        "h.0.mlp.up.weight": "closest is 'h.0.mlp.up'",
+        "embed_tokens": "is an embedding",
+    }.items():
+        with pytest.raises(KeyError, match=words) as caught:
+            layers[name]
+        assert (caught.value.args, layers.get(name)) == ((name,), None)
+
+
+def test_convert_says_why_conv1d_stays_float(tmp_path):
+    models.small("gpt2").save_pretrained(tmp_path / "in")
+    assert "8 of those are Conv1D" in command("convert", tmp_path / "in", tmp_path / "out").stdout
+
+
 def test_part_of_a_model(tmp_path):
     save_file({"a.weight": INT8, "b.weight": INT8, "c.weight": FLOATS}, tmp_path / "one.safetensors")
     save_file({"a.weight_scale": np.ones((4, 1), F32)}, tmp_path / "two.safetensors")

@@ -1,6 +1,7 @@
 """The `intelgemm` command. These check what it says, never how fast anything is."""
 
 import json
+import re
 
 import pytest
 from helpers import command
@@ -16,6 +17,12 @@ def test_info_gives_a_reason_for_each_family_not_in_use():
     for words in ("kernel amx", "huge pages", "node 0", "threads on CPUs", "weights"):
         assert words in text
     assert ("INTELGEMM_ISA forces" in text) == (len(ig.isas()) > 1)
+
+
+def test_plan_for_a_xeon_on_any_cpu():
+    said = command("plan", "mb1ic7168oc704", "mb256ic4096oc4096", "--xeon", INTELGEMM_ISA="portable").stdout
+    assert re.findall(r"family +(\w+)", said) == ["vnni", "amx"]
+    assert said.count("43 of 43") == 2
 
 
 def test_bench_figures_agree_with_each_other():

@@ -164,6 +164,39 @@ def test_a_write_into_a_bias_counts(part):
     assert torch.equal(model(X), want)
 
 
+@pytest.mark.parametrize("name", ["tied", "gpt2", "llama"])
+def test_the_vocabulary_can_grow(name):
+    model = quantize(models.small(name))
+    before = models.logits(model)
+    model.resize_token_embeddings(310, mean_resizing=False)
+    assert (after := models.logits(model)).shape[-1] == 310
+    assert relative_error(after[..., :300], before) < 1e-3
+
+
+def test_a_weight_and_then_its_bias_may_change_size():
+    layer = quantize(nn.Linear(40, 24))
+    layer.weight = nn.Parameter(torch.zeros(7, 40))
+    with pytest.raises(ValueError, match=r"bias must have shape \[7\]"):
+        layer(X)
+    layer.bias = nn.Parameter(torch.ones(7))
+    assert torch.equal(layer(X), torch.ones(3, 7))
+
+
+def test_converting_twice_says_what_it_ignores():
+    with pytest.warns(RuntimeWarning, match="int8 already"):
+        quantize(quantize(Gated()), activations="int8")
+
+
+def test_dtype_by_name(tmp_path):
+    models.small("tied").save_pretrained(tmp_path)
+    assert [from_pretrained(tmp_path, dtype=name).dtype for name in ("auto", "bfloat16")] == [
+        torch.float32,
+        torch.bfloat16,
+    ]
+    with pytest.raises(TypeError, match="dtype must be"):
+        from_pretrained(tmp_path, dtype="nn")
+
+
 def test_torchs_own_transformer_layer():
     layer = nn.TransformerEncoderLayer(40, 4, 64, batch_first=True).eval()
     with torch.no_grad():

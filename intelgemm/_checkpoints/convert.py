@@ -65,7 +65,7 @@ class Conversion:
         self._out.parent.mkdir(parents=True, exist_ok=True)
         _files.require_writable(self._out.with_name(f"{self._out.name}.trial"))
         self.left_float: list[str] = [] if "lm_head" in checkpoint.matrices() else ["lm_head"]
-        self.exact = self.requantized = 0
+        self.exact = self.requantized = self.conv1d = 0
         self._has_experts = False
         self.items = [*map(self._matrix, checkpoint.matrices()), *map(self._copy, checkpoint.others())]
         if not any(not names.is_embedding(module) for module in checkpoint.matrices()):
@@ -88,10 +88,12 @@ class Conversion:
         weight = checkpoint.weight(module)
         shape, is_float = (weight.oc, weight.ic), weight.tensor.dtype in FLOATS
         # transformers quantizes only nn.Linear. Loading quantizes these to the same bits anyway.
-        not_linear = names.is_embedding(module) or (
-            is_float and isinstance(checkpoint, Shards) and checkpoint.is_conv1d(module)
+        is_embedding = names.is_embedding(module)
+        is_conv1d = (
+            not is_embedding and is_float and isinstance(checkpoint, Shards) and checkpoint.is_conv1d(module)
         )
-        if not_linear or (names.is_head_or_router(module) and not weight.exact):
+        if is_embedding or is_conv1d or (names.is_head_or_router(module) and not weight.exact):
+            self.conv1d += is_conv1d
             self.left_float.append(module)
             if is_float:
                 return self._copy(f"{module}.weight")

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from intelgemm._checks import extra
+
 _MAX_JSON_BYTES = 100 << 20
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth")
@@ -68,10 +70,7 @@ class Hub(Folder):
         try:
             import huggingface_hub
         except ImportError:
-            message = (
-                f"{repository} is no file or folder; to fetch it from the Hub, install intelgemm's `hub` "
-                "extra"
-            )
+            message = f"{repository} is no file or folder, and the Hub needs {extra('hub')}"
             raise FileNotFoundError(message) from None
         self._repository, self._hub = repository, huggingface_hub
 

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from intelgemm import _checks
@@ -41,6 +42,19 @@ def open_checkpoint(source: Source) -> Checkpoint:
     raise FileNotFoundError(f"{place} has no .safetensors or .gguf file")
 
 
+class _NoSuchLayerError(KeyError):
+    def __init__(self, name: Any, known: Iterable[str] = ()) -> None:
+        super().__init__(name)
+        self._known = known
+
+    def __str__(self) -> str:  # the search is slow, and `get` never needs it
+        (name,) = self.args
+        if names.is_embedding(str(name)):
+            return f"{name!r} is an embedding, and those are left out"
+        close = get_close_matches(str(name), list(self._known), n=1, cutoff=0.5)
+        return f"no layer is called {name!r}" + (f"; the closest is {close[0]!r}" if close else "")
+
+
 class Layers(Mapping[str, Linear]):
     """A checkpoint's matrices by module name. Each is read and packed when it is first asked for."""
 
@@ -59,7 +73,7 @@ class Layers(Mapping[str, Linear]):
 
     def _module(self, name: Any) -> str:
         if name not in self:
-            raise KeyError(name)
+            raise _NoSuchLayerError(name, self._stored_as)
         return self._stored_as[self._checkpoint.canonical(name)]
 
     def __contains__(self, name: object) -> bool:

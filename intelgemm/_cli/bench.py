@@ -9,7 +9,7 @@ from typing import Any
 
 from intelgemm import _files
 from intelgemm._cli import options, terminal
-from intelgemm._cpu import FAMILIES, forced_isa
+from intelgemm._cpu import FAMILIES, forced_isa, usable_isa
 from intelgemm._measure import baseline, bench, blocks, models, timing
 from intelgemm._measure.facts import facts
 from intelgemm._measure.probe import Probe
@@ -131,7 +131,7 @@ def _check(args: Namespace) -> None:
     if args.model is not None and max(len(args.threads or ()), len(args.mb or ())) > 1:
         raise ValueError("--model takes one --threads and one --mb")
     if args.isa:
-        os.environ["INTELGEMM_ISA"] = args.isa
+        os.environ["INTELGEMM_ISA"] = usable_isa("--isa", args.isa)
     forced_isa()
 
 

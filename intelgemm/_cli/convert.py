@@ -18,9 +18,13 @@ def run(args: Namespace) -> None:
     with terminal.progress(len(conversion.items)) as step:
         conversion.write(step)
     print(
-        f"Wrote {args.out}: {conversion.requantized} matrices quantized, {conversion.exact} kept bit for "
-        "bit, "
-        f"{len(conversion.left_float)} left as floats."
+        f"Wrote {args.out}: {conversion.requantized} matrices quantized, "
+        f"{conversion.exact} kept bit for bit, {len(conversion.left_float)} left as floats."
     )
+    if conversion.conv1d:
+        print(
+            f"{conversion.conv1d} of those are Conv1D, which transformers reads only as floats. They take "
+            "no less space, and intelgemm quantizes them as it loads."
+        )
     if "model_type" not in conversion.config():
         print("The source does not describe its model, so transformers needs the rest of its config.json.")

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from intelgemm._cli import options
 from intelgemm._measure.shapes import parse_shape
-from intelgemm._plans import plan
+from intelgemm._plans import plan, plan_on_target
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,11 +12,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--threads", type=int, metavar="N", help="cores of one node (default: this machine's team)"
     )
+    parser.add_argument(
+        "--xeon", action="store_true", help="plan for a cluster of a Xeon 6980P, not for this CPU"
+    )
     options.add_activations_argument(parser)
 
 
 def run(args: Namespace) -> None:
+    planner = plan_on_target if args.xeon else plan
     plans = [
-        plan(*parse_shape(text), threads=args.threads, activations=args.activations) for text in args.shapes
+        planner(*parse_shape(text), threads=args.threads, activations=args.activations)
+        for text in args.shapes
     ]
     print(*plans, sep="\n\n")

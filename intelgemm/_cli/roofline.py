@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-from intelgemm import _files
+from intelgemm import _checks, _files
 from intelgemm._cli import options, terminal
 from intelgemm._measure import baseline, bench, survey, timing
 from intelgemm._measure.shapes import HEADLINE, parse_shape
@@ -35,10 +35,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     if find_spec("matplotlib") is None:
-        raise ImportError("the page needs matplotlib: install intelgemm's `report` extra")
+        raise ImportError(f"the page needs matplotlib, from {_checks.extra('report')}")
     _files.require_writable(args.output)
     if args.output.suffix.lower() == ".json":
         raise ValueError(f"the page cannot be {args.output}, since .json is for its data")
+    if args.source and args.source.suffix.lower() in (".html", ".htm"):
+        raise ValueError(f"--from takes the page's data, such as {args.source.with_suffix('.json')}")
     stored = args.output.with_suffix(".json")
     if args.source:
         if args.shapes or args.threads is not None or args.node is not None:
@@ -68,5 +70,7 @@ def run(args: Namespace) -> None:
     for row in report["results"]:
         print(f"{row['shape']}: {row['fraction']:.2f} of the roofline. {verdict.limit(report, row)}")
     print(
-        *verdict.changes(report), f"Wrote {args.output}" + ("" if args.source else f" and {stored}"), sep="\n"
+        *verdict.changes(report),
+        f"Wrote the HTML page {args.output}" + ("" if args.source else f" and its data, {stored}"),
+        sep="\n",
     )

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import cache, partial
 from typing import Any
 
-from intelgemm import _core, _openmp
+from intelgemm import _checks, _core, _openmp
 from intelgemm._cpu import candidate_isas
 from intelgemm._measure import rival, timing
 from intelgemm._plan import Knobs
@@ -26,7 +26,7 @@ VARIANTS = {
 
 def require_runtime() -> None:
     if _openmp.intel_library() is None:
-        raise ImportError("the baseline runs on Intel OpenMP: install intelgemm's `openmp` extra")
+        raise ImportError(f"the baseline runs on Intel OpenMP, from {_checks.extra('openmp')}")
 
 
 def family() -> str:

@@ -4,13 +4,9 @@ from math import ceil
 from typing import Any
 
 from intelgemm import _planner
-from intelgemm._costs import CLUSTER_CORES, CLUSTER_GBPS, Costs, Machine, estimate
-from intelgemm._cpu import Cpu
+from intelgemm._costs import CLUSTER_CORES, CLUSTER_GBPS, TARGET, estimate
 from intelgemm._measure.shapes import Shape
 
-TARGET = Machine(
-    Cpu("Xeon 6980P", "GenuineIntel", 6, 173), ("amx", "vnni"), (CLUSTER_CORES,), 2 << 20, 504 << 20, Costs()
-)
 _REGION_US = 2.0
 
 

@@ -1,9 +1,11 @@
 """Runs torch and transformers models on int8 layers."""
 
+from intelgemm._checks import extra as _extra
+
 try:
     import torch as _torch  # noqa: F401
 except ImportError as _error:
-    raise ImportError(f"intelgemm.torch needs the `torch` extra: {_error}") from _error
+    raise ImportError(f"intelgemm.torch needs {_extra('torch')}: {_error}") from _error
 
 from intelgemm.torch._parallel import ColumnParallelLinear, RowParallelLinear, rank_team
 from intelgemm.torch._pretrained import from_pretrained

@@ -144,6 +144,14 @@ class Quantized(nn.Module):
         self._note_biases(name)
         self._link()
 
+    def _resize(self, name: str, values: torch.Tensor) -> None:
+        """As when a vocabulary grows. The bias follows at the next call, by when it has its new size too."""
+        stack, first = replace(self._stacks[name], shape=tuple(values.shape)), self.first_layer()
+        self._stacks[name] = stack.packed(values, None, first.team, first.activations)
+        if name in self._packed_biases:
+            self._packed_biases[name] = b""
+        self._link()
+
     def __getattr__(self, name: str) -> Any:
         if (stack := vars(self).get("_stacks", {}).get(name)) is None:
             return super().__getattr__(name)
@@ -151,7 +159,14 @@ class Quantized(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._stacks:
-            self._repack(name, value)
+            resizes = (
+                isinstance(value, torch.Tensor)
+                and value.dim() == 2
+                and value.shape != self._stacks[name].shape
+            )
+            self._resize(name, value) if resizes and len(self._stacks[name].shape) == 2 else self._repack(
+                name, value
+            )
             if name in self._tied:
                 self._tied[name] = value
             return
@@ -225,10 +240,12 @@ class Quantized(nn.Module):
         self._note_biases()
         self._link()
 
+    def first_layer(self) -> Linear:
+        return next(iter(self._stacks.values())).layers[0]
+
     def extra_repr(self) -> str:
-        first = next(iter(self._stacks.values())).layers[0]
         shapes = ", ".join(f"{name}={list(stack.shape)}" for name, stack in self._stacks.items())
-        return f"{shapes}, activations={first.activations}"
+        return f"{shapes}, activations={self.first_layer().activations}"
 
 
 def after_loading(model: nn.Module, keys: Any) -> None:

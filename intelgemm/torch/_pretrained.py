@@ -46,7 +46,9 @@ def _empty_model(checkpoint: Shards, dtype: torch.dtype | None) -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise ImportError(f"from_pretrained needs transformers, from the `torch` extra: {error}") from error
+        raise ImportError(
+            f"from_pretrained needs transformers, from {_checks.extra('torch')}: {error}"
+        ) from error
     settings = {
         key: value
         for key, value in checkpoint.config.items()
@@ -199,7 +201,7 @@ def from_pretrained(
     skip: str | Iterable[str] = (),
     team: Team | None = None,
     activations: str = "int8x2",
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
 ) -> Any:
     """A transformers model that can `generate`, from a safetensors checkpoint that `load` reads.
 
@@ -207,7 +209,9 @@ def from_pretrained(
     other options are those of `quantize`.
     """
     _checks.choice("activations", activations, _checks.PLANES)
-    if dtype is not None and dtype not in _NUMPY_DTYPES:
+    if isinstance(dtype, str):  # as transformers takes it
+        dtype = None if dtype == "auto" else getattr(torch, dtype, dtype)
+    if isinstance(dtype, str) or (dtype is not None and dtype not in _NUMPY_DTYPES):
         raise TypeError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, got {dtype!r}")
     if not isinstance(checkpoint := open_checkpoint(source), Shards):
         raise ValueError(

@@ -149,6 +149,11 @@ def quantize(
     """
     _checks.choice("activations", activations, _checks.PLANES)
     targets, chosen = find_targets(model, skip), torch_team(team)
+    converted = [
+        module.first_layer().activations for module in model.modules() if isinstance(module, Quantized)
+    ]
+    if not targets and set(converted) - {activations}:
+        warnings.warn("the model is int8 already, and keeps its activations", RuntimeWarning, stacklevel=2)
     for target in targets:  # before anything is changed
         for name, values in target.module.named_parameters(target.name, recurse=False):
             if not values.is_cpu:
