@@ -8,6 +8,7 @@ from intelgemm._plan import Estimate, Knobs
 
 PANEL, TILE_IC, TILE_ROWS = 16, 64, 16
 CLUSTER_CORES, CLUSTER_GBPS = 43, 233.0
+_TILE_SETUP_US = 0.15  # loading a tile configuration and putting the old one back, 200 cycles each
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def estimate(machine: Machine, knobs: Knobs, mb: int, planes: int, ic: int, oc: 
         0.0 if threads == 1 else rows * ic * (1 if knobs.share_rows else 2 / planes) / (4e3 * costs.core_gbps)
     )
     return Estimate(
-        dispatch=costs.call_us + stage * (1 + knobs.share_rows),
+        dispatch=costs.call_us + stage * (1 + knobs.share_rows) + _TILE_SETUP_US * (knobs.isa == "amx"),
         quantize=quantize + fetch,
         multiply=(share * paid_rows / rates.products + share / ic * rows / rates.outputs) / 1e3,
         memory=share * costs.us_per_byte(threads, machine.group_ends),

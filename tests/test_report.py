@@ -183,6 +183,10 @@ def test_csv_with_lists_and_the_baseline():
     assert [(row["mb"], row["isa"], row["label"]) for row in rows] == [
         (mb, "portable", "'=1+1") for mb in "12"
     ]
+    released = (
+        "shape mb ic oc isa threads us gbps roofline_gbps fraction spread predicted_us cold baseline_us"
+    )
+    assert " ".join(rows[0]).startswith(f"{released} speedup cpu label")
     assert all(float(row["speedup"]) > 0 for row in rows)
     assert parse_shapes(done.stdout.encode()) == [(1, 1024, 512), (2, 1024, 512)]
 

@@ -1,10 +1,13 @@
 """How turns become a fraction of the roofline, on made-up timings."""
 
+import os
+import sys
+
 import pytest
 
 import intelgemm as ig
 from intelgemm import _memory
-from intelgemm._measure import bench
+from intelgemm._measure import bench, rival
 from intelgemm._measure.probe import cold_bytes
 from intelgemm._measure.shapes import HEADLINE, SHORT, Shape
 from intelgemm._measure.speed import Turns, at_best_bandwidth
@@ -12,7 +15,9 @@ from intelgemm._measure.speed import Turns, at_best_bandwidth
 
 def fraction_and_kept(rooflines):
     """For a kernel that reads 24 GB/s whatever the host gives."""
-    speed = at_best_bandwidth([Turns({0: [1.0] * 3}, [gbps] * 3) for gbps in rooflines]).speed(0, 24_000)
+    speed = at_best_bandwidth([Turns({0: [1.0] * 3}, {0: [gbps] * 3}, 1) for gbps in rooflines]).speed(
+        0, 24_000
+    )
     return speed.fraction, speed.kept
 
 
@@ -23,6 +28,18 @@ def test_runs_agree_however_long_the_host_is_slow(fast):
 
 def test_a_steady_host_keeps_every_turn_and_a_fluke_sets_no_bar():
     assert fraction_and_kept([29.0, 30.0, 31.0] * 10 + [60.0]) == pytest.approx((0.8, 1))
+
+
+def test_a_short_run_sees_an_unsteady_host_too():
+    assert fraction_and_kept([10.0, 20.0, 30.0, 48.0]) == pytest.approx((0.5, 0.25))
+
+
+def test_a_rival_may_print_and_its_last_words_are_kept():
+    program = "print('banner'); from intelgemm._measure import rival; rival.serve(lambda text: 1 / int(text))"
+    with rival.process("them", [sys.executable, "-c", program], os.environ) as turn:
+        assert turn("4") == 0.25
+        with pytest.raises(OSError, match=r"of them ended with status 1: ZeroDivisionError"):
+            turn("0")
 
 
 def test_shapes_go_together_as_far_as_there_is_room(monkeypatch):

@@ -127,7 +127,11 @@ void Moe::run_pass(const Batch& batch, int64_t first, int rows) {
     mixer.terms[visits[i].term].values = results + int64_t(i) * result_floats;
   mixer.kernels = second_plan.kernels, mixer.shares = second_plan.threads;
   mixer.out = output(batch, 0, first), mixer.oc = oc(0);
-  const Stage closing{&mixer, mixer.shares, 1, nullptr};
+  const Stage closing{&mixer,
+                      mixer.shares,
+                      1,
+                      nullptr,
+                      {Lines(&mixer, &mixer + 1), Lines(mixer.terms), Lines(mixer.row_starts)}};
   call.run(successor_, {Lines(this, successor_.used_end()), Lines(first_), batch.caller}, false, &closing);
 }
 

@@ -21,7 +21,8 @@ struct Extent {
   int panels, quads;
   int quad_cost;
   int group;
-  int64_t cost() const { return int64_t(panels) * quads * quad_cost; }
+  int64_t panel_cost() const { return int64_t(quads) * quad_cost; }
+  int64_t cost() const { return panels * panel_cost(); }
 };
 
 // Kernel calls that advance evenly. Step i covers the quads [quad_begin, quad_end) of `width` panels:
@@ -88,27 +89,41 @@ class Share {
     end_ = cut_at(from + (to - from) * (index + 1) / parts);
   }
 
-  // Partial panels come first, so that their sums have met before the phase ends.
+  // Partial panels come first, so that their sums have met before the phase ends; and of the two the
+  // longer, which gives memory more to do while the rows are quantized. Or else all go `by_address`.
   template <class Visit>
-  void for_each_run(Visit&& visit) const {
-    const bool one_panel = begin_.extent == end_.extent && begin_.panel == end_.panel;
+  void for_each_run(Visit&& visit, bool by_address = false) const {
     auto partial = [&](const Cut& cut, int from, int to) {
       if (from < to) visit(Run{cut.extent, cut.panel, 1, 0, 1, 0, from, to});
     };
-    partial(end_, one_panel ? begin_.quad : 0, end_.quad);
-    if (one_panel) return;
-    if (begin_.quad > 0) partial(begin_, begin_.quad, item(begin_.extent).quads);
+    if (begin_.extent == end_.extent && begin_.panel == end_.panel)
+      return partial(end_, begin_.quad, end_.quad);
+    const int head = begin_.quad > 0 ? item(begin_.extent).quads - begin_.quad : 0;
+    const bool end_first = !by_address && end_.quad > head;
+    if (end_first) partial(end_, 0, end_.quad);
+    partial(begin_, begin_.quad, begin_.quad + head);
+    if (!end_first && !by_address) partial(end_, 0, end_.quad);
     for (int e = begin_.extent; e <= end_.extent && e < int(items_.size()); ++e) {
       const int first = e == begin_.extent ? begin_.panel + (begin_.quad > 0) : 0;
       whole_panels(e, first, e == end_.extent ? end_.panel : item(e).panels, visit);
     }
+    if (by_address) partial(end_, 0, end_.quad);
   }
 
   // The runs cut down to the steps that start in one chunk. Stripes go on where the last chunk stopped.
+  //
+  // A share of a panel or two has too few steps for that. If it is `divisible`, its chunks end inside
+  // panels and follow their addresses, so that the last ones are those that a neighbour has loaded.
   template <class Visit>
-  void for_each_run_in(int chunk, int chunks, Visit&& visit) const {
-    const int64_t length = position(end_) - position(begin_);
+  void for_each_run_in(int chunk, int chunks, bool divisible, Visit&& visit) const {
+    const int64_t start = position(begin_), length = position(end_) - start;
     int64_t from = chunk_start(length, chunk, chunks), to = chunk_start(length, chunk + 1, chunks);
+    if (divisible && plan_.split_ic && length > 0 && length < kFewPanels * item(begin_.extent).panel_cost()) {
+      Share part = *this;
+      part.begin_ = chunk == 0 ? begin_ : cut_at(start + from);
+      part.end_ = chunk + 1 == chunks ? end_ : cut_at(start + to);
+      return part.for_each_run(visit, true);
+    }
     for_each_run([&](Run run) {
       const int64_t step = run.step_cost(item(run.extent)), cost = step * run.steps;
       auto steps_before = [&](int64_t at) {
@@ -122,6 +137,8 @@ class Share {
   }
 
  private:
+  static constexpr int kFewPanels = 3;
+
   struct Cut {
     int extent, panel, quad;
   };

@@ -130,7 +130,8 @@ void Phase::run(int seat, Claim& claim) const {
   ThreadState saved;
   plan_.kernels->enter(tallest_, saved);
   do {
-    share.for_each_run_in(claim.chunk(), claim.chunks(), [&](const Run& run) { multiply_run(run, seat); });
+    share.for_each_run_in(claim.chunk(), claim.chunks(), claim.is_leaders(),
+                          [&](const Run& run) { multiply_run(run, seat); });
   } while (claim.next());
   plan_.kernels->leave(saved);
 }
@@ -151,6 +152,7 @@ Encoded Phase::rows_for(const Run& run, int seat) const {
     warmup.streams = plan_.fold, warmup.lines_left = quads / plan_.fold,
     warmup.stream_step = warmup.lines_left * kLine;
   }
+  if (plan_.threads > 1) input.rows.fetch_gated();
   for (int row = 0; row < input.rows.count; ++row) {
     encode_row(*plan_.kernels, input.rows, row, planes_, reinterpret_cast<float*>(own.tail() + gate_offset_),
                x, warmup);
@@ -177,8 +179,7 @@ void Phase::multiply_run(const Run& run, int seat) const {
   dot.hint = plan_.hint, dot.ahead = plan_.distance;
   for (int step = 0, panel = run.panel; step < run.steps; ++step, panel += run.advance) {
     const uint8_t* weights = segment.slab.weights + panel * panel_bytes;
-    if (step + 1 == run.steps && !meeting && plan_.threads > 1 && plan_.depth == 0)
-      claim_outputs(segment, run, panel);
+    if (step + 1 == run.steps && plan_.threads > 1 && plan_.depth == 0) claim_outputs(segment, run, panel);
     for (int quad = run.quad_begin; quad < run.quad_end; quad += depth) {
       dot.weights = weights + int64_t(quad) * kLine;
       dot.x = x.x + quad * kQuad, dot.first_quad = quad;

@@ -55,6 +55,18 @@ Rows Rows::slice(int first, int rows) const {
   return part;
 }
 
+void Rows::fetch_gated() const {
+  constexpr int kMostLines = 192;
+  if (!up) return;
+  const int lines = std::min(int(ceil_div(ic * int64_t(sizeof(float)), kLine)), kMostLines / (2 * count));
+  for (int row = 0; row < count; ++row) {
+    for (int line = 0; line < lines; ++line) {
+      for (const void* half : {data, static_cast<const void*>(up)})
+        __builtin_prefetch(static_cast<const uint8_t*>(half) + row * stride + line * kLine, 0, 2);
+    }
+  }
+}
+
 void Warmup::fetch(int lines) {
   for (; lines > 0 && lines_left > 0; lines -= streams, --lines_left, address += kLine) {
     for (int stream = 0; stream < streams; ++stream) {

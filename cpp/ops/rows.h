@@ -17,6 +17,8 @@ struct Rows {
   Activation activation = Activation::silu;
 
   Rows slice(int first, int rows) const;
+  // Gated rows come fresh from all the other cores, and the gate is too slow to overlap their misses.
+  void fetch_gated() const;
 };
 
 // Rows as a family's `dot` reads them. Each is followed by its residual, if there are any.

@@ -98,6 +98,9 @@ class Claim {
   int chunk() const { return chunk_; }
   int chunks() const { return board_ ? ticket_.chunks() : 1; }
   int taken() const { return taken_; }
+  // The leader's share is the one that is left cold between calls, so it is the one most often taken over.
+  bool is_leaders() const { return is_leaders_; }
+  void mark_as_leaders() { is_leaders_ = true; }
   bool next() {
     if (!board_ || (chunk_ = board_->claim(ticket_, share_, from_back_)) < 0) return false;
     ++taken_;
@@ -108,7 +111,7 @@ class Claim {
   Board* board_ = nullptr;
   Ticket ticket_;
   int share_ = 0, chunk_ = 0;
-  bool from_back_ = false;
+  bool from_back_ = false, is_leaders_ = false;
   int taken_ = 1;
 };
 

@@ -107,21 +107,26 @@ void Team::lead(int seat, const Stage* stages, int count) {
 void Team::join(Ticket ticket, int seat, int own, const Lookahead* then) {
   auto finished = [&] { return board_.finished(ticket); };
   auto load = [&](int64_t lines) {
-    if (then && owns_a_share(seat, size_, then->shares))
-      then->load(first_share_from(seat, size_, then->shares), lines, false, finished);
+    const bool has_share = then && owns_a_share(seat, size_, then->shares);
+    return has_share ? then->load(first_share_from(seat, size_, then->shares), lines, false, finished)
+                     : lines;
   };
-  load(kPatienceLines);
   // Looking at every share disturbs them all, so it is kept for a stage that is slow to end.
-  if (then ? finished() : spin_until(kPatienceNs, finished)) return;
-  for (int step = 1; step < ticket.shares(); ++step)
+  if (load(kPatienceLines) > 0) spin_until(kPatienceNs, finished);
+  for (int step = 1; step < ticket.shares(); ++step) {
+    if (step % 8 == 1 && finished()) return;
     work_on(ticket, seat, (own + step) % ticket.shares(), true);
-  load(config_.lookahead_bytes / kLine);
+  }
+  if (!finished()) load(config_.lookahead_bytes / kLine);
 }
 
 bool Team::work_on(Ticket ticket, int seat, int share, bool from_back) {
   const Task* task = notice_.task.load(std::memory_order_relaxed);
   Claim claim(board_, ticket, share, from_back);
   if (claim.taken() == 0) return false;
+  const int leader = notice_.leader_seat.load(std::memory_order_relaxed);
+  if (!openmp_ && leader >= 0 && share == first_share_from(leader, size_, ticket.shares()))
+    claim.mark_as_leaders();
   task->run(seat, claim);
   board_.report(ticket, seat, claim.taken());
   return true;

@@ -164,9 +164,10 @@ def run(args: Namespace) -> None:
     report: Row = {"version": FORMAT_VERSION, "label": args.label, "machine": facts(team)}
     report |= _bench_shapes(args, counts) if args.model is None else _bench_model(args, team)
     if args.csv:
-        text = as_csv(
-            [row | {"cpu": report["machine"]["cpu"], "label": args.label} for row in report["results"]]
-        )
+        rows = [row | {"cpu": report["machine"]["cpu"], "label": args.label} for row in report["results"]]
+        for row in rows:  # a new column goes last, for readers that count them
+            row["kept"] = row.pop("kept")
+        text = as_csv(rows)
         if args.csv == "-":
             return print(text, end="")
         _files.write_atomically(Path(args.csv), text)

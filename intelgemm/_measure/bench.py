@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import groupby
 from statistics import median
-from time import perf_counter
 from typing import Any
 
 from intelgemm._linear import Linear
@@ -71,9 +70,15 @@ def _result(shape: Shape, layers: Sequence[Linear], turns: speed.Turns) -> dict[
 def _bench_group(
     shapes: list[Shape], team: Team, probe: Probe, step: Step, seconds: float, with_baseline: bool
 ) -> list[dict[str, Any]]:
-    step(
-        names := ", ".join(map(str, shapes)) if len(shapes) < 3 else f"{shapes[0]} and {len(shapes) - 1} more"
-    )
+    names = str(shapes[0]) + (f" and {len(shapes) - 1} more" if shapes[1:] else "")
+    steps_due = [index * seconds for index in range(len(shapes))]
+
+    def tick(elapsed: float) -> None:
+        while steps_due and steps_due[0] <= elapsed:
+            steps_due.pop(0)
+            step(names)
+
+    tick(0)
     layers = {matrix: timing.cold_layers(*matrix, team) for matrix in {shape[1:] for shape in shapes}}
     rotations = {matrix: timing.shared_rotation() for matrix in layers}
     with ExitStack() as stack:
@@ -89,14 +94,7 @@ def _bench_group(
             if with_baseline:
                 timers[shape, "baseline"], ours = theirs[matrix]("baseline", shape.mb), timing.warmed(ours)
             timers[shape] = ours
-        bursts: list[speed.Turns] = []
-        start = perf_counter()
-        for done in range(1, len(shapes) + 1):
-            while len(bursts) < 2 or perf_counter() < start + done * seconds:
-                bursts.append(speed.burst(timers, probe))
-            if done < len(shapes):
-                step(names)
-    turns = speed.at_best_bandwidth(bursts)
+        turns = speed.against_roofline(timers, probe, seconds * len(shapes), tick)
     return [_result(shape, layers[shape[1:]], turns) for shape in shapes]
 
 

@@ -13,10 +13,10 @@ from intelgemm._fused import GatedMLP, MoE, MultiLinear
 from intelgemm._measure import timing
 from intelgemm._measure.models import Block, FeedForward, Projection
 from intelgemm._measure.probe import Probe, cold_bytes
-from intelgemm._measure.speed import in_turns
+from intelgemm._measure.speed import against_roofline
 from intelgemm._team import Team
 
-SECONDS_EACH = 2.5
+SECONDS_EACH = 4.0
 _ROUTINGS = 512
 
 
@@ -96,7 +96,7 @@ def measure(block: Block, mb: int, team: Team, probe: Probe, seconds: float) -> 
     calls, size = _cold_calls(block, mb, team)
     ic = block.ic if isinstance(block, Projection) else block.hidden
     timer = timing.call_timer(calls, timing.random_rows(mb, ic))
-    speed = in_turns({block: timer}, probe, seconds).speed(block, size)
+    speed = against_roofline({block: timer}, probe, seconds).speed(block, size)
     family = team._planner.table(ic, size // ic, "int8").plan(mb).isa
     names = {"block": block.name, "shape": describe(block), "mb": mb, "layers": block.layers, "bytes": size}
     return names | {"isa": family, "threads": len(team.cpus)} | asdict(speed)

@@ -10,15 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 _SET_PARENT_DEATH_SIGNAL = 1
+_MARK = "microseconds "  # some libraries print too
 
 
 def serve(answer: Callable[[str], float]) -> None:
     """The rival's side: answers each request with the microseconds of one turn."""
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)  # a stopped orphan would stay for ever
-    with os.fdopen(os.dup(1), "w", buffering=1) as answers:
-        os.dup2(2, 1)  # some libraries print
-        for request in sys.stdin:
-            print(answer(request), file=answers)
+    for request in sys.stdin:
+        print(f"\n{_MARK}{answer(request)}", flush=True)
 
 
 @contextmanager
@@ -44,13 +43,13 @@ def process(
             assert child.stdout
             child.send_signal(signal.SIGCONT)
             print(request, file=child.stdin)
-            if not (answer := child.stdout.readline()):
+            if not (answer := next((line for line in child.stdout if line.startswith(_MARK)), None)):
                 log.seek(0)
                 last_words = log.read().strip().rpartition("\n")[2]
                 raise OSError(f"the process of {name} ended with status {child.wait()}: {last_words}")
             child.send_signal(signal.SIGSTOP)
             os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-            return float(answer)
+            return float(answer.removeprefix(_MARK))
 
         try:
             yield turn

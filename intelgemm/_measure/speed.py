@@ -1,9 +1,10 @@
 """Speed as a fraction of the roofline, from turns that alternate with it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import ceil
 from statistics import median
-from time import sleep
+from time import perf_counter, sleep
 from typing import Any
 
 from intelgemm._measure.probe import Probe
@@ -13,7 +14,7 @@ STEADY = 0.9  # a run that kept less of its turns says so
 _BURST_SECONDS = 0.1
 # A hypervisor places idle virtual CPUs anew, so resting shows a run the layouts that other runs get.
 _REST_SECONDS = 0.1
-_FEWEST_BURSTS = 4
+_FLUKES = 3  # the very best bursts set no bar
 _SAME_STATE = 0.88  # bursts whose rooflines are this close saw the same machine
 
 
@@ -30,8 +31,12 @@ class Speed:
 @dataclass(frozen=True)
 class Turns:
     us: dict[Any, list[float]]
-    roofline: list[float]
-    kept: float = 1.0  # these turns' share of all that were timed
+    reads: dict[Any, list[float]]  # GB/s of each of the probe's finalists
+    kept: float  # these turns' share of all that were timed
+
+    @property
+    def roofline(self) -> list[float]:
+        return max(self.reads.values(), key=median)
 
     def speed(self, key: Any, size: int) -> Speed:
         """For a timer whose calls read `size` bytes of weights."""
@@ -40,12 +45,18 @@ class Turns:
         return Speed(*figures, self.kept)
 
 
-def in_turns(timers: Mapping[Any, Timer], probe: Probe, seconds: float, rounds: int = 5) -> Turns:
-    first, second = probe.finalists
+def _burst(timers: Mapping[Any, Timer], probe: Probe) -> Turns:
+    sleep(_REST_SECONDS)
+    first, second = reads = probe.finalists
+    for read in reads:  # wakes the threads, and lets the clocks rise
+        probe.gbps(read)
     everything = {first: lambda: probe.gbps(first), **timers, second: lambda: probe.gbps(second)}
-    samples = alternate(everything, seconds, rounds)
-    roofline = max(samples.pop(first), samples.pop(second), key=median)
-    return Turns(samples, roofline)
+    samples = alternate(everything, _BURST_SECONDS, rounds=3)
+    return Turns({key: samples[key] for key in timers}, {read: samples[read] for read in reads}, 1.0)
+
+
+def _joined(parts: list[dict[Any, list[float]]]) -> dict[Any, list[float]]:
+    return {key: [value for part in parts for value in part[key]] for key in parts[0]}
 
 
 def at_best_bandwidth(bursts: list[Turns]) -> Turns:
@@ -55,18 +66,19 @@ def at_best_bandwidth(bursts: list[Turns]) -> Turns:
     hardest to keep up with, and the one that every run can agree on.
     """
     levels = [median(burst.roofline) for burst in bursts]
-    floor = _SAME_STATE * sorted(levels)[-min(_FEWEST_BURSTS, len(levels))]
+    floor = _SAME_STATE * sorted(levels)[-min(_FLUKES + 1, ceil(len(levels) / 4))]
     kept = [burst for burst, level in zip(bursts, levels, strict=True) if level >= floor]
-    return Turns(
-        {key: [us for burst in kept for us in burst.us[key]] for key in kept[0].us},
-        [gbps for burst in kept for gbps in burst.roofline],
-        len(kept) / len(bursts),
-    )
+    us, reads = _joined([burst.us for burst in kept]), _joined([burst.reads for burst in kept])
+    return Turns(us, reads, len(kept) / len(bursts))
 
 
-def burst(timers: Mapping[Any, Timer], probe: Probe) -> Turns:
-    """A few turns after a rest."""
-    sleep(_REST_SECONDS)
-    for read in probe.finalists:  # wakes the threads, and lets the clocks rise
-        probe.gbps(read)
-    return in_turns(timers, probe, _BURST_SECONDS, rounds=3)
+def against_roofline(
+    timers: Mapping[Any, Timer], probe: Probe, seconds: float, tick: Callable[[float], None] = lambda _: None
+) -> Turns:
+    """Takes turns for about this long, and tells `tick` the seconds gone after each burst."""
+    bursts: list[Turns] = []
+    start = perf_counter()
+    while len(bursts) < 2 or perf_counter() < start + seconds:
+        bursts.append(_burst(timers, probe))
+        tick(perf_counter() - start)
+    return at_best_bandwidth(bursts)

@@ -53,7 +53,7 @@ def _ladder(
     timers["single dispatch"] = ours(with_knobs(layers, replace(knobs, hint="none")), False)
     timers["prefetch"] = ours(with_knobs(layers, knobs), False)
     timers["look-ahead"] = ours(layers, True)
-    timed = speed.in_turns(timers, probe, 6.0)
+    timed = speed.against_roofline(timers, probe, 10.0)
     return {name: timed.speed(name, shape.ic * shape.oc) for name in timers}
 
 
