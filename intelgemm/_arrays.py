@@ -1,6 +1,7 @@
 """Turns the caller's arrays into what the extension takes, or says what is wrong with them."""
 
 import sys
+from functools import reduce
 from importlib import import_module
 from typing import Any
 
@@ -70,8 +71,21 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         raise ValueError(f"out must have shape {list(shape)}, got {list(out.shape)}")
     if not out.flags.writeable:
         raise ValueError("out must be writeable, got a read-only array")
-    if out.size and any(stride == 0 and size > 1 for stride, size in zip(out.strides, shape, strict=True)):
+    if out.size and not out.flags.forc and _overlaps_itself(out):
         raise ValueError(f"out must have a place for each result, got strides {out.strides}")
+
+
+def _overlaps_itself(array: Array) -> bool:
+    axes = sorted(
+        (abs(stride), size) for stride, size in zip(array.strides, array.shape, strict=True) if size > 1
+    )
+    reach = array.itemsize
+    for stride, size in axes:
+        if stride < reach:  # the axes interleave, so only the places themselves can tell
+            places = reduce(np.add.outer, (step * np.arange(count) for step, count in axes))
+            return bool(np.diff(np.sort(places, axis=None)).min() < array.itemsize)
+        reach += stride * (size - 1)
+    return False
 
 
 def check_weight_shape(weight: Array) -> None:
@@ -95,7 +109,7 @@ def per_channel(name: str, value: Any, *shapes: tuple[int, ...]) -> NDArray[np.f
         raise ValueError(
             f"{name} must have shape {wanted}, one for each output channel, got {list(array.shape)}"
         )
-    with np.errstate(over="ignore", invalid="ignore"):
+    with _core.DefaultFloatMode(), np.errstate(over="ignore", invalid="ignore"):
         values = array.astype(np.float32, order="C").reshape(-1)
     if not (finite := np.isfinite(values)).all():
         channel = int(np.argmin(finite))

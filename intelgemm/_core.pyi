@@ -8,6 +8,12 @@ MAX_IC: int
 MAX_OC: int
 MAX_THREADS: int
 MAX_OUTPUTS: int
+MAX_CHUNKS: int
+MAX_PANELS: int
+MAX_DISTANCE: int
+MAX_DECODE_ROWS: int
+MAX_BLOCK_ROWS: int
+HINTS: list[str]
 CALL_BY_HANDLE: int
 
 def family_names() -> list[str]: ...
@@ -21,6 +27,11 @@ def quantize_rows(
 def shares(
     plan: object, mb: int, planes: int, ic: int, oc: int, group_ends: Sequence[int]
 ) -> list[list[tuple[int, int, int, int]]]: ...
+def try_threads(cpus: Sequence[int], count: int) -> None: ...
+
+class DefaultFloatMode:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *raised: object) -> None: ...
 
 class Plans:
     def __init__(self, table: Sequence[tuple[int, object]]) -> None: ...

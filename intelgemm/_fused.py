@@ -175,7 +175,8 @@ class MoE(Layer):
             self._experts
         ):  # it might wrap to -1
             raise ValueError(f"ids must be from 0 to {len(self._experts) - 1}, got {largest}")
-        ids, weights = ids.astype(np.int64, order="C"), weights.astype(np.float32, order="C")
+        with _core.DefaultFloatMode():
+            ids, weights = ids.astype(np.int64, order="C"), weights.astype(np.float32, order="C")
         return self._run(
             x, [out], _core.address(ids), _core.address(weights), ids.shape[-1] if ids.ndim else 0
         )[0]

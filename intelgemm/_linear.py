@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from intelgemm import _arrays, _checks, _core
 from intelgemm._layer import PICKLE_VERSION, SingleLayer, check_pickle_version
 from intelgemm._plan import Plan
+from intelgemm._plans import PlanTable
 from intelgemm._quantize import Quantized, quantize_weight
 from intelgemm._team import Team, team_or_default
 
@@ -76,15 +77,16 @@ class Linear(SingleLayer):
         activations: str,
     ) -> None:
         oc, ic = weight.shape
-        planes = _checks.PLANES[_checks.choice("activations", activations, _checks.PLANES)]
+        _checks.choice("activations", activations, _checks.PLANES)
         bias = None if bias is None else _arrays.per_channel("bias", bias, (oc,))
         team = team_or_default(team)
         plans = team._planner.table(ic, oc, activations)
         team._require_room(weight.size, "the weights")
-        matrix = _core.Matrix(team._executor, np.ascontiguousarray(weight), scale, bias)
-        self._bind(
-            _core.linear(team._executor, planes, [matrix], plans.native), team, activations, [matrix], [oc]
-        )
+        self._adopt(_core.Matrix(team._executor, np.ascontiguousarray(weight), scale, bias), team, plans)
+
+    def _adopt(self, matrix: _core.Matrix, team: Team, plans: PlanTable) -> None:
+        native = _core.linear(team._executor, _checks.PLANES[plans.activations], [matrix], plans.native)
+        self._bind(native, team, plans.activations, [matrix], [matrix.oc])
         self._matrix, self._plans = matrix, plans
 
     @property

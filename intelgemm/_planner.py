@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import product
 from math import ceil
 
+from intelgemm._core import MAX_BLOCK_ROWS, MAX_CHUNKS, MAX_DECODE_ROWS
 from intelgemm._costs import PANEL, TILE_IC, Machine, estimate
 from intelgemm._plan import Knobs
 
 # Each plan serves the batches up to its bound, and the last one all that are larger.
 MB_BOUNDS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
 
-_DECODE_ROWS, _MAX_BLOCK_ROWS, _MAX_CHUNKS = 16, 512, 15
 # The rows that a family takes in one pass over the weights, and beyond which it blocks for L1.
 _ONE_PASS_ROWS = {"amx": 16, "vnni": 6, "avx512": 6, "avx2": 5, "portable": 1}
 _SMALLEST_CHUNK = 24 << 10  # taking over less than this costs more than waiting for it
@@ -46,30 +46,30 @@ def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int) -> Knobs:
         panels, depth = (2, 1024) if isa == "amx" else (4, 256 if isa == "avx2" else 384)
         hint, distance, fold = "l2", 0, 1
         depth = TILE_IC * ceil(ic / TILE_IC / ceil(ic / depth))
-    block_rows = min(max(machine.l2_bytes // 2 // ic // 32 * 32, 32), _MAX_BLOCK_ROWS)
+    block_rows = min(max(machine.l2_bytes // 2 // ic // 32 * 32, 32), MAX_BLOCK_ROWS)
     bytes_per_ns = 1e-3 / machine.costs.us_per_byte(machine.group_ends[-1], machine.group_ends)
-    ridge_rows = min(max(round(machine.costs.rates[isa].products / bytes_per_ns), 1), _MAX_BLOCK_ROWS)
+    ridge_rows = min(max(round(machine.costs.rates[isa].products / bytes_per_ns), 1), MAX_BLOCK_ROWS)
     return Knobs(
-        isa,
-        1,
-        1,
-        False,
-        False,
-        panels,
-        fold,
-        hint,
-        distance,
-        depth,
-        block_rows,
-        ridge_rows,
-        machine.llc_bytes,
+        isa=isa,
+        threads=1,
+        chunks=1,
+        split_ic=False,
+        share_rows=False,
+        panels=panels,
+        fold=fold,
+        hint=hint,
+        distance=distance,
+        depth=depth,
+        block_rows=block_rows,
+        ridge_rows=ridge_rows,
+        stream_bytes=machine.llc_bytes,
     )
 
 
 def _chunks(work: float) -> int:
     """Halving down to the smallest chunk. A long share can afford two chunks for each halving."""
     levels = max(int(work / _SMALLEST_CHUNK).bit_length(), 1)
-    return levels if levels < 6 else min(2 * levels - 1, _MAX_CHUNKS)
+    return levels if levels < 6 else min(2 * levels - 1, MAX_CHUNKS)
 
 
 def _thread_counts(team: int) -> list[int]:
@@ -78,7 +78,7 @@ def _thread_counts(team: int) -> list[int]:
 
 def candidates(machine: Machine, mb: int, planes: int, ic: int, oc: int) -> Iterator[Knobs]:
     rows = mb * planes
-    decode = rows <= _DECODE_ROWS
+    decode = rows <= MAX_DECODE_ROWS
     for isa in machine.isas:
         base = _kernel_knobs(machine, isa, rows, ic)
         for threads, split_ic, share_rows in product(

@@ -3,12 +3,11 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from intelgemm import _checks, _core, _planner, _tuning
+from intelgemm import _checks, _core, _host, _planner, _tuning
 from intelgemm._costs import TARGET, Machine, estimate
 from intelgemm._cpu import candidate_isas, forced_isa, this_cpu
 from intelgemm._plan import Knobs, Plan
 from intelgemm._seating import choose_seats
-from intelgemm._topology import read_topology
 
 _MAX_MB = 1 << 40
 
@@ -87,9 +86,10 @@ def plan(mb: int, ic: int, oc: int, *, threads: int | None = None, activations: 
     It starts no thread and holds no weights. `threads` defaults to the default team's.
     """
     ic, oc = _checked(ic, oc, activations)
-    topology = read_topology()
+    topology = _host.allowed_topology()
     if threads is None:
-        group_ends = choose_seats(topology).group_ends
+        host, _ = _host.choose_runtime("auto", placed=False)
+        group_ends = _host.sized_like(host, choose_seats(topology), topology).group_ends
     else:
         group_ends = (_checks.integer("threads", threads, 1, _core.MAX_THREADS),)
     return Planner(group_ends, topology.l2_bytes, topology.llc_bytes).table(ic, oc, activations).plan(mb)

@@ -42,7 +42,7 @@ def quantize_weight(weight: _arrays.Array, *, checked: bool = True) -> Quantized
     isa, step = candidate_isas()[0], max(_BLOCK_VALUES // ic, 1)
     for start in range(0, oc, step):
         rows = slice(start, start + step)
-        with np.errstate(over="ignore"):
+        with _core.DefaultFloatMode(), np.errstate(over="ignore"):
             block = np.ascontiguousarray(weight[rows], dtype)
         _core.quantize_rows(isa, block, _arrays.DTYPE_CODES[dtype], q[rows], scale[rows])
     if checked and (bad := np.isnan(scale)).any():

@@ -119,6 +119,23 @@ def seat_of_each_cpu(topology: Topology, seats: list[int]) -> dict[int, int]:
     return seat_of
 
 
+def group_of_each_cpu(topology: Topology, seating: Seating) -> dict[int, int]:
+    return {
+        cpu: index for index, group in enumerate(seating.groups) for cpu in topology.nodes[group.node].cpus
+    }
+
+
+def homes_of(topology: Topology, seating: Seating) -> list[tuple[int, list[int]]]:
+    """Each group's memory node, and the CPUs whose first touch would put a page there."""
+
+    def near(group: Group) -> list[int]:
+        if group.memory_node == topology.nearest_memory(group.node):
+            return list(group.cpus)
+        return [core.cpus[0] for core in topology.cores if core.node == group.memory_node]
+
+    return [(group.memory_node, near(group)) for group in seating.groups]
+
+
 def cores_of_rank(topology: Topology, rank: int, ranks: int) -> list[Core]:
     """A machine's cores shared among its processes: whole nodes where there are enough, else parts of one."""
     nodes = [list(own) for _, own in groupby(topology.cores, lambda core: core.node)]

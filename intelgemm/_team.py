@@ -1,46 +1,17 @@
 """The threads that run layers, and the nodes that hold their weights."""
 
 import ctypes
-import os
-import warnings
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, NoReturn
 
-from intelgemm import _checks, _core, _memory, _openmp
+from intelgemm import _checks, _core, _host, _memory
 from intelgemm._plans import Planner
-from intelgemm._seating import BY_CORES, choose_seats, seat_of_each_cpu
-from intelgemm._topology import Topology, read_topology
+from intelgemm._seating import choose_seats, group_of_each_cpu, homes_of, seat_of_each_cpu
 
 
 def _as_table(by_cpu: dict[int, int]) -> list[int]:
-    return [by_cpu.get(cpu, -1) for cpu in range(max(by_cpu) + 1)]
-
-
-def allowed_topology() -> Topology:
-    host = _openmp.loaded()
-    return read_topology(allowed=os.sched_getaffinity(0) | (host.place_cpus() if host else set()))
-
-
-def _choose_runtime(runtime: str, placed: bool) -> tuple[_openmp.Runtime | None, str]:
-    """The OpenMP runtime to borrow, or None for threads of our own, and why."""
-    if runtime == "native":
-        return None, "as asked"
-    host = _openmp.loaded()
-    if host and host.name.startswith("libgomp") and _openmp.in_forked_child():
-        if runtime == "openmp":
-            warnings.warn(
-                f"using native threads, as {host.name} may hang in a forked child",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        return None, f"{host.name} may hang in a forked child"
-    if runtime == "openmp":
-        return host or _openmp.load_intel(), "as asked"
-    if placed:
-        return None, "nodes or cpus were given"
-    return host, "the host uses OpenMP" if host else "the host has loaded no OpenMP runtime"
+    return [by_cpu.get(cpu, -1) for cpu in range(max(by_cpu, default=0) + 1)]
 
 
 class Team:
@@ -70,61 +41,44 @@ class Team:
         if not isinstance(lookahead, bool):
             raise TypeError(f"lookahead must be True or False, got {lookahead!r}")
         placed = nodes is not None or cpus is not None
-        self._topology = topology = allowed_topology()
+        self._topology = topology = _host.allowed_topology()
         seating = choose_seats(
             topology, threads, nodes, cpus, memory_node, near=ctypes.CDLL(None).sched_getcpu()
         )
-        self._openmp, self._runtime_reason = _choose_runtime(runtime, placed)
-        if self._openmp and seating.sized_by == BY_CORES and not placed:
-            # libgomp ends and starts threads whenever a region's size differs from the last one's.
-            hosts = min(self._openmp.max_threads(), _core.MAX_THREADS)
-            seating = replace(
-                choose_seats(topology, hosts, memory_node=memory_node),
-                sized_by="as many as the host's OpenMP",
-            )
-        self._seating = seating
+        self._openmp, self._runtime_reason = _host.choose_runtime(runtime, placed)
+        self._seating = seating if placed else _host.sized_like(self._openmp, seating, topology, memory_node)
         self._lookahead = lookahead and self._openmp is None
-        self._planner = Planner(seating.group_ends, topology.l2_bytes, topology.llc_bytes)
+        self._planner = Planner(self._seating.group_ends, topology.l2_bytes, topology.llc_bytes)
 
-        seat_of = seat_of_each_cpu(topology, seating.cpus)
-        if len(seating.cpus) == 1 and not placed:
-            # Else every single-threaded process on the machine would queue for the first core.
-            seat_of = dict.fromkeys(topology.cpus, 0)
+        # Else every single-threaded process on the machine would queue for the first core.
+        runs_anywhere = len(self.cpus) == 1 and not placed
         # Threads that are not pinned may be anywhere, so one node is no better for them than Linux's choice.
-        roams = (
-            not placed
-            and memory_node is None
-            and len(seating.groups) == 1
-            and bool(self._openmp or len(seating.cpus) == 1)
-        )
-        self._binds = len(topology.nodes) > 1 and not roams
-        homes = []
-        for group in seating.groups:
-            on_that_node = [core.cpus[0] for core in topology.cores if core.node == group.memory_node]
-            near = group.cpus if group.memory_node == topology.nearest_memory(group.node) else on_that_node
-            homes.append((group.memory_node if self._binds else -1, near))
-        group_of = {
-            cpu: index
-            for index, group in enumerate(seating.groups)
-            for cpu in topology.nodes[group.node].cpus
-        }
+        roams = runs_anywhere or bool(self._openmp and not placed and len(self._seating.groups) == 1)
+        self._binds = len(topology.nodes) > 1 and not (roams and memory_node is None)
         try:
-            self._executor = _core.Executor(
-                cpus=seating.cpus,
-                seat_of_cpu=_as_table(seat_of),
-                group_ends=seating.group_ends,
-                group_of_cpu=_as_table({0: -1} | group_of),
-                homes=homes,
-                lookahead_bytes=topology.l2_bytes * 7 // 8,
-                lookahead=lookahead,
-                crowded=len(set(seating.cpus)) < len(seating.cpus),
-                openmp=self._openmp.entry_points() if self._openmp else [0] * 3,
-            )
+            self._executor = self._start(runs_anywhere)
         except OSError as error:
             message = (
-                f"a team of {len(seating.cpus)} threads {error.strerror}; ask for fewer, or raise the limit"
+                f"a team of {len(self.cpus)} threads {error.strerror}; ask for fewer, or raise the limit"
             )
             raise OSError(error.errno, message) from None
+
+    def _start(self, runs_anywhere: bool) -> _core.Executor:
+        topology, seating = self._topology, self._seating
+        if self._openmp:
+            _host.try_missing_threads(seating)
+        seat_of = dict.fromkeys(topology.cpus, 0) if runs_anywhere else seat_of_each_cpu(topology, self.cpus)
+        return _core.Executor(
+            cpus=self.cpus,
+            seat_of_cpu=_as_table(seat_of),
+            group_ends=seating.group_ends,
+            group_of_cpu=_as_table(group_of_each_cpu(topology, seating)),
+            homes=[(node if self._binds else -1, near) for node, near in homes_of(topology, seating)],
+            lookahead_bytes=topology.l2_bytes * 7 // 8,
+            lookahead=self._lookahead,
+            crowded=len(set(self.cpus)) < len(self.cpus),
+            openmp=self._openmp.entry_points() if self._openmp else [0] * 3,
+        )
 
     @property
     def cpus(self) -> list[int]:

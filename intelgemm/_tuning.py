@@ -20,15 +20,15 @@ MAX_BYTES = 16 << 20
 _KNOB_VALUES: dict[str, Collection[Any]] = {
     "isa": FAMILIES,
     "threads": range(1, _core.MAX_THREADS + 1),
-    "chunks": range(1, 16),
+    "chunks": range(1, _core.MAX_CHUNKS + 1),
     "split_ic": (False, True),
     "share_rows": (False, True),
-    "panels": range(1, 5),
+    "panels": range(1, _core.MAX_PANELS + 1),
     "fold": (1, 2, 4),
-    "hint": ("none", "l1", "l2", "nta"),
-    "distance": range((1 << 20) + 1),
+    "hint": _core.HINTS,
+    "distance": range(_core.MAX_DISTANCE + 1),
     "depth": range(_core.MAX_IC + 1),
-    "block_rows": range(16, 513),
+    "block_rows": range(_core.MAX_DECODE_ROWS, _core.MAX_BLOCK_ROWS + 1),
 }
 
 

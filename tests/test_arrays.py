@@ -118,12 +118,23 @@ def read_only(array):
             ValueError,
             "a place for each",
         ),
+        (
+            X,
+            np.lib.stride_tricks.as_strided(np.zeros(150, F32), (6, 24), (92, 4)),
+            ValueError,
+            "a place for each",
+        ),
         (X, [], TypeError, "out must be a NumPy array"),
     ],
 )
 def test_a_bad_call(layer, x, out, error, words):
     with pytest.raises(error, match=words):
         layer(x, out=out)
+
+
+def test_out_may_interleave_its_axes(layer):
+    out = np.lib.stride_tricks.as_strided(np.zeros(400, F32), (6, 24), (4 * 5, 4 * 7))
+    np.testing.assert_array_equal(layer(X, out=out), layer(X))
 
 
 def test_options_are_keyword_only(layer):

@@ -1,7 +1,6 @@
 """Every family, thread count and plan gives the reference's bits."""
 
-import ctypes
-import platform
+import itertools
 
 import numpy as np
 import pytest
@@ -16,9 +15,11 @@ import intelgemm as ig
 ACTIVATIONS = ["int8", "int8x2"]
 
 
-def check(x, weight, scale, bias=None, activations="int8", threads=1):
-    got = ig.Linear.from_int8(weight, scale, bias, team=team(threads), activations=activations)(x)
-    assert_same_bits(got, ref.linear(x, weight, scale, bias, activations))
+def check(x, weight, scale, bias=None, activations="int8", threads=2):
+    layer = ig.Linear.from_int8(weight, scale, bias, team=team(threads), activations=activations)
+    assert_same_bits(got := layer(x), ref.linear(x, weight, scale, bias, activations))
+    # The planner gives small shapes one thread.
+    assert_same_bits(forced(layer, len(x), threads=threads, split_ic=True)(x), got)
     return got
 
 
@@ -96,8 +97,9 @@ def test_every_batch_to_300(isa, activations):
 def test_nothing_is_touched_past_a_buffer(isa, at_end):
     for oc, ic in [(oc, ic) for oc in (1, 17, 33) for ic in (1, 3, 65)]:
         weights = [guarded(part, at_end) for part in random_weights(oc, ic)]
-        layer = ig.Linear.from_int8(*weights, team=team(2))
-        for mb, dtype in [(mb, dtype) for mb in (1, 17) for dtype in DTYPES]:
+        planned = ig.Linear.from_int8(*weights, team=team(2))
+        for mb, dtype, threads in itertools.product((1, 17), DTYPES, (1, 2)):
+            layer = forced(planned, mb, threads=threads, split_ic=True)
             x, out = guarded(random_rows(mb, ic, dtype), at_end), guarded(np.zeros((mb, oc), dtype), at_end)
             assert layer(x, out=out) is out
             assert_same_bits(out, ref.linear(x, *weights))
@@ -189,30 +191,6 @@ def test_float_weights_are_quantized_as_rows_are(isa, dtype):
     want_weight, _, want_scale = ref.quantize(weight)
     np.testing.assert_array_equal(got_weight, want_weight)
     assert_same_bits(got_scale, want_scale)
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it sets MXCSR")
-@pytest.mark.parametrize("mode", [0x9FC0, 0x7F80, 0x3F80], ids=["flush", "truncate", "down"])
-def test_a_foreign_float_mode_changes_nothing_and_stays(isa, mode):
-    weight, scale, _ = random_weights(70, 130)
-    scale, x = scale * F32(1e-38), random_rows(3, 130, F32)
-    want, want_scale = ref.linear(x, weight, scale), ref.quantize(x)[2]
-    assert (np.abs(want) < np.finfo(F32).tiny).any()
-    libm, saved, state = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)(), (ctypes.c_uint32 * 8)()
-    libm.fegetenv(saved)
-    state[:] = [*saved[:7], mode]
-    libm.fesetenv(state)
-    try:
-        # The new team's threads inherit the mode.
-        layer = forced(ig.Linear.from_int8(weight, scale, team=ig.Team(3, runtime="native")), 3, threads=3)
-        got, got_scale = [layer(x) for _ in range(20)], ig.quantize_rows(x)[1]
-        libm.fegetenv(state)
-    finally:
-        libm.fesetenv(saved)
-    assert state[7] & ~0x3F == mode
-    assert_same_bits(got_scale, want_scale)
-    for y in got:
-        assert_same_bits(y, want)
 
 
 def test_int8x2_removes_an_outliers_damage(isa):

@@ -314,3 +314,18 @@ def test_a_failed_conversion_leaves_nothing(tmp_path):
     assert "is there already" in command("convert", source, source).stderr
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["in", "model.safetensors"]
     assert (source / "model.safetensors").stat().st_mtime_ns == before
+
+
+def test_what_a_kill_leaves_never_loads_as_a_whole_model(tmp_path, monkeypatch):
+    save_file({f"l{index}.weight": FLOATS for index in range(3)}, tmp_path / "model.safetensors")
+    monkeypatch.setattr(convert, "SHARD_BYTES", 1)
+    seen = []
+
+    def look(label):
+        (hidden,) = tmp_path.glob("out/.*")
+        with pytest.raises((OSError, ValueError)):
+            list(ig.load(hidden).values())
+        seen.append(label)
+
+    convert.Conversion(open_checkpoint(tmp_path), tmp_path / "out/model").write(look)
+    assert seen == list(ig.load(tmp_path / "out/model")) == ["l0", "l1", "l2"]

@@ -143,6 +143,17 @@ def test_routing_of_any_type_and_shape():
     assert not moe(x, ids[:, :0], weights[:, :0]).any()
 
 
+@pytest.mark.parametrize("shift", [0, 1, IC])
+def test_out_may_overlap_x(shift):
+    moe, (mlp, *_), _ = mixture()
+    for layer, rest in ((mlp, ()), (moe, routing(5))):
+        memory = np.zeros(7 * IC, F32)
+        x, out = memory[: 5 * IC].reshape(5, IC), memory[shift:][: 5 * (IC + 1)].reshape(5, IC + 1)
+        x[...] = random_rows(5, IC, F32)
+        want = layer(x, *rest)
+        assert_same_bits(layer(x, *rest, out=out), want)
+
+
 def test_batches_longer_than_a_pass():
     (moe, experts, _), x, (ids, weights) = mixture(), random_rows(2500, IC), routing(2500)
     assert_same_bits(experts[0](x)[::500], experts[0](x[::500]))

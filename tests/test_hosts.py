@@ -2,13 +2,14 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 
 import pytest
 from helpers import run_python
 
-from intelgemm import _openmp
+from intelgemm import _core, _openmp
 
 ALLOWED = sorted(os.sched_getaffinity(0))
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
@@ -51,15 +52,16 @@ main(["info"])
 
 
 @x86_only
-def test_threads_cannot_be_created():
+@pytest.mark.parametrize("host", ["", GOMP], ids=["native", "openmp"])
+def test_threads_cannot_be_created(host):
     code = """
 helpers.refuse_system_calls([56, 435], 11)
 try:
-    ig.Team(2)
+    check(ig.Team(2))
 except OSError as error:
     print(error)
 """
-    assert "a team of 2 threads cannot start a thread on CPU" in run_python(CHECK + code)
+    assert "a team of 2 threads cannot start a thread on CPU" in run_python(host + CHECK + code)
 
 
 @pytest.mark.parametrize(
@@ -71,19 +73,24 @@ def test_openmp_with_however_many_threads_it_gives(variables):
 
 
 def test_openmp_has_pinned_the_caller():
-    cores = run_python("import intelgemm as ig; print(ig.Team().cpus)")
-    code = (
-        "assert len(os.sched_getaffinity(0)) == 1; print(check().team.cpus); check(ig.Team(runtime='native'))"
-    )
-    assert run_python(GOMP + CHECK + code, OMP_PROC_BIND="true") == cores
+    code = "assert len(os.sched_getaffinity(0)) == 1\n"
+    code += "print(check().team.cpus, check(ig.Team(runtime='native')).team.cpus)"
+    unpinned = run_python(GOMP + CHECK + code.partition("\n")[2])
+    assert run_python(GOMP + CHECK + code, OMP_PROC_BIND="true") == unpinned
+
+
+def test_a_runtime_that_counted_more_cpus_than_are_left():
+    code = f"os.sched_setaffinity(0, [{ALLOWED[0]}]); print(check().team.cpus, len(ig.plan(1, 8, 8).shares))"
+    assert run_python(GOMP + CHECK + code) == f"[{ALLOWED[0]}] 1"
 
 
 def test_a_runtime_in_a_folder_with_a_space_sizes_the_team(tmp_path):
     (tmp_path / "my project").mkdir()
     found = subprocess.check_output(["gcc", "-print-file-name=libgomp.so.1"], text=True).strip()
     library = shutil.copy(found, tmp_path / "my project")
-    code = "gomp.omp_set_num_threads(3); team = check().team; print(team.runtime, len(team.cpus))"
-    assert run_python(GOMP.replace("libgomp.so.1", library) + CHECK + code) == "openmp 3"
+    code = "gomp.omp_set_num_threads(1); team = check().team\n"
+    code += "print(team.runtime, len(team.cpus), len(ig.plan(1, 8, 8).shares))"
+    assert run_python(GOMP.replace("libgomp.so.1", library) + CHECK + code) == "openmp 1 1"
 
 
 def test_a_call_from_inside_a_parallel_region():
@@ -104,6 +111,26 @@ if os.fork() == 0:
 assert os.wait()[1] == 0
 """
     assert run_python(GOMP + CHECK + code, timeout=120) == "200 native"
+
+
+def test_a_fork_after_torchs_threads_and_before_our_import():
+    code = f"""
+import os, signal, torch
+torch.set_num_threads(2), torch.ones(1 << 22).exp()
+if os.fork() == 0:
+    signal.alarm(60)
+    exec({CHECK!r})
+    print(check(ig.Team(2)).team.runtime, flush=True)
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    assert run_python(code) == "native"
+
+
+def test_the_extension_links_neither_torch_nor_openmp():
+    needed = subprocess.check_output(["readelf", "--dynamic", _core.__file__], text=True)
+    assert "libstdc++" in needed
+    assert not re.search(r"NEEDED.*(torch|c10|omp)", needed)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -139,6 +140,7 @@ def test_a_child_forked_during_calls_computes():
             for _ in range(10):
                 if (child := os.fork()) == 0:
                     try:
+                        signal.alarm(60)
                         fresh = ig.Linear.from_int8(*WEIGHTS, team=team(3))
                         os._exit(0 if layer(x).tobytes() == fresh(x).tobytes() == want else 1)
                     finally:

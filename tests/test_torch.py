@@ -2,6 +2,7 @@
 
 import copy
 import io
+from dataclasses import replace
 
 import models
 import numpy as np
@@ -13,7 +14,7 @@ from reference import assert_same_bits, relative_error
 from torch import nn
 
 import intelgemm as ig
-from intelgemm.torch import from_pretrained, quantize
+from intelgemm.torch import _quantize, from_pretrained, quantize
 from intelgemm.torch._modules import Int8Experts, Int8Linear
 
 X = torch.from_numpy(ref.random_rows(3, 40, ref.F32))
@@ -147,6 +148,53 @@ def test_the_weight_reads_as_floats_and_refuses_writes():
     layer.weight, layer.bias = nn.Parameter(torch.zeros(24, 40)), nn.Parameter(torch.ones(24))
     assert (layer(X) == 1).all()
     assert layer.bfloat16().weight.dtype == layer(X.bfloat16()).dtype == torch.bfloat16
+
+
+VIEWS = {
+    "t": lambda weight: weight.t(),
+    "T": lambda weight: weight.T[1],
+    "view": lambda weight: weight.view(-1),
+    "reshape": lambda weight: weight.reshape(2, 12, 40),
+    "chunk": lambda weight: weight.chunk(3)[1],
+    "unbind": lambda weight: weight.unbind(1)[7],
+    "narrow": lambda weight: weight.narrow(1, 3, 5).unsqueeze(0),
+    "diagonal": lambda weight: weight.diagonal(),
+    "same": lambda weight: weight.contiguous().float(),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_view_of_the_weight_refuses_writes_too(view, mode):
+    layer = quantize(nn.Linear(40, 24))
+    with mode():
+        assert torch.equal(view(layer.weight), view(layer.weight.clone()))
+        for write in (torch.Tensor.zero_, lambda part: torch._foreach_zero_([part])):
+            with pytest.raises(RuntimeError, match="cannot be changed in place"):
+                write(view(layer.weight))
+        with pytest.raises(ValueError, match="read-only"):
+            view(layer.weight).numpy()[...] = 0
+        assert not layer.weight.t().reshape(-1).zero_().any()  # a copy is the caller's
+
+
+def test_the_modules_own_ways_to_its_parameters():
+    layer = quantize(nn.Linear(40, 24, bias=False))
+    twin, before = copy.copy(layer), layer(X)
+    assert layer.get_parameter("weight").shape == (24, 40)
+    layer.weight = nn.Parameter(torch.zeros(24, 40))
+    assert twin.weight.any()
+    assert torch.equal(twin(X), before)
+    layer.register_parameter("bias", nn.Parameter(torch.ones(24)))
+    assert (layer(X) == 1).all()
+    del layer.bias
+    assert (layer(X) == 0).all()
+
+
+def test_a_cpu_quota_bounds_torchs_threads(monkeypatch):
+    topology = replace(_quantize.allowed_topology(), quota=2.5)
+    monkeypatch.setattr(_quantize, "allowed_topology", lambda: topology)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    assert len(quantize(nn.Linear(40, 24)).first_layer().team.cpus) == 2
 
 
 @pytest.mark.parametrize("part", ["a", "c"])

@@ -11,7 +11,7 @@ from torch import distributed
 import intelgemm as ig
 from intelgemm.torch import ColumnParallelLinear, RowParallelLinear, rank_team
 
-cores = len(ig._team.allowed_topology().cores)
+cores = len(ig._host.allowed_topology().cores)
 distributed.init_process_group("gloo")
 team, tensors = rank_team(), load_file(sys.argv[1])
 assert set(team.cpus) <= os.sched_getaffinity(0)

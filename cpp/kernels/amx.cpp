@@ -38,7 +38,8 @@ INTELGEMM_INLINE void multiply_tiles() {
   asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(X), "i"(Weights));
 }
 
-// Any library may have used the tiles since our last call, and may count on its configuration.
+// Any library may have used the tiles since our last call, and may count on its configuration. Their
+// contents are not kept: the ABI makes them the caller's to save.
 void enter(int rows, ThreadState& saved) {
   asm volatile("sttilecfg %0" : "=m"(saved) : : "memory");
   TileConfig config = {};

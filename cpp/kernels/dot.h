@@ -17,7 +17,7 @@ constexpr int kMaxFoldedRows = 4;
 
 // The stored weights are 128 too large, so the sums are by 128 * sum(x).
 template <class V>
-int32_t bias_offset(const int8_t* q, int count) {
+int32_t shift_correction(const int8_t* q, int count) {
   typename V::Words shifted_sum = {};
   for (int at = 0; at < count; at += V::kBytes)
     shifted_sum += V::sum_bytes(load<typename V::Words>(q + at) ^ 0x80808080u);
@@ -31,7 +31,7 @@ struct Verbatim {
   static constexpr int kEncodedSize = 1;
   static int32_t encode(const int8_t* q, int first, int count, uint8_t* row, int) {
     for (int at = 0; at < count; at += V::kBytes) store(row + first + at, load<typename V::Words>(q + at));
-    return bias_offset<V>(q, count);
+    return shift_correction<V>(q, count);
   }
 };
 
@@ -122,7 +122,7 @@ template <class M>
 struct TileTable {
   using Tile = void (*)(const Dot&, const Fetch&);
   Tile plain[4][M::kMaxRows][kMaxPanels] = {};  // by hint, rows - 1, panels - 1
-  Tile folded[4][kMaxFoldedRows][2] = {};       // by hint, rows - 1, fold / 4
+  Tile folded[4][kMaxFoldedRows][2] = {};       // by hint, rows - 1, fold == 4
 
   template <int Index = 0>
   constexpr void fill() {
@@ -156,8 +156,8 @@ void dot(const Dot& whole) {
   static constexpr TileTable<M> kTiles;
   const int hint = int(whole.hint);
   if (whole.panels == 1 && whole.fold > 1 && whole.rows <= kMaxFoldedRows) {
-    const int length = whole.quads >> whole.fold / 2, done = length * whole.fold;
-    kTiles.folded[hint][whole.rows - 1][whole.fold / 4](
+    const int length = whole.fold == 4 ? whole.quads / 4 : whole.quads / 2, done = length * whole.fold;
+    kTiles.folded[hint][whole.rows - 1][whole.fold == 4](
         whole, fetch_for(whole, whole.fold, int64_t(length) * kLine));
     if (done == whole.quads) return;
     Dot rest = whole;
@@ -183,6 +183,7 @@ void dot(const Dot& whole) {
       d.weights = whole.weights + panel * whole.panel_step;
       d.sums = whole.sums + row * kSumsStride + panel * kPanelWidth;
       kTiles.plain[fetch.address < fetch_end ? hint : int(Hint::none)][d.rows - 1][width - 1](d, fetch);
+      // A tile advances once for each four lines, or for each quad if it has three or four panels.
       fetch.address += uintptr_t(fetch.advance * (width > 2 ? whole.quads : whole.quads * width / 4));
     }
   }

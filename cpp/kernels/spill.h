@@ -45,7 +45,7 @@ struct Spilling {
       }
       before[at / kLine + 1] = spilled;
     }
-    return bias_offset<V>(q, count);
+    return shift_correction<V>(q, count);
   }
 
   // In assembly, because GCC hoists the products above the additions and runs out of registers.

@@ -111,11 +111,15 @@ void Baseline::run(int64_t index, const void* x, Dtype dtype, int mb, void* out)
     const int width =
         item.panel + (item.width - 1) * item.spacing < ceil_div(oc, kPanelWidth) ? item.width : 1;
     const int64_t last = item.panel + (width - 1) * item.spacing;
-    kernels_.finish({sums, encoded.scales + row, weights_.line(index, item.panel, weights_.quads),
-                     item.spacing * weights_.panel_step(),
-                     static_cast<uint8_t*>(out) + row * oc * size_of(dtype) + item.panel * panel_out,
-                     oc * size_of(dtype), item.spacing * panel_out, count, 1, width,
-                     int(std::min<int64_t>(kPanelWidth, oc - last * kPanelWidth)), dtype, false, false});
+    Finish f{};
+    f.sums = sums, f.row_scales = encoded.scales + row;
+    f.trailer = weights_.line(index, item.panel, weights_.quads);
+    f.panel_step = item.spacing * weights_.panel_step();
+    f.out_stride = oc * size_of(dtype), f.out_step = item.spacing * panel_out;
+    f.out = static_cast<uint8_t*>(out) + row * f.out_stride + item.panel * panel_out;
+    f.rows = count, f.planes = 1, f.panels = width, f.dtype = dtype;
+    f.last_width = int(std::min<int64_t>(kPanelWidth, oc - last * kPanelWidth));
+    kernels_.finish(f);
   };
 
   mb == 1 ? quantize(0, 1) : for_each_thread([&](int thread) {
@@ -125,20 +129,13 @@ void Baseline::run(int64_t index, const void* x, Dtype dtype, int mb, void* out)
     alignas(kLine) int32_t own[kBlock * kSumsStride];
     for (const Item& item : items_[size_t(thread)]) {
       for (int row = 0; row < mb; row += kBlock) {
-        const Dot dot{weights_.line(index, item.panel, item.quad_begin),
-                      item.spacing * weights_.panel_step(),
-                      encoded.x + row * stride + item.quad_begin * kQuad,
-                      stride,
-                      item.quad_begin,
-                      encoded.lines,
-                      item.slot < 0 ? own : partial(item, row),
-                      std::min(kBlock, mb - row),
-                      item.width,
-                      item.quad_end - item.quad_begin,
-                      fold_,
-                      false,
-                      Hint::none,
-                      0};
+        Dot dot{};
+        dot.weights = weights_.line(index, item.panel, item.quad_begin);
+        dot.panels = item.width, dot.panel_step = item.spacing * weights_.panel_step(), dot.fold = fold_;
+        dot.x = encoded.x + row * stride + item.quad_begin * kQuad, dot.x_stride = stride;
+        dot.x_lines = encoded.lines, dot.rows = std::min(kBlock, mb - row);
+        dot.first_quad = item.quad_begin, dot.quads = item.quad_end - item.quad_begin;
+        dot.sums = item.slot < 0 ? own : partial(item, row);
         (weights_.in_panels ? kernels_.dot : kernels_.dot_paired)(dot);
         if (item.slot < 0) finish(item, row, dot.rows, own);
       }

@@ -34,7 +34,8 @@ void Call::run(Successor& layer, const Records& records, bool predictable, const
   for (int i = 0; i < phases_; ++i) phases[i].seal();
   const Lookahead* weights = predictable && phases_ > 0 ? &phases[0].weights() : nullptr;
   const bool knows_next = executor_.lookahead_ && state_.order.visit(layer, records, weights);
-  Stage stages[5], *end = stages;
+  // A phase may quantize in a stage of its own, and one more closes the call.
+  Stage stages[2 * Executor::kMaxPhases + 1], *end = stages;
   for (int i = 0; i < phases_; ++i)
     end = phases[i].stages(end, i + 1 < phases_ ? &phases[i + 1].weights() : nullptr);
   if (closing) *end++ = *closing;

@@ -23,11 +23,12 @@ class Executor {
 
  private:
   friend class Call;
+  static constexpr int kMaxPhases = 2;
   struct State {
     State(const TeamConfig& config, uint64_t forks_at_birth)
         : team(config, fork_count() != forks_at_birth), phases{Phase(config), Phase(config)} {}
     Team team;
-    Phase phases[2];
+    Phase phases[kMaxPhases];
     std::mutex mutex;
     Order order;
     Pages intermediates;

@@ -21,8 +21,9 @@ struct Successor {
   Records records;
   Lookahead weights;
 
-  // Where the part that a layer of few slabs uses ends.
-  const void* used_end() const { return weights.spans + 3; }
+  // Where the part that most layers use ends: they have a slab on each of a socket's clusters, or fewer.
+  static constexpr int kUsualSpans = 3;
+  const void* used_end() const { return weights.spans + kUsualSpans; }
 };
 
 class Order {

@@ -8,9 +8,9 @@ std::vector<std::vector<Box>> describe_shares(const Plan& plan, int64_t mb, int 
     int first_panel;
   };
   std::vector<Placed> items;
-  const int64_t block = mb > 0 ? rows_per_block(plan, mb, planes) : 0;
+  const int64_t block = rows_per_block(plan, mb, planes);
   for (int64_t row = 0; row < mb; row += block) {
-    const int cost = std::max(plan.ridge_rows, int(std::min(block, mb - row)) * planes);
+    const int cost = quad_cost(plan, int(std::min(block, mb - row)), planes);
     for (size_t group = 0; group < group_ends.size(); ++group) {
       const auto [first, last] = panels_of_group(int(ceil_div(oc, kPanelWidth)), group_ends, group);
       if (first < last)

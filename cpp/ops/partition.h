@@ -48,8 +48,14 @@ inline int row_blocks(const Plan& plan, int64_t rows, int planes) {
 
 // Whole AMX tiles where that leaves no block empty.
 inline int64_t rows_per_block(const Plan& plan, int64_t rows, int planes) {
+  if (rows * planes <= plan.block_rows) return rows;
   const int64_t even = ceil_div(rows, row_blocks(plan, rows, planes));
   return std::min<int64_t>(round_up(even, kTileRows), plan.block_rows / planes);
+}
+
+// What a quad costs for a block of rows.
+inline int quad_cost(const Plan& plan, int rows, int planes) {
+  return std::max(plan.ridge_rows, rows * planes);
 }
 
 // The shares that read a group's panels: its own threads', or all if some group has no thread.
@@ -180,7 +186,7 @@ class Share {
       first += steps * across;
     };
     if (first >= last) return;
-    if (plan_.depth > 0) {  // neighbours, which fill whole lines of the output
+    if (plan_.block_quads > 0) {  // neighbours, which fill whole lines of the output
       const int lead = std::min(last - first, (width - first % width) % width);
       emit(1, 0, lead, 1);
       emit((last - first) / width, width, width, 1);

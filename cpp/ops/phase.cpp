@@ -23,8 +23,7 @@ void Phase::begin(const Plan& plan, int planes, Trace* trace) {
 
 void Phase::take(const Rows& rows) {
   current_inputs_ = inputs_.size();
-  const int block =
-      rows.count * planes_ <= plan_.block_rows ? rows.count : int(rows_per_block(plan_, rows.count, planes_));
+  const int block = int(rows_per_block(plan_, rows.count, planes_));
   for (int first = 0; first < rows.count; first += block) {
     inputs_.push_back({rows.slice(first, std::min(block, rows.count - first)), rows_ + first});
   }
@@ -36,7 +35,7 @@ void Phase::take(const Rows& rows) {
 void Phase::multiply(const Slab& slab, const Output& out) {
   Output block = out;
   for (size_t input = current_inputs_; input < inputs_.size(); ++input) {
-    const int rows = inputs_[input].rows.count, cost = std::max(plan_.ridge_rows, rows * planes_);
+    const int rows = inputs_[input].rows.count, cost = quad_cost(plan_, rows, planes_);
     segments_.push_back({{0, slab.panels, slab.quads, cost, slab.group}, slab, block, int(input), panels_});
     panels_ += slab.panels;
     if (block.data) block.data = static_cast<uint8_t*>(block.data) + rows * block.stride;
@@ -65,7 +64,7 @@ void Phase::seal() {
 }
 
 void Phase::list_weights() {
-  weights_.shares = plan_.threads, weights_.stripes = plan_.depth > 0 ? 1 : plan_.panels;
+  weights_.shares = plan_.threads, weights_.stripes = plan_.block_quads > 0 ? 1 : plan_.panels;
   weights_.count = segments_.size() <= Lookahead::kMaxSpans ? int(segments_.size()) : 0;
   if (weights_.count > 0) weights_.grain = int(segments_[0].slab.panel_bytes() / kLine);
   for (int i = 0; i < weights_.count; ++i) {
@@ -168,7 +167,7 @@ void Phase::multiply_run(const Run& run, int seat) const {
   const Trace::Scope traced(trace_, seat, Activity::stream);
   const int64_t panel_bytes = segment.slab.panel_bytes();
   const int rows = inputs_[size_t(segment.input)].rows.count * planes_, quads = run.quad_end - run.quad_begin;
-  const int depth = plan_.depth > 0 ? plan_.depth : quads;
+  const int depth = plan_.block_quads > 0 ? plan_.block_quads : quads;
   Meeting* meeting = quads < segment.quads
                          ? reinterpret_cast<Meeting*>(meetings_.data()) + segment.first_meeting + run.panel
                          : nullptr;
@@ -179,13 +178,14 @@ void Phase::multiply_run(const Run& run, int seat) const {
   dot.hint = plan_.hint, dot.ahead = plan_.distance;
   for (int step = 0, panel = run.panel; step < run.steps; ++step, panel += run.advance) {
     const uint8_t* weights = segment.slab.weights + panel * panel_bytes;
-    if (step + 1 == run.steps && plan_.threads > 1 && plan_.depth == 0) claim_outputs(segment, run, panel);
+    if (step + 1 == run.steps && plan_.threads > 1 && plan_.block_quads == 0)
+      claim_outputs(segment, run, panel);
     for (int quad = run.quad_begin; quad < run.quad_end; quad += depth) {
       dot.weights = weights + int64_t(quad) * kLine;
       dot.x = x.x + quad * kQuad, dot.first_quad = quad;
       dot.quads = std::min(depth, run.quad_end - quad);
       dot.accumulate = quad > run.quad_begin;
-      if (plan_.depth > 0) {  // the next block
+      if (plan_.block_quads > 0) {  // the next block
         dot.ahead = quad + depth < run.quad_end ? int64_t(depth) * kLine
                                                 : run.width * panel_bytes - int64_t(quad) * kLine;
       }

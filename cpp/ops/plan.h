@@ -11,6 +11,7 @@ namespace intelgemm {
 // Counted with residuals. Up to here a thread may quantize for itself, and ic may be split.
 constexpr int kMaxDecodeRows = 16;
 constexpr int kMaxBlockRows = 512;
+constexpr int kMaxDistance = 1 << 20;
 
 struct Plan {
   const Kernels* kernels;
@@ -22,7 +23,7 @@ struct Plan {
   int fold;             // streams for a panel that is multiplied alone
   Hint hint;
   int distance;          // of the prefetch, in bytes
-  int depth;             // quads to a cache block; 0 streams whole panels from far-apart stripes
+  int block_quads;       // to a cache block (Python's `depth`); 0 streams whole panels from far-apart stripes
   int block_rows;        // that pass over the weights together
   int ridge_rows;        // below this, memory sets the pace and more rows cost nothing
   int64_t stream_bytes;  // an output this large bypasses the cache

@@ -9,11 +9,12 @@
 
 namespace intelgemm {
 
+constexpr std::array<const char*, 4> kHintNames = {"none", "l1", "l2", "nta"};
+
 inline Hint hint_named(const std::string& name) {
-  const std::string names[] = {"none", "l1", "l2", "nta"};
-  const auto* found = std::find(std::begin(names), std::end(names), name);
-  if (found == std::end(names)) throw py::value_error("no prefetch hint is called " + name);
-  return Hint(found - names);
+  const auto found = std::find(kHintNames.begin(), kHintNames.end(), name);
+  if (found == kHintNames.end()) throw py::value_error("no prefetch hint is called " + name);
+  return Hint(found - kHintNames.begin());
 }
 
 // The knobs may come from a tuning file, so their ranges are checked again.
@@ -34,8 +35,8 @@ inline Plan plan_from(py::handle source, int64_t max_mb, bool runnable) {
   plan.panels = number("panels", 1, kMaxPanels);
   plan.fold = std::max(number("fold", 1, 4) / 2 * 2, 1);
   plan.hint = hint_named(source.attr("hint").cast<std::string>());
-  plan.distance = number("distance", 0, 1 << 20);
-  plan.depth = int(round_up(number("depth", 0, kMaxIc), kTileQuads * kQuad) / kQuad);
+  plan.distance = number("distance", 0, kMaxDistance);
+  plan.block_quads = int(round_up(number("depth", 0, kMaxIc), kTileQuads * kQuad) / kQuad);
   plan.block_rows = number("block_rows", kMaxDecodeRows, kMaxBlockRows);
   plan.ridge_rows = number("ridge_rows", 1, kMaxBlockRows);
   plan.stream_bytes = source.attr("stream_bytes").cast<int64_t>();

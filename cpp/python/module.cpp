@@ -12,11 +12,17 @@
 #include "python/knobs.h"
 #include "python/measuring.h"
 #include "runtime/cpu.h"
+#include "runtime/float_mode.h"
 
 namespace intelgemm {
 namespace {
 
 using namespace py::literals;
+
+// For the roundings that NumPy does on our behalf.
+struct FloatModeScope {
+  std::optional<DefaultFloatMode> mode;
+};
 
 void add_cpu(py::module_& m) {
   m.attr("MAX_IC") = kMaxIc;
@@ -26,10 +32,21 @@ void add_cpu(py::module_& m) {
   m.def("family_names", family_names);
   m.def("refusal", refusal);
   m.def("assume_emulated_xeon", assume_emulated_xeon);
+  m.def("try_threads", try_threads);
+  py::class_<FloatModeScope>(m, "DefaultFloatMode")
+      .def(py::init())
+      .def("__enter__", [](FloatModeScope& scope) { scope.mode.emplace(); })
+      .def("__exit__", [](FloatModeScope& scope, const py::args&) { scope.mode.reset(); });
   m.def("bind_error", [](int node) { return Pages(kPage, false).bind(node); });
 }
 
 void add_plans(py::module_& m) {
+  m.attr("MAX_CHUNKS") = kMaxChunks;
+  m.attr("MAX_PANELS") = kMaxPanels;
+  m.attr("MAX_DISTANCE") = kMaxDistance;
+  m.attr("MAX_DECODE_ROWS") = kMaxDecodeRows;
+  m.attr("MAX_BLOCK_ROWS") = kMaxBlockRows;
+  m.attr("HINTS") = kHintNames;
   py::class_<Plans, std::shared_ptr<Plans>>(m, "Plans")
       .def(py::init([](const std::vector<std::pair<int64_t, py::object>>& table) {
         std::vector<Plan> plans;

@@ -71,10 +71,30 @@ std::string x86_refusal(const std::string& family) {
 
 #endif
 
+struct Family {
+  const char* name;
+  const Kernels* kernels;  // null where it is not compiled in
+};
+
+#if defined(__x86_64__)
+#define ON_X86(kernels) &kernels
+#else
+#define ON_X86(kernels) nullptr
+#endif
+constexpr Family kFamilies[] = {{"amx", ON_X86(kAmx)},
+                                {"vnni", ON_X86(kVnni)},
+                                {"avx512", ON_X86(kAvx512)},
+                                {"avx2", ON_X86(kAvx2)},
+                                {"portable", &kPortable}};
+
 }  // namespace
 
 const std::vector<std::string>& family_names() {
-  static const std::vector<std::string> names = {"amx", "vnni", "avx512", "avx2", "portable"};
+  static const std::vector<std::string> names = [] {
+    std::vector<std::string> all;
+    for (const Family& family : kFamilies) all.push_back(family.name);
+    return all;
+  }();
   return names;
 }
 
@@ -88,14 +108,9 @@ std::string refusal(const std::string& family) {
 }
 
 const Kernels& kernels_named(const std::string& family) {
-  const Kernels* const compiled[] = {
-#if defined(__x86_64__)
-      &kAmx, &kVnni, &kAvx512, &kAvx2,
-#endif
-      &kPortable};
   const std::string why = refusal(family);
-  for (const Kernels* kernels : compiled) {
-    if (why.empty() && family == kernels->name) return *kernels;
+  for (const Family& known : kFamilies) {
+    if (why.empty() && family == known.name) return *known.kernels;
   }
   throw std::invalid_argument("cannot run the " + family +
                               " kernels: " + (why.empty() ? "no such family" : why));

@@ -4,6 +4,8 @@
 #include <signal.h>
 
 #include <algorithm>
+#include <deque>
+#include <mutex>
 #include <string>
 #include <system_error>
 
@@ -36,6 +38,13 @@ PinnedThread::PinnedThread(const std::vector<int>& cpus, std::function<void()> b
                             "cannot start a thread on CPU " + std::to_string(cpus[0]));
   }
   pthread_setname_np(handle_, "intelgemm");
+}
+
+void try_threads(const std::vector<int>& cpus, int count) {
+  std::mutex gate;
+  std::deque<PinnedThread> threads;
+  const std::lock_guard closed(gate);  // opens before the threads are joined
+  while (count-- > 0) threads.emplace_back(cpus, [&] { const std::lock_guard pass(gate); });
 }
 
 }  // namespace intelgemm

@@ -21,4 +21,7 @@ class PinnedThread {
   pthread_t handle_;
 };
 
+// Has this many threads alive at once and ends them, or throws as PinnedThread does.
+void try_threads(const std::vector<int>& cpus, int count);
+
 }  // namespace intelgemm

@@ -150,9 +150,7 @@ class Conversion:
         dump = partial(json.dumps, indent=2)
         try:
             folder.mkdir()
-            for name, items in shards.items():
-                _write_shard(folder / name, items, step)
-            if len(shards) > 1:
+            if len(shards) > 1:  # first, or the shards that a kill leaves would pass for a whole model
                 files = {
                     tensor[0]: name
                     for name, items in shards.items()
@@ -164,6 +162,8 @@ class Conversion:
                     "weight_map": files,
                 }
                 _files.write_atomically(folder / "model.safetensors.index.json", dump(index))
+            for name, items in shards.items():
+                _write_shard(folder / name, items, step)
             place = self._checkpoint.place
             code = (
                 [name for name in place.names() if name.endswith(".py")]

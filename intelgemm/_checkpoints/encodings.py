@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from intelgemm import _core
 from intelgemm._arrays import Array
 from intelgemm._checkpoints.tensors import FLOATS, Tensor
 from intelgemm._checkpoints.weight import Weight
@@ -192,9 +193,10 @@ def decode(
             "needs the rotations in config.json's transform_config, which intelgemm does not apply"
         )
     if part == "weight_packed":
-        return _scaled(
-            main, *_packed_values(main, parts, _schemes(module, settings())), module, parts, settings
-        )
-    if main.dtype not in ("I8", "F8_E4M3", "F8_E5M2"):
+        ic, values = _packed_values(main, parts, _schemes(module, settings()))
+    elif main.dtype in ("I8", "F8_E4M3", "F8_E5M2"):
+        values = main.read
+    else:
         raise main.error(f"is {main.dtype}; intelgemm reads floats, int8 and FP8")
-    return _scaled(main, ic, main.read, module, parts, settings)
+    with _core.DefaultFloatMode():
+        return _scaled(main, ic, values, module, parts, settings)

@@ -47,7 +47,7 @@ class Weight:
         q = np.empty((len(range(self.oc)[rows]), len(range(self.ic)[columns])), np.int8)
         scale = np.empty(len(q), np.float32)
         for there, here in self._blocks(rows):
-            with np.errstate(all="ignore"):
+            with _core.DefaultFloatMode(), np.errstate(all="ignore"):
                 block, scale[here] = (
                     self.exact(there) if self.exact else quantize_weight(self.floats(there), checked=False)
                 )
@@ -61,7 +61,8 @@ class Weight:
     def dense(self, dtype: Any = np.float32) -> Array:
         values = np.empty((self.oc, self.ic), dtype)
         for rows, _ in self._blocks(ALL):
-            values[rows] = self.floats(rows)
+            with _core.DefaultFloatMode():
+                values[rows] = self.floats(rows)
         return values
 
 
@@ -103,7 +104,7 @@ class Checkpoint(ABC):
     def bias(self, module: str, oc: int) -> Array | None:
         if (bias := self.read(f"{module}.bias")) is None:
             return None
-        with np.errstate(all="ignore"):
+        with _core.DefaultFloatMode(), np.errstate(all="ignore"):
             if bias.shape != (oc,) or not np.isfinite(values := bias.astype(np.float32)).all():
                 raise self.tensor(f"{module}.bias").error(
                     f"must be {oc} finite values, and has shape {list(bias.shape)}"

@@ -4,8 +4,9 @@ from argparse import ArgumentParser, ArgumentTypeError
 from contextlib import suppress
 
 from intelgemm._checks import PLANES
+from intelgemm._host import allowed_topology
 from intelgemm._seating import threads_from_environment
-from intelgemm._team import Team, allowed_topology
+from intelgemm._team import Team
 from intelgemm._topology import parse_list
 
 

@@ -1,18 +1,18 @@
 """A stand-in for a weight that is no longer held as floats."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_any_only, tree_map_only
 
 _NEED_MEMORY = (
-    torch.Tensor.numpy,
     torch.Tensor.tolist,
-    torch.Tensor.__array__,
     torch.Tensor.__deepcopy__,
     torch.Tensor.__reduce_ex__,
 )
+_AS_ARRAY = (torch.Tensor.numpy, torch.Tensor.__array__)
 _READ_ONLY = "an int8 weight cannot be changed in place: assign a new one, or use load_state_dict"
 
 
@@ -25,11 +25,10 @@ class LazyWeight(torch.Tensor):
     dense: Callable[[], torch.Tensor]
 
     @staticmethod
-    def __new__(
-        cls, shape: tuple[int, ...], dtype: torch.dtype, dense: Callable[[], torch.Tensor]
-    ) -> "LazyWeight":
+    def __new__(cls, like: torch.Tensor, dense: Callable[[], torch.Tensor]) -> "LazyWeight":
+        """`dense` gives the values, with the shape, strides and dtype of `like`."""
         weight: LazyWeight = torch.Tensor._make_wrapper_subclass(
-            cls, shape, dtype=dtype, device=torch.device("cpu")
+            cls, like.shape, like.stride(), dtype=like.dtype, device=torch.device("cpu")
         )
         weight.dense = dense
         return weight
@@ -49,27 +48,46 @@ class LazyWeight(torch.Tensor):
         ):
             raise RuntimeError(_READ_ONLY)
         with torch._C.DisableTorchFunctionSubclass():
+            if function in _AS_ARRAY:
+                array = function(*_densely(args), **(kwargs or {}))
+                array.flags.writeable = False
+                return array
             return function(*(_densely(args) if function in _NEED_MEMORY else args), **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if function in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return LazyWeight(tuple(args[0].shape), args[0].dtype, args[0].dense)
-        if function in (torch.ops.aten.slice.Tensor, torch.ops.aten.select.int):  # still read-only
-            shape = function(torch.empty(args[0].shape, device="meta"), *args[1:]).shape
-            return LazyWeight(tuple(shape), args[0].dtype, lambda: function(args[0].dense(), *args[1:]))
-        given = dict(zip((argument.name for argument in function._schema.arguments), args, strict=False)) | (
-            kwargs or {}
-        )
-        for argument in function._schema.arguments:
-            if (
-                argument.alias_info
-                and argument.alias_info.is_write
-                and isinstance(given.get(argument.name), cls)
-            ):
-                raise RuntimeError(_READ_ONLY)
-        return function(*_densely(args), **_densely(kwargs or {}))
+        kwargs, schema = kwargs or {}, function._schema.arguments
+        given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+        written = [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
+        if tree_any_only(cls, lambda _: True, written):
+            raise RuntimeError(_READ_ONLY)
+        if not (function.is_view and isinstance(args[0], cls)):
+            return function(*_densely(args), **_densely(kwargs))
+        # One that may copy, as `reshape`, arrives whole only under inference_mode.
+        decomposed = function.decompose(*args, **kwargs)
+        return _views(function, args, kwargs) if decomposed is NotImplemented else decomposed
+
+
+def _views(function: Any, args: Any, kwargs: Any) -> Any:
+    """They stay read-only, as a write through one would be lost too."""
+    weight, *rest = args
+    like = torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device="meta")
+
+    def dense() -> Any:
+        return function(weight.dense(), *rest, **kwargs)
+
+    if isinstance(shapes := function(like, *rest, **kwargs), torch.Tensor):
+        return LazyWeight(shapes, dense)
+    return [LazyWeight(each, partial(lambda at: dense()[at], index)) for index, each in enumerate(shapes)]
 
 
 def _densely(arguments: Any) -> Any:
-    return tree_map_only(LazyWeight, lambda weight: weight.dense().to(weight.dtype), arguments)
+    return tree_map_only(LazyWeight, lambda weight: weight.dense(), arguments)
+
+
+def lazy_parameter(
+    shape: tuple[int, ...], dtype: torch.dtype, dense: Callable[[], torch.Tensor]
+) -> LazyWeight:
+    weight = LazyWeight(torch.empty(shape, dtype=dtype, device="meta"), lambda: dense().to(dtype))
+    vars(weight)["_is_param"] = True  # how a tensor subclass passes for an nn.Parameter
+    return weight

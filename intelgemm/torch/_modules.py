@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from intelgemm import _core
 from intelgemm._fused import GatedMLP, MoE
 from intelgemm._linear import Linear
 from intelgemm._quantize import quantize_weight
 from intelgemm._team import Team
 from intelgemm.torch._calls import Call
-from intelgemm.torch._lazy import LazyWeight
+from intelgemm.torch._lazy import lazy_parameter
 
 PICKLE_VERSION = 1
 
@@ -58,7 +59,8 @@ class Stack:
         values = torch.empty(self.shape, dtype=torch.float32, device="cpu")
         for matrix, layer in zip(self.matrices(values), self.layers, strict=True):
             q, scale = layer.to_int8()
-            np.multiply(q, scale[:, None], out=matrix.numpy())
+            with _core.DefaultFloatMode():
+                np.multiply(q, scale[:, None], out=matrix.numpy())
         return values
 
     def lost_scales(self, values: torch.Tensor) -> torch.Tensor | None:
@@ -122,8 +124,16 @@ class Quantized(nn.Module):
         if self._packed_biases and not torch.compiler.is_compiling():
             for name, packed in list(self._packed_biases.items()):
                 bias = self._parameters.get(self._stacks[name].bias_name)
-                if bias is not None and _contents(bias) != packed:
+                if bias is None or _contents(bias) != packed:
                     self._repack(name)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        for owner in self._owners_of(name):
+            self._packed_biases[owner] = b""  # the next call follows it
+
+    def _owners_of(self, bias_name: str) -> list[str]:
+        return [owner for owner, stack in self._stacks.items() if stack.bias_name == bias_name]
 
     def _link(self) -> None:
         (layer,) = self._stacks["weight"].layers
@@ -155,7 +165,9 @@ class Quantized(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if (stack := vars(self).get("_stacks", {}).get(name)) is None:
             return super().__getattr__(name)
-        return self._tied[name] if name in self._tied else LazyWeight(stack.shape, self._dtype, stack.dense)
+        return (
+            self._tied[name] if name in self._tied else lazy_parameter(stack.shape, self._dtype, stack.dense)
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._stacks:
@@ -171,7 +183,7 @@ class Quantized(nn.Module):
                 self._tied[name] = value
             return
         super().__setattr__(name, value)
-        for owner in [owner for owner, stack in self._stacks.items() if stack.bias_name == name]:
+        for owner in self._owners_of(name):
             self._repack(owner)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
@@ -236,7 +248,8 @@ class Quantized(nn.Module):
             raise ValueError(
                 f"a module was pickled in format {version}; this intelgemm reads {PICKLE_VERSION}"
             )
-        vars(self).update(state)
+        # A shallow copy must not share what an assignment changes.
+        vars(self).update(state, _stacks=dict(state["_stacks"]), _tied=dict(state["_tied"]))
         self._note_biases()
         self._link()
 

@@ -11,9 +11,10 @@ from torch import distributed, nn
 from intelgemm import _arrays, _checks, _tensors
 from intelgemm._checkpoints.load import Layers, Source, open_checkpoint
 from intelgemm._checkpoints.tensors import ALL
+from intelgemm._host import allowed_topology
 from intelgemm._linear import Linear
 from intelgemm._seating import cores_of_rank
-from intelgemm._team import Team, allowed_topology
+from intelgemm._team import Team
 from intelgemm.torch._calls import Call
 
 _Module = TypeVar("_Module", bound="_Parallel")

@@ -13,6 +13,8 @@ import torch
 from torch import nn
 
 from intelgemm import _checks, _tensors
+from intelgemm._host import allowed_topology
+from intelgemm._seating import threads_from_environment
 from intelgemm._team import Team, team_or_default
 from intelgemm.torch._fusing import activation_of, fuse
 from intelgemm.torch._modules import Int8Conv1D, Int8Experts, Int8Linear, Quantized, Stack, after_loading
@@ -38,9 +40,12 @@ def _team_of(threads: int) -> Team:
 
 def torch_team(team: Team | None) -> Team:
     """As many threads as torch uses, since OpenMP restarts its pool when regions differ in size."""
-    if team is None and not os.environ.get("INTELGEMM_NUM_THREADS"):
-        return _team_of(torch.get_num_threads())
-    return team_or_default(team)
+    if team is not None or os.environ.get("INTELGEMM_NUM_THREADS"):
+        return team_or_default(team)
+    threads, quota = torch.get_num_threads(), allowed_topology().quota
+    if quota is not None and not threads_from_environment():  # torch counts cores, whatever the quota
+        threads = max(min(threads, int(quota)), 1)
+    return _team_of(threads)
 
 
 def _experts(name: str, module: Any) -> Target | str:

@@ -57,7 +57,7 @@ inline PlansPtr random_plans(Random& random, const Kernels& kernels, int threads
   plan.split_ic = random.below(2), plan.share_rows = random.below(2);
   plan.panels = 1 + random.below(4), plan.fold = 1 << random.below(3);
   plan.hint = Hint(random.below(4)), plan.distance = 512;
-  plan.depth = kTileQuads * random.below(3), plan.block_rows = 16 << random.below(3);
+  plan.block_quads = kTileQuads * random.below(3), plan.block_rows = 16 << random.below(3);
   plan.ridge_rows = 1 + random.below(8), plan.stream_bytes = int64_t(random.below(2)) << 30;
   return std::make_shared<Plans>(std::vector{plan});
 }
