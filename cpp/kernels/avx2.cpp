@@ -33,7 +33,7 @@ struct Ymm : Vectors<32> {
 };
 
 struct Avx2 : Spilling<Ymm> {
-  static constexpr int kMaxRows = 5;
+  static constexpr int kMaxRows = 5, kStreamedRows = 4;
   static constexpr int panels(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
 };
 

@@ -7,7 +7,7 @@ namespace intelgemm {
 namespace {
 
 struct Avx512 : Spilling<Zmm> {
-  static constexpr int kMaxRows = 6;
+  static constexpr int kMaxRows = 6, kStreamedRows = 8;
   static constexpr int panels(int) { return 4; }
 };
 

@@ -8,7 +8,7 @@
 //   accumulate                 sums += weights . one quad of a row, which is in every lane
 #pragma once
 
-#include "kernels/vectors.h"
+#include "kernels/streams.h"
 
 namespace intelgemm {
 namespace {
@@ -28,7 +28,7 @@ int32_t shift_correction(const int8_t* q, int count) {
 template <class Vec>
 struct Verbatim {
   using V = Vec;
-  static constexpr int kEncodedSize = 1;
+  static constexpr int kEncodedSize = 1, kStreamedRows = 0;
   static int32_t encode(const int8_t* q, int first, int count, uint8_t* row, int) {
     for (int at = 0; at < count; at += V::kBytes) store(row + first + at, load<typename V::Words>(q + at));
     return shift_correction<V>(q, count);
@@ -155,14 +155,19 @@ template <class M>
 void dot(const Dot& whole) {
   static constexpr TileTable<M> kTiles;
   const int hint = int(whole.hint);
-  if (whole.panels == 1 && whole.fold > 1 && whole.rows <= kMaxFoldedRows) {
-    const int length = whole.fold == 4 ? whole.quads / 4 : whole.quads / 2, done = length * whole.fold;
-    kTiles.folded[hint][whole.rows - 1][whole.fold == 4](
-        whole, fetch_for(whole, whole.fold, int64_t(length) * kLine));
+  if (whole.panels > kMaxPanels) return dot_streams<M>(whole);
+  if (whole.panels == 1 && (whole.fold > 4 || (whole.fold > 1 && whole.rows <= kMaxFoldedRows))) {
+    const int length = whole.quads / whole.fold, done = length * whole.fold;
+    if (whole.fold > 4) {
+      dot_streams<M>(whole);
+    } else {
+      kTiles.folded[hint][whole.rows - 1][whole.fold == 4](whole, fetch_for(whole, whole.fold, int64_t(length) * kLine));
+    }
     if (done == whole.quads) return;
     Dot rest = whole;
     rest.weights += done * kLine, rest.x += done * kQuad, rest.quads -= done, rest.accumulate = true;
-    return kTiles.plain[int(Hint::none)][rest.rows - 1][0](rest, {});
+    rest.fold = 1, rest.hint = Hint::none;
+    return dot<M>(rest);
   }
   Fetch fetch = fetch_for(whole, whole.panels, whole.panel_step);
   if (whole.rows <= M::kMaxRows && whole.panels <= M::panels(whole.rows)) {

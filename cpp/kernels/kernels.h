@@ -16,7 +16,8 @@ namespace intelgemm {
 constexpr int kLine = 64;
 constexpr int kPanelWidth = 16;
 constexpr int kQuad = 4;
-constexpr int kMaxPanels = 4;                          // that one Dot covers
+constexpr int kMaxPanels = 4;                          // in a group, whose sums lie side by side
+constexpr int kMaxStreams = 16;  // that one Dot reads
 constexpr int kSumsStride = kMaxPanels * kPanelWidth;  // int32 sums a row
 constexpr int kTileQuads = 16;  // AMX reads this many at once, so ranges of ic start on a multiple
 constexpr int kTileRows = 16;   // and it may touch this many rows past the last of x and the sums
@@ -26,6 +27,7 @@ enum class Hint : uint8_t { none, l1, l2, nta };
 enum class Activation : uint8_t { silu, gelu, gelu_tanh };
 
 // sums[row][panel][channel] (+)= x[row] . weights[panel][channel], wrapping, up to the row's offset.
+// Each further group of panels has its sums after those of the group before.
 struct Dot {
   const uint8_t* weights;
   int64_t panel_step;  // bytes from one panel to the next of this Dot
@@ -34,10 +36,11 @@ struct Dot {
   int first_quad, x_lines;
   int32_t* sums;
   int rows, panels, quads;
-  int fold;  // a lone panel may be read as this many streams: 1, 2 or 4
+  int fold;  // a lone panel may be read as this many streams: 1, 2 or a multiple of 4
   bool accumulate;
   Hint hint;
   int64_t ahead;  // bytes from each weight to the one that is prefetched in its place
+  int64_t following;  // bytes from these weights to the next Dot's, or 0 if that is not known
 };
 
 struct RowScale {
@@ -67,7 +70,7 @@ struct Term {
 
 // A plain read, against which the multiply is measured.
 struct Read {
-  int streams;  // 1, 2, 4 or 8
+  int streams;  // 1, 2, 4, 8, 12 or 16
   Hint hint;
   int distance;
 };
@@ -80,6 +83,7 @@ struct alignas(kLine) ThreadState {
 struct Kernels {
   const char* name;
   int encoded_size;  // bytes that an encoded row needs for each activation
+  int streamed_rows;  // the most for which a Dot that does not accumulate may have over four streams
 
   // The largest magnitude, or a non-finite value if there is one.
   float (*amax)(const void* x, Dtype dtype, int64_t count);

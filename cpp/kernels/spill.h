@@ -59,14 +59,14 @@ struct Spilling {
 };
 
 template <class M, int Panels, int QuadStep = kLine>
-void add_spills(const Dot& d) {
+void add_spills(const Dot& d, int first_panel = 0) {
   using Words = typename M::Words;
   constexpr int kParts = kLine / M::V::kBytes;
   const int64_t first_line = d.first_quad / kTileQuads,
                 end_line = ceil_div(d.first_quad + d.quads, kTileQuads);
   const int64_t panel_step = d.panel_step, origin = int64_t(d.first_quad) * QuadStep;
-  const uint8_t *const weights = d.weights, *row = d.x - d.first_quad * kQuad + d.x_lines * kLine;
-  for (int32_t *sums = d.sums, *end = sums + d.rows * kSumsStride; sums != end;
+  const uint8_t *const weights = d.weights + first_panel * panel_step, *row = d.x - d.first_quad * kQuad + d.x_lines * kLine;
+  for (int32_t *sums = d.sums + first_panel * kPanelWidth * d.rows, *end = sums + d.rows * kSumsStride; sums != end;
        sums += kSumsStride, row += d.x_stride) {
     const auto* before = reinterpret_cast<const uint32_t*>(row);
     const auto* spills = reinterpret_cast<const typename M::Spill*>(row + d.x_lines * kLine);
@@ -90,7 +90,9 @@ void add_spills(const Dot& d) {
 template <class M>
 void dot_with_spills(const Dot& d) {
   dot<M>(d);
-  specialize<1, 2, 3, 4>(d.panels, [&](auto panels) { add_spills<M, panels.value>(d); });
+  for (int first = 0; first < d.panels; first += kMaxPanels) {
+    specialize<1, 2, 3, 4>(smaller(d.panels - first, kMaxPanels), [&](auto panels) { add_spills<M, panels.value>(d, first); });
+  }
 }
 
 template <class M>

@@ -7,7 +7,7 @@ namespace {
 
 struct Vnni : Verbatim<Zmm> {
   using Words = V::Words;
-  static constexpr int kMaxRows = 6;
+  static constexpr int kMaxRows = 6, kStreamedRows = 8;
   static constexpr int panels(int) { return 4; }
 
   // In assembly, because GCC 12 wraps the intrinsic in two register moves.

@@ -69,7 +69,8 @@ void Baseline::assign_blocks() {
   }
 }
 
-void Baseline::assign_shares(const Plan& plan) {
+void Baseline::assign_shares(Plan plan) {
+  plan.keep_to_four_streams();
   const std::vector<Extent> matrix = {{0, int(ceil_div(weights_.oc, kPanelWidth)), weights_.quads, 1, 0}};
   fold_ = plan.fold;
   for (int thread = 0; thread < plan.threads; ++thread) {

@@ -45,7 +45,7 @@ class Baseline {
     int slot = -1;  // of its partial sums, if it has only part of ic
   };
   void assign_blocks();
-  void assign_shares(const Plan& plan);
+  void assign_shares(Plan plan);
   template <class Body>
   void for_each_thread(Body&& body) const;
 

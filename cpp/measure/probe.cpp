@@ -4,7 +4,7 @@
 
 namespace intelgemm {
 
-constexpr int64_t kGrain = 8 * kLine;  // whole lines for every stream count
+constexpr int64_t kGrain = 8 * kLine;
 
 ReadProbe::ReadProbe(std::shared_ptr<Executor> executor, int64_t bytes) : executor_(std::move(executor)) {
   const std::vector<int>& group_ends = executor_->config().group_ends;

@@ -29,6 +29,7 @@ struct Extent {
 // panel + i * advance, and the ones `spacing` apart after it.
 struct Run {
   int extent, panel, steps, advance, width, spacing, quad_begin, quad_end;
+  bool continues = false;  // in the next chunk
   int64_t step_cost(const Extent& e) const { return int64_t(width) * (quad_end - quad_begin) * e.quad_cost; }
 };
 
@@ -137,6 +138,7 @@ class Share {
       };
       const int first = steps_before(from), last = steps_before(to);
       from -= cost, to -= cost;
+      run.continues = last < run.steps;
       run.panel += first * run.advance, run.steps = last - first;
       if (run.steps > 0) visit(run);
     });

@@ -3,6 +3,15 @@
 #include "runtime/float_mode.h"
 
 namespace intelgemm {
+namespace {
+
+// Over four streams are worth their ramps only if each is about a page long.
+int fold_for(const Plan& plan, int quads) {
+  constexpr int kShortest = 48;
+  return std::min(plan.fold, std::max(quads / kShortest / 4 * 4, 4));
+}
+
+}  // namespace
 
 // A seat's own memory, which its thread touches first. Encoded rows and a gated row follow it.
 struct alignas(kLine) Phase::Scratch {
@@ -43,6 +52,7 @@ void Phase::multiply(const Slab& slab, const Output& out) {
 }
 
 void Phase::seal() {
+  if (tallest_ > plan_.kernels->streamed_rows || plan_.block_quads > 0) plan_.keep_to_four_streams();
   lay_out(segments_);
   list_weights();
   lines_ = int(ceil_div(widest_, kLine));
@@ -65,6 +75,7 @@ void Phase::seal() {
 
 void Phase::list_weights() {
   weights_.shares = plan_.threads, weights_.stripes = plan_.block_quads > 0 ? 1 : plan_.panels;
+  weights_.streams = std::max({plan_.panels, plan_.fold, 4});
   weights_.count = segments_.size() <= Lookahead::kMaxSpans ? int(segments_.size()) : 0;
   if (weights_.count > 0) weights_.grain = int(segments_[0].slab.panel_bytes() / kLine);
   for (int i = 0; i < weights_.count; ++i) {
@@ -148,7 +159,7 @@ Encoded Phase::rows_for(const Run& run, int seat) const {
   Warmup warmup{uintptr_t(segment.slab.weights + run.panel * panel_bytes + int64_t(run.quad_begin) * kLine),
                 run.spacing * panel_bytes, run.width, quads * (run.advance == 1 ? run.steps : 1)};
   if (run.width == 1 && plan_.fold > 1) {
-    warmup.streams = plan_.fold, warmup.lines_left = quads / plan_.fold,
+    warmup.streams = fold_for(plan_, int(quads)), warmup.lines_left = quads / warmup.streams,
     warmup.stream_step = warmup.lines_left * kLine;
   }
   if (plan_.threads > 1) input.rows.fetch_gated();
@@ -173,11 +184,12 @@ void Phase::multiply_run(const Run& run, int seat) const {
                          : nullptr;
 
   Dot dot;
-  dot.panels = run.width, dot.panel_step = run.spacing * panel_bytes, dot.fold = plan_.fold;
+  dot.panels = run.width, dot.panel_step = run.spacing * panel_bytes, dot.fold = fold_for(plan_, quads);
   dot.rows = rows, dot.x_stride = x.stride, dot.x_lines = x.lines, dot.sums = own.sums;
   dot.hint = plan_.hint, dot.ahead = plan_.distance;
   for (int step = 0, panel = run.panel; step < run.steps; ++step, panel += run.advance) {
     const uint8_t* weights = segment.slab.weights + panel * panel_bytes;
+    dot.following = step + 1 < run.steps || run.continues ? run.advance * panel_bytes : 0;
     if (step + 1 == run.steps && plan_.threads > 1 && plan_.block_quads == 0)
       claim_outputs(segment, run, panel);
     for (int quad = run.quad_begin; quad < run.quad_end; quad += depth) {
@@ -211,6 +223,15 @@ void Phase::claim_outputs(const Segment& segment, const Run& run, int panel) con
 }
 
 void Phase::finish(const Segment& segment, const Run& run, int panel, const Encoded& x, int32_t* sums) const {
+  const int rows = inputs_[size_t(segment.input)].rows.count * planes_;
+  Run group = run;
+  for (int done = 0; done < run.width; done += kMaxPanels, sums += rows * kSumsStride) {
+    group.width = std::min(run.width - done, kMaxPanels);
+    finish_group(segment, group, panel + done * run.spacing, x, sums);
+  }
+}
+
+void Phase::finish_group(const Segment& segment, const Run& run, int panel, const Encoded& x, int32_t* sums) const {
   const Slab& slab = segment.slab;
   const Output& out = segment.out;
   const int64_t panel_out = kPanelWidth * size_of(out.dtype), first = slab.first_panel + panel;

@@ -1,6 +1,7 @@
 // What the Python planner decided for one shape and team. Calls only look it up.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -27,6 +28,9 @@ struct Plan {
   int block_rows;        // that pass over the weights together
   int ridge_rows;        // below this, memory sets the pace and more rows cost nothing
   int64_t stream_bytes;  // an output this large bypasses the cache
+
+  // For the kernels that have no loop for more.
+  void keep_to_four_streams() { panels = std::min(panels, kMaxPanels), fold = std::min(fold, kMaxPanels); }
 };
 
 // In rising order of max_mb. The last plan also serves anything larger.

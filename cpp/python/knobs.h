@@ -32,8 +32,9 @@ inline Plan plan_from(py::handle source, int64_t max_mb, bool runnable) {
   plan.chunks = number("chunks", 1, kMaxChunks);
   plan.split_ic = number("split_ic", 0, 1);
   plan.share_rows = number("share_rows", 0, 1);
-  plan.panels = number("panels", 1, kMaxPanels);
-  plan.fold = std::max(number("fold", 1, 4) / 2 * 2, 1);
+  plan.panels = number("panels", 1, kMaxStreams);
+  const int fold = number("fold", 1, kMaxStreams);
+  plan.fold = fold < 4 ? std::min(fold, 2) : fold / 4 * 4;
   plan.hint = hint_named(source.attr("hint").cast<std::string>());
   plan.distance = number("distance", 0, kMaxDistance);
   plan.block_quads = int(round_up(number("depth", 0, kMaxIc), kTileQuads * kQuad) / kQuad);

@@ -42,7 +42,7 @@ void add_cpu(py::module_& m) {
 
 void add_plans(py::module_& m) {
   m.attr("MAX_CHUNKS") = kMaxChunks;
-  m.attr("MAX_PANELS") = kMaxPanels;
+  m.attr("MAX_STREAMS") = kMaxStreams;
   m.attr("MAX_DISTANCE") = kMaxDistance;
   m.attr("MAX_DECODE_ROWS") = kMaxDecodeRows;
   m.attr("MAX_BLOCK_ROWS") = kMaxBlockRows;

@@ -23,11 +23,12 @@ struct Lookahead {
   static constexpr int kMaxSpans = 64;  // nine experts on six nodes
   int shares = 0, count = 0;
   int stripes = 1;  // a share of a span is read as this many parts, side by side
+  int streams = 4;  // and as about this many streams in all
   int grain = 1;    // lines in a panel, on whose bounds the stripes start
   Span spans[kMaxSpans];
 
   void assign(const Lookahead& other) {
-    shares = other.shares, count = other.count, stripes = other.stripes, grain = other.grain;
+    shares = other.shares, count = other.count, stripes = other.stripes, streams = other.streams, grain = other.grain;
     std::copy_n(other.spans, count, spans);
   }
 
@@ -53,24 +54,27 @@ struct Lookahead {
   }
 
  private:
-  static constexpr int kStreams = 4;
+  static constexpr int kLinesPerCheck = 16;
 
   template <class Stop>
   int64_t load_piece(uintptr_t address, int64_t lines, int64_t budget, bool tail, Stop&& stop) const {
     const int64_t spacing = lines / grain / stripes * grain;
-    // Stripes that do not divide the streams, and what follows the last whole stripe, are read as one.
-    const int across = spacing > 0 && kStreams % stripes == 0 ? stripes : 1;
+    // What follows the last whole stripe is read as one.
+    const int across = spacing > 0 ? stripes : 1;
     const int64_t length = across > 1 ? spacing : lines, rest = lines - across * length;
-    const int64_t each = std::min(tail ? length / 2 : length, budget / across), fold = kStreams / across;
-    uintptr_t streams[kStreams];
-    for (int i = 0; i < kStreams; ++i) {
+    const int64_t each = std::min(tail ? length / 2 : length, budget / across);
+    const int fold = std::max(streams / across, 1), total = across * fold;
+    uintptr_t starts[kMaxStreams];
+    for (int i = 0; i < total; ++i) {
       const int64_t start = i / fold * length + (tail ? length - each : 0) + i % fold * (each / fold);
-      streams[i] = address + uintptr_t(start) * kLine;
+      starts[i] = address + uintptr_t(start) * kLine;
     }
-    for (int64_t line = 0; line < each / fold; ++line) {
-      for (uintptr_t stream : streams)
-        (void)*reinterpret_cast<const volatile uint8_t*>(stream + uintptr_t(line) * kLine);
-      if (line % 4 == 3 && stop()) return 0;
+    for (int64_t line = 0, unchecked = 0; line < each / fold; ++line) {
+      for (int i = 0; i < total; ++i)
+        (void)*reinterpret_cast<const volatile uint8_t*>(starts[i] + uintptr_t(line) * kLine);
+      if ((unchecked += total) < kLinesPerCheck) continue;
+      if (stop()) return 0;
+      unchecked = 0;
     }
     budget -= each * across;
     return rest > 0 ? load_piece(address + uintptr_t(lines - rest) * kLine, rest, budget, tail, stop)
@@ -92,7 +96,7 @@ class alignas(kLinePair) SharedLookahead {
       put(3 + 2 * i, uint64_t(span.lines) << 32 | uint64_t(span.first_share) << 16 | span.end_share);
     }
     if (count == 0) return;
-    put(1, uint64_t(next->grain));
+    put(1, uint64_t(next->grain) << 8 | uint64_t(next->streams));
     put(0, version_ << 32 | uint64_t(next->stripes << 24 | next->shares << 8 | count));
   }
 
@@ -100,7 +104,8 @@ class alignas(kLinePair) SharedLookahead {
   bool load(Lookahead& next) const {
     const uint64_t header = get(0);
     next.stripes = header >> 24 & 0xFF, next.shares = header >> 8 & 0xFFFF, next.count = header & 0xFF;
-    next.grain = int(get(1));
+    const uint64_t layout = get(1);
+    next.grain = int(layout >> 8), next.streams = layout & 0xFF;
     for (int i = 0; i < next.count; ++i) {
       const uint64_t extent = get(3 + 2 * i);
       next.spans[i] = {get(2 + 2 * i), uint32_t(extent >> 32), uint16_t(extent >> 16), uint16_t(extent)};

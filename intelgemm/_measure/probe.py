@@ -17,8 +17,8 @@ class Read(NamedTuple):
     distance: int
 
 
-_PREFETCHES = [("none", 0), *product(("l1", "l2", "nta"), (512, 2048))]
-_READS = [Read(streams, *prefetch) for streams in (1, 2, 4, 8) for prefetch in _PREFETCHES]
+_PREFETCHES = [("none", 0), *product(("l1", "l2", "nta"), (512, 1024, 2048))]
+_READS = [Read(streams, *prefetch) for streams in (1, 2, 4, 8, 12, 16) for prefetch in _PREFETCHES]
 
 
 def cold_bytes(team: Team) -> int:
