@@ -100,8 +100,9 @@ class Plan:
             order = f"blocks of {16 * knobs.panels} oc x {knobs.depth} ic, for up to {knobs.block_rows} rows"
             prefetch = "the next block"
         else:
+            cut = "four or a lone one" if knobs.fold > 4 and knobs.panels >= 4 else "a lone one"
             order = f"{knobs.panels} panel(s) side by side" + (
-                f", a lone one as {knobs.fold} streams" if knobs.fold > 1 else ""
+                f", {cut} as {knobs.fold} streams" if knobs.fold > 1 else ""
             )
             prefetch = f"{knobs.distance} bytes ahead"
         bound = "memory" if cost.memory >= cost.quantize + cost.multiply else "compute"

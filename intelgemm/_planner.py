@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 from math import ceil
 
+from intelgemm import _streaming
 from intelgemm._core import MAX_BLOCK_ROWS, MAX_CHUNKS, MAX_DECODE_ROWS
 from intelgemm._costs import PANEL, TILE_IC, Machine, estimate
 from intelgemm._plan import Knobs
@@ -12,11 +13,7 @@ from intelgemm._plan import Knobs
 # Each plan serves the batches up to its bound, and the last one all that are larger.
 MB_BOUNDS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
 
-# The rows that a family takes in one pass over the weights, and beyond which it blocks for L1.
-_ONE_PASS_ROWS = {"amx": 16, "vnni": 6, "avx512": 6, "avx2": 5, "portable": 1}
 _SMALLEST_CHUNK = 24 << 10  # taking over less than this costs more than waiting for it
-_SHORTEST_FOLDED_IC = 1024  # below it, a panel's parts are too short to be streams
-_ZEN_5 = 26  # its CPU family
 _SMALLEST_SPLIT_IC = 2 * TILE_IC
 
 
@@ -24,23 +21,10 @@ def bound_for(mb: int) -> int:
     return next((bound for bound in MB_BOUNDS if mb <= bound), MB_BOUNDS[-1])
 
 
-def _streaming(machine: Machine, isa: str, rows: int, ic: int) -> tuple[int, int, str, int]:
-    """Panels, fold, prefetch hint and distance. docs/performance.md gives the evidence."""
-    is_amd = machine.cpu.vendor == "AuthenticAMD"
-    fits = {1: 4, 2: 2}.get(rows, 1) if isa == "avx2" else 4  # panels that the registers hold
-    streams = 2 if fits < 4 or (is_amd and machine.cpu.family >= _ZEN_5) else 4
-    hint, distance = ("l1", {4: 384, 2: 1280}[streams]) if is_amd else ("l2", 1024)
-    if ic >= _SHORTEST_FOLDED_IC:
-        return (streams if streams <= fits else 1), streams, hint, distance
-    if streams <= fits:
-        return streams, 1, hint, distance
-    return streams, 1, "l2", PANEL * (ic + 4)  # they take turns, so fetch a whole turn ahead
-
-
-def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int) -> Knobs:
+def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int, oc: int) -> Knobs:
     """The knobs that do not depend on the split."""
-    if rows <= _ONE_PASS_ROWS[isa]:
-        panels, fold, hint, distance = _streaming(machine, isa, rows, ic)
+    if streaming := _streaming.choose(machine, isa, rows, ic, oc):
+        panels, fold, hint, distance = streaming
         depth = 0
     else:  # a block of weights takes about half of L1
         panels, depth = (2, 1024) if isa == "amx" else (4, 256 if isa == "avx2" else 384)
@@ -80,7 +64,7 @@ def candidates(machine: Machine, mb: int, planes: int, ic: int, oc: int) -> Iter
     rows = mb * planes
     decode = rows <= MAX_DECODE_ROWS
     for isa in machine.isas:
-        base = _kernel_knobs(machine, isa, rows, ic)
+        base = _kernel_knobs(machine, isa, rows, ic, oc)
         for threads, split_ic, share_rows in product(
             _thread_counts(machine.group_ends[-1]), (False, True), (False, True)
         ):

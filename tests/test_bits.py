@@ -44,8 +44,8 @@ KNOBS = st.fixed_dictionaries(
         "chunks": st.integers(1, 15),
         "split_ic": st.booleans(),
         "share_rows": st.booleans(),
-        "panels": st.integers(1, 4),
-        "fold": st.sampled_from([1, 2, 4]),
+        "panels": st.integers(1, 4) | st.integers(1, 16),
+        "fold": st.sampled_from([1, 2, 4, 8, 12, 16]),
         "hint": st.sampled_from(["none", "l1", "l2", "nta"]),
         "depth": st.sampled_from([0, 0, 64, 192]),
         "block_rows": st.sampled_from([16, 32, 512]),
@@ -81,6 +81,21 @@ def test_every_register_tile(isa):
         for hint in ("none", "l1", "l2", "nta"):
             for panels, fold in [(1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (1, 4)]:
                 assert_same_bits(forced(layer, mb, panels=panels, fold=fold, hint=hint, depth=0)(x), want)
+
+
+@pytest.mark.parametrize(
+    ("panels", "fold", "ic", "oc"),
+    [(16, 1, 37, 16 * 37 + 5), (7, 1, 3, 16 * 13), (1, 8, 1597, 33), (4, 12, 610, 16 * 9), (4, 16, 789, 64)],
+)
+def test_every_loop_of_many_streams(isa, panels, fold, ic, oc):
+    weights = random_weights(oc, ic)
+    layer = ig.Linear.from_int8(*weights, team=team(1))
+    for mb in range(1, 10):
+        x = random_rows(mb, ic, F32)
+        want = ref.linear(x, *weights)
+        for hint, distance in [("none", 0), ("l1", 64), ("l2", 1024), ("nta", 1 << 20)]:
+            knobs = {"panels": panels, "fold": fold, "hint": hint, "distance": distance, "depth": 0}
+            assert_same_bits(forced(layer, mb, **knobs)(x), want)
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)

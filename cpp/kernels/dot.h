@@ -15,12 +15,15 @@ namespace {
 
 constexpr int kMaxFoldedRows = 4;
 
-// The stored weights are 128 too large, so the sums are by 128 * sum(x).
-template <class V>
-int32_t shift_correction(const int8_t* q, int count) {
+// The stored weights are 128 too large, so the sums are by 128 * sum(x). `take` gets each vector on the way.
+template <class V, class Take>
+INTELGEMM_INLINE int32_t shift_correction(const int8_t* q, int count, Take&& take) {
   typename V::Words shifted_sum = {};
-  for (int at = 0; at < count; at += V::kBytes)
-    shifted_sum += V::sum_bytes(load<typename V::Words>(q + at) ^ 0x80808080u);
+  for (int at = 0; at < count; at += V::kBytes) {
+    const auto values = load<typename V::Words>(q + at);
+    take(at, values);
+    shifted_sum += V::sum_bytes(values ^ 0x80808080u);
+  }
   return -128 * (int32_t(sum_of_lanes(shifted_sum)) - 128 * count);
 }
 
@@ -30,8 +33,8 @@ struct Verbatim {
   using V = Vec;
   static constexpr int kEncodedSize = 1, kStreamedRows = 0;
   static int32_t encode(const int8_t* q, int first, int count, uint8_t* row, int) {
-    for (int at = 0; at < count; at += V::kBytes) store(row + first + at, load<typename V::Words>(q + at));
-    return shift_correction<V>(q, count);
+    return shift_correction<V>(
+        q, count, [&](int at, auto values) INTELGEMM_LAMBDA { store(row + first + at, values); });
   }
 };
 
@@ -155,14 +158,15 @@ template <class M>
 void dot(const Dot& whole) {
   static constexpr TileTable<M> kTiles;
   const int hint = int(whole.hint);
-  if (whole.panels > kMaxPanels) return dot_streams<M>(whole);
-  if (whole.panels == 1 && (whole.fold > 4 || (whole.fold > 1 && whole.rows <= kMaxFoldedRows))) {
-    const int length = whole.quads / whole.fold, done = length * whole.fold;
-    if (whole.fold > 4) {
-      dot_streams<M>(whole);
-    } else {
-      kTiles.folded[hint][whole.rows - 1][whole.fold == 4](whole, fetch_for(whole, whole.fold, int64_t(length) * kLine));
-    }
+  int done = whole.panels > kMaxPanels || whole.fold > kMaxPanels ? dot_streams<M>(whole) : 0;
+  if (whole.panels == 1 && (whole.fold == 2 || whole.fold == 4) && whole.rows <= kMaxFoldedRows) {
+    const int length = whole.fold == 4 ? whole.quads / 4 : whole.quads / 2;
+    done = length * whole.fold;
+    if (done > 0)
+      kTiles.folded[hint][whole.rows - 1][whole.fold == 4](
+          whole, fetch_for(whole, whole.fold, int64_t(length) * kLine));
+  }
+  if (done > 0) {
     if (done == whole.quads) return;
     Dot rest = whole;
     rest.weights += done * kLine, rest.x += done * kQuad, rest.quads -= done, rest.accumulate = true;

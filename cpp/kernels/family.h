@@ -24,7 +24,8 @@ uint32_t read(const uint8_t* data, int64_t bytes, const Read& how) {
           line = opaque(line + length);
         });
       }
-      for (int64_t at = length * streams; at < bytes; at += V::kBytes) folded ^= load<typename V::Words>(data + at);
+      for (int64_t at = length * streams; at < bytes; at += V::kBytes)
+        folded ^= load<typename V::Words>(data + at);
       seen = folded;
     });
   });
@@ -36,8 +37,8 @@ constexpr Kernels family(const char* name, void (*multiply)(const Dot&), void (*
   using V = typename M::V;
   auto enter = [](int, ThreadState&) {};
   auto leave = [](const ThreadState&) { V::fence(); };
-  return {name,      M::kEncodedSize, M::kStreamedRows, amax<V>, quantize<V>, M::encode, multiply, paired,
-          finish<V>, gate<V>,         mix<V>,  read<V>,     enter,     leave};
+  return {name,   M::kEncodedSize, M::kStreamedRows, amax<V>, quantize<V>, M::encode, multiply,
+          paired, finish<V>,       gate<V>,          mix<V>,  read<V>,     enter,     leave};
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ constexpr int kLine = 64;
 constexpr int kPanelWidth = 16;
 constexpr int kQuad = 4;
 constexpr int kMaxPanels = 4;                          // in a group, whose sums lie side by side
-constexpr int kMaxStreams = 16;  // that one Dot reads
+constexpr int kMaxStreams = 16;                        // that one Dot reads
 constexpr int kSumsStride = kMaxPanels * kPanelWidth;  // int32 sums a row
 constexpr int kTileQuads = 16;  // AMX reads this many at once, so ranges of ic start on a multiple
 constexpr int kTileRows = 16;   // and it may touch this many rows past the last of x and the sums
@@ -36,10 +36,10 @@ struct Dot {
   int first_quad, x_lines;
   int32_t* sums;
   int rows, panels, quads;
-  int fold;  // a lone panel may be read as this many streams: 1, 2 or a multiple of 4
+  int fold;  // one panel or four may be read as this many streams: 1, 2 or a multiple of 4
   bool accumulate;
   Hint hint;
-  int64_t ahead;  // bytes from each weight to the one that is prefetched in its place
+  int64_t ahead;      // bytes from each weight to the one that is prefetched in its place
   int64_t following;  // bytes from these weights to the next Dot's, or 0 if that is not known
 };
 
@@ -82,7 +82,7 @@ struct alignas(kLine) ThreadState {
 
 struct Kernels {
   const char* name;
-  int encoded_size;  // bytes that an encoded row needs for each activation
+  int encoded_size;   // bytes that an encoded row needs for each activation
   int streamed_rows;  // the most for which a Dot that does not accumulate may have over four streams
 
   // The largest magnitude, or a non-finite value if there is one.

@@ -9,6 +9,9 @@ namespace {
 struct Generic : Vectors<16> {
   static Words widen(const void* x) { return __builtin_convertvector(load<Halves>(x), Words); }
   static Floats from_bfloat16(const void* x) { return Floats(widen(x) << 16); }
+  static void unpack_bfloat16(const uint8_t* x, Floats* two) {
+    two[0] = from_bfloat16(x), two[1] = from_bfloat16(x + kBytes / 2);
+  }
 
   static Floats from_float16(const void* x) {
     const Words half = widen(x), magnitude = (half & 0x7FFFu) << 13;
@@ -31,7 +34,7 @@ struct Generic : Vectors<16> {
   static Halves narrow(Words y) { return __builtin_convertvector(y, Halves); }
   // Beside 1.5 * 2^23, a float's last bit is worth 1.
   static Ints round(Floats x) { return Ints(x + 0x1.8p23f) - 0x4B400000; }
-  static void store_bytes(int8_t* to, const Ints (&q)[4]) {
+  static void store_bytes(int8_t* to, const Ints (&q)[4], bool) {
     for (int i = 0; i < kBytes; ++i) to[i] = int8_t(q[i / kLanes][i % kLanes]);
   }
   static Words sum_bytes(Words x) { return (x & 0xFF) + (x >> 8 & 0xFF) + (x >> 16 & 0xFF) + (x >> 24); }

@@ -8,7 +8,6 @@ namespace {
 
 template <class V, Dtype D>
 INTELGEMM_INLINE typename V::Floats load_floats(const uint8_t* from) {
-  if constexpr (D == Dtype::bfloat16) return V::from_bfloat16(from);
   if constexpr (D == Dtype::float16) return V::from_float16(from);
   return load<typename V::Floats>(from);
 }
@@ -53,17 +52,29 @@ template <class V, Dtype D, bool Residual>
 void quantize_as(const uint8_t* x, int count, float factor, int8_t* q, int8_t* residual) {
   auto line = [&](const uint8_t* from, int at) INTELGEMM_LAMBDA {
     for (int part = 0; part < kLine; part += V::kBytes) {
+      typename V::Floats values[4];
       typename V::Ints whole[4];
       [[maybe_unused]] typename V::Ints rest[4];
+      // Bfloat16 widens in half the steps if the values may change places until they are stored.
+      constexpr bool kShuffled = D == Dtype::bfloat16;
+      if constexpr (kShuffled) {
+        unroll<2>([&](auto i) INTELGEMM_LAMBDA {
+          V::unpack_bfloat16(from + 2 * part + i * V::kBytes, values + 2 * i);
+        });
+      } else {
+        unroll<4>([&](auto i) INTELGEMM_LAMBDA {
+          values[i] = load_floats<V, D>(from + (part + i * V::kLanes) * size_of(D));
+        });
+      }
       unroll<4>([&](auto i) INTELGEMM_LAMBDA {
-        auto scaled = load_floats<V, D>(from + (part + i * V::kLanes) * size_of(D)) * factor;
+        auto scaled = values[i] * factor;
         whole[i] = V::round(scaled);
         if constexpr (Residual) {
           rest[i] = V::round((scaled - __builtin_convertvector(whole[i], typename V::Floats)) * 254.0f);
         }
       });
-      V::store_bytes(q + at + part, whole);
-      if constexpr (Residual) V::store_bytes(residual + at + part, rest);
+      V::store_bytes(q + at + part, whole, kShuffled);
+      if constexpr (Residual) V::store_bytes(residual + at + part, rest, kShuffled);
     }
   };
   int at = 0;

@@ -45,7 +45,7 @@ struct Spilling {
       }
       before[at / kLine + 1] = spilled;
     }
-    return shift_correction<V>(q, count);
+    return shift_correction<V>(q, count, [](int, Words) {});
   }
 
   // In assembly, because GCC hoists the products above the additions and runs out of registers.
@@ -65,9 +65,10 @@ void add_spills(const Dot& d, int first_panel = 0) {
   const int64_t first_line = d.first_quad / kTileQuads,
                 end_line = ceil_div(d.first_quad + d.quads, kTileQuads);
   const int64_t panel_step = d.panel_step, origin = int64_t(d.first_quad) * QuadStep;
-  const uint8_t *const weights = d.weights + first_panel * panel_step, *row = d.x - d.first_quad * kQuad + d.x_lines * kLine;
-  for (int32_t *sums = d.sums + first_panel * kPanelWidth * d.rows, *end = sums + d.rows * kSumsStride; sums != end;
-       sums += kSumsStride, row += d.x_stride) {
+  const uint8_t *const weights = d.weights + first_panel * panel_step,
+                       *row = d.x - d.first_quad * kQuad + d.x_lines * kLine;
+  for (int32_t *sums = d.sums + first_panel * kPanelWidth * d.rows, *end = sums + d.rows * kSumsStride;
+       sums != end; sums += kSumsStride, row += d.x_stride) {
     const auto* before = reinterpret_cast<const uint32_t*>(row);
     const auto* spills = reinterpret_cast<const typename M::Spill*>(row + d.x_lines * kLine);
     const auto *spill = spills + before[first_line], *last = spills + before[end_line];
@@ -91,7 +92,8 @@ template <class M>
 void dot_with_spills(const Dot& d) {
   dot<M>(d);
   for (int first = 0; first < d.panels; first += kMaxPanels) {
-    specialize<1, 2, 3, 4>(smaller(d.panels - first, kMaxPanels), [&](auto panels) { add_spills<M, panels.value>(d, first); });
+    specialize<1, 2, 3, 4>(smaller(d.panels - first, kMaxPanels),
+                           [&](auto panels) { add_spills<M, panels.value>(d, first); });
   }
 }
 

@@ -9,26 +9,36 @@
 namespace intelgemm {
 namespace {
 
-// One panel as `fold` parts, all of which add to the same sums. Leaves the last quads % fold.
-template <class M, int Rows, Hint H>
+// One panel or four, each cut into parts so that there are `fold` streams in all. A panel's parts add to
+// the same sums. Leaves the quads that do not divide among them.
+template <class M, int Rows, int Panels, Hint H>
 void dot_parts(const Dot& d) {
   using Words = typename M::V::Words;
-  constexpr int kParts = kLine / M::V::kBytes, kSets = Rows > 4 ? 2 : smaller(4, M::panels(Rows));
-  const int64_t length = d.quads / d.fold, step = length * kLine, x_step = length * kQuad;
-  const int64_t x_stride = d.x_stride, span = step * d.fold;
-  Words totals[Rows][kSets][kParts] = {};
+  constexpr int kVectors = kLine / M::V::kBytes;
+  constexpr int kSets = Panels > 1 ? Panels : Rows > 4 ? 2 : smaller(4, M::panels(Rows));
+  const int parts = d.fold / Panels;
+  const int64_t length = d.quads / parts, step = length * kLine, x_step = length * kQuad;
+  const int64_t x_stride = d.x_stride, panel_step = d.panel_step;
+  Words totals[Rows][kSets][kVectors] = {};
 
-  auto multiply = [&](int64_t from, int64_t to, int64_t ahead, auto hint) INTELGEMM_LAMBDA {
+  auto multiply = [&](int64_t from, int64_t to, int64_t ahead) INTELGEMM_LAMBDA {
     for (int64_t quad = from; quad < to; ++quad) {
-      const uint8_t *line = d.weights + quad * kLine, *x = d.x + quad * kQuad, *const end = line + span;
+      const uint8_t *line = d.weights + quad * kLine, *x = d.x + quad * kQuad;
+      const uint8_t* const end = line + parts * step;
       do {
-        unroll<kMaxPanels>([&](auto stream) INTELGEMM_LAMBDA {
-          prefetch<hint.value>(uintptr_t(line) + uintptr_t(ahead));
-          unroll<kParts>([&](auto part) INTELGEMM_LAMBDA {
-            const Words weights = load<Words>(line + part * M::V::kBytes);
-            unroll<Rows>([&](auto row) INTELGEMM_LAMBDA {
-              Words& total = totals[row][stream % kSets][part];
-              total = M::accumulate(total, weights, Words{} + load<uint32_t>(x + row * x_stride));
+        unroll<kMaxPanels / Panels>([&](auto part) INTELGEMM_LAMBDA {
+          Words lines[Panels][kVectors];
+          unroll<Panels * kVectors>([&](auto i) INTELGEMM_LAMBDA {
+            constexpr int panel = i.value / kVectors, vector = i.value % kVectors;
+            if constexpr (vector == 0) prefetch<H>(uintptr_t(line + panel * panel_step) + uintptr_t(ahead));
+            lines[panel][vector] = load<Words>(line + panel * panel_step + vector * M::V::kBytes);
+          });
+          unroll<Rows>([&](auto row) INTELGEMM_LAMBDA {
+            const Words values = Words{} + load<uint32_t>(x + row * x_stride);
+            unroll<Panels * kVectors>([&](auto i) INTELGEMM_LAMBDA {
+              constexpr int panel = i.value / kVectors, vector = i.value % kVectors;
+              Words& total = totals[row][(part + panel) % kSets][vector];
+              total = M::accumulate(total, lines[panel][vector], values);
             });
           });
           line = opaque(line + step), x = opaque(x + x_step);
@@ -36,16 +46,17 @@ void dot_parts(const Dot& d) {
       } while (line != end);
     }
   };
-  // Near its end, a part prefetches the start of its successor in the next panel.
+  // Near its end, a part prefetches the start of its like in the next Dot.
   const int64_t turn = length - smaller(d.ahead / kLine, length);
-  multiply(0, turn, d.ahead, Constant<H>{});
-  multiply(turn, length, d.following ? d.following - turn * kLine : 0, Constant<H>{});
+  multiply(0, turn, d.ahead);
+  multiply(turn, length, d.following ? d.following - turn * kLine : 0);
 
-  unroll<Rows * kParts>([&](auto i) INTELGEMM_LAMBDA {
-    constexpr int row = i.value / kParts, part = i.value % kParts;
+  unroll<Rows * Panels * kVectors>([&](auto i) INTELGEMM_LAMBDA {
+    constexpr int row = i.value / (Panels * kVectors), panel = i.value / kVectors % Panels,
+                  vector = i.value % kVectors;
     Words sum = {};
-    unroll<kSets>([&](auto set) INTELGEMM_LAMBDA { sum += totals[row][set][part]; });
-    store(d.sums + row * kSumsStride + part * M::V::kLanes, sum);
+    unroll<kSets / Panels>([&](auto set) INTELGEMM_LAMBDA { sum += totals[row][panel + set][vector]; });
+    store(d.sums + row * kSumsStride + panel * kPanelWidth + vector * M::V::kLanes, sum);
   });
 }
 
@@ -90,21 +101,32 @@ void dot_panels(const Dot& d) {
 #pragma GCC unroll 1
     for (; left > 0; --left, sums += kPanelWidth) take(sums);
   };
-  constexpr int kVisit = 2;  // lines at a time. One costs too many stores, and four hold up the other streams
+  // Lines at a time. Few cost many stores, and many hold up the other streams.
+  constexpr int kVisit = M::V::kBytes == kLine && Rows > 2 && Rows <= 6 ? 4 : 2;
   visit(0, Constant<1>{}, Constant<true>{});
   int quad = 1;
   for (; quad + kVisit <= quads; quad += kVisit) visit(quad, Constant<kVisit>{}, Constant<false>{});
   for (; quad < quads; ++quad) visit(quad, Constant<1>{}, Constant<false>{});
 }
 
+// Returns how many of the quads it multiplied: none, if the Dot is not one for these loops.
 template <class M>
-void dot_streams(const Dot& d) {
+int dot_streams(const Dot& d) {
+  int done = 0;
   unroll<M::kStreamedRows>([&](auto i) {
-    if (i + 1 != d.rows) return;
+    constexpr int kRows = i.value + 1;
+    if (kRows != d.rows) return;
     specialize(d.hint, [&](auto hint) {
-      (d.panels == 1 ? dot_parts<M, i.value + 1, hint.value> : dot_panels<M, i.value + 1, hint.value>)(d);
+      if (d.panels > kMaxPanels) dot_panels<M, kRows, hint.value>(d), done = d.quads;
+      specialize<1, kMaxPanels>(d.panels, [&](auto panels) {
+        if constexpr (panels.value == 1 || (kRows <= M::kMaxRows && M::panels(kRows) == kMaxPanels)) {
+          dot_parts<M, kRows, panels.value, hint.value>(d);
+          done = d.quads - d.quads % (d.fold / panels);
+        }
+      });
     });
   });
+  return done;
 }
 
 }  // namespace

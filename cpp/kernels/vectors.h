@@ -2,6 +2,7 @@
 //
 // A family describes its vectors with a struct V that derives from Vectors<bytes> and adds:
 //   from_bfloat16, from_float16   load and widen kLanes values
+//   unpack_bfloat16               twice as many, in an order that store_bytes can undo
 //   to_float16, narrow            a vector's float16 bits; the low halves of its lanes
 //   round, store_bytes            to nearest even; four vectors of those as int8
 //   sum_bytes                     lanes that add up to the sum of the unsigned bytes

@@ -19,16 +19,21 @@ struct Zmm : Vectors<64> {
   static Floats from_bfloat16(const void* x) {
     return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(x))) << 16);
   }
+  static void unpack_bfloat16(const void* x, Floats* two) {
+    two[0] = Floats(_mm512_unpacklo_epi16(__m512i{}, load<__m512i>(x)));
+    two[1] = Floats(_mm512_unpackhi_epi16(__m512i{}, load<__m512i>(x)));
+  }
   static Floats from_float16(const void* x) { return _mm512_cvtph_ps(load<__m256i>(x)); }
   static Halves to_float16(Floats y) {
     return Halves(_mm512_maskz_cvtps_ph(0xFFFF, y, _MM_FROUND_TO_NEAREST_INT));
   }
   static Halves narrow(Words y) { return Halves(_mm512_cvtepi32_epi16(__m512i(y))); }
   static Ints round(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
-  static void store_bytes(int8_t* to, const Ints (&q)[4]) {
+  static void store_bytes(int8_t* to, const Ints (&q)[4], bool unpacked) {
     const __m512i packed = _mm512_packs_epi16(_mm512_packs_epi32(__m512i(q[0]), __m512i(q[1])),
                                               _mm512_packs_epi32(__m512i(q[2]), __m512i(q[3])));
-    const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    const Ints order = unpacked ? Ints{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15}
+                                : Ints{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
     store(to, _mm512_permutexvar_epi32(__m512i(order), packed));
   }
   static void stream(void* to, Words y) { _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(y)); }

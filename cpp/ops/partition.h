@@ -196,7 +196,8 @@ class Share {
     } else {  // stripes, which stay sequential for the hardware prefetcher
       const int length = (last - first) / width;
       emit(length, 1, width, length);
-      plan_.fold > 1 ? emit(last - first, 1, 1, 0) : emit(1, 0, last - first, 1);
+      const int left = last - first;  // a few are better folded one by one
+      plan_.fold > 1 && left < kMaxPanels ? emit(left, 1, 1, 0) : emit(1, 0, left, 1);
     }
   }
 

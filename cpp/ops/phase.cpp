@@ -6,9 +6,9 @@ namespace intelgemm {
 namespace {
 
 // Over four streams are worth their ramps only if each is about a page long.
-int fold_for(const Plan& plan, int quads) {
+int fold_for(const Plan& plan, const Run& run) {
   constexpr int kShortest = 48;
-  return std::min(plan.fold, std::max(quads / kShortest / 4 * 4, 4));
+  return std::min(plan.fold, std::max((run.quad_end - run.quad_begin) / kShortest * run.width / 4 * 4, 4));
 }
 
 }  // namespace
@@ -151,7 +151,7 @@ Encoded Phase::rows_for(const Run& run, int seat) const {
   const Segment& segment = segments_[size_t(run.extent)];
   const Input& input = inputs_[size_t(segment.input)];
   if (plan_.share_rows) return shared_rows(input);
-  const Encoded x{own.tail(), stride_, lines_, own.scales};
+  const Encoded x{own.tail(), stride_, lines_, own.scales, false};
   if (own.encoded_serial == serial_ && own.encoded_input == segment.input) return x;
   const Trace::Scope traced(trace_, seat, Activity::quantize);
 
@@ -159,7 +159,7 @@ Encoded Phase::rows_for(const Run& run, int seat) const {
   Warmup warmup{uintptr_t(segment.slab.weights + run.panel * panel_bytes + int64_t(run.quad_begin) * kLine),
                 run.spacing * panel_bytes, run.width, quads * (run.advance == 1 ? run.steps : 1)};
   if (run.width == 1 && plan_.fold > 1) {
-    warmup.streams = fold_for(plan_, int(quads)), warmup.lines_left = quads / warmup.streams,
+    warmup.streams = fold_for(plan_, run), warmup.lines_left = quads / warmup.streams,
     warmup.stream_step = warmup.lines_left * kLine;
   }
   if (plan_.threads > 1) input.rows.fetch_gated();
@@ -184,7 +184,7 @@ void Phase::multiply_run(const Run& run, int seat) const {
                          : nullptr;
 
   Dot dot;
-  dot.panels = run.width, dot.panel_step = run.spacing * panel_bytes, dot.fold = fold_for(plan_, quads);
+  dot.panels = run.width, dot.panel_step = run.spacing * panel_bytes, dot.fold = fold_for(plan_, run);
   dot.rows = rows, dot.x_stride = x.stride, dot.x_lines = x.lines, dot.sums = own.sums;
   dot.hint = plan_.hint, dot.ahead = plan_.distance;
   for (int step = 0, panel = run.panel; step < run.steps; ++step, panel += run.advance) {
@@ -231,7 +231,8 @@ void Phase::finish(const Segment& segment, const Run& run, int panel, const Enco
   }
 }
 
-void Phase::finish_group(const Segment& segment, const Run& run, int panel, const Encoded& x, int32_t* sums) const {
+void Phase::finish_group(const Segment& segment, const Run& run, int panel, const Encoded& x,
+                         int32_t* sums) const {
   const Slab& slab = segment.slab;
   const Output& out = segment.out;
   const int64_t panel_out = kPanelWidth * size_of(out.dtype), first = slab.first_panel + panel;

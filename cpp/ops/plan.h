@@ -21,7 +21,7 @@ struct Plan {
   bool split_ic;        // a share may end inside a panel
   bool share_rows;      // the team quantizes each row once; else each thread does for itself
   int panels;           // multiplied side by side
-  int fold;             // streams for a panel that is multiplied alone
+  int fold;             // streams into which a lone panel, or a group of four, is cut
   Hint hint;
   int distance;          // of the prefetch, in bytes
   int block_quads;       // to a cache block (Python's `depth`); 0 streams whole panels from far-apart stripes

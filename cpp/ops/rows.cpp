@@ -81,6 +81,7 @@ void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, f
   const uint8_t* x = static_cast<const uint8_t*>(rows.data) + offset;
   // Other cores may hold these lines from the last call, and stores would win them back one by one.
   auto claim_piece = [&](int64_t at) {
+    if (!to.is_shared) return;
     for (int64_t line = at; line < std::min<int64_t>(at + kPiece, rows.ic); line += kLine) {
       for (int plane = 0; plane < planes; ++plane)
         prefetch_to_write(to.x + (row * planes + plane) * to.stride + line);

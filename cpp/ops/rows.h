@@ -27,6 +27,7 @@ struct Encoded {
   int64_t stride;
   int lines;  // of activations that a row has room for
   RowScale* scales;
+  bool is_shared = true;  // other threads read it
 };
 
 // An odd number of lines, so that the rows of a tile fall in different cache sets.

@@ -28,7 +28,8 @@ struct Lookahead {
   Span spans[kMaxSpans];
 
   void assign(const Lookahead& other) {
-    shares = other.shares, count = other.count, stripes = other.stripes, streams = other.streams, grain = other.grain;
+    shares = other.shares, count = other.count, stripes = other.stripes, streams = other.streams,
+    grain = other.grain;
     std::copy_n(other.spans, count, spans);
   }
 

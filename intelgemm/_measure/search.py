@@ -12,10 +12,12 @@ from intelgemm._measure import bench, timing
 from intelgemm._measure.shapes import Shape
 from intelgemm._measure.variants import with_knobs
 from intelgemm._plan import Knobs
+from intelgemm._streaming import SHORTEST_FOLDED_IC
 from intelgemm._team import Team
 
 _SMALLEST_WIN = 0.02
 _SECONDS_EACH = 0.08
+_FOLDED = [*product((1, 2, 4), (2, 4)), *product((1, 4), (8, 12)), (1, 1), (8, 12), (16, 12)]  # panels, fold
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,8 @@ def _neighbours(
                 for panels, depth in product((2, 4), (256, 512, 1024, 4096))
             )
         else:
-            yield from (
-                replace(knobs, panels=panels, fold=fold)
-                for panels, fold in product((1, 2, 4), (1, 2, 4) if ic >= 1024 else (1,))
-            )
+            orders = _FOLDED if ic >= SHORTEST_FOLDED_IC else [(panels, 1) for panels in (1, 2, 4, 8, 12, 16)]
+            yield from (replace(knobs, panels=panels, fold=fold) for panels, fold in orders)
 
     def prefetches(knobs: Knobs) -> Iterator[Knobs]:
         yield replace(knobs, hint="none")

@@ -55,7 +55,8 @@ inline PlansPtr random_plans(Random& random, const Kernels& kernels, int threads
   plan.kernels = &kernels, plan.max_mb = 0;
   plan.threads = 1 + random.below(threads), plan.chunks = 1 + random.below(kMaxChunks);
   plan.split_ic = random.below(2), plan.share_rows = random.below(2);
-  plan.panels = 1 + random.below(4), plan.fold = 1 << random.below(3);
+  plan.panels = 1 + random.below(random.below(3) ? kMaxPanels : kMaxStreams),
+  plan.fold = 1 << random.below(5);
   plan.hint = Hint(random.below(4)), plan.distance = 512;
   plan.block_quads = kTileQuads * random.below(3), plan.block_rows = 16 << random.below(3);
   plan.ridge_rows = 1 + random.below(8), plan.stream_bytes = int64_t(random.below(2)) << 30;
@@ -76,7 +77,7 @@ struct Case {
     const int kind = random.below(8), planes = 1 + random.below(2);
     const bool is_long = seed % 16 == 0;  // past the quantizer's first piece
     const int ic = 1 + random.below(kind < 6 ? 260 : 90) + (is_long ? 1024 : 0);
-    const int oc = random.below(6) ? 1 + random.below(is_long ? 20 : 140) : 64;
+    const int oc = random.below(6) ? 1 + random.below(is_long ? 70 : 140) : 64;
     rows = 1 + random.below(seed % 4 == 1 ? 40 : 6), dtype = Dtype(random.below(3));
     const int scale_top = seed % 7 == 3 ? -130 : seed % 7 == 5 ? -22 : -8;  // towards denormal results
 
