@@ -20,11 +20,11 @@ class Rates:
     outputs: float
 
 
-# avx2 and portable are measured on Zen 3. The others are 0.8 of their ports' peak at 2.5 GHz.
+# vnni and avx512 are measured on Ice Lake, avx2 and portable on Zen 3. amx shares all but its multiply.
 DEFAULT_RATES = {
-    "amx": Rates(1300.0, 10.0, 5.0),  # half of the peak: tile loads from L2 set the pace
-    "vnni": Rates(256.0, 10.0, 5.0),
-    "avx512": Rates(64.0, 8.0, 5.0),
+    "amx": Rates(1300.0, 7.3, 3.0),  # a guess at half of the peak: tile loads from L2 set the pace
+    "vnni": Rates(240.0, 7.3, 3.0),
+    "avx512": Rates(57.0, 3.1, 1.1),
     "avx2": Rates(80.0, 7.0, 3.0),
     "portable": Rates(14.0, 1.5, 1.0),
 }

@@ -46,8 +46,16 @@ def _few_streams(machine: Machine, isa: str, rows: int, ic: int) -> Streaming:
     return Streaming(streams, 1, "l2", PANEL * (ic + 4))  # they take turns, so fetch a whole turn ahead
 
 
+def _gains_from_many_streams(machine: Machine) -> bool:
+    """They hide latency, at some cost in arithmetic. That is no use to a team that saturates its memory."""
+    alone, together = (
+        machine.costs.us_per_byte(threads, machine.group_ends) for threads in (1, machine.group_ends[-1])
+    )
+    return machine.cpu.vendor == "GenuineIntel" and together < 1.5 * alone
+
+
 def choose(machine: Machine, isa: str, rows: int, ic: int, oc: int) -> Streaming | None:
     """None if the rows are too many for one pass."""
-    if machine.cpu.vendor == "GenuineIntel" and rows <= _STREAMED_ROWS[isa]:
+    if rows <= _STREAMED_ROWS[isa] and _gains_from_many_streams(machine):
         return _many_streams(isa, rows, ic, oc / PANEL / machine.group_ends[-1])
     return _few_streams(machine, isa, rows, ic) if rows <= _ONE_PASS_ROWS[isa] else None

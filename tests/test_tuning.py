@@ -82,7 +82,7 @@ def test_version_1_steers_its_team_and_shape_alone(file):
         (version_1().replace('"version": 1', '"version": 7'), "version is 7"),
         (version_1(Cpu("Another", "", 6, 1)), "another CPU"),
         (version_1(threads=4), "needs threads"),
-        (version_1(panels=9), "panels cannot be 9"),
+        (version_1(panels=17), "panels cannot be 17"),
         (version_1(panels=2.0), r"panels cannot be 2\.0"),
         (version_1(team_gbps=float("nan")), "team_gbps must be a number"),
     ],

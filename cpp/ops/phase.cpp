@@ -190,7 +190,7 @@ void Phase::multiply_run(const Run& run, int seat) const {
   for (int step = 0, panel = run.panel; step < run.steps; ++step, panel += run.advance) {
     const uint8_t* weights = segment.slab.weights + panel * panel_bytes;
     dot.following = step + 1 < run.steps || run.continues ? run.advance * panel_bytes : 0;
-    if (step + 1 == run.steps && plan_.threads > 1 && plan_.block_quads == 0)
+    if (step + 1 == run.steps && plan_.threads > 1 && plan_.block_quads == 0 && run.width <= kMaxPanels)
       claim_outputs(segment, run, panel);
     for (int quad = run.quad_begin; quad < run.quad_end; quad += depth) {
       dot.weights = weights + int64_t(quad) * kLine;
@@ -206,7 +206,20 @@ void Phase::multiply_run(const Run& run, int seat) const {
     const Trace::Scope meets(meeting ? trace_ : nullptr, seat, Activity::reduce);
     if (meeting) meeting->prefetch(rows);
     if (!meeting || meeting->arrive(own.sums, rows, quads, segment.quads))
-      finish(segment, run, panel, x, own.sums);
+      finish_groups(segment, run, panel, x, dot);
+  }
+}
+
+void Phase::finish_groups(const Segment& segment, Run run, int panel, const Encoded& x,
+                          const Dot& dot) const {
+  // Many panels take so long to finish that memory would fall idle.
+  const bool goes_on = dot.panels > kMaxPanels && dot.following > 0;
+  Warmup next{uintptr_t(dot.weights + int64_t(dot.quads) * kLine) + uintptr_t(dot.ahead), dot.panel_step,
+              dot.panels, dot.quads};
+  for (int done = 0; done < dot.panels; done += kMaxPanels) {
+    if (goes_on) next.fetch(2 * dot.panels);
+    run.width = std::min(dot.panels - done, kMaxPanels);
+    finish(segment, run, panel + done * run.spacing, x, dot.sums + done * kPanelWidth * dot.rows);
   }
 }
 
@@ -223,16 +236,6 @@ void Phase::claim_outputs(const Segment& segment, const Run& run, int panel) con
 }
 
 void Phase::finish(const Segment& segment, const Run& run, int panel, const Encoded& x, int32_t* sums) const {
-  const int rows = inputs_[size_t(segment.input)].rows.count * planes_;
-  Run group = run;
-  for (int done = 0; done < run.width; done += kMaxPanels, sums += rows * kSumsStride) {
-    group.width = std::min(run.width - done, kMaxPanels);
-    finish_group(segment, group, panel + done * run.spacing, x, sums);
-  }
-}
-
-void Phase::finish_group(const Segment& segment, const Run& run, int panel, const Encoded& x,
-                         int32_t* sums) const {
   const Slab& slab = segment.slab;
   const Output& out = segment.out;
   const int64_t panel_out = kPanelWidth * size_of(out.dtype), first = slab.first_panel + panel;

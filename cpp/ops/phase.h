@@ -64,7 +64,7 @@ class alignas(kLinePair) Phase final : public Task {
   Encoded rows_for(const Run& run, int seat) const;
   void multiply_run(const Run& run, int seat) const;
   void claim_outputs(const Segment& segment, const Run& run, int panel) const;
-  void finish_group(const Segment& segment, const Run& run, int panel, const Encoded& x, int32_t* sums) const;
+  void finish_groups(const Segment& segment, Run run, int panel, const Encoded& x, const Dot& dot) const;
   void finish(const Segment& segment, const Run& run, int panel, const Encoded& x, int32_t* sums) const;
   void list_weights();
   Lines description() const { return {this, &encoder_ + 1}; }

@@ -64,12 +64,13 @@ def _overheads(team: Team, machine: Machine, seconds: float) -> Costs:
 def _rates(team: Team, machine: Machine, isa: str, seconds: float) -> Rates:
     machine, threads = replace(machine, isas=(isa,)), len(team.cpus)
     mb = 16 if isa == "amx" else 4
+    tiled = {"panels": 4, "fold": 1}  # the loop that batches use too
     trials = {
         "products": _Trial(
-            team, machine, mb, 2048, timing.oc_within_l2(2048, team), threads=threads, chunks=1
+            team, machine, mb, 2048, timing.oc_within_l2(2048, team), threads=threads, chunks=1, **tiled
         ),
         "quantized": _Trial(team, machine, 4, 8192, 16, threads=1),
-        "outputs": _Trial(team, machine, 4, 16, 2048, threads=1),
+        "outputs": _Trial(team, machine, 4, 16, 2048, threads=1, **tiled),
     }
     us, rates = _times(trials, seconds), DEFAULT_RATES[isa]
     for name in [*trials] * 20:  # each trial has a little of the others in it, so settle them together
