@@ -24,15 +24,19 @@ def _panels_in_registers(isa: str, rows: int) -> int:
     return 4 if rows <= _ONE_PASS_ROWS[isa] else 1
 
 
-def _many_streams(isa: str, rows: int, ic: int, share: float) -> Streaming:
-    """Others take over a share in whole steps, so a `share` of few panels gets narrow ones."""
+def _many_streams(machine: Machine, isa: str, rows: int, ic: int, oc: int) -> Streaming:
+    """Others take over a share in whole steps, so a share of few panels gets narrow ones."""
+    share = oc / PANEL / machine.group_ends[-1]
+    # All that is on its way should take under half of L1: 48 KB, or 32 where L2 is 1 MB or less.
+    in_flight = 20 << 10 if machine.l2_bytes > 1 << 20 else 12 << 10
     fold = 12 if ic >= SHORTEST_FOLDED_IC else 1  # no power of two, so that parts cross pages in turn
     if ic >= 4 * SHORTEST_FOLDED_IC:
-        is_wide = share >= 12 and _panels_in_registers(isa, rows) == 4
-        return Streaming(4, fold, "l2", 512) if is_wide else Streaming(1, fold, "l1", 1024)
-    if share >= 128 and rows <= 4:
-        return Streaming(16, fold, "l1", 1024)
-    return Streaming(8, fold, "l2", 768) if rows <= 2 else Streaming(8, fold, "l1", 1024)
+        if share >= 12 and _panels_in_registers(isa, rows) == 4:
+            return Streaming(4, 16, "l1", in_flight // 16)
+        return Streaming(1, fold, "l1", 1024)
+    if rows > 4:
+        return Streaming(8, fold, "l1", 1024)
+    return Streaming(16, fold, "l1", in_flight // 16) if share >= 128 else Streaming(8, fold, "l2", 768)
 
 
 def _few_streams(machine: Machine, isa: str, rows: int, ic: int) -> Streaming:
@@ -57,5 +61,5 @@ def _gains_from_many_streams(machine: Machine) -> bool:
 def choose(machine: Machine, isa: str, rows: int, ic: int, oc: int) -> Streaming | None:
     """None if the rows are too many for one pass."""
     if rows <= _STREAMED_ROWS[isa] and _gains_from_many_streams(machine):
-        return _many_streams(isa, rows, ic, oc / PANEL / machine.group_ends[-1])
+        return _many_streams(machine, isa, rows, ic, oc)
     return _few_streams(machine, isa, rows, ic) if rows <= _ONE_PASS_ROWS[isa] else None

@@ -90,6 +90,17 @@ def test_tiles_are_for_batches():
     assert "for amx" in str(plan_on(GRANITE_RAPIDS, 1, 4096, 4096))
 
 
+def test_many_streams_are_for_intel_cores_that_do_not_saturate_memory():
+    def streams(machine, mb=1):
+        knobs = plan_on(machine, mb, 7168, 704)._knobs
+        return max(knobs.panels, knobs.fold)
+
+    pair = replace(GRANITE_RAPIDS, group_ends=(2,), isas=("vnni",))
+    assert [streams(pair, mb) for mb in (1, 4, 8, 9)] == [16, 16, 12, 4]
+    assert streams(GRANITE_RAPIDS) == streams(replace(pair, isas=("amx",))) == 4
+    assert streams(replace(pair, cpu=replace(pair.cpu, vendor="AuthenticAMD", family=25))) == 4
+
+
 def test_a_narrow_batch_is_split_by_rows():
     assert plan_on(GRANITE_RAPIDS, 1024, 7168, 64).balance > 0.7  # its four panels alone would give 0.09
 

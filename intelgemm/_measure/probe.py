@@ -17,13 +17,18 @@ class Read(NamedTuple):
     distance: int
 
 
-_PREFETCHES = [("none", 0), *product(("l1", "l2", "nta"), (512, 1024, 2048))]
+_PREFETCHES = [("none", 0), *product(("l1", "l2", "nta"), (512, 1024, 1536, 2048))]
 _READS = [Read(streams, *prefetch) for streams in (1, 2, 4, 8, 12, 16) for prefetch in _PREFETCHES]
 
 
 def cold_bytes(team: Team) -> int:
     """Enough distinct data that none of it is still cached when its turn comes again."""
     return max(512 << 20, 4 * team._topology.llc_bytes)
+
+
+def _leaders(ranked: list[Read]) -> list[Read]:
+    """The first six, and the next four whose hint is not the winner's."""
+    return ranked[:6] + [read for read in ranked[6:] if read.hint != ranked[0].hint][:4]
 
 
 class Probe:
@@ -36,14 +41,14 @@ class Probe:
         self.slice_bytes = 16 << 20
         gbps = max(self.gbps(Read(4, "none", 0)) for _ in range(4))
         self.slice_bytes = int(gbps * 1e9 * SLICE_SECONDS)
-        self.finalists = self._fastest(self._fastest(_READS, rounds=3, keep=8), rounds=9, keep=2)
+        best, *others = self._ranked(_leaders(self._ranked(_READS, rounds=3)), rounds=9)
+        # Which hint wins changes with a shared host's load, so the second has another.
+        self.finalists = [best, next(read for read in others if read.hint != best.hint)]
 
     def gbps(self, read: Read, size: int | None = None, calls: int = 1) -> float:
         return self._native.measure(self._isa, *read, size or self.slice_bytes, calls)
 
-    def _fastest(self, reads: list[Read], rounds: int, keep: int) -> list[Read]:
+    def _ranked(self, reads: list[Read], rounds: int) -> list[Read]:
         turns = [{read: self.gbps(read) for read in reads} for _ in range(rounds)]
         # Against its own round, since a shared host drifts.
-        return sorted(reads, key=lambda read: -median(turn[read] / median(turn.values()) for turn in turns))[
-            :keep
-        ]
+        return sorted(reads, key=lambda read: -median(turn[read] / median(turn.values()) for turn in turns))
