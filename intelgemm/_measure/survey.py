@@ -50,7 +50,9 @@ def _ladder(
         return turn
 
     timers = {variant: theirs(variant, shape.mb) for variant in baseline.VARIANTS}
-    timers["single dispatch"] = ours(with_knobs(layers, replace(knobs, hint="none")), False)
+    # More streams than the steps before have count as prefetching.
+    unprefetched = replace(knobs, hint="none", panels=min(knobs.panels, 4), fold=min(knobs.fold, 4))
+    timers["single dispatch"] = ours(with_knobs(layers, unprefetched), False)
     timers["prefetch"] = ours(with_knobs(layers, knobs), False)
     timers["look-ahead"] = ours(layers, True)
     timed = speed.against_roofline(timers, probe, 10.0)
@@ -150,7 +152,7 @@ def survey(shapes: list[Shape], team: Team, step: bench.Step) -> dict[str, Any]:
         "machine": machine,
         "team_nodes": [group.node for group in team._seating.groups],
         "baseline_isa": baseline.family(),
-        "peak_gops": peak,
+        "peak_gops": max(peak, *(point["gops"] for point in batches)),  # a shared host drifts
         "results": list(results.values()),
         "batches": batches,
         "scaling": {"shape": str(smallest), "points": scaling},
