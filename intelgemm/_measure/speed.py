@@ -62,8 +62,8 @@ def _joined(parts: list[dict[Any, list[float]]]) -> dict[Any, list[float]]:
 def at_best_bandwidth(bursts: list[Turns]) -> Turns:
     """The bursts in which the host gave the most bandwidth. On a steady machine that is all of them.
 
-    A shared host has states, and a kernel's fraction differs between them. The fastest state is the
-    hardest to keep up with, and the one that every run can agree on.
+    A shared host has states, and a kernel's fraction differs between them. The fastest is the nearest to
+    an idle machine, and the one that every run can agree on.
     """
     levels = [median(burst.roofline) for burst in bursts]
     floor = _SAME_STATE * sorted(levels)[-min(_FLUKES + 1, ceil(len(levels) / 4))]
