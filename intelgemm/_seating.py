@@ -98,7 +98,7 @@ def choose_seats(
     if threads is None:
         threads, sized_by = min(len(cores), _core.MAX_THREADS), BY_CORES
         if topology.quota is not None and topology.quota < threads:
-            threads, sized_by = max(int(topology.quota), 1), f"a CPU quota of {topology.quota:g}"
+            threads, sized_by = topology.within_quota(threads), f"a CPU quota of {topology.quota:g}"
 
     seats = sorted(
         islice(cycle(order), threads), key=lambda cpu: (node_of[cpu], 0 if cpus is not None else cpu)

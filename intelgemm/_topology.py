@@ -44,6 +44,10 @@ class Topology:
         sockets = [node.socket for node in self.nodes.values() if node.socket is not None]
         return max(map(sockets.count, sockets), default=1)
 
+    def within_quota(self, threads: int, processes: int = 1) -> int:
+        """As many of these threads as each process's part of the CPU quota pays for."""
+        return threads if self.quota is None else max(min(threads, int(self.quota / processes)), 1)
+
     def nearest_memory(self, node: int) -> int:
         distances = self.nodes[node].distances
         with_memory = [number for number, other in self.nodes.items() if other.has_memory]

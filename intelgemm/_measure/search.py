@@ -17,13 +17,8 @@ from intelgemm._team import Team
 
 _SMALLEST_WIN = 0.02
 _SECONDS_EACH = 0.08
-_FOLDED = [
-    *product((1, 2, 4), (2, 4)),
-    *product((1, 4), (8, 12, 16)),
-    (1, 1),
-    (8, 12),
-    (16, 12),
-]  # panels, fold
+# Panels and fold.
+_FOLDED = [*product((1, 2, 4), (2, 4)), *product((1, 4), (8, 12, 16)), (1, 1), (8, 12), (16, 12)]
 
 
 @dataclass(frozen=True)

@@ -116,8 +116,10 @@ class Quantized(nn.Module):
     def _note_biases(self, *names: str) -> None:
         noted = vars(self).setdefault("_packed_biases", {})
         for name in names or self._stacks:
-            bias = self._parameters.get(self._stacks[name].bias_name)
-            noted.pop(name, None) if bias is None else noted.update({name: _contents(bias)})
+            if (bias := self._parameters.get(self._stacks[name].bias_name)) is None:
+                noted.pop(name, None)
+            else:
+                noted[name] = _contents(bias)
 
     def follow_biases(self) -> None:
         """Takes up writes into a bias. One through `.data` leaves no other trace than its bytes."""
@@ -171,14 +173,11 @@ class Quantized(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._stacks:
-            resizes = (
-                isinstance(value, torch.Tensor)
-                and value.dim() == 2
-                and value.shape != self._stacks[name].shape
-            )
-            self._resize(name, value) if resizes and len(self._stacks[name].shape) == 2 else self._repack(
-                name, value
-            )
+            shape = self._stacks[name].shape
+            if isinstance(value, torch.Tensor) and value.dim() == len(shape) == 2 and value.shape != shape:
+                self._resize(name, value)
+            else:
+                self._repack(name, value)
             if name in self._tied:
                 self._tied[name] = value
             return

@@ -34,7 +34,7 @@ def rank_team() -> Team:
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread), [cpu for core in cores for cpu in core.cpus])
-    threads = len(cores) if topology.quota is None else max(min(len(cores), int(topology.quota / ranks)), 1)
+    threads = topology.within_quota(len(cores), ranks)
     torch.set_num_threads(threads)
     return Team(threads, cpus=[core.cpus[0] for core in cores], runtime="openmp")
 

@@ -42,9 +42,9 @@ def torch_team(team: Team | None) -> Team:
     """As many threads as torch uses, since OpenMP restarts its pool when regions differ in size."""
     if team is not None or os.environ.get("INTELGEMM_NUM_THREADS"):
         return team_or_default(team)
-    threads, quota = torch.get_num_threads(), allowed_topology().quota
-    if quota is not None and not threads_from_environment():  # torch counts cores, whatever the quota
-        threads = max(min(threads, int(quota)), 1)
+    threads = torch.get_num_threads()
+    if (paid_for := allowed_topology().within_quota(threads)) < threads and not threads_from_environment():
+        threads = paid_for  # torch counts cores, whatever the quota
     return _team_of(threads)
 
 
