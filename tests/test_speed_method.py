@@ -8,9 +8,9 @@ import pytest
 import intelgemm as ig
 from intelgemm import _memory
 from intelgemm._measure import bench, rival
-from intelgemm._measure.probe import cold_bytes
+from intelgemm._measure.probe import Probe, cold_bytes
 from intelgemm._measure.shapes import HEADLINE, SHORT, Shape
-from intelgemm._measure.speed import Turns, at_best_bandwidth
+from intelgemm._measure.speed import Turns, against_roofline, at_best_bandwidth
 
 
 def fraction_and_kept(rooflines):
@@ -32,6 +32,13 @@ def test_a_steady_host_keeps_every_turn_and_a_fluke_sets_no_bar():
 
 def test_a_short_run_sees_an_unsteady_host_too():
     assert fraction_and_kept([10.0, 20.0, 30.0, 48.0]) == pytest.approx((0.5, 0.25))
+
+
+def test_the_roofline_is_the_best_read_now_and_not_the_best_at_the_start():
+    probe = Probe(ig.Team())
+    later = probe.finalists[5]
+    probe.gbps = lambda read: 48.0 if read == later else 30.0
+    assert against_roofline({0: lambda: 1.0}, probe, 0).speed(0, 24_000).fraction == 0.5
 
 
 def test_a_rival_may_print_and_its_last_words_are_kept():

@@ -26,11 +26,6 @@ def cold_bytes(team: Team) -> int:
     return max(512 << 20, 4 * team._topology.llc_bytes)
 
 
-def _leaders(ranked: list[Read]) -> list[Read]:
-    """The first six, and the next four whose hint is not the winner's."""
-    return ranked[:6] + [read for read in ranked[6:] if read.hint != ranked[0].hint][:4]
-
-
 class Probe:
     """Tries every way of reading once, and keeps the best few to race beside the kernels."""
 
@@ -41,9 +36,8 @@ class Probe:
         self.slice_bytes = 16 << 20
         gbps = max(self.gbps(Read(4, "none", 0)) for _ in range(4))
         self.slice_bytes = int(gbps * 1e9 * SLICE_SECONDS)
-        best, *others = self._ranked(_leaders(self._ranked(_READS, rounds=3)), rounds=9)
-        # Which hint wins changes with a shared host's load, so the second has another.
-        self.finalists = [best, next(read for read in others if read.hint != best.hint)]
+        # Many, since the best changes with a shared host's state, and a run reports another than this one.
+        self.finalists = self._ranked(self._ranked(_READS, rounds=3)[:24], rounds=5)[:12]
 
     def gbps(self, read: Read, size: int | None = None, calls: int = 1) -> float:
         return self._native.measure(self._isa, *read, size or self.slice_bytes, calls)

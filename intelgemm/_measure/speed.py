@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from statistics import median
 from time import perf_counter, sleep
@@ -47,10 +48,11 @@ class Turns:
 
 def _burst(timers: Mapping[Any, Timer], probe: Probe) -> Turns:
     sleep(_REST_SECONDS)
-    first, second = reads = probe.finalists
-    for read in reads:  # wakes the threads, and lets the clocks rise
+    reads = probe.finalists
+    for read in reads[:2]:  # wakes the threads, and lets the clocks rise
         probe.gbps(read)
-    everything = {first: lambda: probe.gbps(first), **timers, second: lambda: probe.gbps(second)}
+    probes: list[tuple[Any, Timer]] = [(read, partial(probe.gbps, read)) for read in reads]
+    everything = dict([*probes[::2], *timers.items(), *probes[1::2]])
     samples = alternate(everything, _BURST_SECONDS, rounds=3)
     return Turns({key: samples[key] for key in timers}, {read: samples[read] for read in reads}, 1.0)
 

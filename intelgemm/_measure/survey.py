@@ -110,7 +110,7 @@ def _scaling(shape: Shape, team: Team) -> dict[str, Any]:
     probe, layers = Probe(team), timing.cold_layers(shape.ic, shape.oc, team)
     ours = timing.call_timer(layers, timing.random_rows(shape.mb, shape.ic))
     timers: dict[Any, timing.Timer] = {("ours", None): lambda: size / ours() / 1e3}
-    for read in probe.finalists:
+    for read in probe.finalists[:2]:  # ranked a moment ago
         timers["streaming", read] = partial(probe.gbps, read)
         timers["burst", read] = partial(probe.gbps, read, size, max(probe.slice_bytes // size, 1))
     gbps = {key: median(values) for key, values in timing.alternate(timers, 2.0).items()}
