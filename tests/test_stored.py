@@ -1,4 +1,4 @@
-"""Pickles that released versions wrote. The files in data/ never change, and every release must open them."""
+"""Files that released versions wrote. The files in data/ never change, and every release must open them."""
 
 import pickle
 
@@ -7,6 +7,9 @@ import reference as ref
 import torch
 from helpers import TESTS
 from torch import nn
+
+import intelgemm as ig
+from intelgemm import _tuning
 
 
 class Gated(nn.Module):
@@ -32,3 +35,30 @@ def test_torch_modules_in_format_1():
     assert torch.equal(model(stored["tokens"]), stored["result"])
     model.load_state_dict(model.state_dict())
     assert torch.equal(model(stored["tokens"]), stored["result"])
+
+
+def test_converted_experts_in_format_1():
+    stored = torch.load(TESTS / "data/experts-v1.pt", weights_only=False)
+    assert torch.equal(stored["experts"](*stored["arguments"]), stored["result"])
+
+
+def test_a_plan_in_format_1():
+    stored = pickle.loads((TESTS / "data/plan-v1.pickle").read_bytes())
+    plan = stored["plan"]
+    assert (type(plan), str(plan), plan.shares) == (ig.Plan, stored["text"], stored["shares"])
+    assert pickle.loads(pickle.dumps(plan)) == plan
+
+
+def test_a_converted_checkpoint_in_format_1():
+    layers, results = ig.load(TESTS / "data/converted-v1"), np.load(TESTS / "data/converted-v1.npz")
+    assert set(layers) == set(results)
+    for name, layer in layers.items():
+        ref.assert_same_bits(layer(np.linspace(-1, 2, layer.ic, dtype=np.float32)), results[name])
+
+
+def test_a_tuning_file_in_format_1():
+    ((key, entry),) = _tuning.parse((TESTS / "data/tuning-v1.json").read_bytes()).items()
+    ((case, knobs),) = entry.knobs.items()
+    assert key == ("AMD EPYC (family 25, model 1)", "2")
+    assert (round(entry.costs.team_gbps, 2), round(entry.costs.rates["avx2"].products, 2)) == (8.13, 11.08)
+    assert (case, knobs["hint"], knobs["distance"], len(knobs)) == ((4, 7168, 160, "int8", "avx2"), "nta", 2048, 11)
