@@ -13,7 +13,7 @@ from setuptools import setup
 # The tests build the core with the same flags. "all" follows CFLAGS, so it wins: a fused or
 # reordered float operation would change the bits.
 TABLE = json.loads(Path("cpp/flags.json").read_text())
-X86_KERNELS = {f"cpp/{name}": flags for name, flags in TABLE["x86_64"].items()}
+X86_FLAGS = TABLE["x86_64"]  # for the files that are named after a family, in any folder
 FLAGS = [*TABLE["all"], "-g0", *os.environ.get("INTELGEMM_FLAGS", "").split()]
 
 
@@ -33,7 +33,8 @@ class Build(build_ext):
 
         def compile_each(sources, *, extra_postargs, **options):
             def compile_one(source):
-                own = [*X86_KERNELS[source], *kernel_flags] if source in X86_KERNELS else []
+                family = Path(source).stem
+                own = [*X86_FLAGS[family], *kernel_flags] if family in X86_FLAGS else []
                 return compile_files([source], extra_postargs=[*extra_postargs, *own], **options)[0]
 
             with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -46,16 +47,16 @@ class Build(build_ext):
 if platform.system() != "Linux":
     raise SystemExit(f"intelgemm runs on Linux only, and this is {platform.system()}")
 
-sources = sorted(map(str, Path("cpp").glob("*/*.cpp")))
+sources = sorted(map(str, Path("cpp").rglob("*.cpp")))
 if platform.machine() != "x86_64":
-    sources = [source for source in sources if source not in X86_KERNELS]
+    sources = [source for source in sources if Path(source).stem not in X86_FLAGS]
 
 setup(
     ext_modules=[
         Pybind11Extension(
             "intelgemm._core",
             sources,
-            depends=sorted(map(str, Path("cpp").glob("*/*.h"))),
+            depends=sorted(map(str, Path("cpp").rglob("*.h"))),
             include_dirs=["cpp"],
             cxx_std=17,
             extra_compile_args=FLAGS,

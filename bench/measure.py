@@ -20,12 +20,13 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import intelgemm as ig
-from intelgemm._cpu import this_cpu
-from intelgemm._measure import blocks, timing
-from intelgemm._measure.models import FeedForward
-from intelgemm._measure.probe import Probe
-from intelgemm._measure.shapes import HEADLINE
-from intelgemm._measure.variants import with_knobs
+from intelgemm._layers.team import planner_of
+from intelgemm._machine.cpu import this_cpu
+from intelgemm._tools.measure import blocks, timing
+from intelgemm._tools.measure.models import FeedForward
+from intelgemm._tools.measure.probe import Probe
+from intelgemm._tools.measure.shapes import HEADLINE
+from intelgemm._tools.measure.variants import with_knobs
 
 
 def compare(label, above, below, seconds=3.0, middle=median):
@@ -56,7 +57,7 @@ def int8x2():
             timing.shared_rotation(),
             timing.random_rows(mb, ic),
         )
-        doubled = with_knobs(layers, team._planner.table(ic, oc, "int8x2").plan(mb)._knobs, "int8x2")
+        doubled = with_knobs(layers, planner_of(team).table(ic, oc, "int8x2").plan(mb)._knobs, "int8x2")
         compare(
             f"mb{mb}ic{ic}oc{oc}", timing.call_timer(turns(doubled), x), timing.call_timer(turns(layers), x)
         )

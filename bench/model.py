@@ -10,7 +10,7 @@ from time import perf_counter
 import torch
 import transformers
 
-from intelgemm._cpu import this_cpu
+from intelgemm._machine.cpu import this_cpu
 from intelgemm.torch import quantize
 
 # Python's reference manual: prose that comes with the interpreter.

@@ -15,9 +15,9 @@ from statistics import median
 import numpy as np
 
 import intelgemm as ig
-from intelgemm._cpu import this_cpu
-from intelgemm._measure import rival, timing
-from intelgemm._measure.shapes import HEADLINE, SHORT, parse_shape
+from intelgemm._machine.cpu import this_cpu
+from intelgemm._tools.measure import rival, timing
+from intelgemm._tools.measure.shapes import HEADLINE, SHORT, parse_shape
 
 # Without VNNI, the peers' 8-bit kernels saturate, so they are given their 7-bit or widening modes.
 SATURATES = "vnni" not in ig.isas()

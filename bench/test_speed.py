@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import intelgemm as ig
-from intelgemm._measure.timing import random_layers, random_rows
+from intelgemm._tools.measure.timing import random_layers, random_rows
 
 
 def layers(ic, oc, count=1, team=None):

@@ -10,14 +10,15 @@ if _find_spec("intelgemm._core") is None:
     if _find_spec("intelgemm._core") is None:
         raise ImportError("intelgemm's extension is not built: run `pip install -e .` in the checkout")
 
+from intelgemm import _pickles  # noqa: F401
 from intelgemm._checkpoints.load import load
-from intelgemm._cpu import isas
-from intelgemm._fused import GatedMLP, MoE, MultiLinear
-from intelgemm._linear import Linear
-from intelgemm._plan import Plan
-from intelgemm._plans import plan
-from intelgemm._quantize import quantize_rows
-from intelgemm._team import Team
+from intelgemm._layers.fused import GatedMLP, MoE, MultiLinear
+from intelgemm._layers.linear import Linear
+from intelgemm._layers.quantize import quantize_rows
+from intelgemm._layers.team import Team
+from intelgemm._machine.cpu import isas
+from intelgemm._planning.plan import Plan
+from intelgemm._planning.plans import plan
 
 __version__ = "0.1.0"
 __all__ = [

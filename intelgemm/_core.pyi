@@ -8,15 +8,24 @@ MAX_IC: int
 MAX_OC: int
 MAX_THREADS: int
 MAX_OUTPUTS: int
-MAX_CHUNKS: int
-MAX_STREAMS: int
-MAX_DISTANCE: int
 MAX_DECODE_ROWS: int
-MAX_BLOCK_ROWS: int
-HINTS: list[str]
+PANEL_WIDTH: int
+BUNDLE_PANELS: int
+CUT_INPUTS: int
+AMX_ROWS: int
+KNOBS: dict[str, Sequence[Any]]
+FAMILIES: dict[str, Limits]
+DTYPES: tuple[str, ...]
+GATE_ACTIVATIONS: tuple[str, ...]
+ACTIVITIES: tuple[str, ...]
+STATUSES: tuple[str, ...]
 CALL_BY_HANDLE: int
 
-def family_names() -> list[str]: ...
+class Limits:
+    tile_rows: int
+    streamed_rows: int
+    def panels_in_registers(self, rows: int) -> int: ...
+
 def refusal(family: str) -> str: ...
 def assume_emulated_xeon() -> None: ...
 def bind_error(node: int) -> int: ...
@@ -25,7 +34,7 @@ def quantize_rows(
     family: str, x: NDArray[Any], dtype: int, q: NDArray[np.int8], scales: NDArray[np.float32]
 ) -> None: ...
 def shares(
-    plan: object, mb: int, planes: int, ic: int, oc: int, group_ends: Sequence[int]
+    knobs: object, mb: int, planes: int, ic: int, oc: int, node_ends: Sequence[int]
 ) -> list[list[tuple[int, int, int, int]]]: ...
 def try_threads(cpus: Sequence[int], count: int) -> None: ...
 
@@ -33,7 +42,7 @@ class DefaultFloatMode:
     def __enter__(self) -> None: ...
     def __exit__(self, *raised: object) -> None: ...
 
-class Plans:
+class KnobTable:
     def __init__(self, table: Sequence[tuple[int, object]]) -> None: ...
 
 class Executor:
@@ -41,8 +50,8 @@ class Executor:
         self,
         cpus: Sequence[int],
         seat_of_cpu: Sequence[int],
-        group_ends: Sequence[int],
-        group_of_cpu: Sequence[int],
+        node_ends: Sequence[int],
+        node_of_cpu: Sequence[int],
         homes: Sequence[tuple[int, Sequence[int]]],
         lookahead_bytes: int,
         lookahead: bool,
@@ -80,12 +89,34 @@ class Matrix:
     def ic(self) -> int: ...
     @property
     def oc(self) -> int: ...
-    def extents(self) -> list[tuple[int, int]]: ...
+    def ranges(self) -> list[tuple[int, int]]: ...
     def placement(self) -> dict[int, int]: ...
     def unpack(self) -> tuple[NDArray[np.int8], NDArray[np.float32]]: ...
     def bias(self) -> NDArray[np.float32] | None: ...
 
+class Op: ...
+
+class Linear(Op):
+    def __init__(self, planes: int, matrices: Sequence[Matrix], knobs: KnobTable) -> None: ...
+
+class MlpWeights:
+    def __init__(self, gate: Matrix, up: Matrix, down: Matrix, activation: int) -> None: ...
+
+class GatedMlp(Op):
+    def __init__(self, planes: int, weights: MlpWeights, first: KnobTable, second: KnobTable) -> None: ...
+
+class Moe(Op):
+    def __init__(
+        self,
+        planes: int,
+        experts: Sequence[MlpWeights],
+        has_shared: bool,
+        first: Sequence[KnobTable],
+        second: Sequence[KnobTable],
+    ) -> None: ...
+
 class Layer:
+    def __init__(self, executor: Executor, op: Op) -> None: ...
     def prefetch(self) -> None: ...
     def run(
         self,
@@ -98,9 +129,6 @@ class Layer:
         top_k: int = 0,
     ) -> None: ...
 
-class Expert:
-    def __init__(self, parts: Sequence[Matrix], activation: int) -> None: ...
-
 class Handle:
     def __init__(self, layer: Layer) -> None: ...
     @property
@@ -108,14 +136,4 @@ class Handle:
 
 class Callable: ...
 
-def bind(target: Callable, layer: Layer, returns_tuple: bool, takes_routing: bool) -> None: ...
-def linear(executor: Executor, planes: int, matrices: Sequence[Matrix], plans: Plans) -> Layer: ...
-def gated_mlp(executor: Executor, planes: int, expert: Expert, plans: Sequence[Plans]) -> Layer: ...
-def moe(
-    executor: Executor,
-    planes: int,
-    experts: Sequence[Expert],
-    has_shared: bool,
-    first: Sequence[Plans],
-    second: Sequence[Plans],
-) -> Layer: ...
+def bind(target: Callable, layer: Layer, returns_tuple: bool) -> None: ...

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from intelgemm import _core
-from intelgemm._checks import extra as _extra
+from intelgemm._base.checks import extra as _extra
 
 try:
     import llvmlite.binding
@@ -25,9 +25,10 @@ _call = types.ExternalFunction(
     _SYMBOL, types.int64(types.int64, types.voidptr, types.voidptr, types.int64, types.int64, types.voidptr)
 )
 
-# The extension's Status and Dtype.
-_STALE_HANDLE, _WRONG_IC, _WRONG_OC, _OUT_OF_MEMORY = 1, 2, 3, 4
-_DTYPE_CODES = {types.float32: 0, types.uint16: 1}
+_STALE_HANDLE, _WRONG_IC, _WRONG_OC, _OUT_OF_MEMORY = map(
+    _core.STATUSES.index, ("stale_handle", "wrong_ic", "wrong_oc", "out_of_memory")
+)
+_DTYPE_CODES = {types.float32: _core.DTYPES.index("float32"), types.uint16: _core.DTYPES.index("bfloat16")}
 
 
 def linear(handle: int, x: Any, out: Any) -> None:

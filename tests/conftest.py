@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from intelgemm import _core
-from intelgemm._cpu import FAMILIES
+from intelgemm._machine.cpu import FAMILIES
 
 # The user's own settings and tuning must not reach the tests.
 for name in ("INTELGEMM_ISA", "INTELGEMM_NUM_THREADS", "OMP_NUM_THREADS"):
@@ -21,6 +21,9 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--every-family", action="store_true", help="fail if a family can be neither run nor emulated"
+    )
     parser.addoption(
         "--isa", help="run only the tests of these kernel families, as vnni,amx; a missing one fails"
     )
@@ -40,6 +43,6 @@ def isa(request, monkeypatch):
     """Forces each kernel family in turn."""
     if why := _core.refusal(request.param):
         assert not request.config.getoption("isa"), why
-        pytest.skip(f"{request.param} cannot run natively: {why}; see test_emulated.py")
+        pytest.skip(f"{request.param} cannot run natively: {why}; see core/test_core.py")
     monkeypatch.setenv("INTELGEMM_ISA", request.param)
     return request.param

@@ -4,6 +4,7 @@ Any input must parse, or raise ValueError, within libFuzzer's limits of time and
 """
 
 import contextlib
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -12,10 +13,15 @@ import atheris
 import ml_dtypes  # noqa: F401  (imported first, so that only our own code is instrumented)
 
 with atheris.instrument_imports(include=["intelgemm"]):
-    from intelgemm import _topology, _tuning
     from intelgemm._checkpoints.load import open_checkpoint
-    from intelgemm._measure import models, shape_files
-    from intelgemm._report import data as report_data
+    from intelgemm._machine import topology
+    from intelgemm._planning import tuning
+    from intelgemm._tools.measure import models, shape_files
+    from intelgemm._tools.report import data as report_data
+
+# libFuzzer limits the peak resident size, and Linux carries the parent's peak over an exec. A fork does not.
+if child := os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 SCRATCH = tempfile.TemporaryDirectory()
 
@@ -37,8 +43,8 @@ TARGETS = {
     "safetensors": checkpoint,
     "gguf": checkpoint,
     "shapes": shape_files.parse_shapes,
-    "tuning": _tuning.parse,
-    "sysfs": lambda data: _topology.parse_list(data.decode(errors="replace")),
+    "tuning": tuning.parse,
+    "sysfs": lambda data: topology.parse_list(data.decode(errors="replace")),
     "report": lambda data: report_data.read(as_file(data)),
     "config": lambda data: models.decoder_blocks(models.read_config(str(as_file(data))), 3),
 }

@@ -9,7 +9,7 @@ from helpers import TESTS
 from torch import nn
 
 import intelgemm as ig
-from intelgemm import _tuning
+from intelgemm._planning import tuning
 
 
 class Gated(nn.Module):
@@ -57,8 +57,13 @@ def test_a_converted_checkpoint_in_format_1():
 
 
 def test_a_tuning_file_in_format_1():
-    ((key, entry),) = _tuning.parse((TESTS / "data/tuning-v1.json").read_bytes()).items()
+    ((key, entry),) = tuning.parse((TESTS / "data/tuning-v1.json").read_bytes()).items()
     ((case, knobs),) = entry.knobs.items()
     assert key == ("AMD EPYC (family 25, model 1)", "2")
     assert (round(entry.costs.team_gbps, 2), round(entry.costs.rates["avx2"].products, 2)) == (8.13, 11.08)
-    assert (case, knobs["hint"], knobs["distance"], len(knobs)) == ((4, 7168, 160, "int8", "avx2"), "nta", 2048, 11)
+    assert (case, knobs["hint"], knobs["distance"], len(knobs)) == (
+        (4, 7168, 160, "int8", "avx2"),
+        "nta",
+        2048,
+        11,
+    )

@@ -1,16 +1,17 @@
-// AMX-INT8: Sapphire Rapids onwards. Sixteen lines of a panel are one B tile as they lie. A range of
+// AMX-INT8: Sapphire Rapids onwards. Sixteen quads of a panel are one B tile as they lie. A range of
 // ic that ends inside a tile reads on into mapped memory, against activations that are zero there.
 //
 // The instructions are wrapped here because GCC's intrinsics hide their memory operands from the
 // optimizer, which then deletes the stores that feed them (GCC bug 114098).
+#include "kernels/avx512.h"
 #include "kernels/family.h"
-#include "kernels/zmm.h"
 
 namespace intelgemm {
 namespace {
 
 // Tiles 0 to 3 hold sums, 4 and 5 activations, 6 and 7 weights.
 constexpr int kXTile = 4, kWeightTile = 6, kTiles = 8;
+constexpr int kTileQuads = kInt8CutQuads;
 
 struct alignas(kLine) TileConfig {
   uint8_t palette, start_row, reserved[14];
@@ -46,7 +47,7 @@ void enter(int rows, ThreadState& saved) {
   config.palette = 1;
   for (int tile = 0; tile < kTiles; ++tile) {
     config.row_bytes[tile] = kLine;
-    config.rows[tile] = uint8_t(tile < kWeightTile ? smaller(rows, kTileRows) : kTileQuads);
+    config.rows[tile] = uint8_t(tile < kWeightTile ? smaller(rows, kAmxRows) : kTileQuads);
   }
   asm volatile("ldtilecfg %0" : : "m"(config) : "memory");
 }
@@ -67,7 +68,7 @@ template <int Height, int Panels, Hint H>
 void dot_tiles(const Dot& d, int lines) {
   constexpr int64_t kStride = kSumsStride * sizeof(int32_t);
   auto sums = [&](int tile) {
-    return d.sums + tile / Panels * kTileRows * kSumsStride + tile % Panels * kPanelWidth;
+    return d.sums + tile / Panels * kAmxRows * kSumsStride + tile % Panels * kPanelWidth;
   };
   unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA {
     d.accumulate ? load_tile<tile.value>(sums(tile), kStride) : zero_tile<tile.value>();
@@ -80,25 +81,27 @@ void dot_tiles(const Dot& d, int lines) {
     unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA {
       constexpr int row = tile.value / Panels, panel = tile.value % Panels,
                     kWeights = kWeightTile + panel % 2;
-      if constexpr (panel == 0) load_tile<kXTile + row>(x + row * kTileRows * x_stride, x_stride);
-      if constexpr (row == 0) load_tile<kWeights>(weights + panel * panel_step, kLine);
+      if constexpr (panel == 0) load_tile<kXTile + row>(x + row * kAmxRows * x_stride, x_stride);
+      if constexpr (row == 0) load_tile<kWeights>(weights + panel * panel_step, kInt8QuadBytes);
       multiply_tiles<tile.value, kXTile + row, kWeights>();
       if constexpr (row == Height - 1) {
         for (int line = 0; line < lines; ++line)
           prefetch<H>(ahead + uintptr_t(panel * panel_step + line * kLine));
       }
     });
-    weights += kTileQuads * kLine, x += kTileQuads * kQuad, ahead += uintptr_t(lines) * kLine;
+    weights += kTileQuads * kInt8QuadBytes;
+    x += kTileQuads * kQuadInputs;
+    ahead += uintptr_t(lines) * kLine;
   }
   unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA { store_tile<tile.value>(sums(tile), kStride); });
 }
 
 void multiply(const Dot& whole) {
-  const int passes = int(ceil_div(whole.rows, 2 * kTileRows)), lines = int(ceil_div(kTileQuads, passes));
+  const int passes = int(ceil_div(whole.rows, 2 * kAmxRows)), lines = int(ceil_div(kTileQuads, passes));
   Dot d = whole;
   for (int pass = 0; pass < passes; ++pass) {
-    const int row = pass * 2 * kTileRows;
-    const bool tall = whole.rows - row > kTileRows;
+    const int row = pass * 2 * kAmxRows;
+    const bool tall = whole.rows - row > kAmxRows;
     d.x = whole.x + row * whole.x_stride;
     d.ahead = whole.ahead + pass * lines * ceil_div(whole.quads, kTileQuads) * kLine;
     for (int panel = 0, width; panel < whole.panels; panel += width) {
@@ -114,13 +117,18 @@ void multiply(const Dot& whole) {
   }
 }
 
+struct Amx : Verbatim<Zmm> {
+  static constexpr Limits kLimits = kAmxLimits;
+};
+
 constexpr Kernels with_tiles(Kernels kernels) {
-  kernels.enter = enter, kernels.leave = leave;
+  kernels.enter = enter;
+  kernels.leave = leave;
   return kernels;
 }
 
 }  // namespace
 
-constexpr Kernels kAmx = with_tiles(family<Verbatim<Zmm>>("amx", multiply, nullptr));
+constexpr Kernels kAmx = with_tiles(family<Amx>(multiply));
 
 }  // namespace intelgemm

@@ -8,7 +8,7 @@ namespace {
 
 // Rounds once and stores the first `count` lanes.
 template <class V, Dtype D>
-INTELGEMM_INLINE void store_floats(uint8_t* to, typename V::Floats y, int count, bool stream) {
+INTELGEMM_INLINE void store_floats(uint8_t* to, typename V::Floats y, int count, bool bypass_cache) {
   using Words = typename V::Words;
   // One NaN for all, since its sign and payload differ between CPUs.
   Words bits = y == y ? Words(y) : Words{} + 0x7FC00000u;
@@ -16,8 +16,8 @@ INTELGEMM_INLINE void store_floats(uint8_t* to, typename V::Floats y, int count,
     if (__builtin_expect(count < V::kLanes, 0)) {
       auto spilled = value;
       __builtin_memcpy(to, &spilled, size_t(count) * size_of(D));
-    } else if (stream) {
-      V::stream(to, value);
+    } else if (bypass_cache) {
+      V::store_past_cache(to, value);
     } else {
       store(to, value);
     }
@@ -35,7 +35,7 @@ void finish_as(const Finish& f) {
   // Copied one by one: the stores below might alias them, and a wide copy would stall on fresh fields.
   const int rows = f.rows, panels = f.panels, last_width = f.last_width;
   const int64_t panel_step = f.panel_step, out_step = f.out_step;
-  const bool has_bias = f.has_bias, stream = !Whole && f.stream;
+  const bool has_bias = f.has_bias, bypass_cache = !Whole && f.bypass_cache;
   for (int row = 0; row < rows; ++row) {
     const RowScale row_scale = f.row_scales[row];
     const int32_t* sums = f.sums + row * Planes * kSumsStride;
@@ -52,7 +52,7 @@ void finish_as(const Finish& f) {
         if constexpr (Planes == 2) y += exact(1) * (1.0f / 254.0f);
         y = y * row_scale.scale * load<Floats>(trailer + 4 * at);
         if (has_bias) y += load<Floats>(trailer + kLine + 4 * at);
-        store_floats<V, D>(out + at * size_of(D), y, width - at, stream);
+        store_floats<V, D>(out + at * size_of(D), y, width - at, bypass_cache);
       }
     }
   }
@@ -62,7 +62,7 @@ template <class V>
 void finish(const Finish& f) {
   specialize(f.dtype, [&](auto dtype) {
     specialize<1, 2>(f.planes, [&](auto planes) {
-      const bool whole = f.last_width == kPanelWidth && !f.stream;
+      const bool whole = f.last_width == kPanelWidth && !f.bypass_cache;
       whole ? finish_as<V, dtype.value, planes.value, true>(f)
             : finish_as<V, dtype.value, planes.value, false>(f);
     });

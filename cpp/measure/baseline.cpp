@@ -4,8 +4,9 @@
 #include <map>
 #include <stdexcept>
 
+#include "formats/int8.h"
 #include "ops/matrix.h"
-#include "ops/partition.h"
+#include "schedule/shares.h"
 
 namespace intelgemm {
 
@@ -18,7 +19,7 @@ BaselineWeights::BaselineWeights(int64_t rows, int64_t columns, int64_t matrices
       count(matrices),
       in_panels(panel_layout),
       panels(int(round_up(oc, kBlock) / kPanelWidth)),
-      quads(int(round_up(ic, kBlock) / kQuad)),
+      quads(int(round_up(ic, kBlock) / kQuadInputs)),
       panel_bytes(int64_t(quads + 1) * kLine),
       pages_(size_t(count * panels * panel_bytes), huge_pages) {}
 
@@ -30,28 +31,34 @@ uint8_t* BaselineWeights::line(int64_t index, int panel, int quad) const {
 }
 
 void BaselineWeights::set(int64_t index, const int8_t* weights, const float* scale) {
-  const Matrix packed(weights, scale, nullptr, oc, ic, {1}, {Home()});
+  const Matrix packed(kInt8, weights, scale, nullptr, oc, ic, {1}, {Home()});
   const Slab& slab = packed.slabs()[0];
   for (int panel = 0; panel < slab.panels; ++panel) {
     for (int quad = 0; quad <= slab.quads; ++quad) {
-      std::memcpy(line(index, panel, quad < slab.quads ? quad : quads),
-                  slab.weights + panel * slab.panel_bytes() + int64_t(quad) * kLine, kLine);
+      std::memcpy(line(index, panel, quad < slab.quads ? quad : quads), slab.at(panel) + slab.bytes_of(quad),
+                  kLine);
     }
   }
 }
 
-Baseline::Baseline(const BaselineWeights& weights, const Kernels& kernels, OpenMp openmp, int threads,
-                   const Plan* balanced)
-    : weights_(weights), kernels_(kernels), openmp_(openmp), threads_(threads), items_(size_t(threads)) {
-  if (!kernels.dot_paired || (balanced && (!weights.in_panels || balanced->threads > threads))) {
-    throw std::invalid_argument("the baseline cannot run that family or plan");
+Baseline::Baseline(const BaselineWeights& weights, const Kernels& kernels,
+                   const MeasuringKernels& own_kernels, OpenMp openmp, int threads, const Knobs* balanced)
+    : weights_(weights),
+      kernels_(kernels),
+      dot_(weights.in_panels ? kernels.for_format[kInt8Id].dot : own_kernels.dot_paired),
+      openmp_(openmp),
+      threads_(threads),
+      items_(size_t(threads)) {
+  if (balanced && (!weights.in_panels || balanced->threads > threads)) {
+    throw std::invalid_argument("the baseline cannot run with those knobs");
   }
   balanced ? assign_shares(*balanced) : assign_blocks();
   std::map<int, std::vector<Item>> parts;
   for (std::vector<Item>& own : items_) {
     for (Item& item : own) {
-      if (item.quad_end - item.quad_begin < weights.quads)
-        item.slot = slots_++, parts[item.panel].push_back(item);
+      if (item.quad_end - item.quad_begin == weights.quads) continue;
+      item.slot = slots_++;
+      parts[item.panel].push_back(item);
     }
   }
   for (const auto& [panel, items] : parts) reductions_.push_back(items);
@@ -59,22 +66,23 @@ Baseline::Baseline(const BaselineWeights& weights, const Kernels& kernels, OpenM
 
 // A matrix that is deeper than it is wide has few blocks of oc, so ic is split as well.
 void Baseline::assign_blocks() {
-  const int blocks = weights_.panels / 2, tiles = int(ceil_div(weights_.quads, kTileQuads));
+  const int blocks = weights_.panels / 2, tiles = int(ceil_div(weights_.quads, kInt8CutQuads));
   const int splits =
       weights_.ic > weights_.oc ? std::min(std::max(2, int(ceil_div(threads_, blocks))), tiles) : 1;
-  auto bound = [&](int split) { return std::min(weights_.quads, tiles * split / splits * kTileQuads); };
+  auto bound = [&](int split) { return std::min(weights_.quads, tiles * split / splits * kInt8CutQuads); };
   for (int i = 0; i < blocks * splits; ++i) {
     const size_t thread = size_t(int64_t(i) * threads_ / (blocks * splits));
     items_[thread].push_back({i / splits * 2, 2, 1, bound(i % splits), bound(i % splits + 1)});
   }
 }
 
-void Baseline::assign_shares(Plan plan) {
-  plan.keep_to_four_streams();
-  const std::vector<Extent> matrix = {{0, int(ceil_div(weights_.oc, kPanelWidth)), weights_.quads, 1, 0}};
-  fold_ = plan.fold;
-  for (int thread = 0; thread < plan.threads; ++thread) {
-    Share(matrix, plan, {plan.threads}, thread).for_each_run([&](const Run& run) {
+void Baseline::assign_shares(Knobs knobs) {
+  knobs.keep_to_four_streams();
+  const std::vector<Workload> matrix = {
+      {0, int(ceil_div(weights_.oc, kPanelWidth)), weights_.quads, kInt8CutQuads, 1, 0}};
+  fold_ = knobs.fold;
+  for (int thread = 0; thread < knobs.threads; ++thread) {
+    Share(matrix, knobs, {knobs.threads}, thread).for_each_run([&](const Run& run) {
       for (int step = 0; step < run.steps; ++step) {
         items_[size_t(thread)].push_back(
             {run.panel + step * run.advance, run.width, run.spacing, run.quad_begin, run.quad_end});
@@ -94,7 +102,7 @@ void Baseline::for_each_thread(Body&& body) const {
 
 void Baseline::run(int64_t index, const void* x, Dtype dtype, int mb, void* out) {
   const int64_t ic = weights_.ic, oc = weights_.oc, stride = encoded_stride(kernels_, ic);
-  const Rows rows{x, ic * size_of(dtype), mb, int(ic), dtype};
+  const Rows rows({static_cast<const uint8_t*>(x), ic * size_of(dtype), mb, int(ic), dtype});
   const Encoded encoded{x_.reserve(size_t(mb * stride), false), stride, int(ceil_div(ic, kLine)),
                         reinterpret_cast<RowScale*>(scales_.reserve(size_t(mb) * sizeof(RowScale), false))};
   auto* partials = reinterpret_cast<int32_t*>(
@@ -113,14 +121,19 @@ void Baseline::run(int64_t index, const void* x, Dtype dtype, int mb, void* out)
         item.panel + (item.width - 1) * item.spacing < ceil_div(oc, kPanelWidth) ? item.width : 1;
     const int64_t last = item.panel + (width - 1) * item.spacing;
     Finish f{};
-    f.sums = sums, f.row_scales = encoded.scales + row;
+    f.sums = sums;
+    f.row_scales = encoded.scales + row;
     f.trailer = weights_.line(index, item.panel, weights_.quads);
     f.panel_step = item.spacing * weights_.panel_step();
-    f.out_stride = oc * size_of(dtype), f.out_step = item.spacing * panel_out;
+    f.out_stride = oc * size_of(dtype);
+    f.out_step = item.spacing * panel_out;
     f.out = static_cast<uint8_t*>(out) + row * f.out_stride + item.panel * panel_out;
-    f.rows = count, f.planes = 1, f.panels = width, f.dtype = dtype;
+    f.rows = count;
+    f.planes = 1;
+    f.panels = width;
+    f.dtype = dtype;
     f.last_width = int(std::min<int64_t>(kPanelWidth, oc - last * kPanelWidth));
-    kernels_.finish(f);
+    kernels_.for_format[kInt8Id].finish(f);
   };
 
   mb == 1 ? quantize(0, 1) : for_each_thread([&](int thread) {
@@ -132,12 +145,17 @@ void Baseline::run(int64_t index, const void* x, Dtype dtype, int mb, void* out)
       for (int row = 0; row < mb; row += kBlock) {
         Dot dot{};
         dot.weights = weights_.line(index, item.panel, item.quad_begin);
-        dot.panels = item.width, dot.panel_step = item.spacing * weights_.panel_step(), dot.fold = fold_;
-        dot.x = encoded.x + row * stride + item.quad_begin * kQuad, dot.x_stride = stride;
-        dot.x_lines = encoded.lines, dot.rows = std::min(kBlock, mb - row);
-        dot.first_quad = item.quad_begin, dot.quads = item.quad_end - item.quad_begin;
+        dot.panels = item.width;
+        dot.panel_step = item.spacing * weights_.panel_step();
+        dot.fold = fold_;
+        dot.x = encoded.x + row * stride + item.quad_begin * kQuadInputs;
+        dot.x_stride = stride;
+        dot.x_lines = encoded.lines;
+        dot.rows = std::min(kBlock, mb - row);
+        dot.first_quad = item.quad_begin;
+        dot.quads = item.quad_end - item.quad_begin;
         dot.sums = item.slot < 0 ? own : partial(item, row);
-        (weights_.in_panels ? kernels_.dot : kernels_.dot_paired)(dot);
+        dot_(dot);
         if (item.slot < 0) finish(item, row, dot.rows, own);
       }
     }

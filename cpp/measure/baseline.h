@@ -5,10 +5,11 @@
 
 #include <vector>
 
-#include "ops/plan.h"
+#include "measure/kernels.h"
 #include "ops/rows.h"
 #include "runtime/openmp.h"
 #include "runtime/pages.h"
+#include "schedule/knobs.h"
 
 namespace intelgemm {
 
@@ -34,9 +35,9 @@ class BaselineWeights {
 
 class Baseline {
  public:
-  // With a `balanced` plan, the threads get our split in the place of blocks.
-  Baseline(const BaselineWeights& weights, const Kernels& kernels, OpenMp openmp, int threads,
-           const Plan* balanced);
+  // With `balanced` knobs, the threads get our split in the place of blocks.
+  Baseline(const BaselineWeights& weights, const Kernels& kernels, const MeasuringKernels& own_kernels,
+           OpenMp openmp, int threads, const Knobs* balanced);
   void run(int64_t index, const void* x, Dtype dtype, int mb, void* out);
 
  private:
@@ -45,12 +46,13 @@ class Baseline {
     int slot = -1;  // of its partial sums, if it has only part of ic
   };
   void assign_blocks();
-  void assign_shares(Plan plan);
+  void assign_shares(Knobs knobs);
   template <class Body>
   void for_each_thread(Body&& body) const;
 
   const BaselineWeights& weights_;
   const Kernels& kernels_;
+  void (*const dot_)(const Dot&);
   const OpenMp openmp_;
   const int threads_;
   int fold_ = 1, slots_ = 0;

@@ -7,12 +7,12 @@ namespace intelgemm {
 constexpr int64_t kGrain = 8 * kLine;
 
 ReadProbe::ReadProbe(std::shared_ptr<Executor> executor, int64_t bytes) : executor_(std::move(executor)) {
-  const std::vector<int>& group_ends = executor_->config().group_ends;
-  region_bytes_ = round_up(ceil_div(bytes, group_ends.back()), kPage);
+  const std::vector<int>& node_ends = executor_->config().node_ends;
+  region_bytes_ = round_up(ceil_div(bytes, node_ends.back()), kPage);
   uint64_t pattern = 0;
-  for (size_t group = 0; group < group_ends.size(); ++group) {
-    const int seats = group_ends[group] - int(regions_.size());
-    const Allocation& block = memory_.emplace_back(size_t(seats * region_bytes_), executor_->homes()[group]);
+  for (size_t node = 0; node < node_ends.size(); ++node) {
+    const int seats = node_ends[node] - int(regions_.size());
+    const Allocation& block = memory_.emplace_back(size_t(seats * region_bytes_), executor_->homes()[node]);
     // No two pages are alike, or a hypervisor could merge them into one that stays in the cache.
     for (size_t at = 0; at < block.size(); at += sizeof pattern) {
       std::memcpy(block.data() + at, &(pattern += 0x9E3779B97F4A7C15), sizeof pattern);
@@ -21,16 +21,18 @@ ReadProbe::ReadProbe(std::shared_ptr<Executor> executor, int64_t bytes) : execut
   }
 }
 
-double ReadProbe::measure(const Kernels& kernels, const Read& how, int64_t bytes, int calls) {
+double ReadProbe::measure(const MeasuringKernels& kernels, const Read& how, int64_t bytes, int calls) {
   const int seats = int(regions_.size());
-  Call call(*executor_);
-  kernels_ = &kernels, how_ = how;
+  kernels_ = &kernels;
+  how_ = how;
   length_ = std::clamp(bytes / seats / kGrain * kGrain, kGrain, region_bytes_);
   const int chunks = length_ >= 2 << 20 ? kMaxChunks : length_ >= 128 << 10 ? 3 : 1;
   const int64_t start = now_ns();
   for (int i = 0; i < calls; ++i, at_ += length_) {
     if (at_ + length_ > region_bytes_) at_ = 0;
-    call.run(Stage{this, seats, chunks, nullptr});
+    Dispatch dispatch(*executor_);
+    dispatch.program().append({this, seats, chunks});
+    dispatch.run();
   }
   return double(length_ * seats * calls) / double(now_ns() - start);
 }

@@ -4,7 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "ops/executor.h"
+#include "measure/kernels.h"
+#include "program/executor.h"
 
 namespace intelgemm {
 
@@ -13,7 +14,7 @@ class ReadProbe final : private Task {
   ReadProbe(std::shared_ptr<Executor> executor, int64_t bytes);
 
   // Reads about `bytes` more of the buffer in each of `calls` dispatches. Returns the GB/s.
-  double measure(const Kernels& kernels, const Read& how, int64_t bytes, int calls);
+  double measure(const MeasuringKernels& kernels, const Read& how, int64_t bytes, int calls);
 
  private:
   void run(int seat, Claim& claim) const override;
@@ -22,7 +23,7 @@ class ReadProbe final : private Task {
   std::vector<Allocation> memory_;
   std::vector<const uint8_t*> regions_;  // one for each seat
   int64_t region_bytes_, at_ = 0, length_ = 0;
-  const Kernels* kernels_ = nullptr;
+  const MeasuringKernels* kernels_ = nullptr;
   Read how_{};
 };
 

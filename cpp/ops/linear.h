@@ -1,28 +1,26 @@
-// One or more matrices applied to the same rows, in one phase.
+// One or more matrices applied to the same rows, in one multiply.
 #pragma once
 
-#include "ops/layer.h"
+#include "ops/op.h"
 
 namespace intelgemm {
 
-class Linear final : public Layer {
+class Linear final : public Op {
  public:
-  Linear(std::shared_ptr<Executor> executor, int planes, std::vector<MatrixPtr> matrices, PlansPtr plans);
-  ~Linear() override { executor_->forget(); }
-  void run(const Batch& batch) override;
-  void prefetch() override;
+  Linear(int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs);
+
+  void append(Program& program, const Rows& x, const View* outs, const Routing&) const override;
+  int64_t scratch_per_row(const Routing&) const override { return encoded_bytes(ic()); }
+  std::array<Lines, 2> objects() const override { return {Lines(this, &matrices_), Lines(parts_)}; }
 
  private:
   struct Part {
     Slab slab;
     int output;
   };
-  template <class OutputOf>
-  void describe(Call& call, const Rows& rows, OutputOf&& output_of) const;
 
-  const PlansPtr plans_;
+  const KnobTablePtr knobs_;
   std::vector<Part> parts_;
-  Successor successor_;
   const std::vector<MatrixPtr> matrices_;
 };
 

@@ -1,25 +1,24 @@
-// down(activation(gate(x)) * up(x)) in two phases. The activation is part of quantizing the second
-// phase's rows, so it needs no stage of its own.
+// down(activation(gate(x)) * up(x)), in two multiplies. The second applies the activation as it
+// quantizes its rows, so that needs no stage of its own.
 #pragma once
 
-#include "ops/layer.h"
+#include "ops/op.h"
 
 namespace intelgemm {
 
 // The weights of a gated MLP, which may be one expert of many.
-class Expert {
+class MlpWeights {
  public:
-  Expert(MatrixPtr gate, MatrixPtr up, MatrixPtr down, Activation activation);
+  MlpWeights(MatrixPtr gate, MatrixPtr up, MatrixPtr down, Activation activation);
 
-  int64_t ic() const { return matrices_[0]->ic(); }
-  int64_t oc() const { return matrices_[2]->oc(); }
-  // Floats that one row needs between the phases.
+  int ic() const { return matrices_[0]->ic(); }
+  int oc() const { return matrices_[2]->oc(); }
+  // The floats that one row needs between the multiplies: gate's outputs, and then up's.
   int64_t hidden_floats() const { return 2 * round_up(width_, kPanelWidth); }
+  const std::vector<Slab>& slabs() const { return slabs_; }
 
-  Lines slabs() const { return Lines(slabs_); }
-
-  void add_first(Phase& phase, const Rows& rows, float* hidden) const;
-  void add_second(Phase& phase, const float* hidden, int rows, const Output& out) const;
+  // Adds this MLP's products to the two multiplies.
+  void add_to(Program& program, Multiply& first, Multiply& second, const Rows& x, const View& out) const;
 
  private:
   int width_;
@@ -29,17 +28,19 @@ class Expert {
   MatrixPtr matrices_[3];
 };
 
-class GatedMlp final : public Layer {
+class GatedMlp final : public Op {
  public:
-  GatedMlp(std::shared_ptr<Executor> executor, int planes, Expert expert, PlansPtr first, PlansPtr second);
-  ~GatedMlp() override { executor_->forget(); }
-  void run(const Batch& batch) override;
-  void prefetch() override;
+  GatedMlp(int planes, MlpWeights weights, KnobTablePtr first, KnobTablePtr second);
+
+  void append(Program& program, const Rows& x, const View* outs, const Routing&) const override;
+  int64_t scratch_per_row(const Routing&) const override {
+    return encoded_bytes(ic() + weights_.hidden_floats() / 2) + 4 * weights_.hidden_floats();
+  }
+  std::array<Lines, 2> objects() const override { return {Lines(this, this + 1), Lines(weights_.slabs())}; }
 
  private:
-  const PlansPtr first_, second_;
-  const Expert expert_;
-  Successor successor_;
+  const KnobTablePtr first_, second_;
+  const MlpWeights weights_;
 };
 
 }  // namespace intelgemm

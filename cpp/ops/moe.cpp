@@ -8,39 +8,40 @@
 namespace intelgemm {
 namespace {
 
-// A row on its way through an expert. `term` is its place in the row's sum.
+// A row on its way through an expert. `term` is the index of its result among the Mixer's terms.
 struct Visit {
   int expert, row;
   size_t term;
 };
 
 // Each output row is the sum of its terms, in the order of its ids and then the shared expert.
-struct Mixer final : Task {
-  const Kernels* kernels;
-  std::vector<Term> terms;
-  std::vector<size_t> row_starts;
-  Output out;
-  int64_t oc;
-  int shares;
+struct alignas(kLinePair) Mixer final : Task {
+  Mixer(std::pmr::memory_resource* memory, const View& to) : terms(memory), row_starts(memory), out(to) {}
 
-  // Shares are runs of (row, 32 channels), which are whole lines of any dtype.
+  std::pmr::vector<Term> terms;
+  std::pmr::vector<size_t> row_starts;  // where each row's terms start, and where the last row's end
+  View out;
+  const Kernels* kernels = nullptr;
+  int shares = 0;
+
+  // Shares are made of pieces of 32 channels, which are whole lines of any dtype.
   void run(int, Claim& claim) const override {
     constexpr int64_t kWidth = 32;
     const DefaultFloatMode mode;
-    const int64_t per_row = ceil_div(oc, kWidth), all = per_row * int64_t(row_starts.size() - 1);
+    const int64_t per_row = ceil_div(out.columns, kWidth), all = per_row * out.rows;
     const int64_t end = all * (claim.share() + 1) / shares;
     for (int64_t at = all * claim.share() / shares; at < end;) {
       const int64_t row = at / per_row, stop = std::min(end, (row + 1) * per_row);
       const size_t first = row_starts[size_t(row)];
       kernels->mix(terms.data() + first, int(row_starts[size_t(row) + 1] - first), at % per_row * kWidth,
-                   std::min(oc, (stop - row * per_row) * kWidth), out.dtype,
-                   static_cast<uint8_t*>(out.data) + row * out.stride);
+                   std::min<int64_t>(out.columns, (stop - row * per_row) * kWidth), out.dtype,
+                   out.at(int(row)));
       at = stop;
     }
   }
 };
 
-const Plan& plan_for(const std::vector<PlansPtr>& by_experts, size_t experts, int rows) {
+const Knobs& knobs_for(const std::vector<KnobTablePtr>& by_experts, size_t experts, int rows) {
   size_t index = 0;
   while (index + 1 < by_experts.size() && size_t{2} << index <= experts) ++index;
   return by_experts[index]->for_rows(rows);
@@ -48,9 +49,9 @@ const Plan& plan_for(const std::vector<PlansPtr>& by_experts, size_t experts, in
 
 }  // namespace
 
-Moe::Moe(std::shared_ptr<Executor> executor, int planes, std::vector<Expert> experts, bool has_shared,
-         std::vector<PlansPtr> first, std::vector<PlansPtr> second)
-    : Layer(std::move(executor), planes, experts.at(0).ic(), {experts.at(0).oc()}),
+Moe::Moe(int planes, std::vector<MlpWeights> experts, bool has_shared, std::vector<KnobTablePtr> first,
+         std::vector<KnobTablePtr> second)
+    : Op(planes, experts.at(0).ic(), {experts.at(0).oc()}),
       experts_(std::move(experts)),
       has_shared_(has_shared),
       routed_(int(experts_.size()) - has_shared),
@@ -60,34 +61,35 @@ Moe::Moe(std::shared_ptr<Executor> executor, int planes, std::vector<Expert> exp
     hidden_floats_ = std::max(hidden_floats_, experts_[size_t(i)].hidden_floats());
 }
 
-void Moe::run(const Batch& batch) {
-  for (int64_t i = 0; i < batch.rows * batch.top_k; ++i) {
-    if (batch.ids[i] < -1 || batch.ids[i] >= routed_) {
+void Moe::check(const Routing& routing, int64_t rows) const {
+  for (int64_t i = 0; i < rows * routing.top_k; ++i) {
+    if (routing.ids[i] < -1 || routing.ids[i] >= routed_) {
       throw std::invalid_argument("ids must be from 0 to " + std::to_string(routed_ - 1) +
-                                  ", or -1 for no expert, got " + std::to_string(batch.ids[i]) + " in row " +
-                                  std::to_string(i / batch.top_k));
+                                  ", or -1 for no expert, got " + std::to_string(routing.ids[i]) +
+                                  " in row " + std::to_string(i / routing.top_k));
     }
   }
-  auto scratch = [&](int64_t floats) { return encoded_bytes(ic() + floats / 2) + 4 * (floats + oc(0)); };
-  const int64_t per_row =
-      batch.top_k * scratch(hidden_floats_) + scratch(has_shared_ ? experts_.back().hidden_floats() : 0);
-  in_passes(batch.rows, per_row, [&](int64_t first, int rows) { run_pass(batch, first, rows); });
 }
 
-void Moe::run_pass(const Batch& batch, int64_t first, int rows) {
-  Mixer mixer;
+int64_t Moe::scratch_per_row(const Routing& routing) const {
+  auto of_one = [&](int64_t floats) { return encoded_bytes(ic() + floats / 2) + 4 * (floats + oc(0)); };
+  return routing.top_k * of_one(hidden_floats_) + of_one(has_shared_ ? experts_.back().hidden_floats() : 0);
+}
+
+void Moe::append(Program& program, const Rows& x, const View* outs, const Routing& routing) const {
+  Mixer& mixer = program.make<Mixer>(program.memory(), outs[0]);
   std::vector<Visit> visits;
-  visits.reserve(size_t(rows * (batch.top_k + 1))), mixer.terms.reserve(visits.capacity());
-  int64_t hidden_floats = 0;
-  for (int row = 0; row < rows; ++row) {
+  visits.reserve(size_t(x.count() * (routing.top_k + 1)));
+  mixer.terms.reserve(visits.capacity());
+  mixer.row_starts.reserve(size_t(x.count()) + 1);
+  for (int row = 0; row < x.count(); ++row) {
     auto visit = [&](int64_t expert, float weight) {
       visits.push_back({int(expert), row, mixer.terms.size()});
       mixer.terms.push_back({nullptr, weight});
-      hidden_floats += experts_[size_t(expert)].hidden_floats();
     };
     mixer.row_starts.push_back(mixer.terms.size());
-    for (int64_t slot = (first + row) * batch.top_k, end = slot + batch.top_k; slot < end; ++slot) {
-      if (batch.ids[slot] >= 0) visit(batch.ids[slot], batch.weights[slot]);
+    for (int64_t slot = row * routing.top_k; slot < (row + 1) * routing.top_k; ++slot) {
+      if (routing.ids[slot] >= 0) visit(routing.ids[slot], routing.weights[slot]);
     }
     if (has_shared_) visit(routed_, 1.0f);
   }
@@ -96,52 +98,35 @@ void Moe::run_pass(const Batch& batch, int64_t first, int rows) {
     return std::pair(a.expert, a.term) < std::pair(b.expert, b.term);
   });
 
-  std::vector<int32_t> picks(visits.size());
-  std::vector<Range> groups;
+  const View results = program.floats(int(visits.size()), oc(0));
+  int32_t* const picks = std::pmr::polymorphic_allocator<int32_t>(program.memory()).allocate(visits.size());
+  std::vector<Range> by_expert;  // of visits
   int tallest = 1;
   for (int i = 0; i < int(visits.size()); ++i) {
-    picks[size_t(i)] = visits[size_t(i)].row;
-    if (i == 0 || visits[size_t(i)].expert != visits[size_t(i) - 1].expert) groups.emplace_back(i, i);
-    tallest = std::max(tallest, ++groups.back().second - groups.back().first);
+    const Visit& visit = visits[size_t(i)];
+    picks[i] = visit.row;
+    mixer.terms[visit.term].values = reinterpret_cast<const float*>(results.at(i));
+    if (i == 0 || visit.expert != visits[size_t(i) - 1].expert) by_expert.emplace_back(i, i);
+    tallest = std::max(tallest, ++by_expert.back().second - by_expert.back().first);
   }
 
-  Call call(*executor_);
-  const int64_t result_floats = round_up(oc(0), kPanelWidth);
-  float* hidden = call.intermediates(hidden_floats + int64_t(visits.size()) * result_floats);
-  float* const results = hidden + hidden_floats;
-  const Plan& second_plan = plan_for(second_, groups.size(), tallest);
-  if (!groups.empty()) {
-    Phase& first_phase = call.add_phase(plan_for(first_, groups.size(), tallest), planes_);
-    Phase& second_phase = call.add_phase(second_plan, planes_);
-    for (const auto& [begin, end] : groups) {
-      const Expert& expert = experts_[size_t(visits[size_t(begin)].expert)];
-      Rows picked = input(batch, first, end - begin);
-      picked.picks = picks.data() + begin;
-      expert.add_first(first_phase, picked, hidden);
-      expert.add_second(second_phase, hidden, end - begin,
-                        {results + begin * result_floats, result_floats * 4, Dtype::float32});
-      hidden += (end - begin) * expert.hidden_floats();
+  const size_t used = by_expert.size(), slabs = used * program.team().node_ends.size();
+  const Knobs& second_knobs = knobs_for(second_, used, tallest);
+  if (used > 0) {
+    Multiply& first = Multiply::start(program, knobs_for(first_, used, tallest), planes_, used, 2 * slabs);
+    Multiply& second = Multiply::start(program, second_knobs, planes_, used, slabs);
+    for (const auto& [begin, end] : by_expert) {
+      experts_[size_t(visits[size_t(begin)].expert)].add_to(program, first, second,
+                                                            x.picked(picks + begin, end - begin),
+                                                            results.row_range(begin, end - begin));
     }
+    first.append_to(program);
+    second.append_to(program);
   }
-  for (size_t i = 0; i < visits.size(); ++i)
-    mixer.terms[visits[i].term].values = results + int64_t(i) * result_floats;
-  mixer.kernels = second_plan.kernels, mixer.shares = second_plan.threads;
-  mixer.out = output(batch, 0, first), mixer.oc = oc(0);
-  const Stage closing{&mixer,
-                      mixer.shares,
-                      1,
-                      nullptr,
-                      {Lines(&mixer, &mixer + 1), Lines(mixer.terms), Lines(mixer.row_starts)}};
-  call.run(successor_, {Lines(this, successor_.used_end()), Lines(first_), batch.caller}, false, &closing);
-}
-
-void Moe::prefetch() {
-  if (!has_shared_) return;
-  Call call(*executor_);
-  const Expert& shared = experts_.back();
-  shared.add_first(call.add_phase(first_[0]->for_rows(1), planes_), unread_row(),
-                   call.intermediates(shared.hidden_floats()));
-  call.prefetch();
+  mixer.kernels = second_knobs.kernels;
+  mixer.shares = second_knobs.threads;
+  program.append(
+      {&mixer, mixer.shares, 1, {Lines(&mixer, &mixer + 1), Lines(mixer.terms), Lines(mixer.row_starts)}});
 }
 
 }  // namespace intelgemm

@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "runtime/float_mode.h"
-#include "runtime/lines.h"
 
 namespace intelgemm {
 namespace {
@@ -43,26 +42,48 @@ float quantize_row(const Kernels& kernels, const uint8_t* x, Dtype dtype, int64_
 
 }  // namespace
 
-Rows Rows::slice(int first, int rows) const {
+Rows Rows::gated(const View& gate, const View& up, Activation activation) {
+  INTELGEMM_ASSERT(gate.dtype == Dtype::float32 && gate.stride == up.stride && gate.data != up.data);
+  Rows rows(gate.read_only());
+  rows.up_offset_ = int(up.data - gate.data);
+  rows.activation_ = activation;
+  return rows;
+}
+
+Rows Rows::row_range(int first, int count) const {
   Rows part = *this;
-  part.count = rows;
-  if (picks) {
-    part.picks += first;
+  part.count_ = count;
+  if (picks_) {
+    part.picks_ += first;
   } else {
-    part.data = static_cast<const uint8_t*>(data) + first * stride;
-    if (up) part.up += first * stride / int64_t(sizeof(float));
+    part.view_ = view_.row_range(first, count);
   }
   return part;
 }
 
-void Rows::fetch_gated() const {
+Rows Rows::picked(const int32_t* picks, int count) const {
+  INTELGEMM_ASSERT(!picks_);
+  Rows some = *this;
+  some.picks_ = picks;
+  some.count_ = count;
+  return some;
+}
+
+const uint8_t* Rows::values(const Kernels& kernels, int row, float* scratch) const {
+  const uint8_t* x = view_.at(picks_ ? picks_[row] : row);
+  if (up_offset_ == 0) return x;
+  kernels.gate(reinterpret_cast<const float*>(x), reinterpret_cast<const float*>(x + up_offset_), ic(),
+               activation_, scratch);
+  return reinterpret_cast<const uint8_t*>(scratch);
+}
+
+void Rows::prefetch_gated() const {
   constexpr int kMostLines = 192;
-  if (!up) return;
-  const int lines = std::min(int(ceil_div(ic * int64_t(sizeof(float)), kLine)), kMostLines / (2 * count));
-  for (int row = 0; row < count; ++row) {
+  if (up_offset_ == 0) return;
+  const int lines = std::min(int(ceil_div(ic() * int64_t(sizeof(float)), kLine)), kMostLines / (2 * count_));
+  for (int row = 0; row < count_; ++row) {
     for (int line = 0; line < lines; ++line) {
-      for (const void* half : {data, static_cast<const void*>(up)})
-        __builtin_prefetch(static_cast<const uint8_t*>(half) + row * stride + line * kLine, 0, 2);
+      for (int half : {0, up_offset_}) __builtin_prefetch(view_.at(row) + half + line * kLine, 0, 2);
     }
   }
 }
@@ -77,32 +98,28 @@ void Warmup::fetch(int lines) {
 
 void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, float* scratch,
                 const Encoded& to, Warmup& warmup) {
-  const int64_t offset = (rows.picks ? rows.picks[row] : row) * rows.stride;
-  const uint8_t* x = static_cast<const uint8_t*>(rows.data) + offset;
   // Other cores may hold these lines from the last call, and stores would win them back one by one.
-  auto claim_piece = [&](int64_t at) {
+  auto prefetch_piece = [&](int64_t at) {
     if (!to.is_shared) return;
-    for (int64_t line = at; line < std::min<int64_t>(at + kPiece, rows.ic); line += kLine) {
+    for (int64_t line = at; line < std::min<int64_t>(at + kPiece, rows.ic()); line += kLine) {
       for (int plane = 0; plane < planes; ++plane)
         prefetch_to_write(to.x + (row * planes + plane) * to.stride + line);
     }
   };
-  claim_piece(0);
+  prefetch_piece(0);
   warmup.fetch(kPiece / kValuesPerLine);
-  if (rows.up) {
-    kernels.gate(reinterpret_cast<const float*>(x), rows.up + offset / int64_t(sizeof(float)), rows.ic,
-                 rows.activation, scratch);
-    x = reinterpret_cast<const uint8_t*>(scratch);
-  }
+  const uint8_t* x = rows.values(kernels, row, scratch);
   RowScale result{};
-  result.scale = quantize_row(kernels, x, rows.dtype, rows.ic, planes, [&](int64_t at, int count, auto& q) {
-    claim_piece(at + kPiece);
-    warmup.fetch(count / kValuesPerLine);
-    for (int plane = 0; plane < planes; ++plane) {
-      uint8_t* out = to.x + (row * planes + plane) * to.stride;
-      result.offset[plane] += kernels.encode(q[plane], int(at), int(round_up(count, kLine)), out, to.lines);
-    }
-  });
+  result.scale =
+      quantize_row(kernels, x, rows.dtype(), rows.ic(), planes, [&](int64_t at, int count, auto& q) {
+        prefetch_piece(at + kPiece);
+        warmup.fetch(count / kValuesPerLine);
+        for (int plane = 0; plane < planes; ++plane) {
+          uint8_t* out = to.x + (row * planes + plane) * to.stride;
+          result.offset[plane] +=
+              kernels.encode(q[plane], int(at), int(round_up(count, kLine)), out, to.lines);
+        }
+      });
   to.scales[row] = result;
 }
 

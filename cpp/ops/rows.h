@@ -1,27 +1,41 @@
 // Rows of activations on their way into a multiply.
 #pragma once
 
-#include <cstdint>
-
+#include "base/view.h"
 #include "kernels/kernels.h"
+#include "runtime/lines.h"
 
 namespace intelgemm {
 
-struct Rows {
-  const void* data;
-  int64_t stride;  // in bytes
-  int count, ic;
-  Dtype dtype;
-  const int32_t* picks = nullptr;  // if set, row i is the data's row picks[i]
-  const float* up = nullptr;       // if set, a row is activation(data) * up, both float32 at this stride
-  Activation activation = Activation::silu;
+// The rows of a view, or a selection of them, and what is done to each before it is quantized.
+class Rows {
+ public:
+  explicit Rows(const ConstView& view) : view_(view), count_(view.rows) {}
+  // activation(gate) * up. Both are float32, in the same rows of memory.
+  static Rows gated(const View& gate, const View& up, Activation activation);
 
-  Rows slice(int first, int rows) const;
+  int count() const { return count_; }
+  int ic() const { return view_.columns; }
+  Dtype dtype() const { return view_.dtype; }
+  Rows row_range(int first, int count) const;
+  // Row i of the result is row picks[i] of these.
+  Rows picked(const int32_t* picks, int count) const;
+
+  // The values of a row. If they have to be computed, they go into `scratch`, a row of floats.
+  const uint8_t* values(const Kernels& kernels, int row, float* scratch) const;
+  Lines first_lines() const { return {view_.data, view_.stride}; }
   // Gated rows come fresh from all the other cores, and the gate is too slow to overlap their misses.
-  void fetch_gated() const;
+  void prefetch_gated() const;
+
+ private:
+  ConstView view_;
+  const int32_t* picks_ = nullptr;
+  int count_;
+  int up_offset_ = 0;  // if gated, the bytes from a row of gate to its row of up
+  Activation activation_ = Activation::silu;
 };
 
-// Rows as a family's `dot` reads them. Each is followed by its residual, if there are any.
+// Rows as a family's `dot` reads them. A row's planes follow each other.
 struct Encoded {
   uint8_t* x;
   int64_t stride;
@@ -45,7 +59,7 @@ struct Warmup {
   void fetch(int lines);
 };
 
-// `scratch` holds a float32 row, and is needed only for a gated one.
+// `scratch` is for Rows::values.
 void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, float* scratch,
                 const Encoded& to, Warmup& warmup);
 

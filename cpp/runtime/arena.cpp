@@ -9,7 +9,7 @@
 #include <system_error>
 #include <utility>
 
-#include "kernels/kernels.h"
+#include "base/sizes.h"
 #include "runtime/pages.h"
 #include "runtime/per_process.h"
 #include "runtime/thread.h"

@@ -1,9 +1,12 @@
-// How threads share out one stage of a call, with one cache line for each writer.
+// How threads divide one stage among themselves, with one cache line for each writer.
 //
-// The leader posts a ticket. The stage has `shares`, each of `chunks`. A share's owner claims its
-// chunks from the front, and any thread that has finished claims them from the back. The stage is
-// over when the chunks that threads report add up, so it never waits for a thread that holds none.
-// A thread may touch the call's data only between a claim and its report: one that wakes too late
+// A *stage* is work that must all be done before the next stage starts. It is cut into *shares*, at most
+// one for each thread, and each share into *chunks*. A *seat* is a thread's place in the team, from 0 up.
+//
+// The calling thread announces a stage with a *ticket*. A share's owner claims its chunks from the front,
+// and any thread that has finished claims them from the back. Each thread then reports how many chunks it
+// did. The stage is over when the reports add up, so it never waits for a thread that holds no chunk.
+// A thread may touch the stage's data only between a claim and its report: one that wakes too late
 // finds nothing to claim.
 //
 // Every word carries the stage's serial number, so nothing is reset between stages.
@@ -14,20 +17,24 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/assert.h"
+#include "base/sizes.h"
+
 namespace intelgemm {
 
 constexpr int kMaxThreads = 1024, kMaxChunks = 15;
-constexpr int kLinePair = 128;  // the adjacent-line prefetcher moves lines in twos
 
 class Ticket {
  public:
   Ticket() = default;
   Ticket(uint64_t serial, int shares, int chunks, bool last)
-      : bits_(serial << 16 | uint64_t(shares) << 5 | uint64_t(chunks) << 1 | last) {}
+      : bits_(serial << 16 | uint64_t(shares) << 5 | uint64_t(chunks) << 1 | last) {
+    INTELGEMM_ASSERT(0 <= shares && shares <= kMaxThreads && 0 <= chunks && chunks <= kMaxChunks);
+  }
   uint64_t serial() const { return bits_ >> 16; }
   int shares() const { return bits_ >> 5 & 0x7FF; }
   int chunks() const { return bits_ >> 1 & 0xF; }
-  bool last() const { return bits_ & 1; }  // of its call
+  bool last() const { return bits_ & 1; }  // of its dispatch
 
  private:
   uint64_t bits_ = 0;
@@ -70,6 +77,7 @@ class Board {
     int chunks = 0;
     for (const Slot& report : reports_)
       chunks += int(for_stage(report.word.load(std::memory_order_acquire), ticket) & 0xFFFF);
+    INTELGEMM_ASSERT(chunks <= ticket.shares() * ticket.chunks());
     return chunks == ticket.shares() * ticket.chunks();
   }
 
@@ -98,9 +106,9 @@ class Claim {
   int chunk() const { return chunk_; }
   int chunks() const { return board_ ? ticket_.chunks() : 1; }
   int taken() const { return taken_; }
-  // The leader's share is the one that is left cold between calls, so it is the one most often taken over.
-  bool is_leaders() const { return is_leaders_; }
-  void mark_as_leaders() { is_leaders_ = true; }
+  // The caller has no time to load its share between calls, so that share is the one most often taken over.
+  bool is_callers() const { return is_callers_; }
+  void mark_as_callers() { is_callers_ = true; }
   bool next() {
     if (!board_ || (chunk_ = board_->claim(ticket_, share_, from_back_)) < 0) return false;
     ++taken_;
@@ -111,7 +119,7 @@ class Claim {
   Board* board_ = nullptr;
   Ticket ticket_;
   int share_ = 0, chunk_ = 0;
-  bool from_back_ = false, is_leaders_ = false;
+  bool from_back_ = false, is_callers_ = false;
   int taken_ = 1;
 };
 

@@ -71,31 +71,21 @@ std::string x86_refusal(const std::string& family) {
 
 #endif
 
-struct Family {
-  const char* name;
-  const Kernels* kernels;  // null where it is not compiled in
-};
+}  // namespace
 
 #if defined(__x86_64__)
 #define ON_X86(kernels) &kernels
 #else
 #define ON_X86(kernels) nullptr
 #endif
-constexpr Family kFamilies[] = {{"amx", ON_X86(kAmx)},
-                                {"vnni", ON_X86(kVnni)},
-                                {"avx512", ON_X86(kAvx512)},
-                                {"avx2", ON_X86(kAvx2)},
-                                {"portable", &kPortable}};
 
-}  // namespace
-
-const std::vector<std::string>& family_names() {
-  static const std::vector<std::string> names = [] {
-    std::vector<std::string> all;
-    for (const Family& family : kFamilies) all.push_back(family.name);
-    return all;
-  }();
-  return names;
+const std::vector<Family>& families() {
+  static const std::vector<Family> all = {{"amx", kAmxLimits, ON_X86(kAmx)},
+                                          {"vnni", kAvx512Limits, ON_X86(kVnni)},
+                                          {"avx512", kAvx512Limits, ON_X86(kAvx512)},
+                                          {"avx2", kAvx2Limits, ON_X86(kAvx2)},
+                                          {"portable", kPortableLimits, &kPortable}};
+  return all;
 }
 
 std::string refusal(const std::string& family) {
@@ -109,7 +99,7 @@ std::string refusal(const std::string& family) {
 
 const Kernels& kernels_named(const std::string& family) {
   const std::string why = refusal(family);
-  for (const Family& known : kFamilies) {
+  for (const Family& known : families()) {
     if (why.empty() && family == known.name) return *known.kernels;
   }
   throw std::invalid_argument("cannot run the " + family +

@@ -8,8 +8,14 @@
 
 namespace intelgemm {
 
-// Every family's name, best first, whether or not it was compiled in.
-const std::vector<std::string>& family_names();
+struct Family {
+  const char* name;
+  Limits limits;
+  const Kernels* kernels;  // null where it is not compiled in
+};
+
+// Best first.
+const std::vector<Family>& families();
 
 // Empty if the family can run. Asking about AMX asks Linux for the permission, once.
 std::string refusal(const std::string& family);

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "base/sizes.h"
 
 namespace intelgemm {
 
@@ -30,8 +30,9 @@ class Lines {
           uintptr_t(start) - offset + uintptr_t(std::min(ceil_div(int64_t(offset) + bytes, kLine), kMost));
   }
   Lines(const void* start, const void* end) : Lines(start, int64_t(uintptr_t(end) - uintptr_t(start))) {}
-  template <class T>
-  explicit Lines(const std::vector<T>& items) : Lines(items.data(), int64_t(items.size() * sizeof(T))) {}
+  template <class T, class Allocator>
+  explicit Lines(const std::vector<T, Allocator>& items)
+      : Lines(items.data(), int64_t(items.size() * sizeof(T))) {}
 
   void fetch() const {
     for_each([](const void* line) { __builtin_prefetch(line); });

@@ -1,17 +1,19 @@
-// What idle threads should load next. They load it, and do not prefetch it: AMD cores drop the
-// prefetches that find their miss queue full, which in a burst is most of them.
+// Look-ahead: a thread that has run out of work reads the weights of its next share into its L2 cache.
+// It uses loads and not prefetches, because AMD cores drop the prefetches that find their miss queue
+// full, which in a burst is most of them.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
 
-#include "kernels/kernels.h"
+#include "kernels/limits.h"
 #include "runtime/board.h"
 
 namespace intelgemm {
 
-// The spans that name the same shares are read by them in equal parts, as if joined end to end.
+// A range of weights, and the shares that read it. Spans that name the same shares count as one range,
+// which those shares divide equally.
 struct Span {
   uintptr_t address;
   uint32_t lines;
@@ -22,19 +24,23 @@ struct Span {
 struct Lookahead {
   static constexpr int kMaxSpans = 64;  // nine experts on six nodes
   int shares = 0, count = 0;
-  int stripes = 1;  // a share of a span is read as this many parts, side by side
-  int streams = 4;  // and as about this many streams in all
-  int grain = 1;    // lines in a panel, on whose bounds the stripes start
+  int stripes = 1;  // a share of a span is cut into this many equal parts, which are read side by side
+  int streams = 4;  // the stripes are cut further, into about this many streams
+  int grain = 1;    // a stripe starts on a multiple of this many lines, which is a panel
   Span spans[kMaxSpans];
 
   void assign(const Lookahead& other) {
-    shares = other.shares, count = other.count, stripes = other.stripes, streams = other.streams,
+    shares = other.shares;
+    count = other.count;
+    stripes = other.stripes;
+    streams = other.streams;
     grain = other.grain;
     std::copy_n(other.spans, count, spans);
   }
 
   // Loads a share into L2, in the order of its use, until `budget` lines are spent or `stop` is true.
-  // Returns what is left. With `tail`, only what its owner may leave to others: each stripe's second half.
+  // Returns the rest of the budget. With `tail`, it loads only each stripe's second half, which is the
+  // part that others take over.
   template <class Stop>
   int64_t load(int share, int64_t budget, bool tail, Stop&& stop) const {
     const Span *const last = spans + count,
@@ -49,7 +55,8 @@ struct Lookahead {
       const int64_t from = std::max<int64_t>(begin, 0), to = std::min<int64_t>(end, span->lines);
       if (from < to)
         budget = load_piece(span->address + uintptr_t(from) * kLine, to - from, budget, tail, stop);
-      begin -= span->lines, end -= span->lines;
+      begin -= span->lines;
+      end -= span->lines;
     }
     return budget;
   }
@@ -83,7 +90,7 @@ struct Lookahead {
   }
 };
 
-// One writer and many readers, under a sequence lock.
+// A Lookahead with one writer and many readers, under a sequence lock.
 class alignas(kLinePair) SharedLookahead {
  public:
   void store(const Lookahead* next) {
@@ -104,9 +111,12 @@ class alignas(kLinePair) SharedLookahead {
   // False if there is nothing to load, or it is being replaced.
   bool load(Lookahead& next) const {
     const uint64_t header = get(0);
-    next.stripes = header >> 24 & 0xFF, next.shares = header >> 8 & 0xFFFF, next.count = header & 0xFF;
+    next.stripes = header >> 24 & 0xFF;
+    next.shares = header >> 8 & 0xFFFF;
+    next.count = header & 0xFF;
     const uint64_t layout = get(1);
-    next.grain = int(layout >> 8), next.streams = layout & 0xFF;
+    next.grain = int(layout >> 8);
+    next.streams = layout & 0xFF;
     for (int i = 0; i < next.count; ++i) {
       const uint64_t extent = get(3 + 2 * i);
       next.spans[i] = {get(2 + 2 * i), uint32_t(extent >> 32), uint16_t(extent >> 16), uint16_t(extent)};

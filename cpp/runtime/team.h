@@ -1,7 +1,9 @@
-// Runs the stages of a call on resident threads. The calling thread leads: it posts each stage,
-// works on it if it sits on one of the team's CPUs, and waits for its end. See board.h.
+// Runs stages on resident threads, which are the *workers*. A *dispatch* is one use of the team, for any
+// number of stages. The calling thread posts each stage and waits for its end. If it is on one of the
+// team's CPUs, it takes that seat and works too, while that seat's worker sleeps. board.h has the terms.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <deque>
 #include <vector>
@@ -15,24 +17,36 @@
 namespace intelgemm {
 
 struct TeamConfig {
-  std::vector<int> cpus;          // one for each seat
-  std::vector<int> seat_of_cpu;   // -1 outside the team. A sibling thread has its core's seat.
-  std::vector<int> group_ends;    // seats are grouped by node
-  std::vector<int> group_of_cpu;  // -1 on other nodes
-  int64_t lookahead_bytes = 0;    // what a thread may load while it waits
-  bool crowded = false;           // more threads than CPUs, so spinning only delays the others
-  OpenMp openmp;                  // if set, its threads are borrowed and none of ours are started
+  std::vector<int> cpus;         // one for each seat
+  std::vector<int> seat_of_cpu;  // -1 outside the team. A sibling thread has its core's seat.
+  std::vector<int> node_ends;    // for each of the team's NUMA nodes, the seat after its last
+  std::vector<int> node_of_cpu;  // an index into node_ends, or -1 on other nodes
+  int64_t lookahead_bytes = 0;   // what a thread may load while it waits
+  bool crowded = false;          // more threads than CPUs, so spinning only delays the others
+  OpenMp openmp;                 // if set, its threads are borrowed and none of ours are started
 };
 
 struct Stage {
-  static constexpr int kMaxReads = 4;
-  const Task* task;
-  int shares, chunks;
-  const Lookahead* then;        // for threads that have run out of work; may be null
-  Lines reads[kMaxReads] = {};  // what the leader has written for the task
+  const Task* task = nullptr;
+  int shares = 0, chunks = 0;
+  // Workers prefetch these together, before they follow any pointer: what the caller has just written to
+  // describe the task, and the first of the task's data.
+  std::array<Lines, 3> description = {};
+  Lines input = {};
+  const Lookahead* then = nullptr;  // what threads load once they have run out of work
+  bool last = false;                // true only if no stage follows
 };
 
-// One call at a time: the owner serializes the use of its methods.
+class StageSource {
+ public:
+  // Null at the end. It is called once the stage before has ended, so it may read that stage's results.
+  virtual const Stage* next() = 0;
+
+ protected:
+  ~StageSource() = default;
+};
+
+// One dispatch at a time: the owner serializes the use of its methods.
 class Team {
  public:
   Team(const TeamConfig& config, bool forked);
@@ -41,7 +55,7 @@ class Team {
   Team& operator=(const Team&) = delete;
 
   int size() const { return size_; }
-  void run(const Stage* stages, int count);
+  void run(StageSource& stages);
   // Replaces what idle workers are loading.
   void suggest(const Lookahead& next, bool wake_sleepers);
   // Returns once none of them can touch what was suggested, so that it may be freed.
@@ -49,9 +63,10 @@ class Team {
 
  private:
   int caller_seat() const;
-  void lead(int seat, const Stage* stages, int count);
+  void lead(int seat, const Stage& stage);
   void join(Ticket ticket, int seat, int own, const Lookahead* then);
-  Ticket post(int seat, const Stage& stage, bool last);
+  Ticket post(int seat, const Stage& stage);
+  void post_nothing(int seat, const Lookahead* then = nullptr);
   bool work_on(Ticket ticket, int seat, int share, bool from_back);
   void help_neighbours(Ticket ticket, int seat, int own);
   void serve(Ticket ticket, int seat);
@@ -60,24 +75,24 @@ class Team {
     return notice_.ticket.load(std::memory_order_relaxed).serial() != ticket.serial();
   }
 
-  void reside(int seat);
+  void worker_loop(int seat);
   void wake_some();
   void dismiss();
 
-  void run_borrowed(const Stage* stages, int count);
-  int take_borrowed_seat(uint64_t call);
+  void run_borrowed(const Stage& first, StageSource& rest);
+  int take_borrowed_seat(uint64_t dispatch);
 
   // All that a worker needs to start, on one line.
   struct alignas(kLinePair) Notice {
     std::atomic<Ticket> ticket{Ticket()};
     std::atomic<const Task*> task{nullptr};
-    std::atomic<Lines> reads[Stage::kMaxReads] = {};
-    std::atomic<int> leader_seat{-1};
+    std::atomic<Lines> reads[4] = {};  // the stage's description and input
+    std::atomic<int> caller_seat{-1};
     std::atomic<bool> dismissed{false};
   };
   struct alignas(kLinePair) Seat {
     std::atomic<bool> loading{false};
-    std::atomic<uint64_t> borrowed_for{0};  // the last call in which an OpenMP thread took it
+    std::atomic<uint64_t> borrowed_for{0};  // the last dispatch in which an OpenMP thread took it
   };
 
   const TeamConfig& config_;
@@ -90,7 +105,7 @@ class Team {
   std::deque<PinnedThread> workers_;
   Notice notice_;
   SharedLookahead next_;
-  alignas(kLinePair) uint64_t serial_ = 0;  // the leader's own: reading the notice back would miss
+  alignas(kLinePair) uint64_t serial_ = 0;  // the caller's own: reading the notice back would miss
 };
 
 }  // namespace intelgemm

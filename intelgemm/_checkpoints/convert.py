@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from intelgemm import _files
-from intelgemm._arrays import Array
+from intelgemm._base import files
 from intelgemm._checkpoints import names, safetensors
 from intelgemm._checkpoints.shards import Shards
 from intelgemm._checkpoints.tensors import DTYPES, FLOATS
 from intelgemm._checkpoints.weight import Checkpoint
+from intelgemm._layers.dtypes import Array
 
 SHARD_BYTES = 4 << 30
 _COMPANIONS = (
@@ -63,7 +63,7 @@ class Conversion:
         if self._out.exists() and (not self._out.is_dir() or any(self._out.iterdir())):
             raise FileExistsError(f"{out} is there already; name a new or empty folder")
         self._out.parent.mkdir(parents=True, exist_ok=True)
-        _files.require_writable(self._out.with_name(f"{self._out.name}.trial"))
+        files.require_writable(self._out.with_name(f"{self._out.name}.trial"))
         self.left_float: list[str] = [] if "lm_head" in checkpoint.matrices() else ["lm_head"]
         self.exact = self.requantized = self.conv1d = 0
         self._has_experts = False
@@ -146,12 +146,12 @@ class Conversion:
 
     def write(self, step: Callable[[str], None]) -> None:
         """Fills a hidden folder, which gets its name only when it is whole."""
-        folder, shards = _files.sibling(self._out), self._shards()
+        folder, shards = files.sibling(self._out), self._shards()
         dump = partial(json.dumps, indent=2)
         try:
             folder.mkdir()
             if len(shards) > 1:  # first, or the shards that a kill leaves would pass for a whole model
-                files = {
+                file_of = {
                     tensor[0]: name
                     for name, items in shards.items()
                     for item in items
@@ -159,9 +159,9 @@ class Conversion:
                 }
                 index = {
                     "metadata": {"total_size": sum(item.nbytes for item in self.items)},
-                    "weight_map": files,
+                    "weight_map": file_of,
                 }
-                _files.write_atomically(folder / "model.safetensors.index.json", dump(index))
+                files.write_atomically(folder / "model.safetensors.index.json", dump(index))
             for name, items in shards.items():
                 _write_shard(folder / name, items, step)
             place = self._checkpoint.place
@@ -172,7 +172,7 @@ class Conversion:
             )
             for path in filter(None, map(place.fetch, [*_COMPANIONS, *code])):
                 shutil.copyfile(path, folder / path.name)
-            _files.write_atomically(folder / "config.json", dump(self.config()))
+            files.write_atomically(folder / "config.json", dump(self.config()))
             folder.replace(self._out)
         finally:
             shutil.rmtree(folder, ignore_errors=True)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from intelgemm import _core
-from intelgemm._arrays import Array
 from intelgemm._checkpoints.tensors import FLOATS, Tensor
 from intelgemm._checkpoints.weight import Weight
-from intelgemm._quantize import Quantized
+from intelgemm._layers.dtypes import Array
+from intelgemm._layers.quantize import Quantized
 
 # A module's tensor by its last name, or None.
 Parts = Callable[[str], Tensor | None]
@@ -157,13 +157,8 @@ def _scaled(main: Tensor, ic: int, values: Rows, module: str, parts: Parts, sett
     def exact(rows: slice) -> Quantized:
         return values(rows), spread(grid, rows)[:, 0]
 
-    by = (
-        "tensor"
-        if grid.size == 1 and oc > 1
-        else "channel"
-        if (height, width) == (1, ic)
-        else f"block of {height} x {width}"
-    )
+    by = "channel" if (height, width) == (1, ic) else f"block of {height} x {width}"
+    by = "tensor" if grid.size == 1 and oc > 1 else by
     name += f", a scale for each {by}" + ("" if zeros is None else ", with zero points")
     return Weight(main, oc, ic, name, floats, exact if not is_fp8 and zeros is None and width == ic else None)
 

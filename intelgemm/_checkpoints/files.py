@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from intelgemm._checks import extra
+from intelgemm._base.checks import extra
 
 _MAX_JSON_BYTES = 100 << 20
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

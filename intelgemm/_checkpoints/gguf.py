@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from intelgemm._arrays import Array
 from intelgemm._checkpoints import gguf_header
 from intelgemm._checkpoints.files import Folder, MissingPartError
 from intelgemm._checkpoints.tensors import ALL, Tensor
 from intelgemm._checkpoints.weight import Checkpoint, Weight
+from intelgemm._layers.dtypes import Array
 
 # Architectures whose tensors differ from transformers' only by name, and by llama's order of q and k.
 _DENSE = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
@@ -122,18 +122,13 @@ class Gguf(Checkpoint):
         return self._tensors[name]
 
     def matrices(self) -> list[str]:
-        return [
-            name[:-7]
-            for name, tensor in self._tensors.items()
-            if name.endswith(".weight") and len(tensor.shape) == 2
-        ]
+        return [name.removesuffix(".weight") for name in self._tensors if self._is_matrix(name)]
 
     def others(self) -> list[str]:
-        return [
-            name
-            for name, tensor in self._tensors.items()
-            if not name.endswith(".weight") or len(tensor.shape) != 2
-        ]
+        return [name for name in self._tensors if not self._is_matrix(name)]
+
+    def _is_matrix(self, name: str) -> bool:
+        return name.endswith(".weight") and len(self._tensors[name].shape) == 2
 
     def read(self, name: str) -> Array | None:
         return self._read(self._tensors[name]) if name in self._tensors else None
@@ -142,21 +137,13 @@ class Gguf(Checkpoint):
         tensor = self._tensors[f"{module}.weight"]
         tensor.read(slice(0))  # refuses a type that we cannot read
         self._heads(tensor)
-        return Weight(
-            tensor,
-            tensor.shape[0],
-            tensor.shape[1],
-            f"GGUF {tensor.dtype}",
-            lambda rows: self._read(tensor, rows),
-        )
+        oc, ic = tensor.shape
+        return Weight(tensor, oc, ic, f"GGUF {tensor.dtype}", lambda rows: self._read(tensor, rows))
 
     def tied_embedding(self) -> str | None:
         embedding, head = self.canonical("token_embd"), self.canonical("output")
-        return (
-            embedding
-            if f"{embedding}.weight" in self._tensors and f"{head}.weight" not in self._tensors
-            else None
-        )
+        is_tied = f"{embedding}.weight" in self._tensors and f"{head}.weight" not in self._tensors
+        return embedding if is_tied else None
 
     @property
     def config(self) -> dict[str, Any]:

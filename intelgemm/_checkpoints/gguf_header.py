@@ -12,17 +12,7 @@ MAGIC = b"GGUF"
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _TENSOR_TYPES = {0: "F32", 1: "F16", 8: "Q8_0", 28: "F64", 30: "BF16"}
-_UNREAD_TYPES = {
-    2: "Q4_0",
-    3: "Q4_1",
-    6: "Q5_0",
-    7: "Q5_1",
-    10: "Q2_K",
-    11: "Q3_K",
-    12: "Q4_K",
-    13: "Q5_K",
-    14: "Q6_K",
-}
+_UNREAD_TYPES = {2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1"} | {8 + n: f"Q{n}_K" for n in range(2, 7)}
 _MAX_ENTRIES, _MAX_NAME_BYTES, _MAX_EXPERTS = 1 << 20, 1 << 16, 1 << 16
 
 

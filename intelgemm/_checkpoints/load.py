@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from intelgemm import _checks
+from intelgemm._base import checks
 from intelgemm._checkpoints import gguf_header, names
 from intelgemm._checkpoints.files import locate
 from intelgemm._checkpoints.gguf import Gguf, split_files
 from intelgemm._checkpoints.shards import Shards
 from intelgemm._checkpoints.weight import Checkpoint
-from intelgemm._linear import Linear
-from intelgemm._team import Team, team_or_default
+from intelgemm._layers.linear import Linear
+from intelgemm._layers.team import Team, team_or_default
 
 Source = str | os.PathLike[str]
 _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
@@ -110,5 +110,5 @@ def load(source: Source, *, team: Team | None = None, activations: str = "int8")
 
     A bad checkpoint raises ValueError, and a missing one OSError. Nothing is ever unpickled.
     """
-    _checks.choice("activations", activations, _checks.PLANES)
+    checks.choice("activations", activations, checks.PLANES)
     return Layers(open_checkpoint(source), team and team_or_default(team), activations)

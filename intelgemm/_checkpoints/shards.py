@@ -4,27 +4,17 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
-from intelgemm._arrays import Array
 from intelgemm._checkpoints import encodings, names, safetensors
 from intelgemm._checkpoints.files import Folder, MissingPartError, read_json
 from intelgemm._checkpoints.tensors import Tensor
 from intelgemm._checkpoints.weight import Checkpoint, Weight
+from intelgemm._layers.dtypes import Array
 
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D_MODULES = ("c_attn", "c_proj", "c_fc", "q_attn")
 _TIED_BY_DEFAULT = (
-    "gpt2",
-    "openai-gpt",
-    "gpt_neo",
-    "gpt_bigcode",
-    "bloom",
-    "opt",
-    "falcon",
-    "starcoder2",
-    "cohere",
-    "gemma",
-    "t5",
-    "mamba",
+    *("gpt2", "openai-gpt", "gpt_neo", "gpt_bigcode", "bloom", "opt"),
+    *("falcon", "starcoder2", "cohere", "gemma", "t5", "mamba"),
 )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from intelgemm._arrays import Array
+from intelgemm._layers.dtypes import Array
 
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(kind)
@@ -77,9 +77,6 @@ class Tensor:
 
     def part(self, index: int) -> "Tensor":
         """One index of the first axis."""
-        offset = (
-            self.offset + index * (self.nbytes // self.shape[0])
-            if self.dtype in (*DTYPES, "Q8_0")
-            else self.offset
-        )
+        is_known = self.dtype in (*DTYPES, "Q8_0")
+        offset = self.offset + (index * (self.nbytes // self.shape[0]) if is_known else 0)
         return Tensor(self.path, f"{self.name}[{index}]", self.dtype, self.shape[1:], offset)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from intelgemm import _core
-from intelgemm._arrays import Array
 from intelgemm._checkpoints.files import Folder
 from intelgemm._checkpoints.tensors import ALL, Tensor
-from intelgemm._linear import Linear
-from intelgemm._quantize import Quantized, quantize_weight
-from intelgemm._team import Team, team_or_default
+from intelgemm._layers.dtypes import Array
+from intelgemm._layers.linear import Linear
+from intelgemm._layers.quantize import Quantized, quantize_weight
+from intelgemm._layers.team import Team, team_or_default, workers_of
 
 _BLOCK_VALUES = 1 << 20
 
@@ -113,7 +113,7 @@ class Checkpoint(ABC):
 
     def linear(self, module: str, team: Team | None, activations: str) -> Linear:
         weight = self.weight(module)
-        team_or_default(team)._require_room(weight.oc * weight.ic, f"the weights of {module}")
+        workers_of(team_or_default(team)).require_room(weight.oc * weight.ic, f"the weights of {module}")
         return Linear.from_int8(
             *weight.int8(), self.bias(module, weight.oc), team=team, activations=activations
         )

@@ -1,6 +1,6 @@
 """Runs torch and transformers models on int8 layers."""
 
-from intelgemm._checks import extra as _extra
+from intelgemm._base.checks import extra as _extra
 
 try:
     import torch as _torch  # noqa: F401

@@ -5,9 +5,9 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from intelgemm import _tensors
-from intelgemm._fused import MoE
-from intelgemm._layer import SingleLayer
+from intelgemm._layers import tensors
+from intelgemm._layers.fused import MoE
+from intelgemm._layers.layer import SingleLayer
 
 # An operator takes only tensors and numbers, so it finds its layer by this key.
 _LAYERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -28,7 +28,7 @@ def _result(x: torch.Tensor, routing: list[torch.Tensor], key: int, oc: int) -> 
 # it does.
 @torch.library.custom_op("intelgemm::no_backward", mutates_args=())
 def _no_backward(gradient: torch.Tensor, ic: int) -> torch.Tensor:
-    raise RuntimeError(_tensors.NO_BACKWARD)
+    raise RuntimeError(tensors.NO_BACKWARD)
 
 
 @_no_backward.register_fake
@@ -60,11 +60,11 @@ class Call:
             y = _operator(x, list(routing), self.key, self._oc)
         elif torch._C._get_tracing_state():  # it would record the result as a constant
             _refuse_tracing()
-        elif routing or x.requires_grad or not _tensors.is_direct(x, self._ic):
+        elif routing or x.requires_grad or not tensors.is_direct(x, self._ic):
             y = self.layer(x, *routing)
         else:  # decode's own path, where every microsecond shows
             y = x.new_empty((*x.shape[:-1], self._oc))
-            self._run(x.data_ptr(), _tensors.DTYPE_CODES[x.dtype], x.numel() // self._ic, (y.data_ptr(),))
+            self._run(x.data_ptr(), tensors.DTYPE_CODES[x.dtype], x.numel() // self._ic, (y.data_ptr(),))
         return y
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from torch import fx, nn
 from torch.nn import functional
 from torch.nn.modules import module as module_internals
 
-from intelgemm._fused import GatedMLP
+from intelgemm._layers.fused import GatedMLP
 from intelgemm.torch._calls import Call
 from intelgemm.torch._modules import Int8Linear
 

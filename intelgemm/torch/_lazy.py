@@ -7,11 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-_NEED_MEMORY = (
-    torch.Tensor.tolist,
-    torch.Tensor.__deepcopy__,
-    torch.Tensor.__reduce_ex__,
-)
+_NEED_MEMORY = (torch.Tensor.tolist, torch.Tensor.__deepcopy__, torch.Tensor.__reduce_ex__)
 _AS_ARRAY = (torch.Tensor.numpy, torch.Tensor.__array__)
 _READ_ONLY = "an int8 weight cannot be changed in place: assign a new one, or use load_state_dict"
 

@@ -15,10 +15,10 @@ import torch
 from torch import nn
 
 from intelgemm import _core
-from intelgemm._fused import GatedMLP, MoE
-from intelgemm._linear import Linear
-from intelgemm._quantize import quantize_weight
-from intelgemm._team import Team
+from intelgemm._layers.fused import GatedMLP, MoE
+from intelgemm._layers.linear import Linear
+from intelgemm._layers.quantize import quantize_weight
+from intelgemm._layers.team import Team
 from intelgemm.torch._calls import Call
 from intelgemm.torch._lazy import lazy_parameter
 

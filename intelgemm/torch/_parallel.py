@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed, nn
 
-from intelgemm import _arrays, _checks, _tensors
+from intelgemm._base import checks
 from intelgemm._checkpoints.load import Layers, Source, open_checkpoint
 from intelgemm._checkpoints.tensors import ALL
-from intelgemm._host import allowed_topology
-from intelgemm._linear import Linear
-from intelgemm._seating import cores_of_rank
-from intelgemm._team import Team
+from intelgemm._layers import arrays, tensors
+from intelgemm._layers.linear import Linear
+from intelgemm._layers.team import Team
+from intelgemm._machine.host import allowed_topology
+from intelgemm._machine.seating import cores_of_rank
 from intelgemm.torch._calls import Call
 
 _Module = TypeVar("_Module", bound="_Parallel")
@@ -27,8 +28,8 @@ def rank_team() -> Team:
     torch gets as many threads, although torchrun sets OMP_NUM_THREADS=1. Call it before building
     the model, so that its float tensors are on the same node.
     """
-    ranks = _checks.integer("LOCAL_WORLD_SIZE", int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1, 1 << 16)
-    rank = _checks.integer("LOCAL_RANK", int(os.environ.get("LOCAL_RANK", "0")), 0, ranks - 1)
+    ranks = checks.integer("LOCAL_WORLD_SIZE", int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1, 1 << 16)
+    rank = checks.integer("LOCAL_RANK", int(os.environ.get("LOCAL_RANK", "0")), 0, ranks - 1)
     topology = allowed_topology()
     cores = cores_of_rank(topology, rank, ranks)
     for thread in os.listdir("/proc/self/task"):
@@ -53,8 +54,8 @@ class _Parallel(nn.Module):
         team: Team | None = None,
         activations: str = "int8x2",
     ) -> None:
-        weight = _arrays.as_array("weight", weight)
-        _arrays.check_weight_shape(weight)
+        weight = arrays.as_array("weight", weight)
+        arrays.check_weight_shape(weight)
         rows, columns = self._place(weight.shape[0], weight.shape[1], group)
         self._hold(
             Linear(
@@ -104,7 +105,7 @@ class _Parallel(nn.Module):
 
     def _own_bias(self, bias: Any) -> Any:
         """The part of the bias that the local layer adds."""
-        values = None if bias is None else _arrays.per_channel("bias", bias, (self.out_features,))
+        values = None if bias is None else arrays.per_channel("bias", bias, (self.out_features,))
         self._late_bias = torch.from_numpy(values) if values is not None and self._axis == 1 else None
         return values[self._own] if values is not None and self._axis == 0 else None
 
@@ -127,7 +128,7 @@ class ColumnParallelLinear(_Parallel):
         parts = [torch.empty_like(own) for _ in widths]
         distributed.all_gather(parts, own, self._group)
         whole = torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
-        return _tensors.in_graph(x, [whole])[0]
+        return tensors.in_graph(x, [whole])[0]
 
 
 class RowParallelLinear(_Parallel):
@@ -143,6 +144,6 @@ class RowParallelLinear(_Parallel):
                 f"{list(x.shape)}"
             )
         own = x[..., self._own] if x.shape[-1] == self.in_features else x
-        y = self._call(own.detach().float() if own.dtype in _tensors.DTYPE_CODES else own)
+        y = self._call(own.detach().float() if own.dtype in tensors.DTYPE_CODES else own)
         distributed.all_reduce(y, group=self._group)
-        return _tensors.in_graph(x, [(y if self._late_bias is None else y + self._late_bias).to(x.dtype)])[0]
+        return tensors.in_graph(x, [(y if self._late_bias is None else y + self._late_bias).to(x.dtype)])[0]

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from intelgemm import _arrays, _checks, _tensors
+from intelgemm._base import checks
 from intelgemm._checkpoints.load import Source, open_checkpoint
 from intelgemm._checkpoints.shards import Shards
 from intelgemm._checkpoints.weight import Weight
-from intelgemm._linear import Linear
-from intelgemm._team import Team
+from intelgemm._layers import dtypes, tensors
+from intelgemm._layers.linear import Linear
+from intelgemm._layers.team import Team
 from intelgemm.torch._modules import Int8Experts, Stack
 from intelgemm.torch._quantize import Target, convert, find_targets, torch_team
 
@@ -26,7 +27,7 @@ _EXPERT_PARTS = {
     "gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")),
     "down_proj": (("down_proj", "w2"),),
 }
-_NUMPY_DTYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: _arrays.BFLOAT16}
+_NUMPY_DTYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: dtypes.BFLOAT16}
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def _empty_model(checkpoint: Shards, dtype: torch.dtype | None) -> Any:
         import transformers
     except ImportError as error:
         raise ImportError(
-            f"from_pretrained needs transformers, from {_checks.extra('torch')}: {error}"
+            f"from_pretrained needs transformers, from {checks.extra('torch')}: {error}"
         ) from error
     settings = {
         key: value
@@ -130,13 +131,13 @@ class _Loader:
         dtype = torch.float32 if any(re.search(pattern, name) for pattern in kept) else like.dtype
         if leaf in _EXPERT_PARTS and like.dim() == 3 and not self.find(name):
             matrices = [
-                _tensors.from_numpy(weight.dense()).to(dtype)
+                tensors.from_numpy(weight.dense()).to(dtype)
                 for weight in self.expert_weights(module, leaf, tuple(like.shape))
             ]
             return torch.stack(matrices).reshape(like.shape)
         stored = self.require(name, *self._aliases.get(id(like), ()))
         if stored in self._matrices:
-            values = _tensors.from_numpy(
+            values = tensors.from_numpy(
                 self._checkpoint.weight(self._matrices[stored]).dense(_NUMPY_DTYPES[dtype])
             )
             values = values.T.contiguous() if self._checkpoint.is_conv1d(self._matrices[stored]) else values
@@ -147,7 +148,7 @@ class _Loader:
                 f"is {tensor.dtype} with {len(tensor.shape)} dimensions, which intelgemm does not read"
             )
         else:
-            values = _tensors.from_numpy(tensor.read())
+            values = tensors.from_numpy(tensor.read())
         if values.shape != like.shape:
             raise ValueError(
                 f"{self._checkpoint.place}: {stored} is {list(values.shape)}, and config.json calls for "
@@ -208,7 +209,7 @@ def from_pretrained(
     The float model is never held. `dtype` is that of what stays float, by default the config's. The
     other options are those of `quantize`.
     """
-    _checks.choice("activations", activations, _checks.PLANES)
+    checks.choice("activations", activations, checks.PLANES)
     if isinstance(dtype, str):  # as transformers takes it
         dtype = None if dtype == "auto" else getattr(torch, dtype, dtype)
     if isinstance(dtype, str) or (dtype is not None and dtype not in _NUMPY_DTYPES):

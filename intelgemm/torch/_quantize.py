@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from intelgemm import _checks, _tensors
-from intelgemm._host import allowed_topology
-from intelgemm._seating import threads_from_environment
-from intelgemm._team import Team, team_or_default
+from intelgemm._base import checks
+from intelgemm._layers import tensors
+from intelgemm._layers.team import Team, team_or_default
+from intelgemm._machine.host import allowed_topology
+from intelgemm._machine.seating import threads_from_environment
 from intelgemm.torch._fusing import activation_of, fuse
 from intelgemm.torch._modules import Int8Conv1D, Int8Experts, Int8Linear, Quantized, Stack, after_loading
 
@@ -82,7 +83,7 @@ def _examine(name: str, module: Any) -> Target | str | None:
     if "forward" in vars(module) or not all(own in module._parameters for own in target.stacks):
         return "its forward or its weight has been replaced"
     for own in target.stacks:
-        if (weight := getattr(module, own)).dtype not in _tensors.DTYPE_CODES or weight.numel() == 0:
+        if (weight := getattr(module, own)).dtype not in tensors.DTYPE_CODES or weight.numel() == 0:
             return f"its weight is {weight.dtype} of shape {list(weight.shape)}"
     return target
 
@@ -152,7 +153,7 @@ def quantize(
         team: by default, torch's own threads.
         activations: "int8x2" keeps the accuracy that plain "int8" loses on some models.
     """
-    _checks.choice("activations", activations, _checks.PLANES)
+    checks.choice("activations", activations, checks.PLANES)
     targets, chosen = find_targets(model, skip), torch_team(team)
     converted = [
         module.first_layer().activations for module in model.modules() if isinstance(module, Quantized)

@@ -18,7 +18,7 @@ UNAVAILABLE, TIMEOUT_SECONDS = 77, 600
 LINUX_OPTIONS = [
     "initrd=initrd console=ttyS0,115200 quiet mitigations=off cryptomgr.notests",
     "clearcpuid=xsaves,xsavec panic=-1 reboot=t",
-    "LD_PRELOAD=/emulator.so XEON_EMULATOR_ACTIVE=1",
+    "LD_PRELOAD=/emulator.so XEON_EMULATOR_ACTIVE=1 FOREIGN_FLOAT_MODES=1",
 ]
 BOCHSRC = f"""
 cpu: model=corei7_skylake_x, ips=100000000, ignore_bad_msrs=1, reset_on_triple_fault=0

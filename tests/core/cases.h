@@ -5,6 +5,8 @@
 
 #include <cstring>
 
+#include "formats/int8.h"
+#include "ops/layer.h"
 #include "ops/linear.h"
 #include "ops/moe.h"
 
@@ -34,7 +36,7 @@ class Random {
   uint64_t state_;
 };
 
-// The first thread is a group of its own, as if on another node.
+// The first thread is alone on its node.
 inline std::shared_ptr<Executor> make_executor(int threads) {
   cpu_set_t allowed;
   sched_getaffinity(0, sizeof allowed, &allowed);
@@ -45,22 +47,27 @@ inline std::shared_ptr<Executor> make_executor(int threads) {
     config.seat_of_cpu[size_t(cpu)] = int(config.cpus.size());
     config.cpus.push_back(cpu);
   }
-  config.group_ends = threads > 2 ? std::vector{1, threads} : std::vector{threads};
+  config.node_ends = threads > 2 ? std::vector{1, threads} : std::vector{threads};
   config.lookahead_bytes = 1 << 20, config.crowded = threads > CPU_COUNT(&allowed);
-  return std::make_shared<Executor>(config, std::vector<Home>(config.group_ends.size()), true);
+  return std::make_shared<Executor>(config, std::vector<Home>(config.node_ends.size()), true);
 }
 
-inline PlansPtr random_plans(Random& random, const Kernels& kernels, int threads) {
-  Plan plan;
-  plan.kernels = &kernels, plan.max_mb = 0;
-  plan.threads = 1 + random.below(threads), plan.chunks = 1 + random.below(kMaxChunks);
-  plan.split_ic = random.below(2), plan.share_rows = random.below(2);
-  plan.panels = 1 + random.below(random.below(3) ? kMaxPanels : kMaxStreams),
-  plan.fold = 1 << random.below(5);
-  plan.hint = Hint(random.below(4)), plan.distance = 512;
-  plan.block_quads = kTileQuads * random.below(3), plan.block_rows = 16 << random.below(3);
-  plan.ridge_rows = 1 + random.below(8), plan.stream_bytes = int64_t(random.below(2)) << 30;
-  return std::make_shared<Plans>(std::vector{plan});
+inline KnobTablePtr random_knobs(Random& random, const Kernels& kernels, int threads) {
+  Knobs knobs;
+  knobs.kernels = &kernels;
+  knobs.threads = 1 + random.below(threads);
+  knobs.chunks = 1 + random.below(kMaxChunks);
+  knobs.split_ic = random.below(2);
+  knobs.share_rows = random.below(2);
+  knobs.panels = 1 + random.below(random.below(3) ? kBundlePanels : kMaxStreams);
+  knobs.fold = 1 << random.below(5);
+  knobs.hint = Hint(random.below(4));
+  knobs.distance = 512;
+  knobs.depth = 64 * random.below(3);
+  knobs.block_rows = 16 << random.below(3);
+  knobs.ridge_rows = 1 + random.below(8);
+  knobs.stream_bytes = int64_t(random.below(2)) << 30;
+  return std::make_shared<KnobTable>(std::vector<KnobTable::Entry>{{0, knobs}});
 }
 
 // Each statement draws at most once from `seed`'s generator, since compilers order arguments differently.
@@ -81,34 +88,36 @@ struct Case {
     rows = 1 + random.below(seed % 4 == 1 ? 40 : 6), dtype = Dtype(random.below(3));
     const int scale_top = seed % 7 == 3 ? -130 : seed % 7 == 5 ? -22 : -8;  // towards denormal results
 
-    auto plans = [&] { return random_plans(planner, kernels, int(executor->config().cpus.size())); };
+    auto plans = [&] { return random_knobs(planner, kernels, int(executor->config().cpus.size())); };
     auto matrix = [&](int in, int out) {
       std::vector<int8_t> values(size_t(in * out));
       const bool extreme = random.below(6) == 0;
       for (int8_t& value : values) value = int8_t(extreme ? 127 + random.below(2) : random.below(256));
       const std::vector<float> scale = random.floats(out, scale_top, 4), bias = random.floats(out, 0, 4);
-      return std::make_shared<Matrix>(values.data(), scale.data(), random.below(2) ? bias.data() : nullptr,
-                                      out, in, executor->config().group_ends, executor->homes());
+      return std::make_shared<Matrix>(kInt8, values.data(), scale.data(),
+                                      random.below(2) ? bias.data() : nullptr, out, in,
+                                      executor->config().node_ends, executor->homes());
     };
     auto expert = [&] {
       const int width = 1 + random.below(40);
       const auto gate = matrix(ic, width), up = matrix(ic, width), down = matrix(width, oc);
-      return Expert(gate, up, down, Activation(random.below(3)));
+      return MlpWeights(gate, up, down, Activation(random.below(3)));
     };
+    OpPtr op;
     if (kind < 6) {
       std::vector<MatrixPtr> matrices = {matrix(ic, oc)};
       if (kind == 0) matrices.push_back(matrix(ic, 17));
-      layer = std::make_shared<Linear>(executor, planes, matrices, plans());
+      op = std::make_shared<Linear>(planes, matrices, plans());
     } else if (kind == 6) {
-      layer = std::make_shared<GatedMlp>(executor, planes, expert(), plans(), plans());
+      op = std::make_shared<GatedMlp>(planes, expert(), plans(), plans());
     } else {
       const bool has_shared = random.below(2);
-      const std::vector<Expert> experts = {expert(), expert(), expert()};
-      layer = std::make_shared<Moe>(executor, planes, experts, has_shared, std::vector{plans()},
-                                    std::vector{plans()});
+      const std::vector<MlpWeights> experts = {expert(), expert(), expert()};
+      op = std::make_shared<Moe>(planes, experts, has_shared, std::vector{plans()}, std::vector{plans()});
       top_k = random.below(3), weights = random.floats(rows * top_k, 0, 3);
       for (int i = 0; i < rows * top_k; ++i) ids.push_back(random.below(4 - has_shared) - 1);
     }
+    layer = std::make_shared<Layer>(executor, op);
     for (int row = 0; row < rows; ++row) add_row(random, ic);
   }
 
@@ -116,14 +125,14 @@ struct Case {
   uint64_t run() const {
     std::vector<std::vector<uint8_t>> buffers;
     void* outputs[2];
-    auto bytes = [&](int i) { return size_t(rows * layer->oc(i) * size_of(dtype)); };
-    for (int i = 0; i < layer->outputs(); ++i) {
+    auto bytes = [&](int i) { return size_t(rows * layer->op().oc(i) * size_of(dtype)); };
+    for (int i = 0; i < layer->op().outputs(); ++i) {
       uint8_t* data = buffers.emplace_back(bytes(i) + kLine, 0xAB).data();
       outputs[i] = data + -uintptr_t(data) % kLine;
     }
-    layer->run({x.data(), dtype, rows, outputs, ids.data(), weights.data(), top_k});
+    layer->run({x.data(), dtype, rows, outputs, {ids.data(), weights.data(), top_k}});
     uint64_t digest = 0;
-    for (int i = 0; i < layer->outputs(); ++i) {
+    for (int i = 0; i < layer->op().outputs(); ++i) {
       for (size_t at = 0; at <= bytes(i); ++at) digest = digest * 257 + static_cast<uint8_t*>(outputs[i])[at];
     }
     return digest;

@@ -4,6 +4,7 @@
 //
 // The cases depend on integer arithmetic alone, and the plans differ from family to family. So all
 // digests must be equal on every CPU, and equal to the portable family's, which NumPy vouches for.
+// If FOREIGN_FLOAT_MODES is set, the cases run in other floating-point modes than the default.
 #include <termios.h>
 
 #include <cstdio>
@@ -11,20 +12,35 @@
 
 #include "cases.h"
 #include "runtime/cpu.h"
+#include "runtime/float_mode.h"
+
+namespace {
+
+// Flushes denormals or rounds another way, as a library in the same process might have chosen.
+void set_foreign_float_mode([[maybe_unused]] int number) {
+#if defined(__x86_64__)
+  constexpr unsigned kModes[] = {0x9FC0, 0x7F80, 0x3F80};
+  if (std::getenv("FOREIGN_FLOAT_MODES")) _mm_setcsr(kModes[number % 3]);
+#endif
+}
+
+}  // namespace
 
 int main(int argc, char** argv) {
   using namespace intelgemm;
   if (argc < 2) return std::fputs("usage: check CASES [FAMILY...]\n", stderr), 2;
   if (std::getenv("XEON_EMULATOR_ACTIVE")) assume_emulated_xeon();
-  std::vector<std::string> families(argv + 2, argv + argc);
-  for (const std::string& family : family_names()) {
-    if (argc == 2 && refusal(family).empty()) families.push_back(family);
+  std::vector<std::string> chosen(argv + 2, argv + argc);
+  for (const Family& family : families()) {
+    if (argc == 2 && refusal(family.name).empty()) chosen.push_back(family.name);
   }
+  set_foreign_float_mode(0);  // the workers inherit it
   const auto executor = test::make_executor(3);
   test::Random plans(1);
-  for (const std::string& family : families) {
+  for (const std::string& family : chosen) {
     uint64_t digest = 0;
     for (int seed = 0; seed < std::atoi(argv[1]); ++seed) {
+      set_foreign_float_mode(seed);
       const test::Case one(uint64_t(seed), executor, kernels_named(family), plans);
       digest = digest * 31 + one.run();
     }

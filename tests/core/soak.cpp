@@ -26,8 +26,9 @@ long resident_megabytes() {
 int main(int argc, char** argv) {
   if (argc != 2) return std::fputs("usage: soak CALLS\n", stderr), 2;
   const long total = std::atol(argv[1]);
-  const auto best = std::find_if(family_names().begin(), family_names().end(),
-                                 [](auto& name) { return refusal(name).empty(); });
+  const char* best = std::find_if(families().begin(), families().end(), [](const Family& family) {
+                       return refusal(family.name).empty();
+                     })->name;
   std::vector<uint64_t> wanted;
   const auto alone = test::make_executor(1), shared = test::make_executor(2);
   test::Random first_plans(0);
@@ -42,7 +43,7 @@ int main(int argc, char** argv) {
       std::vector<std::pair<size_t, test::Case>> cases;
       for (int i = 0; i < kLayersAtOnce; ++i) {
         const size_t seed = size_t(random.below(kSeeds));
-        cases.emplace_back(seed, test::Case(seed, executor, kernels_named(*best), random));
+        cases.emplace_back(seed, test::Case(seed, executor, kernels_named(best), random));
       }
       for (int round = 0; round < kRounds; ++round) {
         for (const auto& [seed, one] : cases) {

@@ -1,0 +1,156 @@
+#include "api/arrays.h"
+#include "api/gil.h"
+#include "api/parts.h"
+#include "ops/layer.h"
+
+namespace intelgemm {
+namespace {
+
+struct Callable {
+  PyObject_HEAD std::shared_ptr<Layer> layer;
+  bool returns_tuple, takes_routing;
+};
+
+// Whether `out` can be written as it is: dense, of the result's shape and dtype, and clear of x.
+bool fits(PyObject* out, const ArrayStruct& x, int64_t x_bytes, int64_t width, int64_t bytes) {
+  const ArrayStruct* y = as_dense(out);
+  return y && y->descr == x.descr && y->nd == x.nd && (y->flags & NumPy::NPY_ARRAY_WRITEABLE_) &&
+         y->dimensions[y->nd - 1] == width &&
+         std::equal(x.dimensions, x.dimensions + x.nd - 1, y->dimensions) &&
+         !overlap(x.data, x_bytes, y->data, bytes);
+}
+
+// Copies, since the caller's other threads could change the arrays between their check and their use.
+struct RoutingCopy {
+  std::vector<int64_t> ids;
+  std::vector<float> weights;
+  int64_t top_k = 0;
+
+  bool read(PyObject* args, const ArrayStruct& x, int64_t rows) {
+    const ArrayStruct *given_ids = as_dense(PyTuple_GET_ITEM(args, 1)),
+                      *given_weights = as_dense(PyTuple_GET_ITEM(args, 2));
+    if (!given_ids || !given_weights || given_ids->nd != x.nd || given_weights->nd != x.nd) return false;
+    const auto* shape = given_ids->dimensions;
+    if (!std::equal(shape, shape + x.nd - 1, x.dimensions) ||
+        !std::equal(shape, shape + x.nd, given_weights->dimensions))
+      return false;
+    top_k = shape[x.nd - 1];
+    return copy<float>(*given_weights, rows * top_k, weights) &&
+           (copy<int64_t>(*given_ids, rows * top_k, ids) || copy<int32_t>(*given_ids, rows * top_k, ids));
+  }
+
+ private:
+  template <class Stored, class Wanted>
+  static bool copy(const ArrayStruct& array, int64_t count, std::vector<Wanted>& to) {
+    static PyObject* const descriptor = py::dtype::of<Stored>().release().ptr();
+    if (array.descr != descriptor || !(array.flags & NumPy::NPY_ARRAY_ALIGNED_)) return false;
+    const auto* values = reinterpret_cast<const Stored*>(array.data);
+    to.assign(values, values + count);
+    return true;
+  }
+};
+
+// Returns nothing, and leaves the call to Python, unless the arguments are right and need no copy.
+py::object call_directly(const Callable& self, PyObject* args, PyObject* kwargs) {
+  if (!self.layer || PyTuple_GET_SIZE(args) != (self.takes_routing ? 3 : 1)) return {};
+  PyObject* out = Py_None;
+  if (kwargs && PyDict_Size(kwargs) > 0) {
+    static PyObject* const kOut = PyUnicode_InternFromString("out");
+    if (PyDict_Size(kwargs) > 1 || !(out = PyDict_GetItem(kwargs, kOut))) return {};
+  }
+  const Op& op = self.layer->op();
+  const ArrayStruct* x = as_dense(PyTuple_GET_ITEM(args, 0));
+  if (!x || x->dimensions[x->nd - 1] != op.ic()) return {};
+  const std::optional<Dtype> dtype = dtype_of(*x);
+  if (!dtype) return {};
+  int64_t rows = 1;
+  for (int axis = 0; axis + 1 < x->nd; ++axis) rows *= x->dimensions[axis];
+  const int64_t column_bytes = rows * size_of(*dtype);
+  RoutingCopy routing;
+  if (self.takes_routing && !routing.read(args, *x, rows)) return {};
+
+  py::object result;
+  void* outputs[Layer::kMaxOutputs];
+  auto fresh = [&](int index) { return new_output(*x, op.oc(index), column_bytes * op.oc(index)); };
+  if (self.returns_tuple) {
+    if (out != Py_None) return {};
+    result = py::tuple(op.outputs());
+    for (int index = 0; index < op.outputs(); ++index) {
+      PyObject* array = fresh(index).release().ptr();
+      PyTuple_SET_ITEM(result.ptr(), index, array);
+      outputs[index] = py::detail::array_proxy(array)->data;
+    }
+  } else {
+    if (out != Py_None && !fits(out, *x, column_bytes * op.ic(), op.oc(0), column_bytes * op.oc(0)))
+      return {};
+    result = out == Py_None ? fresh(0) : py::reinterpret_borrow<py::object>(out);
+    outputs[0] = py::detail::array_proxy(result.ptr())->data;
+  }
+  const Batch batch{x->data,
+                    *dtype,
+                    rows,
+                    outputs,
+                    {routing.ids.data(), routing.weights.data(), routing.top_k},
+                    Lines(&self, &self + 1)};
+  without_gil([&] { self.layer->run(batch); });
+  return result;
+}
+
+PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
+  try {
+    if (py::object result = call_directly(*reinterpret_cast<Callable*>(self), args, kwargs))
+      return result.release().ptr();
+  } catch (py::error_already_set& error) {
+    return error.restore(), nullptr;
+  } catch (const std::bad_alloc& error) {
+    return PyErr_SetString(PyExc_MemoryError, error.what()), nullptr;
+  } catch (const std::invalid_argument& error) {
+    return PyErr_SetString(PyExc_ValueError, error.what()), nullptr;
+  } catch (const std::exception& error) {
+    return PyErr_SetString(PyExc_OSError, error.what()), nullptr;
+  }
+  PyObject* method = PyObject_GetAttrString(self, "_call");
+  PyObject* result = method ? PyObject_Call(method, args, kwargs) : nullptr;
+  Py_XDECREF(method);
+  return result;
+}
+
+PyObject* create(PyTypeObject* type, PyObject*, PyObject*) {
+  PyObject* self = type->tp_alloc(type, 0);
+  if (self) new (&reinterpret_cast<Callable*>(self)->layer) std::shared_ptr<Layer>();
+  return self;
+}
+
+void destroy(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  reinterpret_cast<Callable*>(self)->layer.~shared_ptr();
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+}  // namespace
+
+void add_callable(py::module_& module) {
+  float_descriptors();  // it imports, which must not happen under a static's guard in a call
+  static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
+                                {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                                {Py_tp_call, reinterpret_cast<void*>(call)},
+                                {0, nullptr}};
+  static PyType_Spec spec = {"intelgemm._core.Callable", sizeof(Callable), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+  const auto type = py::reinterpret_steal<py::object>(PyType_FromSpec(&spec));
+  if (!type) throw py::error_already_set();
+  module.attr("Callable") = type;
+  module.def("bind",
+             [type = py::handle(type)](py::handle object, std::shared_ptr<Layer> layer, bool returns_tuple) {
+               auto* self = reinterpret_cast<Callable*>(object.ptr());
+               // A call may be running on the first layer, without the GIL.
+               if (!py::isinstance(object, type) || self->layer)
+                 throw py::type_error("a layer can be initialized only once");
+               self->returns_tuple = returns_tuple;
+               self->takes_routing = layer->op().takes_routing();
+               self->layer = std::move(layer);
+             });
+}
+
+}  // namespace intelgemm

@@ -1,0 +1,57 @@
+// AVX-512BW without VNNI: Skylake-SP. The VNNI and AMX families use its vectors too.
+#pragma once
+
+// GCC 12's own headers trip these through _mm512_undefined_epi32 (GCC bug 105593).
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "kernels/int8/spill.h"
+
+namespace intelgemm {
+namespace {
+
+struct Zmm : Vectors<64> {
+  static Floats from_bfloat16(const void* x) {
+    return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(x))) << 16);
+  }
+  static void unpack_bfloat16(const void* x, Floats* two) {
+    two[0] = Floats(_mm512_unpacklo_epi16(__m512i{}, load<__m512i>(x)));
+    two[1] = Floats(_mm512_unpackhi_epi16(__m512i{}, load<__m512i>(x)));
+  }
+  static Floats from_float16(const void* x) { return _mm512_cvtph_ps(load<__m256i>(x)); }
+  static Halves to_float16(Floats y) {
+    return Halves(_mm512_maskz_cvtps_ph(0xFFFF, y, _MM_FROUND_TO_NEAREST_INT));
+  }
+  static Halves narrow(Words y) { return Halves(_mm512_cvtepi32_epi16(__m512i(y))); }
+  static Ints round(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
+  static void store_bytes(int8_t* to, const Ints (&q)[4], bool unpacked) {
+    const __m512i packed = _mm512_packs_epi16(_mm512_packs_epi32(__m512i(q[0]), __m512i(q[1])),
+                                              _mm512_packs_epi32(__m512i(q[2]), __m512i(q[3])));
+    const Ints order = unpacked ? Ints{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15}
+                                : Ints{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    store(to, _mm512_permutexvar_epi32(__m512i(order), packed));
+  }
+  static void store_past_cache(void* to, Words y) {
+    _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(y));
+  }
+  static void store_past_cache(void* to, Halves y) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(y));
+  }
+  static void fence() { _mm_sfence(); }
+
+  static Words sum_bytes(Words x) { return Words(_mm512_sad_epu8(__m512i(x), __m512i{})); }
+  static Shorts add_pairs(Shorts x) { return Shorts(_mm512_maddubs_epi16(_mm512_set1_epi8(1), __m512i(x))); }
+  static uint32_t nonzero_words(Words x) { return _mm512_test_epi32_mask(__m512i(x), __m512i(x)); }
+};
+
+struct Avx512 : Spilling<Zmm> {
+  static constexpr Limits kLimits = kAvx512Limits;
+};
+
+}  // namespace
+}  // namespace intelgemm

@@ -1,0 +1,90 @@
+// A tile is the sums of a few rows times a few panels, kept in vector registers while the weights pass.
+//
+// A family describes its multiply with a struct M:
+//   V                      its vectors, as in vectors.h
+//   kLimits                the tiles that fit its registers
+//   kEncodedSize, encode   how it wants the activations
+//   accumulate             sums += weights . four activations, which are in every lane
+#pragma once
+
+#include "formats/int8.h"
+#include "kernels/vectors.h"
+
+namespace intelgemm {
+namespace {
+
+// The stored weights are 128 too large, so each sum is 128 * sum(q) too large. This is the offset
+// that undoes it. `take` gets each vector of q on the way.
+template <class V, class Take>
+INTELGEMM_INLINE int32_t shift_correction(const int8_t* q, int count, Take&& take) {
+  typename V::Words shifted_sum = {};
+  for (int at = 0; at < count; at += V::kBytes) {
+    const auto values = load<typename V::Words>(q + at);
+    take(at, values);
+    shifted_sum += V::sum_bytes(values ^ 0x80808080u);
+  }
+  return -128 * (int32_t(sum_of_lanes(shifted_sum)) - 128 * count);
+}
+
+// For multiplies that take the activations as they are.
+template <class Vec>
+struct Verbatim {
+  using V = Vec;
+  static constexpr int kEncodedSize = 1;
+  static int32_t encode(const int8_t* q, int first, int count, uint8_t* row, int) {
+    return shift_correction<V>(
+        q, count, [&](int at, auto values) INTELGEMM_LAMBDA { store(row + first + at, values); });
+  }
+};
+
+// A lone panel may keep several `Copies` of its sums, so that its additions do not wait for each other.
+template <class M, int Rows, int Panels, int Copies = 1>
+class Tile {
+  using Words = typename M::V::Words;
+  static constexpr int kVectors = kInt8QuadBytes / M::V::kBytes;
+
+ public:
+  INTELGEMM_INLINE explicit Tile(const Dot& d) : sums_(d.sums) {
+    if (!d.accumulate) return;
+    for_each_sum([&](auto row, auto i, int32_t* at)
+                     INTELGEMM_LAMBDA { totals_[0][row][i] = load<Words>(at); });
+  }
+
+  // Multiplies one quad of each panel.
+  template <int Copy = 0>
+  INTELGEMM_INLINE void add(const uint8_t* weights, int64_t panel_step, const uint8_t* x, int64_t x_stride) {
+    Words quads[Panels * kVectors];
+    unroll<Panels * kVectors>([&](auto i) INTELGEMM_LAMBDA {
+      quads[i] = load<Words>(weights + i / kVectors * panel_step + i % kVectors * M::V::kBytes);
+    });
+    unroll<Rows>([&](auto row) INTELGEMM_LAMBDA {
+      const Words values = Words{} + load<uint32_t>(x + row * x_stride);
+      unroll<Panels * kVectors>([&](auto i) INTELGEMM_LAMBDA {
+        totals_[Copy][row][i] = M::accumulate(totals_[Copy][row][i], quads[i], values);
+      });
+    });
+  }
+
+  INTELGEMM_INLINE void store_sums() {
+    for_each_sum([&](auto row, auto i, int32_t* at) INTELGEMM_LAMBDA {
+      Words sum = {};
+      unroll<Copies>([&](auto copy) INTELGEMM_LAMBDA { sum += totals_[copy][row][i]; });
+      store(at, sum);
+    });
+  }
+
+ private:
+  template <class Visit>
+  INTELGEMM_INLINE void for_each_sum(Visit&& visit) {
+    unroll<Rows>([&](auto row) INTELGEMM_LAMBDA {
+      unroll<Panels * kVectors>(
+          [&](auto i) INTELGEMM_LAMBDA { visit(row, i, sums_ + row * kSumsStride + i * M::V::kLanes); });
+    });
+  }
+
+  int32_t* const sums_;
+  Words totals_[Copies][Rows][Panels * kVectors] = {};
+};
+
+}  // namespace
+}  // namespace intelgemm

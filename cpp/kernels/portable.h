@@ -1,0 +1,84 @@
+// Plain C++ with the compiler's generic vectors, for any little-endian CPU.
+#pragma once
+
+#include "kernels/int8/tile.h"
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a quad's first input is its low byte");
+
+namespace intelgemm {
+namespace {
+
+struct Generic : Vectors<16> {
+  static Words widen(const void* x) { return __builtin_convertvector(load<Halves>(x), Words); }
+  static Floats from_bfloat16(const void* x) { return Floats(widen(x) << 16); }
+  static void unpack_bfloat16(const uint8_t* x, Floats* two) {
+    two[0] = from_bfloat16(x);
+    two[1] = from_bfloat16(x + kBytes / 2);
+  }
+
+  static Floats from_float16(const void* x) {
+    const Words half = widen(x), magnitude = (half & 0x7FFFu) << 13;
+    // The product moves the exponent's bias, and normalizes a denormal.
+    const Words bits =
+        magnitude >= 0x0F800000u ? magnitude | 0x7F800000u : Words(Floats(magnitude) * 0x1p112f);
+    return Floats(bits | (half & 0x8000u) << 16);
+  }
+
+  static Halves to_float16(Floats y) {
+    const Words magnitude = Words(y) & 0x7FFFFFFFu;
+    // Beside 0.5, a float's last bit is worth float16's smallest denormal.
+    const Words denormal = Words(Floats(magnitude) + 0.5f) - 0x3F000000u;
+    const Words normal = (magnitude - 0x38000000u + 0xFFFu + (magnitude >> 13 & 1u)) >> 13;
+    const Words beyond = magnitude > 0x7F800000u ? Words{} + 0x7E00u : Words{} + 0x7C00u;
+    const Words half = magnitude >= 0x47800000u ? beyond : magnitude < 0x38800000u ? denormal : normal;
+    return narrow(half | (Words(y) >> 16 & 0x8000u));
+  }
+
+  static Halves narrow(Words y) { return __builtin_convertvector(y, Halves); }
+  // Beside 1.5 * 2^23, a float's last bit is worth 1.
+  static Ints round(Floats x) { return Ints(x + 0x1.8p23f) - 0x4B400000; }
+  static void store_bytes(int8_t* to, const Ints (&q)[4], bool) {
+    for (int i = 0; i < kBytes; ++i) to[i] = int8_t(q[i / kLanes][i % kLanes]);
+  }
+  static Words sum_bytes(Words x) { return (x & 0xFF) + (x >> 8 & 0xFF) + (x >> 16 & 0xFF) + (x >> 24); }
+  template <class T>
+  static void store_past_cache(void* to, T y) {
+    store(to, y);
+  }
+  static void fence() {}
+};
+
+// A product fits 16 bits, which is the multiply that every vector unit has.
+template <int QuadStep = kInt8QuadBytes>
+void portable_dot(const Dot& d) {
+  using Shorts = Generic::Shorts;
+  using Ints = Generic::Ints;
+  using Words = Generic::Words;
+  auto add_pairs = [](Shorts products) {
+    return Words((Ints(Words(products) << 16) >> 16) + (Ints(products) >> 16));
+  };
+  for (int panel = 0; panel < d.panels; ++panel) {
+    for (int row = 0; row < d.rows; ++row) {
+      int32_t* sums = d.sums + row * kSumsStride + panel * kPanelWidth;
+      Words totals[4] = {};
+      if (d.accumulate) __builtin_memcpy(totals, sums, kLine);
+      for (int64_t quad = 0; quad < d.quads; ++quad) {
+        const uint8_t* line = d.weights + panel * d.panel_step + quad * QuadStep;
+        const Words x = Words{} + load<uint32_t>(d.x + row * d.x_stride + quad * kQuadInputs);
+        const Shorts even = Shorts(x << 8 & 0xFF00FF00u) >> 8, odd = Shorts(x) >> 8;
+        unroll<4>([&](auto part) INTELGEMM_LAMBDA {
+          const Shorts w = load<Shorts>(line + part * Generic::kBytes);
+          totals[part] += add_pairs((w & 0xFF) * even) + add_pairs((w >> 8 & 0xFF) * odd);
+        });
+      }
+      __builtin_memcpy(sums, totals, kLine);
+    }
+  }
+}
+
+struct Portable : Verbatim<Generic> {
+  static constexpr Limits kLimits = kPortableLimits;
+};
+
+}  // namespace
+}  // namespace intelgemm

@@ -1,0 +1,6 @@
+#include "kernels/avx512.h"
+
+#include "measure/loops.h"
+
+constexpr intelgemm::MeasuringKernels intelgemm::kAvx512Measuring = {read<Zmm>,
+                                                                     dot_paired_with_spills<Avx512>};

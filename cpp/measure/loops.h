@@ -1,0 +1,55 @@
+// The loops behind measure/kernels.h, at any vector width.
+#pragma once
+
+#include "kernels/int8/spill.h"
+#include "measure/kernels.h"
+
+namespace intelgemm {
+namespace {
+
+constexpr int kPairedQuadStep = 2 * kInt8QuadBytes;
+
+template <class V>
+uint32_t read(const uint8_t* data, int64_t bytes, const Read& how) {
+  typename V::Words seen = {};
+  specialize<1, 2, 4, 8, 12, 16>(how.streams, [&](auto streams) {
+    specialize(how.hint, [&](auto hint) {
+      const int64_t length = bytes / kLine / streams * kLine, distance = how.distance;
+      typename V::Words folded = {};
+      for (const uint8_t *at = data, *end = data + length; at != end; at += kLine) {
+        const uint8_t* line = at;
+        unroll<streams.value>([&](auto) INTELGEMM_LAMBDA {
+          prefetch<hint.value>(uintptr_t(line) + uintptr_t(distance));
+          for (int part = 0; part < kLine; part += V::kBytes) folded ^= load<typename V::Words>(line + part);
+          line = opaque(line + length);
+        });
+      }
+      for (int64_t at = length * streams; at < bytes; at += V::kBytes)
+        folded ^= load<typename V::Words>(data + at);
+      seen = folded;
+    });
+  });
+  return sum_of_lanes(seen);
+}
+
+template <class M>
+void dot_paired(const Dot& whole) {
+  constexpr int kRows = smaller(M::kLimits.tile_rows, M::kLimits.tile_sums / 2);
+  Dot d = whole;
+  for (int row = 0; row < whole.rows;
+       row += kRows, d.x += kRows * d.x_stride, d.sums += kRows * kSumsStride) {
+    unroll<kRows>([&](auto i) {
+      if (i + 1 == smaller(kRows, whole.rows - row))
+        dot_tile<M, i.value + 1, 2, Hint::none, kPairedQuadStep>(d, {});
+    });
+  }
+}
+
+template <class M>
+void dot_paired_with_spills(const Dot& d) {
+  dot_paired<M>(d);
+  add_spills<M, 2, kPairedQuadStep>(d);
+}
+
+}  // namespace
+}  // namespace intelgemm

@@ -1,0 +1,5 @@
+#include "kernels/vnni.h"
+
+#include "measure/loops.h"
+
+constexpr intelgemm::MeasuringKernels intelgemm::kVnniMeasuring = {read<Zmm>, dot_paired<Vnni>};

@@ -1,0 +1,62 @@
+// An op is a computation on rows, together with its weights. It runs nothing itself: it appends stages to
+// a program. So the same op serves a layer that is called alone, and a longer program.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "ops/multiply.h"
+
+namespace intelgemm {
+
+// For a mixture of experts: each row's experts and their weights, as [rows, top_k]. An id of -1 is none.
+struct Routing {
+  const int64_t* ids = nullptr;
+  const float* weights = nullptr;
+  int64_t top_k = 0;
+};
+
+using MatrixPtr = std::shared_ptr<const Matrix>;
+using KnobTablePtr = std::shared_ptr<const KnobTable>;
+
+class Op {
+ public:
+  virtual ~Op() = default;
+
+  int ic() const { return ic_; }
+  int outputs() const { return outputs_; }
+  int oc(int output) const { return output == 0 ? first_oc_ : other_ocs_[size_t(output) - 1]; }
+
+  // `outs` has a view for each output. No view overlaps another, or x.
+  virtual void append(Program& program, const Rows& x, const View* outs, const Routing& routing) const = 0;
+  // The most memory that a row needs while the op runs.
+  virtual int64_t scratch_per_row(const Routing& routing) const = 0;
+  // The op and the lists that `append` reads, for prefetching.
+  virtual std::array<Lines, 2> objects() const = 0;
+
+  virtual bool takes_routing() const { return false; }
+  // Throws std::invalid_argument unless the routing of this many rows can be used.
+  virtual void check(const Routing&, int64_t /* rows */) const {}
+
+ protected:
+  Op(int planes, int64_t ic, const std::vector<int>& ocs)
+      : planes_(planes),
+        ic_(int(ic)),
+        outputs_(int(ocs.size())),
+        first_oc_(ocs.at(0)),
+        other_ocs_(ocs.begin() + 1, ocs.end()) {}
+
+  // The most that a row takes once it is encoded.
+  int64_t encoded_bytes(int64_t width) const { return 4 * planes_ * width; }
+
+  const int planes_;
+
+ private:
+  const int ic_, outputs_;
+  const int first_oc_;  // apart from the others, to save most calls a cache miss
+  const std::vector<int> other_ocs_;
+};
+
+using OpPtr = std::shared_ptr<const Op>;
+
+}  // namespace intelgemm

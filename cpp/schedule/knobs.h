@@ -1,0 +1,82 @@
+// Knobs are what the Python planner decided for one multiply on one team. Calls only look them up.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "runtime/board.h"
+
+namespace intelgemm {
+
+// Up to this many rows, counting each plane, a thread may quantize for itself and ic may be split.
+constexpr int kMaxDecodeRows = 16;
+constexpr int kMaxBlockRows = 512;
+
+struct Knobs {
+  const Kernels* kernels;  // Python names them, as `isa`
+  int threads;             // the shares of the stage
+  int chunks;              // of each share
+  bool split_ic;           // a share may end inside a panel
+  bool share_rows;         // the team quantizes each row once; otherwise each thread does so for itself
+  int panels;              // that are multiplied side by side
+  int fold;                // the streams into which a lone panel, or a bundle, is cut
+  Hint hint;
+  int distance;          // of the prefetch, in bytes
+  int depth;             // inputs in a block of weights that stays in L1; 0 reads whole panels
+  int block_rows;        // that pass over the weights together
+  int ridge_rows;        // below this many rows, memory sets the pace and more rows cost nothing
+  int64_t stream_bytes;  // an output this large bypasses the cache
+
+  // For the kernels that have no loop for more.
+  void keep_to_four_streams() {
+    panels = std::min(panels, kBundlePanels);
+    fold = std::min(fold, kBundlePanels);
+  }
+};
+
+struct Between {
+  int64_t lowest, highest;
+};
+
+// Calls visit(name, knob, the values that it may have). Python gets its list of knobs from here.
+// Tuning files and pickled plans store these names.
+template <class Visit>
+void for_each_knob(Knobs& knobs, Visit&& visit) {
+  visit("threads", knobs.threads, Between{1, kMaxThreads});
+  visit("chunks", knobs.chunks, Between{1, kMaxChunks});
+  visit("split_ic", knobs.split_ic, std::array{false, true});
+  visit("share_rows", knobs.share_rows, std::array{false, true});
+  visit("panels", knobs.panels, Between{1, kMaxStreams});
+  visit("fold", knobs.fold, std::array{1, 2, 4, 8, 12, kMaxStreams});
+  visit("hint", knobs.hint, kHintNames);
+  visit("distance", knobs.distance, Between{0, 1 << 20});
+  visit("depth", knobs.depth, Between{0, kMaxIc});
+  visit("block_rows", knobs.block_rows, Between{kMaxDecodeRows, kMaxBlockRows});
+  visit("ridge_rows", knobs.ridge_rows, Between{1, kMaxBlockRows});
+  visit("stream_bytes", knobs.stream_bytes, Between{0, int64_t{1} << 60});
+}
+
+// The knobs for every batch size of one shape.
+class KnobTable {
+ public:
+  struct Entry {
+    int64_t max_rows;
+    Knobs knobs;
+  };
+  // In rising order of max_rows. The last entry also serves anything larger.
+  explicit KnobTable(std::vector<Entry> entries) : entries_(std::move(entries)) {}
+
+  const Knobs& for_rows(int64_t rows) const {
+    const Entry* entry = entries_.data();
+    while (entry->max_rows < rows && entry != &entries_.back()) ++entry;
+    return entry->knobs;
+  }
+
+ private:
+  std::vector<Entry> entries_;
+};
+
+}  // namespace intelgemm

@@ -1,0 +1,230 @@
+// From knobs to each thread's share of a multiply. This is pure arithmetic on ranges and costs.
+//
+// All the work of the stage is laid end to end, panel after panel, and cut into shares of equal cost. So a
+// share is consecutive weights whatever the thread count, and at most two of its panels are partial.
+// The panels of each NUMA node are cut among that node's threads.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "schedule/knobs.h"
+
+namespace intelgemm {
+
+// The panels of one matrix on one node, times one block of rows.
+struct Workload {
+  int64_t start;  // the cost of all the workloads before it
+  int panels, quads;
+  int cut_quads;  // a panel may be cut at multiples of this
+  int quad_cost;
+  int node;
+  int64_t panel_cost() const { return int64_t(quads) * quad_cost; }
+  int64_t cost() const { return panels * panel_cost(); }
+};
+
+// A run is a series of kernel calls, its *steps*. Step i covers the quads [quad_begin, quad_end) of `width`
+// panels: panel + i * advance, and the ones `spacing` apart after it.
+struct Run {
+  int workload, panel, steps, advance, width, spacing, quad_begin, quad_end;
+  bool continues = false;  // the next chunk has further steps of it
+  int64_t step_cost(const Workload& e) const {
+    return int64_t(width) * (quad_end - quad_begin) * e.quad_cost;
+  }
+};
+
+using Range = std::pair<int, int>;
+
+// A node holds panels in proportion to its seats.
+inline Range panels_of_node(int panels, const std::vector<int>& node_ends, size_t node) {
+  auto bound = [&](int seat) {
+    return int((2 * int64_t(panels) * seat + node_ends.back()) / (2 * node_ends.back()));
+  };
+  return {bound(node ? node_ends[node - 1] : 0), bound(node_ends[node])};
+}
+
+inline int row_blocks(const Knobs& knobs, int64_t rows, int planes) {
+  return int(ceil_div(rows, knobs.block_rows / planes));
+}
+
+// Whole AMX tiles where that leaves no block empty.
+inline int64_t rows_per_block(const Knobs& knobs, int64_t rows, int planes) {
+  if (rows * planes <= knobs.block_rows) return rows;
+  const int64_t even = ceil_div(rows, row_blocks(knobs, rows, planes));
+  return std::min<int64_t>(round_up(even, kAmxRows), knobs.block_rows / planes);
+}
+
+// What a quad costs for a block of rows.
+inline int quad_cost(const Knobs& knobs, int rows, int planes) {
+  return std::max(knobs.ridge_rows, rows * planes);
+}
+
+// The shares that read a node's panels: its own threads', or all if some node has no thread.
+inline Range shares_of_node(int shares, const std::vector<int>& node_ends, int node) {
+  Range own{0, shares};
+  for (int g = 0, begin = 0; node_ends.size() > 1 && g < int(node_ends.size()); ++g) {
+    const int end = first_share_from(node_ends[size_t(g)], node_ends.back(), shares);
+    if (end == begin) return {0, shares};
+    if (g == node) own = {begin, end};
+    begin = end;
+  }
+  return own;
+}
+
+// Orders the workloads by node, and gives each its start. Items is a list of them.
+template <class Items>
+void lay_out(Items& items) {
+  auto by_node = [](const Workload& a, const Workload& b) { return a.node < b.node; };
+  if (!std::is_sorted(items.begin(), items.end(), by_node))
+    std::stable_sort(items.begin(), items.end(), by_node);
+  int64_t start = 0;
+  for (Workload& item : items) {
+    item.start = start;
+    start += item.cost();
+  }
+}
+
+template <class Items>
+class Share {
+ public:
+  Share(const Items& items, const Knobs& knobs, const std::vector<int>& node_ends, int share)
+      : items_(items), knobs_(knobs) {
+    int node = 0;
+    Range peers;
+    while ((peers = shares_of_node(knobs.threads, node_ends, node)).second <= share) ++node;
+    int64_t from = 0, to = position({int(items.size()), 0, 0});
+    if (peers != Range(0, knobs.threads)) {
+      from = node_start(node);
+      to = node_start(node + 1);
+    }
+    const int index = share - peers.first, parts = peers.second - peers.first;
+    begin_ = cut_at(from + (to - from) * index / parts);
+    end_ = cut_at(from + (to - from) * (index + 1) / parts);
+  }
+
+  // Partial panels come first, so that other threads' parts of them are added well before the stage ends.
+  // The longer of the two leads, which gives memory more to do while the rows are quantized.
+  // With `by_address`, the runs come in the order of their weights instead.
+  template <class Visit>
+  void for_each_run(Visit&& visit, bool by_address = false) const {
+    auto partial = [&](const Cut& cut, int from, int to) {
+      if (from < to) visit(Run{cut.workload, cut.panel, 1, 0, 1, 0, from, to});
+    };
+    if (begin_.workload == end_.workload && begin_.panel == end_.panel)
+      return partial(end_, begin_.quad, end_.quad);
+    const int head = begin_.quad > 0 ? item(begin_.workload).quads - begin_.quad : 0;
+    const bool end_first = !by_address && end_.quad > head;
+    if (end_first) partial(end_, 0, end_.quad);
+    partial(begin_, begin_.quad, begin_.quad + head);
+    if (!end_first && !by_address) partial(end_, 0, end_.quad);
+    for (int e = begin_.workload; e <= end_.workload && e < int(items_.size()); ++e) {
+      const int first = e == begin_.workload ? begin_.panel + (begin_.quad > 0) : 0;
+      whole_panels(e, first, e == end_.workload ? end_.panel : item(e).panels, visit);
+    }
+    if (by_address) partial(end_, 0, end_.quad);
+  }
+
+  // The runs of one chunk: the steps that start in it.
+  //
+  // A share of a panel or two has too few steps to fill its chunks. If it is `divisible`, its chunks end
+  // inside panels and go by address. The last ones are then those that a neighbour has loaded ahead.
+  template <class Visit>
+  void for_each_run_in(int chunk, int chunks, bool divisible, Visit&& visit) const {
+    const int64_t start = position(begin_), length = position(end_) - start;
+    int64_t from = chunk_start(length, chunk, chunks), to = chunk_start(length, chunk + 1, chunks);
+    if (divisible && knobs_.split_ic && length > 0 &&
+        length < kFewPanels * item(begin_.workload).panel_cost()) {
+      Share part = *this;
+      part.begin_ = chunk == 0 ? begin_ : cut_at(start + from);
+      part.end_ = chunk + 1 == chunks ? end_ : cut_at(start + to);
+      return part.for_each_run(visit, true);
+    }
+    for_each_run([&](Run run) {
+      const int64_t step = run.step_cost(item(run.workload)), cost = step * run.steps;
+      auto steps_before = [&](int64_t at) {
+        return at <= 0 ? 0 : at >= cost ? run.steps : int(ceil_div(at, step));
+      };
+      const int first = steps_before(from), last = steps_before(to);
+      from -= cost;
+      to -= cost;
+      run.continues = last < run.steps;
+      run.panel += first * run.advance;
+      run.steps = last - first;
+      if (run.steps > 0) visit(run);
+    });
+  }
+
+ private:
+  static constexpr int kFewPanels = 3;
+
+  struct Cut {
+    int workload, panel, quad;
+  };
+
+  const Workload& item(int index) const { return items_[size_t(index)]; }
+
+  int64_t position(Cut cut) const {
+    if (cut.workload == int(items_.size()))
+      return items_.empty() ? 0 : items_.back().start + items_.back().cost();
+    const Workload& e = item(cut.workload);
+    return e.start + (int64_t(cut.panel) * e.quads + cut.quad) * e.quad_cost;
+  }
+
+  int64_t node_start(int node) const {
+    auto first =
+        std::partition_point(items_.begin(), items_.end(), [=](const Workload& e) { return e.node < node; });
+    return position({int(first - items_.begin()), 0, 0});
+  }
+
+  // The nearest place where a share may end.
+  Cut cut_at(int64_t at) const {
+    auto found = std::partition_point(items_.begin(), items_.end(),
+                                      [=](const Workload& e) { return e.start + e.cost() <= at; });
+    Cut cut{int(found - items_.begin()), 0, 0};
+    if (found == items_.end()) return cut;
+    const int64_t offset = (at - found->start) / found->quad_cost;
+    const int grain = knobs_.split_ic ? found->cut_quads : found->quads;
+    cut.panel = int(offset / found->quads);
+    cut.quad = (int(offset % found->quads) + grain / 2) / grain * grain;
+    if (cut.quad >= found->quads) cut = {cut.workload, cut.panel + 1, 0};
+    return cut.panel == found->panels ? Cut{cut.workload + 1, 0, 0} : cut;
+  }
+
+  template <class Visit>
+  void whole_panels(int e, int first, int last, Visit&& visit) const {
+    const int quads = item(e).quads, width = knobs_.panels;
+    auto emit = [&](int steps, int advance, int across, int spacing) {
+      if (steps > 0 && across > 0) visit(Run{e, first, steps, advance, across, spacing, 0, quads});
+      first += steps * across;
+    };
+    if (first >= last) return;
+    if (knobs_.depth > 0) {  // a step takes adjacent panels, which fill whole lines of the output
+      const int lead = std::min(last - first, (width - first % width) % width);
+      emit(1, 0, lead, 1);
+      emit((last - first) / width, width, width, 1);
+      emit(1, 0, last - first, 1);
+    } else {  // a step takes panels that lie far apart, so that the next one continues each of its streams
+      const int length = (last - first) / width;
+      emit(length, 1, width, length);
+      const int left = last - first;  // under a bundle, each is better cut into streams of its own
+      knobs_.fold > 1 && left < kBundlePanels ? emit(left, 1, 1, 0) : emit(1, 0, left, 1);
+    }
+  }
+
+  const Items& items_;
+  const Knobs& knobs_;
+  Cut begin_, end_;
+};
+
+struct Box {
+  int64_t oc_start, oc_stop, ic_start, ic_stop;
+};
+
+// What each of the team's threads reads when a layer of this shape runs with these knobs.
+std::vector<std::vector<Box>> describe_shares(const Knobs& knobs, int64_t mb, int planes, int64_t ic,
+                                              int64_t oc, const Format& format,
+                                              const std::vector<int>& node_ends);
+
+}  // namespace intelgemm

@@ -1,0 +1,57 @@
+"""Our own files: written so that a reader never sees half of one, and checked when they are read."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+_Schema = TypeVar("_Schema")
+
+
+def sibling(path: Path) -> Path:
+    """A hidden name beside `path`, from which a rename is atomic."""
+    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+
+
+def require_writable(path: Path) -> None:
+    """Fails now, rather than after the long work."""
+    if path.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder")
+    try:
+        (trial := sibling(path.resolve())).touch()
+        trial.unlink()
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = sibling(path := path.resolve())
+    try:
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def parse_stored(data: bytes, schema: type[_Schema], format: str, version: int, description: str) -> _Schema:
+    """JSON that names its own format and version. Raises ValueError with the cause."""
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is damaged: {error!s:.80}") from None
+    if not isinstance(document, dict) or document.get("format") != format:
+        raise ValueError(f"it is not {description}")
+    if document.get("version") != version:
+        raise ValueError(
+            f"its version is {document.get('version')!r:.40}, and this intelgemm reads {version}"
+        )
+    try:
+        return msgspec.convert(document, schema)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"it is damaged: {error!s:.200}") from None

@@ -1,0 +1,1 @@
+"""The layers that users call, and the team that runs them."""

@@ -1,0 +1,103 @@
+"""Turns the caller's arrays into what the extension takes, or says what is wrong with them."""
+
+import sys
+from functools import reduce
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from intelgemm import _core
+from intelgemm._layers.dtypes import DTYPE_CODES, Array, is_float, native
+
+
+def torch_support(value: Any) -> Any:
+    """The module that handles torch tensors, if this is one. It never imports torch."""
+    if not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return None
+    return sys.modules.get("intelgemm._layers.tensors") or import_module("intelgemm._layers.tensors")
+
+
+def as_array(name: str, value: Any) -> Array:
+    if tensors := torch_support(value):
+        value = tensors.to_numpy(name, value)
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be an array, got a {type(value).__name__} that is not one: {error}"
+        ) from None
+    if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
+        raise TypeError(f"{name} must be an array of numbers, got {type(value).__name__}")
+    return array
+
+
+def activations(x: Any, ic: int | None = None) -> Array:
+    """A contiguous [..., ic] of a dtype that the kernels read."""
+    if not isinstance(x, np.ndarray):
+        raise TypeError(f"x must be an array of bfloat16, float16 or float32, got {type(x).__name__}")
+    if native(x.dtype) not in DTYPE_CODES:
+        raise TypeError(f"x must be bfloat16, float16 or float32, got {x.dtype}")
+    check_width(x.shape, ic)
+    return np.ascontiguousarray(x, native(x.dtype))
+
+
+def check_width(shape: tuple[int, ...], ic: int | None) -> None:
+    if not shape or ic not in (None, shape[-1]):
+        raise ValueError(f"x must have shape [..., {'ic' if ic is None else ic}], got {list(shape)}")
+
+
+def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array as x is, got {type(out).__name__}")
+    if native(out.dtype) != dtype:
+        raise TypeError(f"out must have x's dtype, {dtype}, got {out.dtype}")
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {list(shape)}, got {list(out.shape)}")
+    if not out.flags.writeable:
+        raise ValueError("out must be writeable, got a read-only array")
+    if out.size and not out.flags.forc and _overlaps_itself(out):
+        raise ValueError(f"out must have a place for each result, got strides {out.strides}")
+
+
+def _overlaps_itself(array: Array) -> bool:
+    axes = sorted(
+        (abs(stride), size) for stride, size in zip(array.strides, array.shape, strict=True) if size > 1
+    )
+    reach = array.itemsize
+    for stride, size in axes:
+        if stride < reach:  # the axes interleave, so only the places themselves can tell
+            places = reduce(np.add.outer, (step * np.arange(count) for step, count in axes))
+            return bool(np.diff(np.sort(places, axis=None)).min() < array.itemsize)
+        reach += stride * (size - 1)
+    return False
+
+
+def check_weight_shape(weight: Array) -> None:
+    if weight.ndim != 2 or 0 in weight.shape:
+        raise ValueError(f"weight must have shape [oc, ic], both at least 1, got {list(weight.shape)}")
+    if weight.shape[1] > _core.MAX_IC:
+        raise ValueError(
+            f"weight's ic must be at most {_core.MAX_IC} for exact int32 sums, got {weight.shape[1]}"
+        )
+    if weight.shape[0] > _core.MAX_OC:
+        raise ValueError(f"weight's oc must be at most {_core.MAX_OC}, got {weight.shape[0]}")
+
+
+def per_channel(name: str, value: Any, *shapes: tuple[int, ...]) -> NDArray[np.float32]:
+    """A finite float32 copy of a scale or a bias."""
+    array = as_array(name, value)
+    if not is_float(array.dtype):
+        raise TypeError(f"{name} must be an array of floats, got {array.dtype}")
+    if array.shape not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(
+            f"{name} must have shape {wanted}, one for each output channel, got {list(array.shape)}"
+        )
+    with _core.DefaultFloatMode(), np.errstate(over="ignore", invalid="ignore"):
+        values = array.astype(np.float32, order="C").reshape(-1)
+    if not (finite := np.isfinite(values)).all():
+        channel = int(np.argmin(finite))
+        raise ValueError(f"{name} must be finite in float32, got {array.flat[channel]} for channel {channel}")
+    return values

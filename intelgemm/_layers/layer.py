@@ -1,0 +1,153 @@
+"""What every layer has: a call, a place in memory, and a way to be copied."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from intelgemm import _core
+from intelgemm._layers import arrays, dtypes
+from intelgemm._layers.team import Team, workers_of
+from intelgemm._machine import memory
+
+PICKLE_VERSION = 1
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def check_pickle_version(version: int) -> None:
+    if version != PICKLE_VERSION:
+        raise ValueError(f"a layer was pickled in format {version}; this intelgemm reads {PICKLE_VERSION}")
+
+
+def named_as_a_call(method: _Method) -> _Method:
+    """So that Python's own errors about arguments name no private method."""
+    method.__qualname__ = "layer.__call__"
+    return method
+
+
+class Layer(_core.Callable):
+    """Calls go straight to the extension, and come to `_call` only if they need a copy or an error."""
+
+    def _bind(
+        self,
+        op: _core.Op,
+        team: Team,
+        activations: str,
+        matrices: Sequence[_core.Matrix],
+        ocs: Sequence[int],
+        *,
+        returns_tuple: bool = False,
+    ) -> None:
+        native = _core.Layer(workers_of(team).executor, op)
+        _core.bind(self, native, returns_tuple)
+        self._op, self._native, self._team, self._activations = op, native, team, activations
+        self._matrices, self._ic, self._ocs = matrices, matrices[0].ic, tuple(ocs)
+
+    @property
+    def ic(self) -> int:
+        """The width of the input."""
+        return self._ic
+
+    @property
+    def team(self) -> Team:
+        return self._team
+
+    @property
+    def activations(self) -> str:
+        return self._activations
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the packed weights, scales and biases hold."""
+        return sum(size for matrix in set(self._matrices) for _, size in matrix.ranges())
+
+    def placement(self) -> dict[int, int]:
+        """The resident bytes on each NUMA node, as Linux reports them."""
+        totals: Counter[int] = Counter()
+        try:
+            for matrix in set(self._matrices):
+                totals.update(matrix.placement())
+        except OSError:
+            return memory.placement_by_mapping(
+                each for matrix in set(self._matrices) for each in matrix.ranges()
+            )
+        return dict(sorted(totals.items()))
+
+    def prefetch(self) -> None:
+        """Returns at once, while idle threads start loading this layer into their caches."""
+        self._native.prefetch()
+
+    def _run(self, x: Any, outs: Sequence[Any], *routing: Any) -> list[Any]:
+        """Runs on any legal x, into each of `outs` or into a new array in the place of None."""
+        if not (tensors := arrays.torch_support(x)):
+            return self._run_arrays(x, outs, *routing)
+        if all(out is None for out in outs) and tensors.is_direct(x, self._ic):
+            results = tensors.run_directly(self._native, x, self._ocs, *routing)
+        else:
+            if wrong := [out for out in outs if out is not None and not arrays.torch_support(out)]:
+                raise TypeError(f"out must be a torch tensor as x is, got {type(wrong[0]).__name__}")
+            views = [None if out is None else tensors.to_numpy("out", out) for out in outs]
+            computed = self._run_arrays(tensors.to_numpy("x", x), views, *routing)
+            results = [
+                tensors.from_numpy(array) if out is None else out
+                for out, array in zip(outs, computed, strict=True)
+            ]
+        return list(tensors.in_graph(x, results))
+
+    def _run_arrays(self, x: Any, outs: Sequence[Any], *routing: Any) -> list[Any]:
+        x = arrays.activations(x, self._ic)
+        targets = []
+        for index, (oc, out) in enumerate(zip(self._ocs, outs, strict=True)):
+            shape = (*x.shape[:-1], oc)
+            if out is not None:
+                arrays.check_out(out, shape, x.dtype)
+                if any(other is not None and np.shares_memory(out, other) for other in outs[:index]):
+                    raise ValueError("the arrays of out must be apart, got two that overlap")
+            direct = (
+                out is not None
+                and out.flags.c_contiguous
+                and out.dtype.isnative
+                and not np.may_share_memory(out, x)
+            )
+            targets.append(out if direct else np.empty(shape, x.dtype))
+        addresses = [_core.address(target) for target in targets]
+        self._native.run(
+            _core.address(x), dtypes.DTYPE_CODES[x.dtype], prod(x.shape[:-1]), addresses, *routing
+        )
+        for out, target in zip(outs, targets, strict=True):
+            if out is not None and out is not target:
+                out[...] = target
+        return [target if out is None else out for out, target in zip(outs, targets, strict=True)]
+
+    # A layer never changes, so a copy can be the layer itself, as for a tuple.
+    def __copy__(self) -> "Layer":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layer":
+        return self
+
+
+class SingleLayer(Layer):
+    """A layer that takes x alone and gives one array, so that compiled code can call it too."""
+
+    @named_as_a_call
+    def _call(self, x: Any, *, out: Any = None) -> Any:
+        return self._run(x, [out])[0]
+
+    if TYPE_CHECKING:
+        __call__ = _call
+
+    @property
+    def oc(self) -> int:
+        """The width of the output."""
+        return self._ocs[0]
+
+    @property
+    def handle(self) -> int:
+        """Names this layer to `intelgemm.numba.linear`, for as long as the layer lives."""
+        handle: _core.Handle = vars(self).get("_handle") or vars(self).setdefault(
+            "_handle", _core.Handle(self._native)
+        )
+        return handle.number

@@ -1,0 +1,1 @@
+"""The CPU, its nodes and memory, and the threads that run on it."""

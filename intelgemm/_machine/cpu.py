@@ -1,0 +1,64 @@
+"""This CPU, and the kernel families that it can run."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from intelgemm import _core
+from intelgemm._base import checks
+
+FAMILIES = tuple(_core.FAMILIES)
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    vendor: str
+    family: int
+    model: int
+
+    def __str__(self) -> str:
+        return f"{self.name} (family {self.family}, model {self.model})"
+
+
+@cache
+def this_cpu() -> Cpu:
+    fields: dict[str, str] = {}
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            for line in iter(lines.readline, "\n"):
+                if not line:
+                    break
+                key, _, value = line.partition(":")
+                fields[key.strip()] = value.strip()
+    except OSError:
+        pass
+    family, model = (
+        int(text) if (text := fields.get(key, "")).isdecimal() else 0 for key in ("cpu family", "model")
+    )
+    return Cpu(fields.get("model name", os.uname().machine), fields.get("vendor_id", ""), family, model)
+
+
+def isas() -> list[str]:
+    """The kernel families usable here, best first."""
+    return [family for family in FAMILIES if not _core.refusal(family)]
+
+
+def usable_isa(setting: str, name: str) -> str:
+    if why := _core.refusal(checks.choice(setting, name, FAMILIES)):
+        raise ValueError(f"{setting} is {name!r}, but {why}; usable here: {', '.join(isas())}")
+    return name
+
+
+def forced_isa() -> str | None:
+    name = os.environ.get("INTELGEMM_ISA", "").strip().lower()
+    return usable_isa("INTELGEMM_ISA", name) if name else None
+
+
+def candidate_isas() -> tuple[str, ...]:
+    """The families that the planner may choose from. Only AMX has a rival, at small batches."""
+    if forced := forced_isa():
+        return (forced,)
+    usable = isas()
+    return tuple(usable[: 2 if usable[0] == "amx" else 1])

@@ -1,0 +1,54 @@
+"""What the process around us means for a team: its CPUs, its size, and whose threads it runs on."""
+
+import os
+import warnings
+from dataclasses import replace
+
+from intelgemm import _core
+from intelgemm._machine import openmp
+from intelgemm._machine.seating import BY_CORES, Seating, choose_seats
+from intelgemm._machine.topology import Topology, read_topology
+
+
+def allowed_topology() -> Topology:
+    host = openmp.loaded()
+    return read_topology(allowed=os.sched_getaffinity(0) | (host.place_cpus() if host else set()))
+
+
+def choose_runtime(runtime: str, placed: bool) -> tuple[openmp.Runtime | None, str]:
+    """The OpenMP runtime to borrow, or None for threads of our own, and why."""
+    if runtime == "native":
+        return None, "as asked"
+    host = openmp.loaded()
+    if host and host.name.startswith("libgomp") and openmp.in_forked_child():
+        if runtime == "openmp":
+            warnings.warn(
+                f"using native threads, as {host.name} may hang in a forked child",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return None, f"{host.name} may hang in a forked child"
+    if runtime == "openmp":
+        return host or openmp.load_intel(), "as asked"
+    if placed:
+        return None, "nodes or cpus were given"
+    return host, "the host uses OpenMP" if host else "the host has loaded no OpenMP runtime"
+
+
+def sized_like(
+    host: openmp.Runtime | None, seating: Seating, topology: Topology, memory_node: int | None = None
+) -> Seating:
+    """For a team with no place. libgomp ends and starts threads whenever a region's size changes."""
+    if host is None or seating.sized_by != BY_CORES:
+        return seating
+    # The runtime counted the CPUs when it was loaded, and the process may have lost some since.
+    threads = min(host.max_threads(), len(topology.cpus), _core.MAX_THREADS)
+    return replace(
+        choose_seats(topology, threads, memory_node=memory_node), sized_by="as many as the host's OpenMP"
+    )
+
+
+def try_missing_threads(seating: Seating) -> None:
+    """Raises OSError where an OpenMP runtime would end the process for want of a thread."""
+    if (size := len(seating.cpus)) > 1:
+        _core.try_threads(seating.cpus, max(size - len(os.listdir("/proc/self/task")), 1))

@@ -1,0 +1,72 @@
+"""A team's threads and the nodes that hold its weights, started in the extension."""
+
+import ctypes
+from collections import Counter
+from collections.abc import Iterable
+
+from intelgemm import _core
+from intelgemm._machine import host, memory
+from intelgemm._machine.seating import choose_seats, homes_of, node_of_each_cpu, seat_of_each_cpu
+
+
+def _as_table(by_cpu: dict[int, int]) -> list[int]:
+    return [by_cpu.get(cpu, -1) for cpu in range(max(by_cpu, default=0) + 1)]
+
+
+class Workers:
+    """The arguments are those of `Team`."""
+
+    def __init__(
+        self,
+        threads: int | None,
+        nodes: Iterable[int] | None,
+        cpus: Iterable[int] | None,
+        memory_node: int | None,
+        runtime: str,
+        lookahead: bool,
+    ) -> None:
+        placed = nodes is not None or cpus is not None
+        self.topology = topology = host.allowed_topology()
+        seating = choose_seats(
+            topology, threads, nodes, cpus, memory_node, near=ctypes.CDLL(None).sched_getcpu()
+        )
+        self.openmp, self.runtime_reason = host.choose_runtime(runtime, placed)
+        self.seating = seating if placed else host.sized_like(self.openmp, seating, topology, memory_node)
+        self.lookahead = lookahead and self.openmp is None
+        self.cpus = self.seating.cpus
+
+        # A lone thread is not pinned, or every single-threaded process would queue for the first core.
+        runs_anywhere = len(self.cpus) == 1 and not placed
+        # Threads that are not pinned may be anywhere, so one node is no better for them than Linux's choice.
+        roams = runs_anywhere or bool(self.openmp and not placed and len(self.seating.nodes) == 1)
+        self.binds = len(topology.nodes) > 1 and not (roams and memory_node is None)
+        try:
+            self.executor = self._start(runs_anywhere)
+        except OSError as error:
+            message = (
+                f"a team of {len(self.cpus)} threads {error.strerror}; ask for fewer, or raise the limit"
+            )
+            raise OSError(error.errno, message) from None
+
+    def _start(self, runs_anywhere: bool) -> _core.Executor:
+        topology, seating = self.topology, self.seating
+        if self.openmp:
+            host.try_missing_threads(seating)
+        seat_of = dict.fromkeys(topology.cpus, 0) if runs_anywhere else seat_of_each_cpu(topology, self.cpus)
+        return _core.Executor(
+            cpus=self.cpus,
+            seat_of_cpu=_as_table(seat_of),
+            node_ends=seating.node_ends,
+            node_of_cpu=_as_table(node_of_each_cpu(topology, seating)),
+            homes=[(node if self.binds else -1, near) for node, near in homes_of(topology, seating)],
+            lookahead_bytes=topology.l2_bytes * 7 // 8,
+            lookahead=self.lookahead,
+            crowded=len(set(self.cpus)) < len(self.cpus),
+            openmp=self.openmp.entry_points() if self.openmp else [0] * 3,
+        )
+
+    def require_room(self, size: int, what: str) -> None:
+        needs: Counter[int] = Counter()
+        for node in self.seating.nodes:
+            needs[node.memory_node if self.binds else -1] += size * len(node.cpus) // len(self.cpus)
+        memory.require_room(needs, what)

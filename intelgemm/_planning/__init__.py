@@ -1,0 +1,1 @@
+"""Decides how each shape runs: the cost model, the planner and the tuning file."""

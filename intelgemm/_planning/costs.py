@@ -1,0 +1,95 @@
+"""The cost model: a few constants, and the time that they give a plan."""
+
+from dataclasses import dataclass, field
+from math import ceil
+
+from intelgemm._core import AMX_ROWS, CUT_INPUTS, PANEL_WIDTH
+from intelgemm._machine.cpu import Cpu
+from intelgemm._planning.plan import Estimate, Knobs
+
+CLUSTER_CORES, CLUSTER_GBPS = 43, 233.0
+_TILE_SETUP_US = 0.15  # loading a tile configuration and putting the old one back, 200 cycles each
+
+
+@dataclass(frozen=True)
+class Rates:
+    """One core's speed with one kernel family, in things per nanosecond."""
+
+    products: float
+    quantized: float
+    outputs: float
+
+
+# vnni and avx512 are measured on Ice Lake, avx2 and portable on Zen 3. amx shares all but its multiply.
+DEFAULT_RATES = {
+    "amx": Rates(1300.0, 7.3, 3.0),  # a guess at half of the peak: tile loads from L2 set the pace
+    "vnni": Rates(240.0, 7.3, 3.0),
+    "avx512": Rates(57.0, 3.1, 1.1),
+    "avx2": Rates(80.0, 7.0, 3.0),
+    "portable": Rates(14.0, 1.5, 1.0),
+}
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The defaults stand for a Xeon 6980P. `intelgemm tune` measures them."""
+
+    core_gbps: float = 14.0  # one thread alone
+    team_gbps: float | None = None  # all the team's threads together
+    call_us: float = 0.5  # from Python to the first byte, on one thread
+    dispatch_us: float = 0.7  # posting a stage and seeing it end: about three trips between cores
+    thread_us: float = 0.005  # one more line for the caller to read
+    reduce_us: float = 0.3  # adding up the partial sums of a split panel
+    rates: dict[str, Rates] = field(default_factory=DEFAULT_RATES.copy)
+
+    def us_per_byte(self, threads: int, node_ends: tuple[int, ...]) -> float:
+        """For one thread of several. Memory answers more slowly the more of them are asking."""
+        team, alone = node_ends[-1], 1 / self.core_gbps
+        if self.team_gbps:
+            together = team / self.team_gbps
+        else:
+            crowding = (team / len(node_ends) - 1) / (CLUSTER_CORES - 1)
+            together = alone + (CLUSTER_CORES / CLUSTER_GBPS - alone) * crowding
+        return (alone + (together - alone) * (threads - 1) / max(team - 1, 1)) / 1e3
+
+
+@dataclass(frozen=True)
+class Machine:
+    """All that the planner knows."""
+
+    cpu: Cpu
+    isas: tuple[str, ...]
+    node_ends: tuple[int, ...]
+    l2_bytes: int
+    llc_bytes: int
+    costs: Costs
+
+
+# One sub-NUMA cluster.
+TARGET = Machine(
+    Cpu("Xeon 6980P", "GenuineIntel", 6, 173), ("amx", "vnni"), (CLUSTER_CORES,), 2 << 20, 504 << 20, Costs()
+)
+
+
+def estimate(machine: Machine, knobs: Knobs, mb: int, planes: int, ic: int, oc: int) -> Estimate:
+    costs, threads = machine.costs, knobs.threads
+    rates = costs.rates[knobs.isa]
+    blocks = max(ceil(mb / (knobs.block_rows // planes)), 1)
+    rows = mb * planes / blocks
+    panels = blocks * ceil(oc / PANEL_WIDTH) / threads
+    share = PANEL_WIDTH * (panels * ic + CUT_INPUTS / 2 if knobs.split_ic else ceil(panels) * ic)
+    paid_rows = ceil(rows / AMX_ROWS) * AMX_ROWS if knobs.isa == "amx" else rows
+    stage = costs.dispatch_us + threads * costs.thread_us if threads > 1 else 0.0
+
+    quantize = (ceil(mb / threads) if knobs.share_rows else mb) * planes * ic / rates.quantized / 1e3
+    # The rows come from another core's cache: as int8 if they are shared, else as two-byte floats.
+    fetch = (
+        0.0 if threads == 1 else rows * ic * (1 if knobs.share_rows else 2 / planes) / (4e3 * costs.core_gbps)
+    )
+    return Estimate(
+        dispatch=costs.call_us + stage * (1 + knobs.share_rows) + _TILE_SETUP_US * (knobs.isa == "amx"),
+        quantize=quantize + fetch,
+        multiply=(share * paid_rows / rates.products + share / ic * rows / rates.outputs) / 1e3,
+        memory=share * costs.us_per_byte(threads, machine.node_ends),
+        reduce=costs.reduce_us * knobs.split_ic,
+    )

@@ -1,0 +1,99 @@
+"""Picks the knobs for a shape: the candidate to which the cost model gives the least time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from math import ceil
+
+from intelgemm._core import CUT_INPUTS, KNOBS, MAX_DECODE_ROWS, PANEL_WIDTH
+from intelgemm._planning import streaming
+from intelgemm._planning.costs import Machine, estimate
+from intelgemm._planning.plan import Knobs
+
+# Each plan serves the batches up to its bound, and the last one all that are larger.
+MB_BOUNDS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
+
+_SMALLEST_CHUNK = 24 << 10  # taking over less than this costs more than waiting for it
+_SMALLEST_SPLIT_IC = 2 * CUT_INPUTS
+
+
+def bound_for(mb: int) -> int:
+    return next((bound for bound in MB_BOUNDS if mb <= bound), MB_BOUNDS[-1])
+
+
+def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int, oc: int) -> Knobs:
+    """The knobs that do not depend on the split."""
+    if chosen := streaming.choose(machine, isa, rows, ic, oc):
+        panels, fold, hint, distance = chosen
+        depth = 0
+    else:  # a block of weights takes about half of L1
+        panels, depth = (2, 1024) if isa == "amx" else (4, 256 if isa == "avx2" else 384)
+        hint, distance, fold = "l2", 0, 1
+        depth = CUT_INPUTS * ceil(ic / CUT_INPUTS / ceil(ic / depth))
+    block_rows = min(max(machine.l2_bytes // 2 // ic // 32 * 32, 32), KNOBS["block_rows"][-1])
+    bytes_per_ns = 1e-3 / machine.costs.us_per_byte(machine.node_ends[-1], machine.node_ends)
+    ridge_rows = min(max(round(machine.costs.rates[isa].products / bytes_per_ns), 1), KNOBS["ridge_rows"][-1])
+    return Knobs(
+        isa=isa,
+        threads=1,
+        chunks=1,
+        split_ic=False,
+        share_rows=False,
+        panels=panels,
+        fold=fold,
+        hint=hint,
+        distance=distance,
+        depth=depth,
+        block_rows=block_rows,
+        ridge_rows=ridge_rows,
+        stream_bytes=machine.llc_bytes,
+    )
+
+
+def _chunks(work: float) -> int:
+    """Halving down to the smallest chunk. A long share can afford two chunks for each halving."""
+    levels = max(int(work / _SMALLEST_CHUNK).bit_length(), 1)
+    return levels if levels < 6 else min(2 * levels - 1, int(KNOBS["chunks"][-1]))
+
+
+def _thread_counts(team: int) -> list[int]:
+    return sorted({min(1 << power, team) for power in range(team.bit_length() + 1)})
+
+
+def candidates(machine: Machine, mb: int, planes: int, ic: int, oc: int) -> Iterator[Knobs]:
+    rows = mb * planes
+    decode = rows <= MAX_DECODE_ROWS
+    for isa in machine.isas:
+        base = _kernel_knobs(machine, isa, rows, ic, oc)
+        for threads, split_ic, share_rows in product(
+            _thread_counts(machine.node_ends[-1]), (False, True), (False, True)
+        ):
+            if split_ic and not (decode and threads > 1 and ic >= _SMALLEST_SPLIT_IC):
+                continue
+            if not (share_rows or decode):
+                continue
+            work = ic * oc * max(rows / base.ridge_rows, 1) / threads
+            chunks = _chunks(work) if threads > 1 else 1
+            knobs = replace(base, threads=threads, chunks=chunks, split_ic=split_ic, share_rows=share_rows)
+            yield knobs
+            # Too few panels for the threads: lower blocks of rows make more pieces.
+            while (
+                knobs.block_rows > 32
+                and ceil(rows / knobs.block_rows) * oc < 8 * PANEL_WIDTH * threads
+                and not decode
+            ):
+                knobs = replace(knobs, block_rows=max(knobs.block_rows // 64 * 32, 32))
+                yield knobs
+
+
+def choose(machine: Machine, mb: int, planes: int, ic: int, oc: int) -> tuple[Knobs, str]:
+    """The best knobs, and the reason for their family."""
+    best: dict[str, tuple[float, Knobs]] = {}
+    for knobs in candidates(machine, mb, planes, ic, oc):
+        time = estimate(machine, knobs, mb, planes, ic, oc).total
+        if knobs.isa not in best or time < best[knobs.isa][0]:
+            best[knobs.isa] = time, knobs
+    (time, knobs), *others = sorted(best.values(), key=lambda entry: entry[0])
+    if not others:
+        return knobs, "the best that this CPU runs"
+    return knobs, f"{time:.1f} us at mb{mb}, against {others[0][0]:.1f} for {others[0][1].isa}"

@@ -1,0 +1,98 @@
+"""Plans for a team: the planner's choices, cached by shape."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from intelgemm import _core
+from intelgemm._base import checks
+from intelgemm._machine import host
+from intelgemm._machine.cpu import candidate_isas, forced_isa, this_cpu
+from intelgemm._machine.seating import choose_seats
+from intelgemm._planning import planner, tuning
+from intelgemm._planning.costs import TARGET, Machine, estimate
+from intelgemm._planning.plan import Knobs, Plan
+
+_MAX_MB = 1 << 40
+
+
+@dataclass
+class PlanTable:
+    """The knobs for every batch size of one shape."""
+
+    machine: Machine
+    ic: int
+    oc: int
+    activations: str
+    choices: dict[int, tuple[Knobs, str]]
+    source: str
+
+    @cached_property
+    def native(self) -> _core.KnobTable:
+        return _core.KnobTable([(bound, knobs) for bound, (knobs, _) in self.choices.items()])
+
+    def plan(self, mb: int) -> Plan:
+        mb = checks.integer("mb", mb, 0, _MAX_MB)
+        knobs, reason = self.choices[planner.bound_for(mb)]
+        cost = estimate(self.machine, knobs, mb, checks.PLANES[self.activations], self.ic, self.oc)
+        return Plan(
+            mb, self.ic, self.oc, self.activations, knobs, cost, self.machine.node_ends, reason, self.source
+        )
+
+
+class Planner:
+    def __init__(self, node_ends: tuple[int, ...], l2_bytes: int, llc_bytes: int) -> None:
+        self._team = node_ends, l2_bytes, llc_bytes
+        self._tuning, self.source = tuning.load(this_cpu(), node_ends)
+        self._tables: dict[tuple[object, ...], PlanTable] = {}
+
+    def machine(self) -> Machine:
+        return Machine(this_cpu(), candidate_isas(), *self._team, self._tuning.costs)
+
+    def table(self, ic: int, oc: int, activations: str) -> PlanTable:
+        forced = forced_isa()
+        key = ic, oc, activations, forced
+        if key not in self._tables:
+            machine, planes = self.machine(), checks.PLANES[activations]
+            choices = {}
+            for bound in planner.MB_BOUNDS:
+                knobs, reason = planner.choose(machine, bound, planes, ic, oc)
+                case = tuning.Case(bound, ic, oc, activations, ",".join(machine.isas))
+                if won := self._tuning.knobs.get(case):
+                    knobs, reason = replace(knobs, **won), "measured to be the fastest"
+                choices[bound] = knobs, "forced by INTELGEMM_ISA" if forced else reason
+            self._tables[key] = PlanTable(machine, ic, oc, activations, choices, self.source)
+        return self._tables[key]
+
+
+def _checked(ic: int, oc: int, activations: str) -> tuple[int, int]:
+    checks.choice("activations", activations, checks.PLANES)
+    return checks.integer("ic", ic, 1, _core.MAX_IC), checks.integer("oc", oc, 1, _core.MAX_OC)
+
+
+def plan_on_target(
+    mb: int, ic: int, oc: int, *, threads: int | None = None, activations: str = "int8"
+) -> Plan:
+    """As `plan`, with the kernels and constants of a Xeon 6980P in the place of this CPU's."""
+    ic, oc = _checked(ic, oc, activations)
+    machine, bound = TARGET, planner.bound_for(mb)
+    if threads is not None:
+        machine = replace(TARGET, node_ends=(checks.integer("threads", threads, 1, _core.MAX_THREADS),))
+    choice = planner.choose(machine, bound, checks.PLANES[activations], ic, oc)
+    return PlanTable(
+        machine, ic, oc, activations, {bound: choice}, f"default constants, on a {TARGET.cpu.name}"
+    ).plan(mb)
+
+
+def plan(mb: int, ic: int, oc: int, *, threads: int | None = None, activations: str = "int8") -> Plan:
+    """The plan for a layer on one node of `threads` cores, which this machine need not have.
+
+    It starts no thread and holds no weights. `threads` defaults to the default team's.
+    """
+    ic, oc = _checked(ic, oc, activations)
+    topology = host.allowed_topology()
+    if threads is None:
+        runtime, _ = host.choose_runtime("auto", placed=False)
+        node_ends = host.sized_like(runtime, choose_seats(topology), topology).node_ends
+    else:
+        node_ends = (checks.integer("threads", threads, 1, _core.MAX_THREADS),)
+    return Planner(node_ends, topology.l2_bytes, topology.llc_bytes).table(ic, oc, activations).plan(mb)

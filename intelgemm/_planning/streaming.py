@@ -1,0 +1,57 @@
+"""How a thread reads its share at decode sizes. docs/performance.md gives the evidence."""
+
+from typing import NamedTuple
+
+from intelgemm._core import BUNDLE_PANELS, FAMILIES, PANEL_WIDTH
+from intelgemm._planning.costs import Machine
+
+SHORTEST_FOLDED_IC = 1024  # below it, a panel's parts are too short to be streams
+_ZEN_5 = 26  # its CPU family
+
+
+class Streaming(NamedTuple):
+    panels: int
+    fold: int
+    hint: str
+    distance: int
+
+
+def _many_streams(machine: Machine, isa: str, rows: int, ic: int, oc: int) -> Streaming:
+    """A share of few panels takes few at a time, since other threads take over work only in whole steps."""
+    share = oc / PANEL_WIDTH / machine.node_ends[-1]
+    # The prefetched lines should fill under half of L1, which is 48 KB, or 32 KB where L2 is at most 1 MB.
+    in_flight = 20 << 10 if machine.l2_bytes > 1 << 20 else 12 << 10
+    fold = 12 if ic >= SHORTEST_FOLDED_IC else 1  # no power of two, so that parts cross pages in turn
+    if ic >= 4 * SHORTEST_FOLDED_IC:
+        if share >= 12 and FAMILIES[isa].panels_in_registers(rows) == BUNDLE_PANELS:
+            return Streaming(4, 16, "l1", in_flight // 16)
+        return Streaming(1, fold, "l1", 1024)
+    if rows > 4:
+        return Streaming(8, fold, "l1", 1024)
+    return Streaming(16, fold, "l1", in_flight // 16) if share >= 128 else Streaming(8, fold, "l2", 768)
+
+
+def _few_streams(machine: Machine, isa: str, rows: int, ic: int) -> Streaming:
+    is_amd, fits = machine.cpu.vendor == "AuthenticAMD", FAMILIES[isa].panels_in_registers(rows)
+    streams = 2 if fits < 4 or (is_amd and machine.cpu.family >= _ZEN_5) else 4
+    hint, distance = ("l1", {4: 384, 2: 1280}[streams]) if is_amd else ("l2", 1024)
+    if ic >= SHORTEST_FOLDED_IC:
+        return Streaming(streams if streams <= fits else 1, streams, hint, distance)
+    if streams <= fits:
+        return Streaming(streams, 1, hint, distance)
+    return Streaming(streams, 1, "l2", PANEL_WIDTH * (ic + 4))  # they take turns, so fetch a whole turn ahead
+
+
+def _gains_from_many_streams(machine: Machine) -> bool:
+    """They hide latency, at some cost in arithmetic. That is no use to a team that saturates its memory."""
+    alone, together = (
+        machine.costs.us_per_byte(threads, machine.node_ends) for threads in (1, machine.node_ends[-1])
+    )
+    return machine.cpu.vendor == "GenuineIntel" and together < 1.5 * alone
+
+
+def choose(machine: Machine, isa: str, rows: int, ic: int, oc: int) -> Streaming | None:
+    """None if the rows are too many for one pass."""
+    if rows <= FAMILIES[isa].streamed_rows and _gains_from_many_streams(machine):
+        return _many_streams(machine, isa, rows, ic, oc)
+    return _few_streams(machine, isa, rows, ic) if rows <= FAMILIES[isa].tile_rows else None

@@ -1,0 +1,1 @@
+"""The `intelgemm` command, with its measurements and its report."""

@@ -1,0 +1,46 @@
+"""The `intelgemm` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from typing import NoReturn
+
+import intelgemm
+from intelgemm._tools.cli import bench, convert, info, plan, roofline, tune
+
+_COMMANDS = {each.__name__.rpartition(".")[2]: each for each in (info, bench, plan, tune, roofline, convert)}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="intelgemm", description=intelgemm.__doc__)
+    parser.add_argument("--version", action="version", version=intelgemm.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        # Abbreviations would become part of the interface, and break when a flag is added.
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+    args = parser.parse_args(argv)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are removed
+    try:
+        _COMMANDS[args.command].run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+        return 141
+    except (ValueError, OSError, MemoryError, ImportError) as error:
+        print(f"intelgemm {args.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"intelgemm {args.command}: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,158 @@
+"""Time layers on cold weights, against the best plain read by the same cores."""
+
+import csv
+import io
+import os
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from intelgemm._base import files
+from intelgemm._layers.team import Team
+from intelgemm._machine.cpu import FAMILIES, forced_isa, usable_isa
+from intelgemm._tools.cli import options, terminal
+from intelgemm._tools.measure import baseline, bench, blocks, models, timing
+from intelgemm._tools.measure.facts import facts
+from intelgemm._tools.measure.probe import Probe
+from intelgemm._tools.measure.shape_files import read_shapes
+from intelgemm._tools.measure.shapes import HEADLINE, Shape, checked, looks_like_shape, parse_shape
+from intelgemm._tools.measure.speed import STEADY
+
+FORMAT_VERSION = 1
+Row = dict[str, Any]
+
+# Key, heading and format.
+_COLUMNS = [
+    ("block", "block", ""),
+    ("shape", "shape", ""),
+    ("layers", "layers", ""),
+    ("isa", "isa", ""),
+    ("threads", "threads", ""),
+    ("us", "µs", ".1f"),
+    ("gbps", "GB/s", ".1f"),
+    ("roofline_gbps", "roofline", ".1f"),
+    ("fraction", "fraction", ".2f"),
+    ("spread", "spread", ".2f"),
+    ("baseline_us", "baseline µs", ".1f"),
+    ("speedup", "speedup", ".2f"),
+]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("names", nargs="*", metavar="SHAPE", help="as mb1ic7168oc704 or 1x7168:7168x704 (default: headline)")
+    add("--shapes", type=Path, metavar="FILE", help="a list of more shapes, or CSV with the header mb,ic,oc")
+    add("--mb", type=options.numbers, metavar="N", help="run each shape at these batch sizes, such as 1-4,32")
+    options.add_team_arguments(parser, several=True)
+    add("--isa", type=str.lower, choices=FAMILIES, help="force a kernel family")
+    add("--baseline", action="store_true", help="time the usual OpenMP kernel too")
+    add("--model", help=f"time a decoder layer of {', '.join(models.MODELS)}, or of a config.json")
+    add("--tp", type=int, metavar="N", help="with --model: the tensor-parallel ranks (default: 1)")
+    add("--seconds", type=options.seconds, help=f"for each shape (default: {bench.SECONDS_PER_SHAPE:g})")
+    add("--label", default="", help="your own words, kept in the JSON and the CSV")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--csv", nargs="?", const="-", metavar="FILE", help="write CSV to the file, or else print it")
+
+
+def as_csv(rows: list[Row]) -> str:
+    def inert(value: Any) -> Any:  # or a spreadsheet would run it as a formula
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    writer = csv.writer(text := io.StringIO())
+    writer.writerows([list(rows[0]), *([inert(value) for value in row.values()] for row in rows)])
+    return text.getvalue()
+
+
+def _shapes(args: Namespace) -> list[Shape]:
+    shapes = [*map(parse_shape, args.names), *(read_shapes(args.shapes) if args.shapes else [])] or HEADLINE
+    batched = [checked(mb, ic, oc) for _, ic, oc in shapes for mb in args.mb or ()]
+    return list(dict.fromkeys(batched)) or shapes
+
+
+def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
+    shapes = _shapes(args)
+    results: list[Row] = []
+    if args.baseline:
+        baseline.require_runtime()
+    for threads in counts:
+        bench.require_room(shapes, options.measuring_team(threads, args.node), copies=1 + args.baseline)
+    with terminal.progress(len(shapes) * len(counts)) as step:
+        for threads in counts:
+            with timing.caller_on(team := options.measuring_team(threads, args.node)):
+                results += bench.bench(
+                    shapes, team, step, args.seconds or bench.SECONDS_PER_SHAPE, args.baseline
+                )
+    return {"results": results}
+
+
+def _bench_model(args: Namespace, team: Team) -> Row:
+    tp, (mb,) = 1 if args.tp is None else args.tp, args.mb or [1]
+    parts, results = models.decoder_blocks(models.read_config(args.model), tp), []
+    checked(mb, 1, 1)
+    blocks.require_room(parts, team)
+    with terminal.progress(len(parts) + 1) as step, timing.caller_on(team):
+        step("roofline")
+        probe = Probe(team)
+        for part in parts:
+            step(part.name)
+            results.append(blocks.measure(part, mb, team, probe, args.seconds or blocks.SECONDS_EACH))
+    tokens = mb * 1e6 / sum(row["us"] * row["layers"] for row in results)
+    return {"model": args.model, "tp": tp, "tokens_per_second": tokens, "results": results}
+
+
+def _check(args: Namespace) -> None:
+    if args.csv and looks_like_shape(args.csv) and "." not in args.csv:  # as in `--csv mb1ic7168oc704`
+        args.names, args.csv = [args.csv, *args.names], "-"
+    if args.json and args.csv == "-":
+        raise ValueError("--json and --csv cannot both be printed; give --csv a file")
+    if args.csv not in (None, "-"):
+        files.require_writable(Path(args.csv))
+    if args.model is None and args.tp is not None:
+        raise ValueError("--tp goes with --model")
+    if args.model is not None and (args.names or args.shapes or args.baseline):
+        raise ValueError("--model takes no shapes and no --baseline")
+    if args.model is not None and max(len(args.threads or ()), len(args.mb or ())) > 1:
+        raise ValueError("--model takes one --threads and one --mb")
+    if args.isa:
+        os.environ["INTELGEMM_ISA"] = usable_isa("--isa", args.isa)
+    forced_isa()
+
+
+def _print(report: Row) -> None:
+    machine, rows = report["machine"], report["results"]
+    subject = (
+        f"One rank of {report['tp']} of {report['model']}, measured" if "model" in report else "Measured"
+    )
+    print(f"{subject} on {machine['cpu']}, CPUs {machine['team_cpus']}")
+    columns = [column for column in _COLUMNS if column[0] in rows[0]]
+    marked = [row if row.get("cold", True) else row | {"shape": f"{row['shape']}*"} for row in rows]
+    terminal.print_table(
+        [heading for _, heading, _ in columns],
+        ([format(row[key], form) for key, _, form in columns] for row in marked),
+    )
+    if marked != rows:
+        print("* Too small to keep out of the caches, so the fraction says little.")
+    if (kept := min(row["kept"] for row in rows)) < STEADY:
+        print(f"The bandwidth varied. These figures are from the {kept:.0%} of the run when it was highest.")
+    if tokens := report.get("tokens_per_second"):
+        print(
+            f"These matrices allow {tokens:.1f} tokens/s, before attention, the output head and all-reduce."
+        )
+
+
+def run(args: Namespace) -> None:
+    _check(args)
+    counts = args.threads or [None]
+    team = options.measuring_team(counts[-1], args.node)
+    report: Row = {"version": FORMAT_VERSION, "label": args.label, "machine": facts(team)}
+    report |= _bench_shapes(args, counts) if args.model is None else _bench_model(args, team)
+    if args.csv:
+        rows = [row | {"cpu": report["machine"]["cpu"], "label": args.label} for row in report["results"]]
+        for row in rows:  # a new column goes last, for readers that count them
+            row["kept"] = row.pop("kept")
+        text = as_csv(rows)
+        if args.csv == "-":
+            return print(text, end="")
+        files.write_atomically(Path(args.csv), text)
+    (terminal.print_json if args.json else _print)(report)

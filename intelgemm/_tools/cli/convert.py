@@ -1,0 +1,30 @@
+"""Write a checkpoint as compressed-tensors W8A8, which intelgemm and transformers both load."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from intelgemm._checkpoints.convert import Conversion
+from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._tools.cli import terminal
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a file, a folder or a Hub id")
+    parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+
+
+def run(args: Namespace) -> None:
+    conversion = Conversion(open_checkpoint(args.source), args.out)
+    with terminal.progress(len(conversion.items)) as step:
+        conversion.write(step)
+    print(
+        f"Wrote {args.out}: {conversion.requantized} matrices quantized, "
+        f"{conversion.exact} kept bit for bit, {len(conversion.left_float)} left as floats."
+    )
+    if conversion.conv1d:
+        print(
+            f"{conversion.conv1d} of those are Conv1D, which transformers reads only as floats. They take "
+            "no less space, and intelgemm quantizes them as it loads."
+        )
+    if "model_type" not in conversion.config():
+        print("The source does not describe its model, so transformers needs the rest of its config.json.")

@@ -1,0 +1,44 @@
+"""Options that several subcommands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from contextlib import suppress
+
+from intelgemm._base.checks import PLANES
+from intelgemm._layers.team import Team
+from intelgemm._machine.host import allowed_topology
+from intelgemm._machine.seating import threads_from_environment
+from intelgemm._machine.topology import parse_list
+
+
+def add_team_arguments(parser: ArgumentParser, *, several: bool = False) -> None:
+    kind, what = (numbers, "a list such as 1,2,8-11") if several else (int, "how many")
+    default = "one for each allowed core of the node"
+    parser.add_argument("--threads", type=kind, metavar="N", help=f"{what} (default: {default})")
+    parser.add_argument("--node", type=int, metavar="N", help="the NUMA node to measure (default: the first)")
+
+
+def numbers(text: str) -> list[int]:
+    try:
+        if listed := parse_list(text.replace(" ", "")):
+            return listed
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"must be a number, or a list such as 1,2,8-11, got {text!r}")
+
+
+def seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 3600:
+            return float(text)
+    raise ArgumentTypeError(f"must be above 0 and at most 3600, got {text!r}")
+
+
+def add_activations_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("--activations", choices=PLANES, default="int8", help="default: int8")
+
+
+def measuring_team(threads: int | None, node: int | None) -> Team:
+    """One cluster is the unit of measurement."""
+    if threads is None and (wanted := threads_from_environment()):
+        threads = wanted[0]
+    return Team(threads, nodes=[allowed_topology().cores[0].node if node is None else node], runtime="native")

@@ -1,0 +1,27 @@
+"""Explain the plan for a shape, for any number of threads, without running it."""
+
+from argparse import ArgumentParser, Namespace
+
+from intelgemm._planning.plans import plan, plan_on_target
+from intelgemm._tools.cli import options
+from intelgemm._tools.measure.shapes import parse_shape
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("shapes", nargs="+", metavar="SHAPE", help="as mb1ic7168oc704")
+    parser.add_argument(
+        "--threads", type=int, metavar="N", help="cores of one node (default: this machine's team)"
+    )
+    parser.add_argument(
+        "--xeon", action="store_true", help="plan for a cluster of a Xeon 6980P, not for this CPU"
+    )
+    options.add_activations_argument(parser)
+
+
+def run(args: Namespace) -> None:
+    planner = plan_on_target if args.xeon else plan
+    plans = [
+        planner(*parse_shape(text), threads=args.threads, activations=args.activations)
+        for text in args.shapes
+    ]
+    print(*plans, sep="\n\n")

@@ -1,0 +1,102 @@
+"""Times a model's blocks on cold random weights."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+from itertools import cycle
+from statistics import mean
+from typing import Any
+
+import numpy as np
+
+from intelgemm._layers.fused import GatedMLP, MoE, MultiLinear
+from intelgemm._layers.team import Team, planner_of, workers_of
+from intelgemm._tools.measure import timing
+from intelgemm._tools.measure.models import Block, FeedForward, Projection
+from intelgemm._tools.measure.probe import Probe, cold_bytes
+from intelgemm._tools.measure.speed import against_roofline
+
+SECONDS_EACH = 4.0
+_ROUTINGS = 512
+
+
+def _mlps(hidden: int, width: int, count: int, team: Team) -> list[GatedMLP]:
+    firsts, downs = (
+        timing.random_layers(hidden, width, 2 * count, team),
+        timing.random_layers(width, hidden, count, team),
+    )
+    return [GatedMLP(next(firsts), next(firsts), down) for down in downs]
+
+
+def _stored_bytes(block: Block) -> int:
+    if isinstance(block, Projection):
+        return block.ic * sum(block.ocs)
+    return 3 * block.hidden * block.width * max(block.experts, 1)
+
+
+def _route(moe: MoE, ids: Any, weights: Any, x: Any) -> Any:
+    return moe(x, ids, weights)
+
+
+def _mixtures(block: FeedForward, mb: int, team: Team) -> tuple[Iterator[Callable[..., Any]], int]:
+    sets = [
+        _mlps(block.hidden, block.width, block.experts, team)
+        for _ in range(timing.cold_count(_stored_bytes(block), team))
+    ]
+    if shared_bytes := 3 * block.hidden * block.shared_width:
+        # A shared expert's turn comes round only after enough else has been read to evict it.
+        count = timing.cold_count(shared_bytes + 3 * block.hidden * block.width * block.top_k, team)
+        shared = _mlps(block.hidden, block.shared_width, max(count, len(sets)), team)
+        mixtures = [MoE(experts, one) for experts, one in zip(cycle(sets), shared)]
+    else:
+        mixtures = [MoE(experts) for experts in sets]
+    rng = np.random.default_rng(0)
+    # Each row deals from a shuffled deck, so that no expert comes back while it is still cached.
+    decks = np.stack([rng.permutation(block.experts) for _ in range(mb)])
+    weights, routings = np.full((mb, block.top_k), 1 / block.top_k, np.float32), []
+    for turn in range(max(_ROUTINGS // len(mixtures), 1) * len(mixtures)):
+        start = turn // len(sets) * block.top_k
+        routings.append(decks.take(range(start, start + block.top_k), axis=1, mode="wrap"))
+    calls = [partial(_route, moe, ids, weights) for moe, ids in zip(cycle(mixtures), routings)]
+    read = mean(len(np.unique(ids)) for ids in routings) * 3 * block.hidden * block.width + shared_bytes
+    return cycle(calls), round(read)
+
+
+def _cold_calls(block: Block, mb: int, team: Team) -> tuple[Iterator[Callable[..., Any]], int]:
+    """Endless calls, and the bytes of weights that one reads."""
+    size = _stored_bytes(block)
+    count = timing.cold_count(size, team)
+    if isinstance(block, Projection):
+        parts = zip(*(timing.random_layers(block.ic, oc, count, team) for oc in block.ocs), strict=True)
+        return cycle([MultiLinear(layers) for layers in parts]), size
+    return (
+        _mixtures(block, mb, team)
+        if block.experts
+        else (cycle(_mlps(block.hidden, block.width, count, team)), size)
+    )
+
+
+def require_room(blocks: list[Block], team: Team) -> None:
+    largest = max(size * timing.cold_count(size, team) for size in map(_stored_bytes, blocks))
+    workers_of(team).require_room(
+        largest + 2 * cold_bytes(team), "the model's largest block and the benchmark's buffers"
+    )
+
+
+def describe(block: Block) -> str:
+    if isinstance(block, Projection):
+        return f"ic{block.ic}oc{'+'.join(map(str, block.ocs))}"
+    mixture = f"{block.top_k} of {block.experts} " if block.experts else ""
+    return f"{mixture}{block.hidden}x{block.width}" + (
+        f" + {block.hidden}x{block.shared_width}" if block.shared_width else ""
+    )
+
+
+def measure(block: Block, mb: int, team: Team, probe: Probe, seconds: float) -> dict[str, Any]:
+    calls, size = _cold_calls(block, mb, team)
+    ic = block.ic if isinstance(block, Projection) else block.hidden
+    timer = timing.call_timer(calls, timing.random_rows(mb, ic))
+    speed = against_roofline({block: timer}, probe, seconds).speed(block, size)
+    family = planner_of(team).table(ic, size // ic, "int8").plan(mb).isa
+    names = {"block": block.name, "shape": describe(block), "mb": mb, "layers": block.layers, "bytes": size}
+    return names | {"isa": family, "threads": len(team.cpus)} | asdict(speed)

@@ -1,0 +1,150 @@
+"""Measures the cost model's constants, each on a shape that one of them dominates."""
+
+from dataclasses import replace
+from itertools import product
+from math import log
+from statistics import median
+from typing import Any
+
+from intelgemm._layers.team import Team, planner_of
+from intelgemm._planning import planner
+from intelgemm._planning.costs import DEFAULT_RATES, Costs, Machine, Rates, estimate
+from intelgemm._planning.plan import Knobs
+from intelgemm._tools.measure import timing
+from intelgemm._tools.measure.shapes import Shape
+from intelgemm._tools.measure.variants import with_knobs
+
+_LEAST_US = 0.01  # a difference of two timings can come out below zero
+
+
+class _Trial:
+    """A warm layer under chosen knobs."""
+
+    def __init__(self, team: Team, machine: Machine, mb: int, ic: int, oc: int, **changes: Any) -> None:
+        self._shape = mb, 1, ic, oc
+        planned = replace(planner.choose(machine, *self._shape)[0], split_ic=False, share_rows=False)
+        self.knobs: Knobs = replace(planned, **changes)
+        self.timer = timing.call_timer(
+            with_knobs(timing.random_layers(ic, oc, 1, team), self.knobs), timing.random_rows(mb, ic)
+        )
+
+    def busy_us(self, machine: Machine) -> tuple[float, float]:
+        """The model's overhead, and its time for quantizing and multiplying."""
+        cost = estimate(machine, self.knobs, *self._shape)
+        return cost.dispatch, cost.quantize + cost.multiply
+
+
+def _times(trials: dict[str, _Trial], seconds: float) -> dict[str, float]:
+    samples = timing.alternate({name: trial.timer for name, trial in trials.items()}, seconds)
+    return {name: median(values) for name, values in samples.items()}
+
+
+def _overheads(team: Team, machine: Machine, seconds: float) -> Costs:
+    threads = len(team.cpus)
+    everyone = {"threads": threads, "chunks": 1}
+    us = _times(
+        {
+            "alone": _Trial(team, machine, 1, 128, 16, threads=1),
+            "team": _Trial(team, machine, 1, 128, 16 * threads, **everyone),
+            "split": _Trial(
+                team, machine, 1, 128, 16 * threads - 16 * (threads // 2), split_ic=True, **everyone
+            ),
+        },
+        seconds,
+    )
+    dispatch = us["team"] - us["alone"] - threads * machine.costs.thread_us
+    return replace(
+        machine.costs,
+        call_us=us["alone"],
+        dispatch_us=max(dispatch, _LEAST_US),
+        reduce_us=max(us["split"] - us["team"], _LEAST_US),
+    )
+
+
+def _rates(team: Team, machine: Machine, isa: str, seconds: float) -> Rates:
+    machine, threads = replace(machine, isas=(isa,)), len(team.cpus)
+    mb = 16 if isa == "amx" else 4
+    tiled = {"panels": 4, "fold": 1}  # the loop that batches use too
+    trials = {
+        "products": _Trial(
+            team, machine, mb, 2048, timing.oc_within_l2(2048, team), threads=threads, chunks=1, **tiled
+        ),
+        "quantized": _Trial(team, machine, 4, 8192, 16, threads=1),
+        "outputs": _Trial(team, machine, 4, 16, 2048, threads=1, **tiled),
+    }
+    us, rates = _times(trials, seconds), DEFAULT_RATES[isa]
+    for name in [*trials] * 20:  # each trial has a little of the others in it, so settle them together
+        current = replace(machine, costs=replace(machine.costs, rates={isa: rates}))
+        overhead, busy = trials[name].busy_us(current)
+        scaled = getattr(rates, name) * busy / max(us[name] - overhead, _LEAST_US)
+        rates = replace(rates, **{name: min(max(scaled, 0.01), 1e5)})
+    return rates
+
+
+def _bandwidths(team: Team, machine: Machine, seconds: float) -> Costs:
+    """Through our own kernel, on a layer so large that nothing else counts."""
+    threads, ic = len(team.cpus), 4096
+    layers = timing.cold_layers(ic, oc := 512 * threads, team)
+    knobs, turns, x = (
+        planner.choose(machine, 1, 1, ic, oc)[0],
+        timing.shared_rotation(),
+        timing.random_rows(1, ic),
+    )
+    timers = {
+        count: timing.call_timer(turns(with_knobs(layers, replace(knobs, threads=count))), x)
+        for count in (1, threads)
+    }
+    gbps = {count: ic * oc / median(us) / 1e3 for count, us in timing.alternate(timers, 2 * seconds).items()}
+    return replace(machine.costs, core_gbps=gbps[1], team_gbps=gbps[threads])
+
+
+def calibrate(team: Team, seconds: float = 0.4) -> Costs:
+    machine = planner_of(team).machine()
+    machine = replace(machine, costs=_overheads(team, machine, seconds))
+    rates = {isa: _rates(team, machine, isa, seconds) for isa in machine.isas}
+    return replace(_bandwidths(team, machine, seconds), rates=machine.costs.rates | rates)
+
+
+def typical(samples: list[Any]) -> Any:
+    """The median of each constant. A shared host drifts, so one calibration alone is a matter of luck."""
+    first = samples[0]
+    if isinstance(first, dict):
+        return {key: typical([sample[key] for sample in samples]) for key in first}
+    return (
+        type(first)(**typical([vars(sample) for sample in samples]))
+        if isinstance(first, Costs | Rates)
+        else median(samples)
+    )
+
+
+def fitted(machine: Machine, planes: int, measured: dict[Shape, tuple[Knobs, float]]) -> Costs:
+    """Adjusts bandwidth, arithmetic and the cost of a call to the shapes' own cold timings.
+
+    The trials are warm, and simpler than a real shape. A small penalty keeps what the shapes do not settle.
+    """
+    costs = machine.costs
+
+    def adjusted(memory: float, arithmetic: float, call: float) -> Costs:
+        rates = {
+            isa: replace(own, products=own.products * arithmetic) if isa in machine.isas else own
+            for isa, own in costs.rates.items()
+        }
+        team_gbps = costs.team_gbps and costs.team_gbps * memory
+        return replace(
+            costs,
+            core_gbps=costs.core_gbps * memory,
+            team_gbps=team_gbps,
+            call_us=costs.call_us * call,
+            rates=rates,
+        )
+
+    def misfit(factors: tuple[float, float, float]) -> float:
+        trial = replace(machine, costs=adjusted(*factors))
+        errors = (
+            log(estimate(trial, knobs, mb, planes, ic, oc).total / us)
+            for (mb, ic, oc), (knobs, us) in measured.items()
+        )
+        return sum(error**2 for error in errors) + 0.002 * sum(log(factor) ** 2 for factor in factors)
+
+    steps = [1.05**power for power in range(-10, 11)]
+    return adjusted(*min(product(steps, steps, (1.0, 1.5, 2.0, 3.0, 4.5, 6.0)), key=misfit))

@@ -1,0 +1,165 @@
+"""The matrices of a model's decoder layers, as one tensor-parallel rank holds them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from intelgemm._base import checks
+from intelgemm._checkpoints.files import read_json
+
+MODELS: dict[str, dict[str, Any]] = {
+    "deepseek-r1": {
+        "num_hidden_layers": 61,
+        "hidden_size": 7168,
+        "num_attention_heads": 128,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "first_k_dense_replace": 3,
+        "intermediate_size": 18432,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2048,
+    },
+    "llama-3.1-8b": {
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "intermediate_size": 14336,
+    },
+    "qwen3-30b-a3b": {
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
+}
+_UNGATED = (
+    *("gpt2", "gptj", "gpt_neo", "gpt_neox", "gpt_bigcode"),
+    *("opt", "bloom", "falcon", "phi", "starcoder2"),
+)
+_MAX_SIZE = 1 << 17
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Matrices that take the same input."""
+
+    name: str
+    layers: int
+    ic: int
+    ocs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    """A gated MLP, or with `experts` a mixture of them."""
+
+    name: str
+    layers: int
+    hidden: int
+    width: int
+    experts: int = 0
+    top_k: int = 0
+    shared_width: int = 0
+
+
+Block = Projection | FeedForward
+
+
+def read_config(model: str) -> dict[str, Any]:
+    if model.lower() in MODELS:
+        return MODELS[model.lower()]
+    path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
+    if not path.exists():
+        raise ValueError(
+            f"the model must be one of {', '.join(MODELS)}, or a config.json; {path} does not exist"
+        )
+    config = read_json(path)
+    if not isinstance(config := config.get("text_config") or config, dict):
+        raise ValueError(f"{path}: text_config must be a JSON object")
+    return config
+
+
+class _Rank:
+    def __init__(self, config: dict[str, Any], tp: int) -> None:
+        self._config, self._tp = config, checks.integer("tp", tp, 1, 4096)
+
+    def get(self, *names: str, default: int | None = None) -> int:
+        for name in names:
+            if value := self._config.get(name):
+                try:
+                    return checks.integer(f"the config's {name}", value, 1, _MAX_SIZE)
+                except TypeError as error:
+                    raise ValueError(str(error)) from None
+        if default is None:
+            raise ValueError(f"the config has no {' or '.join(names)}")
+        return default
+
+    def heads(self, count: int) -> int:
+        return -(-count // self._tp)
+
+    def width(self, size: int) -> int:
+        return -(-size // (32 * self._tp)) * 32
+
+
+def _attention(rank: _Rank, layers: int, hidden: int) -> list[Block]:
+    all_heads = rank.get("num_attention_heads", "n_head")
+    heads = rank.heads(all_heads)
+    if not (kv_rank := rank.get("kv_lora_rank", default=0)):
+        size = rank.get("head_dim", default=max(hidden // all_heads, 1))
+        kv = rank.heads(rank.get("num_key_value_heads", default=all_heads)) * size
+        return [
+            Projection("q, k, v", layers, hidden, (heads * size, kv, kv)),
+            Projection("o", layers, heads * size, (hidden,)),
+        ]
+    # Latent attention. Every rank holds the whole of the two compressing matrices.
+    plain, rotary, value = (rank.get(f"{name}_head_dim") for name in ("qk_nope", "qk_rope", "v"))
+    q_rank, queries = rank.get("q_lora_rank", default=0), heads * (plain + rotary)
+    return [
+        Projection(
+            "q_a, kv_a" if q_rank else "q, kv_a", layers, hidden, (q_rank or queries, kv_rank + rotary)
+        ),
+        *([Projection("q_b", layers, q_rank, (queries,))] if q_rank else []),
+        Projection("kv_b", layers, kv_rank, (heads * (plain + value),)),
+        Projection("o", layers, heads * value, (hidden,)),
+    ]
+
+
+def decoder_blocks(config: dict[str, Any], tp: int) -> list[Block]:
+    rank = _Rank(config, tp)
+    layers, hidden = rank.get("num_hidden_layers", "n_layer"), rank.get("hidden_size", "n_embd")
+    blocks, sparse = _attention(rank, layers, hidden), 0
+    if experts := rank.get("n_routed_experts", "num_experts", "num_local_experts", default=0):
+        dense_first, every = (
+            rank.get("first_k_dense_replace", default=0),
+            rank.get("decoder_sparse_step", default=1),
+        )
+        dense_too = config["mlp_only_layers"] if isinstance(config.get("mlp_only_layers"), list) else []
+        sparse = sum(
+            (index + 1) % every == 0 and index not in dense_too for index in range(dense_first, layers)
+        )
+        width, top_k = (
+            rank.get("moe_intermediate_size", "intermediate_size"),
+            min(rank.get("num_experts_per_tok"), experts),
+        )
+        shared = rank.get(
+            "shared_expert_intermediate_size", default=width * rank.get("n_shared_experts", default=0)
+        )
+        blocks += [
+            FeedForward("experts", sparse, hidden, rank.width(width), experts, top_k, rank.width(shared))
+        ]
+    if config.get("model_type") in _UNGATED:
+        width = rank.width(rank.get("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden))
+        blocks += [Projection("up", layers, hidden, (width,)), Projection("down", layers, width, (hidden,))]
+    elif sparse < layers:
+        blocks += [FeedForward("mlp", layers - sparse, hidden, rank.width(rank.get("intermediate_size")))]
+    return [block for block in blocks if block.layers]

@@ -1,0 +1,112 @@
+"""Looks for knobs that beat the planner's on one shape, a few related knobs at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from statistics import median
+
+from intelgemm._base import checks
+from intelgemm._layers.linear import Linear
+from intelgemm._layers.team import Team
+from intelgemm._planning import planner
+from intelgemm._planning.costs import Machine
+from intelgemm._planning.plan import Knobs
+from intelgemm._planning.streaming import SHORTEST_FOLDED_IC
+from intelgemm._tools.measure import bench, timing
+from intelgemm._tools.measure.shapes import Shape
+from intelgemm._tools.measure.variants import with_knobs
+
+_SMALLEST_WIN = 0.02
+_SECONDS_EACH = 0.08
+# Panels and fold.
+_FOLDED = [*product((1, 2, 4), (2, 4)), *product((1, 4), (8, 12, 16)), (1, 1), (8, 12), (16, 12)]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    planned: Knobs
+    best: Knobs  # the same, unless others beat the noise
+    speedup: float
+
+
+def beats_noise(standing: Sequence[float], challenger: Sequence[float]) -> bool:
+    speedup, spread = timing.ratio(standing, challenger)
+    # The standard error of a median is about 0.93 interquartile ranges over the root of the count.
+    return bool(speedup - 1 > max(_SMALLEST_WIN, 3 * 0.93 * spread / len(standing) ** 0.5))
+
+
+def _neighbours(
+    machine: Machine, mb: int, planes: int, ic: int, oc: int
+) -> list[Callable[[Knobs], Iterator[Knobs]]]:
+    def families(knobs: Knobs) -> Iterator[Knobs]:
+        for isa in machine.isas:
+            yield planner.choose(replace(machine, isas=(isa,)), mb, planes, ic, oc)[0]
+
+    def splits(knobs: Knobs) -> Iterator[Knobs]:
+        for other in planner.candidates(replace(machine, isas=(knobs.isa,)), mb, planes, ic, oc):
+            if other.threads * 2 >= knobs.threads:
+                yield replace(
+                    other, panels=knobs.panels, fold=knobs.fold, hint=knobs.hint, distance=knobs.distance
+                )
+        yield from (replace(knobs, chunks=chunks) for chunks in (1, 3, 6))
+
+    def streams(knobs: Knobs) -> Iterator[Knobs]:
+        if knobs.depth:
+            yield from (
+                replace(knobs, panels=panels, depth=depth)
+                for panels, depth in product((2, 4), (256, 512, 1024, 4096))
+            )
+        else:
+            orders = _FOLDED if ic >= SHORTEST_FOLDED_IC else [(panels, 1) for panels in (1, 2, 4, 8, 12, 16)]
+            yield from (replace(knobs, panels=panels, fold=fold) for panels, fold in orders)
+
+    def prefetches(knobs: Knobs) -> Iterator[Knobs]:
+        yield replace(knobs, hint="none")
+        distances = [knobs.distance] if knobs.depth else [512, 1024, 2048, 4096]
+        yield from (
+            replace(knobs, hint=hint, distance=distance)
+            for hint, distance in product(("l1", "l2", "nta"), distances)
+        )
+
+    return [families, splits, streams, prefetches]
+
+
+def search(machine: Machine, layers: list[Linear], mb: int, activations: str) -> Outcome:
+    shape = planner.bound_for(mb), checks.PLANES[activations], layers[0].ic, layers[0].oc
+    turns, x = timing.shared_rotation(), timing.random_rows(mb, layers[0].ic)
+
+    def race(entrants: list[Knobs], seconds_each: float) -> dict[Knobs, list[float]]:
+        timers = {
+            knobs: timing.call_timer(turns(with_knobs(layers, knobs, activations)), x)
+            for knobs in dict.fromkeys(entrants)
+        }
+        return timing.alternate(timers, seconds_each * len(timers))
+
+    best = planned = planner.choose(machine, *shape)[0]
+    for neighbours in _neighbours(machine, *shape):
+        times = race([best, *neighbours(best)], _SECONDS_EACH)
+        _, challenger = max(
+            ((timing.ratio(times[best], own)[0], knobs) for knobs, own in times.items()),
+            key=lambda pair: pair[0],
+        )
+        if challenger != best:  # the best of many is partly luck, so it must win a second race
+            times = race([best, challenger], 4 * _SECONDS_EACH)
+            best = challenger if beats_noise(times[best], times[challenger]) else best
+    times = race([planned, best], 8 * _SECONDS_EACH)
+    if beats_noise(times[planned], times[best]):
+        return Outcome(planned, best, timing.ratio(times[planned], times[best])[0])
+    return Outcome(planned, planned, 1.0)
+
+
+def time_together(chosen: dict[Shape, Knobs], team: Team, activations: str) -> dict[Shape, float]:
+    """Microseconds for each shape, in turns, so that all of them see the host in the same state."""
+    times: dict[Shape, float] = {}
+    for group in bench.groups(list(chosen), team):
+        timers = {}
+        for ic, oc, own in bench.by_matrix(sorted(group, key=lambda shape: shape[1:])):
+            layers, turns = timing.cold_layers(ic, oc, team), timing.shared_rotation()
+            for shape in own:
+                variant = with_knobs(layers, chosen[shape], activations)
+                timers[shape] = timing.call_timer(turns(variant), timing.random_rows(shape.mb, ic))
+        times |= {shape: median(us) for shape, us in timing.alternate(timers, 1.0 * len(timers)).items()}
+    return times

@@ -1,0 +1,140 @@
+"""Files of shapes: a list of names, or a table with a header, however an editor or a spreadsheet saved it."""
+
+import csv
+import re
+from decimal import Decimal
+from pathlib import Path
+
+import charset_normalizer
+
+from intelgemm._tools.measure.shapes import Shape, checked, looks_like_shape, parse_shape
+
+MAX_BYTES = 1 << 20
+_COLUMNS = {
+    **dict.fromkeys(("mb", "m", "batch", "batchsize", "rows"), "mb"),
+    **dict.fromkeys(("ic", "k", "infeatures"), "ic"),
+    **dict.fromkeys(("oc", "n", "outfeatures"), "oc"),
+    **dict.fromkeys(("shape", "shapes"), "shape"),
+}
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        cells = next(
+            csv.reader(
+                [line.strip() if separator == " " else line],
+                delimiter=separator,
+                skipinitialspace=separator != "\t",
+            )
+        )
+    except csv.Error as error:
+        raise ValueError(f"it is not CSV: {error}") from None
+    return [cell.strip() for cell in cells]
+
+
+def _header(line: str) -> tuple[str, list[str | None]] | None:
+    """The separator, and what each column holds."""
+    for separator in ",;\t| ":
+        columns = [
+            _COLUMNS.get(re.sub(r"\(.*\)|[\W_]", "", cell.lower())) for cell in _cells(line, separator)
+        ]
+        if {"mb", "ic", "oc"} <= set(columns) or (
+            "shape" in columns and (separator != " " or len(columns) == 1)
+        ):
+            if twice := {name for name in columns if name and columns.count(name) > 1}:
+                raise ValueError(f"more than one column could be {twice.pop()}")
+            return separator, columns
+    return None
+
+
+def _number(name: str, cell: str) -> int:
+    if re.fullmatch(r"[0-9]{1,3}[.,]000", cell):
+        raise ValueError(f"{name} is {cell!r}, which may be a decimal or thousands; write plain digits")
+    if re.fullmatch(r"[0-9]{1,3}([,.'\s][0-9]{3}){1,3}", cell):
+        return int(re.sub(r"\D", "", cell))
+    if (
+        re.fullmatch(r"[0-9]([.,][0-9]{1,15})?[eE]\+?0?[0-9]", cell)
+        and (exact := Decimal(cell.replace(",", "."))) % 1 == 0
+    ):
+        return int(exact)
+    if not (whole := re.fullmatch(r"\+?([0-9]{1,12})([.,]0*)?", cell)):
+        raise ValueError(f"{name} must be a whole number, got {cell[:40]!r}")
+    return int(whole[1])
+
+
+def _row(line: str, separator: str, columns: list[str | None]) -> Shape:
+    cells = _cells(line, separator)
+    if any(cells[len(columns) :]):
+        raise ValueError(f"it has {len(cells)} cells, and the header has {len(columns)}")
+    if re.fullmatch(r"(grand |sub)?total:?|sum:?", cells[0].lower()):
+        raise ValueError("it is a row of totals, not a shape; remove it")
+    row = dict(zip(columns, cells, strict=False))
+    if not {"mb", "ic", "oc"} <= set(columns):
+        return parse_shape(row.get("shape", ""))
+    shape = checked(*(_number(name, row.get(name, "")) for name in Shape._fields))
+    if looks_like_shape(row.get("shape", "")) and parse_shape(row["shape"]) != shape:
+        raise ValueError(f"its shape is {row['shape']}, and its sizes say {shape}")
+    return shape
+
+
+def _names(line: str) -> list[Shape]:
+    if re.fullmatch(r"[\d\s,;|x]+", line):
+        raise ValueError(
+            f"{line.strip()[:40]!r} does not say which size is which; add a header such as mb,ic,oc"
+        )
+    return [
+        parse_shape(word.strip('"') if word.startswith('"') else word)
+        for word in re.split(r"[\s,;|]+", line)
+        if word
+    ]
+
+
+def parse_shapes(data: bytes) -> list[Shape]:
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
+    # A table of numbers looks like no language, so nothing is refused for being too messy.
+    text = charset_normalizer.from_bytes(
+        data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1e9
+    ).best()
+    if text is None:
+        raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
+    shapes: list[Shape] = []
+    titles: list[tuple[int, str]] = []
+    header = None
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", str(text).rstrip("\x1a")), 1):
+        line = re.sub(
+            r'^\s*"?#.*|\s#[^,;\t|]*$' if header else r'(^\s*"?|\s)#.*', "", line.replace("\ufeff", "")
+        )
+        if not line.strip(',;| \t"\xa0') or re.fullmatch(r'"?sep=."?|[-|:+ ]+', line.strip()):
+            continue
+        try:
+            if found := _header(line):
+                header, titles = found, []
+            elif header and not (looks_like_shape(line) and header[0] not in line.strip()):
+                shapes.append(_row(line, *header))
+            elif shapes or looks_like_shape(line.lstrip('"')) or line.strip()[:1].isdigit():
+                shapes += _names(line)
+            else:
+                titles.append((number, line))  # fine above a header, and nowhere else
+        except ValueError as error:
+            number, problem = (
+                (titles[0][0], f"{titles[0][1][:40]!r} is no header with mb, ic and oc")
+                if titles
+                else (number, str(error))
+            )
+            raise ValueError(f"line {number}: {problem}") from None
+    if titles:
+        raise ValueError(
+            f"line {titles[0][0]}: {titles[0][1][:40]!r} is neither a shape nor a header with mb, ic and oc"
+        )
+    if not shapes:
+        raise ValueError("it holds no shape")
+    return shapes
+
+
+def read_shapes(path: Path) -> list[Shape]:
+    with path.open("rb") as file:
+        try:
+            return parse_shapes(file.read(MAX_BYTES + 1))
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None

@@ -1,0 +1,160 @@
+"""All the measurements of the roofline report, as plain data."""
+
+import platform
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from datetime import datetime, timezone
+from functools import partial
+from statistics import median
+from typing import Any
+
+from intelgemm import _core
+from intelgemm._layers.linear import Linear
+from intelgemm._layers.team import Team, workers_of
+from intelgemm._tools.measure import baseline, bench, speed, timing
+from intelgemm._tools.measure.facts import facts
+from intelgemm._tools.measure.probe import Probe
+from intelgemm._tools.measure.projection import projection
+from intelgemm._tools.measure.shapes import Shape
+from intelgemm._tools.measure.variants import with_knobs
+
+COPIES = 4  # of the cold weights: ours, and three in the baseline's process
+_BATCHES = [1 << power for power in range(9)]
+_TRACED_CALLS = 41
+
+
+def _thread_counts(team: Team) -> list[int]:
+    size = len(team.cpus)
+    return sorted(
+        {min(count, size) for count in (1, 2, 4, max(size // 4, 8), size // 2, size * 3 // 4, size)} - {0}
+    )
+
+
+def steps(shapes: list[Shape], team: Team) -> int:
+    return 2 * len(shapes) + len(list(bench.by_matrix(shapes))) + len(_thread_counts(team)) + 1
+
+
+def _ladder(
+    shape: Shape, layers: list[Linear], theirs: Callable[[str, int], timing.Timer], probe: Probe
+) -> dict[str, speed.Speed]:
+    executor, knobs = workers_of(layers[0].team).executor, layers[0].plan(shape.mb)._knobs
+    turns, x = timing.shared_rotation(), timing.random_rows(shape.mb, shape.ic)
+
+    def ours(variant: list[Linear], lookahead: bool) -> timing.Timer:
+        timer = timing.warmed(timing.call_timer(turns(variant), x))
+
+        def turn() -> float:
+            executor.set_lookahead(lookahead)
+            return timer()
+
+        return turn
+
+    timers = {variant: theirs(variant, shape.mb) for variant in baseline.VARIANTS}
+    # More streams than the steps before have count as prefetching.
+    unprefetched = replace(knobs, hint="none", panels=min(knobs.panels, 4), fold=min(knobs.fold, 4))
+    timers["single dispatch"] = ours(with_knobs(layers, unprefetched), False)
+    timers["prefetch"] = ours(with_knobs(layers, knobs), False)
+    timers["look-ahead"] = ours(layers, True)
+    timed = speed.against_roofline(timers, probe, 10.0)
+    return {name: timed.speed(name, shape.ic * shape.oc) for name in timers}
+
+
+def _timeline(shape: Shape, layers: list[Linear]) -> dict[str, Any]:
+    """The call of median length, in microseconds from its start."""
+    executor, x = workers_of(layers[0].team).executor, timing.random_rows(shape.mb, shape.ic)
+    executor.trace(True)
+    for index in range(_TRACED_CALLS):
+        layers[index % len(layers)](x)
+    events = executor.trace(False)
+    _, start, end = sorted((end - start, start, end) for seat, _, start, end in events if seat < 0)[
+        _TRACED_CALLS // 2
+    ]
+    spans = [
+        {
+            "thread": seat,
+            "activity": _core.ACTIVITIES[activity],
+            "start": (begin - start) / 1e3,
+            "end": (stop - start) / 1e3,
+        }
+        for seat, activity, begin, stop in events
+        if seat >= 0 and start <= begin < end
+    ]
+    return {"us": (end - start) / 1e3, "spans": spans}
+
+
+def _batches(layers: list[Linear]) -> list[dict[str, Any]]:
+    turns, ic, oc = timing.shared_rotation(), layers[0].ic, layers[0].oc
+    times = timing.alternate(
+        {mb: timing.call_timer(turns(layers), timing.random_rows(mb, ic)) for mb in _BATCHES}, 2.0
+    )
+    return [
+        {"mb": mb, "ic": ic, "oc": oc, "gops": 2 * mb * ic * oc / median(us) / 1e3}
+        for mb, us in times.items()
+    ]
+
+
+def _peak_gops(team: Team) -> float:
+    """The best rate of our kernels with everything in cache."""
+    ic, oc = 2048, timing.oc_within_l2(2048, team)
+    layers = list(timing.random_layers(ic, oc, 1, team))
+    larger = list(timing.random_layers(ic, 8 * oc, 1, team))  # on which quantizing counts for less
+    cases = [(4, layers), (6, layers), (32, layers), (30, larger), (96, larger)]
+    timers = {(mb, own[0].oc): timing.call_timer(own, timing.random_rows(mb, ic)) for mb, own in cases}
+    return max(
+        2 * mb * ic * width / min(us) / 1e3 for (mb, width), us in timing.alternate(timers, 2.0).items()
+    )
+
+
+def _scaling(shape: Shape, team: Team) -> dict[str, Any]:
+    size = shape.ic * shape.oc
+    probe, layers = Probe(team), timing.cold_layers(shape.ic, shape.oc, team)
+    ours = timing.call_timer(layers, timing.random_rows(shape.mb, shape.ic))
+    timers: dict[Any, timing.Timer] = {("ours", None): lambda: size / ours() / 1e3}
+    for read in probe.finalists[:2]:  # ranked a moment ago
+        timers["streaming", read] = partial(probe.gbps, read)
+        timers["burst", read] = partial(probe.gbps, read, size, max(probe.slice_bytes // size, 1))
+    gbps = {key: median(values) for key, values in timing.alternate(timers, 2.0).items()}
+    best = {
+        name: max(value for (own, _), value in gbps.items() if own == name)
+        for name in ("streaming", "burst", "ours")
+    }
+    return {"threads": len(team.cpus), **best}
+
+
+def survey(shapes: list[Shape], team: Team, step: bench.Step) -> dict[str, Any]:
+    machine, rows = facts(team), bench.bench(shapes, team, step)
+    results, batches = dict(zip(shapes, rows, strict=True)), []
+    step("the arithmetic's peak")
+    probe, peak = Probe(team), _peak_gops(team)
+    for ic, oc, own in bench.by_matrix(shapes):
+        layers = timing.cold_layers(ic, oc, team)
+        with baseline.process(ic, oc, team) as theirs:
+            for shape in own:
+                step(f"the ladder of {shape}")
+                ladder = _ladder(shape, layers, theirs, probe)
+                results[shape] |= {
+                    "ladder": [{"step": name, **asdict(rung)} for name, rung in ladder.items()],
+                    "timeline": _timeline(shape, layers),
+                    "placement": {str(node): size for node, size in layers[0].placement().items()},
+                }
+        step(f"batches of ic{ic}oc{oc}")
+        batches += _batches(layers)
+        layers.clear()
+    del probe
+    smallest, scaling = min(shapes, key=lambda shape: (shape.ic * shape.oc, shape.mb)), []
+    for threads in _thread_counts(team):
+        step(f"{threads} threads")
+        with timing.caller_on(part := Team(cpus=team.cpus[:threads], runtime="native")):
+            scaling.append(_scaling(smallest, part))
+    return {
+        "host": platform.node(),
+        "date": datetime.now(timezone.utc).isoformat(timespec="minutes"),
+        "machine": machine,
+        "team_nodes": [node.number for node in workers_of(team).seating.nodes],
+        "baseline_isa": baseline.family(),
+        "peak_gops": max(peak, *(point["gops"] for point in batches)),  # a shared host drifts
+        "results": list(results.values()),
+        "batches": batches,
+        "scaling": {"shape": str(smallest), "points": scaling},
+        "projection": projection(shapes),
+    }

@@ -1,0 +1,72 @@
+"""The report's stored data. It may come from someone else's machine, so all of it is checked."""
+
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, defstruct, to_builtins
+
+from intelgemm._base.files import parse_stored
+
+FORMAT, VERSION = "intelgemm-roofline", 1
+Report = dict[str, Any]
+_MAX_BYTES = 32 << 20
+
+_Item = TypeVar("_Item")
+_Some: Any = Annotated[list[_Item], Meta(min_length=1)]  # type: ignore[valid-type]
+_NUMBER: Any = Annotated[float, Meta(ge=-1e15, le=1e15)]
+_SIZE = Annotated[float, Meta(gt=0, le=1e15)]
+_COUNT = Annotated[int, Meta(gt=0, le=10**15)]
+
+
+def _record(*fields: tuple[Any, str]) -> Any:
+    """Takes each type with the names that have it. A name that ends in ? may be null or missing."""
+    named = [(name, kind) for kind, names in fields for name in names.split()]
+    listed = [(name[:-1], kind | None, None) if name[-1] == "?" else (name, kind) for name, kind in named]
+    return defstruct("record", listed, kw_only=True)
+
+
+_SPEED = (_SIZE, "us gbps roofline_gbps fraction"), (_NUMBER, "spread")
+_MACHINE = _record(
+    (str, "version cpu linux allowed_cpus team_cpus sized_by runtime placement huge_pages tuning"),
+    (int, "cores threads l2_bytes llc_bytes clusters_per_socket"),
+    (_NUMBER, "huge_share cpu_quota?"),
+    (dict[str, str], "kernels"),
+    (_Some[_record((int, "node socket?"), (str, "cpus"), (bool, "has_memory"))], "nodes"),
+)
+_SPAN = _record((int, "thread"), (str, "activity"), (_NUMBER, "start end"))
+_RESULT = _record(
+    (str, "shape isa"),
+    (_COUNT, "mb ic oc"),
+    *_SPEED,
+    (bool, "cold"),
+    (_NUMBER, "kept?"),
+    (dict[str, int], "placement"),
+    (_Some[_record((str, "step"), *_SPEED)], "ladder"),
+    (_record((_SIZE, "us"), (_Some[_SPAN], "spans")), "timeline"),
+)
+_POINT = _record((_COUNT, "threads"), (_SIZE, "streaming burst ours"))
+_PROJECTED = _record((str, "shape"), (_SIZE, "floor_us ours_us baseline_us"))
+_REPORT = _record(
+    (str, "label host date baseline_isa"),
+    (_MACHINE, "machine"),
+    (_Some[int], "team_nodes"),
+    (_SIZE, "peak_gops"),
+    (_Some[_RESULT], "results"),
+    (_Some[_record((_COUNT, "mb ic oc"), (_SIZE, "gops"))], "batches"),
+    (_record((str, "shape"), (_Some[_POINT], "points")), "scaling"),
+    (
+        _record((_SIZE, "cores gbps"), (_Some[str], "assumptions"), (_Some[_PROJECTED], "shapes")),
+        "projection",
+    ),
+)
+
+
+def read(path: Path) -> Report:
+    with path.open("rb") as file:
+        text = file.read(_MAX_BYTES)
+    try:
+        return dict(
+            to_builtins(parse_stored(text, _REPORT, FORMAT, VERSION, "the data of `intelgemm roofline`"))
+        )
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

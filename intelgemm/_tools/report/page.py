@@ -1,0 +1,94 @@
+"""One self-contained page: no script, and nothing from the network."""
+
+from collections.abc import Iterable
+from html import escape
+from importlib.resources import files
+from typing import Any
+
+from intelgemm._tools.measure.facts import describe
+from intelgemm._tools.report import plots, verdict
+from intelgemm._tools.report.data import Report
+
+
+def _list(items: Iterable[str]) -> str:
+    return f"<ul>{''.join(f'<li>{escape(item)}</li>' for item in items)}</ul>"
+
+
+def _section(title: str, explanation: str, parts: Iterable[str]) -> str:
+    return f"<h2>{escape(title)}</h2><p>{escape(explanation)}</p><div class='grid'>{''.join(parts)}</div>"
+
+
+def _verdict(report: Report, row: dict[str, Any]) -> str:
+    figures = (
+        f"{row['us']:.1f} µs, {row['gbps']:.1f} of {row['roofline_gbps']:.1f} GB/s, spread "
+        f"{row['spread']:.2f}, {row['isa']}"
+    )
+    return (
+        f"<div class='verdict'><p>{escape(row['shape'])}: <b>{row['fraction']:.2f}</b> of the roofline</p>"
+        f"<p>{escape(verdict.limit(report, row))}</p><p class='quiet'>{escape(figures)}</p></div>"
+    )
+
+
+def page(report: Report) -> str:
+    results, model = report["results"], report["projection"]
+    facts = "".join(
+        f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in describe(report["machine"])
+    )
+    origin = " · ".join(
+        filter(None, [report["label"], report["host"], report["machine"]["cpu"], report["date"][:10]])
+    )
+    body = [
+        f"<h1>Where the bandwidth goes</h1><p class='quiet'>{escape(origin)}</p>",
+        _section(
+            "Verdict",
+            "A shape is mb rows times an int8 matrix of ic inputs and oc outputs, called from Python on "
+            "weights that are in no cache. "
+            "The roofline is the best plain read by the same cores, taken in turns with it. The spread "
+            "is the interquartile range of the fraction.",
+            (_verdict(report, row) for row in results),
+        ),
+        f"<h2>What to change</h2>{_list(verdict.changes(report))}<h2>The machine</h2><dl>{facts}</dl>",
+        _section(
+            "1. The roofline (measured)",
+            "The black line rises with the memory bandwidth, and is flat at the best rate that our "
+            "kernels reach in cache. "
+            "On the slope, more rows cost almost nothing; on the flat part, arithmetic sets the pace.",
+            [plots.roofline(report)],
+        ),
+        _section(
+            "2. Bandwidth against threads (measured)",
+            "A burst as short as one call pays for starting and joining the threads, so it is the "
+            "ceiling for a single layer. "
+            "A line that is still rising means that more cores would bring more bandwidth.",
+            [plots.scaling(report)],
+        ),
+        _section(
+            "3. From the usual kernel to ours (measured)",
+            f"The baseline is blocks of 32 on Intel OpenMP, with {report['baseline_isa']} instructions. "
+            "Each bar adds one change to the bar above. "
+            "A change that does not help here is shown as it is: the split matters on many cores, and "
+            "look-ahead when there is other work between calls.",
+            map(plots.ladder, results),
+        ),
+        _section(
+            "4. One call, by thread (measured)",
+            "A call of median length. Threads wake, quantize the rows, stream their weights, reduce any "
+            "partial sums, and wait for the others.",
+            map(plots.timeline, results),
+        ),
+        _section(
+            f"5. Projection for {model['cores']:g} cores at {model['gbps']:g} GB/s (modelled)",
+            "This is the planner's cost model for one sub-NUMA cluster of a Xeon 6980P. It is not a "
+            "measurement, and uses none from this machine.",
+            [plots.projection(report), f"<div><p>It assumes that:</p>{_list(model['assumptions'])}</div>"],
+        ),
+    ]
+    style = files("intelgemm._tools.report").joinpath("page.css").read_text()
+    return (
+        "<!doctype html><html lang='en'><head><meta charset='utf-8'><meta name='viewport' "
+        "content='width=device-width, initial-scale=1'>"
+        "<meta http-equiv='Content-Security-Policy' content=\"default-src 'none'; style-src "
+        "'unsafe-inline'\">"
+        "<title>intelgemm roofline: "
+        f"{escape(report['host'])}</title><style>{style}</style></head><body>{''.join(body)}</body></html>\n"
+    )

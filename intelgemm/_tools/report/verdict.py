@@ -1,0 +1,66 @@
+"""The report in words: what limits each shape, and what to change."""
+
+from typing import Any
+
+from intelgemm._tools.measure.speed import STEADY
+from intelgemm._tools.report.data import Report
+
+_AT_THE_ROOFLINE = 0.9
+
+
+def limit(report: Report, row: dict[str, Any]) -> str:
+    if not row["cold"]:
+        return "This layer is too small to keep out of the caches, so the fraction says little."
+    if row["fraction"] >= _AT_THE_ROOFLINE:
+        return "Memory bandwidth limits it: only more channels or faster memory would help much."
+    arithmetic = 2 * row["mb"] * row["ic"] * row["oc"] / report["peak_gops"] / 1e3 / row["us"]
+    if arithmetic > 0.55:
+        cure = "more cores" if row["isa"] in ("amx", "vnni") else "more cores, or a CPU with VNNI,"
+        return (
+            f"Arithmetic limits it: at its peak, {row['isa']} would still take {min(arithmetic, 1):.0%} "
+            f"of this time, so {cure} would help."
+        )
+    timeline = row["timeline"]
+    streaming = sum(span["end"] - span["start"] for span in timeline["spans"] if span["activity"] == "stream")
+    fixed = 1 - streaming / report["machine"]["threads"] / timeline["us"]
+    if fixed > (1 - row["fraction"]) / 2:
+        return (
+            f"Fixed costs limit it: {fixed:.0%} of the call goes to waking, quantizing and waiting. Fuse "
+            "layers to share them."
+        )
+    return (
+        "The kernel streams more slowly than the best plain read. `intelgemm tune` may find better "
+        "prefetching."
+    )
+
+
+def changes(report: Report) -> list[str]:
+    """What is amiss on this machine."""
+    machine, advice = report["machine"], []
+    if machine["huge_share"] < 0.9:
+        advice.append(f"Turn on huge pages: they hold {machine['huge_pages']}.")
+    if elsewhere := {node for row in report["results"] for node in row["placement"]} - set(
+        map(str, report["team_nodes"])
+    ):
+        advice.append(
+            f"The weights are on node {', '.join(sorted(elsewhere))}, away from the threads: allow this "
+            "process memory on its own node."
+        )
+    if machine["cpu_quota"] is not None and machine["cpu_quota"] < machine["cores"]:
+        advice.append(
+            f"Raise the CPU quota: it pays for {machine['cpu_quota']:g} of {machine['cores']} cores."
+        )
+    if "refused" in (amx := machine["kernels"].get("amx", "")):
+        advice.append(f"AMX is there but unused: {amx}.")
+    if any("INTELGEMM_ISA" in state for state in machine["kernels"].values()):
+        advice.append("INTELGEMM_ISA forces a kernel family: unset it to let the planner choose.")
+    if (spread := max(row["spread"] for row in report["results"])) > 0.15:
+        advice.append(
+            f"The fractions spread by up to {spread:.2f}: measure again when nothing else is running."
+        )
+    if (kept := min(row["kept"] or 1 for row in report["results"])) < STEADY:
+        advice.append(
+            f"The bandwidth varied, as a shared host's does. The fractions are from the {kept:.0%} of "
+            "the run when it was highest."
+        )
+    return advice or ["Nothing is amiss with huge pages, placement, the CPU quota or the kernel family."]

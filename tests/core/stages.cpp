@@ -1,0 +1,157 @@
+// Long programs, in one dispatch each.
+//
+//   stages CASE THREADS   exits with 0 if the case holds, and otherwise says what did not
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <map>
+#include <optional>
+
+#include "cases.h"
+
+namespace {
+
+using namespace intelgemm;
+
+#if !defined(INTELGEMM_ASSERTS)
+#error "these cases are assertions"
+#endif
+
+template <class Body>
+struct Doing final : Task {
+  explicit Doing(Body work) : body(work) {}
+  void run(int, Claim& claim) const override {
+    do body(claim);
+    while (claim.next());
+  }
+  Body body;
+};
+
+template <class Body>
+void append(Program& program, int shares, Body body, const Lookahead* weights = nullptr) {
+  program.append({&program.make<Doing<Body>>(body), shares, 1}, weights);
+}
+
+// 120 multiplies in a row. After the 60th, its result chooses one of four ops to go in between.
+// The same ops called one at a time, as layers, must give the same bits.
+void chosen_by_an_earlier_stage(const std::shared_ptr<Executor>& executor, int threads) {
+  constexpr int kWidth = 80, kRows = 3, kLength = 120, kChoices = 4;
+  test::Random random(1);
+  std::vector<OpPtr> ops;
+  for (int i = 0; i < kLength + kChoices; ++i) {
+    std::vector<int8_t> values(kWidth * kWidth);
+    for (int8_t& value : values) value = int8_t(random.below(256));
+    const std::vector<float> scale(kWidth, 1 / 660.0f);  // which keeps the rows' size
+    const MatrixPtr matrix =
+        std::make_shared<Matrix>(kInt8, values.data(), scale.data(), nullptr, kWidth, kWidth,
+                                 executor->config().node_ends, executor->homes());
+    ops.push_back(
+        std::make_shared<Linear>(1, std::vector{matrix}, test::random_knobs(random, kPortable, threads)));
+  }
+  auto choose = [](const void* x) {
+    const float* values = static_cast<const float*>(x);
+    return size_t(kLength + (std::max_element(values, values + kChoices) - values));
+  };
+
+  std::map<size_t, int> choices;
+  for (int trial = 0; trial < 12; ++trial) {
+    const std::vector<float> first = random.floats(kRows * kWidth, 0, 3);
+    std::vector<float> wanted = first, next = first;
+    auto call = [&](size_t op) {
+      void* out = next.data();
+      Layer(executor, ops[op]).run({wanted.data(), Dtype::float32, kRows, &out});
+      wanted = next;
+    };
+    for (size_t i = 0; i < kLength; ++i) {
+      if (i == kLength / 2) ++choices[choose(wanted.data())], call(choose(wanted.data()));
+      call(i);
+    }
+
+    Dispatch dispatch(*executor);
+    Program& program = dispatch.program();
+    // Each result is the middle of wider rows, so the views are strided.
+    auto fresh = [&] { return program.floats(kRows, 3 * kWidth).column_range(kWidth, kWidth); };
+    View x = fresh();
+    for (int row = 0; row < kRows; ++row) std::memcpy(x.at(row), &first[size_t(row) * kWidth], 4 * kWidth);
+    for (size_t i = 0; i < kLength; ++i) {
+      if (i == kLength / 2) {
+        const View out = fresh();
+        program.append_later([&, x, out](Program& later) {
+          ops[choose(x.data)]->append(later, Rows(x.read_only()), &out, {});
+        });
+        x = out;
+      }
+      const View out = fresh();
+      ops[i]->append(program, Rows(x.read_only()), &out, {});
+      x = out;
+    }
+    dispatch.run();
+    INTELGEMM_ASSERT(wanted[0] != 0 && wanted[0] == wanted[0]);
+    for (int row = 0; row < kRows; ++row)
+      INTELGEMM_ASSERT(std::memcmp(x.at(row), &wanted[size_t(row) * kWidth], 4 * kWidth) == 0);
+  }
+  INTELGEMM_ASSERT(choices.size() > 1);
+}
+
+bool is_touched(const Pages& pages) {
+  std::vector<unsigned char> resident(pages.size() / kPage);
+  INTELGEMM_ASSERT(mincore(pages.data(), pages.size(), resident.data()) == 0);
+  return std::any_of(resident.begin(), resident.end(), [](unsigned char state) { return state & 1; });
+}
+
+// No stage reads its weights, so only look-ahead can touch their pages. In each stage, one thread waits
+// until the next weights have been touched.
+void loads_the_next_stage(const std::shared_ptr<Executor>& executor, int threads) {
+  constexpr int kStages = 4;
+  std::vector<Pages> weights;
+  for (int i = 0; i <= kStages; ++i) weights.emplace_back(kHugePage, false);
+  std::vector<Lookahead> lists(weights.size());
+  std::atomic<int> waiting{0};
+  std::optional<Dispatch> dispatch(std::in_place, *executor);
+  for (size_t i = 0; i <= kStages; ++i) {
+    lists[i].shares = threads, lists[i].count = 1;
+    lists[i].spans[0] = {uintptr_t(weights[i].data()), kHugePage / kLine, 0, uint16_t(threads)};
+    append(
+        dispatch->program(), threads,
+        [&, i](Claim&) {
+          if (i + 2 <= kStages) INTELGEMM_ASSERT(!is_touched(weights[i + 2]));
+          if (i == kStages || waiting.exchange(int(i) + 1) == int(i) + 1) return;
+          for (const int64_t start = now_ns(); !is_touched(weights[i + 1]); usleep(100))
+            INTELGEMM_ASSERT(now_ns() - start < 30'000'000'000);
+        },
+        &lists[i]);
+  }
+  dispatch->run();
+  dispatch.reset();
+  executor->forget();  // a late thread may still be loading
+  INTELGEMM_ASSERT(!is_touched(weights[0]) && is_touched(weights[kStages]));
+}
+
+// What a late description throws reaches the caller, and the team still works.
+void survives_a_failed_description(const std::shared_ptr<Executor>& executor, int threads) {
+  std::atomic<int> done{0};
+  for (int round = 1; round <= 2; ++round) {
+    Dispatch dispatch(*executor);
+    append(dispatch.program(), threads, [&](Claim&) { ++done; });
+    dispatch.program().append_later([](Program&) { throw std::bad_alloc(); });
+    append(dispatch.program(), threads, [&](Claim&) { done += 1000; });
+    try {
+      dispatch.run();
+      INTELGEMM_ASSERT(false);
+    } catch (const std::bad_alloc&) {
+      INTELGEMM_ASSERT(done == round * threads);
+    }
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc != 3) return std::fputs("usage: stages CASE THREADS\n", stderr), 2;
+  const std::map<std::string, decltype(&loads_the_next_stage)> cases = {
+      {"chosen_by_an_earlier_stage", chosen_by_an_earlier_stage},
+      {"loads_the_next_stage", loads_the_next_stage},
+      {"survives_a_failed_description", survives_a_failed_description}};
+  const int threads = std::atoi(argv[2]);
+  cases.at(argv[1])(test::make_executor(threads), threads);
+}

@@ -1,0 +1,86 @@
+"""The C++ core without Python: its programs, and its kernels on CPUs that only an emulator has."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from core_build import CPP, LAYERS, ON_X86, EmulatorMissingError, build, digests, output
+from helpers import TESTS
+
+import intelgemm as ig
+
+MISSING = [family for family in ("amx", "vnni", "avx512") if ON_X86 and family not in ig.isas()]
+RELEASED_DIGEST = "4111f2228b4acb9e"  # of the first 120 cases, at c2d67bd
+
+
+@pytest.fixture(scope="module")
+def core(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("core"))
+
+
+@pytest.fixture
+def emulated(request):
+    """Runs an emulator. One that is not there is a skip, unless every family must be tested."""
+
+    def run(*line):
+        try:
+            return output(*line)
+        except EmulatorMissingError as error:
+            stop = pytest.fail if request.config.getoption("every_family") else pytest.skip
+            stop(f"{', '.join(MISSING)} could not be tested: {error}")
+
+    return run
+
+
+def test_includes_point_one_way():
+    assert sorted(LAYERS) == sorted(path.name for path in CPP.iterdir() if path.is_dir())
+    backwards = [
+        (str(path), included)
+        for index, folder in enumerate(LAYERS)
+        for path in (CPP / folder).rglob("*.*")
+        for included in re.findall(r'#include "(.*)"', path.read_text())
+        if included.split("/")[0] not in LAYERS[: index + 1]
+    ]
+    assert backwards == []
+
+
+@pytest.mark.parametrize("modes", [[], ["FOREIGN_FLOAT_MODES=1"]], ids=["default", "foreign"])
+def test_the_released_bits(core, modes):
+    assert digests(output("env", *modes, core / "check", "120")) == dict.fromkeys(ig.isas(), RELEASED_DIGEST)
+
+
+@pytest.mark.parametrize("threads", ["2", "5"])
+@pytest.mark.parametrize(
+    "case", ["chosen_by_an_earlier_stage", "loads_the_next_stage", "survives_a_failed_description"]
+)
+def test_a_program(core, case, threads):
+    done = subprocess.run([core / "stages", case, threads], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.skipif(not MISSING or "avx512" in MISSING, reason="for CPUs with AVX-512 but not every family")
+def test_the_shipped_kernels_under_the_emulator(emulated):
+    line = [sys.executable, "-m", "pytest", "-q", TESTS / "kernels", TESTS / "layers/test_fused.py"]
+    said = emulated(TESTS / "xeon-emulator/run", *line, "--isa", ",".join(MISSING))
+    assert int(re.search(r"(\d+) passed", said)[1]) >= 31 * len(MISSING)
+    assert "cannot run natively" not in said
+
+
+@pytest.mark.skipif("avx512" not in MISSING, reason="for CPUs without AVX-512")
+def test_the_core_in_bochs(core, emulated):
+    """The guest sets FOREIGN_FLOAT_MODES."""
+    said = emulated(sys.executable, TESTS / "bochs-guest/run.py", core / "check", "120", *MISSING)
+    assert digests(said) == dict.fromkeys(MISSING, RELEASED_DIGEST)
+
+
+@pytest.mark.skipif(not ON_X86 or not shutil.which("qemu-x86_64"), reason="needs qemu-user on x86-64")
+@pytest.mark.parametrize(("cpu", "families"), [("Haswell", ["avx2", "portable"]), ("core2duo", ["portable"])])
+def test_the_core_on_an_older_cpu(core, cpu, families):
+    want = digests(output(core / "check", "200", "portable"))["portable"]
+    assert digests(output("qemu-x86_64", "-cpu", cpu, core / "check", "200")) == dict.fromkeys(families, want)
+
+
+def test_a_short_soak(core):
+    assert int(output(core / "soak", "50000").split()[0]) >= 50000

@@ -1,0 +1,150 @@
+"""Placement, against the page counts of a real kernel with nodes of 3, 3, 2 and 0 cores."""
+
+import errno
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reference as ref
+from helpers import ROOT, TESTS, forced, refuse_system_calls
+from reference import assert_same_bits, random_rows, random_weights
+
+import intelgemm as ig
+from intelgemm._tools.measure.facts import facts
+
+IN_GUEST = "NUMA_GUEST" in os.environ
+MBIND, MOVE_PAGES = 237, 279
+
+
+@pytest.mark.skipif(IN_GUEST, reason="this is the guest")
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-system-x86_64"), reason="needs qemu-system-x86"
+)
+def test_in_the_guest():
+    inner = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "tests/machine/test_numa.py::TestGuest",
+    ]
+    done = subprocess.run(
+        [TESTS / "numa-guest/run", "--timeout", "600", "--", *inner], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+    assert re.search(r"^12 passed", done.stdout, re.MULTILINE), done.stdout
+
+
+def anonymous_megabytes():
+    """By node, and not by the system call that `placement` uses."""
+    totals = Counter()
+    for line in Path("/proc/self/numa_maps").read_text().splitlines():
+        if "file=" not in line:
+            totals.update(
+                {int(node): int(pages) / 256 for node, pages in re.findall(r"\bN(\d+)=(\d+)", line)}
+            )
+    return totals
+
+
+def check_placement(team, shares, weights=None):
+    """A 32 MB layer lies on the nodes in these shares, once, and computes."""
+    weights = weights or random_weights(8192, 4096)
+    before = anonymous_megabytes()
+    layer = ig.Linear.from_int8(*weights, team=team)
+    grown = anonymous_megabytes() - before
+    assert {node: size / layer.nbytes for node, size in layer.placement().items()} == pytest.approx(
+        shares, abs=0.01
+    )
+    assert [grown[node] for node in range(4)] == pytest.approx(
+        [32 * shares.get(node, 0) for node in range(4)], abs=3
+    )
+    x = random_rows(1, 4096)
+    assert_same_bits(layer(x)[:, ::97], ref.linear(x, *(part[::97] for part in weights)))
+
+
+def in_a_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@pytest.mark.skipif(not IN_GUEST, reason="test_in_the_guest runs these")
+class TestGuest:
+    def test_one_node(self):
+        team = ig.Team(nodes=[1])
+        assert team.cpus == [3, 4, 5]
+        check_placement(team, {1: 1})
+
+    def test_all_nodes_by_their_cores(self):
+        check_placement(ig.Team(), {0: 3 / 8, 1: 3 / 8, 2: 2 / 8})
+
+    def test_a_memory_node(self):
+        check_placement(ig.Team(nodes=[0, 2], memory_node=3), {3: 1})
+
+    def test_a_file_cached_on_another_node(self, tmp_path):
+        weight, scale, bias = random_weights(8192, 4096)
+        in_a_thread(lambda: (os.sched_setaffinity(0, [0]), weight.tofile(tmp_path / "weights")))
+        check_placement(
+            ig.Team(nodes=[2]),
+            {2: 1},
+            (np.memmap(tmp_path / "weights", np.int8, "r", shape=weight.shape), scale, bias),
+        )
+
+    def test_first_touch_where_numa_calls_are_refused(self):
+        def refused():
+            refuse_system_calls([MBIND, MOVE_PAGES], errno.EPERM)
+            os.sched_setaffinity(0, range(8))
+            team = ig.Team(nodes=[1, 2])
+            os.sched_setaffinity(0, [0])
+            check_placement(team, {1: 3 / 5, 2: 2 / 5})
+            assert "by first touch" in facts(team)["placement"]
+            with pytest.raises(OSError, match="node 3 has no CPU for first touch"):
+                ig.Linear.from_int8(*random_weights(16, 16), team=ig.Team(memory_node=3))
+
+        in_a_thread(refused)
+
+    def test_a_node_too_small_is_a_memory_error(self):
+        weight, team, layers = np.zeros((8192, 8192), np.int8), ig.Team(nodes=[2], memory_node=3), []
+        with pytest.raises(MemoryError, match="but node 3 has room for"):
+            layers.extend(ig.Linear.from_int8(weight, np.ones(8192), team=team) for _ in range(20))
+        assert len(layers) >= 5
+
+    @pytest.mark.parametrize("runtime", ["native", "openmp"])
+    @pytest.mark.parametrize("oc", [17, 300])
+    def test_every_thread_count_over_several_nodes(self, runtime, oc):
+        weights = random_weights(oc, 300)
+        layer = ig.Linear.from_int8(*weights, team=ig.Team(runtime=runtime))
+        assert layer.team.runtime == runtime
+        for mb, threads, split_ic in [
+            (mb, n, split) for mb in (2, 40) for n in (1, 2, 3, 5, 8) for split in (False, True)
+        ]:
+            x = random_rows(mb, 300)
+            assert_same_bits(
+                forced(layer, mb, threads=threads, split_ic=split_ic)(x), ref.linear(x, *weights)
+            )
+
+    @pytest.mark.parametrize(
+        ("limits", "cpus"),
+        [({"cpuset.cpus": "2-4", "cpuset.mems": "1"}, [2, 3, 4]), ({"cpu.max": "150000 100000"}, None)],
+    )
+    def test_a_cgroup(self, limits, cpus):
+        (group := Path("/sys/fs/cgroup/test")).mkdir()
+        try:
+            for name, value in (limits | {"cgroup.procs": "0"}).items():
+                (group / name).write_text(value)
+            team = ig.Team(runtime="native")
+            assert team.cpus == cpus if cpus else len(team.cpus) == 1
+            nodes = list(ig.Linear.from_int8(*random_weights(320, 64), team=team).placement())
+            assert nodes == [1] if cpus else len(nodes) == 1
+        finally:
+            (group.parent / "cgroup.procs").write_text("0")
+            group.rmdir()

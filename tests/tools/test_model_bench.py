@@ -1,0 +1,70 @@
+"""What a rank holds of a model, and the tokens/s made from its timings."""
+
+import json
+
+import pytest
+from helpers import command
+
+from intelgemm._tools.measure.blocks import describe
+from intelgemm._tools.measure.models import decoder_blocks, read_config
+
+
+def table(config, tp):
+    return [(block.layers, describe(block)) for block in decoder_blocks(config, tp)]
+
+
+def test_the_built_in_models():
+    assert table(read_config("DeepSeek-R1"), 6) == [
+        (61, "ic7168oc1536+576"),
+        (61, "ic1536oc4224"),  # 22 heads
+        (61, "ic512oc5632"),
+        (61, "ic2816oc7168"),
+        (58, "8 of 256 7168x352 + 7168x352"),
+        (3, "7168x3072"),
+    ]
+    assert table(read_config("llama-3.1-8b"), 3) == [
+        (32, "ic4096oc1408+384+384"),
+        (32, "ic1408oc4096"),
+        (32, "4096x4800"),
+    ]
+    assert table(read_config("qwen3-30b-a3b"), 1) == [
+        (48, "ic2048oc4096+512+512"),
+        (48, "ic4096oc2048"),
+        (48, "8 of 128 2048x768"),
+    ]
+
+
+def test_gpt2_has_no_gate():
+    config = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "n_inner": None}
+    assert table(config, 1)[2:] == [(12, "ic768oc3072"), (12, "ic3072oc768")]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("{", "not valid JSON"),
+        ("[]", "JSON object"),
+        ("{}", "no num_hidden_layers"),
+        ('{"n_layer": "2"}', "must be an integer"),
+    ],
+)
+def test_a_bad_config(tmp_path, text, words):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ValueError, match=words):
+        decoder_blocks(read_config(str(tmp_path)), 1)
+
+
+def test_tokens_a_second_come_from_all_the_layers(tmp_path):
+    config = {
+        "num_hidden_layers": 5,
+        "hidden_size": 1024,
+        "num_attention_heads": 16,
+        "intermediate_size": 512,
+    }
+    config |= {"num_local_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1}
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": config}), encoding="utf-8-sig")
+    done = command("bench", "--model", tmp_path / "config.json", "--tp", 2, "--json")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert [row["bytes"] for row in report["results"]] == [1024 * 1536, 512 * 1024, 3 * 3 * 1024 * 256]
+    assert report["tokens_per_second"] == pytest.approx(1e6 / 5 / sum(row["us"] for row in report["results"]))
