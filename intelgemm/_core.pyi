@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 MAX_IC: int
 MAX_OC: int
 MAX_THREADS: int
+MAX_POSITIONS: int
 MAX_OUTPUTS: int
 MAX_DECODE_ROWS: int
 PANEL_WIDTH: int
@@ -133,6 +134,68 @@ class Handle:
     def __init__(self, layer: Layer) -> None: ...
     @property
     def number(self) -> int: ...
+
+class Place:
+    buffer: int
+    first: int
+    columns: int
+    def __init__(self, buffer: int, first: int, columns: int) -> None: ...
+
+class Norm:
+    def __init__(self, weights: NDArray[np.float32] = ..., epsilon: float = ...) -> None: ...
+
+class Step: ...
+
+class OpStep(Step):
+    def __init__(self, op: Op, input: Place, norm: Norm, outputs: Sequence[Place], adds: bool) -> None: ...
+
+class Attention(Step):
+    def __init__(
+        self,
+        layer: int,
+        heads: int,
+        window: int,
+        scale: float,
+        queries: Place,
+        keys: Place,
+        values: Place,
+        out: Place,
+        query_norm: Norm,
+        key_norm: Norm,
+    ) -> None: ...
+
+class CacheShape:
+    def __init__(self, layers: int, heads: int, key_size: int, value_size: int) -> None: ...
+
+class Cache:
+    def missing_bytes(self, positions: int) -> int: ...
+    def copy(self, positions: int) -> Cache: ...
+    def placement(self) -> dict[int, int]: ...
+
+class Network:
+    def __init__(
+        self,
+        executor: Executor,
+        embedding: NDArray[Any],
+        dtype: int,
+        frequencies: NDArray[np.float32],
+        rotary_factor: float,
+        cache_shape: CacheShape,
+        buffer_widths: Sequence[int],
+        steps: Sequence[Step],
+        head_norm: Norm,
+        head: Op,
+        knobs: object,
+    ) -> None: ...
+    def new_cache(self) -> Cache: ...
+    def run(
+        self,
+        sequences: Sequence[tuple[Cache, int, int]],
+        tokens: Sequence[int],
+        picks: Sequence[int],
+        logits: NDArray[np.float32],
+        ns: NDArray[np.int64] | None,
+    ) -> None: ...
 
 class Callable: ...
 

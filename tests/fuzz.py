@@ -46,7 +46,7 @@ TARGETS = {
     "tuning": tuning.parse,
     "sysfs": lambda data: topology.parse_list(data.decode(errors="replace")),
     "report": lambda data: report_data.read(as_file(data)),
-    "config": lambda data: models.decoder_blocks(models.read_config(str(as_file(data))), 3),
+    "config": lambda data: models.decoder_blocks(models.open_model(str(as_file(data)))[0], 3),
 }
 
 

@@ -130,13 +130,7 @@ void add_matrix(py::module_& m) {
                ranges.emplace_back(uintptr_t(block.data()), block.size());
              return ranges;
            })
-      .def("placement",
-           [](const Matrix& matrix) {
-             std::map<int, int64_t> totals;
-             for (const Allocation& block : matrix.memory())
-               count_by_node(block.data(), block.size(), totals);
-             return totals;
-           })
+      .def("placement", [](const Matrix& matrix) { return placement_of(matrix.memory()); })
       .def("unpack",
            [](const Matrix& matrix) {
              Int8s weights({matrix.oc(), matrix.ic()});
@@ -218,5 +212,6 @@ PYBIND11_MODULE(_core, m) {
   add_ops(m);
   add_layer(m);
   add_callable(m);
+  add_decoder(m);
   add_measuring(m);
 }

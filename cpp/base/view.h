@@ -18,6 +18,10 @@ struct BasicView {
     INTELGEMM_ASSERT(0 <= row && row < rows && 0 <= column && column < columns);
     return data + row * stride + column * size_of(dtype);
   }
+  float* floats(int row, int64_t column = 0) const {
+    INTELGEMM_ASSERT(dtype == Dtype::float32);
+    return reinterpret_cast<float*>(at(row, column));
+  }
   BasicView row_range(int first, int count) const {
     INTELGEMM_ASSERT(0 <= first && 0 <= count && first + count <= rows);
     return {data + first * stride, stride, count, columns, dtype};

@@ -36,6 +36,7 @@ void finish_as(const Finish& f) {
   const int rows = f.rows, panels = f.panels, last_width = f.last_width;
   const int64_t panel_step = f.panel_step, out_step = f.out_step;
   const bool has_bias = f.has_bias, bypass_cache = !Whole && f.bypass_cache;
+  const bool adds = D == Dtype::float32 && f.adds;
   for (int row = 0; row < rows; ++row) {
     const RowScale row_scale = f.row_scales[row];
     const int32_t* sums = f.sums + row * Planes * kSumsStride;
@@ -52,6 +53,7 @@ void finish_as(const Finish& f) {
         if constexpr (Planes == 2) y += exact(1) * (1.0f / 254.0f);
         y = y * row_scale.scale * load<Floats>(trailer + 4 * at);
         if (has_bias) y += load<Floats>(trailer + kLine + 4 * at);
+        if (adds) y += load<Floats>(out + 4 * at);
         store_floats<V, D>(out + at * size_of(D), y, width - at, bypass_cache);
       }
     }

@@ -58,12 +58,49 @@ struct Finish {
   Dtype dtype;
   bool has_bias;
   bool bypass_cache;  // allowed only if the rows are whole, aligned lines
+  bool adds;          // to what `out` holds, which must be float32 with room for whole panels
 };
 
 // One row of a weighted sum.
 struct Term {
   const float* values;
   float weight;
+};
+
+// Attention takes keys in *blocks* of this many positions. attend.h has its arithmetic.
+constexpr int kBlockKeys = 64;
+// A query's *state* is the weighted sum of the values that it has seen so far, then a line of partial sums
+// of the weights, then a line that starts with its largest score.
+constexpr int kStateExtra = 2 * kLineFloats;
+
+// Some queries of one key head, against one block of its keys and values.
+struct Attend {
+  const float* queries;  // [count][key_size], from `prepare_query`
+  const int* positions;  // of each query, in rising order
+  int count;
+  int key_size, value_size;  // the second is a multiple of 16
+  int first_key;             // the position at which the block starts
+  int window;                // a query sees this many positions, up to its own
+  const uint16_t* keys;      // float16 [key_size][kBlockKeys]
+  const uint16_t* values;    // float16 [kBlockKeys][value_size]
+  const void* next;          // the block to prefetch
+  int next_bytes;
+  float* states;
+};
+
+struct AttentionKernels {
+  // Turns the pairs (x[i], x[i + pairs]) in place. `turns` holds the cosines, and then the sines.
+  void (*rotate)(float* x, const float* turns, int pairs);
+  // Scales and rounds a query in place. `count` is a multiple of 16.
+  void (*prepare_query)(float* x, int count, float scale);
+  // Returns false, and writes zeros, if a value is not finite as float16. `count` is a multiple of 16.
+  bool (*to_halves)(const float* x, int count, uint16_t* out);
+  void (*clear)(float* states, int count, int value_size);
+  void (*attend)(const Attend&);
+  // Adds each state to its total.
+  void (*merge)(const float* states, int count, int value_size, float* totals);
+  // Writes the first `count` values of a state's result.
+  void (*conclude)(const float* state, int value_size, int count, float* out);
 };
 
 // What a family must put back on a thread that it borrowed.
@@ -93,6 +130,10 @@ struct Kernels {
   void (*gate)(const float* gate, const float* up, int count, Activation activation, float* out);
   // out = the weighted sum of the terms, in their order, over [begin, end)
   void (*mix)(const Term* terms, int count, int64_t begin, int64_t end, Dtype dtype, void* out);
+  // out = x / sqrt(mean(x * x) + epsilon) * weights. It may run in place.
+  void (*norm)(const float* x, const float* weights, int count, float epsilon, float* out);
+  void (*widen)(const void* x, Dtype dtype, int count, float* out);
+  AttentionKernels attention;
   // A thread calls these before and after it uses `dot` and `finish` on at most `rows` rows.
   void (*enter)(int rows, ThreadState& saved);
   void (*leave)(const ThreadState& saved);

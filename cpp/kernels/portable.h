@@ -35,6 +35,8 @@ struct Generic : Vectors<16> {
   }
 
   static Halves narrow(Words y) { return __builtin_convertvector(y, Halves); }
+  static Floats add_exact_product(Floats a, Floats b, Floats c) { return a * b + c; }
+  static bool any(Ints holds) { return sum_of_lanes(holds) != 0; }
   // Beside 1.5 * 2^23, a float's last bit is worth 1.
   static Ints round(Floats x) { return Ints(x + 0x1.8p23f) - 0x4B400000; }
   static void store_bytes(int8_t* to, const Ints (&q)[4], bool) {

@@ -6,6 +6,8 @@
 //   to_float16, narrow            a vector's float16 bits; the low halves of its lanes
 //   round, store_bytes            to nearest even; four vectors of those as int8
 //   sum_bytes                     lanes that add up to the sum of the unsigned bytes
+//   any                           whether a comparison holds in some lane
+//   add_exact_product             a * b + c, fused or not, for products that need no rounding
 //   store_past_cache, fence       a store that bypasses the cache, and its fence
 #pragma once
 

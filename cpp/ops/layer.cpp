@@ -21,7 +21,7 @@ void Layer::run_pass(const Batch& batch, int64_t first, int rows) {
     return BasicView<std::remove_pointer_t<decltype(data)>>{data + first * stride, stride, rows, columns,
                                                             batch.dtype};
   };
-  View outs[kMaxOutputs];
+  Output outs[kMaxOutputs];
   for (int i = 0; i < op.outputs(); ++i) outs[i] = view(static_cast<uint8_t*>(batch.outputs[i]), op.oc(i));
   const Routing& all = batch.routing;
   const Routing routing{all.ids + first * all.top_k, all.weights + first * all.top_k, all.top_k};
@@ -37,7 +37,7 @@ void Layer::run_pass(const Batch& batch, int64_t first, int rows) {
 void Layer::prefetch() {
   Dispatch dispatch(*executor_);
   Program& program = dispatch.program();
-  View outs[kMaxOutputs];
+  Output outs[kMaxOutputs];
   for (int i = 0; i < op_->outputs(); ++i) outs[i] = program.floats(1, op_->oc(i));
   op_->append(program, Rows{program.floats(1, op_->ic()).read_only()}, outs, {});
   dispatch.load_ahead();

@@ -23,7 +23,7 @@ Linear::Linear(int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs)
                    [](const Part& a, const Part& b) { return a.slab.node < b.slab.node; });
 }
 
-void Linear::append(Program& program, const Rows& x, const View* outs, const Routing&) const {
+void Linear::append(Program& program, const Rows& x, const Output* outs, const Routing&) const {
   Multiply& multiply = Multiply::start(program, knobs_->for_rows(x.count()), planes_, 1, parts_.size());
   multiply.take(x);
   for (const Part& part : parts_) multiply.times(part.slab, outs[part.output]);

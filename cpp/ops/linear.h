@@ -9,7 +9,7 @@ class Linear final : public Op {
  public:
   Linear(int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs);
 
-  void append(Program& program, const Rows& x, const View* outs, const Routing&) const override;
+  void append(Program& program, const Rows& x, const Output* outs, const Routing&) const override;
   int64_t scratch_per_row(const Routing&) const override { return encoded_bytes(ic()); }
   std::array<Lines, 2> objects() const override { return {Lines(this, &matrices_), Lines(parts_)}; }
 

@@ -13,7 +13,7 @@ MlpWeights::MlpWeights(MatrixPtr gate, MatrixPtr up, MatrixPtr down, Activation 
 }
 
 void MlpWeights::add_to(Program& program, Multiply& first, Multiply& second, const Rows& x,
-                        const View& out) const {
+                        const Output& out) const {
   const View hidden = program.floats(x.count(), int(hidden_floats()));
   const View gate = hidden.column_range(0, width_), up = hidden.column_range(hidden.columns / 2, width_);
   first.take(x);
@@ -28,7 +28,7 @@ GatedMlp::GatedMlp(int planes, MlpWeights weights, KnobTablePtr first, KnobTable
       second_(std::move(second)),
       weights_(std::move(weights)) {}
 
-void GatedMlp::append(Program& program, const Rows& x, const View* outs, const Routing&) const {
+void GatedMlp::append(Program& program, const Rows& x, const Output* outs, const Routing&) const {
   const size_t nodes = program.team().node_ends.size();
   Multiply& first = Multiply::start(program, first_->for_rows(x.count()), planes_, 1, 2 * nodes);
   Multiply& second = Multiply::start(program, second_->for_rows(x.count()), planes_, 1, nodes);

@@ -18,7 +18,7 @@ class MlpWeights {
   const std::vector<Slab>& slabs() const { return slabs_; }
 
   // Adds this MLP's products to the two multiplies.
-  void add_to(Program& program, Multiply& first, Multiply& second, const Rows& x, const View& out) const;
+  void add_to(Program& program, Multiply& first, Multiply& second, const Rows& x, const Output& out) const;
 
  private:
   int width_;
@@ -32,7 +32,7 @@ class GatedMlp final : public Op {
  public:
   GatedMlp(int planes, MlpWeights weights, KnobTablePtr first, KnobTablePtr second);
 
-  void append(Program& program, const Rows& x, const View* outs, const Routing&) const override;
+  void append(Program& program, const Rows& x, const Output* outs, const Routing&) const override;
   int64_t scratch_per_row(const Routing&) const override {
     return encoded_bytes(ic() + weights_.hidden_floats() / 2) + 4 * weights_.hidden_floats();
   }

@@ -76,11 +76,11 @@ int64_t Moe::scratch_per_row(const Routing& routing) const {
   return routing.top_k * of_one(hidden_floats_) + of_one(has_shared_ ? experts_.back().hidden_floats() : 0);
 }
 
-void Moe::append(Program& program, const Rows& x, const View* outs, const Routing& routing) const {
+void Moe::append(Program& program, const Rows& x, const Output* outs, const Routing& routing) const {
   Mixer& mixer = program.make<Mixer>(program.memory(), outs[0]);
   std::vector<Visit> visits;
   visits.reserve(size_t(x.count() * (routing.top_k + 1)));
-  mixer.terms.reserve(visits.capacity());
+  mixer.terms.reserve(visits.capacity() + size_t(x.count()));
   mixer.row_starts.reserve(size_t(x.count()) + 1);
   for (int row = 0; row < x.count(); ++row) {
     auto visit = [&](int64_t expert, float weight) {
@@ -88,6 +88,7 @@ void Moe::append(Program& program, const Rows& x, const View* outs, const Routin
       mixer.terms.push_back({nullptr, weight});
     };
     mixer.row_starts.push_back(mixer.terms.size());
+    if (outs[0].adds) mixer.terms.push_back({outs[0].floats(row), 1.0f});
     for (int64_t slot = row * routing.top_k; slot < (row + 1) * routing.top_k; ++slot) {
       if (routing.ids[slot] >= 0) visit(routing.ids[slot], routing.weights[slot]);
     }
@@ -105,7 +106,7 @@ void Moe::append(Program& program, const Rows& x, const View* outs, const Routin
   for (int i = 0; i < int(visits.size()); ++i) {
     const Visit& visit = visits[size_t(i)];
     picks[i] = visit.row;
-    mixer.terms[visit.term].values = reinterpret_cast<const float*>(results.at(i));
+    mixer.terms[visit.term].values = results.floats(i);
     if (i == 0 || visit.expert != visits[size_t(i) - 1].expert) by_expert.emplace_back(i, i);
     tallest = std::max(tallest, ++by_expert.back().second - by_expert.back().first);
   }

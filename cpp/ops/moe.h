@@ -13,7 +13,7 @@ class Moe final : public Op {
   Moe(int planes, std::vector<MlpWeights> experts, bool has_shared, std::vector<KnobTablePtr> first,
       std::vector<KnobTablePtr> second);
 
-  void append(Program& program, const Rows& x, const View* outs, const Routing& routing) const override;
+  void append(Program& program, const Rows& x, const Output* outs, const Routing& routing) const override;
   int64_t scratch_per_row(const Routing& routing) const override;
   std::array<Lines, 2> objects() const override { return {Lines(this, this + 1), Lines(first_)}; }
   bool takes_routing() const override { return true; }

@@ -48,13 +48,13 @@ void Multiply::take(const Rows& rows) {
   widest_ = std::max(widest_, rows.ic());
 }
 
-void Multiply::times(const Slab& slab, const View& out) {
+void Multiply::times(const Slab& slab, const Output& out) {
   INTELGEMM_ASSERT(out.columns == slab.oc && slab.quads == ceil_div(blocks_.back().rows.ic(), kQuadInputs));
   int first = 0;
   for (size_t block = first_taken_block_; block < blocks_.size(); ++block) {
     const int rows = blocks_[block].rows.count(), cost = quad_cost(knobs_, rows, planes_);
     const Workload workload{0, slab.panels, slab.quads, slab.format->cut_quads, cost, slab.node};
-    products_.push_back({workload, slab, out.row_range(first, rows), int(block), panels_});
+    products_.push_back({workload, slab, {out.row_range(first, rows), out.adds}, int(block), panels_});
     panels_ += slab.panels;
     first += rows;
   }
@@ -171,7 +171,7 @@ Encoded Multiply::rows_for(const Run& run, int seat) const {
     warmup.lines_left = lines / warmup.streams;
     warmup.stream_step = warmup.lines_left * kLine;
   }
-  if (knobs_.threads > 1) block.rows.prefetch_gated();
+  if (knobs_.threads > 1) block.rows.prefetch_computed();
   for (int row = 0; row < block.rows.count(); ++row)
     encode_row(*knobs_.kernels, block.rows, row, planes_, float_row(seat), x, warmup);
   return x;
@@ -251,7 +251,7 @@ void Multiply::finish_step(const Product& product, Run run, int panel, const Enc
 void Multiply::finish_bundle(const Product& product, const Run& run, int panel, const Encoded& x,
                              int32_t* sums) const {
   const Slab& slab = product.slab;
-  const View& out = product.out;
+  const Output& out = product.out;
   const int64_t panel_out = kPanelWidth * size_of(out.dtype);
   Finish f;
   f.sums = sums;
@@ -267,7 +267,8 @@ void Multiply::finish_bundle(const Product& product, const Run& run, int panel, 
   f.last_width = slab.channels(panel + (run.width - 1) * run.spacing);
   f.dtype = out.dtype;
   f.has_bias = slab.has_bias;
-  f.bypass_cache = rows_ * out.stride >= knobs_.stream_bytes && run.spacing == 1 &&
+  f.adds = out.adds;
+  f.bypass_cache = !out.adds && rows_ * out.stride >= knobs_.stream_bytes && run.spacing == 1 &&
                    f.last_width == kPanelWidth &&
                    (uintptr_t(f.out) | uintptr_t(out.stride) | uintptr_t(run.width * panel_out)) % kLine == 0;
   knobs_.kernels->for_format[slab.format->id].finish(f);

@@ -9,6 +9,12 @@
 
 namespace intelgemm {
 
+// Where results go. With `adds` they are added to what is there, which must be from Program::floats.
+struct Output : View {
+  Output(const View& view = {}, bool adding = false) : View(view), adds(adding) {}
+  bool adds;
+};
+
 // The caller builds it, and from `append_to` on it is only read.
 class alignas(kLinePair) Multiply final : public Task {
  public:
@@ -19,7 +25,7 @@ class alignas(kLinePair) Multiply final : public Task {
   // The following calls of `times` use these rows.
   void take(const Rows& rows);
   // `out` is for the whole matrix, of which the slab fills its own channels.
-  void times(const Slab& slab, const View& out);
+  void times(const Slab& slab, const Output& out);
   void append_to(Program& program);
 
   void run(int seat, Claim& claim) const override;
@@ -33,7 +39,7 @@ class alignas(kLinePair) Multiply final : public Task {
   // A block of rows times a slab.
   struct Product : Workload {
     Slab slab;
-    View out;
+    Output out;
     int block;
     int first_panel;  // among all the multiply's panels
   };

@@ -27,8 +27,9 @@ class Op {
   int outputs() const { return outputs_; }
   int oc(int output) const { return output == 0 ? first_oc_ : other_ocs_[size_t(output) - 1]; }
 
-  // `outs` has a view for each output. No view overlaps another, or x.
-  virtual void append(Program& program, const Rows& x, const View* outs, const Routing& routing) const = 0;
+  // `outs` has a view for each output. No view overlaps another. One overlaps x only if the op has read x
+  // by the stage that writes it, as an MLP has.
+  virtual void append(Program& program, const Rows& x, const Output* outs, const Routing& routing) const = 0;
   // The most memory that a row needs while the op runs.
   virtual int64_t scratch_per_row(const Routing& routing) const = 0;
   // The op and the lists that `append` reads, for prefetching.

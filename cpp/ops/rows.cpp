@@ -50,6 +50,14 @@ Rows Rows::gated(const View& gate, const View& up, Activation activation) {
   return rows;
 }
 
+Rows Rows::normed(const View& view, const Norm& norm) {
+  INTELGEMM_ASSERT(view.dtype == Dtype::float32 && (norm.size() == 0 || norm.size() == view.columns));
+  Rows rows(view.read_only());
+  rows.norm_weights_ = norm.size() > 0 ? norm.weights.data() : nullptr;
+  rows.norm_epsilon_ = norm.epsilon;
+  return rows;
+}
+
 Rows Rows::row_range(int first, int count) const {
   Rows part = *this;
   part.count_ = count;
@@ -71,19 +79,26 @@ Rows Rows::picked(const int32_t* picks, int count) const {
 
 const uint8_t* Rows::values(const Kernels& kernels, int row, float* scratch) const {
   const uint8_t* x = view_.at(picks_ ? picks_[row] : row);
-  if (up_offset_ == 0) return x;
-  kernels.gate(reinterpret_cast<const float*>(x), reinterpret_cast<const float*>(x + up_offset_), ic(),
-               activation_, scratch);
+  const auto* floats = reinterpret_cast<const float*>(x);
+  if (norm_weights_) {
+    kernels.norm(floats, norm_weights_, ic(), norm_epsilon_, scratch);
+  } else if (up_offset_ != 0) {
+    kernels.gate(floats, reinterpret_cast<const float*>(x + up_offset_), ic(), activation_, scratch);
+  } else {
+    return x;
+  }
   return reinterpret_cast<const uint8_t*>(scratch);
 }
 
-void Rows::prefetch_gated() const {
+void Rows::prefetch_computed() const {
   constexpr int kMostLines = 192;
-  if (up_offset_ == 0) return;
-  const int lines = std::min(int(ceil_div(ic() * int64_t(sizeof(float)), kLine)), kMostLines / (2 * count_));
+  if (up_offset_ == 0 && !norm_weights_) return;
+  const int lines = std::min(int(ceil_div(ic(), kLineFloats)), kMostLines / (2 * count_));
   for (int row = 0; row < count_; ++row) {
+    const uint8_t* x = view_.at(picks_ ? picks_[row] : row);
+    const uint8_t* other = norm_weights_ ? reinterpret_cast<const uint8_t*>(norm_weights_) : x + up_offset_;
     for (int line = 0; line < lines; ++line) {
-      for (int half : {0, up_offset_}) __builtin_prefetch(view_.at(row) + half + line * kLine, 0, 2);
+      for (const uint8_t* start : {x, other}) __builtin_prefetch(start + line * kLine, 0, 2);
     }
   }
 }

@@ -7,12 +7,26 @@
 
 namespace intelgemm {
 
+// The weights of an RMSNorm, or none.
+struct Norm {
+  std::vector<float> weights;
+  float epsilon = 0;
+
+  int size() const { return int(weights.size()); }
+  void apply(const Kernels& kernels, const float* x, float* out) const {
+    kernels.norm(x, weights.data(), size(), epsilon, out);
+  }
+};
+
 // The rows of a view, or a selection of them, and what is done to each before it is quantized.
 class Rows {
  public:
   explicit Rows(const ConstView& view) : view_(view), count_(view.rows) {}
   // activation(gate) * up. Both are float32, in the same rows of memory.
   static Rows gated(const View& gate, const View& up, Activation activation);
+
+  // RMSNorm of float32 rows. An empty norm leaves them as they are.
+  static Rows normed(const View& view, const Norm& norm);
 
   int count() const { return count_; }
   int ic() const { return view_.columns; }
@@ -24,13 +38,16 @@ class Rows {
   // The values of a row. If they have to be computed, they go into `scratch`, a row of floats.
   const uint8_t* values(const Kernels& kernels, int row, float* scratch) const;
   Lines first_lines() const { return {view_.data, view_.stride}; }
-  // Gated rows come fresh from all the other cores, and the gate is too slow to overlap their misses.
-  void prefetch_gated() const;
+  // Rows that are computed come fresh from all the other cores, and a norm's weights from memory. The
+  // arithmetic on them is too slow to overlap their misses.
+  void prefetch_computed() const;
 
  private:
   ConstView view_;
   const int32_t* picks_ = nullptr;
+  const float* norm_weights_ = nullptr;
   int count_;
+  float norm_epsilon_ = 0;
   int up_offset_ = 0;  // if gated, the bytes from a row of gate to its row of up
   Activation activation_ = Activation::silu;
 };

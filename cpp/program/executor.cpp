@@ -38,6 +38,11 @@ void Dispatch::run(Prediction& own, const CallObjects& objects, bool fixed_weigh
   program().reclaim();
 }
 
+void Dispatch::run_repeating() {
+  if (executor_.lookahead_) program().follow_with(program().next_weights());
+  run();
+}
+
 void Dispatch::load_ahead() {
   if (const Lookahead* weights = program().next_weights()) state_.team.suggest(*weights, true);
 }

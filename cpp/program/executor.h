@@ -60,6 +60,8 @@ class Dispatch {
   // The same for a layer, whose look-ahead goes on into the layer that is predicted to follow. It is
   // loaded ahead in its turn only if it has `fixed_weights`, which are the same in every call.
   void run(Prediction& own, const CallObjects& objects, bool fixed_weights);
+  // The same for a program that is run again and again, so that look-ahead goes back to its start.
+  void run_repeating();
   // Runs nothing, and has idle workers load the program's first weights.
   void load_ahead();
 

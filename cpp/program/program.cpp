@@ -8,6 +8,7 @@ void Program::restart(Trace* trace) {
   entries_[0].next = kEnd;
   current_ = insert_after_ = 0;
   weights_after_ = nullptr;
+  timed_into_ = nullptr;
   memory_.release();
   // Each block is over twice the one before, so the last alone is soon enough.
   if (float_blocks_.size() > 1) float_blocks_.erase(float_blocks_.begin(), float_blocks_.end() - 1);
@@ -16,7 +17,7 @@ void Program::restart(Trace* trace) {
 
 void Program::append(const Stage& stage, const Lookahead* weights) {
   INTELGEMM_ASSERT(stage.task && stage.shares >= 1 && stage.chunks >= 1);
-  insert({stage, weights, nullptr, nullptr, kEnd});
+  insert({stage, weights, nullptr, nullptr, timed_into_, kEnd});
 }
 
 void Program::insert(const Entry& entry) {
@@ -46,9 +47,12 @@ const Lookahead* Program::next_weights() const {
 }
 
 const Stage* Program::next() {
-  while (entries_[current_].next != kEnd) {
+  for (;;) {
+    if (int64_t* total = entries_[current_].timed_into) *total += now_ns();
+    if (entries_[current_].next == kEnd) return nullptr;
     current_ = insert_after_ = size_t(entries_[current_].next);
     Entry& entry = entries_[current_];
+    if ((timed_into_ = entry.timed_into)) *timed_into_ -= now_ns();
     if (entry.call) {
       entry.call(entry.describe, *this);
       continue;
@@ -57,7 +61,6 @@ const Stage* Program::next() {
     entry.stage.last = entry.next == kEnd;
     return &entry.stage;
   }
-  return nullptr;
 }
 
 void Program::reclaim() const {

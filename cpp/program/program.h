@@ -33,7 +33,7 @@ class Program final : public StageSource {
     auto call = [](const void* stored, Program& program) {
       (*static_cast<const Describe*>(stored))(program);
     };
-    insert({{}, nullptr, call, &make<Describe>(describe), kEnd});
+    insert({{}, nullptr, call, &make<Describe>(describe), timed_into_, kEnd});
   }
 
   // For what describes a stage. It is never destroyed, so its lists must take their room from `memory()`.
@@ -44,6 +44,14 @@ class Program final : public StageSource {
   std::pmr::memory_resource* memory() { return &memory_; }
   // Room for values between stages. Each row starts on a line, and has room up to the next one.
   View floats(int rows, int columns);
+  // Once the stages that use them are appended, the floats given since a mark may be given again.
+  struct Mark {
+    size_t blocks, used;
+  };
+  Mark mark() const { return {float_blocks_.size(), last_block_used_}; }
+  void rewind(Mark mark) { last_block_used_ = mark.blocks == float_blocks_.size() ? mark.used : 0; }
+  // The stages appended from now on add their nanoseconds to `total`, unless it is null.
+  void time_into(int64_t* total) { timed_into_ = total; }
   // The first of `count` numbers, which no program of this team has had before, and none of which is 0.
   uint64_t new_labels(size_t count) { return (labels_ += count) - count + 1; }
 
@@ -66,6 +74,7 @@ class Program final : public StageSource {
     const Lookahead* weights;
     void (*call)(const void* describe, Program&);  // set for an entry from append_later
     const void* describe;
+    int64_t* timed_into;
     int next;
   };
   void insert(const Entry& entry);
@@ -77,6 +86,7 @@ class Program final : public StageSource {
   size_t current_ = 0, insert_after_ = 0;
   const Lookahead* weights_after_ = nullptr;
   uint64_t labels_ = 0;
+  int64_t* timed_into_ = nullptr;
 
   std::vector<Pages> float_blocks_;
   size_t last_block_used_ = 0;

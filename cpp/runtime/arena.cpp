@@ -105,4 +105,10 @@ Allocation::~Allocation() {
   }
 }
 
+std::map<int, int64_t> placement_of(const std::vector<Allocation>& memory) {
+  std::map<int, int64_t> totals;
+  for (const Allocation& block : memory) count_by_node(block.data(), block.size(), totals);
+  return totals;
+}
+
 }  // namespace intelgemm

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 namespace intelgemm {
@@ -34,5 +35,8 @@ class Allocation {
   uint8_t* data_ = nullptr;
   size_t size_ = 0;
 };
+
+// The resident bytes on each node. Throws std::system_error if Linux will not say.
+std::map<int, int64_t> placement_of(const std::vector<Allocation>& memory);
 
 }  // namespace intelgemm

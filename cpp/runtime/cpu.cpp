@@ -27,7 +27,7 @@ Features read_features() {
   Features has;
   unsigned a, b, c, d;
   if (!__get_cpuid(1, &a, &b, &c, &d)) return has;
-  const bool f16c = c & bit_F16C;
+  const bool f16c_and_fma = (c & bit_F16C) && (c & bit_FMA);
   if (c & bit_OSXSAVE) {
     asm volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
     has.saves_ymm = (a & 0x06) == 0x06;
@@ -36,7 +36,7 @@ Features read_features() {
   if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return has;
   constexpr unsigned kAvx512Bits = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
   constexpr unsigned kVnniBit = 1u << 11, kAmxTileAndInt8 = 3u << 24;
-  has.avx2 = (b & bit_AVX2) && f16c;
+  has.avx2 = (b & bit_AVX2) && f16c_and_fma;
   has.avx512 = (b & kAvx512Bits) == kAvx512Bits;
   has.vnni = c & kVnniBit;
   has.amx = (d & kAmxTileAndInt8) == kAmxTileAndInt8;
@@ -57,7 +57,7 @@ std::string request_tiles() {
 std::string x86_refusal(const std::string& family) {
   static const Features has = read_features();
   if (family == "avx2") {
-    if (!has.avx2) return "the CPU lacks AVX2 or F16C";
+    if (!has.avx2) return "the CPU lacks AVX2, F16C or FMA";
     return has.saves_ymm ? "" : "the operating system has turned AVX off";
   }
   if (family == "amx" && !has.amx && !emulated) return "the CPU lacks AMX-INT8";

@@ -37,6 +37,15 @@ struct Knobs {
   }
 };
 
+// For the stages between the multiplies, whose work is measured in the bytes that they read.
+struct LightKnobs {
+  const Kernels* kernels;
+  int threads;
+  int64_t share_bytes;  // less work than this does not pay for a further thread
+
+  int threads_for(int64_t bytes) const { return int(std::clamp<int64_t>(bytes / share_bytes, 1, threads)); }
+};
+
 struct Between {
   int64_t lowest, highest;
 };

@@ -73,6 +73,20 @@ inline Range shares_of_node(int shares, const std::vector<int>& node_ends, int n
   return own;
 }
 
+// The range of costs that is a share's. node_start(i) is the cost of all the work on the nodes before i.
+template <class NodeStart>
+std::pair<int64_t, int64_t> cost_range(int share, int shares, const std::vector<int>& node_ends,
+                                       NodeStart&& node_start) {
+  int node = 0;
+  Range peers;
+  while ((peers = shares_of_node(shares, node_ends, node)).second <= share) ++node;
+  const bool is_all = peers == Range(0, shares);
+  const int64_t from = is_all ? 0 : node_start(node),
+                to = node_start(is_all ? int(node_ends.size()) : node + 1);
+  const int index = share - peers.first, parts = peers.second - peers.first;
+  return {from + (to - from) * index / parts, from + (to - from) * (index + 1) / parts};
+}
+
 // Orders the workloads by node, and gives each its start. Items is a list of them.
 template <class Items>
 void lay_out(Items& items) {
@@ -91,17 +105,10 @@ class Share {
  public:
   Share(const Items& items, const Knobs& knobs, const std::vector<int>& node_ends, int share)
       : items_(items), knobs_(knobs) {
-    int node = 0;
-    Range peers;
-    while ((peers = shares_of_node(knobs.threads, node_ends, node)).second <= share) ++node;
-    int64_t from = 0, to = position({int(items.size()), 0, 0});
-    if (peers != Range(0, knobs.threads)) {
-      from = node_start(node);
-      to = node_start(node + 1);
-    }
-    const int index = share - peers.first, parts = peers.second - peers.first;
-    begin_ = cut_at(from + (to - from) * index / parts);
-    end_ = cut_at(from + (to - from) * (index + 1) / parts);
+    const auto [from, to] =
+        cost_range(share, knobs.threads, node_ends, [&](int node) { return node_start(node); });
+    begin_ = cut_at(from);
+    end_ = cut_at(to);
   }
 
   // Partial panels come first, so that other threads' parts of them are added well before the stage ends.

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Collection, Iterable
+from numbers import Real
 from typing import Any
 
 PLANES = {"int8": 1, "int8x2": 2}
@@ -14,6 +15,20 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
     if not low <= number <= high:
         raise ValueError(f"{name} must be from {low} to {high}, got {number}")
     return number
+
+
+def real(name: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__} {value!r}")
+    if not (low <= value and value <= high):  # type: ignore[operator]
+        raise ValueError(f"{name} must be from {low:g} to {high:g}, got {value}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
 
 
 def choice(name: str, value: Any, options: Collection[str]) -> str:

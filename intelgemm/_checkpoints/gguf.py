@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from intelgemm._checkpoints import gguf_header
+from intelgemm._checkpoints import gguf_config, gguf_header
 from intelgemm._checkpoints.files import Folder, MissingPartError
+from intelgemm._checkpoints.gguf_vocabulary import Vocabulary
 from intelgemm._checkpoints.tensors import ALL, Tensor
 from intelgemm._checkpoints.weight import Checkpoint, Weight
 from intelgemm._layers.dtypes import Array
 
 # Architectures whose tensors differ from transformers' only by name, and by llama's order of q and k.
-_DENSE = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
-_RENAMED = (*_DENSE, "qwen2moe", "qwen3moe")
+_RENAMED = ("llama", "qwen2", "qwen3", "qwen2moe", "qwen3moe")
 _TOP = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _IN_BLOCK = {
     **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
@@ -26,17 +26,6 @@ _IN_BLOCK = {
     "attn_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
     "ffn_gate_inp": "mlp.gate",
-}
-_CONFIG = {
-    "block_count": "num_hidden_layers",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "context_length": "max_position_embeddings",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "rope.freq_base": "rope_theta",
 }
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
@@ -148,28 +137,18 @@ class Gguf(Checkpoint):
     @property
     def config(self) -> dict[str, Any]:
         """transformers' settings, where the metadata gives them in full. Else whether the head is tied."""
-        config: dict[str, Any] = {"tie_word_embeddings": self.tied_embedding() is not None}
-        scales_rope = "rope_freqs.weight" in self._tensors or self._setting("rope.scaling.type") not in (
-            None,
-            "none",
-        )
-        embedding = self._tensors.get("model.embed_tokens.weight")
-        if self._architecture not in _DENSE or scales_rope or self._setting("expert_count") or not embedding:
-            return config
-        config |= {
-            "model_type": self._architecture,
-            "architectures": [f"{_DENSE[self._architecture]}ForCausalLM"],
-        }
-        config |= {
-            "vocab_size": embedding.shape[0],
-            "attention_bias": "model.layers.0.self_attn.o_proj.bias" in self._tensors,
-        }
-        tokens = {
-            f"{name}_token_id": self._metadata.get(f"tokenizer.ggml.{name}_token_id")
-            for name in ("bos", "eos")
-        }
-        return (
-            config
-            | tokens
-            | {theirs: self._setting(ours) for ours, theirs in _CONFIG.items() if self._setting(ours)}
-        )
+        config, unknown = gguf_config.translate(self._metadata, self._tensors)
+        is_whole = not unknown and "rope_freqs.weight" not in self._tensors
+        return {"tie_word_embeddings": self.tied_embedding() is not None} | (config if is_whole else {})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        config, unknown = gguf_config.translate(self._metadata, self._tensors)
+        return self.config | config | unknown
+
+    def side_file(self, name: str) -> dict[str, Any]:
+        make = getattr(Vocabulary(self._metadata), name.removesuffix(".json"), dict)
+        try:
+            return dict(make())
+        except ValueError as error:
+            raise ValueError(f"{self.place}: {error}") from None

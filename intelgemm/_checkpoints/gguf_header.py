@@ -1,4 +1,4 @@
-"""The header of a GGUF file. The `gguf` package would build an array for every token of the vocabulary."""
+"""The header of a GGUF file. The `gguf` package would build a NumPy array for each token of the vocabulary."""
 
 import os
 import struct
@@ -13,7 +13,7 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING, _ARRAY = 8, 9
 _TENSOR_TYPES = {0: "F32", 1: "F16", 8: "Q8_0", 28: "F64", 30: "BF16"}
 _UNREAD_TYPES = {2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1"} | {8 + n: f"Q{n}_K" for n in range(2, 7)}
-_MAX_ENTRIES, _MAX_NAME_BYTES, _MAX_EXPERTS = 1 << 20, 1 << 16, 1 << 16
+_MAX_ENTRIES, _MAX_ITEMS, _MAX_STRING_BYTES, _MAX_EXPERTS = 1 << 20, 1 << 24, 1 << 27, 1 << 16
 
 
 class _Reader:
@@ -25,41 +25,37 @@ class _Reader:
             raise ValueError(f"{self.path} is cut short: its header runs past its {self.size} bytes")
 
     def number(self, code: str) -> Any:
-        self.require(count := struct.calcsize(code))
-        return struct.unpack(f"<{code}", self.file.read(count))[0]
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
 
     def count(self, code: str, most: int, what: str) -> int:
         if (count := int(self.number(code))) > most:
             raise ValueError(f"{self.path} claims {count} {what}, and the limit is {most}")
         return count
 
-    def skip(self, count: int) -> None:
+    def take(self, count: int) -> bytes:
         self.require(count)
-        self.file.seek(count, os.SEEK_CUR)
+        return self.file.read(count)
 
     def string(self) -> str:
-        """Cut to a name's length: a longer one is a template or a licence."""
         self.require(length := self.number("Q"))
-        text = self.file.read(min(length, _MAX_NAME_BYTES))
-        self.skip(length - len(text))
-        return text.decode(errors="replace")
+        if length > _MAX_STRING_BYTES:
+            raise ValueError(
+                f"{self.path} claims a string of {length} bytes, and the limit is {_MAX_STRING_BYTES}"
+            )
+        return self.file.read(length).decode(errors="replace")
 
     def value(self, kind: int, depth: int = 0) -> Any:
-        """Arrays are skipped, as no weight needs one."""
         if kind in _NUMBERS:
             return self.number(_NUMBERS[kind])
         if kind == _STRING:
             return self.string()
         if kind != _ARRAY or depth > 4:
             raise ValueError(f"{self.path} has a metadata value of unknown type {kind}")
-        inner, count = self.number("I"), self.number("Q")
-        if inner in _NUMBERS:
-            self.skip(count * struct.calcsize(_NUMBERS[inner]))
-        else:
-            self.require(8 * count)
-            for _ in range(count):
-                self.value(inner, depth + 1)
-        return None
+        inner, count = self.number("I"), self.count("Q", _MAX_ITEMS, "items in an array")
+        if code := _NUMBERS.get(inner):
+            return list(struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code))))
+        self.require(8 * count)
+        return [self.value(inner, depth + 1) for _ in range(count)]
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

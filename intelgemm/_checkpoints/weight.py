@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from intelgemm import _core
-from intelgemm._checkpoints.files import Folder
-from intelgemm._checkpoints.tensors import ALL, Tensor
-from intelgemm._layers.dtypes import Array
+from intelgemm._checkpoints.files import Folder, read_json
+from intelgemm._checkpoints.tensors import ALL, DTYPES, Tensor
+from intelgemm._layers.dtypes import Array, is_float
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.quantize import Quantized, quantize_weight
 from intelgemm._layers.team import Team, team_or_default, workers_of
@@ -76,6 +76,15 @@ class Checkpoint(ABC):
     def config(self) -> dict[str, Any]:
         return self.place.config
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """`config`, and whatever else the checkpoint says about its model."""
+        return self.config
+
+    def side_file(self, name: str) -> dict[str, Any]:
+        """One of the JSON files that go with a model, such as its tokenizer's, or nothing."""
+        return read_json(path) if (path := self.place.fetch(name)) else {}
+
     @abstractmethod
     def matrices(self) -> Iterable[str]:
         """The modules with a two-dimensional weight, embeddings included."""
@@ -101,15 +110,30 @@ class Checkpoint(ABC):
     def canonical(self, module: str) -> str:
         return module
 
-    def bias(self, module: str, oc: int) -> Array | None:
-        if (bias := self.read(f"{module}.bias")) is None:
-            return None
+    def vector(self, name: str, size: int) -> Array:
+        """One of `others`, as float32."""
+        if (stored := self.read(name)) is None or not is_float(stored.dtype):
+            raise self.tensor(name).error(f"must be floats, got {self.tensor(name).dtype}")
         with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-            if bias.shape != (oc,) or not np.isfinite(values := bias.astype(np.float32)).all():
-                raise self.tensor(f"{module}.bias").error(
-                    f"must be {oc} finite values, and has shape {list(bias.shape)}"
+            if stored.shape != (size,) or not np.isfinite(values := stored.astype(np.float32)).all():
+                raise self.tensor(name).error(
+                    f"must be {size} finite values, and has shape {list(stored.shape)}"
                 )
         return values
+
+    def bias(self, module: str, oc: int) -> Array | None:
+        return None if self.read(f"{module}.bias") is None else self.vector(f"{module}.bias", oc)
+
+    def embedding(self, module: str) -> Array:
+        """In a dtype that the kernels read, which is the file's own if possible."""
+        weight = self.weight(module)
+        if weight.tensor.dtype in ("F16", "BF16"):
+            return weight.dense(DTYPES[weight.tensor.dtype])
+        # GGUF's blocks have few bits and a float16 scale, so float16 loses next to nothing of them.
+        return weight.dense(np.float32 if weight.tensor.dtype in DTYPES else np.float16)
+
+    def require_room(self, team: Team, size: int) -> None:
+        workers_of(team).require_room(size, f"the weights of {self.place}")
 
     def linear(self, module: str, team: Team | None, activations: str) -> Linear:
         weight = self.weight(module)

@@ -1,7 +1,7 @@
 """What every layer has: a call, a place in memory, and a way to be copied."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,6 +25,20 @@ def named_as_a_call(method: _Method) -> _Method:
     """So that Python's own errors about arguments name no private method."""
     method.__qualname__ = "layer.__call__"
     return method
+
+
+def packed_bytes(matrices: Iterable[_core.Matrix]) -> int:
+    return sum(size for matrix in set(matrices) for _, size in matrix.ranges())
+
+
+def placement_of(matrices: Sequence[_core.Matrix]) -> dict[int, int]:
+    totals: Counter[int] = Counter()
+    try:
+        for matrix in set(matrices):
+            totals.update(matrix.placement())
+    except OSError:
+        return memory.placement_by_mapping(each for matrix in set(matrices) for each in matrix.ranges())
+    return dict(sorted(totals.items()))
 
 
 class Layer(_core.Callable):
@@ -61,19 +75,11 @@ class Layer(_core.Callable):
     @property
     def nbytes(self) -> int:
         """The memory that the packed weights, scales and biases hold."""
-        return sum(size for matrix in set(self._matrices) for _, size in matrix.ranges())
+        return packed_bytes(self._matrices)
 
     def placement(self) -> dict[int, int]:
         """The resident bytes on each NUMA node, as Linux reports them."""
-        totals: Counter[int] = Counter()
-        try:
-            for matrix in set(self._matrices):
-                totals.update(matrix.placement())
-        except OSError:
-            return memory.placement_by_mapping(
-                each for matrix in set(self._matrices) for each in matrix.ranges()
-            )
-        return dict(sorted(totals.items()))
+        return placement_of(self._matrices)
 
     def prefetch(self) -> None:
         """Returns at once, while idle threads start loading this layer into their caches."""

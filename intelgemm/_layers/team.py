@@ -32,8 +32,7 @@ class Team:
         lookahead: bool = True,
     ) -> None:
         checks.choice("runtime", runtime, ("auto", "native", "openmp"))
-        if not isinstance(lookahead, bool):
-            raise TypeError(f"lookahead must be True or False, got {lookahead!r}")
+        checks.flag("lookahead", lookahead)
         self._workers = workers = Workers(threads, nodes, cpus, memory_node, runtime, lookahead)
         topology = workers.topology
         self._planner = Planner(workers.seating.node_ends, topology.l2_bytes, topology.llc_bytes)

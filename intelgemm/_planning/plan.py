@@ -20,6 +20,15 @@ else:
 
 
 @dataclass(frozen=True)
+class LightKnobs:
+    """For a decoder's stages between the multiplies. cpp/schedule/knobs.h says what each one does."""
+
+    isa: str
+    threads: int
+    share_bytes: int
+
+
+@dataclass(frozen=True)
 class Estimate:
     """The cost model's terms, in microseconds. Memory runs beside the quantizing and multiplying."""
 

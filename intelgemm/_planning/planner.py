@@ -8,7 +8,7 @@ from math import ceil
 from intelgemm._core import CUT_INPUTS, KNOBS, MAX_DECODE_ROWS, PANEL_WIDTH
 from intelgemm._planning import streaming
 from intelgemm._planning.costs import Machine, estimate
-from intelgemm._planning.plan import Knobs
+from intelgemm._planning.plan import Knobs, LightKnobs
 
 # Each plan serves the batches up to its bound, and the last one all that are larger.
 MB_BOUNDS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
@@ -97,3 +97,9 @@ def choose(machine: Machine, mb: int, planes: int, ic: int, oc: int) -> tuple[Kn
     if not others:
         return knobs, "the best that this CPU runs"
     return knobs, f"{time:.1f} us at mb{mb}, against {others[0][0]:.1f} for {others[0][1].isa}"
+
+
+def choose_light(machine: Machine) -> LightKnobs:
+    """A further thread pays once its share takes as long to read as a stage takes to post."""
+    share_bytes = max(round(machine.costs.dispatch_us * machine.costs.core_gbps * 1e3), 1)
+    return LightKnobs(machine.isas[0], machine.node_ends[-1], share_bytes)

@@ -7,8 +7,16 @@ try:
 except ImportError as _error:
     raise ImportError(f"intelgemm.torch needs {_extra('torch')}: {_error}") from _error
 
+from intelgemm.torch._decoding import use_decoder
 from intelgemm.torch._parallel import ColumnParallelLinear, RowParallelLinear, rank_team
 from intelgemm.torch._pretrained import from_pretrained
 from intelgemm.torch._quantize import quantize
 
-__all__ = ["ColumnParallelLinear", "RowParallelLinear", "from_pretrained", "quantize", "rank_team"]
+__all__ = [
+    "ColumnParallelLinear",
+    "RowParallelLinear",
+    "from_pretrained",
+    "quantize",
+    "rank_team",
+    "use_decoder",
+]

@@ -6,7 +6,7 @@ import pytest
 from helpers import command
 
 from intelgemm._tools.measure.blocks import describe
-from intelgemm._tools.measure.models import decoder_blocks, read_config
+from intelgemm._tools.measure.models import decoder_blocks, open_model
 
 
 def table(config, tp):
@@ -14,7 +14,7 @@ def table(config, tp):
 
 
 def test_the_built_in_models():
-    assert table(read_config("DeepSeek-R1"), 6) == [
+    assert table(open_model("DeepSeek-R1")[0], 6) == [
         (61, "ic7168oc1536+576"),
         (61, "ic1536oc4224"),  # 22 heads
         (61, "ic512oc5632"),
@@ -22,12 +22,12 @@ def test_the_built_in_models():
         (58, "8 of 256 7168x352 + 7168x352"),
         (3, "7168x3072"),
     ]
-    assert table(read_config("llama-3.1-8b"), 3) == [
+    assert table(open_model("llama-3.1-8b")[0], 3) == [
         (32, "ic4096oc1408+384+384"),
         (32, "ic1408oc4096"),
         (32, "4096x4800"),
     ]
-    assert table(read_config("qwen3-30b-a3b"), 1) == [
+    assert table(open_model("qwen3-30b-a3b")[0], 1) == [
         (48, "ic2048oc4096+512+512"),
         (48, "ic4096oc2048"),
         (48, "8 of 128 2048x768"),
@@ -51,7 +51,7 @@ def test_gpt2_has_no_gate():
 def test_a_bad_config(tmp_path, text, words):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(ValueError, match=words):
-        decoder_blocks(read_config(str(tmp_path)), 1)
+        decoder_blocks(open_model(str(tmp_path))[0], 1)
 
 
 def test_tokens_a_second_come_from_all_the_layers(tmp_path):

@@ -9,9 +9,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import intelgemm
-from intelgemm._tools.cli import bench, convert, info, plan, roofline, tune
+from intelgemm._tools.cli import bench, chat, convert, generate, info, plan, roofline, tune
 
-_COMMANDS = {each.__name__.rpartition(".")[2]: each for each in (info, bench, plan, tune, roofline, convert)}
+_COMMANDS = {
+    each.__name__.rpartition(".")[2]: each
+    for each in (generate, chat, info, bench, plan, tune, roofline, convert)
+}
 
 
 class _Parser(argparse.ArgumentParser):

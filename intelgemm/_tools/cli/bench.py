@@ -3,15 +3,17 @@
 import csv
 import io
 import os
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from intelgemm._base import files
+from intelgemm._base import checks, files
+from intelgemm._decoder.decoder import decoder_of
 from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import FAMILIES, forced_isa, usable_isa
 from intelgemm._tools.cli import options, terminal
-from intelgemm._tools.measure import baseline, bench, blocks, models, timing
+from intelgemm._tools.measure import baseline, bench, blocks, models, timing, token
 from intelgemm._tools.measure.facts import facts
 from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.shape_files import read_shapes
@@ -46,7 +48,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_team_arguments(parser, several=True)
     add("--isa", type=str.lower, choices=FAMILIES, help="force a kernel family")
     add("--baseline", action="store_true", help="time the usual OpenMP kernel too")
-    add("--model", help=f"time a decoder layer of {', '.join(models.MODELS)}, or of a config.json")
+    add(
+        "--model",
+        help=f"time a checkpoint's whole token, or a layer of {', '.join(models.MODELS)} or a config.json",
+    )
+    options.add_context_argument(parser)
+    add("--activations", choices=checks.PLANES, help="default: int8, and int8x2 for a whole token")
     add("--tp", type=int, metavar="N", help="with --model: the tensor-parallel ranks (default: 1)")
     add("--seconds", type=options.seconds, help=f"for each shape (default: {bench.SECONDS_PER_SHAPE:g})")
     add("--label", default="", help="your own words, kept in the JSON and the CSV")
@@ -81,24 +88,45 @@ def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
         for threads in counts:
             with timing.caller_on(team := options.measuring_team(threads, args.node)):
                 results += bench.bench(
-                    shapes, team, step, args.seconds or bench.SECONDS_PER_SHAPE, args.baseline
+                    shapes,
+                    team,
+                    step,
+                    args.seconds or bench.SECONDS_PER_SHAPE,
+                    args.baseline,
+                    args.activations or "int8",
                 )
     return {"results": results}
 
 
 def _bench_model(args: Namespace, team: Team) -> Row:
     tp, (mb,) = 1 if args.tp is None else args.tp, args.mb or [1]
-    parts, results = models.decoder_blocks(models.read_config(args.model), tp), []
+    config, checkpoint = models.open_model(args.model)
+    parts, results, net = models.decoder_blocks(config, tp), [], None
     checked(mb, 1, 1)
     blocks.require_room(parts, team)
-    with terminal.progress(len(parts) + 1) as step, timing.caller_on(team):
+    try:
+        if checkpoint is None or tp > 1:
+            raise ValueError("that needs a checkpoint with its weights, and no --tp")
+        net = decoder_of(checkpoint, team, args.activations or "int8x2", terminal.progress)
+    except (ValueError, MemoryError) as error:
+        if args.context is not None:
+            raise
+        print(f"A whole token is not timed: {error}", file=sys.stderr)
+    with terminal.progress(len(parts) + 1 + bool(net)) as step, timing.caller_on(team):
         step("roofline")
-        probe = Probe(team)
+        probe, whole = Probe(team), {}
+        if net:
+            step("a whole token")
+            whole, net = {"token": token.measure(net, probe, args.context, mb, args.seconds)}, None
         for part in parts:
             step(part.name)
-            results.append(blocks.measure(part, mb, team, probe, args.seconds or blocks.SECONDS_EACH))
+            results.append(
+                blocks.measure(
+                    part, mb, team, probe, args.seconds or blocks.SECONDS_EACH, args.activations or "int8"
+                )
+            )
     tokens = mb * 1e6 / sum(row["us"] * row["layers"] for row in results)
-    return {"model": args.model, "tp": tp, "tokens_per_second": tokens, "results": results}
+    return {"model": args.model, "tp": tp, "tokens_per_second": tokens, "results": results, **whole}
 
 
 def _check(args: Namespace) -> None:
@@ -108,8 +136,9 @@ def _check(args: Namespace) -> None:
         raise ValueError("--json and --csv cannot both be printed; give --csv a file")
     if args.csv not in (None, "-"):
         files.require_writable(Path(args.csv))
-    if args.model is None and args.tp is not None:
-        raise ValueError("--tp goes with --model")
+    for flag in ("tp", "context"):
+        if args.model is None and getattr(args, flag) is not None:
+            raise ValueError(f"--{flag} goes with --model")
     if args.model is not None and (args.names or args.shapes or args.baseline):
         raise ValueError("--model takes no shapes and no --baseline")
     if args.model is not None and max(len(args.threads or ()), len(args.mb or ())) > 1:
@@ -139,6 +168,9 @@ def _print(report: Row) -> None:
         print(
             f"These matrices allow {tokens:.1f} tokens/s, before attention, the output head and all-reduce."
         )
+    if whole := report.get("token"):
+        print(f"\n{token.summary(whole)}")
+        terminal.print_table(token.HEADINGS, token.table(whole))
 
 
 def run(args: Namespace) -> None:
@@ -151,6 +183,7 @@ def run(args: Namespace) -> None:
         rows = [row | {"cpu": report["machine"]["cpu"], "label": args.label} for row in report["results"]]
         for row in rows:  # a new column goes last, for readers that count them
             row["kept"] = row.pop("kept")
+            row |= {f"token_{key}": report["token"][key] for key in ("us", "fraction") if "token" in report}
         text = as_csv(rows)
         if args.csv == "-":
             return print(text, end="")

@@ -33,8 +33,14 @@ def seconds(text: str) -> float:
     raise ArgumentTypeError(f"must be above 0 and at most 3600, got {text!r}")
 
 
-def add_activations_argument(parser: ArgumentParser) -> None:
-    parser.add_argument("--activations", choices=PLANES, default="int8", help="default: int8")
+def add_activations_argument(parser: ArgumentParser, default: str = "int8") -> None:
+    parser.add_argument("--activations", choices=PLANES, default=default, help=f"default: {default}")
+
+
+def add_context_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--context", type=int, metavar="N", help="with --model: the tokens in the cache (default: 32)"
+    )
 
 
 def measuring_team(threads: int | None, node: int | None) -> Team:

@@ -4,10 +4,15 @@ import json
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from intelgemm._base import checks, files
+from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._decoder.decoder import decoder_of
+from intelgemm._layers.team import Team
 from intelgemm._tools.cli import options, terminal
-from intelgemm._tools.measure import baseline, bench, survey, timing
+from intelgemm._tools.measure import baseline, bench, survey, timing, token
+from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.shapes import HEADLINE, parse_shape
 from intelgemm._tools.report import data, verdict
 
@@ -17,8 +22,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("shapes", nargs="*", metavar="SHAPE", help="default: the four headline shapes")
     add("-o", "--output", type=Path, default="report.html", help="the page; its .json data goes beside it")
     options.add_team_arguments(parser)
+    add("--model", help="a checkpoint: also show where its whole token's time goes")
+    options.add_context_argument(parser)
     add("--label", help="your own words, shown under the title")
     add("--from", dest="source", type=Path, metavar="JSON", help="draw from stored data, and measure nothing")
+
+
+def _token(args: Namespace, team: Team) -> dict[str, Any]:
+    net = decoder_of(open_checkpoint(args.model), team, "int8x2", terminal.progress)
+    with terminal.progress(1) as step, timing.caller_on(team):
+        step("a whole token")
+        return {"model": args.model} | token.measure(net, Probe(team), args.context)
 
 
 def run(args: Namespace) -> None:
@@ -29,10 +43,12 @@ def run(args: Namespace) -> None:
         raise ValueError(f"the page cannot be {args.output}, since .json is for its data")
     if args.source and args.source.suffix.lower() in (".html", ".htm"):
         raise ValueError(f"--from takes the page's data, such as {args.source.with_suffix('.json')}")
+    if args.context is not None and not args.model:
+        raise ValueError("--context goes with --model")
     stored = args.output.with_suffix(".json")
     if args.source:
-        if args.shapes or args.threads is not None or args.node is not None:
-            raise ValueError("--from measures nothing, so it takes no shapes, --threads or --node")
+        if args.shapes or args.threads is not None or args.node is not None or args.model:
+            raise ValueError("--from measures nothing, so it takes no shapes, --threads, --node or --model")
         report = data.read(args.source)
     else:
         shapes = list(dict.fromkeys(map(parse_shape, args.shapes))) or HEADLINE
@@ -40,9 +56,10 @@ def run(args: Namespace) -> None:
         baseline.require_runtime()
         team = options.measuring_team(args.threads, args.node)
         bench.require_room(shapes, team, copies=survey.COPIES)
+        whole = {"token": _token(args, team)} if args.model else {}
         with terminal.progress(survey.steps(shapes, team)) as step, timing.caller_on(team):
             measured = survey.survey(shapes, team, step)
-        report = {"format": data.FORMAT, "version": data.VERSION, "label": "", **measured}
+        report = {"format": data.FORMAT, "version": data.VERSION, "label": "", **measured, **whole}
     if args.label is not None:
         report["label"] = args.label
     if not args.source:
@@ -53,5 +70,7 @@ def run(args: Namespace) -> None:
     files.write_atomically(args.output, page(report))
     for row in report["results"]:
         print(f"{row['shape']}: {row['fraction']:.2f} of the roofline. {verdict.limit(report, row)}")
+    if report.get("token"):
+        print(token.summary(report["token"]))
     also = "" if args.source else f" and its data, {stored}"
     print(*verdict.changes(report), f"Wrote the HTML page {args.output}{also}", sep="\n")

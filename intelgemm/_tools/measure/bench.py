@@ -68,7 +68,13 @@ def _result(shape: Shape, layers: Sequence[Linear], turns: speed.Turns) -> dict[
 
 
 def _bench_group(
-    shapes: list[Shape], team: Team, probe: Probe, step: Step, seconds: float, with_baseline: bool
+    shapes: list[Shape],
+    team: Team,
+    probe: Probe,
+    step: Step,
+    seconds: float,
+    with_baseline: bool,
+    activations: str,
 ) -> list[dict[str, Any]]:
     names = str(shapes[0]) + (f" and {len(shapes) - 1} more" if shapes[1:] else "")
     steps_due = [index * seconds for index in range(len(shapes))]
@@ -79,7 +85,9 @@ def _bench_group(
             step(names)
 
     tick(0)
-    layers = {matrix: timing.cold_layers(*matrix, team) for matrix in {shape[1:] for shape in shapes}}
+    layers = {
+        matrix: timing.cold_layers(*matrix, team, activations) for matrix in {shape[1:] for shape in shapes}
+    }
     rotations = {matrix: timing.shared_rotation() for matrix in layers}
     with ExitStack() as stack:
         theirs = {
@@ -104,8 +112,9 @@ def bench(
     step: Step,
     seconds: float = SECONDS_PER_SHAPE,
     with_baseline: bool = False,
+    activations: str = "int8",
 ) -> Iterator[dict[str, Any]]:
     """A row of results for each shape."""
     together, probe = groups(shapes, team, 1 + with_baseline), Probe(team)
     for group in together:
-        yield from _bench_group(group, team, probe, step, seconds, with_baseline)
+        yield from _bench_group(group, team, probe, step, seconds, with_baseline, activations)

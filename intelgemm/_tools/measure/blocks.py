@@ -20,10 +20,10 @@ SECONDS_EACH = 4.0
 _ROUTINGS = 512
 
 
-def _mlps(hidden: int, width: int, count: int, team: Team) -> list[GatedMLP]:
+def _mlps(hidden: int, width: int, count: int, team: Team, activations: str) -> list[GatedMLP]:
     firsts, downs = (
-        timing.random_layers(hidden, width, 2 * count, team),
-        timing.random_layers(width, hidden, count, team),
+        timing.random_layers(hidden, width, 2 * count, team, activations),
+        timing.random_layers(width, hidden, count, team, activations),
     )
     return [GatedMLP(next(firsts), next(firsts), down) for down in downs]
 
@@ -38,15 +38,17 @@ def _route(moe: MoE, ids: Any, weights: Any, x: Any) -> Any:
     return moe(x, ids, weights)
 
 
-def _mixtures(block: FeedForward, mb: int, team: Team) -> tuple[Iterator[Callable[..., Any]], int]:
+def _mixtures(
+    block: FeedForward, mb: int, team: Team, activations: str
+) -> tuple[Iterator[Callable[..., Any]], int]:
     sets = [
-        _mlps(block.hidden, block.width, block.experts, team)
+        _mlps(block.hidden, block.width, block.experts, team, activations)
         for _ in range(timing.cold_count(_stored_bytes(block), team))
     ]
     if shared_bytes := 3 * block.hidden * block.shared_width:
         # A shared expert's turn comes round only after enough else has been read to evict it.
         count = timing.cold_count(shared_bytes + 3 * block.hidden * block.width * block.top_k, team)
-        shared = _mlps(block.hidden, block.shared_width, max(count, len(sets)), team)
+        shared = _mlps(block.hidden, block.shared_width, max(count, len(sets)), team, activations)
         mixtures = [MoE(experts, one) for experts, one in zip(cycle(sets), shared)]
     else:
         mixtures = [MoE(experts) for experts in sets]
@@ -62,17 +64,21 @@ def _mixtures(block: FeedForward, mb: int, team: Team) -> tuple[Iterator[Callabl
     return cycle(calls), round(read)
 
 
-def _cold_calls(block: Block, mb: int, team: Team) -> tuple[Iterator[Callable[..., Any]], int]:
+def _cold_calls(
+    block: Block, mb: int, team: Team, activations: str
+) -> tuple[Iterator[Callable[..., Any]], int]:
     """Endless calls, and the bytes of weights that one reads."""
     size = _stored_bytes(block)
     count = timing.cold_count(size, team)
     if isinstance(block, Projection):
-        parts = zip(*(timing.random_layers(block.ic, oc, count, team) for oc in block.ocs), strict=True)
+        parts = zip(
+            *(timing.random_layers(block.ic, oc, count, team, activations) for oc in block.ocs), strict=True
+        )
         return cycle([MultiLinear(layers) for layers in parts]), size
     return (
-        _mixtures(block, mb, team)
+        _mixtures(block, mb, team, activations)
         if block.experts
-        else (cycle(_mlps(block.hidden, block.width, count, team)), size)
+        else (cycle(_mlps(block.hidden, block.width, count, team, activations)), size)
     )
 
 
@@ -92,11 +98,13 @@ def describe(block: Block) -> str:
     )
 
 
-def measure(block: Block, mb: int, team: Team, probe: Probe, seconds: float) -> dict[str, Any]:
-    calls, size = _cold_calls(block, mb, team)
+def measure(
+    block: Block, mb: int, team: Team, probe: Probe, seconds: float, activations: str
+) -> dict[str, Any]:
+    calls, size = _cold_calls(block, mb, team, activations)
     ic = block.ic if isinstance(block, Projection) else block.hidden
     timer = timing.call_timer(calls, timing.random_rows(mb, ic))
     speed = against_roofline({block: timer}, probe, seconds).speed(block, size)
-    family = planner_of(team).table(ic, size // ic, "int8").plan(mb).isa
+    family = planner_of(team).table(ic, size // ic, activations).plan(mb).isa
     names = {"block": block.name, "shape": describe(block), "mb": mb, "layers": block.layers, "bytes": size}
     return names | {"isa": family, "threads": len(team.cpus)} | asdict(speed)

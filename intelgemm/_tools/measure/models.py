@@ -1,11 +1,14 @@
 """The matrices of a model's decoder layers, as one tensor-parallel rank holds them."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from intelgemm._base import checks
 from intelgemm._checkpoints.files import read_json
+from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._checkpoints.weight import Checkpoint
 
 MODELS: dict[str, dict[str, Any]] = {
     "deepseek-r1": {
@@ -75,18 +78,26 @@ class FeedForward:
 Block = Projection | FeedForward
 
 
-def read_config(model: str) -> dict[str, Any]:
+def open_model(model: str) -> tuple[dict[str, Any], Checkpoint | None]:
+    """Its config, and its checkpoint if it has weights."""
     if model.lower() in MODELS:
-        return MODELS[model.lower()]
-    path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
-    if not path.exists():
+        return MODELS[model.lower()], None
+    path, checkpoint = Path(model), None
+    if path.is_dir() and (path / "config.json").exists():
+        config = read_json(path / "config.json")
+        with suppress(OSError, ValueError):  # the config is enough for timing its layers
+            checkpoint = open_checkpoint(model)
+    elif path.is_file() and path.suffix not in (".gguf", ".safetensors"):
+        config = read_json(path)
+    elif path.exists() or "/" in model:
+        config = (checkpoint := open_checkpoint(model)).settings
+    else:
         raise ValueError(
-            f"the model must be one of {', '.join(MODELS)}, or a config.json; {path} does not exist"
+            f"the model must be one of {', '.join(MODELS)}, a checkpoint or a config.json; {path} does not exist"
         )
-    config = read_json(path)
     if not isinstance(config := config.get("text_config") or config, dict):
         raise ValueError(f"{path}: text_config must be a JSON object")
-    return config
+    return config, checkpoint
 
 
 class _Rank:

@@ -34,17 +34,20 @@ def random_weights(ic: int, oc: int, count: int) -> Iterator[tuple[Array, Array]
     return ((pool[index:][: oc * ic].reshape(oc, ic), scale) for index in range(count))
 
 
-def random_layers(ic: int, oc: int, count: int, team: Team) -> Iterator[Linear]:
+def random_layers(ic: int, oc: int, count: int, team: Team, activations: str = "int8") -> Iterator[Linear]:
     workers_of(team).require_room(count * ic * oc, f"{count} layers of ic{ic}oc{oc}")
-    return (Linear.from_int8(*weights, team=team) for weights in random_weights(ic, oc, count))
+    return (
+        Linear.from_int8(*weights, team=team, activations=activations)
+        for weights in random_weights(ic, oc, count)
+    )
 
 
 def cold_count(size: int, team: Team) -> int:
     return min(ceil(cold_bytes(team) / size), MAX_LAYERS)
 
 
-def cold_layers(ic: int, oc: int, team: Team) -> list[Linear]:
-    return list(random_layers(ic, oc, cold_count(ic * oc, team), team))
+def cold_layers(ic: int, oc: int, team: Team, activations: str = "int8") -> list[Linear]:
+    return list(random_layers(ic, oc, cold_count(ic * oc, team), team, activations))
 
 
 def oc_within_l2(ic: int, team: Team) -> int:

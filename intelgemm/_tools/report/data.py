@@ -46,7 +46,17 @@ _RESULT = _record(
 )
 _POINT = _record((_COUNT, "threads"), (_SIZE, "streaming burst ours"))
 _PROJECTED = _record((str, "shape"), (_SIZE, "floor_us ours_us baseline_us"))
+_TOKEN = _record(
+    (str, "model activations"),
+    (int, "context"),
+    (_COUNT, "mb bytes"),
+    *_SPEED,
+    (_SIZE, "tokens_per_second"),
+    (bool, "cold"),
+    (_Some[_record((str, "part"), (_NUMBER, "us bytes"))], "parts"),
+)
 _REPORT = _record(
+    (_TOKEN, "token?"),
     (str, "label host date baseline_isa"),
     (_MACHINE, "machine"),
     (_Some[int], "team_nodes"),

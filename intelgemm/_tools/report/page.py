@@ -5,6 +5,7 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
+from intelgemm._tools.measure import token
 from intelgemm._tools.measure.facts import describe
 from intelgemm._tools.report import plots, verdict
 from intelgemm._tools.report.data import Report
@@ -29,6 +30,20 @@ def _verdict(report: Report, row: dict[str, Any]) -> str:
     )
 
 
+def _token(whole: dict[str, Any] | None) -> str:
+    if not whole:
+        return ""
+    rows = "".join(
+        f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in row)}</tr>"
+        for tag, row in [("th", token.HEADINGS), *(("td", row) for row in token.table(whole))]
+    )
+    explanation = (
+        f"{whole['model']}. {token.summary(whole)} Each part is summed over the layers. A part's first weights "
+        "load during the part before it, so its own fraction can pass 1."
+    )
+    return _section("Where a token's time goes (measured)", explanation, [f"<table>{rows}</table>"])
+
+
 def page(report: Report) -> str:
     results, model = report["results"], report["projection"]
     facts = "".join(
@@ -47,6 +62,7 @@ def page(report: Report) -> str:
             "is the interquartile range of the fraction.",
             (_verdict(report, row) for row in results),
         ),
+        _token(report.get("token")),
         f"<h2>What to change</h2>{_list(verdict.changes(report))}<h2>The machine</h2><dl>{facts}</dl>",
         _section(
             "1. The roofline (measured)",

@@ -1,0 +1,85 @@
+#include "decoder/jobs.h"
+
+namespace intelgemm {
+namespace {
+
+// In bytes. Up to about this many queries, reading a block takes longer than the arithmetic on it.
+int64_t cost_of(const CacheShape& shape, int queries, int blocks) {
+  constexpr int kRidgeQueries = 6;
+  return shape.block_bytes() * blocks * std::max(queries, kRidgeQueries) / kRidgeQueries;
+}
+
+}  // namespace
+
+AttentionJobs::AttentionJobs(Program& program, const Pass& pass, int group, int window_size)
+    : window(window_size),
+      batches(program.memory()),
+      jobs(program.memory()),
+      merges(program.memory()),
+      node_ends_(program.team().node_ends) {
+  const CacheShape& shape = pass.cache_shape;
+  int64_t total = 0;
+  for (const Sequence& sequence : pass.sequences) {
+    const int64_t queries = int64_t(sequence.rows) * group, parts = ceil_div(queries, kMaxBatchQueries);
+    jobs_store = jobs_store && parts == 1;
+    for (int head = 0; head < shape.heads; ++head) {
+      for (int64_t part = 0; part < parts; ++part) {
+        const int first = int(queries * part / parts), end = int(queries * (part + 1) / parts);
+        const int first_block = std::max(sequence.position + first / group + 1 - window, 0) / kBlockKeys;
+        const int end_block = (sequence.position + (end - 1) / group) / kBlockKeys + 1;
+        batches.push_back({sequence, head, first, end - first, first_block, end_block, -1});
+        total += cost_of(shape, end - first, end_block - first_block);
+      }
+    }
+  }
+  shares = pass.knobs.threads_for(total);
+
+  const int nodes = int(node_ends_.size());
+  for (QueryBatch& batch : batches) {
+    auto add_job = [&](int first_block, int end_block) {
+      jobs.push_back({0, cost_of(shape, batch.count, end_block - first_block),
+                      shape.node_of(batch.head, section_of(end_block - 1), nodes),
+                      int(&batch - batches.data()), first_block, end_block});
+    };
+    // A prompt has batches enough, and its states would take much memory.
+    const bool may_split = shares > 1 && batch.sequence.rows <= kMaxDecodeRows &&
+                           batch.end_section() - batch.first_section() > 1;
+    const bool is_large =
+        8 * shares * cost_of(shape, batch.count, batch.end_block - batch.first_block) > total;
+    if (!may_split || (!is_large && shape.keeps_heads_whole(nodes))) {
+      add_job(batch.first_block, batch.end_block);
+      continue;
+    }
+    batch.first_state = states;
+    for (int section = batch.first_section(); section < batch.end_section(); ++section) {
+      add_job(std::max(batch.first_block, first_block_of(section)),
+              std::min(batch.end_block, first_block_of(section + 1)));
+      states += batch.count;
+    }
+    for (int query = 0; query < batch.count; ++query) merges.emplace_back(&batch - batches.data(), query);
+  }
+  if (nodes > 1)
+    std::stable_sort(jobs.begin(), jobs.end(), [](const Job& a, const Job& b) { return a.node < b.node; });
+  for (size_t i = 1; i < jobs.size(); ++i) jobs[i].start = jobs[i - 1].start + jobs[i - 1].cost;
+  shares = std::min(shares, int(jobs.size()));
+  // What is left of a share halves with each chunk, down to about one job.
+  while (shares > 1 && chunks < 8 && size_t(shares) << chunks <= jobs.size()) ++chunks;
+}
+
+int64_t AttentionJobs::node_start(int node) const {
+  const auto first =
+      std::partition_point(jobs.begin(), jobs.end(), [=](const Job& job) { return job.node < node; });
+  return first == jobs.end() ? jobs.back().start + jobs.back().cost : first->start;
+}
+
+std::pair<const Job*, const Job*> AttentionJobs::jobs_in(int share, int chunk, int of_chunks) const {
+  const auto [begin, end] = cost_range(share, shares, node_ends_, [&](int node) { return node_start(node); });
+  auto first_from = [&, begin = begin, end = end](int index) {
+    const int64_t at = begin + chunk_start(end - begin, index, of_chunks);
+    return std::partition_point(jobs.data(), jobs.data() + jobs.size(),
+                                [=](const Job& job) { return job.start + job.cost / 2 < at; });
+  };
+  return {first_from(chunk), first_from(chunk + 1)};
+}
+
+}  // namespace intelgemm

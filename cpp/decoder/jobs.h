@@ -1,0 +1,54 @@
+// Cuts attention into jobs for the team. This is pure arithmetic on ranges and costs.
+//
+// A *group* is the query heads that share a key head. The queries of one sequence and key head are numbered
+// row by row, and cut into *batches*, which read each key once. A *job* is a batch against all its keys, or
+// against one section of them if the batch is *split*. A split batch leaves a state for each section, and a
+// further stage merges those. Jobs are laid end to end by cost, node by node, as a multiply's panels are.
+#pragma once
+
+#include "decoder/step.h"
+
+namespace intelgemm {
+
+constexpr int kMaxBatchQueries = 48;
+
+struct QueryBatch {
+  Sequence sequence;
+  int head;
+  int first, count;            // of its queries
+  int first_block, end_block;  // that any of them sees
+  int first_state;             // if it is split, among the states of all such batches; else -1
+
+  int first_section() const { return section_of(first_block); }
+  int end_section() const { return section_of(end_block - 1) + 1; }
+};
+
+struct Job {
+  int64_t start, cost;
+  int node, batch;
+  int first_block, end_block;
+};
+
+class AttentionJobs {
+ public:
+  AttentionJobs(Program& program, const Pass& pass, int group, int window);
+
+  // The jobs whose middles lie in one chunk of a share.
+  std::pair<const Job*, const Job*> jobs_in(int share, int chunk, int chunks) const;
+
+  const int window;
+  int shares = 1, chunks = 1;
+  int states = 0;
+  // If each sequence has one batch for a key head, a job can store the new keys that only it will read.
+  bool jobs_store = true;
+  std::pmr::vector<QueryBatch> batches;
+  std::pmr::vector<Job> jobs;
+  std::pmr::vector<std::pair<int, int>> merges;  // the batch and the index in it, of each split query
+
+ private:
+  int64_t node_start(int node) const;
+
+  const std::vector<int>& node_ends_;
+};
+
+}  // namespace intelgemm

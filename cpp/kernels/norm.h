@@ -1,0 +1,56 @@
+// RMSNorm, and the widening of an embedding's row, at any vector width.
+#pragma once
+
+#include "kernels/vectors.h"
+
+namespace intelgemm {
+namespace {
+
+// Adds the second half to the first until one value is left. The order is the same at every vector width.
+template <int Count>
+INTELGEMM_INLINE float sum_by_halves(const float* values) {
+  if constexpr (Count == 1) {
+    return values[0];
+  } else {
+    float sums[Count / 2];
+    for (int i = 0; i < Count / 2; ++i) sums[i] = values[i] + values[i + Count / 2];
+    return sum_by_halves<Count / 2>(sums);
+  }
+}
+
+template <class V>
+void norm(const float* x, const float* weights, int count, float epsilon, float* out) {
+  using Floats = typename V::Floats;
+  constexpr int kSums = 64;  // value i goes into sum i % kSums
+  Floats squares[kSums / V::kLanes] = {};
+  int at = 0;
+  for (; at + kSums <= count; at += kSums) {
+    unroll<kSums / V::kLanes>([&](auto i) INTELGEMM_LAMBDA {
+      const Floats values = load<Floats>(x + at + i * V::kLanes);
+      squares[i] += values * values;
+    });
+  }
+  float sums[kSums];
+  unroll<kSums / V::kLanes>([&](auto i) INTELGEMM_LAMBDA { store(sums + i * V::kLanes, squares[i]); });
+  for (int i = 0; at + i < count; ++i) sums[i] += x[at + i] * x[at + i];
+  const float factor = 1.0f / __builtin_sqrtf(sum_by_halves<kSums>(sums) / float(count) + epsilon);
+  for (at = 0; at + V::kLanes <= count; at += V::kLanes)
+    store(out + at, load<Floats>(x + at) * factor * load<Floats>(weights + at));
+  for (; at < count; ++at) out[at] = x[at] * factor * weights[at];
+}
+
+template <class V>
+void widen(const void* x, Dtype dtype, int count, float* out) {
+  if (dtype == Dtype::float32) return void(__builtin_memcpy(out, x, size_t(count) * sizeof(float)));
+  auto convert = dtype == Dtype::bfloat16 ? V::from_bfloat16 : V::from_float16;
+  const auto* halves = static_cast<const uint16_t*>(x);
+  int at = 0;
+  for (; at + V::kLanes <= count; at += V::kLanes) store(out + at, convert(halves + at));
+  uint16_t padded[V::kLanes] = {};
+  __builtin_memcpy(padded, halves + at, size_t(count - at) * sizeof(uint16_t));
+  const auto rest = convert(padded);
+  __builtin_memcpy(out + at, &rest, size_t(count - at) * sizeof(float));
+}
+
+}  // namespace
+}  // namespace intelgemm

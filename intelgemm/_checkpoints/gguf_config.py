@@ -1,0 +1,80 @@
+"""A GGUF file's metadata as the settings of a config.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from intelgemm._checkpoints.tensors import Tensor
+
+_SETTINGS = {
+    "block_count": "num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "context_length": "max_position_embeddings",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "rope.freq_base": "rope_theta",
+}
+_SCALING = {
+    "type": "rope_type",
+    "factor": "factor",
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+}
+# These change nothing while they have these values.
+_NEUTRAL = {
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "attention.causal": True,
+    "pooling_type": 0,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+    "attention.sliding_window": 0,
+    "tensor_data_layout": "Meta AI original pth",
+}
+
+
+def _rope_scaling(own: dict[str, Any]) -> dict[str, Any]:
+    scaling = {
+        theirs: own.pop(key) for ours, theirs in _SCALING.items() if (key := f"rope.scaling.{ours}") in own
+    }
+    own.pop("rope.scaling.finetuned", None)
+    factor = scaling.pop("factor", None) or own.pop("rope.scale_linear", None)  # its older key
+    if scaling.get("rope_type") == "none" or (not factor and "rope_type" not in scaling):
+        return {}
+    return {"rope_scaling": {"rope_type": "linear", "factor": factor or 1.0} | scaling}
+
+
+def translate(
+    metadata: dict[str, Any], tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config, and the settings that it has no place for. `tensors` go by transformers' names."""
+    kind = architecture = str(metadata.get("general.architecture"))
+    if kind not in ("llama", "qwen2", "qwen3") or not (embedding := tensors.get("model.embed_tokens.weight")):
+        return {}, {"model_type": kind}
+    prefix = f"{architecture}."
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    config = {theirs: own.pop(ours) for ours, theirs in _SETTINGS.items() if ours in own} | _rope_scaling(own)
+    heads, hidden = config.get("num_attention_heads"), config.get("hidden_size")
+    if type(heads) is type(hidden) is int and heads:
+        config = {"num_key_value_heads": heads, "head_dim": hidden // heads} | config
+    if kind == "llama" and own.get("attention.sliding_window"):
+        kind, config["sliding_window"] = "mistral", own.pop("attention.sliding_window")
+    config |= {
+        "model_type": kind,
+        "architectures": [f"{kind.title()}ForCausalLM"],
+        "vocab_size": embedding.shape[0],
+        **{f"{name}_token_id": metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos")},
+        "attention_bias": "model.layers.0.self_attn.o_proj.bias" in tensors
+        or (kind != "qwen2" and "model.layers.0.self_attn.q_proj.bias" in tensors),
+    }
+    if "model.layers.0.mlp.up_proj.bias" in tensors:
+        config["mlp_bias"] = True
+    implied = _NEUTRAL | dict.fromkeys(
+        ("attention.value_length", "rope.dimension_count"), config.get("head_dim")
+    )
+    implied["vocab_size"] = config["vocab_size"]
+    return config, {prefix + key: value for key, value in own.items() if value != implied.get(key)}

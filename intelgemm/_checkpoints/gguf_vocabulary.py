@@ -1,0 +1,131 @@
+"""A GGUF file's vocabulary as the JSON files that go with a safetensors model."""
+
+from typing import Any
+
+Json = dict[str, Any]
+
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # types of token
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
+_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+
+
+def _split(pattern: str) -> list[Json]:
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return [split, _BYTES | {"use_regex": False}]
+
+
+def _words_and_digits(digits: str) -> list[Json]:
+    return _split(
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+# How text is cut up before merging, by the name in tokenizer.ggml.pre.
+_LLAMA3, _QWEN = ("llama3", "llama-v3", "llama-bpe"), ("qwen2", "deepseek-r1-qwen")
+_SPLITTERS = {
+    "gpt-2": [_BYTES],
+    "smollm": [{"type": "Digits", "individual_digits": True}, _BYTES],
+    **dict.fromkeys(_LLAMA3, _words_and_digits(r"\p{N}{1,3}")),
+    **dict.fromkeys(_QWEN, _words_and_digits(r"\p{N}")),
+}
+
+
+class Vocabulary:
+    """Each method gives the contents of one file, or raises ValueError with the cause."""
+
+    def __init__(self, metadata: dict[str, Any]) -> None:
+        self._metadata = metadata
+
+    def _get(self, name: str, default: Any = None) -> Any:
+        return self._metadata.get(f"tokenizer.ggml.{name}", default)
+
+    def _list(self, name: str, kind: type) -> list[Any]:
+        values = self._get(name, [])
+        if not isinstance(values, list) or not all(type(value) is kind for value in values):
+            raise ValueError(f"tokenizer.ggml.{name} must be a list of {kind.__name__}")
+        return values
+
+    def _token(self, name: str) -> str | None:
+        index, tokens = self._get(f"{name}_token_id"), self._list("tokens", str)
+        return tokens[index] if type(index) is int and 0 <= index < len(tokens) else None
+
+    def generation_config(self) -> Json:
+        stops = [self._get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
+        return {"eos_token_id": stops} if (stops := [stop for stop in stops if stop is not None]) else {}
+
+    def tokenizer_config(self) -> Json:
+        named = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+        config = {f"{theirs}_token": self._token(ours) for theirs, ours in named.items()}
+        config |= {"chat_template": self._metadata.get("tokenizer.chat_template")}
+        return {"tokenizer_class": "PreTrainedTokenizerFast"} | {
+            key: value for key, value in config.items() if value
+        }
+
+    def tokenizer(self) -> Json:
+        if not (tokens := self._list("tokens", str)):
+            return {}
+        if (kind := self._get("model")) not in ("gpt2", "llama"):
+            raise ValueError(f"its tokenizer is of the kind {kind!r:.40}, and intelgemm reads gpt2 and llama")
+        ids = {token: index for index, token in enumerate(tokens)}
+        parts = self._byte_pairs() if kind == "gpt2" else self._sentence_pieces(ids)
+        parts["model"] |= {"type": "BPE", "vocab": ids}
+        exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        parts["added_tokens"] = [
+            {"id": index, "content": token, "special": role != _USER_DEFINED, **exact}
+            for index, (token, role) in enumerate(zip(tokens, self._list("token_type", int), strict=False))
+            if role in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+        if self._get("add_bos_token", kind == "llama" or self._get("pre") in _LLAMA3) and (
+            bos := self._token("bos")
+        ):
+            start, text = {"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+            parts["post_processor"] = {
+                "type": "TemplateProcessing",
+                "single": [start, text],
+                "pair": [start, text, start, {"Sequence": {"id": "B", "type_id": 0}}],
+                "special_tokens": {bos: {"id": bos, "ids": [ids[bos]], "tokens": [bos]}},
+            }
+        return {"version": "1.0"} | parts
+
+    def _byte_pairs(self) -> Json:
+        if (pre := str(self._get("pre"))) not in _SPLITTERS:
+            raise ValueError(
+                f"its tokenizer.ggml.pre is {pre!r:.40}, and intelgemm reads {', '.join(_SPLITTERS)}"
+            )
+        return {
+            "normalizer": {"type": "NFC"} if pre in _QWEN else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": _SPLITTERS[pre]},
+            "model": {"merges": self._list("merges", str), "ignore_merges": pre in _LLAMA3},
+            "decoder": _BYTES,
+        }
+
+    def _sentence_pieces(self, ids: dict[str, int]) -> Json:
+        """SentencePiece merges the neighbours that make the piece with the highest score."""
+        scores = self._list("scores", float)
+        if len(scores) <= max(ids.values()):
+            raise ValueError("tokenizer.ggml.scores must have a score for each token")
+        merges = [
+            [piece[:cut], piece[cut:]]
+            for piece in sorted(ids, key=lambda piece: -scores[ids[piece]])
+            for cut in range(1, len(piece))
+            if piece[:cut] in ids and piece[cut:] in ids
+        ]
+        prefixed = self._get("add_space_prefix", True)
+
+        def replace(old: str, new: str) -> Json:
+            return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+        reading = [{"type": "Prepend", "prepend": _SPACE}] * bool(prefixed) + [replace(" ", _SPACE)]
+        writing = [replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        writing += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * bool(prefixed)
+        return {
+            "normalizer": {"type": "Sequence", "normalizers": reading},
+            "model": {
+                "merges": merges,
+                "byte_fallback": True,
+                "fuse_unk": True,
+                "unk_token": self._token("unknown"),
+            },
+            "decoder": {"type": "Sequence", "decoders": writing},
+        }

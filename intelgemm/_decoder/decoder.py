@@ -1,0 +1,272 @@
+"""A whole language model, which decodes a token in one dispatch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from intelgemm import _core
+from intelgemm._base import checks
+from intelgemm._checkpoints.load import Source, open_checkpoint
+from intelgemm._checkpoints.weight import Checkpoint
+from intelgemm._decoder.blueprint import Network
+from intelgemm._decoder.cache import Cache
+from intelgemm._decoder.loading import ProgressBar, load_network, no_bar, stop_tokens
+from intelgemm._decoder.sampling import Drafter, Sampler
+from intelgemm._layers import arrays
+from intelgemm._layers.layer import placement_of
+from intelgemm._layers.team import Team, team_or_default
+
+Logits = NDArray[np.float32]
+Tokens = Sequence[int] | NDArray[Any]
+
+_MAX_DRAFT = 15
+
+
+class Decoder:
+    """A language model. It comes from `Decoder.load`, and is called as `net(tokens, cache)`.
+
+    Its logits have the same bits for every kernel family, team, batch and way of cutting a prompt.
+    """
+
+    _network: Network
+    _team: Team
+    _activations: str
+    _stop_tokens: frozenset[int]
+    _identity: object  # its caches hold this, and so do not keep its weights alive
+    _passes_run = 0
+    _step_ns: NDArray[np.int64] | None = None  # if set, passes add the time of each of the network's parts
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        raise TypeError("a decoder comes from Decoder.load(source)")
+
+    @classmethod
+    def load(cls, source: Source, *, team: Team | None = None, activations: str = "int8x2") -> "Decoder":
+        """Loads a file, a folder or a Hub id.
+
+        An architecture, a setting or a tensor that the decoder cannot apply raises ValueError.
+        """
+        checks.choice("activations", activations, checks.PLANES)
+        team = team_or_default(team)
+        return decoder_of(open_checkpoint(source), team, activations)
+
+    @property
+    def vocab_size(self) -> int:
+        return self._network.vocab_size
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a cache can hold."""
+        return self._network.context
+
+    @property
+    def team(self) -> Team:
+        return self._team
+
+    @property
+    def activations(self) -> str:
+        return self._activations
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the packed weights and the embedding hold."""
+        return self._network.nbytes
+
+    def placement(self) -> dict[int, int]:
+        """The packed weights' resident bytes on each NUMA node, as Linux reports them."""
+        return placement_of(self._network.matrices)
+
+    def new_cache(self) -> Cache:
+        """An empty cache for one sequence. It grows as it is used."""
+        return Cache(self._identity, self._team, self._network.native.new_cache(), [])
+
+    def __call__(self, tokens: Tokens, cache: Cache, *, all_logits: bool = False) -> Logits:
+        """Appends the tokens to the cache. Returns the last one's logits, or [len(tokens), vocab_size]."""
+        checks.flag("all_logits", all_logits)
+        logits = self._run([self._checked("tokens", tokens)], [self._own("cache", cache)], all_logits)
+        return logits if all_logits else logits[0]
+
+    def step(self, tokens: Sequence[Tokens], caches: Sequence[Cache]) -> Logits:
+        """Appends each list of tokens to its cache, in one pass over the weights.
+
+        Returns the logits of each one's last token, as [len(caches), vocab_size].
+        """
+        if not isinstance(caches, list | tuple) or not hasattr(tokens, "__len__"):
+            raise TypeError("step takes a list of lists of tokens, and a list of caches")
+        if len(tokens) != len(caches):
+            raise ValueError(f"tokens must have a list for each of {len(caches)} caches, got {len(tokens)}")
+        caches = [self._own(f"caches[{index}]", cache) for index, cache in enumerate(caches)]
+        if len(set(map(id, caches))) < len(caches):
+            raise ValueError("caches must all differ, and one cache is given twice; use cache.copy()")
+        return self._run(
+            [self._checked(f"tokens[{i}]", each) for i, each in enumerate(tokens)], caches, False
+        )
+
+    def generate(
+        self,
+        tokens: Tokens,
+        *,
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        repetition_penalty: float = 1.0,
+        draft: int = 0,
+        cache: Cache | None = None,
+    ) -> Iterator[int]:
+        """Yields the tokens that follow, up to and including one that the model's generation config stops at.
+
+        Args:
+            temperature: 0 takes the likeliest token. Above 0, tokens are drawn, as `seed` decides.
+            top_k, top_p: draw only from the k likeliest, and from the fewest that have probability p.
+            repetition_penalty: above 1, makes each token of the text so far less likely.
+            draft: at temperature 0, guess up to this many tokens from the text so far, and check them in
+                one pass. The tokens are the same, and come sooner if the text repeats itself.
+            cache: go on from this one. It ends up with all the tokens but the last that was yielded.
+        """
+        prompt = self._checked("tokens", tokens)
+        cache = self.new_cache() if cache is None else self._own("cache", cache)
+        count = checks.integer("max_new_tokens", max_new_tokens, 0, 1 << 60)
+        self._require_context(cache, len(prompt))
+        if (room := self.context + 1 - len(cache) - len(prompt)) < count:
+            raise ValueError(
+                f"max_new_tokens is {count}, but the model's context of {self.context} has room for {room} more"
+            )
+        sampler = Sampler(temperature, top_k, top_p, seed, repetition_penalty)
+        if checks.integer("draft", draft, 0, _MAX_DRAFT) and not sampler.is_greedy:
+            raise ValueError(f"draft needs a temperature of 0, got {temperature}")
+        return self._generate(prompt, cache, count, sampler, int(draft))
+
+    def _generate(
+        self, pending: list[int], cache: Cache, count: int, sampler: Sampler, draft: int
+    ) -> Iterator[int]:
+        start, drafter, guesses = len(cache), Drafter(), list[int]()
+        sampler.note(cache._tokens + pending)
+        drafter.note(cache._tokens + pending if draft else [])
+        try:
+            while count > 0:
+                rows = self._run([pending + guesses], [cache], bool(guesses))
+                cache.truncate(len(cache) - len(guesses))
+                for logits, guess in zip(rows, [*guesses, None], strict=True):
+                    token, length, count = sampler.choose(logits), len(cache), count - 1
+                    last = cache._tokens[-1:]
+                    yield token
+                    if token in self._stop_tokens:
+                        return
+                    if (len(cache), cache._tokens[-1:]) != (length, last):
+                        start = len(cache)
+                        raise ValueError("the cache was changed while generate was using it")
+                    drafter.note([token] if draft else [])
+                    if token != guess:
+                        break
+                    cache._tokens.append(token)  # its keys and values are there already
+                pending, guesses = (
+                    [token],
+                    drafter.guess(min(draft, count - 1)) if draft and count > 1 else [],
+                )
+        except (Exception, KeyboardInterrupt):
+            cache.truncate(min(start, len(cache)))
+            raise
+
+    def _own(self, name: str, cache: Any) -> Cache:
+        if not isinstance(cache, Cache):
+            raise TypeError(f"{name} must come from new_cache(), got {type(cache).__name__}")
+        if cache._owner is not self._identity:
+            raise ValueError(f"{name} belongs to another model; use this decoder's new_cache()")
+        return cache
+
+    def _checked(self, name: str, tokens: Any) -> list[int]:
+        if type(tokens) is list and all(type(token) is int for token in tokens):
+            values = tokens.copy()
+        else:
+            array = arrays.as_array(name, tokens)
+            if array.size and array.dtype.kind not in "iu":
+                raise TypeError(f"{name} must be integers, got {array.dtype}")
+            if array.ndim != 1:
+                raise ValueError(
+                    f"{name} must be a list of one sequence's tokens, got shape {list(array.shape)}"
+                )
+            values = array.tolist()
+        if not values:
+            raise ValueError(f"{name} must hold at least one token, got none")
+        for token in (min(values), max(values)):
+            if not 0 <= token < self._network.vocab_size:
+                raise ValueError(f"{name} must be from 0 to {self.vocab_size - 1}, got the token {token}")
+        return values
+
+    def _require_context(self, cache: Cache, more: int) -> None:
+        if len(cache) + more > self._network.context:
+            raise ValueError(
+                f"the model's context is {self.context} tokens, and this would make {len(cache) + more}: "
+                f"{len(cache)} in the cache and {more} new"
+            )
+
+    def _run(self, sequences: list[list[int]], caches: list[Cache], all_logits: bool) -> Logits:
+        with ExitStack() as locks:
+            for cache in sorted(caches, key=id):
+                locks.enter_context(cache._lock)
+            for tokens, cache in zip(sequences, caches, strict=True):
+                self._require_context(cache, len(tokens))
+                cache._require_room(len(tokens))
+            lengths = [len(cache) for cache in caches]
+            try:
+                logits = self._passes(sequences, caches, all_logits)
+                for tokens, cache in zip(sequences, caches, strict=True):
+                    cache._tokens += tokens
+                return logits
+            except BaseException:
+                for length, cache in zip(lengths, caches, strict=True):
+                    cache.truncate(length)
+                raise
+
+    def _passes(self, sequences: list[list[int]], caches: list[Cache], all_logits: bool) -> Logits:
+        """Many rows run in several passes, so that their memory is bounded and Ctrl-C is heard."""
+        network, left = self._network, sum(map(len, sequences))
+        logits = np.empty((left if all_logits else len(caches), network.vocab_size), np.float32)
+        index = done = filled = (
+            0  # the sequence that is next, its tokens that have run, and the rows of logits
+        )
+        while left:
+            room = -(-left // -(-left // network.pass_rows))
+            parts: list[tuple[_core.Cache, int, int]] = []
+            rows, picks = list[int](), list[int]()
+            while len(rows) < room:
+                some = sequences[index][done : done + room - len(rows)]
+                parts.append((caches[index]._native, len(caches[index]) + done, len(some)))
+                rows += some
+                if (done := done + len(some)) == len(sequences[index]):
+                    index, done = index + 1, 0
+                    picks.append(len(rows) - 1)
+            picks = list(range(room)) if all_logits else picks
+            network.native.run(parts, rows, picks, logits[filled:], self._step_ns)
+            self._passes_run += 1
+            left, filled = left - room, filled + len(picks)
+        if np.isnan(logits[:, 0]).any():  # a NaN anywhere in a token's pass spreads to all its logits
+            raise ValueError(
+                "the logits are NaN: the embedding holds one, or a value overflowed, such as a key beyond "
+                "float16's 65504. intelgemm.torch can keep its cache in float32"
+            )
+        return logits
+
+    def __repr__(self) -> str:
+        return f"<intelgemm.Decoder of {self.nbytes / 1e6:.0f} MB, vocab_size={self.vocab_size} context={self.context}>"
+
+    # A decoder never changes, so a copy can be the decoder itself.
+    def __copy__(self) -> "Decoder":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Decoder":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a decoder cannot be pickled; load its checkpoint again")
+
+
+def decoder_of(checkpoint: Checkpoint, team: Team, activations: str, bar: ProgressBar = no_bar) -> Decoder:
+    decoder = Decoder.__new__(Decoder)
+    decoder._team, decoder._activations, decoder._stop_tokens = team, activations, stop_tokens(checkpoint)
+    decoder._network, decoder._identity = load_network(checkpoint, team, activations, bar), object()
+    return decoder

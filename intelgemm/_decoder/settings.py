@@ -1,0 +1,121 @@
+"""A model's settings. Each must be read or known to be harmless, so that none is ignored by mistake."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
+
+from intelgemm import _core
+from intelgemm._base import checks
+
+_Value = TypeVar("_Value")
+
+# They concern training, the writing program or text generation, and change no logit.
+_HARMLESS = {
+    *("_name_or_path", "name_or_path", "_commit_hash", "auto_map", "transformers_version", "unsloth_version"),
+    *("unsloth_fixed", "transformers.js_config", "is_llama_config", "dtype", "torch_dtype", "use_cache"),
+    *("attn_implementation", "_attn_implementation", "_attn_implementation_autoset", "_flash_attn_2_enabled"),
+    *("initializer_range", "attention_dropout", "pretraining_tp", "gradient_checkpointing", "ep_size"),
+    *("router_aux_loss_coef", "router_jitter_noise", "aux_loss_alpha", "seq_aux", "output_router_logits"),
+    *("output_attentions", "output_hidden_states", "output_scores", "return_dict", "return_dict_in_generate"),
+    *("id2label", "label2id", "problem_type", "chunk_size_feed_forward", "torchscript", "use_bfloat16"),
+    *("tf_legacy_loss", "tokenizer_class", "finetuning_task", "task_specific_params", "prefix"),
+    *("max_length", "min_length", "do_sample", "early_stopping", "num_beams", "num_beam_groups", "top_k"),
+    *("top_p", "typical_p", "temperature", "diversity_penalty", "repetition_penalty", "length_penalty"),
+    *(
+        "no_repeat_ngram_size",
+        "encoder_no_repeat_ngram_size",
+        "num_return_sequences",
+        "remove_invalid_values",
+    ),
+    *("quantization_config", "compression_config"),  # the checkpoint's reader accounts for these
+}
+# These change nothing only while they have these values.
+_NEUTRAL: dict[str, list[Any]] = {
+    **{name: [False] for name in ("is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder")},
+    **{name: [False] for name in ("rope_interleaved", "use_mrope", "attention_bias", "mlp_bias")},
+    "use_sliding_window": [False],
+    "is_decoder": [False, True],
+    "is_causal": [True],
+    "pruned_heads": [{}],
+    "partial_rotary_factor": [1],
+}
+
+
+def refusal(place: object, problem: str) -> ValueError:
+    return ValueError(f"{place}: {problem}. intelgemm.torch runs more models than ig.Decoder does")
+
+
+def listed(names: Iterable[str], most: int = 6) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+class Settings:
+    """A setting that is null counts as one that is not there. A default of None makes it required."""
+
+    def __init__(self, place: object, values: dict[str, Any], prefix: str = "") -> None:
+        self._place, self._values, self._prefix = place, values, prefix
+        self._unread = dict(values)
+        self._groups: list[Settings] = []
+
+    def __contains__(self, name: str) -> bool:
+        return self._values.get(name) is not None
+
+    def is_null(self, name: str) -> bool:
+        return self._values.get(name, True) is None
+
+    def error(self, problem: str) -> ValueError:
+        return refusal(self._place, problem)
+
+    def skip(self, *names: str) -> None:
+        for name in names:
+            self._unread.pop(name, None)
+
+    def _read(self, name: str, default: Any, check: Callable[[str, Any], _Value]) -> _Value:
+        self.skip(name)
+        if name not in self and default is None:
+            raise self.error(f"the setting {self._prefix}{name} is missing")
+        try:
+            return check(f"the setting {self._prefix}{name}", self._values[name] if name in self else default)
+        except (TypeError, ValueError) as error:
+            raise self.error(f"{error!s:.300}") from None
+
+    def size(self, name: str, default: int | None = None, low: int = 1, high: int = _core.MAX_IC) -> int:
+        return self._read(name, default, lambda label, value: checks.integer(label, value, low, high))
+
+    def number(self, name: str, default: float | None = None, low: float = 1e-30) -> float:
+        return self._read(name, default, lambda label, value: checks.real(label, value, low, 1e30))
+
+    def flag(self, name: str, default: bool) -> bool:
+        return self._read(name, default, checks.flag)
+
+    def choice(self, name: str, options: Collection[str], default: str | None = None) -> str:
+        return self._read(name, default, lambda label, value: checks.choice(label, value, options))
+
+    def _of_type(self, name: str, kind: type[_Value], words: str) -> _Value:
+        def check(label: str, value: Any) -> _Value:
+            if not isinstance(value, kind):
+                raise TypeError(f"{label} must be {words}, got {value!r}")
+            return value
+
+        return self._read(name, kind(), check)
+
+    def items(self, name: str) -> list[Any]:
+        return self._of_type(name, list, "a list")
+
+    def group(self, name: str) -> "Settings":
+        self._groups.append(Settings(self._place, self._of_type(name, dict, "a JSON object"), f"{name}."))
+        return self._groups[-1]
+
+    def _unknown(self) -> list[str]:
+        own = [
+            f"{self._prefix}{name} = {value!r:.60}"
+            for name, value in self._unread.items()
+            if value is not None
+            and value not in _NEUTRAL.get(name, ())
+            and (self._prefix or not (name in _HARMLESS or name.endswith("_token_id")))
+        ]
+        return own + [name for group in self._groups for name in group._unknown()]
+
+    def require_all_read(self) -> None:
+        if unknown := self._unknown():
+            raise self.error(f"the decoder does not apply the setting {listed(unknown)}")

@@ -1,0 +1,97 @@
+"""Times a decoder's whole token against the roofline, and finds where that time goes."""
+
+from collections import Counter
+from dataclasses import asdict
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from intelgemm._base import checks
+from intelgemm._decoder.decoder import Decoder
+from intelgemm._layers.team import workers_of
+from intelgemm._tools.measure.probe import Probe
+from intelgemm._tools.measure.speed import against_roofline
+
+CONTEXT, SECONDS = 32, 10.0
+
+
+def measure(
+    net: Decoder, probe: Probe, context: int | None, mb: int = 1, seconds: float | None = None
+) -> dict[str, Any]:
+    """One step of `mb` sequences that each have `context` tokens. Only the weights' bytes count."""
+    context = checks.integer(
+        "--context", min(CONTEXT, net.context - 1) if context is None else context, 0, net.context - 1
+    )
+    network, rng, first = net._network, np.random.default_rng(0), net.new_cache()
+    if context:
+        net(rng.integers(net.vocab_size, size=context), first)
+    caches = [first, *(first.copy() for _ in range(mb - 1))]
+    ns = np.zeros(len(network.parts), np.int64)
+    by_turn: list[tuple[float, Any]] = []
+
+    def turn() -> float:
+        tokens = rng.integers(net.vocab_size, size=(mb, 1)).tolist()
+        ns[:] = 0
+        start = perf_counter()
+        net.step(tokens, caches)
+        by_turn.append(((perf_counter() - start) * 1e6, ns / 1e3))
+        for cache in caches:
+            cache.truncate(context)
+        return by_turn[-1][0]
+
+    net._step_ns = ns
+    try:
+        turns = against_roofline({"token": turn}, probe, seconds or SECONDS)
+    finally:
+        net._step_ns = None
+    speed, kept = turns.speed("token", network.token_bytes), set(turns.us["token"])
+    shares = np.median([steps / total for total, steps in by_turn if total in kept], axis=0)
+    us, weights = Counter[str](), Counter[str]()
+    for part, share in zip(network.parts, shares.tolist(), strict=True):
+        us[part.kind] += share * speed.us
+        weights[part.kind] += part.weights
+    outside = median(1 - steps.sum() / total for total, steps in by_turn if total in kept)
+    parts = [{"part": kind, "us": us[kind], "bytes": weights[kind]} for kind in us]
+    return {
+        "context": context,
+        "mb": mb,
+        "activations": net.activations,
+        "bytes": network.token_bytes,
+        **asdict(speed),
+        "tokens_per_second": mb * 1e6 / speed.us,
+        "cold": network.token_bytes >= 4 * workers_of(net.team).topology.llc_bytes,
+        "parts": [*parts, {"part": "Python and planning", "us": float(outside) * speed.us, "bytes": 0}],
+    }
+
+
+def summary(token: dict[str, Any]) -> str:
+    step = "A whole token" if token["mb"] == 1 else f"A step of {token['mb']} sequences"
+    return (
+        f"{step} at a context of {token['context']}, with {token['activations']} activations: "
+        f"{token['tokens_per_second']:.1f} tokens/s, reading {token['bytes'] / 1e6:.0f} MB of weights at "
+        f"{token['gbps']:.1f} GB/s. That is {token['fraction']:.2f} of the roofline, with a spread of {token['spread']:.2f}."
+        + ("" if token["cold"] else " Some of so small a model may stay in the caches.")
+    )
+
+
+HEADINGS = ["part", "µs", "share", "MB", "fraction"]
+
+
+def table(token: dict[str, Any]) -> list[list[str]]:
+    """Each part's time, its share of the token, its weights and the fraction of the roofline that they make."""
+    speed = token["fraction"] * token["us"] / token["bytes"]
+    return [
+        [
+            part["part"],
+            f"{part['us']:.0f}",
+            f"{part['us'] / token['us']:.1%}",
+            *(
+                [f"{part['bytes'] / 1e6:.1f}", f"{part['bytes'] / part['us'] * speed:.2f}"]
+                if part["bytes"] and part["us"]
+                else ["", ""]
+            ),
+        ]
+        for part in token["parts"]
+    ]
