@@ -54,6 +54,19 @@ def small(name, seed=0):
 
 
 @torch.no_grad()
+def lively(model):
+    """Weights under which attention is sharp and every part counts. int8 holds the matrices exactly."""
+    torch.manual_seed(0)
+    for name, value in model.state_dict().items():
+        if value.ndim == 1:
+            value.normal_(0 if name.endswith("bias") else 1, 0.3)
+        else:
+            steps = torch.randint(-127, 128, value.shape).index_fill(-1, torch.tensor(0), 127)
+            value.copy_(steps * 2.0 ** round(np.log2(1 / 60 / value.shape[-1] ** 0.5)))
+    return model
+
+
+@torch.no_grad()
 def logits(model):
     return model(TOKENS).logits.float().numpy()
 
@@ -189,6 +202,7 @@ def write_gguf(model, folder):
         "feed_forward_length": 320,
         "head_count": 4,
         "head_count_kv": 2,
+        "context_length": 2048,
     }
     gguf_file(
         folder / "model.gguf", "llama", tensors, **settings, layer_norm_rms_eps=1e-6, token_list=["a", "b"]

@@ -75,9 +75,8 @@ class alignas(kLinePair) AttentionTask final : public Task {
 
   Scratch scratch(int seat) const {
     float* const states = reinterpret_cast<float*>(workspace_.own(seat));
-    float *const totals = states + kMaxBatchQueries * state_size_, *const queries =
-                                                                       totals +
-                                                                       kMaxBatchQueries * state_size_;
+    float* const totals = states + kMaxBatchQueries * state_size_;
+    float* const queries = totals + kMaxBatchQueries * state_size_;
     float* const head = queries + kMaxBatchQueries * head_room_;
     return {states, totals, queries, head, reinterpret_cast<uint16_t*>(head + head_room_)};
   }

@@ -1,4 +1,4 @@
-"""The header of a GGUF file. The `gguf` package would build a NumPy array for each token of the vocabulary."""
+"""The header of a GGUF file. The `gguf` package would build a NumPy array for each token in it."""
 
 import os
 import struct

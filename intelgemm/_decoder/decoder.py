@@ -133,7 +133,7 @@ class Decoder:
         self._require_context(cache, len(prompt))
         if (room := self.context + 1 - len(cache) - len(prompt)) < count:
             raise ValueError(
-                f"max_new_tokens is {count}, but the model's context of {self.context} has room for {room} more"
+                f"max_new_tokens is {count}, but the context of {self.context} has room for {room} more"
             )
         sampler = Sampler(temperature, top_k, top_p, seed, repetition_penalty)
         if checks.integer("draft", draft, 0, _MAX_DRAFT) and not sampler.is_greedy:
@@ -226,9 +226,8 @@ class Decoder:
         """Many rows run in several passes, so that their memory is bounded and Ctrl-C is heard."""
         network, left = self._network, sum(map(len, sequences))
         logits = np.empty((left if all_logits else len(caches), network.vocab_size), np.float32)
-        index = done = filled = (
-            0  # the sequence that is next, its tokens that have run, and the rows of logits
-        )
+        # The sequence that is next, its tokens that have run, and the rows of logits so far.
+        index = done = filled = 0
         while left:
             room = -(-left // -(-left // network.pass_rows))
             parts: list[tuple[_core.Cache, int, int]] = []
@@ -252,7 +251,8 @@ class Decoder:
         return logits
 
     def __repr__(self) -> str:
-        return f"<intelgemm.Decoder of {self.nbytes / 1e6:.0f} MB, vocab_size={self.vocab_size} context={self.context}>"
+        sizes = f"vocab_size={self.vocab_size} context={self.context}"
+        return f"<intelgemm.Decoder of {self.nbytes / 1e6:.0f} MB, {sizes}>"
 
     # A decoder never changes, so a copy can be the decoder itself.
     def __copy__(self) -> "Decoder":

@@ -98,7 +98,7 @@ def _decoder(model: Any) -> Decoder:
 
 
 class Generate:
-    """Stands in for a model's `generate`. transformers still samples and stops, and the decoder gives it logits."""
+    """Stands in for a model's `generate`. transformers still samples and stops, on the decoder's logits."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -126,7 +126,7 @@ class Generate:
         _refuse_unsupported(options, "position_ids", "assistant_model", "prompt_lookup_num_tokens")
         twin = copy.copy(self._model)
         vars(twin)["forward"] = forward
-        # Without a cache of its own, transformers passes all the tokens each time, and ours skips the known ones.
+        # Without its cache, transformers passes all the tokens each time. Ours skips the known ones.
         return type(twin).generate(twin, *arguments, **options | {"use_cache": False})
 
 

@@ -63,6 +63,7 @@ def test_a_program(core, case, threads):
 @pytest.mark.skipif(not MISSING or "avx512" in MISSING, reason="for CPUs with AVX-512 but not every family")
 def test_the_shipped_kernels_under_the_emulator(emulated):
     line = [sys.executable, "-m", "pytest", "-q", TESTS / "kernels", TESTS / "layers/test_fused.py"]
+    line += [TESTS / "decoder/test_same_bits.py"]
     said = emulated(TESTS / "xeon-emulator/run", *line, "--isa", ",".join(MISSING))
     assert int(re.search(r"(\d+) passed", said)[1]) >= 31 * len(MISSING)
     assert "cannot run natively" not in said

@@ -11,6 +11,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import networks
 import numpy as np
 import pytest
 import reference as ref
@@ -42,7 +43,7 @@ def test_in_the_guest():
         [TESTS / "numa-guest/run", "--timeout", "600", "--", *inner], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
-    assert re.search(r"^12 passed", done.stdout, re.MULTILINE), done.stdout
+    assert re.search(r"^14 passed", done.stdout, re.MULTILINE), done.stdout
 
 
 def anonymous_megabytes():
@@ -86,6 +87,16 @@ class TestGuest:
 
     def test_all_nodes_by_their_cores(self):
         check_placement(ig.Team(), {0: 3 / 8, 1: 3 / 8, 2: 2 / 8})
+
+    @pytest.mark.parametrize("key_heads", [2, 3])
+    def test_a_decoder(self, tmp_path, key_heads):
+        folder = networks.write(tmp_path, networks.CONFIG | {"num_key_value_heads": key_heads})
+        net, text = ig.Decoder.load(folder, team=ig.Team()), networks.tokens(140)
+        wanted = networks.all_logits(networks.load(folder), text)
+        assert_same_bits(networks.all_logits(net, text, [130, 131, 134]), wanted)
+        net(text, cache := net.new_cache())
+        sizes = cache._native.placement()
+        assert (list(sizes), len(set(sizes.values()))) == ([0, 1, 2], 1)
 
     def test_a_memory_node(self):
         check_placement(ig.Team(nodes=[0, 2], memory_node=3), {3: 1})

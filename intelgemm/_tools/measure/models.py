@@ -93,7 +93,8 @@ def open_model(model: str) -> tuple[dict[str, Any], Checkpoint | None]:
         config = (checkpoint := open_checkpoint(model)).settings
     else:
         raise ValueError(
-            f"the model must be one of {', '.join(MODELS)}, a checkpoint or a config.json; {path} does not exist"
+            f"the model must be one of {', '.join(MODELS)}, a checkpoint or a config.json; "
+            f"{path} does not exist"
         )
     if not isinstance(config := config.get("text_config") or config, dict):
         raise ValueError(f"{path}: text_config must be a JSON object")

@@ -71,7 +71,8 @@ def summary(token: dict[str, Any]) -> str:
     return (
         f"{step} at a context of {token['context']}, with {token['activations']} activations: "
         f"{token['tokens_per_second']:.1f} tokens/s, reading {token['bytes'] / 1e6:.0f} MB of weights at "
-        f"{token['gbps']:.1f} GB/s. That is {token['fraction']:.2f} of the roofline, with a spread of {token['spread']:.2f}."
+        f"{token['gbps']:.1f} GB/s. That is {token['fraction']:.2f} of the roofline, "
+        f"with a spread of {token['spread']:.2f}."
         + ("" if token["cold"] else " Some of so small a model may stay in the caches.")
     )
 
@@ -80,7 +81,7 @@ HEADINGS = ["part", "µs", "share", "MB", "fraction"]
 
 
 def table(token: dict[str, Any]) -> list[list[str]]:
-    """Each part's time, its share of the token, its weights and the fraction of the roofline that they make."""
+    """Each part's time, its share of the token, its weights, and their fraction of the roofline."""
     speed = token["fraction"] * token["us"] / token["bytes"]
     return [
         [

@@ -38,7 +38,8 @@ def _token(whole: dict[str, Any] | None) -> str:
         for tag, row in [("th", token.HEADINGS), *(("td", row) for row in token.table(whole))]
     )
     explanation = (
-        f"{whole['model']}. {token.summary(whole)} Each part is summed over the layers. A part's first weights "
+        f"{whole['model']}. {token.summary(whole)} Each part is summed over the layers. "
+        f"A part's first weights "
         "load during the part before it, so its own fraction can pass 1."
     )
     return _section("Where a token's time goes (measured)", explanation, [f"<table>{rows}</table>"])

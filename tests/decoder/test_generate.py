@@ -1,0 +1,70 @@
+import json
+from collections import Counter
+
+import networks
+import numpy as np
+import pytest
+from networks import load, tokens
+
+from intelgemm._decoder.sampling import Sampler
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    return load(networks.write(tmp_path_factory.mktemp("model")), 2)
+
+
+def test_greedy_takes_the_likeliest(net):
+    text = tokens(9)
+    for _ in range(20):
+        text.append(int(net(text, net.new_cache()).argmax()))
+    assert list(net.generate(tokens(9), max_new_tokens=20)) == text[9:]
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.02])
+@pytest.mark.parametrize("draft", [1, 3, 15])
+def test_a_draft_changes_no_token_and_saves_passes(tmp_path, draft, penalty):
+    net = load(networks.write(tmp_path, networks.CONFIG | {"vocab_size": 7}), 2)  # so that it repeats itself
+    options = {"max_new_tokens": 200, "repetition_penalty": penalty}
+    plain, cache, before = list(net.generate([1, 2], **options)), net.new_cache(), net._passes_run
+    assert list(net.generate([1, 2], draft=draft, cache=cache, **options)) == plain
+    assert net._passes_run - before < 190
+    assert cache._tokens == [1, 2, *plain[:-1]]
+
+
+def test_a_seed_repeats_the_draws(net):
+    one, again, other = (list(net.generate([1], temperature=1.0, seed=seed)) for seed in (1, 1, 2))
+    assert one == again != other
+
+
+def test_it_stops_where_the_generation_config_says(net, tmp_path):
+    text = list(net.generate([1], temperature=1.0, seed=0))
+    folder = networks.write(tmp_path, eos_token_id=text[0])
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [999, text[7]]}))
+    assert list(load(folder).generate([1], temperature=1.0, seed=0)) == text[: text.index(text[7]) + 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, [1, 4, 2, 3]),
+        ({"temperature": 0.5}, [1, 16, 4, 9]),
+        ({"top_k": 2}, [0, 4, 0, 3]),
+        ({"top_p": 0.75}, [0, 4, 2, 3]),
+        ({"top_p": 0.0}, [0, 1, 0, 0]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
+    ],
+)
+def test_the_distribution(options, weights):
+    defaults = {"temperature": 1.0, "top_k": None, "top_p": None, "seed": 0, "repetition_penalty": 1.0}
+    sampler, logits = Sampler(**defaults | options), np.log(np.float32([1, 4, 2, 3]))
+    counts = Counter(sampler.choose(logits.copy()) for _ in range(4000))
+    assert [counts[token] / 4000 for token in range(4)] == pytest.approx(
+        np.divide(weights, sum(weights)), abs=0.025
+    )
+
+
+@pytest.mark.parametrize("logits", [[3, 2, 1], [-2, -3, -9]])
+def test_the_repetition_penalty(logits):
+    sampler = Sampler(0.0, None, None, None, 2.0)
+    assert [sampler.choose(np.float32(logits)) for _ in range(2)] == [0, 1]
