@@ -8,6 +8,7 @@ MAX_IC: int
 MAX_OC: int
 MAX_THREADS: int
 MAX_POSITIONS: int
+BLOCK_KEYS: int
 MAX_OUTPUTS: int
 MAX_DECODE_ROWS: int
 PANEL_WIDTH: int
@@ -186,16 +187,17 @@ class Network:
         head_norm: Norm,
         head: Op,
         knobs: object,
+        pass_rows: int,
     ) -> None: ...
     def new_cache(self) -> Cache: ...
     def run(
         self,
-        sequences: Sequence[tuple[Cache, int, int]],
-        tokens: Sequence[int],
-        picks: Sequence[int],
-        logits: NDArray[np.float32],
+        caches: Sequence[Cache],
+        lengths: Sequence[int],
+        tokens: Sequence[Sequence[int]],
+        all_logits: bool,
         ns: NDArray[np.int64] | None,
-    ) -> None: ...
+    ) -> NDArray[np.float32] | None: ...
 
 class Callable: ...
 

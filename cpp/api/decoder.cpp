@@ -35,6 +35,7 @@ void add_steps(py::module_& m) {
 
 void add_cache(py::module_& m) {
   m.attr("MAX_POSITIONS") = kMaxPositions;
+  m.attr("BLOCK_KEYS") = kBlockKeys;
   py::class_<CacheShape>(m, "CacheShape").def(py::init<int, int, int, int>());
   py::class_<Cache>(m, "Cache")
       .def("missing_bytes", &Cache::missing_bytes)
@@ -51,7 +52,7 @@ void add_network(py::module_& m) {
   auto make = [](std::shared_ptr<Executor> executor, const py::array& embedding, int dtype,
                  const Floats& frequencies, float rotary_factor, CacheShape cache_shape,
                  std::vector<int> buffer_widths, std::vector<StepPtr> steps, Norm head_norm, OpPtr head,
-                 py::handle knobs) {
+                 py::handle knobs, int pass_rows) {
     const ConstView table{static_cast<const uint8_t*>(embedding.data()), embedding.strides(0),
                           int(embedding.shape(0)), int(embedding.shape(1)), Dtype(dtype)};
     const LightKnobs light{&kernels_named(knobs.attr("isa").cast<std::string>()),
@@ -63,20 +64,21 @@ void add_network(py::module_& m) {
                                                             steps,
                                                             head_norm,
                                                             head,
-                                                            light});
+                                                            light, pass_rows});
   };
-  auto run = [](const Network& network, const std::vector<std::tuple<Cache*, int, int>>& parts,
-                const std::vector<int32_t>& tokens, const std::vector<int32_t>& picks, Floats logits,
-                std::optional<py::array_t<int64_t>> ns) {
-    std::vector<Sequence> sequences;
-    int first_row = 0;
-    for (const auto& [cache, position, rows] : parts) {
-      sequences.push_back({cache, position, first_row, rows});
-      first_row += rows;
+  auto run = [](const Network& network, const std::vector<Cache*>& caches, const std::vector<int>& lengths,
+                const std::vector<std::vector<int32_t>>& tokens, bool all_logits,
+                std::optional<py::array_t<int64_t>> ns) -> std::optional<Floats> {
+    Request request{{}, {}, all_logits, nullptr, ns ? ns->mutable_data() : nullptr};
+    for (size_t i = 0; i < caches.size(); ++i) {
+      request.sequences.push_back({caches[i], lengths[i], int(request.tokens.size()), int(tokens[i].size())});
+      request.tokens.insert(request.tokens.end(), tokens[i].begin(), tokens[i].end());
     }
-    without_gil([&, out = logits.mutable_data(), times = ns ? ns->mutable_data() : nullptr] {
-      network.run(sequences, tokens, picks, out, times);
-    });
+    Floats logits({all_logits ? request.tokens.size() : caches.size(), size_t(network.parts().head->oc(0))});
+    request.logits = logits.mutable_data();
+    bool is_valid = false;
+    without_gil([&] { is_valid = network.run(request, check_signals); });
+    return is_valid ? std::optional(logits) : std::nullopt;
   };
   py::class_<Network>(m, "Network")
       .def(py::init(make), py::keep_alive<1, 3>())

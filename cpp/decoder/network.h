@@ -15,6 +15,16 @@ struct NetworkParts {
   Norm head_norm;
   OpPtr head;
   LightKnobs knobs;
+  int pass_rows;  // more rows run in several passes, so that their memory is bounded
+};
+
+// The tokens of some sequences, one sequence after the other.
+struct Request {
+  std::vector<Sequence> sequences;
+  std::vector<int32_t> tokens;
+  bool all_logits;  // for each token, and not only for each sequence's last
+  float* logits;
+  int64_t* ns;  // unless null, counters for the time of the embedding, each step and the head
 };
 
 class Network {
@@ -28,14 +38,14 @@ class Network {
   const NetworkParts& parts() const { return parts_; }
   std::unique_ptr<Cache> new_cache() const { return std::make_unique<Cache>(executor_, parts_.cache_shape); }
 
-  // One pass. `tokens` are the sequences' rows, and row i of `logits` gets those of row picks[i].
-  // Unless `ns` is null, it has a counter for the embedding, each step and the head, to which their times are
-  // added.
-  void run(const std::vector<Sequence>& sequences, const std::vector<int32_t>& tokens,
-           const std::vector<int32_t>& picks, float* logits, int64_t* ns) const;
+  // `between` is called between passes, and may throw. Returns false if a logit is NaN.
+  bool run(const Request& request, void (*between)()) const;
 
  private:
-  void append_embedding(Program& program, const Pass& pass, const std::vector<int32_t>& tokens) const;
+  // Row i of `logits` gets those of row picks[i].
+  void run_pass(const std::vector<Sequence>& sequences, const int32_t* tokens,
+                const std::vector<int32_t>& picks, float* logits, int64_t* ns) const;
+  void append_embedding(Program& program, const Pass& pass, const int32_t* tokens) const;
 
   const std::shared_ptr<Executor> executor_;
   const NetworkParts parts_;

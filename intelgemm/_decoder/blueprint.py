@@ -48,7 +48,6 @@ class Network:
     nbytes: int
     vocab_size: int
     context: int
-    pass_rows: int
 
     @property
     def token_bytes(self) -> int:
@@ -190,11 +189,12 @@ class Blueprint:
                 norm(),
                 self.op_of(head()),
                 choose_light(planner_of(tensors.team).machine()),
+ self.pass_rows,
             )
             parts = [Part("embedding"), *(part for part, _ in self._steps), Part("head", table.size)]
             nbytes = table.nbytes + packed_bytes(self._matrices)
             return Network(
-                native, parts, self._matrices, nbytes, self.vocab_size, self.rotary.context, self.pass_rows
+                native, parts, self._matrices, nbytes, self.vocab_size, self.rotary.context
             )
 
         return load

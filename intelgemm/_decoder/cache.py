@@ -15,6 +15,7 @@ class Cache:
         # Only `_tokens` says how much of the native cache counts. So a call that fails has changed nothing.
         self._owner, self._team, self._native, self._tokens = owner, team, native, tokens
         self._lock = threading.RLock()
+        self._checked_length = 0  # up to which there is known to be memory
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -42,7 +43,9 @@ class Cache:
         return f"<intelgemm cache of {len(self)} tokens>"
 
     def _require_room(self, more: int) -> None:
-        _require_room(self._team, self._native, len(self) + more)
+        if (length := len(self._tokens) + more) > self._checked_length:
+            _require_room(self._team, self._native, length)
+            self._checked_length = length + -length % _core.BLOCK_KEYS
 
 
 def _require_room(team: Team, native: _core.Cache, length: int) -> None:

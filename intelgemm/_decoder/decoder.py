@@ -1,13 +1,11 @@
 """A whole language model, which decodes a token in one dispatch."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from intelgemm import _core
 from intelgemm._base import checks
 from intelgemm._checkpoints.load import Source, open_checkpoint
 from intelgemm._checkpoints.weight import Checkpoint
@@ -36,7 +34,7 @@ class Decoder:
     _activations: str
     _stop_tokens: frozenset[int]
     _identity: object  # its caches hold this, and so do not keep its weights alive
-    _passes_run = 0
+    _calls = 0
     _step_ns: NDArray[np.int64] | None = None  # if set, passes add the time of each of the network's parts
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -179,7 +177,7 @@ class Decoder:
         return cache
 
     def _checked(self, name: str, tokens: Any) -> list[int]:
-        if type(tokens) is list and all(type(token) is int for token in tokens):
+        if type(tokens) is list and set(map(type, tokens)) == {int}:
             values = tokens.copy()
         else:
             array = arrays.as_array(name, tokens)
@@ -205,50 +203,34 @@ class Decoder:
             )
 
     def _run(self, sequences: list[list[int]], caches: list[Cache], all_logits: bool) -> Logits:
-        with ExitStack() as locks:
+        """It is kept plain: the weights have pushed Python out of the caches, so each line is slow."""
+        held, lengths, natives = [], [], []
+        try:
             for cache in sorted(caches, key=id):
-                locks.enter_context(cache._lock)
-            for tokens, cache in zip(sequences, caches, strict=True):
-                self._require_context(cache, len(tokens))
-                cache._require_room(len(tokens))
-            lengths = [len(cache) for cache in caches]
-            try:
-                logits = self._passes(sequences, caches, all_logits)
-                for tokens, cache in zip(sequences, caches, strict=True):
-                    cache._tokens += tokens
-                return logits
-            except BaseException:
-                for length, cache in zip(lengths, caches, strict=True):
-                    cache.truncate(length)
-                raise
-
-    def _passes(self, sequences: list[list[int]], caches: list[Cache], all_logits: bool) -> Logits:
-        """Many rows run in several passes, so that their memory is bounded and Ctrl-C is heard."""
-        network, left = self._network, sum(map(len, sequences))
-        logits = np.empty((left if all_logits else len(caches), network.vocab_size), np.float32)
-        # The sequence that is next, its tokens that have run, and the rows of logits so far.
-        index = done = filled = 0
-        while left:
-            room = -(-left // -(-left // network.pass_rows))
-            parts: list[tuple[_core.Cache, int, int]] = []
-            rows, picks = list[int](), list[int]()
-            while len(rows) < room:
-                some = sequences[index][done : done + room - len(rows)]
-                parts.append((caches[index]._native, len(caches[index]) + done, len(some)))
-                rows += some
-                if (done := done + len(some)) == len(sequences[index]):
-                    index, done = index + 1, 0
-                    picks.append(len(rows) - 1)
-            picks = list(range(room)) if all_logits else picks
-            network.native.run(parts, rows, picks, logits[filled:], self._step_ns)
-            self._passes_run += 1
-            left, filled = left - room, filled + len(picks)
-        if np.isnan(logits[:, 0]).any():  # a NaN anywhere in a token's pass spreads to all its logits
-            raise ValueError(
-                "the logits are NaN: the embedding holds one, or a value overflowed, such as a key beyond "
-                "float16's 65504. intelgemm.torch can keep its cache in float32"
-            )
-        return logits
+                cache._lock.acquire()
+                held.append(cache)
+            for index, cache in enumerate(caches):
+                self._require_context(cache, len(sequences[index]))
+                cache._require_room(len(sequences[index]))
+                lengths.append(len(cache._tokens))
+                natives.append(cache._native)
+            logits = self._network.native.run(natives, lengths, sequences, all_logits, self._step_ns)
+            if logits is None:
+                raise ValueError(
+                    "the logits are NaN: the embedding holds one, or a value overflowed, such as a key "
+                    "beyond float16's 65504. intelgemm.torch can keep its cache in float32"
+                )
+            for index, cache in enumerate(caches):
+                cache._tokens += sequences[index]
+            self._calls += 1
+            return logits
+        except BaseException:
+            for length, cache in zip(lengths, caches, strict=False):
+                cache.truncate(length)
+            raise
+        finally:
+            for cache in held:
+                cache._lock.release()
 
     def __repr__(self) -> str:
         sizes = f"vocab_size={self.vocab_size} context={self.context}"

@@ -26,9 +26,9 @@ def test_greedy_takes_the_likeliest(net):
 def test_a_draft_changes_no_token_and_saves_passes(tmp_path, draft, penalty):
     net = load(networks.write(tmp_path, networks.CONFIG | {"vocab_size": 7}), 2)  # so that it repeats itself
     options = {"max_new_tokens": 200, "repetition_penalty": penalty}
-    plain, cache, before = list(net.generate([1, 2], **options)), net.new_cache(), net._passes_run
+    plain, cache, before = list(net.generate([1, 2], **options)), net.new_cache(), net._calls
     assert list(net.generate([1, 2], draft=draft, cache=cache, **options)) == plain
-    assert net._passes_run - before < 190
+    assert net._calls - before < 190
     assert cache._tokens == [1, 2, *plain[:-1]]
 
 

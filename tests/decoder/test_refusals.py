@@ -83,13 +83,15 @@ def test_another_models_cache(net, tmp_path):
         net([1], load(networks.write(tmp_path)).new_cache())
 
 
-def test_ctrl_c_between_passes(net, monkeypatch):
+def test_ctrl_c_during_a_prompt(net):
     net(tokens(5), cache := net.new_cache())
-    with monkeypatch.context() as patch:
-        counter = property(lambda _: 0, lambda *_: signal.raise_signal(signal.SIGINT))
-        patch.setattr(type(net), "_passes_run", counter)
+    prompt, before = tokens(4900), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.005)
         with pytest.raises(KeyboardInterrupt):
-            net(tokens(900), cache)
+            net(prompt, cache)
+    finally:
+        signal.signal(signal.SIGALRM, before)
     assert_same_bits(net([7], cache), net([*tokens(5), 7], net.new_cache()))
 
 

@@ -101,14 +101,14 @@ class Speaker:
             reuse_prefix(self._cache, prompt),
             min(self._args.max_new_tokens, net.context + 1 - len(prompt)),
         )
-        passes = [net._passes_run]
+        passes = [net._calls]
 
         def timed() -> Iterator[int]:
             for token in net.generate(
                 new, cache=self._cache, max_new_tokens=most, draft=self._args.draft, **self._sampling
             ):
                 times.append(perf_counter())
-                passes.append(net._passes_run)
+                passes.append(net._calls)
                 self._last = token
                 yield token
 
