@@ -56,8 +56,8 @@ setup(
         Pybind11Extension(
             "intelgemm._core",
             sources,
-            depends=sorted(map(str, Path("cpp").rglob("*.h"))),
-            include_dirs=["cpp"],
+            depends=[*sorted(map(str, Path("cpp").rglob("*.h"))), "intelgemm/include/intelgemm.h"],
+            include_dirs=["cpp", "intelgemm/include"],
             cxx_std=17,
             extra_compile_args=FLAGS,
             extra_link_args=["-pthread"],

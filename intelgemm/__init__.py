@@ -1,6 +1,7 @@
 """Exact int8 GEMV and GEMM for LLM decode on Xeon, at memory bandwidth."""
 
 from importlib.util import find_spec as _find_spec
+from pathlib import Path as _Path
 
 if _find_spec("intelgemm._core") is None:
     # Python was started in a checkout, which hides the installed package and its extension.
@@ -30,8 +31,14 @@ __all__ = [
     "MultiLinear",
     "Plan",
     "Team",
+    "get_include",
     "isas",
     "load",
     "plan",
     "quantize_rows",
 ]
+
+
+def get_include() -> str:
+    """The folder of intelgemm.h, for a C or C++ compiler's -I."""
+    return str(_Path(__file__).parent / "include")

@@ -13,21 +13,39 @@ MAX_OUTPUTS: int
 MAX_DECODE_ROWS: int
 PANEL_WIDTH: int
 BUNDLE_PANELS: int
-CUT_INPUTS: int
+MAX_SPLIT_ROWS: int
+MAX_REPORTS: int
+FP4_CODES: tuple[int, ...]
+STORED_TYPES: tuple[str, ...]
 AMX_ROWS: int
 KNOBS: dict[str, Sequence[Any]]
 FAMILIES: dict[str, Limits]
 DTYPES: tuple[str, ...]
 GATE_ACTIVATIONS: tuple[str, ...]
 ACTIVITIES: tuple[str, ...]
-STATUSES: tuple[str, ...]
-CALL_BY_HANDLE: int
+INT8_CODE: int
+C_SYMBOLS: dict[str, int]
+C_OUT_OF_MEMORY: int
+C_FAILED: int
 
 class Limits:
     tile_rows: int
     streamed_rows: int
     def panels_in_registers(self, rows: int) -> int: ...
 
+class Format:
+    name: str
+    group_size: int
+    has_offsets: bool
+    centre: int
+    cut_inputs: int
+    bytes_per_weight: float
+
+def format(name: str, group_size: int, has_offsets: bool) -> Format: ...
+def has_umwait() -> bool: ...
+def quantize_groups(
+    weights: NDArray[np.float32], bits: int, size: int, q: NDArray[np.int8], scales: NDArray[np.float32]
+) -> None: ...
 def refusal(family: str) -> str: ...
 def assume_emulated_xeon() -> None: ...
 def bind_error(node: int) -> int: ...
@@ -36,9 +54,9 @@ def quantize_rows(
     family: str, x: NDArray[Any], dtype: int, q: NDArray[np.int8], scales: NDArray[np.float32]
 ) -> None: ...
 def shares(
-    knobs: object, mb: int, planes: int, ic: int, oc: int, node_ends: Sequence[int]
+    knobs: object, mb: int, planes: int, ic: int, oc: int, format: Format, node_ends: Sequence[int]
 ) -> list[list[tuple[int, int, int, int]]]: ...
-def try_threads(cpus: Sequence[int], count: int) -> None: ...
+def try_threads(count: int) -> None: ...
 
 class DefaultFloatMode:
     def __enter__(self) -> None: ...
@@ -59,9 +77,11 @@ class Executor:
         lookahead: bool,
         crowded: bool,
         openmp: Sequence[int],
+        follows_host: bool,
     ) -> None: ...
+    def is_pinned(self) -> bool: ...
     def set_lookahead(self, on: bool) -> None: ...
-    def trace(self, on: bool) -> list[tuple[int, int, int, int]]: ...
+    def trace(self, on: bool) -> list[tuple[int, int, int, int, int]]: ...
 
 class ReadProbe:
     def __init__(self, executor: Executor, size: int) -> None: ...
@@ -83,17 +103,42 @@ class Matrix:
     def __init__(
         self,
         executor: Executor,
+        format: Format,
+        oc: int,
+        ic: int,
+        bias: NDArray[np.float32] | None,
+        order: Sequence[int],
+        only_node: int,
+    ) -> None: ...
+    def pack(
+        self,
         weights: NDArray[np.int8],
         scale: NDArray[np.float32],
-        bias: NDArray[np.float32] | None,
+        multipliers: NDArray[np.int16] | None,
+        offsets: NDArray[np.int16] | None,
     ) -> None: ...
+    def read(
+        self,
+        executor: Executor,
+        family: str,
+        file: int,
+        offset: int,
+        type: int,
+        scales: NDArray[np.float32] | None,
+        height: int,
+        width: int,
+    ) -> int: ...
+    @property
+    def format(self) -> Format: ...
+    def order(self) -> list[int]: ...
+    def scales(self) -> NDArray[np.float32]: ...
     @property
     def ic(self) -> int: ...
     @property
     def oc(self) -> int: ...
     def ranges(self) -> list[tuple[int, int]]: ...
     def placement(self) -> dict[int, int]: ...
-    def unpack(self) -> tuple[NDArray[np.int8], NDArray[np.float32]]: ...
+    def unpack(self) -> tuple[NDArray[np.int8], NDArray[np.int16], NDArray[np.int16]]: ...
     def bias(self) -> NDArray[np.float32] | None: ...
 
 class Op: ...
@@ -112,7 +157,7 @@ class Moe(Op):
         self,
         planes: int,
         experts: Sequence[MlpWeights],
-        has_shared: bool,
+        shared_first: KnobTable | None,
         first: Sequence[KnobTable],
         second: Sequence[KnobTable],
     ) -> None: ...
@@ -126,9 +171,11 @@ class Layer:
         dtype: int,
         rows: int,
         outputs: Sequence[int],
-        ids: int = 0,
-        weights: int = 0,
-        top_k: int = 0,
+        out_dtype: int,
+        scales: int,
+        ids: int,
+        weights: int,
+        top_k: int,
     ) -> None: ...
 
 class Handle:
@@ -163,13 +210,42 @@ class Attention(Step):
         out: Place,
         query_norm: Norm,
         key_norm: Norm,
+        is_interleaved: bool,
     ) -> None: ...
 
+class Headwise(Step):
+    def __init__(
+        self,
+        planes: int,
+        matrices: Sequence[Matrix],
+        knobs: KnobTable,
+        factors: NDArray[np.float32],
+        input: Place,
+        output: Place,
+    ) -> None: ...
+
+class Router:
+    def __init__(
+        self,
+        logits: Op,
+        is_sigmoid: bool,
+        bias: Sequence[float],
+        groups: int,
+        kept_groups: int,
+        top_k: int,
+        normalizes: bool,
+        scale: float,
+    ) -> None: ...
+
+class Experts(Step):
+    def __init__(self, router: Router, experts: Op, rows: Place, norm: Norm) -> None: ...
+
 class CacheShape:
-    def __init__(self, layers: int, heads: int, key_size: int, value_size: int) -> None: ...
+    def __init__(self, layers: int, heads: int, key_size: int, value_size: int, is_latent: bool) -> None: ...
 
 class Cache:
     def missing_bytes(self, positions: int) -> int: ...
+    def fill(self, positions: int) -> None: ...
     def copy(self, positions: int) -> Cache: ...
     def placement(self) -> dict[int, int]: ...
 

@@ -20,6 +20,6 @@ def _stand_in(name: str, home: ModuleType, *stored: Any) -> None:
         each.__module__ = name
 
 
-_stand_in("intelgemm._linear", linear, linear._unpickle)
+_stand_in("intelgemm._linear", linear, linear._unpickle, linear._unpickle_groups)
 _stand_in("intelgemm._fused", fused, fused._unpickle)
-_stand_in("intelgemm._plan", plan, plan.Plan, plan.Knobs, plan.Estimate)
+_stand_in("intelgemm._plan", plan, plan.Plan, plan.Knobs, plan.Estimate, plan.Form)

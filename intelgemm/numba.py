@@ -15,87 +15,142 @@ try:
 except ImportError as error:
     raise ImportError(f"intelgemm.numba needs {_extra('numba')}: {error}") from error
 
-__all__ = ["linear"]
+__all__ = ["linear", "moe"]
 
-# Called by name, because code that holds an address cannot be cached. Caches on disk refer to the
-# name, so a change of signature needs a new one.
-_SYMBOL = "intelgemm_call_by_handle_v1"
-llvmlite.binding.add_symbol(_SYMBOL, _core.CALL_BY_HANDLE)
-_call = types.ExternalFunction(
-    _SYMBOL, types.int64(types.int64, types.voidptr, types.voidptr, types.int64, types.int64, types.voidptr)
+# These are the functions of intelgemm.h. They are called by name, because code that holds an address
+# cannot be cached. Caches on disk refer to the names, so a change of signature needs a new one.
+for _name, _address in _core.C_SYMBOLS.items():
+    llvmlite.binding.add_symbol(_name, _address)
+_POINTER = types.voidptr
+_call = types.ExternalFunction("intelgemm_call", types.int32(types.int64, _POINTER, _POINTER))
+_call_moe = types.ExternalFunction(
+    "intelgemm_call_moe", types.int32(types.int64, _POINTER, _POINTER, _POINTER, types.int32, _POINTER)
 )
+_error = types.ExternalFunction("intelgemm_error", types.CPointer(types.uint8)())
 
-_STALE_HANDLE, _WRONG_IC, _WRONG_OC, _OUT_OF_MEMORY = map(
-    _core.STATUSES.index, ("stale_handle", "wrong_ic", "wrong_oc", "out_of_memory")
-)
+_OUT_OF_MEMORY, _FAILED = _core.C_OUT_OF_MEMORY, _core.C_FAILED
 _DTYPE_CODES = {types.float32: _core.DTYPES.index("float32"), types.uint16: _core.DTYPES.index("bfloat16")}
+_ROWS_WORDS = 6  # of an ig_rows
 
 
-def linear(handle: int, x: Any, out: Any) -> None:
-    """Writes layer(x) into `out`, where `handle` is the `.handle` of a Linear or a GatedMLP.
-
-    x is [..., ic] and out is [..., oc]: both float32, or both uint16 holding bfloat16 bits. It works
-    inside `@njit` functions, and from Python.
-    """
+def _check(x: Any, out: Any) -> None:
     for name, array in (("x", x), ("out", out)):
         if not isinstance(array, np.ndarray) or array.dtype not in (np.float32, np.uint16):
             given = getattr(array, "dtype", type(array).__name__)
             raise TypeError(
                 f"{name} must be an array of float32, or of uint16 holding bfloat16 bits, got {given}"
             )
-    _compiled(handle, x, out)
 
 
-def _refuse(message: str) -> Any:
-    def refuse(handle, x, out):  # type: ignore[no-untyped-def]
-        raise ValueError(message)
+def linear(handle: int, x: Any, out: Any) -> None:
+    """Writes layer(x) into `out`, where `handle` is that of a Linear, a GatedMLP or a MultiLinear.
 
-    return refuse
+    x is [..., ic] and out is [..., oc], with a MultiLinear's outputs side by side. Each is float32, or
+    uint16 holding bfloat16 bits. It works inside `@njit` functions, and from Python.
+    """
+    _check(x, out)
+    _compiled_linear(handle, x, out)
 
 
-# Numba compares the two signatures, annotations included.
-def _implementation(handle, x, out):  # type: ignore[no-untyped-def]
+def moe(handle: int, x: Any, ids: Any, weights: Any, out: Any) -> None:
+    """The same for an MoE. `ids` is int32 and `weights` is float32, and both are [..., top_k]."""
+    _check(x, out)
+    _compiled_moe(handle, x, ids, weights, out)
+
+
+def _mistake(handle: Any, x: Any, out: Any) -> str | None:
+    """One that is a ValueError when the code runs."""
     if not isinstance(handle, types.Integer):
         raise TypingError(f"handle must be a layer's .handle, got {handle}")
     if not all(isinstance(array, types.Array) and array.dtype in _DTYPE_CODES for array in (x, out)):
         raise TypingError(
             f"x and out must be arrays of float32, or of uint16 holding bfloat16 bits, got {x} and {out}"
         )
-    if x.dtype != out.dtype:
-        return _refuse(f"out must have x's dtype, {x.dtype}, got {out.dtype}")
     if x.ndim == 0 or x.ndim != out.ndim:
-        return _refuse(f"x and out must be [..., ic] and [..., oc], got {x.ndim} and {out.ndim} dimensions")
-    if not out.mutable:
-        return _refuse("out must be writeable, got a read-only array")
-    dtype = _DTYPE_CODES[x.dtype]
+        return f"x and out must be [..., ic] and [..., oc], got {x.ndim} and {out.ndim} dimensions"
+    return None if out.mutable else "out must be writeable, got a read-only array"
+
+
+def _compiled_inside(function: Any) -> Any:
+    return numba.extending.register_jitable(function)
+
+
+@_compiled_inside
+def _describe(x: Any, x_dtype: int, out: Any, out_dtype: int) -> Any:
+    """Two ig_rows, for contiguous arrays."""
+    rows = 1
+    for axis in range(x.ndim - 1):
+        rows *= x.shape[axis]
+        if out.shape[axis] != x.shape[axis]:
+            raise ValueError(f"out must have x's size on axis {axis}, {x.shape[axis]}, got {out.shape[axis]}")
+    both = np.zeros((2, _ROWS_WORDS), np.int64)
+    both[0, 0], both[0, 1], both[0, 3:5] = x.ctypes.data, x_dtype, x.shape[-1]
+    both[1, 0], both[1, 1], both[1, 3:5] = out.ctypes.data, out_dtype, out.shape[-1]
+    both[:, 2] = rows
+    return both
+
+
+@_compiled_inside
+def _conclude(status: int, dense_x: Any, dense_out: Any, out: Any) -> None:
+    """It takes `dense_x` so that Numba keeps that alive during the call."""
+    if status != 0:
+        text, message = _error(), ""
+        while text[len(message)] != 0:
+            message += chr(text[len(message)])
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError(message)
+        if status == _FAILED:
+            raise OSError(message)
+        raise ValueError(message)
+    if dense_out.ctypes.data != out.ctypes.data:
+        out[...] = dense_out
+
+
+# Numba compares the signatures of these with those of what they return, annotations included.
+def _linear(handle, x, out):  # type: ignore[no-untyped-def]
+    mistake = _mistake(handle, x, out)
+    x_dtype, out_dtype = _DTYPE_CODES[x.dtype], _DTYPE_CODES[out.dtype]
+
+    def refuse(handle, x, out):  # type: ignore[no-untyped-def]
+        raise ValueError(mistake)
 
     def run(handle, x, out):  # type: ignore[no-untyped-def]
-        rows = 1
-        for axis in range(x.ndim - 1):
-            rows *= x.shape[axis]
-            if out.shape[axis] != x.shape[axis]:
-                raise ValueError(
-                    f"out must have x's size on axis {axis}, {x.shape[axis]}, got {out.shape[axis]}"
-                )
         dense_x, dense_out = np.ascontiguousarray(x), np.ascontiguousarray(out)
-        widths = np.empty(2, np.int64)
-        widths[0], widths[1] = x.shape[-1], out.shape[-1]
-        status = _call(handle, dense_x.ctypes, dense_out.ctypes, dtype, rows, widths.ctypes)
-        if status == _STALE_HANDLE:
-            raise ValueError("handle must be that of a layer which is still alive in this process")
-        if status == _WRONG_IC:
-            raise ValueError(f"x must have shape [..., {widths[0]}], got [..., {x.shape[-1]}]")
-        if status == _WRONG_OC:
-            raise ValueError(f"out must have shape [..., {widths[1]}], got [..., {out.shape[-1]}]")
-        if status == _OUT_OF_MEMORY:
-            raise MemoryError("no memory is left for the call's buffers")
-        if status != 0:
-            raise OSError("the team's threads could not be started")
-        if dense_out.ctypes.data != out.ctypes.data:
-            out[...] = dense_out
+        both = _describe(dense_x, x_dtype, dense_out, out_dtype)
+        _conclude(_call(handle, both[0].ctypes, both[1].ctypes), dense_x, dense_out, out)
 
-    return run
+    return refuse if mistake else run
 
 
-numba.extending.overload(linear)(_implementation)
-_compiled = numba.njit(nogil=True)(lambda handle, x, out: linear(handle, x, out))
+def _moe(handle, x, ids, weights, out):  # type: ignore[no-untyped-def]
+    mistake = _mistake(handle, x, out)
+    x_dtype, out_dtype = _DTYPE_CODES[x.dtype], _DTYPE_CODES[out.dtype]
+    if [(getattr(each, "dtype", 0), getattr(each, "ndim", 0)) for each in (ids, weights)] != [
+        (types.int32, x.ndim),
+        (types.float32, x.ndim),
+    ]:
+        raise TypingError(
+            f"ids and weights must be int32 and float32 with x's dimensions, got {ids} and {weights}"
+        )
+
+    def refuse(handle, x, ids, weights, out):  # type: ignore[no-untyped-def]
+        raise ValueError(mistake)
+
+    def run(handle, x, ids, weights, out):  # type: ignore[no-untyped-def]
+        if ids.shape != weights.shape or ids.shape[:-1] != x.shape[:-1]:
+            raise ValueError("ids and weights must both have shape [..., top_k], with x's leading sizes")
+        dense_x, dense_out = np.ascontiguousarray(x), np.ascontiguousarray(out)
+        both = _describe(dense_x, x_dtype, dense_out, out_dtype)
+        dense_ids, dense_weights = np.ascontiguousarray(ids), np.ascontiguousarray(weights)
+        status = _call_moe(
+            handle, both[0].ctypes, dense_ids.ctypes, dense_weights.ctypes, ids.shape[-1], both[1].ctypes
+        )
+        _conclude(status, dense_x, dense_out, out)
+
+    return refuse if mistake else run
+
+
+numba.extending.overload(linear)(_linear)
+numba.extending.overload(moe)(_moe)
+_compiled_linear = numba.njit(nogil=True)(lambda handle, x, out: linear(handle, x, out))
+_compiled_moe = numba.njit(nogil=True)(lambda handle, x, ids, weights, out: moe(handle, x, ids, weights, out))

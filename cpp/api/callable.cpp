@@ -90,8 +90,10 @@ py::object call_directly(const Callable& self, PyObject* args, PyObject* kwargs)
                     *dtype,
                     rows,
                     outputs,
+                    *dtype,
                     {routing.ids.data(), routing.weights.data(), routing.top_k},
-                    Lines(&self, &self + 1)};
+                    Lines(&self, &self + 1),
+                    check_signals};
   without_gil([&] { self.layer->run(batch); });
   return result;
 }

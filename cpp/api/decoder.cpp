@@ -4,6 +4,8 @@
 #include "api/gil.h"
 #include "api/parts.h"
 #include "decoder/attention.h"
+#include "decoder/experts.h"
+#include "decoder/headwise.h"
 #include "decoder/network.h"
 #include "runtime/cpu.h"
 
@@ -28,17 +30,28 @@ void add_steps(py::module_& m) {
       .def(py::init<OpPtr, Place, Norm, std::vector<Place>, bool>());
   py::class_<Attention, Step, std::shared_ptr<Attention>>(m, "Attention")
       .def(py::init([](int layer, int heads, int window, float scale, Place queries, Place keys, Place values,
-                       Place out, Norm query_norm, Norm key_norm) {
-        return Attention({layer, heads, window, scale, queries, keys, values, out, query_norm, key_norm});
+                       Place out, Norm query_norm, Norm key_norm, bool is_interleaved) {
+        return Attention(
+            {layer, heads, window, scale, queries, keys, values, out, query_norm, key_norm, is_interleaved});
       }));
+  py::class_<Headwise, Step, std::shared_ptr<Headwise>>(m, "Headwise")
+      .def(py::init([](int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs, const Floats& factors,
+                       Place input, Place output) {
+        return Headwise(planes, matrices, knobs, as_vector(factors), input, output);
+      }));
+  py::class_<Router>(m, "Router")
+      .def(py::init<OpPtr, bool, std::vector<float>, int, int, int, bool, float>());
+  py::class_<Experts, Step, std::shared_ptr<Experts>>(m, "Experts")
+      .def(py::init<Router, std::shared_ptr<const Moe>, Place, Norm>());
 }
 
 void add_cache(py::module_& m) {
   m.attr("MAX_POSITIONS") = kMaxPositions;
   m.attr("BLOCK_KEYS") = kBlockKeys;
-  py::class_<CacheShape>(m, "CacheShape").def(py::init<int, int, int, int>());
+  py::class_<CacheShape>(m, "CacheShape").def(py::init<int, int, int, int, bool>());
   py::class_<Cache>(m, "Cache")
       .def("missing_bytes", &Cache::missing_bytes)
+      .def("fill", &Cache::fill)
       .def("copy",
            [](const Cache& cache, int positions) {
              std::unique_ptr<Cache> twin;
@@ -64,7 +77,8 @@ void add_network(py::module_& m) {
                                                             steps,
                                                             head_norm,
                                                             head,
-                                                            light, pass_rows});
+                                                            light,
+                                                            pass_rows});
   };
   auto run = [](const Network& network, const std::vector<Cache*>& caches, const std::vector<int>& lengths,
                 const std::vector<std::vector<int32_t>>& tokens, bool all_logits,

@@ -1,4 +1,4 @@
-// Layers by number, for callers that have no Python: compiled Numba code. A number is never reused,
+// Layers by number, for callers that have no Python: C and Numba. A number is never reused,
 // so a stale one is an error and not a crash.
 #pragma once
 
@@ -22,13 +22,7 @@ class Handle {
   int64_t number_;
 };
 
-// intelgemm/numba.py turns these into errors. Numba's disk caches hold the numbers, so they never change.
-enum class Status : int64_t { ok, stale_handle, wrong_ic, wrong_oc, out_of_memory, failed };
-constexpr const char* kStatusNames[] = {"ok",       "stale_handle",  "wrong_ic",
-                                        "wrong_oc", "out_of_memory", "failed"};
-
-// x and out are contiguous, and may overlap. `widths` holds theirs, and gets the layer's.
-Status call_by_handle(int64_t handle, const void* x, void* out, int64_t dtype, int64_t rows,
-                      int64_t* widths) noexcept;
+// Null if no layer has that number.
+std::shared_ptr<Layer> find_layer(int64_t number);
 
 }  // namespace intelgemm

@@ -13,6 +13,7 @@ const MeasuringKernels& measuring_kernels(const std::string& family) {
   [[maybe_unused]] const Kernels* kernels = &kernels_named(family);
 #if defined(__x86_64__)
   if (kernels == &kAmx || kernels == &kVnni) return kVnniMeasuring;
+  if (kernels == &kAvxVnni) return kAvxVnniMeasuring;
   if (kernels == &kAvx512) return kAvx512Measuring;
   if (kernels == &kAvx2) return kAvx2Measuring;
 #endif
@@ -40,8 +41,8 @@ void add_measuring(py::module_& m) {
         self.set(index, weights.data(), scale.data());
       });
 
-  auto make = [](const BaselineWeights& weights, const std::string& family,
-                 const std::array<uintptr_t, 3>& openmp, int threads, py::handle knobs) {
+  auto make = [](const BaselineWeights& weights, const std::string& family, const OpenMp::Functions& openmp,
+                 int threads, py::handle knobs) {
     const Knobs balanced = knobs.is_none() ? Knobs{} : knobs_from(knobs);
     return std::make_unique<Baseline>(weights, kernels_named(family), measuring_kernels(family),
                                       OpenMp(openmp), threads, knobs.is_none() ? nullptr : &balanced);

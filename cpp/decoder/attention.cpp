@@ -1,8 +1,7 @@
 #include "decoder/attention.h"
 
-#include <cstring>
-
 #include "decoder/jobs.h"
+#include "decoder/latent.h"
 #include "program/loop.h"
 
 namespace intelgemm {
@@ -29,8 +28,9 @@ class alignas(kLinePair) AttentionTask final : public Task {
         values_(pass.at(settings.values)),
         out_(pass.at(settings.out)),
         turns_(pass.turns) {
-    program.workspace().reserve_own(int64_t(sizeof(float)) *
-                                    (kMaxBatchQueries * (2 * state_size_ + head_room_) + 2 * head_room_));
+    program.workspace().reserve_own(
+        int64_t(sizeof(float)) *
+        (kMaxBatchQueries * (2 * state_size_ + head_room_) + 2 * head_room_ + kBlockKeys * value_size_ / 2));
     program.workspace().reserve_shared(int64_t(sizeof(float)) * jobs.states * state_size_);
   }
 
@@ -70,7 +70,7 @@ class alignas(kLinePair) AttentionTask final : public Task {
   // A seat's own memory.
   struct Scratch {
     float *states, *totals, *queries, *head;
-    uint16_t* halves;
+    uint16_t *halves, *values;
   };
 
   Scratch scratch(int seat) const {
@@ -78,7 +78,12 @@ class alignas(kLinePair) AttentionTask final : public Task {
     float* const totals = states + kMaxBatchQueries * state_size_;
     float* const queries = totals + kMaxBatchQueries * state_size_;
     float* const head = queries + kMaxBatchQueries * head_room_;
-    return {states, totals, queries, head, reinterpret_cast<uint16_t*>(head + head_room_)};
+    return {states,
+            totals,
+            queries,
+            head,
+            reinterpret_cast<uint16_t*>(head + head_room_),
+            reinterpret_cast<uint16_t*>(head + 2 * head_room_)};
   }
 
   float* split_states(const QueryBatch& batch, int section) const {
@@ -97,18 +102,27 @@ class alignas(kLinePair) AttentionTask final : public Task {
       Lines(block + quarter * shape_.block_halves() / 4, shape_.block_bytes() / 4).fetch();
   }
 
-  // Copies a query or a key, and norms and rotates it. The rotated values are its last.
-  void take_head(const float* from, const Norm& norm, int row, float* to) const {
-    std::memcpy(to, from, size_t(shape_.key_size) * sizeof(float));
+  // Joins a query or a key from the values that stay and those that turn, and norms and rotates it.
+  void take_head(const float* staying, const float* turning, const Norm& norm, int row, float* to) const {
+    const int pairs = turns_.columns / 2;
+    float* const turned = std::copy_n(staying, shape_.key_size - 2 * pairs, to);
+    if (settings_.is_interleaved) {
+      for (int i = 0; i < 2 * pairs; ++i) turned[i / 2 + i % 2 * pairs] = turning[i];
+    } else {
+      std::copy_n(turning, 2 * pairs, turned);
+    }
     if (norm.size() > 0) norm.apply(kernels_, to, to);
-    kernels_.attention.rotate(to + shape_.key_size - turns_.columns, turns_.floats(row), turns_.columns / 2);
+    kernels_.attention.rotate(turned, turns_.floats(row), pairs);
   }
 
   void prepare_queries(const QueryBatch& batch, const Scratch& own, int* positions) const {
     for (int i = 0; i < batch.count; ++i) {
       const int query = batch.first + i, row = batch.sequence.first_row + query / group_;
       positions[i] = batch.sequence.position + query / group_;
-      take_head(queries_.floats(row, (batch.head * group_ + query % group_) * shape_.key_size),
+      const int head = batch.head * group_ + query % group_;
+      const float* const turning =
+          queries_.floats(row, queries_.columns / settings_.heads * (head + 1) - turns_.columns);
+      take_head(shape_.is_latent ? values_.floats(row, head * shape_.value_size) : turning, turning,
                 settings_.query_norm, row, own.queries + i * shape_.key_size);
     }
     kernels_.attention.prepare_query(own.queries, int(round_up(batch.count * shape_.key_size, kLineFloats)),
@@ -122,11 +136,14 @@ class alignas(kLinePair) AttentionTask final : public Task {
     uint16_t* const block = sequence.cache->block(settings_.layer, head, position / kBlockKeys);
     const int slot = position % kBlockKeys;
     std::fill(own.head + shape_.value_size, own.head + head_room_, 0.0f);
-    std::memcpy(own.head, values_.floats(row, head * shape_.value_size),
-                size_t(shape_.value_size) * sizeof(float));
-    bool fits = kernels_.attention.to_halves(own.head, value_size_,
-                                             block + shape_.key_size * kBlockKeys + slot * value_size_);
-    take_head(keys_.floats(row, head * shape_.key_size), settings_.key_norm, row, own.head);
+    bool fits = true;
+    if (!shape_.is_latent) {
+      std::copy_n(values_.floats(row, head * shape_.value_size), shape_.value_size, own.head);
+      fits = kernels_.attention.to_halves(own.head, value_size_,
+                                          block + shape_.key_size * kBlockKeys + slot * value_size_);
+    }
+    const float* const key = keys_.floats(row, head * shape_.key_size);
+    take_head(key, key + shape_.key_size - turns_.columns, settings_.key_norm, row, own.head);
     fits &= kernels_.attention.to_halves(own.head, head_room_, own.halves);
     if (!fits) own.halves[0] = kHalfNan;
     for (int i = 0; i < shape_.key_size; ++i) block[i * kBlockKeys + slot] = own.halves[i];
@@ -150,8 +167,10 @@ class alignas(kLinePair) AttentionTask final : public Task {
         const uint16_t* const next = index + 1 < job.end_block ? block_of(job, index + 1)
                                      : is_last                 ? block
                                                                : block_of((&job)[1], (&job)[1].first_block);
+        if (shape_.is_latent) values_of(block, shape_.value_size, value_size_, own.values);
         kernels.attend({own.queries, positions, batch.count, shape_.key_size, value_size_, first_key,
-                        settings_.window, block, block + shape_.key_size * kBlockKeys, next,
+                        settings_.window, block,
+                        shape_.is_latent ? own.values : block + shape_.key_size * kBlockKeys, next,
                         int(shape_.block_bytes()), states});
       }
       if (!is_split) kernels.merge(states, batch.count, value_size_, own.totals);

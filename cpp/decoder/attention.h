@@ -13,7 +13,9 @@ struct AttentionSettings {
   int window;  // the positions that a query sees, its own included
   float scale;
   Place queries, keys, values, out;  // each holds its heads side by side
-  Norm query_norm, key_norm;         // of each head
+  Norm query_norm, key_norm;         // of the first values of each head
+  // With a latent cache, a query is its head in `values`, and then the last values of its head in `queries`.
+  bool is_interleaved;  // the pairs that RoPE turns are neighbours, and not half a head apart
 };
 
 class Attention final : public Step {

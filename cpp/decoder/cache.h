@@ -29,10 +29,11 @@ inline int first_block_of(int section) {
 
 struct CacheShape {
   int layers, heads, key_size, value_size;
+  bool is_latent;  // a value is the start of its key, and is not stored again
 
   int padded_value_size() const { return int(round_up(value_size, kLineFloats)); }
   // A block holds its keys as [key_size][kBlockKeys], and then its values as [kBlockKeys][padded_value_size].
-  int block_halves() const { return (key_size + padded_value_size()) * kBlockKeys; }
+  int block_halves() const { return (key_size + (is_latent ? 0 : padded_value_size())) * kBlockKeys; }
   int64_t block_bytes() const { return block_halves() * int64_t(sizeof(uint16_t)); }
   // Nodes take whole heads if that is even. Otherwise a head's sections go round the nodes.
   bool keeps_heads_whole(int nodes) const { return heads % nodes == 0; }
@@ -50,6 +51,8 @@ class Cache {
   // The bytes that `reserve` would add.
   int64_t missing_bytes(int positions) const;
   void reserve(int positions);
+  // Makes up keys and values for these positions, so that a benchmark needs no prompt.
+  void fill(int positions);
   // A new cache with this one's first positions.
   std::unique_ptr<Cache> copy(int positions) const;
 

@@ -19,8 +19,15 @@ AttentionJobs::AttentionJobs(Program& program, const Pass& pass, int group, int 
       node_ends_(program.team().node_ends) {
   const CacheShape& shape = pass.cache_shape;
   int64_t total = 0;
+  // Latent attention has one key head for many queries, so a short context needs low batches to fill a team.
+  int64_t sections = 0;
+  for (const Sequence& sequence : pass.sequences)
+    sections += shape.heads * (section_of((sequence.position + sequence.rows - 1) / kBlockKeys) + 1);
+  const int64_t height = std::clamp<int64_t>(group * sections / pass.knobs.threads, 12, kMaxBatchQueries);
   for (const Sequence& sequence : pass.sequences) {
-    const int64_t queries = int64_t(sequence.rows) * group, parts = ceil_div(queries, kMaxBatchQueries);
+    const int64_t queries = int64_t(sequence.rows) * group;
+    const int64_t parts =
+        ceil_div(queries, shape.is_latent && sequence.rows == 1 ? height : kMaxBatchQueries);
     jobs_store = jobs_store && parts == 1;
     for (int head = 0; head < shape.heads; ++head) {
       for (int64_t part = 0; part < parts; ++part) {

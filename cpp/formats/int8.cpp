@@ -26,26 +26,27 @@ void for_each_quad(int channels, int64_t ic, Visit&& visit) {
   }
 }
 
-void pack(const int8_t* weights, int channels, int64_t ic, uint8_t* panel) {
+void pack(const Format&, const Plain& rows, int channels, int64_t ic, uint8_t* panel) {
   for_each_quad(channels, ic, [=](int64_t plain, int64_t packed, size_t inputs) {
     uint32_t values = 0;
-    std::memcpy(&values, weights + plain, inputs);
+    std::memcpy(&values, rows.weights + plain, inputs);
     values ^= kPlus128;
     std::memcpy(panel + packed, &values, kQuadInputs);
   });
 }
 
-void unpack(const uint8_t* panel, int channels, int64_t ic, int8_t* weights) {
+void unpack(const Format&, const uint8_t* panel, int channels, int64_t ic, const Plain& rows) {
   for_each_quad(channels, ic, [=](int64_t plain, int64_t packed, size_t inputs) {
     uint32_t values;
     std::memcpy(&values, panel + packed, kQuadInputs);
     values ^= kPlus128;
-    std::memcpy(weights + plain, &values, inputs);
+    std::memcpy(rows.weights + plain, &values, inputs);
   });
 }
 
 }  // namespace
 
-constexpr Format kInt8 = {kInt8Id, kInt8QuadBytes, kInt8CutQuads, pack, unpack};
+constexpr Format kInt8 = {kInt8Id, kInt8CutQuads, kInt8CutQuads, 1,     0, kInt8QuadBytes, 0, 0,
+                          0,       false,         pack,          unpack};
 
 }  // namespace intelgemm

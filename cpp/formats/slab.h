@@ -15,12 +15,15 @@ struct Slab {
   int oc;                   // of the whole matrix
   int node;                 // the index of the node within the team
   bool has_bias;
+  const int32_t* order;  // unless null, the input that each packed column takes
 
-  int64_t bytes_of(int some_quads) const { return int64_t(some_quads) * format->quad_bytes; }
+  int64_t bytes_of(int some_quads) const { return format->bytes_of(some_quads); }
   int64_t panel_bytes() const { return round_up(bytes_of(quads), kLine) + (1 + has_bias) * kLine; }
   int64_t bytes() const { return panels * panel_bytes(); }
   // What a kernel may read after the last panel.
-  int64_t overhang_bytes() const { return bytes_of(int(round_up(quads, format->cut_quads)) - quads); }
+  int64_t overhang_bytes() const {
+    return bytes_of(int(round_up(quads, format->read_quads))) - bytes_of(quads);
+  }
 
   // `panel` counts from the slab's first.
   uint8_t* at(int panel, int quad = 0) const {

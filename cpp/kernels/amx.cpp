@@ -19,9 +19,14 @@ struct alignas(kLine) TileConfig {
   uint8_t rows[16];
 };
 
-template <int Tile>
+// What is `Streamed` is read once, so its hint keeps it from pushing the other operand out of L1.
+template <int Tile, bool Streamed = false>
 INTELGEMM_INLINE void load_tile(const void* from, int64_t stride) {
-  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
+  if constexpr (Streamed) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
+  } else {
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
+  }
 }
 
 template <int Tile>
@@ -62,38 +67,57 @@ void leave(const ThreadState& saved) {
   }
 }
 
+// What a pass over the weights does besides multiplying.
+struct Pass {
+  int lines;      // of each panel, that are prefetched with each tile of it
+  int first_row;  // the sums of the rows before it are complete, if the Dot asks about that
+};
+
 // Height x Panels tiles of sums. Each multiply is issued as soon as its operands are asked for, so
-// the next load runs beside it. `lines` of each panel are prefetched a step.
-template <int Height, int Panels, Hint H>
-void dot_tiles(const Dot& d, int lines) {
-  constexpr int64_t kStride = kSumsStride * sizeof(int32_t);
+// the next load runs beside it. Weights that several passes use are `Kept` in L1, and the rows stream by.
+template <int Height, int Panels, Hint H, bool Kept>
+void dot_tiles(const Dot& d, Pass pass) {
+  constexpr int64_t kStride = kSumsStride * sizeof(int32_t), kTileBytes = kTileQuads * kInt8QuadBytes;
   auto sums = [&](int tile) {
     return d.sums + tile / Panels * kAmxRows * kSumsStride + tile % Panels * kPanelWidth;
   };
   unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA {
-    d.accumulate ? load_tile<tile.value>(sums(tile), kStride) : zero_tile<tile.value>();
+    d.accumulate ? load_tile<tile.value, true>(sums(tile), kStride) : zero_tile<tile.value>();
   });
   // In locals, or each "memory" clobber would load them again.
-  const uint8_t *weights = d.weights, *x = d.x;
-  const int64_t x_stride = d.x_stride, panel_step = d.panel_step;
-  uintptr_t ahead = uintptr_t(weights) + uintptr_t(d.ahead);
-  for (int left = d.quads; left > 0; left -= kTileQuads) {
+  const uint8_t *const first_weights = d.weights, *const first_x = d.x;
+  const int64_t x_stride = d.x_stride, panel_step = d.panel_step, steps = ceil_div(d.quads, kTileQuads);
+  auto multiply_step = [&](int64_t step, int64_t ahead) INTELGEMM_LAMBDA {
+    const uint8_t *const weights = first_weights + step * kTileBytes, *const x = first_x + step * kLine;
+    const uintptr_t fetched = uintptr_t(first_weights) + uintptr_t(ahead + step * pass.lines * kLine);
     unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA {
       constexpr int row = tile.value / Panels, panel = tile.value % Panels,
                     kWeights = kWeightTile + panel % 2;
-      if constexpr (panel == 0) load_tile<kXTile + row>(x + row * kAmxRows * x_stride, x_stride);
-      if constexpr (row == 0) load_tile<kWeights>(weights + panel * panel_step, kInt8QuadBytes);
+      if constexpr (panel == 0) load_tile<kXTile + row, Kept>(x + row * kAmxRows * x_stride, x_stride);
+      if constexpr (row == 0) load_tile<kWeights, !Kept>(weights + panel * panel_step, kInt8QuadBytes);
       multiply_tiles<tile.value, kXTile + row, kWeights>();
       if constexpr (row == Height - 1) {
-        for (int line = 0; line < lines; ++line)
-          prefetch<H>(ahead + uintptr_t(panel * panel_step + line * kLine));
+        for (int line = 0; line < pass.lines; ++line)
+          prefetch<H>(fetched + uintptr_t(panel * panel_step + line * kLine));
       }
     });
-    weights += kTileQuads * kInt8QuadBytes;
-    x += kTileQuads * kQuadInputs;
-    ahead += uintptr_t(lines) * kLine;
+  };
+  // The panels are cut into parts, which take turns. Near its end, a part prefetches the next Dot's.
+  const int64_t parts = Kept || d.fold <= Panels ? 1 : d.fold / Panels, length = ceil_div(steps, parts);
+  for (int64_t first = 0; first < length; ++first) {
+    const bool turns = parts > 1 && first * kTileBytes + d.ahead >= length * kTileBytes;
+    const int64_t ahead = !turns ? d.ahead : d.following ? d.following + d.ahead - length * kTileBytes : 0;
+    for (int64_t step = first; step < steps; step += length) multiply_step(step, ahead);
   }
+  // Storing the sums waits for the multiplies, so the vector units finish the earlier rows first.
+  if (d.rows_done && pass.first_row > 0) d.rows_done(d.context, pass.first_row);
   unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA { store_tile<tile.value>(sums(tile), kStride); });
+}
+
+template <Hint H, bool Kept>
+void dot_pass(const Dot& d, bool tall, int width, Pass pass) {
+  if (tall) return specialize<1, 2>(width, [&](auto w) { dot_tiles<2, w.value, H, Kept>(d, pass); });
+  specialize<1, 2, 3, 4>(width, [&](auto w) { dot_tiles<1, w.value, H, Kept>(d, pass); });
 }
 
 void multiply(const Dot& whole) {
@@ -109,13 +133,60 @@ void multiply(const Dot& whole) {
       d.weights = whole.weights + panel * whole.panel_step;
       d.sums = whole.sums + row * kSumsStride + panel * kPanelWidth;
       specialize(pass * lines < kTileQuads ? d.hint : Hint::none, [&](auto hint) {
-        if (tall)
-          return specialize<1, 2>(width, [&](auto w) { dot_tiles<2, w.value, hint.value>(d, lines); });
-        specialize<1, 2, 3, 4>(width, [&](auto w) { dot_tiles<1, w.value, hint.value>(d, lines); });
+        (passes > 1 ? dot_pass<hint.value, true> : dot_pass<hint.value, false>)(d, tall, width, {lines, row});
       });
     }
   }
 }
+
+// A group fills half a tile of weights, or a quarter. The rest stays zero, and cancels whatever follows the
+// group's activations. The tiles take all the rows first, so that no vector instruction waits for one.
+template <FormatId Id, bool Offsets>
+class TileUnit {
+ public:
+  static constexpr int kMaxPanels = 2;
+
+  template <int Panels>
+  void multiply(const UnitWork& work) {
+    unroll<groups_in_unit(Id)>([&](auto group) INTELGEMM_LAMBDA {
+      Factors<Zmm, Offsets> factors[Panels];
+      unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
+        factors[panel].read(work.header + panel * work.panel_step, group);
+        unroll<kQuads>([&](auto quad) INTELGEMM_LAMBDA {
+          codes_[panel][quad] =
+              codes_of<Zmm, Id, group.value * kQuads + quad.value>(work.codes + panel * work.panel_step);
+        });
+        load_tile<kWeightTile + panel.value>(codes_[panel], kLine);
+      });
+      for (int first = 0; first < work.rows; first += 2 * kAmxRows) {
+        unroll<2>([&](auto half) INTELGEMM_LAMBDA {
+          const int row = first + half * kAmxRows;
+          if (row >= work.rows) return;
+          load_tile<kXTile + half.value>(work.row(row).q + group * kQuads * kQuadInputs, work.x_stride);
+          unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
+            constexpr int kSums = 2 * half.value + panel.value;
+            zero_tile<kSums>();
+            multiply_tiles<kSums, kXTile + half.value, kWeightTile + panel.value>();
+            store_tile<kSums>(sums_ + row * Panels + panel, Panels * kLine);
+          });
+        });
+      }
+      for (int row = 0; row < work.rows; ++row) {
+        const EncodedUnit& x = work.row(row);
+        unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
+          const int at = row * Panels + panel;
+          factors[panel].add(sums_[at] + uint32_t(x.start[group]), x.start_as_float[group],
+                             work.running + at * kPanelWidth);
+        });
+      }
+    });
+  }
+
+ private:
+  static constexpr int kQuads = kUnitQuads / groups_in_unit(Id);
+  Zmm::Words codes_[kMaxPanels][kTileQuads] = {};
+  Zmm::Words sums_[kRunningLines];
+};
 
 struct Amx : Verbatim<Zmm> {
   static constexpr Limits kLimits = kAmxLimits;
@@ -129,6 +200,6 @@ constexpr Kernels with_tiles(Kernels kernels) {
 
 }  // namespace
 
-constexpr Kernels kAmx = with_tiles(family<Amx>(multiply));
+constexpr Kernels kAmx = with_tiles(family<Amx, TileUnit>(multiply));
 
 }  // namespace intelgemm

@@ -23,6 +23,22 @@ struct Ymm : Vectors<32> {
         _mm_packus_epi32(_mm256_castsi256_si128(__m256i(y)), _mm256_extracti128_si256(__m256i(y), 1)));
   }
   static Floats add_exact_product(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static Floats add_integer_product(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static Floats from_int16(const void* x) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(load<__m128i>(x)));
+  }
+  static Floats from_doubles(const double* x) {
+    return _mm256_set_m128(_mm256_cvtpd_ps(load<__m256d>(x + 4)), _mm256_cvtpd_ps(load<__m256d>(x)));
+  }
+  static Doubles to_doubles(const float* x) { return _mm256_cvtps_pd(load<__m128>(x)); }
+  static Words look_up(const uint8_t* table, Words x) {
+    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(x)));
+  }
+  static Shorts multiply_pairs(Words a, Words b) {
+    return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+  }
+  static Words add_halves(Shorts x) { return Words(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1))); }
+  static void keep_in_order(Shorts& x) { asm("" : "+v"(x)); }
   static bool any(Ints holds) { return _mm256_movemask_ps(__m256(holds)) != 0; }
   static Ints round(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
   static void store_bytes(int8_t* to, const Ints (&q)[4], bool unpacked) {

@@ -29,6 +29,23 @@ struct Zmm : Vectors<64> {
   }
   static Halves narrow(Words y) { return Halves(_mm512_cvtepi32_epi16(__m512i(y))); }
   static Floats add_exact_product(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  static Floats add_integer_product(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  static Floats from_int16(const void* x) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(load<__m256i>(x)));
+  }
+  static Floats from_doubles(const double* x) {
+    return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_cvtpd_ps(load<__m512d>(x))),
+                              _mm512_cvtpd_ps(load<__m512d>(x + 8)), 1);
+  }
+  static Doubles to_doubles(const float* x) { return _mm512_cvtps_pd(load<__m256>(x)); }
+  static Words look_up(const uint8_t* table, Words x) {
+    return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(x)));
+  }
+  static Shorts multiply_pairs(Words a, Words b) {
+    return Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+  }
+  static Words add_halves(Shorts x) { return Words(_mm512_madd_epi16(__m512i(x), _mm512_set1_epi16(1))); }
+  static void keep_in_order(Shorts& x) { asm("" : "+v"(x)); }
   static bool any(Ints holds) { return _mm512_movepi32_mask(__m512i(holds)) != 0; }
   static Ints round(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
   static void store_bytes(int8_t* to, const Ints (&q)[4], bool unpacked) {

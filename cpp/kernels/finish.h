@@ -29,7 +29,7 @@ INTELGEMM_INLINE void store_floats(uint8_t* to, typename V::Floats y, int count,
 }
 
 // Whole is the common case of no ragged panel and plain stores, with no test in its inner loop.
-template <class V, Dtype D, int Planes, bool Whole>
+template <class V, class Sum, Dtype D, int Planes, bool Whole>
 void finish_as(const Finish& f) {
   using Floats = typename V::Floats;
   // Copied one by one: the stores below might alias them, and a wide copy would stall on fresh fields.
@@ -39,15 +39,19 @@ void finish_as(const Finish& f) {
   const bool adds = D == Dtype::float32 && f.adds;
   for (int row = 0; row < rows; ++row) {
     const RowScale row_scale = f.row_scales[row];
-    const int32_t* sums = f.sums + row * Planes * kSumsStride;
+    const Sum* sums = reinterpret_cast<const Sum*>(f.sums) + row * Planes * kSumsStride;
     const uint8_t* trailer = f.trailer;
     uint8_t* out = f.out + row * f.out_stride;
     for (int left = panels; left > 0; --left, sums += kPanelWidth, trailer += panel_step, out += out_step) {
       const int width = Whole || left > 1 ? kPanelWidth : last_width;
       for (int at = 0; at < kPanelWidth && at < width; at += V::kLanes) {
         auto exact = [&](int plane) INTELGEMM_LAMBDA {
-          auto sum = load<typename V::Words>(sums + plane * kSumsStride + at);
-          return __builtin_convertvector(typename V::Ints(sum + uint32_t(row_scale.offset[plane])), Floats);
+          if constexpr (sizeof(Sum) == sizeof(double)) {
+            return V::from_doubles(sums + plane * kSumsStride + at);
+          } else {
+            auto sum = load<typename V::Words>(sums + plane * kSumsStride + at);
+            return __builtin_convertvector(typename V::Ints(sum + uint32_t(row_scale.offset[plane])), Floats);
+          }
         };
         Floats y = exact(0);
         if constexpr (Planes == 2) y += exact(1) * (1.0f / 254.0f);
@@ -60,13 +64,13 @@ void finish_as(const Finish& f) {
   }
 }
 
-template <class V>
+template <class V, class Sum>
 void finish(const Finish& f) {
   specialize(f.dtype, [&](auto dtype) {
     specialize<1, 2>(f.planes, [&](auto planes) {
       const bool whole = f.last_width == kPanelWidth && !f.bypass_cache;
-      whole ? finish_as<V, dtype.value, planes.value, true>(f)
-            : finish_as<V, dtype.value, planes.value, false>(f);
+      whole ? finish_as<V, Sum, dtype.value, planes.value, true>(f)
+            : finish_as<V, Sum, dtype.value, planes.value, false>(f);
     });
   });
 }

@@ -42,6 +42,12 @@ INTELGEMM_INLINE typename V::Floats activate(typename V::Floats x) {
   }
 }
 
+template <class V>
+void exponentials(float* x, int count) {
+  for (int at = 0; at < count; at += V::kLanes)
+    store(x + at, exponential<V>(load<typename V::Floats>(x + at)));
+}
+
 // All three arrays reach to the next multiple of 16 after `count`.
 template <class V>
 void gate(const float* gates, const float* up, int count, Activation activation, float* out) {

@@ -15,7 +15,7 @@
 
 namespace intelgemm {
 
-constexpr int kSumsStride = kBundlePanels * kPanelWidth;  // int32 sums from one row to the next
+constexpr int kSumsStride = kBundlePanels * kPanelWidth;  // sums from one row to the next
 
 enum class Hint : uint8_t { none, l1, l2, nta };  // where a prefetch puts its line
 constexpr const char* kHintNames[] = {"none", "l1", "l2", "nta"};
@@ -24,7 +24,9 @@ constexpr const char* kActivationNames[] = {"silu", "gelu", "gelu_tanh"};
 
 // One step of a multiply: sums[row][panel][channel] = x[row] . weights[panel][channel]. The sums wrap
 // around, and still lack the row's offset. Each further bundle has its sums after those of the one before.
+// With groups, the sums are doubles that hold integers.
 struct Dot {
+  const Format* format;
   const uint8_t* weights;
   int64_t panel_step;  // bytes from one panel to the next of this Dot
   const uint8_t* x;    // the first encoded row, from `first_quad` on
@@ -38,6 +40,10 @@ struct Dot {
   Hint hint;
   int64_t ahead;      // bytes from each weight to the one that is prefetched as it is read
   int64_t following;  // bytes from these weights to the next Dot's, or 0 if that is not known
+  // If set, a kernel whose multiplies run beside other instructions calls this while they do, with the
+  // number of rows whose sums are complete.
+  void (*rows_done)(void* context, int rows) = nullptr;
+  void* context = nullptr;
 };
 
 struct RowScale {
@@ -110,21 +116,21 @@ struct alignas(kLine) ThreadState {
 
 // A family's multiply for one weight format.
 struct FormatKernels {
+  int encoded_size;  // bytes that an encoded row needs for each activation
+  // Writes the next whole lines of q into a row that has room for `lines`, from activation `first`
+  // on. Returns their part of the row's *offset*, which is added to each of its sums.
+  int32_t (*encode)(const int8_t* q, int first, int count, uint8_t* row, int lines);
   void (*dot)(const Dot&);
   void (*finish)(const Finish&);
 };
 
 struct Kernels {
   Limits limits;
-  int encoded_size;  // bytes that an encoded row needs for each activation
 
   // The largest magnitude, or a non-finite value if there is one.
   float (*amax)(const void* x, Dtype dtype, int64_t count);
   // round(x * factor), and its residual unless that is null. Pads both with zeros to a whole line.
   void (*quantize)(const void* x, Dtype dtype, int count, float factor, int8_t* q, int8_t* residual);
-  // Writes the next whole lines of q into a row that has room for `lines`, from activation `first`
-  // on. Returns their part of the row's *offset*, which is added to each of its sums.
-  int32_t (*encode)(const int8_t* q, int first, int count, uint8_t* row, int lines);
   FormatKernels for_format[kFormatCount];
   // out = activation(gate) * up
   void (*gate)(const float* gate, const float* up, int count, Activation activation, float* out);
@@ -132,6 +138,8 @@ struct Kernels {
   void (*mix)(const Term* terms, int count, int64_t begin, int64_t end, Dtype dtype, void* out);
   // out = x / sqrt(mean(x * x) + epsilon) * weights. It may run in place.
   void (*norm)(const float* x, const float* weights, int count, float epsilon, float* out);
+  // e^x in place, up to the next multiple of 16 after `count`.
+  void (*exponentials)(float* x, int count);
   void (*widen)(const void* x, Dtype dtype, int count, float* out);
   AttentionKernels attention;
   // A thread calls these before and after it uses `dot` and `finish` on at most `rows` rows.
@@ -140,6 +148,6 @@ struct Kernels {
 };
 
 // All but the last exist only on x86-64.
-extern const Kernels kAmx, kVnni, kAvx512, kAvx2, kPortable;
+extern const Kernels kAmx, kVnni, kAvxVnni, kAvx512, kAvx2, kPortable;
 
 }  // namespace intelgemm

@@ -20,6 +20,7 @@ struct Limits {
 
 constexpr Limits kAmxLimits = {kAmxRows, kAmxRows * kBundlePanels, 0};
 constexpr Limits kAvx512Limits = {6, 24, 8};  // with VNNI too
+constexpr Limits kAvxVnniLimits = {6, 6, 4};
 constexpr Limits kAvx2Limits = {5, 5, 4};
 constexpr Limits kPortableLimits = {1, kBundlePanels, 0};
 

@@ -36,6 +36,30 @@ struct Generic : Vectors<16> {
 
   static Halves narrow(Words y) { return __builtin_convertvector(y, Halves); }
   static Floats add_exact_product(Floats a, Floats b, Floats c) { return a * b + c; }
+  // The doubles are exact, so the one rounding is that to float.
+  static Floats add_integer_product(Floats a, Floats b, Floats c) {
+    for (int i = 0; i < kLanes; ++i) c[i] = float(double(a[i]) * double(b[i]) + double(c[i]));
+    return c;
+  }
+  static Floats from_int16(const void* x) {
+    return __builtin_convertvector(Ints(widen(x) << 16) >> 16, Floats);
+  }
+  static Floats from_doubles(const double* x) {
+    return Floats{float(x[0]), float(x[1]), float(x[2]), float(x[3])};
+  }
+  static Doubles to_doubles(const float* x) { return Doubles{x[0], x[1]}; }
+  static Words look_up(const uint8_t* table, Words x) {
+    uint8_t bytes[kBytes];
+    store(bytes, x);
+    for (uint8_t& byte : bytes) byte = table[byte];
+    return load<Words>(bytes);
+  }
+  static Shorts multiply_pairs(Words a, Words b) {
+    return (Shorts(a) & 0xFF) * (Shorts(b << 8 & 0xFF00FF00u) >> 8) +
+           (Shorts(a) >> 8 & 0xFF) * (Shorts(b) >> 8);
+  }
+  static Words add_halves(Shorts x) { return Words((Ints(Words(x) << 16) >> 16) + (Ints(x) >> 16)); }
+  static void keep_in_order(Shorts&) {}
   static bool any(Ints holds) { return sum_of_lanes(holds) != 0; }
   // Beside 1.5 * 2^23, a float's last bit is worth 1.
   static Ints round(Floats x) { return Ints(x + 0x1.8p23f) - 0x4B400000; }
@@ -54,11 +78,7 @@ struct Generic : Vectors<16> {
 template <int QuadStep = kInt8QuadBytes>
 void portable_dot(const Dot& d) {
   using Shorts = Generic::Shorts;
-  using Ints = Generic::Ints;
   using Words = Generic::Words;
-  auto add_pairs = [](Shorts products) {
-    return Words((Ints(Words(products) << 16) >> 16) + (Ints(products) >> 16));
-  };
   for (int panel = 0; panel < d.panels; ++panel) {
     for (int row = 0; row < d.rows; ++row) {
       int32_t* sums = d.sums + row * kSumsStride + panel * kPanelWidth;
@@ -70,7 +90,7 @@ void portable_dot(const Dot& d) {
         const Shorts even = Shorts(x << 8 & 0xFF00FF00u) >> 8, odd = Shorts(x) >> 8;
         unroll<4>([&](auto part) INTELGEMM_LAMBDA {
           const Shorts w = load<Shorts>(line + part * Generic::kBytes);
-          totals[part] += add_pairs((w & 0xFF) * even) + add_pairs((w >> 8 & 0xFF) * odd);
+          totals[part] += Generic::add_halves((w & 0xFF) * even) + Generic::add_halves((w >> 8 & 0xFF) * odd);
         });
       }
       __builtin_memcpy(sums, totals, kLine);
@@ -80,6 +100,7 @@ void portable_dot(const Dot& d) {
 
 struct Portable : Verbatim<Generic> {
   static constexpr Limits kLimits = kPortableLimits;
+  static constexpr bool kHasVnni = false;
 };
 
 }  // namespace

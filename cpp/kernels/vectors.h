@@ -8,6 +8,12 @@
 //   sum_bytes                     lanes that add up to the sum of the unsigned bytes
 //   any                           whether a comparison holds in some lane
 //   add_exact_product             a * b + c, fused or not, for products that need no rounding
+//   add_integer_product           a * b + c with one rounding, for integers whose result is below 2^53
+//   from_int16, from_doubles      load kLanes values as floats
+//   to_doubles                    load half as many floats as doubles
+//   look_up                       each byte's entry in a table of 16
+//   multiply_pairs, add_halves    unsigned times signed bytes, each two added into an int16; those into int32
+//   keep_in_order                 stops the optimizer from reordering a sum, and running out of registers
 //   store_past_cache, fence       a store that bypasses the cache, and its fence
 #pragma once
 
@@ -23,6 +29,7 @@ template <int Size>
 struct Vectors {
   static constexpr int kBytes = Size, kLanes = Size / 4;
   typedef float Floats __attribute__((vector_size(Size)));
+  typedef double Doubles __attribute__((vector_size(Size)));
   typedef int32_t Ints __attribute__((vector_size(Size)));
   typedef uint32_t Words __attribute__((vector_size(Size)));
   typedef int16_t Shorts __attribute__((vector_size(Size)));

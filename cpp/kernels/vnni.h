@@ -9,6 +9,7 @@ namespace {
 struct Vnni : Verbatim<Zmm> {
   using Words = V::Words;
   static constexpr Limits kLimits = kAvx512Limits;
+  static constexpr bool kHasVnni = true;
 
   // In assembly, because GCC 12 wraps the intrinsic in two register moves.
   static INTELGEMM_INLINE Words accumulate(Words sums, Words weights, Words x) {

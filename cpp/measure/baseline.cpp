@@ -31,7 +31,8 @@ uint8_t* BaselineWeights::line(int64_t index, int panel, int quad) const {
 }
 
 void BaselineWeights::set(int64_t index, const int8_t* weights, const float* scale) {
-  const Matrix packed(kInt8, weights, scale, nullptr, oc, ic, {1}, {Home()});
+  Matrix packed(kInt8, oc, ic, nullptr, {{1}, {Home()}});
+  packed.pack({const_cast<int8_t*>(weights)}, scale);
   const Slab& slab = packed.slabs()[0];
   for (int panel = 0; panel < slab.panels; ++panel) {
     for (int quad = 0; quad <= slab.quads; ++quad) {

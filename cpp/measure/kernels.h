@@ -19,6 +19,7 @@ struct MeasuringKernels {
 };
 
 // All but the last exist only on x86-64. AMX has none, and is measured beside VNNI's.
-extern const MeasuringKernels kVnniMeasuring, kAvx512Measuring, kAvx2Measuring, kPortableMeasuring;
+extern const MeasuringKernels kVnniMeasuring, kAvxVnniMeasuring, kAvx512Measuring, kAvx2Measuring,
+    kPortableMeasuring;
 
 }  // namespace intelgemm

@@ -6,14 +6,18 @@
 
 namespace intelgemm {
 
-// Contiguous rows of any alignment. The outputs have x's dtype, and overlap nothing.
+// Rows of any alignment. The outputs overlap nothing.
 struct Batch {
   const void* x;
   Dtype dtype;
   int64_t rows;
   void* const* outputs;
+  Dtype out_dtype;
   Routing routing = {};
-  Lines callable = {};  // the object through which the layer was called
+  Lines callable = {};                     // the object through which the layer was called
+  void (*between_passes)() = nullptr;      // it may throw, which ends the call
+  const float* scales = nullptr;           // for rows of int8
+  int64_t x_stride = -1, out_stride = -1;  // in elements, or -1 where the rows are contiguous
 };
 
 class Layer {

@@ -23,6 +23,12 @@ Linear::Linear(int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs)
                    [](const Part& a, const Part& b) { return a.slab.node < b.slab.node; });
 }
 
+int64_t Linear::weights() const {
+  int64_t total = 0;
+  for (int index = 0; index < outputs(); ++index) total += int64_t(ic()) * oc(index);
+  return total;
+}
+
 void Linear::append(Program& program, const Rows& x, const Output* outs, const Routing&) const {
   Multiply& multiply = Multiply::start(program, knobs_->for_rows(x.count()), planes_, 1, parts_.size());
   multiply.take(x);

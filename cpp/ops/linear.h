@@ -11,6 +11,7 @@ class Linear final : public Op {
 
   void append(Program& program, const Rows& x, const Output* outs, const Routing&) const override;
   int64_t scratch_per_row(const Routing&) const override { return encoded_bytes(ic()); }
+  int64_t weights() const override;
   std::array<Lines, 2> objects() const override { return {Lines(this, &matrices_), Lines(parts_)}; }
 
  private:

@@ -7,38 +7,56 @@
 
 namespace intelgemm {
 
-Matrix::Matrix(const Format& format, const int8_t* weights, const float* scale, const float* bias, int64_t oc,
-               int64_t ic, const std::vector<int>& node_ends, const std::vector<Home>& homes)
-    : ic_(int(ic)) {
+Matrix::Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, const Placement& placement,
+               std::vector<int32_t> order)
+    : ic_(int(ic)), order_(std::move(order)) {
   if (ic < 1 || ic > kMaxIc || oc < 1 || oc > kMaxOc) throw std::invalid_argument("matrix size out of range");
-  const int quads = int(ceil_div(ic, kQuadInputs));
-  for (size_t node = 0; node < node_ends.size(); ++node) {
-    const auto [first, last] = panels_of_node(int(ceil_div(oc, kPanelWidth)), node_ends, node);
+  const int quads = int(ceil_div(ic, kQuadInputs)), panels = int(ceil_div(oc, kPanelWidth));
+  for (int node = 0; node < int(placement.node_ends.size()); ++node) {
+    const auto [first, last] =
+        placement.only_node < 0 ? panels_of_node(panels, placement.node_ends, size_t(node), placement.number)
+                                : Range(0, node == placement.only_node ? panels : 0);
     if (first == last) continue;
-    Slab slab{nullptr, &format, first, last - first, quads, int(oc), int(node), bias != nullptr};
-    slab.data = memory_.emplace_back(size_t(slab.bytes() + slab.overhang_bytes()), homes[node]).data();
+    Slab slab{nullptr,      &format,         first,
+              last - first, quads,           int(oc),
+              node,         bias != nullptr, order_.empty() ? nullptr : order_.data()};
+    slab.data =
+        memory_.emplace_back(size_t(slab.bytes() + slab.overhang_bytes()), placement.homes[size_t(node)])
+            .data();
     std::memset(slab.data + slab.bytes(), 0, size_t(slab.overhang_bytes()));
+    if (slab.channels(slab.panels - 1) < kPanelWidth)
+      std::memset(slab.at(slab.panels - 1), 0, size_t(slab.panel_bytes()));
+    for (int panel = 0; bias && panel < slab.panels; ++panel)
+      std::memcpy(slab.trailer(panel) + kLine, bias + slab.first_channel(panel),
+                  size_t(slab.channels(panel)) * sizeof(float));
     slabs_.push_back(slab);
+  }
+}
 
+void Matrix::pack(const Plain& rows, const float* scale) {
+  for (const Slab& slab : slabs_) {
     for (int panel = 0; panel < slab.panels; ++panel) {
       const int64_t row = slab.first_channel(panel);
-      const int channels = slab.channels(panel);
-      if (channels < kPanelWidth) std::memset(slab.at(panel), 0, size_t(slab.panel_bytes()));
-      format.pack(weights + row * ic, channels, ic, slab.at(panel));
-      std::memcpy(slab.trailer(panel), scale + row, size_t(channels) * sizeof(float));
-      if (bias) std::memcpy(slab.trailer(panel) + kLine, bias + row, size_t(channels) * sizeof(float));
+      pack_panel(slab, panel, format().rows_from(rows, row, ic_), scale + row);
     }
   }
 }
 
-void Matrix::unpack(int8_t* weights, float* scale, float* bias) const {
+void Matrix::pack_panel(const Slab& slab, int panel, const Plain& rows, const float* scale) {
+  format().pack(format(), rows, slab.channels(panel), ic_, slab.at(panel));
+  std::memcpy(slab.trailer(panel), scale, size_t(slab.channels(panel)) * sizeof(float));
+}
+
+void Matrix::unpack(const Plain* rows, float* scale, float* bias) const {
   for (const Slab& slab : slabs_) {
     for (int panel = 0; panel < slab.panels; ++panel) {
       const int64_t row = slab.first_channel(panel);
       const size_t bytes = size_t(slab.channels(panel)) * sizeof(float);
       if (scale) std::memcpy(scale + row, slab.trailer(panel), bytes);
       if (bias && slab.has_bias) std::memcpy(bias + row, slab.trailer(panel) + kLine, bytes);
-      if (weights) slab.format->unpack(slab.at(panel), slab.channels(panel), ic_, weights + row * ic_);
+      if (rows)
+        format().unpack(format(), slab.at(panel), slab.channels(panel), ic_,
+                        format().rows_from(*rows, row, ic_));
     }
   }
 }

@@ -8,15 +8,28 @@
 
 namespace intelgemm {
 
+// Where a matrix goes. The slab of the team's node i goes to homes[i].
+struct Placement {
+  const std::vector<int>& node_ends;
+  const std::vector<Home>& homes;
+  uint32_t number = 0;  // for panels_of_node
+  int only_node = -1;   // if set, the matrix is not divided
+};
+
 class Matrix {
  public:
-  // `weights` is [oc, ic], and `bias` may be null. The slab of the team's node i goes to homes[i].
-  Matrix(const Format& format, const int8_t* weights, const float* scale, const float* bias, int64_t oc,
-         int64_t ic, const std::vector<int>& node_ends, const std::vector<Home>& homes);
+  // Its weights are undefined until they are packed. `bias` may be null, and `order` empty; see Slab.
+  Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, const Placement& placement,
+         std::vector<int32_t> order = {});
 
+  void pack(const Plain& rows, const float* scale);
+  // `rows` and `scale` start at the panel's first channel.
+  void pack_panel(const Slab& slab, int panel, const Plain& rows, const float* scale);
   // Any of the three may be null.
-  void unpack(int8_t* weights, float* scale, float* bias) const;
+  void unpack(const Plain* rows, float* scale, float* bias) const;
 
+  const Format& format() const { return *slabs_[0].format; }
+  const std::vector<int32_t>& order() const { return order_; }
   int ic() const { return ic_; }
   int oc() const { return slabs_[0].oc; }
   bool has_bias() const { return slabs_[0].has_bias; }
@@ -25,6 +38,7 @@ class Matrix {
 
  private:
   int ic_;
+  std::vector<int32_t> order_;
   std::vector<Slab> slabs_;
   std::vector<Allocation> memory_;
 };

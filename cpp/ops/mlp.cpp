@@ -12,13 +12,16 @@ MlpWeights::MlpWeights(MatrixPtr gate, MatrixPtr up, MatrixPtr down, Activation 
     slabs_.insert(slabs_.end(), matrix->slabs().begin(), matrix->slabs().end());
 }
 
-void MlpWeights::add_to(Program& program, Multiply& first, Multiply& second, const Rows& x,
-                        const Output& out) const {
+Rows MlpWeights::add_first(Program& program, Multiply& first, const Rows& x) const {
   const View hidden = program.floats(x.count(), int(hidden_floats()));
   const View gate = hidden.column_range(0, width_), up = hidden.column_range(hidden.columns / 2, width_);
   first.take(x);
   for (size_t i = 0; i < first_down_; ++i) first.times(slabs_[i], i < first_up_ ? gate : up);
-  second.take(Rows::gated(gate, up, activation_));
+  return Rows::gated(gate, up, activation_);
+}
+
+void MlpWeights::add_second(Multiply& second, const Rows& hidden, const Output& out) const {
+  second.take(hidden);
   for (size_t i = first_down_; i < slabs_.size(); ++i) second.times(slabs_[i], out);
 }
 
@@ -32,7 +35,7 @@ void GatedMlp::append(Program& program, const Rows& x, const Output* outs, const
   const size_t nodes = program.team().node_ends.size();
   Multiply& first = Multiply::start(program, first_->for_rows(x.count()), planes_, 1, 2 * nodes);
   Multiply& second = Multiply::start(program, second_->for_rows(x.count()), planes_, 1, nodes);
-  weights_.add_to(program, first, second, x, outs[0]);
+  weights_.add_second(second, weights_.add_first(program, first, x), outs[0]);
   first.append_to(program);
   second.append_to(program);
 }

@@ -17,8 +17,11 @@ class MlpWeights {
   int64_t hidden_floats() const { return 2 * round_up(width_, kPanelWidth); }
   const std::vector<Slab>& slabs() const { return slabs_; }
 
-  // Adds this MLP's products to the two multiplies.
-  void add_to(Program& program, Multiply& first, Multiply& second, const Rows& x, const Output& out) const;
+  int64_t weights() const { return int64_t(width_) * (2 * ic() + oc()); }
+
+  // Add this MLP's products to the two multiplies. The first returns the rows for the second.
+  Rows add_first(Program& program, Multiply& first, const Rows& x) const;
+  void add_second(Multiply& second, const Rows& hidden, const Output& out) const;
 
  private:
   int width_;
@@ -36,6 +39,7 @@ class GatedMlp final : public Op {
   int64_t scratch_per_row(const Routing&) const override {
     return encoded_bytes(ic() + weights_.hidden_floats() / 2) + 4 * weights_.hidden_floats();
   }
+  int64_t weights() const override { return weights_.weights(); }
   std::array<Lines, 2> objects() const override { return {Lines(this, this + 1), Lines(weights_.slabs())}; }
 
  private:

@@ -49,16 +49,17 @@ const Knobs& knobs_for(const std::vector<KnobTablePtr>& by_experts, size_t exper
 
 }  // namespace
 
-Moe::Moe(int planes, std::vector<MlpWeights> experts, bool has_shared, std::vector<KnobTablePtr> first,
-         std::vector<KnobTablePtr> second)
+Moe::Moe(int planes, std::vector<MlpWeights> experts, KnobTablePtr shared_first,
+         std::vector<KnobTablePtr> first, std::vector<KnobTablePtr> second)
     : Op(planes, experts.at(0).ic(), {experts.at(0).oc()}),
       experts_(std::move(experts)),
-      has_shared_(has_shared),
-      routed_(int(experts_.size()) - has_shared),
+      shared_first_(std::move(shared_first)),
+      routed_(int(experts_.size()) - has_shared()),
       first_(std::move(first)),
       second_(std::move(second)) {
   for (int i = 0; i < routed_; ++i)
     hidden_floats_ = std::max(hidden_floats_, experts_[size_t(i)].hidden_floats());
+  for (const MlpWeights& expert : experts_) weights_ += expert.weights();
 }
 
 void Moe::check(const Routing& routing, int64_t rows) const {
@@ -72,12 +73,38 @@ void Moe::check(const Routing& routing, int64_t rows) const {
 }
 
 int64_t Moe::scratch_per_row(const Routing& routing) const {
-  auto of_one = [&](int64_t floats) { return encoded_bytes(ic() + floats / 2) + 4 * (floats + oc(0)); };
-  return routing.top_k * of_one(hidden_floats_) + of_one(has_shared_ ? experts_.back().hidden_floats() : 0);
+  auto of_one = [&](int64_t floats) { return 4 * (floats + oc(0)); };
+  return routing.top_k * of_one(hidden_floats_) + of_one(has_shared() ? experts_.back().hidden_floats() : 0) +
+         encoded_bytes(ic());
+}
+
+Moe::Shared Moe::start_shared(Program& program, const Rows& x) const {
+  if (!has_shared()) return {nullptr, x};
+  Multiply& first = Multiply::start(program, shared_first_->for_rows(x.count()), planes_, 1,
+                                    2 * program.team().node_ends.size());
+  const Rows hidden = experts_.back().add_first(program, first, x);
+  first.seal(program);
+  return {&first, hidden};
 }
 
 void Moe::append(Program& program, const Rows& x, const Output* outs, const Routing& routing) const {
-  Mixer& mixer = program.make<Mixer>(program.memory(), outs[0]);
+  append_all(program, x, outs[0], routing, start_shared(program, x));
+}
+
+void Moe::append_later(Program& program, const Rows& x, const Output& out, const Routing& routing) const {
+  const Shared shared = start_shared(program, x);
+  program.append_later(
+      [this, x, out, routing, shared, mark = program.mark()](Program& later) {
+        later.rewind(mark);
+        append_all(later, x, out, routing, shared);
+      },
+      shared.first ? &shared.first->weights() : nullptr);
+}
+
+void Moe::append_all(Program& program, const Rows& x, const Output& out, const Routing& routing,
+                     const Shared& shared) const {
+  if (shared.first) shared.first->append_to(program);
+  Mixer& mixer = program.make<Mixer>(program.memory(), out);
   std::vector<Visit> visits;
   visits.reserve(size_t(x.count() * (routing.top_k + 1)));
   mixer.terms.reserve(visits.capacity() + size_t(x.count()));
@@ -88,11 +115,11 @@ void Moe::append(Program& program, const Rows& x, const Output* outs, const Rout
       mixer.terms.push_back({nullptr, weight});
     };
     mixer.row_starts.push_back(mixer.terms.size());
-    if (outs[0].adds) mixer.terms.push_back({outs[0].floats(row), 1.0f});
+    if (out.adds) mixer.terms.push_back({out.floats(row), 1.0f});
     for (int64_t slot = row * routing.top_k; slot < (row + 1) * routing.top_k; ++slot) {
       if (routing.ids[slot] >= 0) visit(routing.ids[slot], routing.weights[slot]);
     }
-    if (has_shared_) visit(routed_, 1.0f);
+    if (has_shared()) visit(routed_, 1.0f);
   }
   mixer.row_starts.push_back(mixer.terms.size());
   std::sort(visits.begin(), visits.end(), [](const Visit& a, const Visit& b) {
@@ -108,20 +135,26 @@ void Moe::append(Program& program, const Rows& x, const Output* outs, const Rout
     picks[i] = visit.row;
     mixer.terms[visit.term].values = results.floats(i);
     if (i == 0 || visit.expert != visits[size_t(i) - 1].expert) by_expert.emplace_back(i, i);
-    tallest = std::max(tallest, ++by_expert.back().second - by_expert.back().first);
+    const int height = ++by_expert.back().second - by_expert.back().first;
+    if (visit.expert < routed_) tallest = std::max(tallest, height);
   }
 
   const size_t used = by_expert.size(), slabs = used * program.team().node_ends.size();
-  const Knobs& second_knobs = knobs_for(second_, used, tallest);
+  const Knobs& second_knobs = knobs_for(second_, used, has_shared() ? std::max(tallest, x.count()) : tallest);
   if (used > 0) {
-    Multiply& first = Multiply::start(program, knobs_for(first_, used, tallest), planes_, used, 2 * slabs);
+    Multiply& first =
+        Multiply::start(program, knobs_for(first_, used - has_shared(), tallest), planes_, used, 2 * slabs);
     Multiply& second = Multiply::start(program, second_knobs, planes_, used, slabs);
     for (const auto& [begin, end] : by_expert) {
-      experts_[size_t(visits[size_t(begin)].expert)].add_to(program, first, second,
-                                                            x.picked(picks + begin, end - begin),
-                                                            results.row_range(begin, end - begin));
+      const int index = visits[size_t(begin)].expert;
+      const MlpWeights& expert = experts_[size_t(index)];
+      expert.add_second(second,
+                        index == routed_
+                            ? shared.hidden
+                            : expert.add_first(program, first, x.picked(picks + begin, end - begin)),
+                        results.row_range(begin, end - begin));
     }
-    first.append_to(program);
+    if (used > size_t(has_shared())) first.append_to(program);
     second.append_to(program);
   }
   mixer.kernels = second_knobs.kernels;

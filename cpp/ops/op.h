@@ -35,7 +35,12 @@ class Op {
   // The op and the lists that `append` reads, for prefetching.
   virtual std::array<Lines, 2> objects() const = 0;
 
+  // How many it holds.
+  virtual int64_t weights() const = 0;
+
   virtual bool takes_routing() const { return false; }
+  // Whether its first stage reads the same weights in every call.
+  virtual bool starts_with_fixed_weights() const { return true; }
   // Throws std::invalid_argument unless the routing of this many rows can be used.
   virtual void check(const Routing&, int64_t /* rows */) const {}
 

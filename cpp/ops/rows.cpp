@@ -40,6 +40,28 @@ float quantize_row(const Kernels& kernels, const uint8_t* x, Dtype dtype, int64_
   return scaling.scale;
 }
 
+// The same for a row that is int8 already, whose residual is zero.
+template <class Take>
+void copy_row(const uint8_t* x, int64_t ic, int planes, Take&& take) {
+  alignas(kLine) int8_t q[2][kPiece];
+  if (planes == 2) std::memset(q[1], 0, kPiece);
+  for (int64_t at = 0; at < ic; at += kPiece) {
+    const int count = int(std::min<int64_t>(kPiece, ic - at));
+    std::memset(q[0] + (count - 1) / kLine * kLine, 0, kLine);
+    std::memcpy(q[0], x + at, size_t(count));
+    take(at, count, q);
+  }
+}
+
+const uint8_t* reorder(const uint8_t* x, Dtype dtype, int ic, const int32_t* order, float* scratch) {
+  auto* const to = reinterpret_cast<uint8_t*>(scratch);
+  auto gather = [&](int size) __attribute__((always_inline)) {
+    for (int i = 0; i < ic; ++i) std::memcpy(to + size * i, x + size * order[i], size_t(size));
+  };
+  size_of(dtype) == 4 ? gather(4) : size_of(dtype) == 2 ? gather(2) : gather(1);
+  return to;
+}
+
 }  // namespace
 
 Rows Rows::gated(const View& gate, const View& up, Activation activation) {
@@ -47,14 +69,29 @@ Rows Rows::gated(const View& gate, const View& up, Activation activation) {
   Rows rows(gate.read_only());
   rows.up_offset_ = int(up.data - gate.data);
   rows.activation_ = activation;
+  rows.kind_ = Kind::gated;
   return rows;
 }
 
 Rows Rows::normed(const View& view, const Norm& norm) {
   INTELGEMM_ASSERT(view.dtype == Dtype::float32 && (norm.size() == 0 || norm.size() == view.columns));
   Rows rows(view.read_only());
-  rows.norm_weights_ = norm.size() > 0 ? norm.weights.data() : nullptr;
+  rows.kind_ = norm.size() > 0 ? Kind::normed : Kind::plain;
+  rows.factors_ = norm.weights.data();
   rows.norm_epsilon_ = norm.epsilon;
+  return rows;
+}
+
+Rows Rows::scaled(const View& view, const float* factors) {
+  Rows rows(view.read_only());
+  rows.kind_ = Kind::scaled;
+  rows.factors_ = factors;
+  return rows;
+}
+
+Rows Rows::given(const ConstView& view, const float* scales) {
+  Rows rows(view);
+  rows.factors_ = scales;
   return rows;
 }
 
@@ -65,6 +102,7 @@ Rows Rows::row_range(int first, int count) const {
     part.picks_ += first;
   } else {
     part.view_ = view_.row_range(first, count);
+    if (dtype() == Dtype::int8) part.factors_ += first;
   }
   return part;
 }
@@ -80,9 +118,11 @@ Rows Rows::picked(const int32_t* picks, int count) const {
 const uint8_t* Rows::values(const Kernels& kernels, int row, float* scratch) const {
   const uint8_t* x = view_.at(picks_ ? picks_[row] : row);
   const auto* floats = reinterpret_cast<const float*>(x);
-  if (norm_weights_) {
-    kernels.norm(floats, norm_weights_, ic(), norm_epsilon_, scratch);
-  } else if (up_offset_ != 0) {
+  if (kind_ == Kind::scaled) {
+    for (int i = 0, count = ic(); i < count; ++i) scratch[i] = floats[i] * factors_[i];
+  } else if (kind_ == Kind::normed) {
+    kernels.norm(floats, factors_, ic(), norm_epsilon_, scratch);
+  } else if (kind_ == Kind::gated) {
     kernels.gate(floats, reinterpret_cast<const float*>(x + up_offset_), ic(), activation_, scratch);
   } else {
     return x;
@@ -92,11 +132,11 @@ const uint8_t* Rows::values(const Kernels& kernels, int row, float* scratch) con
 
 void Rows::prefetch_computed() const {
   constexpr int kMostLines = 192;
-  if (up_offset_ == 0 && !norm_weights_) return;
+  if (kind_ == Kind::plain) return;
   const int lines = std::min(int(ceil_div(ic(), kLineFloats)), kMostLines / (2 * count_));
   for (int row = 0; row < count_; ++row) {
     const uint8_t* x = view_.at(picks_ ? picks_[row] : row);
-    const uint8_t* other = norm_weights_ ? reinterpret_cast<const uint8_t*>(norm_weights_) : x + up_offset_;
+    const uint8_t* other = kind_ == Kind::gated ? x + up_offset_ : reinterpret_cast<const uint8_t*>(factors_);
     for (int line = 0; line < lines; ++line) {
       for (const uint8_t* start : {x, other}) __builtin_prefetch(start + line * kLine, 0, 2);
     }
@@ -124,17 +164,24 @@ void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, f
   prefetch_piece(0);
   warmup.fetch(kPiece / kValuesPerLine);
   const uint8_t* x = rows.values(kernels, row, scratch);
+  if (to.encoding.order)
+    x = reorder(x, rows.dtype(), rows.ic(), to.encoding.order, scratch + round_up(rows.ic(), kLineFloats));
+  const auto encode = kernels.for_format[to.encoding.format].encode;
   RowScale result{};
-  result.scale =
-      quantize_row(kernels, x, rows.dtype(), rows.ic(), planes, [&](int64_t at, int count, auto& q) {
-        prefetch_piece(at + kPiece);
-        warmup.fetch(count / kValuesPerLine);
-        for (int plane = 0; plane < planes; ++plane) {
-          uint8_t* out = to.x + (row * planes + plane) * to.stride;
-          result.offset[plane] +=
-              kernels.encode(q[plane], int(at), int(round_up(count, kLine)), out, to.lines);
-        }
-      });
+  auto take = [&](int64_t at, int count, auto& q) {
+    prefetch_piece(at + kPiece);
+    warmup.fetch(count / kValuesPerLine);
+    for (int plane = 0; plane < planes; ++plane) {
+      uint8_t* out = to.x + (row * planes + plane) * to.stride;
+      result.offset[plane] += encode(q[plane], int(at), int(round_up(count, kLine)), out, to.lines);
+    }
+  };
+  if (rows.dtype() == Dtype::int8) {
+    copy_row(x, rows.ic(), planes, take);
+    result.scale = rows.given_scale(row);
+  } else {
+    result.scale = quantize_row(kernels, x, rows.dtype(), rows.ic(), planes, take);
+  }
   to.scales[row] = result;
 }
 

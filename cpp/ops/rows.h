@@ -28,6 +28,11 @@ class Rows {
   // RMSNorm of float32 rows. An empty norm leaves them as they are.
   static Rows normed(const View& view, const Norm& norm);
 
+  // Rows of int8, each with its scale. For any other view, `scales` is not read.
+  static Rows given(const ConstView& view, const float* scales);
+  // Float32 rows, with each column times its factor.
+  static Rows scaled(const View& view, const float* factors);
+
   int count() const { return count_; }
   int ic() const { return view_.columns; }
   Dtype dtype() const { return view_.dtype; }
@@ -35,6 +40,7 @@ class Rows {
   // Row i of the result is row picks[i] of these.
   Rows picked(const int32_t* picks, int count) const;
 
+  float given_scale(int row) const { return factors_[picks_ ? picks_[row] : row]; }
   // The values of a row. If they have to be computed, they go into `scratch`, a row of floats.
   const uint8_t* values(const Kernels& kernels, int row, float* scratch) const;
   Lines first_lines() const { return {view_.data, view_.stride}; }
@@ -43,13 +49,24 @@ class Rows {
   void prefetch_computed() const;
 
  private:
+  enum class Kind : uint8_t { plain, gated, normed, scaled };
+
   ConstView view_;
   const int32_t* picks_ = nullptr;
-  const float* norm_weights_ = nullptr;
+  const float* factors_ = nullptr;  // a norm's weights, or the scales of the columns or of the given rows
   int count_;
   float norm_epsilon_ = 0;
   int up_offset_ = 0;  // if gated, the bytes from a row of gate to its row of up
+  Kind kind_ = Kind::plain;
   Activation activation_ = Activation::silu;
+};
+
+// How a matrix wants its rows. Matrices that want the same share them.
+struct Encoding {
+  FormatId format = kInt8Id;
+  const int32_t* order = nullptr;  // see Slab
+
+  bool operator==(const Encoding& other) const { return format == other.format && order == other.order; }
 };
 
 // Rows as a family's `dot` reads them. A row's planes follow each other.
@@ -59,11 +76,12 @@ struct Encoded {
   int lines;  // of activations that a row has room for
   RowScale* scales;
   bool is_shared = true;  // other threads read it
+  Encoding encoding = {};
 };
 
 // An odd number of lines, so that the rows of a tile fall in different cache sets.
-inline int64_t encoded_stride(const Kernels& kernels, int64_t ic) {
-  return (ceil_div(ic, kLine) * kernels.encoded_size | 1) * kLine;
+inline int64_t encoded_stride(const Kernels& kernels, int64_t ic, FormatId format = kInt8Id) {
+  return (ceil_div(ic, kLine) * kernels.for_format[format].encoded_size | 1) * kLine;
 }
 
 // The start of a thread's weights, fetched bit by bit while it quantizes so that memory is never idle.
@@ -76,7 +94,7 @@ struct Warmup {
   void fetch(int lines);
 };
 
-// `scratch` is for Rows::values.
+// `scratch` has room for two rows of floats.
 void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, float* scratch,
                 const Encoded& to, Warmup& warmup);
 

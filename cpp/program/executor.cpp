@@ -3,16 +3,23 @@
 namespace intelgemm {
 
 Executor::Executor(TeamConfig config, std::vector<Home> homes, bool lookahead)
-    : config_(std::move(config)), homes_(std::move(homes)), lookahead_(lookahead && !config_.openmp) {
+    : config_(std::move(config)), homes_(std::move(homes)), lookahead_(lookahead) {
   state();  // so that a refused thread is an error now, and not in the first call
 }
 
 void Executor::forget() {
   State* state = state_.existing();
   if (!state) return;
-  std::lock_guard lock(state->mutex);
-  state->predictor.forget();
-  state->team.stop_loading();
+  auto forget_all = [&] {
+    std::lock_guard lock(state->mutex, std::adopt_lock);
+    state->predictor.forget();
+    state->team.stop_loading();
+  };
+  if (state->mutex.try_lock()) return forget_all();
+  around_long_wait([&] {
+    state->mutex.lock();
+    forget_all();
+  });
 }
 
 std::vector<Event> Executor::trace(bool on) {

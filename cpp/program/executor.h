@@ -1,6 +1,7 @@
 // The executor is a team of threads with the memory for its programs. It runs one program at a time.
 #pragma once
 
+#include <functional>
 #include <mutex>
 
 #include "program/predictor.h"
@@ -18,9 +19,15 @@ class Executor {
   const TeamConfig& config() const { return config_; }
   const std::vector<Home>& homes() const { return homes_; }
   // Whether look-ahead goes on from one call to the next.
-  void set_lookahead(bool on) { lookahead_ = on && !config_.openmp; }
+  void set_lookahead(bool on) { lookahead_ = on; }
   // Call it before freeing weights or a Prediction. When it returns, no thread will touch them.
   void forget();
+  // `forget` runs through this if it must wait for another thread's call. Python lets go of the GIL here.
+  static inline void (*around_long_wait)(const std::function<void()>&) =
+      [](const std::function<void()>& wait) { wait(); };
+  // Counts the matrices that are made for this team.
+  uint32_t next_matrix_number() { return matrices_++; }
+  bool is_pinned() { return state().team.is_pinned(); }
   // Turns tracing on or off, and returns the events since the last use.
   std::vector<Event> trace(bool on);
 
@@ -40,6 +47,7 @@ class Executor {
   const TeamConfig config_;
   const std::vector<Home> homes_;
   std::atomic<bool> lookahead_;
+  std::atomic<uint32_t> matrices_{0};
   const uint64_t forks_at_birth_ = fork_count();
   PerProcess<State> state_;
 };

@@ -22,8 +22,16 @@ struct Prediction {
   CallObjects objects;
   Lookahead weights;
 
-  // The end of the part that is usually in use: a slab for each of a socket's three nodes.
-  const void* usual_end() const { return weights.spans + 3; }
+  void keep(const Lookahead& next_weights) {
+    weights = next_weights;
+    if (size_t(weights.count) > std::size(few_spans)) many_spans.resize(size_t(weights.count));
+    Span* const spans = size_t(weights.count) > std::size(few_spans) ? many_spans.data() : few_spans;
+    weights.spans = spans;
+    std::copy_n(next_weights.spans, weights.count, spans);
+  }
+
+  Span few_spans[3];  // a slab for each of a socket's nodes
+  std::vector<Span> many_spans;
 };
 
 class Predictor {
@@ -37,7 +45,7 @@ class Predictor {
       previous_->era = era_;
       previous_->objects = objects;
       previous_->weights.count = 0;
-      if (weights && previous_->repeated) previous_->weights.assign(*weights);
+      if (weights && previous_->repeated) previous_->keep(*weights);
     }
     previous_ = &own;
     return own.repeated && own.era == era_ && own.next != &own;

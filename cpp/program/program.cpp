@@ -41,7 +41,7 @@ View Program::floats(int rows, int columns) {
 const Lookahead* Program::next_weights() const {
   for (int index = entries_[current_].next; index != kEnd; index = entries_[size_t(index)].next) {
     const Entry& entry = entries_[size_t(index)];
-    if (entry.weights || entry.call) return entry.weights;
+    if (entry.weights) return entry.weights;
   }
   return weights_after_;
 }

@@ -26,14 +26,14 @@ class Program final : public StageSource {
   void append(const Stage& stage, const Lookahead* weights = nullptr);
 
   // Calls describe(program) once the stages before have ended, so it may read their results. What it
-  // appends runs next. Look-ahead stops here until then.
+  // appends runs next. Meanwhile the threads load `weights`, or else the next ones that are known.
   template <class Describe>
-  void append_later(Describe describe) {
+  void append_later(Describe describe, const Lookahead* weights = nullptr) {
     static_assert(std::is_trivially_destructible_v<Describe>);
     auto call = [](const void* stored, Program& program) {
       (*static_cast<const Describe*>(stored))(program);
     };
-    insert({{}, nullptr, call, &make<Describe>(describe), timed_into_, kEnd});
+    insert({{}, weights, call, &make<Describe>(describe), timed_into_, kEnd});
   }
 
   // For what describes a stage. It is never destroyed, so its lists must take their room from `memory()`.

@@ -15,6 +15,7 @@ struct Event {
   int seat;  // -1 for the call as a whole
   Activity activity;
   int64_t start_ns, end_ns;
+  int64_t bytes;  // of weights that it read
 };
 
 class Trace {
@@ -24,8 +25,8 @@ class Trace {
   // Records its own lifetime.
   class Scope {
    public:
-    Scope(Trace* trace, int seat, Activity activity)
-        : trace_(trace), event_{seat, activity, trace ? now_ns() : 0, 0} {}
+    Scope(Trace* trace, int seat, Activity activity, int64_t bytes = 0)
+        : trace_(trace), event_{seat, activity, trace ? now_ns() : 0, 0, bytes} {}
     ~Scope() {
       if (!trace_) return;
       Log& log = trace_->logs_[size_t(event_.seat + 1)];

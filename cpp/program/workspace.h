@@ -27,13 +27,17 @@ class alignas(kLinePair) Workspace {
   void reserve_shared(int64_t bytes) { shared_.reserve(size_t(bytes), true); }
   uint8_t* shared() const { return shared_.data(); }
 
-  // For the multiply's partial sums, which count on finding it as they left it, or else zeroed.
-  void reserve_partial_sums(int64_t bytes) { partial_sums_.reserve(size_t(bytes), false); }
+  // For the multiply's partial sums. It counts on finding their progress as it left it, or else zeroed.
+  void reserve_partial_sums(int64_t progress_bytes, int64_t bytes) {
+    progress_.reserve(size_t(progress_bytes), false);
+    partial_sums_.reserve(size_t(bytes), false);
+  }
+  uint8_t* progress() const { return progress_.data(); }
   uint8_t* partial_sums() const { return partial_sums_.data(); }
 
  private:
   int64_t seats_, own_bytes_ = 0;
-  Pages own_, shared_, partial_sums_;
+  Pages own_, shared_, progress_, partial_sums_;
 };
 
 }  // namespace intelgemm

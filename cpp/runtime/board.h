@@ -23,6 +23,8 @@
 namespace intelgemm {
 
 constexpr int kMaxThreads = 1024, kMaxChunks = 15;
+// The caller reads every report, so in a team of more threads than this, neighbours share one.
+constexpr int kMaxReports = 48;
 
 class Ticket {
  public:
@@ -50,7 +52,10 @@ constexpr bool owns_a_share(int seat, int seats, int shares) {
 
 class Board {
  public:
-  explicit Board(int seats) : cursors_(size_t(seats)), reports_(size_t(seats)) {}
+  explicit Board(int seats)
+      : seats_per_report_(int(ceil_div(seats, kMaxReports))),
+        cursors_(size_t(seats)),
+        reports_(size_t(ceil_div(seats, seats_per_report_))) {}
 
   // A chunk of the share, or -1.
   int claim(Ticket ticket, int share, bool from_back) {
@@ -67,9 +72,12 @@ class Board {
   }
 
   void report(Ticket ticket, int seat, int chunks) {
-    std::atomic<uint64_t>& total = reports_[size_t(seat)].word;
-    total.store(for_stage(total.load(std::memory_order_relaxed), ticket) + uint64_t(chunks),
-                std::memory_order_release);
+    std::atomic<uint64_t>& total = reports_[size_t(seat / seats_per_report_)].word;
+    uint64_t old = total.load(std::memory_order_relaxed);
+    auto added = [&] { return for_stage(old, ticket) + uint64_t(chunks); };
+    if (seats_per_report_ == 1) return total.store(added(), std::memory_order_release);
+    while (!total.compare_exchange_weak(old, added(), std::memory_order_release, std::memory_order_relaxed)) {
+    }
   }
 
   // The loads are independent, so their misses overlap.
@@ -89,6 +97,7 @@ class Board {
     return word >> 16 == ticket.serial() ? word : ticket.serial() << 16;
   }
 
+  const int seats_per_report_;
   std::vector<Slot> cursors_, reports_;
 };
 

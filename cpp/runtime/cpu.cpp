@@ -19,7 +19,7 @@ std::atomic<bool> emulated{false};
 #if defined(__x86_64__)
 
 struct Features {
-  bool avx2 = false, avx512 = false, vnni = false, amx = false;
+  bool avx2 = false, avx512 = false, vnni = false, amx = false, avx_vnni = false, umwait = false;
   bool saves_ymm = false, saves_zmm = false;
 };
 
@@ -35,11 +35,14 @@ Features read_features() {
   }
   if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return has;
   constexpr unsigned kAvx512Bits = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
-  constexpr unsigned kVnniBit = 1u << 11, kAmxTileAndInt8 = 3u << 24;
+  constexpr unsigned kVnniBit = 1u << 11, kAmxTileAndInt8 = 3u << 24, kWaitpkgBit = 1u << 5,
+                     kAvxVnniBit = 1u << 4;
   has.avx2 = (b & bit_AVX2) && f16c_and_fma;
   has.avx512 = (b & kAvx512Bits) == kAvx512Bits;
   has.vnni = c & kVnniBit;
   has.amx = (d & kAmxTileAndInt8) == kAmxTileAndInt8;
+  has.umwait = c & kWaitpkgBit;
+  has.avx_vnni = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & kAvxVnniBit);
   return has;
 }
 
@@ -56,7 +59,8 @@ std::string request_tiles() {
 
 std::string x86_refusal(const std::string& family) {
   static const Features has = read_features();
-  if (family == "avx2") {
+  if (family == "avxvnni" && !has.avx_vnni && !emulated) return "the CPU lacks AVX-VNNI";
+  if (family == "avx2" || family == "avxvnni") {
     if (!has.avx2) return "the CPU lacks AVX2, F16C or FMA";
     return has.saves_ymm ? "" : "the operating system has turned AVX off";
   }
@@ -82,6 +86,7 @@ std::string x86_refusal(const std::string& family) {
 const std::vector<Family>& families() {
   static const std::vector<Family> all = {{"amx", kAmxLimits, ON_X86(kAmx)},
                                           {"vnni", kAvx512Limits, ON_X86(kVnni)},
+                                          {"avxvnni", kAvxVnniLimits, ON_X86(kAvxVnni)},
                                           {"avx512", kAvx512Limits, ON_X86(kAvx512)},
                                           {"avx2", kAvx2Limits, ON_X86(kAvx2)},
                                           {"portable", kPortableLimits, &kPortable}};
@@ -104,6 +109,15 @@ const Kernels& kernels_named(const std::string& family) {
   }
   throw std::invalid_argument("cannot run the " + family +
                               " kernels: " + (why.empty() ? "no such family" : why));
+}
+
+bool has_umwait() {
+#if defined(__x86_64__)
+  static const bool has = read_features().umwait;
+  return has;
+#else
+  return false;
+#endif
 }
 
 void assume_emulated_xeon() { emulated = true; }

@@ -21,22 +21,14 @@ struct Span {
   bool is_of(int share) const { return first_share <= share && share < end_share; }
 };
 
+// It does not own its spans, which are in the order of their shares.
 struct Lookahead {
-  static constexpr int kMaxSpans = 64;  // nine experts on six nodes
+  static constexpr int kMaxSpans = 2048;  // with more, a stage is too long for its start to matter
   int shares = 0, count = 0;
   int stripes = 1;  // a share of a span is cut into this many equal parts, which are read side by side
   int streams = 4;  // the stripes are cut further, into about this many streams
   int grain = 1;    // a stripe starts on a multiple of this many lines, which is a panel
-  Span spans[kMaxSpans];
-
-  void assign(const Lookahead& other) {
-    shares = other.shares;
-    count = other.count;
-    stripes = other.stripes;
-    streams = other.streams;
-    grain = other.grain;
-    std::copy_n(other.spans, count, spans);
-  }
+  const Span* spans = nullptr;
 
   // Loads a share into L2, in the order of its use, until `budget` lines are spent or `stop` is true.
   // Returns the rest of the budget. With `tail`, it loads only each stripe's second half, which is the
@@ -104,29 +96,35 @@ class alignas(kLinePair) SharedLookahead {
       put(3 + 2 * i, uint64_t(span.lines) << 32 | uint64_t(span.first_share) << 16 | span.end_share);
     }
     if (count == 0) return;
-    put(1, uint64_t(next->grain) << 8 | uint64_t(next->streams));
-    put(0, version_ << 32 | uint64_t(next->stripes << 24 | next->shares << 8 | count));
+    put(1, uint64_t(next->grain) << 16 | uint64_t(next->stripes << 8 | next->streams));
+    put(0, version_ << 32 | uint64_t(next->shares << 16 | count));
   }
 
-  // False if there is nothing to load, or it is being replaced.
-  bool load(Lookahead& next) const {
-    const uint64_t header = get(0);
-    next.stripes = header >> 24 & 0xFF;
-    next.shares = header >> 8 & 0xFFFF;
-    next.count = header & 0xFF;
-    const uint64_t layout = get(1);
-    next.grain = int(layout >> 8);
-    next.streams = layout & 0xFF;
-    for (int i = 0; i < next.count; ++i) {
-      const uint64_t extent = get(3 + 2 * i);
-      next.spans[i] = {get(2 + 2 * i), uint32_t(extent >> 32), uint16_t(extent >> 16), uint16_t(extent)};
+  // Copies the spans of a seat's share alone, into room for kMaxSpans. False if there is nothing for it to
+  // load, or it is being replaced.
+  bool load(int seat, int seats, Lookahead& next, Span* spans) const {
+    const uint64_t header = get(0), layout = get(1);
+    const int count = header & 0xFFFF;
+    next = {int(header >> 16 & 0xFFFF), 0,    int(layout >> 8 & 0xFF), int(layout & 0xFF),
+            int(layout >> 16),          spans};
+    if (!owns_a_share(seat, seats, next.shares)) return false;
+    const int share = first_share_from(seat, seats, next.shares);
+    int first = 0;
+    for (int end = count; first < end && span(first).end_share <= share;) {
+      const int middle = (first + end) / 2;
+      span(middle).end_share <= share ? first = middle + 1 : end = middle;
     }
+    while (first < count && (spans[next.count] = span(first++)).is_of(share)) ++next.count;
     return next.count > 0 && get(0) == header;
   }
 
  private:
   uint64_t get(int index) const { return words_[index].load(std::memory_order_acquire); }
   void put(int index, uint64_t value) { words_[index].store(value, std::memory_order_release); }
+  Span span(int index) const {
+    const uint64_t extent = get(3 + 2 * index);
+    return {get(2 + 2 * index), uint32_t(extent >> 32), uint16_t(extent >> 16), uint16_t(extent)};
+  }
 
   std::atomic<uint64_t> words_[2 + 2 * Lookahead::kMaxSpans] = {};
   alignas(kLinePair) uint64_t version_ = 0;  // these two are the writer's own

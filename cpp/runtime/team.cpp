@@ -4,18 +4,28 @@
 
 #include <exception>
 
+#include "runtime/cpu.h"
 #include "runtime/waiting.h"
 
 namespace intelgemm {
 namespace {
 
-// Longer than the gaps inside a decode step, and ten times the cost of a wake-up.
-constexpr int64_t kSpinNs = 500'000;
+// Waking a core from deep sleep takes about 170 us, so workers stay awake for longer than sampling and
+// printing a token take. UMWAIT costs little power, so with it they stay longer still.
+constexpr int64_t kSpinNs = 2'000'000, kSpinBeforeRestNs = 100'000, kRestNs = 20'000'000;
+// What one thread multiplies in the time that a region with two threads on one CPU takes.
+constexpr int64_t kStuckProducts = 1'000'000'000;
 // Helping only the next few keeps the lines that cross cores in proportion to the team.
 constexpr int kNeighbours = 2;
 // How long the caller waits before it looks for work in every share, and the lines that it can load
 // meanwhile.
 constexpr int64_t kPatienceNs = 1000, kPatienceLines = 256;
+
+// For each CPU, the team that last woke a worker there. Any other team's worker then stops spinning on it.
+std::atomic<const Team*>& latest_team_on(int cpu) {
+  static std::atomic<const Team*> teams[kMaxThreads];
+  return teams[cpu % kMaxThreads];
+}
 
 // A sleeper names the last ticket it saw, so that no ticket wakes it twice.
 uint32_t asleep_since(Ticket ticket) { return uint32_t(ticket.serial()) << 1 | 1; }
@@ -28,13 +38,19 @@ Team::Team(const TeamConfig& config, bool forked)
       size_(int(config.cpus.size())),
       openmp_(forked ? OpenMp() : config.openmp),
       spin_ns_(config.crowded ? 0 : kSpinNs),
+      borrowed_(config),
       board_(size_),
       asleep_(size_t(size_)),
       seats_(size_t(size_)) {
   if (openmp_) return;
+  const Affinity inherited;
   try {
     for (int seat = 0; seat < size_; ++seat) {
-      workers_.emplace_back(std::vector<int>{config.cpus[size_t(seat)]}, [this, seat] { worker_loop(seat); });
+      // A child keeps to its own CPUs, which may be fewer than its parent's.
+      const int cpu = config.cpus[size_t(seat)];
+      const bool is_allowed = !forked || inherited.allows(cpu);
+      workers_.emplace_back(std::vector<int>(is_allowed, cpu), [this, seat] { worker_loop(seat); });
+      is_pinned_ = is_pinned_ && (workers_.back().is_pinned() || !is_allowed);
     }
   } catch (...) {
     dismiss();
@@ -53,24 +69,28 @@ void Team::dismiss() {
   workers_.clear();
 }
 
-int Team::caller_seat() const {
-  const size_t cpu = size_t(sched_getcpu());
-  return cpu < config_.seat_of_cpu.size() ? config_.seat_of_cpu[cpu] : -1;
-}
-
 void Team::run(StageSource& stages) {
+  int64_t products = 0;
   while (const Stage* stage = stages.next()) {
     const int seat = openmp_ ? 0 : caller_seat();
     if (seat >= 0 && stage->shares == 1) {  // no other thread needs to hear of it
       if (stage->then && (stage->last || stage->then->shares > 1)) suggest(*stage->then, false);
       Claim whole;
       stage->task->run(seat, whole);
-    } else if (openmp_) {
-      return run_borrowed(*stage, stages);
-    } else {
+    } else if (!openmp_) {
       lead(seat, *stage);
+    } else if (borrowed_threads() == 1 ||
+               (borrowed_.is_stuck() && (products += stage->products) < kStuckProducts)) {
+      run_alone(*stage);
+    } else {
+      return run_borrowed(*stage, stages);
     }
   }
+}
+
+void Team::run_alone(const Stage& stage) {
+  const Ticket ticket = post(0, stage);
+  for (int share = 0; share < stage.shares; ++share) work_on(ticket, 0, share, false);
 }
 
 void Team::suggest(const Lookahead& next, bool wake_sleepers) {
@@ -111,7 +131,7 @@ void Team::lead(int seat, const Stage& stage) {
     help_neighbours(ticket, seat, own);
     join(ticket, seat, own, stage.then);
   }
-  wait_until(spin_ns_, [&] { return board_.finished(ticket); });
+  wait_until(spin_ns(), [&] { return board_.finished(ticket); });
 }
 
 // A caller that is out of work loads ahead as the others do, for as long as it would have waited.
@@ -161,7 +181,8 @@ void Team::serve(Ticket ticket, int seat) {
 
 void Team::load_ahead(Ticket ticket, int seat) {
   Lookahead next;
-  if (!next_.load(next) || !owns_a_share(seat, size_, next.shares)) return;
+  Span spans[Lookahead::kMaxSpans];
+  if (!next_.load(seat, size_, next, spans)) return;
   // Either `stop_loading` sees this flag and waits, or we see its ticket and touch nothing.
   std::atomic<bool>& loading = seats_[size_t(seat)].loading;
   loading.store(true);
@@ -170,7 +191,8 @@ void Team::load_ahead(Ticket ticket, int seat) {
   const int64_t left = superseded() ? 0 : next.load(own, config_.lookahead_bytes / kLine, false, superseded);
   // The caller has little time to load its share, so the thread that will take over its end does.
   const int caller = notice_.caller_seat.load(std::memory_order_relaxed);
-  if (caller >= 0 && neighbour != own && neighbour == first_share_from(caller, size_, next.shares)) {
+  if (!openmp_ && caller >= 0 && neighbour != own &&
+      neighbour == first_share_from(caller, size_, next.shares)) {
     next.load(neighbour, left, true, superseded);
   }
   loading.store(false, std::memory_order_release);
@@ -182,12 +204,21 @@ void Team::stop_loading() {
   for (Seat& seat : seats_) wait_until(spin_ns_, [&] { return !seat.loading.load(); });
 }
 
+bool Team::spin_for_ticket(int seat, Ticket seen) const {
+  if (spin_ns() == 0) return is_superseded(seen);
+  const std::atomic<const Team*>& latest = latest_team_on(config_.cpus[size_t(seat)]);
+  auto ready = [&] { return is_superseded(seen) || latest.load(std::memory_order_relaxed) != this; };
+  if (!spin_until(has_umwait() ? kSpinBeforeRestNs : spin_ns_, ready) && has_umwait())
+    spin_until(kRestNs, ready, [&] { rest_until_written(&notice_, ready); });
+  return is_superseded(seen);
+}
+
 void Team::worker_loop(int seat) {
+  bool is_displaced = false;
   std::atomic<uint32_t>& asleep = asleep_[size_t(seat)];
   for (Ticket seen;;) {
     auto caller_has_seat = [&] { return notice_.caller_seat.load(std::memory_order_relaxed) == seat; };
-    if (caller_has_seat() || seen.serial() == 0 ||
-        !spin_until(spin_ns_, [&] { return is_superseded(seen); })) {
+    if (caller_has_seat() || seen.serial() == 0 || !spin_for_ticket(seat, seen)) {
       asleep.store(asleep_since(seen));
       if (notice_.ticket.load().serial() == seen.serial() || caller_has_seat()) {
         sleep_while(asleep, asleep_since(seen));
@@ -198,6 +229,8 @@ void Team::worker_loop(int seat) {
     }
     seen = notice_.ticket.load(std::memory_order_acquire);
     if (notice_.dismissed.load()) return;
+    if (seen.serial() > 0 && is_pinned_ && is_displaced != (sched_getcpu() != config_.cpus[size_t(seat)]))
+      displaced_ += (is_displaced = !is_displaced) ? 1 : -1;
     if (!caller_has_seat()) serve(seen, seat);
   }
 }
@@ -210,6 +243,7 @@ void Team::wake_some() {
     std::atomic<uint32_t>& flag = asleep_[size_t(seat)];
     const uint32_t state = flag.load();
     if (seat != caller && state != 0 && state != up_to_date && flag.exchange(0)) {
+      latest_team_on(config_.cpus[size_t(seat)]).store(this, std::memory_order_relaxed);
       wake(flag);
       ++woken;
     }
@@ -218,46 +252,34 @@ void Team::wake_some() {
 
 // The same stages inside one parallel region. Shares without a thread are taken over as late ones are.
 void Team::run_borrowed(const Stage& first, StageSource& rest) {
-  const uint64_t before = serial_;
+  const uint64_t before = serial_, dispatch = before + 1;
+  // Always the host's number: libgomp ends the threads that a smaller region leaves out.
+  const int threads = borrowed_threads(), caller = borrowed_.take(dispatch, 0, threads).seat;
   std::exception_ptr failure;  // which must not unwind through the OpenMP runtime
-  auto lead_all = [&](int seat) {
+  auto lead_all = [&] {
     try {
       for (const Stage* stage = &first; stage; stage = rest.next()) {
-        lead(seat, *stage);
-        if (stage->last) return;
+        lead(caller, *stage);
+        if (stage->last && !stage->then) return;
+        if (stage->last) break;
       }
     } catch (...) {
       failure = std::current_exception();
     }
-    post_nothing(seat);
+    post_nothing(caller);  // which also stops the threads that are loading ahead
   };
   auto region = [&] {
-    const int seat = take_borrowed_seat(before + 1);
-    if (openmp_.thread_number() == 0) return lead_all(seat);
-    for (Ticket seen(before, 0, 0, false); !seen.last();) {
-      wait_until(spin_ns_, [&] { return is_superseded(seen); });
+    if (openmp_.thread_number() == 0) return lead_all();
+    const BorrowedSeats::Place place = borrowed_.take(dispatch, openmp_.thread_number(), threads);
+    for (Ticket seen(before, 0, 0, false); place.seat >= 0 && !seen.last();) {
+      wait_until(place.shares_cpu ? 0 : spin_ns_, [&] { return is_superseded(seen); });
       seen = notice_.ticket.load(std::memory_order_acquire);
-      serve(seen, seat);
+      serve(seen, place.seat);
     }
+    borrowed_.move_if_needed(dispatch, place);
   };
-  // Always the same number: libgomp ends the threads that a smaller region leaves out.
-  openmp_.parallel(size_, region);
+  openmp_.parallel(threads, region);
   if (failure) std::rethrow_exception(failure);
-}
-
-// A borrowed thread may be anywhere, so it takes a seat on the node where it finds itself.
-int Team::take_borrowed_seat(uint64_t dispatch) {
-  if (config_.node_ends.size() == 1) return openmp_.thread_number();
-  const size_t cpu = size_t(sched_getcpu());
-  const int node = cpu < config_.node_of_cpu.size() ? std::max(config_.node_of_cpu[cpu], 0) : 0;
-  const int begin = node ? config_.node_ends[size_t(node) - 1] : 0,
-            seats = config_.node_ends[size_t(node)] - begin;
-  const int nearest = std::max(caller_seat() - begin, 0);
-  for (int step = 0;; ++step) {
-    const int seat = step < seats ? begin + (nearest + step) % seats : (begin + step) % size_;
-    if (seats_[size_t(seat)].borrowed_for.exchange(dispatch, std::memory_order_relaxed) != dispatch)
-      return seat;
-  }
 }
 
 }  // namespace intelgemm

@@ -9,22 +9,12 @@
 #include <vector>
 
 #include "runtime/board.h"
+#include "runtime/borrowed.h"
 #include "runtime/lines.h"
 #include "runtime/lookahead.h"
-#include "runtime/openmp.h"
 #include "runtime/thread.h"
 
 namespace intelgemm {
-
-struct TeamConfig {
-  std::vector<int> cpus;         // one for each seat
-  std::vector<int> seat_of_cpu;  // -1 outside the team. A sibling thread has its core's seat.
-  std::vector<int> node_ends;    // for each of the team's NUMA nodes, the seat after its last
-  std::vector<int> node_of_cpu;  // an index into node_ends, or -1 on other nodes
-  int64_t lookahead_bytes = 0;   // what a thread may load while it waits
-  bool crowded = false;          // more threads than CPUs, so spinning only delays the others
-  OpenMp openmp;                 // if set, its threads are borrowed and none of ours are started
-};
 
 struct Stage {
   const Task* task = nullptr;
@@ -33,6 +23,7 @@ struct Stage {
   // describe the task, and the first of the task's data.
   std::array<Lines, 3> description = {};
   Lines input = {};
+  int64_t products = 0;             // about how many multiplications it takes, if they are many
   const Lookahead* then = nullptr;  // what threads load once they have run out of work
   bool last = false;                // true only if no stage follows
 };
@@ -55,6 +46,8 @@ class Team {
   Team& operator=(const Team&) = delete;
 
   int size() const { return size_; }
+  // False where Linux refused to pin a worker.
+  bool is_pinned() const { return is_pinned_; }
   void run(StageSource& stages);
   // Replaces what idle workers are loading.
   void suggest(const Lookahead& next, bool wake_sleepers);
@@ -62,7 +55,7 @@ class Team {
   void stop_loading();
 
  private:
-  int caller_seat() const;
+  int caller_seat() const { return config_.seat_at(sched_getcpu()); }
   void lead(int seat, const Stage& stage);
   void join(Ticket ticket, int seat, int own, const Lookahead* then);
   Ticket post(int seat, const Stage& stage);
@@ -75,12 +68,15 @@ class Team {
     return notice_.ticket.load(std::memory_order_relaxed).serial() != ticket.serial();
   }
 
+  int64_t spin_ns() const { return displaced_.load(std::memory_order_relaxed) > 0 ? 0 : spin_ns_; }
+  bool spin_for_ticket(int seat, Ticket seen) const;
   void worker_loop(int seat);
   void wake_some();
   void dismiss();
 
+  int borrowed_threads() const { return config_.follows_host ? openmp_.max_threads() : size_; }
+  void run_alone(const Stage& stage);
   void run_borrowed(const Stage& first, StageSource& rest);
-  int take_borrowed_seat(uint64_t dispatch);
 
   // All that a worker needs to start, on one line.
   struct alignas(kLinePair) Notice {
@@ -92,13 +88,15 @@ class Team {
   };
   struct alignas(kLinePair) Seat {
     std::atomic<bool> loading{false};
-    std::atomic<uint64_t> borrowed_for{0};  // the last dispatch in which an OpenMP thread took it
   };
 
   const TeamConfig& config_;
   const int size_;
   const OpenMp openmp_;
   const int64_t spin_ns_;
+  bool is_pinned_ = true;
+  std::atomic<int> displaced_{0};  // workers that the host has taken off their CPUs, so may share one
+  BorrowedSeats borrowed_;
   Board board_;
   std::vector<std::atomic<uint32_t>> asleep_;  // packed, since they change only beside a system call
   std::vector<Seat> seats_;

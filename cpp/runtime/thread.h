@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <functional>
 #include <vector>
@@ -10,18 +11,34 @@ namespace intelgemm {
 
 class PinnedThread {
  public:
-  // Throws std::system_error if Linux refuses.
+  // Where Linux refuses those CPUs, or none are given, it runs wherever its creator may. Throws
+  // std::system_error if it cannot start at all.
   PinnedThread(const std::vector<int>& cpus, std::function<void()> body);
   ~PinnedThread() { pthread_join(handle_, nullptr); }
   PinnedThread(const PinnedThread&) = delete;
   PinnedThread& operator=(const PinnedThread&) = delete;
 
+  bool is_pinned() const { return is_pinned_; }
+
  private:
   std::function<void()> body_;
   pthread_t handle_;
+  bool is_pinned_;
+};
+
+// The CPUs on which the calling thread may run.
+class Affinity {
+ public:
+  Affinity();
+  bool allows(int cpu) const { return CPU_ISSET_S(size_t(cpu), sizeof masks_, masks_); }
+  // Moves the calling thread to one of them, and leaves it free to move on.
+  void move_to(int cpu) const;
+
+ private:
+  cpu_set_t masks_[8] = {};
 };
 
 // Has this many threads alive at once and ends them, or throws as PinnedThread does.
-void try_threads(const std::vector<int>& cpus, int count);
+void try_threads(int count);
 
 }  // namespace intelgemm

@@ -25,18 +25,38 @@ inline void relax() {
 #endif
 }
 
-// Whether `ready` came true within the time. Short waits never read the clock.
+// Whether `ready` came true within the time. The shortest waits never read the clock.
+template <class Ready, class Pause>
+bool spin_until(int64_t limit_ns, Ready&& ready, Pause&& pause) {
+  for (int i = 0; i < 4; ++i, pause()) {
+    if (ready()) return true;
+  }
+  // The clock is read after each look, since a look at a large team's reports takes a while.
+  for (const int64_t start = now_ns(); !ready(); pause()) {
+    if (now_ns() - start >= limit_ns) return false;
+  }
+  return true;
+}
+
 template <class Ready>
 bool spin_until(int64_t limit_ns, Ready&& ready) {
-  for (int64_t start = 0;;) {
-    for (int i = 0; i < 64; ++i) {
-      if (ready()) return true;
-      relax();
-    }
-    const int64_t now = now_ns();
-    if (start == 0) start = now;
-    if (now - start >= limit_ns) return false;
-  }
+  return spin_until(limit_ns, ready, relax);
+}
+
+// UMWAIT rests the core until a line is written, or for about 10 us. It needs `has_umwait`, and returns at
+// once if `ready` holds. It asks for the lighter of its two states, which wakes within about 0.1 us.
+template <class Ready>
+void rest_until_written([[maybe_unused]] const void* line, [[maybe_unused]] Ready&& ready) {
+#if defined(__x86_64__)
+  constexpr uint64_t kTicks = 25'000;
+  asm volatile("umonitor %0" : : "r"(line) : "memory");
+  if (ready()) return;
+  const uint64_t deadline = __builtin_ia32_rdtsc() + kTicks;
+  asm volatile("umwait %0"
+               :
+               : "r"(1u), "a"(uint32_t(deadline)), "d"(uint32_t(deadline >> 32))
+               : "cc", "memory");
+#endif
 }
 
 // For what another thread is about to finish, although it may need this very core to do so.

@@ -11,8 +11,9 @@
 
 namespace intelgemm {
 
-// Up to this many rows, counting each plane, a thread may quantize for itself and ic may be split.
-constexpr int kMaxDecodeRows = 16;
+// These count each plane as a row.
+constexpr int kMaxDecodeRows = 16;  // up to this many, each thread may quantize all of them for itself
+constexpr int kMaxSplitRows = 128;  // up to this many in a block, ic may be split
 constexpr int kMaxBlockRows = 512;
 
 struct Knobs {
@@ -24,12 +25,20 @@ struct Knobs {
   int panels;              // that are multiplied side by side
   int fold;                // the streams into which a lone panel, or a bundle, is cut
   Hint hint;
-  int distance;          // of the prefetch, in bytes
-  int depth;             // inputs in a block of weights that stays in L1; 0 reads whole panels
-  int block_rows;        // that pass over the weights together
-  int ridge_rows;        // below this many rows, memory sets the pace and more rows cost nothing
+  int distance;    // of the prefetch, in bytes
+  int depth;       // inputs in a block of weights that stays in L1; 0 reads whole panels
+  int span;        // inputs of a block of rows that stay in L2 while many panels pass; 0 keeps whole rows
+  int block_rows;  // that pass over the weights together
+  int ridge_rows;  // below this many rows, memory sets the pace and more rows cost nothing
   int64_t stream_bytes;  // an output this large bypasses the cache
 
+  // Blocks of weights are cut as whole bundles, since a lone panel makes a slow tile for many rows.
+  int cut_panels() const { return depth > 0 && split_ic ? std::min(panels, kBundlePanels) : 1; }
+  // The panels that pass over a span of the rows, before the next span. Their sums take as much of L2 as it
+  // does.
+  int span_panels() const {
+    return std::max(span / int(sizeof(int32_t)) / kPanelWidth / kBundlePanels, 1) * kBundlePanels;
+  }
   // For the kernels that have no loop for more.
   void keep_to_four_streams() {
     panels = std::min(panels, kBundlePanels);
@@ -63,6 +72,7 @@ void for_each_knob(Knobs& knobs, Visit&& visit) {
   visit("hint", knobs.hint, kHintNames);
   visit("distance", knobs.distance, Between{0, 1 << 20});
   visit("depth", knobs.depth, Between{0, kMaxIc});
+  visit("span", knobs.span, Between{0, kMaxIc});
   visit("block_rows", knobs.block_rows, Between{kMaxDecodeRows, kMaxBlockRows});
   visit("ridge_rows", knobs.ridge_rows, Between{1, kMaxBlockRows});
   visit("stream_bytes", knobs.stream_bytes, Between{0, int64_t{1} << 60});

@@ -11,7 +11,7 @@ std::vector<std::vector<Box>> describe_shares(const Knobs& knobs, int64_t mb, in
   std::vector<Placed> items;
   const int64_t block = rows_per_block(knobs, mb, planes);
   for (int64_t row = 0; row < mb; row += block) {
-    const int cost = quad_cost(knobs, int(std::min(block, mb - row)), planes);
+    const int cost = quad_cost(knobs, format, int(std::min(block, mb - row)), planes);
     for (size_t node = 0; node < node_ends.size(); ++node) {
       const auto [first, last] = panels_of_node(int(ceil_div(oc, kPanelWidth)), node_ends, node);
       if (first < last)

@@ -1,8 +1,8 @@
 // From knobs to each thread's share of a multiply. This is pure arithmetic on ranges and costs.
 //
 // All the work of the stage is laid end to end, panel after panel, and cut into shares of equal cost. So a
-// share is consecutive weights whatever the thread count, and at most two of its panels are partial.
-// The panels of each NUMA node are cut among that node's threads.
+// share is consecutive weights whatever the thread count, and at most two of its panels or bundles are
+// partial. The panels of each NUMA node are cut among that node's threads.
 #pragma once
 
 #include <algorithm>
@@ -37,11 +37,12 @@ struct Run {
 
 using Range = std::pair<int, int>;
 
-// A node holds panels in proportion to its seats.
-inline Range panels_of_node(int panels, const std::vector<int>& node_ends, size_t node) {
-  auto bound = [&](int seat) {
-    return int((2 * int64_t(panels) * seat + node_ends.back()) / (2 * node_ends.back()));
-  };
+// A node holds panels in proportion to its seats. `number` moves the rounding from matrix to matrix, so that
+// the spare panels of many go to all the nodes alike.
+inline Range panels_of_node(int panels, const std::vector<int>& node_ends, size_t node, uint32_t number = 0) {
+  const int64_t seats = node_ends.back();
+  const int64_t rounding = uint32_t(number * 0x9E3779B9u + 0x80000000u) * seats >> 32;  // by the golden ratio
+  auto bound = [&](int seat) { return int((int64_t(panels) * seat + rounding) / seats); };
   return {bound(node ? node_ends[node - 1] : 0), bound(node_ends[node])};
 }
 
@@ -56,9 +57,17 @@ inline int64_t rows_per_block(const Knobs& knobs, int64_t rows, int planes) {
   return std::min<int64_t>(round_up(even, kAmxRows), knobs.block_rows / planes);
 }
 
-// What a quad costs for a block of rows.
-inline int quad_cost(const Knobs& knobs, int rows, int planes) {
-  return std::max(knobs.ridge_rows, rows * planes);
+// What a quad costs for a block of rows: its bytes or its arithmetic, whichever takes longer.
+constexpr int kCostOfARow = 8;
+inline int quad_cost(const Knobs& knobs, const Format& format, int rows, int planes) {
+  const int bits = format.unit_bytes >> format.unit_shift >> 3;
+  return std::max(knobs.ridge_rows * bits, rows * planes * kCostOfARow);
+}
+
+// Every stream starts slowly, so more than four are worth it only if each is about a page long.
+inline int fold_for(const Knobs& knobs, const Run& run) {
+  constexpr int kShortest = 48;
+  return std::min(knobs.fold, std::max((run.quad_end - run.quad_begin) / kShortest * run.width / 4 * 4, 4));
 }
 
 // The shares that read a node's panels: its own threads', or all if some node has no thread.
@@ -117,7 +126,7 @@ class Share {
   template <class Visit>
   void for_each_run(Visit&& visit, bool by_address = false) const {
     auto partial = [&](const Cut& cut, int from, int to) {
-      if (from < to) visit(Run{cut.workload, cut.panel, 1, 0, 1, 0, from, to});
+      if (from < to) visit(Run{cut.workload, cut.panel, 1, 0, width_at(cut), 1, from, to});
     };
     if (begin_.workload == end_.workload && begin_.panel == end_.panel)
       return partial(end_, begin_.quad, end_.quad);
@@ -127,7 +136,7 @@ class Share {
     partial(begin_, begin_.quad, begin_.quad + head);
     if (!end_first && !by_address) partial(end_, 0, end_.quad);
     for (int e = begin_.workload; e <= end_.workload && e < int(items_.size()); ++e) {
-      const int first = e == begin_.workload ? begin_.panel + (begin_.quad > 0) : 0;
+      const int first = e == begin_.workload ? begin_.panel + (begin_.quad > 0 ? width_at(begin_) : 0) : 0;
       whole_panels(e, first, e == end_.workload ? end_.panel : item(e).panels, visit);
     }
     if (by_address) partial(end_, 0, end_.quad);
@@ -142,7 +151,7 @@ class Share {
     const int64_t start = position(begin_), length = position(end_) - start;
     int64_t from = chunk_start(length, chunk, chunks), to = chunk_start(length, chunk + 1, chunks);
     if (divisible && knobs_.split_ic && length > 0 &&
-        length < kFewPanels * item(begin_.workload).panel_cost()) {
+        length < kFewPanels * knobs_.cut_panels() * item(begin_.workload).panel_cost()) {
       Share part = *this;
       part.begin_ = chunk == 0 ? begin_ : cut_at(start + from);
       part.end_ = chunk + 1 == chunks ? end_ : cut_at(start + to);
@@ -172,11 +181,13 @@ class Share {
 
   const Workload& item(int index) const { return items_[size_t(index)]; }
 
+  int width_at(Cut cut) const { return std::min(knobs_.cut_panels(), item(cut.workload).panels - cut.panel); }
+
   int64_t position(Cut cut) const {
     if (cut.workload == int(items_.size()))
       return items_.empty() ? 0 : items_.back().start + items_.back().cost();
     const Workload& e = item(cut.workload);
-    return e.start + (int64_t(cut.panel) * e.quads + cut.quad) * e.quad_cost;
+    return e.start + (int64_t(cut.panel) * e.quads + cut.quad * width_at(cut)) * e.quad_cost;
   }
 
   int64_t node_start(int node) const {
@@ -193,9 +204,12 @@ class Share {
     if (found == items_.end()) return cut;
     const int64_t offset = (at - found->start) / found->quad_cost;
     const int grain = knobs_.split_ic ? found->cut_quads : found->quads;
-    cut.panel = int(offset / found->quads);
-    cut.quad = (int(offset % found->quads) + grain / 2) / grain * grain;
-    if (cut.quad >= found->quads) cut = {cut.workload, cut.panel + 1, 0};
+    cut.panel = int(offset / found->quads) / knobs_.cut_panels() * knobs_.cut_panels();
+    const int quad = int(offset - int64_t(cut.panel) * found->quads) / width_at(cut),
+              below = quad / grain * grain;
+    const int above = std::min(below + grain, found->quads);
+    cut.quad = quad - below < above - quad ? below : above;
+    if (cut.quad == found->quads) cut = {cut.workload, cut.panel + width_at(cut), 0};
     return cut.panel == found->panels ? Cut{cut.workload + 1, 0, 0} : cut;
   }
 

@@ -1,9 +1,11 @@
-"""Writes any checkpoint that we read as compressed-tensors W8A8, one tensor at a time."""
+"""Writes any checkpoint that we read as compressed-tensors, one tensor at a time."""
 
+import errno
 import json
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -13,19 +15,24 @@ from typing import Any
 import numpy as np
 
 from intelgemm._base import files
-from intelgemm._checkpoints import names, safetensors
+from intelgemm._checkpoints import audit, names, safetensors
+from intelgemm._checkpoints.checkpoint import Checkpoint
+from intelgemm._checkpoints.gguf import Gguf
 from intelgemm._checkpoints.shards import Shards
 from intelgemm._checkpoints.tensors import DTYPES, FLOATS
-from intelgemm._checkpoints.weight import Checkpoint
-from intelgemm._layers.dtypes import Array
+from intelgemm._layers.dtypes import BFLOAT16, Array
+from intelgemm._planning.precision import AS_STORED, Precision
 
 SHARD_BYTES = 4 << 30
 _COMPANIONS = (
     *("generation_config.json", "preprocessor_config.json", "processor_config.json", "LICENSE"),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json", "tekken.json", "normalizer.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
 )
+_CHAT_TEMPLATES = "additional_chat_templates"
+_FROM_GGUF = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 _INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
 _W8A8 = {
     "targets": ["Linear"],
@@ -34,12 +41,13 @@ _W8A8 = {
     "input_activations": {**_INT8, "strategy": "token", "dynamic": True},
 }
 # transformers reads int8 routed experts only in the packed format.
-_PACKED_EXPERTS = _W8A8 | {"targets": [r"re:.*\.experts\.\d+\..*"], "format": "pack-quantized"}
+_EXPERTS = r"re:.*\.experts\.\d+\..*"
+_PACKED_EXPERTS = _W8A8 | {"targets": [_EXPERTS], "format": "pack-quantized"}
 
 
-def _packed(q: Array, scale: Array) -> tuple[Array, ...]:
-    shifted = np.pad(q.view(np.uint8) ^ np.uint8(128), ((0, 0), (0, -q.shape[1] % 4)))
-    return shifted, scale, np.array(q.shape, np.int64)
+def _packed(q: Array, scale: Array, bits: int) -> tuple[Array, ...]:
+    codes = np.pad(q.view(np.uint8) + np.uint8(1 << bits - 1), ((0, 0), (0, -q.shape[1] % (32 // bits))))
+    return codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4, scale, np.array(q.shape, np.int64)
 
 
 @dataclass(frozen=True)
@@ -58,41 +66,97 @@ class Item:
 class Conversion:
     """Reads all the headers first, so that a source that cannot be read fails before the long work."""
 
-    def __init__(self, checkpoint: Checkpoint, out: Path) -> None:
-        self._checkpoint, self._out = checkpoint, out.resolve()
+    def __init__(self, checkpoint: Checkpoint, out: Path, precision: Precision = AS_STORED) -> None:
+        self._checkpoint, self._out, self._precision = checkpoint, out.resolve(), precision
+        self._bits, self._group_size = precision.for_floats
+        if self._bits not in (4, 8):
+            raise ValueError(f"convert writes 4 or 8 bits, got {self._bits}")
+        if checkpoint.is_low_bit and precision.bits is None:
+            raise ValueError(
+                f"{checkpoint.place} has weights of under 8 bits, which intelgemm loads as they are; "
+                "to quantize them again, give --bits"
+            )
         if self._out.exists() and (not self._out.is_dir() or any(self._out.iterdir())):
             raise FileExistsError(f"{out} is there already; name a new or empty folder")
         self._out.parent.mkdir(parents=True, exist_ok=True)
-        files.require_writable(self._out.with_name(f"{self._out.name}.trial"))
+        # A folder that is there may be a mount point, which cannot be replaced, so it is filled from inside.
+        self._partial = files.sibling(self._out / "model" if self._out.exists() else self._out)
+        files.require_writable(self._partial)
         self.left_float: list[str] = [] if "lm_head" in checkpoint.matrices() else ["lm_head"]
         self.exact = self.requantized = self.conv1d = 0
         self._has_experts = False
-        self.items = [*map(self._matrix, checkpoint.matrices()), *map(self._copy, checkpoint.others())]
+        # transformers wants float experts back in the stacks in which they came.
+        stacked = checkpoint.stacked if isinstance(checkpoint, Shards) else {}
+        stacks = {
+            module: each.stack
+            for module, each in stacked.items()
+            if checkpoint.tensor(each.stack).dtype in FLOATS
+        }
+        matrices = [module for module in checkpoint.matrices() if module not in stacks]
+        self.items = [
+            *map(self._matrix, matrices),
+            *map(self._copy, [*checkpoint.others(), *dict.fromkeys(stacks.values())]),
+        ]
+        self._side_files = self._read_side_files()
         if not any(not names.is_embedding(module) for module in checkpoint.matrices()):
             raise ValueError(f"{checkpoint.place} has no linear layer to convert")
         if (size := sum(item.nbytes for item in self.items)) > (
-            free := shutil.disk_usage(self._out.parent).free
+            free := shutil.disk_usage(self._partial.parent).free
         ):
             raise OSError(f"{out} needs {size / 1e6:.0f} MB, and its disk has {free / 1e6:.0f} MB free")
+
+    def _read_side_files(self) -> dict[str, bytes]:
+        checkpoint, place = self._checkpoint, self._checkpoint.place
+        wanted = list(_COMPANIONS)
+        if "auto_map" in checkpoint.config | (
+            checkpoint.side_file("tokenizer_config.json") if isinstance(checkpoint, Shards) else {}
+        ):
+            wanted += [name for name in place.names() if name.endswith(".py")]
+        with suppress(FileNotFoundError):  # a mirror of the Hub may have no listing
+            wanted += place.names(_CHAT_TEMPLATES)
+        found = {name: path.read_bytes() for name in wanted if (path := place.fetch(name))}
+        if isinstance(checkpoint, Gguf) and "tokenizer.json" not in found:
+            try:
+                made = {name: checkpoint.side_file(name) for name in _FROM_GGUF}
+            except ValueError as error:
+                audit.warn("the tokenizer is not converted", str(error))
+            else:
+                found |= {
+                    name: json.dumps(own).encode()
+                    for name, own in made.items()
+                    if own and made["tokenizer.json"]
+                }
+        return found
 
     def _copy(self, name: str) -> Item:
         tensor = self._checkpoint.tensor(name)
         tensor.read(slice(0))  # refuses a type that we cannot read
-        if len(tensor.shape) > 2 and tensor.dtype.startswith(("F8", "I8")):
+        if (
+            len(tensor.shape) > 2
+            and tensor.dtype.startswith(("F8", "I8", "U8"))
+            and not audit.is_harmless(name)
+        ):
             raise tensor.error(f"is a stack of {tensor.dtype} matrices, which intelgemm does not read")
         dtype = tensor.dtype if tensor.dtype in DTYPES else "F32"
         return Item(name, [(name, dtype, tensor.shape)], lambda: (self._checkpoint.read(name),))
 
     def _matrix(self, module: str) -> Item:
         checkpoint = self._checkpoint
-        weight = checkpoint.weight(module)
+        weight = checkpoint.usable_weight(module)
         shape, is_float = (weight.oc, weight.ic), weight.tensor.dtype in FLOATS
         # transformers quantizes only nn.Linear. Loading quantizes these to the same bits anyway.
         is_embedding = names.is_embedding(module)
         is_conv1d = (
             not is_embedding and is_float and isinstance(checkpoint, Shards) and checkpoint.is_conv1d(module)
         )
-        if is_embedding or is_conv1d or (names.is_head_or_router(module) and not weight.exact):
+        is_exact = bool(weight.exact) and not self._group_size
+        # transformers' groups must fill a row.
+        is_ragged = self._group_size and weight.ic % self._group_size
+        if is_ragged and names.is_routed_expert(module):
+            raise weight.tensor.error(
+                f"has {weight.ic} columns, which groups of {self._group_size} do not fill"
+            )
+        if is_embedding or is_conv1d or is_ragged or (names.is_head_or_router(module) and not is_exact):
             self.conv1d += is_conv1d
             self.left_float.append(module)
             if is_float:
@@ -100,32 +164,46 @@ class Conversion:
             return Item(
                 module, [(f"{module}.weight", "F32", shape)], lambda: (checkpoint.weight(module).dense(),)
             )
-        self.exact, self.requantized = self.exact + bool(weight.exact), self.requantized + (not weight.exact)
-        scale = f"{module}.weight_scale", "F32", (weight.oc, 1)
-        if not names.is_routed_expert(module):
+        self.exact, self.requantized = self.exact + is_exact, self.requantized + (not is_exact)
+        scale = f"{module}.weight_scale", "F32", (weight.oc, weight.ic // (self._group_size or weight.ic))
+        self._has_experts |= names.is_routed_expert(module)
+        if not (self._group_size or names.is_routed_expert(module)):
             return Item(
                 module, [(f"{module}.weight", "I8", shape), scale], lambda: checkpoint.weight(module).int8()
             )
-        self._has_experts = True
-        words = f"{module}.weight_packed", "I32", (weight.oc, -(-weight.ic // 4))
-        return Item(
-            module,
-            [words, scale, (f"{module}.weight_shape", "I64", (2,))],
-            lambda: _packed(*checkpoint.weight(module).int8()),
-        )
+
+        def make() -> tuple[Array, ...]:
+            if not self._group_size:
+                return _packed(*checkpoint.weight(module).int8(), 8)
+            groups = checkpoint.weight(module).groups(self._precision, len(os.sched_getaffinity(0)))
+            return _packed(groups.integers, groups.scales.astype(BFLOAT16), self._bits)
+
+        words = f"{module}.weight_packed", "I32", (weight.oc, -(-weight.ic * self._bits // 32))
+        scale = scale[0], "BF16" if self._group_size else "F32", scale[2]
+        return Item(module, [words, scale, (f"{module}.weight_shape", "I64", (2,))], make)
 
     def config(self) -> dict[str, Any]:
         groups = {"group_0": _W8A8} | ({"experts": _PACKED_EXPERTS} if self._has_experts else {})
+        format = "mixed-precision" if self._has_experts else "int-quantized"
+        if self._group_size:
+            scheme = _INT8 | {
+                "num_bits": self._bits,
+                "strategy": "group",
+                "group_size": self._group_size,
+                "dynamic": False,
+            }
+            format, targets = "pack-quantized", ["Linear"] + [_EXPERTS] * self._has_experts
+            groups = {"group_0": {"targets": targets, "format": format, "weights": scheme}}
         settings = {
             "quant_method": "compressed-tensors",
-            "format": "mixed-precision" if self._has_experts else "int-quantized",
+            "format": format,
             "quantization_status": "compressed",
             "config_groups": groups,
         }
         ignored = [module for module in self.left_float if not names.is_embedding(module)]
         # A base model's checkpoint lacks the prefix that its modules get inside a model with a head.
         ignored += ["re:.*\\." + module.replace(".", "\\.") + "$" for module in ignored if "." in module]
-        config = {key: value for key, value in self._checkpoint.config.items() if key != "compression_config"}
+        config = audit.without_quantization(self._checkpoint.config)
         return config | {"quantization_config": settings | {"ignore": ignored}}
 
     def _shards(self) -> dict[str, list[Item]]:
@@ -146,7 +224,7 @@ class Conversion:
 
     def write(self, step: Callable[[str], None]) -> None:
         """Fills a hidden folder, which gets its name only when it is whole."""
-        folder, shards = files.sibling(self._out), self._shards()
+        folder, shards = self._partial, self._shards()
         dump = partial(json.dumps, indent=2)
         try:
             folder.mkdir()
@@ -164,18 +242,27 @@ class Conversion:
                 files.write_atomically(folder / "model.safetensors.index.json", dump(index))
             for name, items in shards.items():
                 _write_shard(folder / name, items, step)
-            place = self._checkpoint.place
-            code = (
-                [name for name in place.names() if name.endswith(".py")]
-                if "auto_map" in self.config()
-                else []
-            )
-            for path in filter(None, map(place.fetch, [*_COMPANIONS, *code])):
-                shutil.copyfile(path, folder / path.name)
+            for name, data in self._side_files.items():
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).write_bytes(data)
             files.write_atomically(folder / "config.json", dump(self.config()))
-            folder.replace(self._out)
+            self._publish(folder)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _publish(self, folder: Path) -> None:
+        """If that fails, the work is kept under another name."""
+        try:
+            if folder.parent != self._out:
+                folder.replace(self._out)
+            elif list(self._out.iterdir()) != [folder]:
+                raise FileExistsError(errno.EEXIST, "something else has been put there")
+            else:  # the weights come last, so that a part never loads as the whole
+                for path in sorted(folder.iterdir(), key=lambda path: path.suffix == ".safetensors"):
+                    path.replace(self._out / path.name)
+        except OSError as error:
+            kept = folder.replace(folder.with_name(folder.name.strip(".").removesuffix(".partial")))
+            raise OSError(f"cannot finish {self._out}: {error.strerror}. The result is in {kept}") from None
 
 
 def _write_shard(path: Path, items: list[Item], step: Callable[[str], None]) -> None:

@@ -7,21 +7,23 @@ from typing import Any
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._checkpoints import gptq
+from intelgemm._checkpoints.gptq import fields_of, groups_of
 from intelgemm._checkpoints.tensors import FLOATS, Tensor
-from intelgemm._checkpoints.weight import Weight
+from intelgemm._checkpoints.weight import Direct, Grouped, Weight
 from intelgemm._layers.dtypes import Array
+from intelgemm._layers.groups import Groups
 from intelgemm._layers.quantize import Quantized
 
 # A module's tensor by its last name, or None.
 Parts = Callable[[str], Tensor | None]
-# The checkpoint's quantization_config, fetched only if the tensors do not say enough.
-Settings = Callable[[], dict[str, Any]]
+Settings = dict[str, Any]  # the checkpoint's quantization_config
 Rows = Callable[[slice], Array]
 
 MAIN_PARTS = ("weight", "weight_packed", "qweight", "compressed")
 SIDE_PARTS = (
     *("weight_scale", "weight_scale_inv", "weight_zero_point", "weight_shape", "weight_g_idx"),
-    *("input_scale", "input_zero_point", "SCB", "weight_format"),
+    *("input_scale", "input_zero_point", "SCB", "weight_format", "qzeros", "scales", "g_idx"),
 )
 
 
@@ -48,12 +50,13 @@ def _schemes(module: str, settings: dict[str, Any]) -> list[dict[str, Any]]:
     return named or by_class
 
 
-def _unpacked(words: Array) -> Array:
-    """Four values to an int32, the first in its lowest byte, each 128 too large."""
-    return (np.ascontiguousarray(words).view(np.uint8) ^ np.uint8(128)).view(np.int8)
+def _unpacked(words: Array, bits: int) -> Array:
+    """The values are too large by half their range."""
+    return (fields_of(words, bits) - np.uint8(1 << bits - 1)).view(np.int8)
 
 
-def _packed_values(main: Tensor, parts: Parts, schemes: list[dict[str, Any]]) -> tuple[int, Rows]:
+def _packed_values(main: Tensor, parts: Parts, bits: Any) -> tuple[int, int, Rows]:
+    """Its ic, its bits and its rows."""
     if (
         (stored_shape := parts("weight_shape")) is None
         or stored_shape.shape != (2,)
@@ -61,15 +64,13 @@ def _packed_values(main: Tensor, parts: Parts, schemes: list[dict[str, Any]]) ->
     ):
         raise main.error("lacks a weight_shape of two integers")
     oc, ic = map(int, stored_shape.read())
-    if (
-        main.dtype != "I32"
-        or main.shape != (oc, -(-ic // 4))
-        or any(scheme.get("num_bits", 8) != 8 for scheme in schemes[:1])
-    ):
+    fitting = [each for each in (8, 4) if bits in (None, each) and main.shape == (oc, -(-ic * each // 32))]
+    if main.dtype != "I32" or not fitting:
         raise main.error(
-            f"is not 8-bit: it packs {oc} x {ic} weights into {main.dtype} of shape {list(main.shape)}"
+            f"is {f'{bits}-bit, and ' if bits else ''}not 8-bit or 4-bit: "
+            f"it packs {oc} x {ic} weights into {main.dtype} of shape {list(main.shape)}"
         )
-    return ic, lambda rows: _unpacked(main.read(rows))[:, :ic]
+    return ic, fitting[0], lambda rows: _unpacked(main.read(rows), fitting[0])[:, :ic]
 
 
 def _scale_grid(scale: Tensor, oc: int) -> Array:
@@ -95,8 +96,8 @@ def _block_size(
     """Never from the ratio of the shapes, which edge blocks make wrong."""
     if grid.shape in ((1, 1), (oc, 1)):
         return oc // len(grid), ic
-    sizes = [settings().get("weight_block_size")]
-    for scheme in _schemes(module, settings()):
+    sizes = [settings.get("weight_block_size")]
+    for scheme in _schemes(module, settings):
         sizes += [scheme.get("block_structure"), [1, scheme.get("group_size")]]
     for size in sizes:
         usable = (
@@ -110,31 +111,33 @@ def _block_size(
     )
 
 
-def _zero_points(stored: Tensor | None, grid: Array, packed: bool) -> Array | None:
+def _zero_points(stored: Tensor | None, grid: Array, bits: int) -> Array | None:
     if stored is None:
         return None
     zeros = stored.read()
-    if packed and stored.dtype == "I32" and zeros.shape == (-(-len(grid) // 4), grid.shape[1]):
-        zeros = _unpacked(zeros.T)[:, : len(grid)].T
+    if bits and stored.dtype == "I32" and zeros.shape == (-(-len(grid) * bits // 32), grid.shape[1]):
+        zeros = _unpacked(zeros.T, bits)[:, : len(grid)].T
     if zeros.size != grid.size:
         raise stored.error(f"must have its scale's shape, {list(grid.shape)}, got {list(stored.shape)}")
     return values if (values := zeros.astype(np.float32).reshape(grid.shape)).any() else None
 
 
-def _scaled(main: Tensor, ic: int, values: Rows, module: str, parts: Parts, settings: Settings) -> Weight:
+def _scaled(
+    main: Tensor, ic: int, bits: int, values: Rows, module: str, parts: Parts, settings: Settings
+) -> Weight:
     oc, is_fp8 = main.shape[0], main.dtype.startswith("F8")
     if (scale := parts("weight_scale") or parts("weight_scale_inv") or parts("SCB")) is None:
         raise main.error(
             f"is {main.dtype} but lacks a scale: there is no weight_scale, weight_scale_inv or SCB"
         )
     Weight(main, oc, ic, "", values)  # checks the sizes before they size anything
-    grid, name = _scale_grid(scale, oc), "FP8" if is_fp8 else "packed int8" if main.dtype == "I32" else "int8"
+    grid, name = _scale_grid(scale, oc), "FP8" if is_fp8 else f"{'packed ' * (main.dtype == 'I32')}int{bits}"
     if scale.name.endswith(".SCB"):
         if (layout := parts("weight_format")) and layout.read().any():
             raise layout.error("names an old GPU layout; save the model again with a current bitsandbytes")
         grid, name = grid / np.float32(127), "bitsandbytes int8"
     height, width = _block_size(scale, grid, oc, ic, module, settings)
-    zeros = _zero_points(parts("weight_zero_point"), grid, main.dtype == "I32")
+    zeros = _zero_points(parts("weight_zero_point"), grid, bits * (main.dtype == "I32"))
     groups = np.arange(ic) // width
     if (order := parts("weight_g_idx")) and not ((reordered := order.read()) == -1).all():
         if (
@@ -157,24 +160,45 @@ def _scaled(main: Tensor, ic: int, values: Rows, module: str, parts: Parts, sett
     def exact(rows: slice) -> Quantized:
         return values(rows), spread(grid, rows)[:, 0]
 
+    def kept(rows: slice) -> Groups:
+        own = np.arange(*rows.indices(oc)) // height
+        integers, offsets = values(rows), None if zeros is None else -zeros[own] * grid[own]
+        if bits < 8 and (integers >> bits - 1 != integers >> 7).any():
+            raise main.error(f"holds values that do not fit the {bits} bits which config.json gives")
+        return groups_of(main, bits, width, integers, grid[own], offsets, groups)
+
     by = "channel" if (height, width) == (1, ic) else f"block of {height} x {width}"
     by = "tensor" if grid.size == 1 and oc > 1 else by
     name += f", a scale for each {by}" + ("" if zeros is None else ", with zero points")
-    return Weight(main, oc, ic, name, floats, exact if not is_fp8 and zeros is None and width == ic else None)
+    is_exact = not is_fp8 and bits == 8 and zeros is None and width == ic
+    is_direct = main.dtype != "I32" and zeros is None and not order and (is_fp8 or is_exact)
+    return Weight(
+        main,
+        oc,
+        ic,
+        name,
+        floats,
+        exact if is_exact else None,
+        None if is_fp8 else Grouped(bits, None if width == ic else width, kept),
+        Direct(main, np.ascontiguousarray(grid), height, width) if is_direct else None,
+    )
 
 
 def decode(
-    main: Tensor, module: str, parts: Parts, settings: Settings, transposed: Callable[[], bool]
+    main: Tensor, part: str, module: str, parts: Parts, settings: Settings, transposed: Callable[[], bool]
 ) -> Weight:
-    part = main.name.rpartition(".")[2]
-    if part in ("qweight", "compressed"):
-        raise main.error("is in a GPTQ, AWQ or sparse format, which intelgemm does not read")
+    if part == "compressed":
+        raise main.error("is in a sparse format, which intelgemm does not read")
     if len(main.shape) != 2:
         raise main.error(f"must be a matrix, got shape {list(main.shape)}")
+    if part == "qweight":
+        return gptq.decode(main, parts, settings)
     oc, ic = main.shape
     if main.dtype in FLOATS and part == "weight":
         if not transposed():
-            return Weight(main, oc, ic, main.dtype, main.read)
+            return Weight(
+                main, oc, ic, main.dtype, main.read, direct=None if main.dtype == "F64" else Direct(main)
+            )
         whole: list[Array] = []  # its rows are the file's columns, so it is read once and kept
 
         def columns(rows: slice) -> Array:
@@ -182,16 +206,16 @@ def decode(
             return whole[0][rows]
 
         return Weight(main, ic, oc, f"{main.dtype}, stored as [ic, oc]", columns)
-    transforms = settings().get("transform_config")
-    if isinstance(transforms, dict) and transforms.get("config_groups"):
+    scheme = next(iter(_schemes(module, settings)), {})
+    if part == "weight_packed" and scheme.get("type") == "float":
         raise main.error(
-            "needs the rotations in config.json's transform_config, which intelgemm does not apply"
+            "is packed 4-bit floats, as in NVFP4 or MXFP4, which intelgemm reads only from GGUF's MXFP4"
         )
     if part == "weight_packed":
-        ic, values = _packed_values(main, parts, _schemes(module, settings()))
+        ic, bits, values = _packed_values(main, parts, scheme.get("num_bits"))
     elif main.dtype in ("I8", "F8_E4M3", "F8_E5M2"):
-        values = main.read
+        bits, values = 4 if main.dtype == "I8" and scheme.get("num_bits") == 4 else 8, main.read
     else:
         raise main.error(f"is {main.dtype}; intelgemm reads floats, int8 and FP8")
     with _core.DefaultFloatMode():
-        return _scaled(main, ic, values, module, parts, settings)
+        return _scaled(main, ic, bits, values, module, parts, settings)

@@ -3,14 +3,15 @@
 import json
 import os
 import re
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from intelgemm._base.checks import extra
+from intelgemm._base.once import once
 
 _MAX_JSON_BYTES = 100 << 20
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_GGUF = re.compile(r"((\w[\w.-]*)/\w[\w.-]*)/(.+\.gguf)")
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth")
 
 
@@ -56,61 +57,102 @@ class Folder:
     def fetch(self, name: str) -> Path | None:
         return self.at_hand(name)
 
-    def names(self) -> list[str]:
-        return sorted(path.name for path in self.path.iterdir() if path.is_file())
+    def names(self, folder: str = "") -> list[str]:
+        """The files that lie directly in it, or in one of its folders."""
+        return sorted(
+            str(path.relative_to(self.path)) for path in (self.path / folder).glob("*") if path.is_file()
+        )
 
-    @cached_property
+    @once
     def config(self) -> dict[str, Any]:
         """config.json, or nothing."""
         return read_json(path) if (path := self.fetch("config.json")) else {}
 
 
 class Hub(Folder):
-    def __init__(self, repository: str) -> None:
+    """All its files come from one commit: the one that the revision names when the first is fetched."""
+
+    def __init__(self, repository: str, revision: str | None, **options: Any) -> None:
         try:
             import huggingface_hub
         except ImportError:
             message = f"{repository} is no file or folder, and the Hub needs {extra('hub')}"
             raise FileNotFoundError(message) from None
-        self._repository, self._hub = repository, huggingface_hub
+        self._repository, self._revision, self._options, self._hub = (
+            repository,
+            revision,
+            options,
+            huggingface_hub,
+        )
+        self._fetched: dict[str, Path | None] = {}
 
     def __str__(self) -> str:
         return self._repository
 
     def _missing(self, error: Exception) -> OSError:
-        reason = str(error).strip().partition("\n")[0]
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
         return FileNotFoundError(
             f"{self._repository} is no file or folder, and the Hub did not give it: {reason}"
         )
 
+    def _cached(self, name: str) -> Any:
+        return self._hub.try_to_load_from_cache(
+            self._repository, name, self._options.get("cache_dir"), self._revision
+        )
+
     def at_hand(self, name: str) -> Path | None:
-        cached = self._hub.try_to_load_from_cache(self._repository, name)
-        return Path(cached) if isinstance(cached, str) else None
+        return Path(cached) if isinstance(cached := self._cached(name), str) else None
 
     def fetch(self, name: str) -> Path | None:
-        try:
-            return Path(self._hub.hf_hub_download(self._repository, name))
-        except self._hub.errors.EntryNotFoundError:
-            return None
-        except (OSError, ValueError) as error:
-            raise self._missing(error) from None
+        if name not in self._fetched:
+            self._fetched[name] = self._download(name)
+        return self._fetched[name]
 
-    def names(self) -> list[str]:
+    def _download(self, name: str) -> Path | None:
+        errors = self._hub.errors
         try:
-            return sorted(name for name in self._hub.list_repo_files(self._repository) if "/" not in name)
+            path = Path(
+                self._hub.hf_hub_download(self._repository, name, revision=self._revision, **self._options)
+            )
+        except errors.LocalEntryNotFoundError as error:
+            # The Hub did not answer. That is an absent file only if it said so before, or we are not to ask.
+            if (
+                self._cached(name) is not None
+                or self._hub.constants.HF_HUB_OFFLINE
+                or self._options.get("local_files_only")
+            ):
+                return None
+            raise self._missing(error) from None
+        except errors.EntryNotFoundError:
+            return None
         except Exception as error:  # the HTTP client's own errors differ between versions
             raise self._missing(error) from None
+        self._revision = path.parents[name.count("/")].name  # the cache's folder is named after the commit
+        return path
+
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            listed = self._hub.list_repo_files(
+                self._repository, revision=self._revision, token=self._options.get("token")
+            )
+        except Exception as error:
+            raise self._missing(error) from None
+        return sorted(name for name in listed if name.rpartition("/")[0] == folder)
 
 
-def locate(source: Any) -> tuple[Folder, str | None]:
+def locate(source: Any, revision: str | None = None, **hub_options: Any) -> tuple[Folder, str | None]:
     """The place, and the one file in it that was named, if one was."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source must be a file, a folder or a Hub id, got {type(source).__name__}")
+    if revision is not None and not isinstance(revision, str):
+        raise TypeError(f"revision must be a branch, a tag or a commit, got {type(revision).__name__}")
     path = Path(source).expanduser().absolute()
-    if path.is_dir():
-        return Folder(path), None
     if path.exists():
-        return Folder(path.parent), path.name
+        if revision not in (None, "main"):
+            raise ValueError(f"revision is for a Hub id, and {source} is on this machine")
+        return (Folder(path), None) if path.is_dir() else (Folder(path.parent), path.name)
     if isinstance(source, str) and _HUB_ID.fullmatch(source) and not source.endswith(_FILE_SUFFIXES):
-        return Hub(source), None
+        return Hub(source, revision, **hub_options), None
+    if isinstance(source, str) and (found := _HUB_GGUF.fullmatch(source)) and not Path(found[2]).exists():
+        return Hub(found[1], revision, **hub_options), found[3]
     raise FileNotFoundError(f"{source} does not exist")

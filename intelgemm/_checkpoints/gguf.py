@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from intelgemm._base.once import once
 from intelgemm._checkpoints import gguf_config, gguf_header
+from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.files import Folder, MissingPartError
+from intelgemm._checkpoints.gguf_blocks import BLOCK_TYPES
 from intelgemm._checkpoints.gguf_vocabulary import Vocabulary
 from intelgemm._checkpoints.tensors import ALL, Tensor
-from intelgemm._checkpoints.weight import Checkpoint, Weight
+from intelgemm._checkpoints.weight import Direct, Grouped, Weight
 from intelgemm._layers.dtypes import Array
 
 # Architectures whose tensors differ from transformers' only by name, and by llama's order of q and k.
@@ -26,6 +29,7 @@ _IN_BLOCK = {
     "attn_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
     "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
@@ -51,6 +55,8 @@ class Gguf(Checkpoint):
         self._tensors: dict[str, Tensor] = {}
         for name, tensor in stored.items():
             module, _, part = name.rpartition(".")
+            if module.endswith("ffn_gate_inp_shexp") and len(tensor.shape) == 1:  # a matrix of one row
+                tensor = replace(tensor, shape=(1, *tensor.shape))
             if part == "weight" and len(tensor.shape) == 3 and module.endswith("_exps"):
                 self._add_experts(module, tensor, f"{module}.bias" in stored)
             else:
@@ -98,12 +104,12 @@ class Gguf(Checkpoint):
             )
         return heads
 
-    def _read(self, tensor: Tensor, rows: slice = ALL) -> Array:
+    def _stored(self, tensor: Tensor, rows: slice = ALL) -> Array:
         if not (heads := self._heads(tensor)):
-            return tensor.read(rows)
+            return tensor.stored(rows)
         (start, stop, _), size = rows.indices(tensor.shape[0]), tensor.shape[0] // heads
         first = start // size * size
-        block = tensor.read(slice(first, -(-stop // size) * size))
+        block = tensor.stored(slice(first, -(-stop // size) * size))
         halves = np.swapaxes(block.reshape(-1, size // 2, 2, *block.shape[1:]), 1, 2)
         return halves.reshape(block.shape)[start - first : stop - first]
 
@@ -120,14 +126,29 @@ class Gguf(Checkpoint):
         return name.endswith(".weight") and len(self._tensors[name].shape) == 2
 
     def read(self, name: str) -> Array | None:
-        return self._read(self._tensors[name]) if name in self._tensors else None
+        return tensor.decoded(self._stored(tensor)) if (tensor := self._tensors.get(name)) else None
 
     def weight(self, module: str) -> Weight:
         tensor = self._tensors[f"{module}.weight"]
         tensor.read(slice(0))  # refuses a type that we cannot read
-        self._heads(tensor)
-        oc, ic = tensor.shape
-        return Weight(tensor, oc, ic, f"GGUF {tensor.dtype}", lambda rows: self._read(tensor, rows))
+        (oc, ic), is_in_order = tensor.shape, not self._heads(tensor)
+        weight = Weight(
+            tensor, oc, ic, f"GGUF {tensor.dtype}", lambda rows: tensor.decoded(self._stored(tensor, rows))
+        )
+        if kind := BLOCK_TYPES.get(tensor.dtype):
+            return replace(
+                weight,
+                grouped=Grouped(
+                    kind.bits, kind.group_size, lambda rows: kind.groups(self._stored(tensor, rows))
+                ),
+            )
+        return replace(weight, direct=Direct(tensor)) if is_in_order and tensor.dtype != "F64" else weight
+
+    @once
+    def is_low_bit(self) -> bool:
+        return any(
+            kind.bits < 8 for tensor in self._tensors.values() if (kind := BLOCK_TYPES.get(tensor.dtype))
+        )
 
     def tied_embedding(self) -> str | None:
         embedding, head = self.canonical("token_embd"), self.canonical("output")

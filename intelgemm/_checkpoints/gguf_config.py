@@ -53,7 +53,9 @@ def translate(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The config, and the settings that it has no place for. `tensors` go by transformers' names."""
     kind = architecture = str(metadata.get("general.architecture"))
-    if kind not in ("llama", "qwen2", "qwen3") or not (embedding := tensors.get("model.embed_tokens.weight")):
+    if kind not in ("llama", "qwen2", "qwen3", "qwen3moe") or not (
+        embedding := tensors.get("model.embed_tokens.weight")
+    ):
         return {}, {"model_type": kind}
     prefix = f"{architecture}."
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
@@ -63,9 +65,20 @@ def translate(
         config = {"num_key_value_heads": heads, "head_dim": hidden // heads} | config
     if kind == "llama" and own.get("attention.sliding_window"):
         kind, config["sliding_window"] = "mistral", own.pop("attention.sliding_window")
+    if own.get("expert_count") and kind != "qwen2" and kind != "qwen3":
+        config["num_experts_per_tok"] = own.pop("expert_used_count", None)
+        if kind == "qwen3moe":
+            kind, width = "qwen3_moe", own.pop("expert_feed_forward_length", None)
+            config |= {
+                "num_experts": own.pop("expert_count"),
+                "moe_intermediate_size": width,
+                "norm_topk_prob": True,
+            }
+        else:
+            kind, config["num_local_experts"] = "mixtral", own.pop("expert_count")
     config |= {
         "model_type": kind,
-        "architectures": [f"{kind.title()}ForCausalLM"],
+        "architectures": [f"{kind.title().replace('_', '')}ForCausalLM"],
         "vocab_size": embedding.shape[0],
         **{f"{name}_token_id": metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos")},
         "attention_bias": "model.layers.0.self_attn.o_proj.bias" in tensors

@@ -1,27 +1,35 @@
 """From a source to its layers."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
 from intelgemm._base import checks
-from intelgemm._checkpoints import gguf_header, names
+from intelgemm._checkpoints import audit, gguf_header, names
+from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.files import locate
 from intelgemm._checkpoints.gguf import Gguf, split_files
 from intelgemm._checkpoints.shards import Shards
-from intelgemm._checkpoints.weight import Checkpoint
 from intelgemm._layers.linear import Linear
-from intelgemm._layers.team import Team, team_or_default
+from intelgemm._layers.team import Team, team_or_default, workers_of
+from intelgemm._planning.plan import INT8
 
 Source = str | os.PathLike[str]
 _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 
-def open_checkpoint(source: Source) -> Checkpoint:
-    place, file = locate(source)
-    if file and (path := place.fetch(file)):
+def open_checkpoint(
+    source: Source, revision: str | None = None, gguf_file: str | None = None, **hub_options: Any
+) -> Checkpoint:
+    place, file = locate(source, revision, **hub_options)
+    if gguf_file is not None and (file or not isinstance(gguf_file, str)):
+        raise ValueError(
+            f"gguf_file must name a file in the source, which must be a folder or a Hub id; got {gguf_file!r}"
+        )
+    if file := file or gguf_file:
+        if not (path := place.fetch(file)):
+            raise FileNotFoundError(f"{place} has no file {file}")
         with path.open("rb") as stream:
             return Gguf(place, file) if stream.read(4) == gguf_header.MAGIC else Shards(place, [file])
     if usual := next(filter(place.fetch, _USUAL_FILES), None):
@@ -31,6 +39,7 @@ def open_checkpoint(source: Source) -> Checkpoint:
         if files := [name for name in listed if name.endswith(suffix)]:
             return Shards(place, files)
     sets = sorted({split_files(name)[0] for name in listed if name.endswith(".gguf")})
+    sets = [name for name in sets if "mmproj" not in name.lower()] or sets  # that is a model's image encoder
     if len(sets := [name for name in sets if "q8_0" in name.lower()] or sets) == 1:
         return Gguf(place, sets[0])
     if sets:
@@ -55,20 +64,27 @@ class _NoSuchLayerError(KeyError):
         return f"no layer is called {name!r}" + (f"; the closest is {close[0]!r}" if close else "")
 
 
+def _may_hold_matrices(checkpoint: Checkpoint, name: str) -> bool:
+    module = name.rpartition(".")[0]
+    if audit.is_harmless(name) or not names.may_be_matrix(module) or names.is_embedding(module):
+        return False
+    shape = checkpoint.shape_at_hand(name)
+    return "experts" in name if shape is None else sum(size > 1 for size in shape) > 1
+
+
 class Layers(Mapping[str, Linear]):
     """A checkpoint's matrices by module name. Each is read and packed when it is first asked for."""
 
-    def __init__(self, checkpoint: Checkpoint, team: Team | None, activations: str) -> None:
-        self._checkpoint, self._team, self._activations = checkpoint, team, activations
+    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
+        self._checkpoint, self._options = checkpoint, options
         self._stored_as = {name: name for name in checkpoint.matrices() if not names.is_embedding(name)}
         if embedding := checkpoint.tied_embedding():
             self._stored_as["lm_head"] = embedding
-        if stacks := [name for name in checkpoint.others() if name.endswith("experts.down_proj")]:
-            message = (
-                f"{checkpoint.place} stores experts as stacks, such as {stacks[0]}; only from_pretrained "
-                "reads those"
+        if left := [name for name in checkpoint.others() if _may_hold_matrices(checkpoint, name)]:
+            audit.warn(
+                checkpoint.place,
+                f"no layer is made of {checks.listed(left, 3)}; from_pretrained may read them",
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
         self._loaded: dict[str, Linear] = {}
 
     def _module(self, name: Any) -> str:
@@ -81,7 +97,10 @@ class Layers(Mapping[str, Linear]):
 
     def __getitem__(self, name: str) -> Linear:
         if (module := self._module(name)) not in self._loaded:
-            self._loaded[module] = self._checkpoint.linear(module, self._team, self._activations)
+            checkpoint, options = self._checkpoint, self._options
+            size = checkpoint.packed_bytes(checkpoint.usable_weight(module), options.precision)
+            workers_of(team_or_default(options.team)).require_room(size, f"the weights of {module}")
+            self._loaded[module] = checkpoint.linear(module, options)
         return self._loaded[module]
 
     def __iter__(self) -> Iterator[str]:
@@ -95,8 +114,11 @@ class Layers(Mapping[str, Linear]):
         return self._checkpoint.weight(self._module(name)).format
 
     def requantized(self, name: str) -> bool:
-        """False if the layer has the file's own int8 weights and scales, bit for bit."""
-        return self._checkpoint.weight(self._module(name)).exact is None
+        """False if the layer has the file's own integers."""
+        weight, precision = self._checkpoint.weight(self._module(name)), self._options.precision
+        return not (
+            self._checkpoint.keeps_groups(weight, precision) or (weight.exact and precision.form == INT8)
+        )
 
     def __repr__(self) -> str:
         return (
@@ -105,10 +127,19 @@ class Layers(Mapping[str, Linear]):
         )
 
 
-def load(source: Source, *, team: Team | None = None, activations: str = "int8") -> Layers:
+def load(
+    source: Source,
+    *,
+    team: Team | None = None,
+    activations: str = "int8",
+    bits: int | None = None,
+    group_size: int | None = None,
+    revision: str | None = None,
+    gguf_file: str | None = None,
+) -> Layers:
     """Opens a file, a folder or a Hub id as a lazy mapping from module names to Linear layers.
 
     A bad checkpoint raises ValueError, and a missing one OSError. Nothing is ever unpickled.
     """
-    checks.choice("activations", activations, checks.PLANES)
-    return Layers(open_checkpoint(source), team and team_or_default(team), activations)
+    options = Options.of(team, activations, bits, group_size)
+    return Layers(open_checkpoint(source, revision, gguf_file), options)

@@ -7,7 +7,9 @@ _TOKEN_EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|token_embd|shared|embeddings)$"
 )
 _NOT_A_MATRIX = re.compile(r"(^|\.)(\w*norm\w*|ln|ln_\w+|\w*conv\w*)$", re.IGNORECASE)
-_HEAD_OR_ROUTER = re.compile(r"(^|\.)(lm_head|embed_out|gate|router|shared_expert_gate|score|classifier)$")
+_HEAD_OR_ROUTER = re.compile(
+    r"(^|\.)(lm_head|embed_out|gate|router|router\.layer|shared_expert_gate|score|classifier)$"
+)
 
 
 def is_embedding(module: str) -> bool:
@@ -21,6 +23,10 @@ def is_token_embedding(module: str) -> bool:
 def may_be_matrix(module: str) -> bool:
     """For a tensor whose shard is not at hand."""
     return not _NOT_A_MATRIX.search(module)
+
+
+def is_head(module: str) -> bool:
+    return module.rpartition(".")[2] in ("lm_head", "embed_out")
 
 
 def is_head_or_router(module: str) -> bool:

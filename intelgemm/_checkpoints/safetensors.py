@@ -1,14 +1,14 @@
 """The safetensors container. Its own NumPy loader cannot read FP8, or write a file piece by piece."""
 
 import json
-import os
 from collections.abc import Iterable
 from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from intelgemm._checkpoints.files import parse_json, refuse_placeholder
-from intelgemm._checkpoints.tensors import DTYPES, MAX_DIMENSIONS, Tensor
+from intelgemm._checkpoints.gguf_blocks import BLOCK_TYPES
+from intelgemm._checkpoints.tensors import DTYPES, MAX_DIMENSIONS, Tensor, stamp_of
 
 MAX_HEADER_BYTES = 100_000_000
 
@@ -23,7 +23,7 @@ def _sizes(values: Any, most: int) -> bool:
 
 def read_header(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
+        _, size, _ = stamp = stamp_of(file)
         refuse_placeholder(path, head := file.read(32))
         length = int.from_bytes(head[:8], "little")
         if length > MAX_HEADER_BYTES:
@@ -50,8 +50,8 @@ def read_header(path: Path) -> dict[str, Tensor]:
             raise ValueError(
                 f"{path}: the header's entry for {name} needs a dtype, a shape and two data_offsets"
             )
-        tensors[name] = tensor = Tensor(path, name, dtype, tuple(shape), 8 + length + offsets[0])
-        if dtype == "Q8_0" or (dtype in DTYPES and tensor.nbytes != offsets[1] - offsets[0]):
+        tensors[name] = tensor = Tensor(path, name, dtype, tuple(shape), 8 + length + offsets[0], stamp)
+        if dtype in BLOCK_TYPES or (dtype in DTYPES and tensor.nbytes != offsets[1] - offsets[0]):
             raise tensor.error(
                 f"has {offsets[1] - offsets[0]} bytes, which do not make {dtype} of shape {shape}"
             )

@@ -1,13 +1,17 @@
 """A safetensors checkpoint, in one file or many. A shard is opened only for a tensor that is in it."""
 
-from functools import cached_property
+import re
 from pathlib import PurePosixPath
 from typing import Any
 
-from intelgemm._checkpoints import encodings, names, safetensors
+from intelgemm._base.checks import listed
+from intelgemm._base.once import once
+from intelgemm._checkpoints import audit, encodings, names, safetensors
+from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.files import Folder, MissingPartError, read_json
+from intelgemm._checkpoints.stacks import Stacked, find_stacks
 from intelgemm._checkpoints.tensors import Tensor
-from intelgemm._checkpoints.weight import Checkpoint, Weight
+from intelgemm._checkpoints.weight import Weight
 from intelgemm._layers.dtypes import Array
 
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
@@ -60,7 +64,7 @@ class Shards(Checkpoint):
     def _find(self, name: str) -> Tensor | None:
         return self.tensor(name) if name in self._file_of else None
 
-    @cached_property
+    @once
     def _main_tensors(self) -> dict[str, str]:
         readable = {file for file in set(self._file_of.values()) if self._opens(file)}
         mains = {}
@@ -78,32 +82,70 @@ class Shards(Checkpoint):
         except ValueError:
             return False  # raised again if one of its tensors is asked for
 
+    @once
+    def stacked(self) -> dict[str, Stacked]:
+        """The matrices that are parts of a stack of experts."""
+        return find_stacks(self._file_of, lambda name: self.tensor(name).shape)
+
     def matrices(self) -> list[str]:
-        return list(self._main_tensors)
+        return [*self._main_tensors, *self.stacked]
 
     def others(self) -> list[str]:
         owned = (*encodings.MAIN_PARTS, *encodings.SIDE_PARTS)
-        split = ((name, *name.rpartition(".")) for name in self._file_of)
+        in_stacks = {name for each in self.stacked.values() for name in (each.stack, *each.sides.values())}
+        split = ((name, *name.rpartition(".")) for name in self._file_of if name not in in_stacks)
         return [
             name for name, module, _, part in split if module not in self._main_tensors or part not in owned
         ]
 
+    def shape_at_hand(self, name: str) -> tuple[int, ...] | None:
+        return self.tensor(name).shape if self._opens(self._file_of[name]) else None
+
     def read(self, name: str) -> Array | None:
         return found.read() if (found := self._find(name)) else None
 
-    def _settings(self) -> dict[str, Any]:
-        settings = self.config.get("quantization_config") or self.config.get("compression_config")
-        return settings if isinstance(settings, dict) else {}
+    @once
+    def _quantization(self) -> dict[str, Any]:
+        settings = audit.quantization_settings(self.config)
+        if not settings and any(name.endswith(".qweight") for name in self._file_of):
+            settings = (own := self.side_file("quantize_config.json")) and {"quant_method": "gptq"} | own
+        audit.check_quantization(self.place, settings)
+        return settings
+
+    def check_settings(self) -> None:
+        self._quantization  # noqa: B018
+
+    @once
+    def is_low_bit(self) -> bool:
+        return bool(re.search(r"""'(num_)?bits': [1-7]\b""", str(self._quantization)))
 
     def weight(self, module: str) -> Weight:
-        main = self.tensor(self._main_tensors[module])
-        return encodings.decode(
-            main,
-            module,
-            lambda part: self._find(f"{module}.{part}"),
-            self._settings,
-            lambda: self.is_conv1d(module),
+        settings = self._quantization
+        if stacked := self.stacked.get(module):
+            main, part = self.tensor(stacked.stack).part(stacked.expert), "weight"
+        else:
+            main = self.tensor(self._main_tensors[module])
+            part = main.name.rpartition(".")[2]
+        asked = {part}
+
+        def parts(name: str) -> Tensor | None:
+            asked.add(name)
+            return stacked.side(name, self.tensor) if stacked else self._find(f"{module}.{name}")
+
+        weight = encodings.decode(main, part, module, parts, settings, lambda: self.is_conv1d(module))
+        known = (*encodings.MAIN_PARTS, *encodings.SIDE_PARTS)
+        there = (
+            list(stacked.sides)
+            if stacked
+            else [name for name in known if f"{module}.{name}" in self._file_of]
         )
+        if left := audit.unused(
+            (f"{module}.{name}" for name in there), (f"{module}.{name}" for name in asked)
+        ):
+            audit.warn(self.place, f"{main.name} is {weight.format}, so {listed(left)} is not applied")
+        if stacked and stacked.half is not None:
+            return weight.rows(stacked.half * weight.oc // 2, (stacked.half + 1) * weight.oc // 2)
+        return weight
 
     def is_conv1d(self, module: str) -> bool:
         """GPT-2 stores [ic, oc] under names that other models use for [oc, ic]."""
@@ -124,7 +166,12 @@ class Shards(Checkpoint):
 
     def tied_embedding(self) -> str | None:
         embeddings = list(filter(names.is_token_embedding, self._main_tensors))
-        if not embeddings or "lm_head" in self._main_tensors:
+        if not embeddings or any(map(names.is_head, self._main_tensors)):
             return None
-        by_default = str(self.config.get("model_type")).startswith(_TIED_BY_DEFAULT)
-        return embeddings[0] if self.config.get("tie_word_embeddings", by_default) else None
+        config = self.config.get("text_config") if "tie_word_embeddings" not in self.config else None
+        config = config if isinstance(config, dict) else self.config
+        # Older files leave out a default. Then a language model with no head of its own is tied.
+        classes = str(self.config.get("architectures") or "")
+        is_language_model = bool(re.search("CausalLM|LMHead|ConditionalGeneration", classes))
+        by_default = is_language_model or str(self.config.get("model_type")).startswith(_TIED_BY_DEFAULT)
+        return embeddings[0] if config.get("tie_word_embeddings", by_default) else None

@@ -4,14 +4,18 @@ It is read and not mapped: a mapping would count as memory, and a file cut short
 """
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from io import FileIO
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
 
+from intelgemm._checkpoints.gguf_blocks import BLOCK_TYPES
 from intelgemm._layers.dtypes import Array
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -29,9 +33,14 @@ DTYPES: dict[str, np.dtype[Any]] = {
     }.items()
 }
 FLOATS = ("F64", "F32", "F16", "BF16")
-Q8_0_BLOCK = np.dtype([("scale", "<f2"), ("values", "i1", 32)])
 MAX_DIMENSIONS = 8
 ALL = slice(None)
+
+
+def stamp_of(file: BinaryIO) -> tuple[int, ...]:
+    """It changes when the file does."""
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True)
@@ -41,13 +50,14 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    stamp: tuple[int, ...] = ()  # of the file when its header was read
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.path}: {self.name} {problem}")
 
     def _stored(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
-        if self.dtype == "Q8_0":
-            return Q8_0_BLOCK, (*self.shape[:-1], self.shape[-1] // 32)
+        if kind := BLOCK_TYPES.get(self.dtype):
+            return kind.dtype, (*self.shape[:-1], self.shape[-1] // kind.weights)
         if self.dtype not in DTYPES:
             raise self.error(f"is of type {self.dtype}, which intelgemm does not read")
         return DTYPES[self.dtype], self.shape
@@ -57,26 +67,48 @@ class Tensor:
         dtype, shape = self._stored()
         return prod(shape) * dtype.itemsize
 
-    def read(self, rows: slice = ALL) -> Array:
-        """Some of the first axis. Q8_0 comes as float32."""
+    @contextmanager
+    def opened(self) -> Iterator[FileIO]:
+        """Checks, before and after it is read, that this is still the file whose header was read."""
+        with self.path.open("rb", buffering=0) as file:
+            self._require_unchanged(file)
+            yield file
+            self._require_unchanged(file)
+
+    def _require_unchanged(self, file: BinaryIO) -> None:
+        if (stamp := stamp_of(file)) != self.stamp:
+            cut = f", and is cut short at byte {stamp[1]}" if stamp[1] < self.offset + self.nbytes else ""
+            raise self.error(f"cannot be read: the file has changed since it was opened{cut}; load it again")
+
+    def stored(self, rows: slice = ALL) -> Array:
+        """Some of the first axis, as the file has it."""
         dtype, shape = self._stored()
         start, stop, _ = rows.indices(shape[0] if shape else 1)
         array = np.empty((max(stop - start, 0), *shape[1:]) if shape else (), dtype)
-        with self.path.open("rb", buffering=0) as file:
+        with self.opened() as file:
             file.seek(self.offset + start * prod(shape[1:]) * dtype.itemsize)
             unread = array.reshape(-1).view(np.uint8).data
             while len(unread):
                 if not (count := file.readinto(unread)):
                     raise self.error(f"is cut short: the file ends at byte {os.fstat(file.fileno()).st_size}")
                 unread = unread[count:]
-        if self.dtype == "Q8_0":
-            with np.errstate(invalid="ignore"):  # a scale that is not finite is refused with its row
-                values: Array = array["values"] * array["scale"].astype(np.float32)[..., None]
-            return values.reshape(*array.shape[:-1], self.shape[-1])
         return array
+
+    def decoded(self, stored: Array) -> Array:
+        """GGUF's blocks become float32."""
+        if not (kind := BLOCK_TYPES.get(self.dtype)):
+            return stored
+        values = kind.groups(stored.reshape(prod(stored.shape[:-1]), stored.shape[-1])).to_float()
+        return values.reshape(*stored.shape[:-1], values.shape[-1])
+
+    def read(self, rows: slice = ALL) -> Array:
+        return self.decoded(self.stored(rows))
+
+    def rows(self, start: int, stop: int) -> "Tensor":
+        """A range of the first axis."""
+        step = self.nbytes // self.shape[0] if self.dtype in (*DTYPES, *BLOCK_TYPES) else 0
+        return replace(self, shape=(stop - start, *self.shape[1:]), offset=self.offset + start * step)
 
     def part(self, index: int) -> "Tensor":
         """One index of the first axis."""
-        is_known = self.dtype in (*DTYPES, "Q8_0")
-        offset = self.offset + (index * (self.nbytes // self.shape[0]) if is_known else 0)
-        return Tensor(self.path, f"{self.name}[{index}]", self.dtype, self.shape[1:], offset)
+        return replace(self.rows(index, index + 1), name=f"{self.name}[{index}]", shape=self.shape[1:])

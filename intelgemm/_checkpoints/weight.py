@@ -1,21 +1,53 @@
-"""What every format is read into."""
+"""A matrix in a checkpoint, whatever its encoding, and the ways from it to a layer."""
 
-from abc import ABC, abstractmethod
+import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from intelgemm import _core
-from intelgemm._checkpoints.files import Folder, read_json
-from intelgemm._checkpoints.tensors import ALL, DTYPES, Tensor
-from intelgemm._layers.dtypes import Array, is_float
-from intelgemm._layers.linear import Linear
+from intelgemm._checkpoints.tensors import ALL, Tensor
+from intelgemm._layers.dtypes import Array
+from intelgemm._layers.groups import Groups, quantize_groups
+from intelgemm._layers.linear import Linear, empty_matrix, linear_of
 from intelgemm._layers.quantize import Quantized, quantize_weight
-from intelgemm._layers.team import Team, team_or_default, workers_of
+from intelgemm._layers.team import Team, workers_of
+from intelgemm._machine.cpu import candidate_isas
+from intelgemm._planning.plan import Form
+from intelgemm._planning.precision import Precision, form_of, group_step
 
 _BLOCK_VALUES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """Integers with a scale for each group, which a layer can take as they are."""
+
+    bits: int
+    group_size: int | None
+    read: Callable[[slice], Groups]
+
+    @property
+    def form(self) -> Form:
+        """The largest that it may need."""
+        return form_of(f"{self.bits}-bit", group_step(self.bits), True)
+
+
+@dataclass(frozen=True)
+class Direct:
+    """Rows that the extension reads by itself. Types of one byte have a scale for each block."""
+
+    tensor: Tensor
+    scales: Array | None = None
+    height: int = 1
+    width: int = 1
+
+    def rows(self, start: int, stop: int) -> "Direct":
+        scales = None if self.scales is None else self.scales[np.arange(start, stop) // self.height]
+        return Direct(self.tensor.rows(start, stop), scales, 1, self.width)
 
 
 @dataclass(frozen=True)
@@ -29,6 +61,8 @@ class Weight:
     floats: Callable[[slice], Array]
     # Set where the file has int8 with a scale for each row, which is then taken as it is.
     exact: Callable[[slice], Quantized] | None = None
+    grouped: Grouped | None = None
+    direct: Direct | None = None
 
     def __post_init__(self) -> None:
         if not (1 <= self.ic <= _core.MAX_IC and 1 <= self.oc <= _core.MAX_OC):
@@ -52,11 +86,34 @@ class Weight:
                     self.exact(there) if self.exact else quantize_weight(self.floats(there), checked=False)
                 )
             q[here] = block[:, columns]
-        if not (finite := np.isfinite(scale)).all():
-            raise self.tensor.error(
-                f"has NaN or infinity in row {range(self.oc)[rows][np.argmin(finite)]} or its scale"
-            )
+        self._require_finite(scale, rows)
         return q, scale
+
+    def _require_finite(self, scale: Array, rows: slice = ALL) -> None:
+        if not (finite := np.isfinite(scale)).all():
+            raise self._not_finite(range(self.oc)[rows][np.argmin(finite)])
+
+    def _not_finite(self, row: int) -> ValueError:
+        return self.tensor.error(f"has NaN or infinity in row {row} or its scale")
+
+    def groups(self, precision: Precision | None, threads: int = 1) -> Groups:
+        """Its own, or else quantized to `precision`, which must have groups."""
+        bits, size = (precision or Precision()).for_floats
+
+        def some(rows: slice) -> Groups:
+            with _core.DefaultFloatMode(), np.errstate(all="ignore"):
+                if precision is None and self.grouped:
+                    return self.grouped.read(rows)
+                return quantize_groups(self.floats(rows), bits, size or self.ic)
+
+        first, *rest = (rows for rows, _ in self._blocks(ALL))
+        groups = some(first)  # alone, since some encodings read the whole matrix now
+        if rest:
+            with ThreadPoolExecutor(threads) as pool:
+                groups = Groups.stacked([groups, *pool.map(some, rest)])
+        if (row := groups.first_bad_row()) is not None:
+            raise self._not_finite(row)
+        return groups
 
     def dense(self, dtype: Any = np.float32) -> Array:
         values = np.empty((self.oc, self.ic), dtype)
@@ -65,79 +122,57 @@ class Weight:
                 values[rows] = self.floats(rows)
         return values
 
+    def rows(self, start: int, stop: int) -> "Weight":
+        """A range of its output channels."""
 
-class Checkpoint(ABC):
-    """Matrices by module name, and all other tensors by their own."""
+        def within(read: Any) -> Any:
+            def some(rows: slice) -> Any:
+                first, end, _ = rows.indices(stop - start)
+                return read(slice(start + first, start + end))
 
-    def __init__(self, place: Folder) -> None:
-        self.place = place
+            return read and some
 
-    @property
-    def config(self) -> dict[str, Any]:
-        return self.place.config
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """`config`, and whatever else the checkpoint says about its model."""
-        return self.config
-
-    def side_file(self, name: str) -> dict[str, Any]:
-        """One of the JSON files that go with a model, such as its tokenizer's, or nothing."""
-        return read_json(path) if (path := self.place.fetch(name)) else {}
-
-    @abstractmethod
-    def matrices(self) -> Iterable[str]:
-        """The modules with a two-dimensional weight, embeddings included."""
-
-    @abstractmethod
-    def weight(self, module: str) -> Weight: ...
-
-    @abstractmethod
-    def others(self) -> Iterable[str]:
-        """The tensors that are neither a matrix nor one of its scales."""
-
-    @abstractmethod
-    def read(self, name: str) -> Array | None:
-        """One of `others`, or None if there is no such tensor."""
-
-    @abstractmethod
-    def tensor(self, name: str) -> Tensor: ...
-
-    @abstractmethod
-    def tied_embedding(self) -> str | None:
-        """The embedding that serves as the output head, if the head is not stored."""
-
-    def canonical(self, module: str) -> str:
-        return module
-
-    def vector(self, name: str, size: int) -> Array:
-        """One of `others`, as float32."""
-        if (stored := self.read(name)) is None or not is_float(stored.dtype):
-            raise self.tensor(name).error(f"must be floats, got {self.tensor(name).dtype}")
-        with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-            if stored.shape != (size,) or not np.isfinite(values := stored.astype(np.float32)).all():
-                raise self.tensor(name).error(
-                    f"must be {size} finite values, and has shape {list(stored.shape)}"
-                )
-        return values
-
-    def bias(self, module: str, oc: int) -> Array | None:
-        return None if self.read(f"{module}.bias") is None else self.vector(f"{module}.bias", oc)
-
-    def embedding(self, module: str) -> Array:
-        """In a dtype that the kernels read, which is the file's own if possible."""
-        weight = self.weight(module)
-        if weight.tensor.dtype in ("F16", "BF16"):
-            return weight.dense(DTYPES[weight.tensor.dtype])
-        # GGUF's blocks have few bits and a float16 scale, so float16 loses next to nothing of them.
-        return weight.dense(np.float32 if weight.tensor.dtype in DTYPES else np.float16)
-
-    def require_room(self, team: Team, size: int) -> None:
-        workers_of(team).require_room(size, f"the weights of {self.place}")
-
-    def linear(self, module: str, team: Team | None, activations: str) -> Linear:
-        weight = self.weight(module)
-        workers_of(team_or_default(team)).require_room(weight.oc * weight.ic, f"the weights of {module}")
-        return Linear.from_int8(
-            *weight.int8(), self.bias(module, weight.oc), team=team, activations=activations
+        grouped = self.grouped and replace(self.grouped, read=within(self.grouped.read))
+        direct = self.direct and self.direct.rows(start, stop)
+        return Weight(
+            self.tensor,
+            stop - start,
+            self.ic,
+            self.format,
+            within(self.floats),
+            within(self.exact),
+            grouped,
+            direct,
         )
+
+    def linear(self, precision: Precision | None, bias: Array | None, team: Team, activations: str) -> Linear:
+        """With no precision, it keeps its own groups."""
+        own = self.grouped if precision is None else None
+        if own and own.group_size and own.group_size % (step := group_step(own.bits)):
+            raise self.tensor.error(
+                f"has groups of {own.group_size}, and intelgemm runs multiples of {step}; pass bits=8"
+            )
+        if precision is None or precision.for_floats[1]:
+            return linear_of(self.groups(precision, len(team.cpus)), bias, team, activations)
+        if not (direct := self.direct):
+            return linear_of(self.int8(), bias, team, activations)
+        matrix, tensor = empty_matrix(team, self.oc, self.ic, bias), direct.tensor
+        with tensor.opened() as file:
+            os.posix_fadvise(file.fileno(), tensor.offset, tensor.nbytes, os.POSIX_FADV_WILLNEED)
+            source = file.fileno(), tensor.offset, _core.STORED_TYPES.index(tensor.dtype)
+            error = matrix.read(
+                workers_of(team).executor,
+                candidate_isas()[0],
+                *source,
+                direct.scales,
+                direct.height,
+                direct.width,
+            )
+        if error:
+            raise (
+                OSError(error, os.strerror(error), str(tensor.path))
+                if error > 0
+                else tensor.error("is cut short")
+            )
+        self._require_finite(matrix.scales())
+        return linear_of(matrix, None, team, activations)

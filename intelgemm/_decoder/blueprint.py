@@ -16,7 +16,7 @@ from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.tensors import Tensors
 from intelgemm._layers.dtypes import DTYPE_CODES
 from intelgemm._layers.fused import GatedMLP, MultiLinear
-from intelgemm._layers.layer import Layer, packed_bytes
+from intelgemm._layers.layer import Layer, packed_bytes, weight_bytes
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import planner_of, workers_of
 from intelgemm._planning.planner import choose_light
@@ -38,6 +38,10 @@ class Part:
 
     kind: str
     weights: int = 0
+
+
+# A step, and its Part's bytes.
+Made = tuple[_core.Step, int]
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class Blueprint:
         self.cache_shape: _core.CacheShape
         self._activation = _ACTIVATIONS[settings.choice("hidden_act", _ACTIVATIONS, "silu")]
         self._widths: dict[str, int] = {}
-        self._steps: list[tuple[Part, Callable[[], _core.Step]]] = []
+        self._steps: list[tuple[str, Callable[[], Made]]] = []
         self._matrices: list[_core.Matrix] = []
         self.residual = self.buffer("residual", self.hidden)
 
@@ -83,13 +87,17 @@ class Blueprint:
         self._widths[name] = max(self._widths.get(name, 0), columns)
         return Place(list(self._widths).index(name), 0, columns)
 
-    def add(self, kind: str, weights: int, make: Callable[[], _core.Step]) -> None:
-        self._steps.append((Part(kind, weights), make))
+    def add(self, kind: str, make: Callable[[], Made]) -> None:
+        self._steps.append((kind, make))
 
-    def op_of(self, layer: Layer) -> _core.Op:
-        """Notes the layer's matrices as the network's."""
-        self._matrices += layer._matrices
-        return layer._op
+    def hold(self, matrices: Sequence[_core.Matrix]) -> int:
+        """Notes matrices as the network's, and returns their bytes."""
+        self._matrices += matrices
+        return weight_bytes(matrices)
+
+    def step_of(self, layer: Layer, x: Place, norm: _core.Norm, outs: list[Place]) -> Made:
+        """Applies a layer to the normed x. An output to the residual is added to it."""
+        return _core.OpStep(layer._op, x, norm, outs, outs[0] is self.residual), self.hold(layer._matrices)
 
     def norm(self, module: str, size: int | None = None) -> LazyNorm:
         return self.tensors.want_norm(
@@ -107,13 +115,7 @@ class Blueprint:
     def project(
         self, kind: str, x: Place, norm: LazyNorm, linears: Sequence[Callable[[], Linear]], outs: list[Place]
     ) -> None:
-        """Applies matrices to the normed x. An output to the residual is added to it."""
-        adds = outs[0] is self.residual
-        self.add(
-            kind,
-            x.columns * sum(out.columns for out in outs),
-            lambda: _core.OpStep(self.op_of(MultiLinear(load() for load in linears)), x, norm(), outs, adds),
-        )
+        self.add(kind, lambda: self.step_of(MultiLinear(load() for load in linears), x, norm(), outs))
 
     def attention(
         self,
@@ -139,11 +141,13 @@ class Blueprint:
             self.norm(f"{module}.{name}_norm", heads.size) if norms else _core.Norm for name in "qk"
         )
         out, scale = self.buffer("attended", q.columns), heads.size**-0.5
-        self.cache_shape = _core.CacheShape(self.layers, heads.keys, heads.size, heads.size)
+        self.cache_shape = _core.CacheShape(self.layers, heads.keys, heads.size, heads.size, False)
         self.add(
             "attention",
-            0,
-            lambda: _core.Attention(layer, heads.queries, window, scale, q, k, v, out, q_norm(), k_norm()),
+            lambda: (
+                _core.Attention(layer, heads.queries, window, scale, q, k, v, out, q_norm(), k_norm(), False),
+                0,
+            ),
         )
         o_proj = self.tensors.want_linear(f"{module}.o_proj", self.hidden, out.columns, out_bias)
         self.project("o", out, _core.Norm, [o_proj], [self.residual])
@@ -161,9 +165,7 @@ class Blueprint:
         module, width, x = f"model.layers.{layer}", self.settings.size("intermediate_size"), self.residual
         mlp = self.want_mlp([f"{module}.mlp.{name}_proj" for name in ("gate", "up", "down")], width, bias)
         norm = self.norm(f"{module}.post_attention_layernorm")
-        self.add(
-            "MLP", 3 * width * self.hidden, lambda: _core.OpStep(self.op_of(mlp()), x, norm(), [x], True)
-        )
+        self.add("MLP", lambda: self.step_of(mlp(), x, norm(), [x]))
 
     def finish(self) -> Callable[[], Network]:
         """Adds the embedding and the head, and returns the function that loads the network."""
@@ -174,7 +176,7 @@ class Blueprint:
 
         def load() -> Network:
             table = embedding()
-            steps = [make() for _, make in self._steps]
+            made, last = [make() for _, make in self._steps], head()
             with _core.DefaultFloatMode():
                 frequencies: Any = self.rotary.frequencies.astype(np.float32)
             native = _core.Network(
@@ -185,16 +187,15 @@ class Blueprint:
                 self.rotary.factor,
                 self.cache_shape,
                 list(self._widths.values()),
-                steps,
+                [step for step, _ in made],
                 norm(),
-                self.op_of(head()),
+                last._op,
                 choose_light(planner_of(tensors.team).machine()),
- self.pass_rows,
+                self.pass_rows,
             )
-            parts = [Part("embedding"), *(part for part, _ in self._steps), Part("head", table.size)]
+            parts = [Part(kind, size) for (kind, _), (_, size) in zip(self._steps, made, strict=True)]
+            parts = [Part("embedding"), *parts, Part("head", self.hold(last._matrices))]
             nbytes = table.nbytes + packed_bytes(self._matrices)
-            return Network(
-                native, parts, self._matrices, nbytes, self.vocab_size, self.rotary.context
-            )
+            return Network(native, parts, self._matrices, nbytes, self.vocab_size, self.rotary.context)
 
         return load

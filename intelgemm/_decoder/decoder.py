@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from intelgemm._base import checks
+from intelgemm._base.progress import progress as progress_bar
+from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.load import Source, open_checkpoint
-from intelgemm._checkpoints.weight import Checkpoint
 from intelgemm._decoder.blueprint import Network
 from intelgemm._decoder.cache import Cache
 from intelgemm._decoder.loading import ProgressBar, load_network, no_bar, stop_tokens
@@ -41,14 +42,25 @@ class Decoder:
         raise TypeError("a decoder comes from Decoder.load(source)")
 
     @classmethod
-    def load(cls, source: Source, *, team: Team | None = None, activations: str = "int8x2") -> "Decoder":
-        """Loads a file, a folder or a Hub id.
+    def load(
+        cls,
+        source: Source,
+        *,
+        team: Team | None = None,
+        activations: str = "int8x2",
+        bits: int | None = None,
+        group_size: int | None = None,
+        revision: str | None = None,
+        gguf_file: str | None = None,
+        progress: bool = False,
+    ) -> "Decoder":
+        """Loads a file, a folder or a Hub id. With `progress`, it shows a bar on standard error.
 
         An architecture, a setting or a tensor that the decoder cannot apply raises ValueError.
         """
-        checks.choice("activations", activations, checks.PLANES)
-        team = team_or_default(team)
-        return decoder_of(open_checkpoint(source), team, activations)
+        options = Options.of(team, activations, bits, group_size)
+        bar = progress_bar if checks.flag("progress", progress) else no_bar
+        return decoder_of(open_checkpoint(source, revision, gguf_file), options, bar)
 
     @property
     def vocab_size(self) -> int:
@@ -247,8 +259,13 @@ class Decoder:
         raise TypeError("a decoder cannot be pickled; load its checkpoint again")
 
 
-def decoder_of(checkpoint: Checkpoint, team: Team, activations: str, bar: ProgressBar = no_bar) -> Decoder:
+def decoder_of(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no_bar) -> Decoder:
+    stops = stop_tokens(checkpoint)
+    return decoder_around(load_network(checkpoint, options, bar), options, stops)
+
+
+def decoder_around(network: Network, options: Options, stops: frozenset[int] = frozenset()) -> Decoder:
     decoder = Decoder.__new__(Decoder)
-    decoder._team, decoder._activations, decoder._stop_tokens = team, activations, stop_tokens(checkpoint)
-    decoder._network, decoder._identity = load_network(checkpoint, team, activations, bar), object()
+    decoder._team, decoder._activations = team_or_default(options.team), options.activations
+    decoder._network, decoder._stop_tokens, decoder._identity = network, stops, object()
     return decoder

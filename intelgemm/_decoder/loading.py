@@ -4,12 +4,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from intelgemm._checkpoints.weight import Checkpoint
+from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._decoder.architectures import ARCHITECTURES
 from intelgemm._decoder.blueprint import Blueprint, Network
-from intelgemm._decoder.settings import Settings, refusal
+from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.tensors import Progress, Tensors
-from intelgemm._layers.team import Team
 
 # Takes the number of tensors, and gives what to call as each one starts to load.
 ProgressBar = Callable[[int], AbstractContextManager[Progress]]
@@ -19,21 +18,26 @@ def no_bar(total: int) -> AbstractContextManager[Progress]:
     return nullcontext(lambda name: None)
 
 
-def load_network(checkpoint: Checkpoint, team: Team, activations: str, bar: ProgressBar = no_bar) -> Network:
-    if not checkpoint.settings:
-        raise ValueError(f"{checkpoint.place} has no config.json, which a decoder needs beside the weights")
-    settings = Settings(checkpoint.place, checkpoint.settings)
+def design(settings: Settings, tensors: Tensors) -> Callable[[], Network]:
+    """Returns the function that loads the network."""
     architecture = ARCHITECTURES[settings.choice("model_type", ARCHITECTURES)]
     for name in settings.items("architectures"):
         if not str(name).endswith("ForCausalLM"):
-            raise refusal(checkpoint.place, f"it is a {name!s:.80}, and the decoder runs language models")
-    tensors = Tensors(checkpoint, team, activations)
+            raise settings.error(f"it is a {name!s:.80}, and the decoder runs language models")
     architecture(model := Blueprint(settings, tensors))
     load = model.finish()
     settings.require_all_read()
+    return load
+
+
+def load_network(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no_bar) -> Network:
+    if not checkpoint.settings:
+        raise ValueError(f"{checkpoint.place} has no config.json, which a decoder needs beside the weights")
+    checkpoint.check_settings()
+    load = design(Settings(checkpoint.place, checkpoint.settings), tensors := Tensors(checkpoint, options))
     tensors.require_all_wanted()
-    checkpoint.require_room(team, tensors.bytes_needed)
-    tensors.check_shapes()
+    checkpoint.require_room(tensors.team, tensors.least_bytes())
+    checkpoint.require_room(tensors.team, tensors.check_shapes())
     with bar(tensors.loads) as tensors.progress:
         return load()
 

@@ -1,6 +1,6 @@
 """A model's settings. Each must be read or known to be harmless, so that none is ignored by mistake."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from intelgemm import _core
@@ -42,11 +42,6 @@ _NEUTRAL: dict[str, list[Any]] = {
 
 def refusal(place: object, problem: str) -> ValueError:
     return ValueError(f"{place}: {problem}. intelgemm.torch runs more models than ig.Decoder does")
-
-
-def listed(names: Iterable[str], most: int = 6) -> str:
-    names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 class Settings:
@@ -118,4 +113,4 @@ class Settings:
 
     def require_all_read(self) -> None:
         if unknown := self._unknown():
-            raise self.error(f"the decoder does not apply the setting {listed(unknown)}")
+            raise self.error(f"the decoder does not apply the setting {checks.listed(unknown)}")

@@ -1,6 +1,8 @@
 """Turns the caller's arrays into what the extension takes, or says what is wrong with them."""
 
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 from importlib import import_module
 from typing import Any
@@ -38,9 +40,40 @@ def activations(x: Any, ic: int | None = None) -> Array:
     if not isinstance(x, np.ndarray):
         raise TypeError(f"x must be an array of bfloat16, float16 or float32, got {type(x).__name__}")
     if native(x.dtype) not in DTYPE_CODES:
-        raise TypeError(f"x must be bfloat16, float16 or float32, got {x.dtype}")
+        advice = "; int8 needs its scales=" if x.dtype == np.int8 else ""
+        raise TypeError(f"x must be bfloat16, float16 or float32, got {x.dtype}{advice}")
     check_width(x.shape, ic)
     return np.ascontiguousarray(x, native(x.dtype))
+
+
+def given_rows(x: Any, scales: Any, ic: int) -> tuple[Array, Array]:
+    """Rows that are int8 already, and a float32 copy of their scales."""
+    if not isinstance(x, np.ndarray) or x.dtype != np.int8:
+        raise TypeError(f"scales goes with an x of int8, got {getattr(x, 'dtype', type(x).__name__)}")
+    check_width(x.shape, ic)
+    if not is_float((scales := as_array("scales", scales)).dtype):
+        raise TypeError(f"scales must be an array of floats, got {scales.dtype}")
+    if scales.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
+        raise ValueError(
+            f"scales must have shape {list(x.shape[:-1])}, one for each row, got {list(scales.shape)}"
+        )
+    with _core.DefaultFloatMode():
+        return np.ascontiguousarray(x), scales.astype(np.float32, order="C")
+
+
+def result_dtype(x: Array, outs: Sequence[Any], asked: Any) -> np.dtype[Any]:
+    """`asked` is NumPy's or torch's. Without it, the dtype is out's, or else x's, or float32 for int8."""
+    given, name = next((out for out in outs if isinstance(out, np.ndarray)), None), "out_dtype"
+    if asked is None and given is None:
+        return x.dtype if x.dtype in DTYPE_CODES else np.dtype(np.float32)
+    if asked is None:
+        asked, name = given.dtype, "out"  # type: ignore[union-attr]
+    with suppress(TypeError, ValueError):
+        if (
+            dtype := native(np.dtype(str(asked)[6:] if str(asked).startswith("torch.") else asked))
+        ) in DTYPE_CODES:
+            return dtype
+    raise TypeError(f"{name} must be bfloat16, float16 or float32, got {asked}")
 
 
 def check_width(shape: tuple[int, ...], ic: int | None) -> None:
@@ -52,7 +85,7 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out must be a NumPy array as x is, got {type(out).__name__}")
     if native(out.dtype) != dtype:
-        raise TypeError(f"out must have x's dtype, {dtype}, got {out.dtype}")
+        raise TypeError(f"out must have the result's dtype, {dtype}, got {out.dtype}")
     if out.shape != shape:
         raise ValueError(f"out must have shape {list(shape)}, got {list(out.shape)}")
     if not out.flags.writeable:

@@ -46,9 +46,11 @@ def _common(parts: dict[str, _Part], kind: type[_Part]) -> tuple[Team, str]:
     return first.team, first.activations
 
 
-def _knobs(team: Team, activations: str, ic: int, ocs: Iterable[int]) -> _core.KnobTable:
-    """Matrices on the same rows are planned as one, each in whole panels."""
-    return planner_of(team).table(ic, sum(oc + -oc % _core.PANEL_WIDTH for oc in ocs), activations).native
+def _knobs(layers: Sequence[Linear], copies: int = 1) -> _core.KnobTable:
+    """Matrices on the same rows are planned as one, each in whole panels, and in the largest one's format."""
+    largest = max(layers, key=lambda layer: layer.oc)
+    oc = copies * sum(layer.oc + -layer.oc % _core.PANEL_WIDTH for layer in layers)
+    return planner_of(largest.team).table(largest.ic, oc, largest.activations, largest._plans.form).native
 
 
 class MultiLinear(Layer):
@@ -64,19 +66,19 @@ class MultiLinear(Layer):
         _require_same(parts, "ic")
         matrices = [layer._matrix for layer in parts.values()]
         ocs = [matrix.oc for matrix in matrices]
-        op = _core.Linear(
-            checks.PLANES[activations], matrices, _knobs(team, activations, matrices[0].ic, ocs)
-        )
+        op = _core.Linear(checks.PLANES[activations], matrices, _knobs(list(parts.values())))
         self._bind(op, team, activations, matrices, ocs, returns_tuple=True)
         self._layers: list[Linear] = list(parts.values())
 
     @named_as_a_call
-    def _call(self, x: Any, *, out: Sequence[Any] | None = None) -> tuple[Any, ...]:
+    def _call(
+        self, x: Any, *, out: Sequence[Any] | None = None, scales: Any = None, out_dtype: Any = None
+    ) -> tuple[Any, ...]:
         if out is not None and not isinstance(out, tuple | list):
             raise TypeError(f"out must be a tuple of {len(self._ocs)} arrays, got {type(out).__name__}")
         if out is not None and len(out) != len(self._ocs):
             raise ValueError(f"out must hold {len(self._ocs)} arrays, got {len(out)}")
-        return tuple(self._run(x, out or [None] * len(self._ocs)))
+        return tuple(self._run(x, out or [None] * len(self._ocs), scales, out_dtype))
 
     if TYPE_CHECKING:
         __call__ = _call
@@ -102,10 +104,11 @@ class GatedMLP(SingleLayer):
         matrices = [gate._matrix, up._matrix, down._matrix]
         code = _core.GATE_ACTIVATIONS.index(checks.choice("activation", activation, _core.GATE_ACTIVATIONS))
         weights = _core.MlpWeights(gate._matrix, up._matrix, down._matrix, code)
-        first = _knobs(team, activations, gate.ic, [gate.oc] * 2)
+        first = _knobs([gate, up])
         op = _core.GatedMlp(checks.PLANES[activations], weights, first, down._plans.native)
         self._bind(op, team, activations, matrices, [down.oc])
         self._weights, self._width, self._activation = weights, gate.oc, activation
+        self._first_knobs = first
         self._parts = {"gate": gate, "up": up, "down": down}
 
     def __repr__(self) -> str:
@@ -129,14 +132,15 @@ class MoE(Layer):
         parts |= {} if shared is None else {"shared": shared}
         team, activations = _common(parts, GatedMLP)
         _require_same(parts, "ic", "oc")
-        ic, oc = routed[0].ic, routed[0].oc
+        oc = routed[0].oc
         ((width, _),) = Counter(expert._width for expert in routed).most_common(1)
+        gate, up, down = next(expert for expert in routed if expert._width == width)._parts.values()
         op = _core.Moe(
             checks.PLANES[activations],
             [part._weights for part in parts.values()],
-            shared is not None,
-            [_knobs(team, activations, ic, [width] * 2 * count) for count in _PLANNED_EXPERTS],
-            [_knobs(team, activations, width, [oc] * count) for count in _PLANNED_EXPERTS],
+            None if shared is None else shared._first_knobs,
+            [_knobs([gate, up], count) for count in _PLANNED_EXPERTS],
+            [_knobs([down], count) for count in _PLANNED_EXPERTS],
         )
         matrices = [matrix for part in parts.values() for matrix in part._matrices]
         self._bind(op, team, activations, matrices, [oc])
@@ -148,7 +152,9 @@ class MoE(Layer):
         return self._ocs[0]
 
     @named_as_a_call
-    def _call(self, x: Any, ids: Any, weights: Any, *, out: Any = None) -> Any:
+    def _call(
+        self, x: Any, ids: Any, weights: Any, *, out: Any = None, scales: Any = None, out_dtype: Any = None
+    ) -> Any:
         ids, weights = arrays.as_array("ids", ids), arrays.as_array("weights", weights)
         if ids.dtype.kind not in "iu":
             raise TypeError(f"ids must be an array of integers, got {ids.dtype}")
@@ -166,9 +172,8 @@ class MoE(Layer):
             raise ValueError(f"ids must be from 0 to {len(self._experts) - 1}, got {largest}")
         with _core.DefaultFloatMode():
             ids, weights = ids.astype(np.int64, order="C"), weights.astype(np.float32, order="C")
-        return self._run(
-            x, [out], _core.address(ids), _core.address(weights), ids.shape[-1] if ids.ndim else 0
-        )[0]
+        routing = _core.address(ids), _core.address(weights), ids.shape[-1] if ids.ndim else 0
+        return self._run(x, [out], scales, out_dtype, routing)[0]
 
     if TYPE_CHECKING:
         __call__ = _call

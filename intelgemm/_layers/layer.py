@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._base.once import once
 from intelgemm._layers import arrays, dtypes
 from intelgemm._layers.team import Team, workers_of
 from intelgemm._machine import memory
 
 PICKLE_VERSION = 1
+Routing = tuple[int, int, int]  # the addresses of the ids and the weights, and top_k
+NO_ROUTING = 0, 0, 0
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -29,6 +32,11 @@ def named_as_a_call(method: _Method) -> _Method:
 
 def packed_bytes(matrices: Iterable[_core.Matrix]) -> int:
     return sum(size for matrix in set(matrices) for _, size in matrix.ranges())
+
+
+def weight_bytes(matrices: Iterable[_core.Matrix]) -> int:
+    """What benchmarks count: the weights and their groups' scales, and no padding."""
+    return round(sum(matrix.oc * matrix.ic * matrix.format.bytes_per_weight for matrix in matrices))
 
 
 def placement_of(matrices: Sequence[_core.Matrix]) -> dict[int, int]:
@@ -85,30 +93,47 @@ class Layer(_core.Callable):
         """Returns at once, while idle threads start loading this layer into their caches."""
         self._native.prefetch()
 
-    def _run(self, x: Any, outs: Sequence[Any], *routing: Any) -> list[Any]:
+    @property
+    def handle(self) -> int:
+        """Names this layer to C and to Numba, for as long as the layer lives."""
+        return self._handle.number
+
+    @once
+    def _handle(self) -> _core.Handle:
+        return _core.Handle(self._native)
+
+    def _run(
+        self, x: Any, outs: Sequence[Any], scales: Any, out_dtype: Any, routing: Routing = NO_ROUTING
+    ) -> list[Any]:
         """Runs on any legal x, into each of `outs` or into a new array in the place of None."""
         if not (tensors := arrays.torch_support(x)):
-            return self._run_arrays(x, outs, *routing)
-        if all(out is None for out in outs) and tensors.is_direct(x, self._ic):
-            results = tensors.run_directly(self._native, x, self._ocs, *routing)
+            return self._run_arrays(x, outs, scales, out_dtype, routing)
+        if all(each is None for each in (*outs, scales, out_dtype)) and tensors.is_direct(x, self._ic):
+            results = tensors.run_directly(self._native, x, self._ocs, routing)
         else:
             if wrong := [out for out in outs if out is not None and not arrays.torch_support(out)]:
                 raise TypeError(f"out must be a torch tensor as x is, got {type(wrong[0]).__name__}")
             views = [None if out is None else tensors.to_numpy("out", out) for out in outs]
-            computed = self._run_arrays(tensors.to_numpy("x", x), views, *routing)
+            computed = self._run_arrays(tensors.to_numpy("x", x), views, scales, out_dtype, routing)
             results = [
                 tensors.from_numpy(array) if out is None else out
                 for out, array in zip(outs, computed, strict=True)
             ]
         return list(tensors.in_graph(x, results))
 
-    def _run_arrays(self, x: Any, outs: Sequence[Any], *routing: Any) -> list[Any]:
-        x = arrays.activations(x, self._ic)
-        targets = []
+    def _run_arrays(
+        self, x: Any, outs: Sequence[Any], scales: Any, out_dtype: Any, routing: Routing
+    ) -> list[Any]:
+        x, scales = (
+            (arrays.activations(x, self._ic), None)
+            if scales is None
+            else arrays.given_rows(x, scales, self._ic)
+        )
+        dtype, targets = arrays.result_dtype(x, outs, out_dtype), []
         for index, (oc, out) in enumerate(zip(self._ocs, outs, strict=True)):
             shape = (*x.shape[:-1], oc)
             if out is not None:
-                arrays.check_out(out, shape, x.dtype)
+                arrays.check_out(out, shape, dtype)
                 if any(other is not None and np.shares_memory(out, other) for other in outs[:index]):
                     raise ValueError("the arrays of out must be apart, got two that overlap")
             direct = (
@@ -117,10 +142,15 @@ class Layer(_core.Callable):
                 and out.dtype.isnative
                 and not np.may_share_memory(out, x)
             )
-            targets.append(out if direct else np.empty(shape, x.dtype))
-        addresses = [_core.address(target) for target in targets]
+            targets.append(out if direct else np.empty(shape, dtype))
         self._native.run(
-            _core.address(x), dtypes.DTYPE_CODES[x.dtype], prod(x.shape[:-1]), addresses, *routing
+            _core.address(x),
+            dtypes.DTYPE_CODES.get(x.dtype, _core.INT8_CODE),
+            prod(x.shape[:-1]),
+            [_core.address(target) for target in targets],
+            dtypes.DTYPE_CODES[dtype],
+            0 if scales is None else _core.address(scales),
+            *routing,
         )
         for out, target in zip(outs, targets, strict=True):
             if out is not None and out is not target:
@@ -136,11 +166,11 @@ class Layer(_core.Callable):
 
 
 class SingleLayer(Layer):
-    """A layer that takes x alone and gives one array, so that compiled code can call it too."""
+    """A layer that takes x alone and gives one array."""
 
     @named_as_a_call
-    def _call(self, x: Any, *, out: Any = None) -> Any:
-        return self._run(x, [out])[0]
+    def _call(self, x: Any, *, out: Any = None, scales: Any = None, out_dtype: Any = None) -> Any:
+        return self._run(x, [out], scales, out_dtype)[0]
 
     if TYPE_CHECKING:
         __call__ = _call
@@ -149,11 +179,3 @@ class SingleLayer(Layer):
     def oc(self) -> int:
         """The width of the output."""
         return self._ocs[0]
-
-    @property
-    def handle(self) -> int:
-        """Names this layer to `intelgemm.numba.linear`, for as long as the layer lives."""
-        handle: _core.Handle = vars(self).get("_handle") or vars(self).setdefault(
-            "_handle", _core.Handle(self._native)
-        )
-        return handle.number

@@ -1,4 +1,4 @@
-"""The int8 Linear."""
+"""The Linear, whose weights are integers."""
 
 from typing import Any, TypeVar
 
@@ -8,31 +8,46 @@ from numpy.typing import NDArray
 from intelgemm import _core
 from intelgemm._base import checks
 from intelgemm._layers import arrays, dtypes
+from intelgemm._layers.groups import FP4, Groups, quantize_groups
 from intelgemm._layers.layer import PICKLE_VERSION, SingleLayer, check_pickle_version
 from intelgemm._layers.quantize import Quantized, quantize_weight
 from intelgemm._layers.team import Team, planner_of, team_or_default, workers_of
-from intelgemm._planning.plan import Plan
+from intelgemm._planning.plan import INT8, Form, Plan
 from intelgemm._planning.plans import PlanTable
+from intelgemm._planning.precision import Precision
 
 _Linear = TypeVar("_Linear", bound="Linear")
 
 
 class Linear(SingleLayer):
-    """y = x @ weight.T + bias, with int8 weights and each row of x quantized at run time.
+    """y = x @ weight.T + bias, with integer weights and each row of x quantized at run time.
 
     Call it as `layer(x)` or `layer(x, out=y)`. x is [..., ic] in bfloat16, float16 or float32, and
     y is [..., oc] in the same dtype.
 
     Args:
-        weight: floats [oc, ic], quantized here with one scale for each output channel.
+        weight: floats [oc, ic], which are quantized here.
         bias: floats [oc], or None.
         team: the threads that run it and the nodes that hold it. None is one shared default.
         activations: "int8", or "int8x2" to multiply each row's rounding error as well.
+        bits: of a weight: 4, 5, 6 or 8, which is the default.
+        group_size: the inputs that share a scale. The default is 32, or with 8 bits a whole row.
     """
 
+    _group_size: int | None = None
+
     def __init__(
-        self, weight: Any, bias: Any = None, *, team: Team | None = None, activations: str = "int8"
+        self,
+        weight: Any,
+        bias: Any = None,
+        *,
+        team: Team | None = None,
+        activations: str = "int8",
+        bits: int | None = None,
+        group_size: int | None = None,
     ) -> None:
+        checks.choice("activations", activations, checks.PLANES)
+        bits, group_size = Precision.of(bits, group_size).for_floats
         weight = arrays.as_array("weight", weight)
         if not dtypes.is_float(weight.dtype):
             advice = (
@@ -43,7 +58,12 @@ class Linear(SingleLayer):
             raise TypeError(f"weight must be an array of floats, got {weight.dtype}; {advice}")
         arrays.check_weight_shape(weight)
         workers_of(team_or_default(team)).require_room(weight.size, "the weights")
-        self._pack(*quantize_weight(weight), bias, team, activations)
+        if group_size is None:
+            self._pack(quantize_weight(weight), bias, team, activations)
+        elif (row := (groups := quantize_groups(weight, bits, group_size)).first_bad_row()) is None:
+            self._pack(groups, bias, team, activations)
+        else:
+            raise ValueError(f"weight must be finite in float32, got NaN or infinity in row {row}")
 
     @classmethod
     def from_int8(
@@ -62,26 +82,24 @@ class Linear(SingleLayer):
         arrays.check_weight_shape(weight)
         layer = cls.__new__(cls)
         scale = arrays.per_channel("scale", scale, (len(weight),), (len(weight), 1))
-        layer._pack(weight, scale, bias, team, activations)
+        layer._pack((weight, scale), bias, team, activations)
         return layer
 
-    def _pack(
-        self,
-        weight: NDArray[np.int8],
-        scale: NDArray[np.float32],
-        bias: Any,
-        team: Team | None,
-        activations: str,
-    ) -> None:
-        oc, ic = weight.shape
+    def _pack(self, weights: Quantized | Groups, bias: Any, team: Team | None, activations: str) -> None:
+        oc, ic = (weights.integers if isinstance(weights, Groups) else weights[0]).shape
         checks.choice("activations", activations, checks.PLANES)
         bias = None if bias is None else arrays.per_channel("bias", bias, (oc,))
-        team = team_or_default(team)
-        plans = planner_of(team).table(ic, oc, activations)
-        workers_of(team).require_room(weight.size, "the weights")
-        self._adopt(
-            _core.Matrix(workers_of(team).executor, np.ascontiguousarray(weight), scale, bias), team, plans
-        )
+        team, form = team_or_default(team), weights.form if isinstance(weights, Groups) else INT8
+        plans = planner_of(team).table(ic, oc, activations, form)
+        workers_of(team).require_room(int(oc * ic * form.native.bytes_per_weight), "the weights")
+        if isinstance(weights, Groups):
+            weights.pack_into(matrix := empty_matrix(team, oc, ic, bias, form, weights.order))
+            self._group_size = weights.group_size
+        else:
+            (matrix := empty_matrix(team, oc, ic, bias)).pack(
+                np.ascontiguousarray(weights[0]), weights[1], None, None
+            )
+        self._adopt(matrix, team, plans)
 
     def _adopt(self, matrix: _core.Matrix, team: Team, plans: PlanTable) -> None:
         op = _core.Linear(checks.PLANES[plans.activations], [matrix], plans.native)
@@ -93,24 +111,78 @@ class Linear(SingleLayer):
         """A copy of the bias."""
         return self._matrix.bias()
 
+    @property
+    def bits(self) -> int:
+        """Of each weight, without the scales."""
+        name = self._plans.form.name
+        return {INT8.name: 8, FP4: 4}.get(name) or int(name[0])
+
+    @property
+    def group_size(self) -> int | None:
+        """The inputs that share a scale, or None if a whole channel does."""
+        return self._group_size
+
+    def _weights(self) -> Quantized | Groups:
+        if self._plans.form == INT8:
+            return self._matrix.unpack()[0], self._matrix.scales()
+        return Groups.unpacked(self._matrix, self._group_size)
+
     def to_int8(self) -> Quantized:
-        """Copies of the int8 weights [oc, ic] and their float32 scales [oc]."""
-        return self._matrix.unpack()
+        """Copies of the int8 weights [oc, ic] and their float32 scales [oc]. Groups raise ValueError."""
+        if isinstance(weights := self._weights(), Groups):
+            raise ValueError(
+                f"to_int8 needs int8 with one scale a channel, and this layer has {self._plans.form}. "
+                "to_float() gives its weights exactly, and Linear(layer.to_float()) quantizes them again"
+            )
+        return weights
+
+    def to_float(self) -> NDArray[np.float32]:
+        """The weights [oc, ic] that the layer multiplies by."""
+        if isinstance(weights := self._weights(), Groups):
+            return weights.to_float()
+        with _core.DefaultFloatMode():
+            return np.multiply(weights[0], weights[1][:, None], dtype=np.float32)
 
     def plan(self, mb: int) -> Plan:
         """The plan that a call with `mb` rows runs."""
         return self._plans.plan(mb)
 
     def __repr__(self) -> str:
-        return f"<intelgemm.Linear ic={self.ic} oc={self.oc} activations={self.activations!r}>"
+        precision = "" if self._plans.form == INT8 else f" bits={self.bits} group_size={self.group_size}"
+        return f"<intelgemm.Linear ic={self.ic} oc={self.oc} activations={self.activations!r}{precision}>"
 
     # The packed layout and the team are not stored: the next process may have another of each.
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (PICKLE_VERSION, *self.to_int8(), self.bias, self.activations)
+        if isinstance(weights := self._weights(), Groups):
+            return _unpickle_groups, (PICKLE_VERSION, vars(weights), self.bias, self.activations)
+        return _unpickle, (PICKLE_VERSION, *weights, self.bias, self.activations)
 
 
+def empty_matrix(
+    team: Team, oc: int, ic: int, bias: Any = None, form: Form = INT8, order: Any = None, only_node: int = -1
+) -> _core.Matrix:
+    columns = [] if order is None else order.tolist()
+    return _core.Matrix(workers_of(team).executor, form.native, oc, ic, bias, columns, only_node)
+
+
+def linear_of(weights: Quantized | Groups | _core.Matrix, bias: Any, team: Team, activations: str) -> Linear:
+    """From weights that have been checked. A matrix is int8, and holds its bias already."""
+    layer = Linear.__new__(Linear)
+    if isinstance(weights, _core.Matrix):
+        layer._adopt(weights, team, planner_of(team).table(weights.ic, weights.oc, activations))
+    else:
+        layer._pack(weights, bias, team, activations)
+    return layer
+
+
+# Stored pickles name these two functions; see _pickles.py.
 def _unpickle(version: int, *state: Any) -> Linear:
-    """Stored pickles name this function; see _pickles.py."""
     check_pickle_version(version)
     weight, scale, bias, activations = state
     return Linear.from_int8(weight, scale, bias, activations=activations)
+
+
+def _unpickle_groups(version: int, *state: Any) -> Linear:
+    check_pickle_version(version)
+    fields, bias, activations = state
+    return linear_of(Groups(**fields), bias, team_or_default(None), activations)

@@ -34,8 +34,12 @@ class Team:
         checks.choice("runtime", runtime, ("auto", "native", "openmp"))
         checks.flag("lookahead", lookahead)
         self._workers = workers = Workers(threads, nodes, cpus, memory_node, runtime, lookahead)
-        topology = workers.topology
-        self._planner = Planner(workers.seating.node_ends, topology.l2_bytes, topology.llc_bytes)
+        self._planner = Planner(
+            workers.seating.node_ends,
+            workers.topology.l2_bytes,
+            workers.llc_bytes,
+            workers.openmp is not None,
+        )
 
     @property
     def cpus(self) -> list[int]:

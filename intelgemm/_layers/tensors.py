@@ -24,9 +24,34 @@ class _NoBackward(torch.autograd.Function):
         raise RuntimeError(NO_BACKWARD)
 
 
+_dispatch_modes, _in_transform = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
+
+
+def is_captured() -> bool:
+    """Whether torch is recording or faking operators, so that work on a pointer would be lost or crash."""
+    return _dispatch_modes() > 0 or _in_transform()
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    """A storage that was freed starts at address 0."""
+    if torch._is_functional_tensor(tensor) or isinstance(tensor, torch._subclasses.FakeTensor):
+        return False
+    return not _is_plain(tensor) or tensor.data_ptr() > 4 * tensor.storage_offset()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
 def _require_dense_cpu(name: str, tensor: torch.Tensor) -> None:
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense CPU tensor, got a {tensor.layout} one on {tensor.device}")
+    if is_captured() or (tensor.numel() and not _has_memory(tensor)):
+        raise TypeError(
+            f"{name} must be a tensor with memory, outside any tracing. To capture intelgemm's "
+            "layers, use the "
+            "modules of intelgemm.torch"
+        )
 
 
 def to_numpy(name: str, tensor: torch.Tensor) -> dtypes.Array:
@@ -59,15 +84,18 @@ def is_direct(x: torch.Tensor, ic: int) -> bool:
         and x.size(-1) == ic
         and x.is_contiguous()
         and not x.is_neg()
+        and not is_captured()
+        and x.data_ptr() > 4 * x.storage_offset()
     )
 
 
 def run_directly(
-    native: _core.Layer, x: torch.Tensor, ocs: Sequence[int], *routing: int
+    native: _core.Layer, x: torch.Tensor, ocs: Sequence[int], routing: tuple[int, ...]
 ) -> list[torch.Tensor]:
     *leading, ic = x.shape
     results = [x.new_empty((*leading, oc)) for oc in ocs]
-    native.run(x.data_ptr(), DTYPE_CODES[x.dtype], x.numel() // ic, [y.data_ptr() for y in results], *routing)
+    dtype = DTYPE_CODES[x.dtype]
+    native.run(x.data_ptr(), dtype, x.numel() // ic, [y.data_ptr() for y in results], dtype, 0, *routing)
     return results
 
 

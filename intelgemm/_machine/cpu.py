@@ -23,7 +23,7 @@ class Cpu:
 
 
 @cache
-def this_cpu() -> Cpu:
+def _cpuinfo() -> dict[str, str]:
     fields: dict[str, str] = {}
     try:
         with Path("/proc/cpuinfo").open() as lines:
@@ -34,6 +34,16 @@ def this_cpu() -> Cpu:
                 fields[key.strip()] = value.strip()
     except OSError:
         pass
+    return fields
+
+
+def this_cpu_flags() -> set[str]:
+    return set(_cpuinfo().get("flags", _cpuinfo().get("Features", "")).split())
+
+
+@cache
+def this_cpu() -> Cpu:
+    fields = _cpuinfo()
     family, model = (
         int(text) if (text := fields.get(key, "")).isdecimal() else 0 for key in ("cpu family", "model")
     )

@@ -9,6 +9,8 @@ from intelgemm._machine import openmp
 from intelgemm._machine.seating import BY_CORES, Seating, choose_seats
 from intelgemm._machine.topology import Topology, read_topology
 
+BY_HOST = "as many as the host's OpenMP, and at most one a core"
+
 
 def allowed_topology() -> Topology:
     host = openmp.loaded()
@@ -38,17 +40,14 @@ def choose_runtime(runtime: str, placed: bool) -> tuple[openmp.Runtime | None, s
 def sized_like(
     host: openmp.Runtime | None, seating: Seating, topology: Topology, memory_node: int | None = None
 ) -> Seating:
-    """For a team with no place. libgomp ends and starts threads whenever a region's size changes."""
+    """For a team with no place. Where the host has two threads on a core, only one of them works."""
     if host is None or seating.sized_by != BY_CORES:
         return seating
     # The runtime counted the CPUs when it was loaded, and the process may have lost some since.
-    threads = min(host.max_threads(), len(topology.cpus), _core.MAX_THREADS)
-    return replace(
-        choose_seats(topology, threads, memory_node=memory_node), sized_by="as many as the host's OpenMP"
-    )
+    threads = min(host.max_threads(), len(topology.cores), _core.MAX_THREADS)
+    return replace(choose_seats(topology, threads, memory_node=memory_node), sized_by=BY_HOST)
 
 
-def try_missing_threads(seating: Seating) -> None:
+def try_missing_threads(threads: int) -> None:
     """Raises OSError where an OpenMP runtime would end the process for want of a thread."""
-    if (size := len(seating.cpus)) > 1:
-        _core.try_threads(seating.cpus, max(size - len(os.listdir("/proc/self/task")), 1))
+    _core.try_threads(threads - 1)

@@ -21,7 +21,7 @@ class Runtime:
     def entry_points(self) -> list[int]:
         return [
             _address(self.library, name)
-            for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+            for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads")
         ]
 
     def max_threads(self) -> int:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 _MAX_ID = 1 << 16
@@ -31,7 +31,7 @@ class Topology:
     nodes: dict[int, Node]
     numa: bool  # False if Linux lists no nodes, and one is assumed
     quota: float | None  # CPUs' worth of time
-    l2_bytes: int
+    l2_bytes: int  # a core's part of its L2
     llc_bytes: int  # of all the last-level caches that the allowed cores use
 
     @property
@@ -159,6 +159,19 @@ def read_topology(root: Path = Path("/"), allowed: Iterable[int] | None = None) 
 
     caches = {cache for core in cores for cache in _caches(system / f"cpu/cpu{core.cpus[0]}")}
     last_level = max((level for level, _, _ in caches), default=0)
-    l2_bytes = min((size for level, size, _ in caches if level == 2), default=_DEFAULT_L2)
+    threads_a_core = max(len(_read_list(system / f"cpu/cpu{min(cpus)}/topology/thread_siblings_list")), 1)
+    l2_bytes = min(
+        (
+            size // max(len(parse_list(sharers)) // threads_a_core, 1)
+            for level, size, sharers in caches
+            if level == 2
+        ),
+        default=_DEFAULT_L2,
+    )
     llc_bytes = sum(size for level, size, _ in caches if level == last_level) or _DEFAULT_LLC
-    return Topology(tuple(cores), nodes, bool(listed), _quota(root), l2_bytes, llc_bytes)
+    topology = Topology(tuple(cores), nodes, bool(listed), _quota(root), l2_bytes, llc_bytes)
+    # Linux lists one L3 for a socket, but under sub-NUMA clustering a cluster uses only its own part.
+    if (count := sum(level == last_level for level, _, _ in caches)) == len({core.socket for core in cores}):
+        used = len({core.node for core in cores}) / (count * topology.clusters_per_socket)
+        return replace(topology, llc_bytes=int(llc_bytes * used))
+    return topology

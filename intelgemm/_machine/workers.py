@@ -32,7 +32,7 @@ class Workers:
         )
         self.openmp, self.runtime_reason = host.choose_runtime(runtime, placed)
         self.seating = seating if placed else host.sized_like(self.openmp, seating, topology, memory_node)
-        self.lookahead = lookahead and self.openmp is None
+        self.lookahead = lookahead
         self.cpus = self.seating.cpus
 
         # A lone thread is not pinned, or every single-threaded process would queue for the first core.
@@ -50,8 +50,10 @@ class Workers:
 
     def _start(self, runs_anywhere: bool) -> _core.Executor:
         topology, seating = self.topology, self.seating
+        follows_host = False
         if self.openmp:
-            host.try_missing_threads(seating)
+            follows_host = seating.sized_by == host.BY_HOST or self.openmp.max_threads() == len(self.cpus)
+            host.try_missing_threads(self.openmp.max_threads() if follows_host else len(self.cpus))
         seat_of = dict.fromkeys(topology.cpus, 0) if runs_anywhere else seat_of_each_cpu(topology, self.cpus)
         return _core.Executor(
             cpus=self.cpus,
@@ -62,8 +64,15 @@ class Workers:
             lookahead_bytes=topology.l2_bytes * 7 // 8,
             lookahead=self.lookahead,
             crowded=len(set(self.cpus)) < len(self.cpus),
-            openmp=self.openmp.entry_points() if self.openmp else [0] * 3,
+            openmp=self.openmp.entry_points() if self.openmp else [0] * 4,
+            follows_host=follows_host,
         )
+
+    @property
+    def llc_bytes(self) -> int:
+        """The part of the last-level caches that holds the memory of the team's nodes."""
+        topology = self.topology
+        return topology.llc_bytes * len(self.seating.nodes) // len({core.node for core in topology.cores})
 
     def require_room(self, size: int, what: str) -> None:
         needs: Counter[int] = Counter()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, make_dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from intelgemm import _core
 from intelgemm._base import checks
@@ -13,10 +13,34 @@ Box = tuple[int, int, int, int]
 # The values that each knob may have. cpp/schedule/knobs.h lists them, and says what each one does.
 KNOB_VALUES: dict[str, Sequence[Any]] = {"isa": tuple(_core.FAMILIES), **_core.KNOBS}
 
+# `span` has a default because the first pickled plans lack it.
 if TYPE_CHECKING:
     Knobs: TypeAlias = Any
 else:
-    Knobs = make_dataclass("Knobs", list(KNOB_VALUES), frozen=True)
+    Knobs = make_dataclass(
+        "Knobs",
+        [(name, Any, 0) if name == "span" else name for name in KNOB_VALUES],
+        frozen=True,
+        kw_only=True,
+    )
+
+
+class Form(NamedTuple):
+    """Names one of the extension's weight formats."""
+
+    name: str = "int8"
+    group_size: int = 0
+    has_offsets: bool = False
+
+    @property
+    def native(self) -> _core.Format:
+        return _core.format(*self)
+
+    def __str__(self) -> str:
+        return self.name + (f" in groups of {self.group_size}" if self.group_size else "")
+
+
+INT8 = Form()
 
 
 @dataclass(frozen=True)
@@ -61,6 +85,7 @@ class Plan:
     _group_ends: tuple[int, ...] = field(repr=False)  # `node_ends`, under the name that pickles store
     _family_reason: str = field(repr=False)
     _source: str = field(repr=False)
+    _form: Form = field(default=INT8, repr=False)
 
     @property
     def isa(self) -> str:
@@ -79,9 +104,15 @@ class Plan:
     @property
     def shares(self) -> list[list[Box]]:
         """For each of the team's threads, the (oc_start, oc_stop, ic_start, ic_stop) that it starts with."""
+        planes = checks.PLANES[self.activations]
         return _core.shares(
-            self._knobs, self.mb, checks.PLANES[self.activations], self.ic, self.oc, self._group_ends
+            self._knobs, self._pass_rows, planes, self.ic, self.oc, self._form.native, self._group_ends
         )
+
+    @property
+    def _pass_rows(self) -> int:
+        """A larger batch runs in passes, which are all shared out alike."""
+        return -(-self.mb // max(-(-self.mb // 1024), 1))
 
     @property
     def balance(self) -> float:
@@ -101,6 +132,7 @@ class Plan:
         if knobs.depth:
             width = _core.PANEL_WIDTH * knobs.panels
             order = f"blocks of {width} oc x {knobs.depth} ic, for up to {knobs.block_rows} rows"
+            order += f", of which {knobs.span} ic stay in L2" if knobs.span else ""
             prefetch = "the next block"
         else:
             cut = "four or a lone one" if knobs.fold > 4 and knobs.panels >= 4 else "a lone one"
@@ -123,4 +155,5 @@ class Plan:
             "tuning": self._source,
         }
         title = f"mb{self.mb}ic{self.ic}oc{self.oc}, {self.activations} activations"
+        title += "" if self._form == INT8 else f", weights of {self._form}"
         return "\n".join([title, *(f"  {name:<10} {text}" for name, text in lines.items())])

@@ -5,34 +5,45 @@ from dataclasses import replace
 from itertools import product
 from math import ceil
 
-from intelgemm._core import CUT_INPUTS, KNOBS, MAX_DECODE_ROWS, PANEL_WIDTH
+from intelgemm._core import KNOBS, MAX_DECODE_ROWS, MAX_SPLIT_ROWS, PANEL_WIDTH
 from intelgemm._planning import streaming
 from intelgemm._planning.costs import Machine, estimate
-from intelgemm._planning.plan import Knobs, LightKnobs
+from intelgemm._planning.plan import INT8, Form, Knobs, LightKnobs
 
 # Each plan serves the batches up to its bound, and the last one all that are larger.
 MB_BOUNDS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
 
 _SMALLEST_CHUNK = 24 << 10  # taking over less than this costs more than waiting for it
-_SMALLEST_SPLIT_IC = 2 * CUT_INPUTS
 
 
 def bound_for(mb: int) -> int:
     return next((bound for bound in MB_BOUNDS if mb <= bound), MB_BOUNDS[-1])
 
 
-def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int, oc: int) -> Knobs:
+def _row_block(machine: Machine, isa: str, rows: int, ic: int) -> tuple[int, int]:
+    """The rows that pass over the weights together, and the span of their inputs that stays in L2.
+
+    Each block reads all the weights, so it must have well over the rows at which memory keeps up.
+    """
+    fewest, fitting = 256 if isa == "amx" else 64, machine.l2_bytes // 2 // ic // 32 * 32
+    if fitting >= min(fewest, max(rows, 32)):
+        return min(fitting, KNOBS["block_rows"][-1]), 0
+    return fewest, max(machine.l2_bytes // 4 // fewest // 256 * 256, 256)
+
+
+def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int, oc: int, form: Form) -> Knobs:
     """The knobs that do not depend on the split."""
-    if chosen := streaming.choose(machine, isa, rows, ic, oc):
+    if chosen := streaming.choose(machine, isa, rows, ic, oc, form):
         panels, fold, hint, distance = chosen
         depth = 0
     else:  # a block of weights takes about half of L1
         panels, depth = (2, 1024) if isa == "amx" else (4, 256 if isa == "avx2" else 384)
         hint, distance, fold = "l2", 0, 1
-        depth = CUT_INPUTS * ceil(ic / CUT_INPUTS / ceil(ic / depth))
-    block_rows = min(max(machine.l2_bytes // 2 // ic // 32 * 32, 32), KNOBS["block_rows"][-1])
+        grain, depth = form.native.cut_inputs, depth if form == INT8 else 512
+        depth = grain * ceil(ic / grain / ceil(ic / depth))
+    block_rows, span = _row_block(machine, isa, rows, ic)
     bytes_per_ns = 1e-3 / machine.costs.us_per_byte(machine.node_ends[-1], machine.node_ends)
-    ridge_rows = min(max(round(machine.costs.rates[isa].products / bytes_per_ns), 1), KNOBS["ridge_rows"][-1])
+    ridge_rows = min(max(round(machine.costs.products(isa, form) / bytes_per_ns), 1), KNOBS["ridge_rows"][-1])
     return Knobs(
         isa=isa,
         threads=1,
@@ -44,6 +55,7 @@ def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int, oc: int) -> Kn
         hint=hint,
         distance=distance,
         depth=depth,
+        span=span if depth else 0,
         block_rows=block_rows,
         ridge_rows=ridge_rows,
         stream_bytes=machine.llc_bytes,
@@ -60,15 +72,17 @@ def _thread_counts(team: int) -> list[int]:
     return sorted({min(1 << power, team) for power in range(team.bit_length() + 1)})
 
 
-def candidates(machine: Machine, mb: int, planes: int, ic: int, oc: int) -> Iterator[Knobs]:
+def candidates(
+    machine: Machine, mb: int, planes: int, ic: int, oc: int, form: Form = INT8
+) -> Iterator[Knobs]:
     rows = mb * planes
     decode = rows <= MAX_DECODE_ROWS
     for isa in machine.isas:
-        base = _kernel_knobs(machine, isa, rows, ic, oc)
+        base = _kernel_knobs(machine, isa, rows, ic, oc, form)
         for threads, split_ic, share_rows in product(
             _thread_counts(machine.node_ends[-1]), (False, True), (False, True)
         ):
-            if split_ic and not (decode and threads > 1 and ic >= _SMALLEST_SPLIT_IC):
+            if split_ic and not (rows <= MAX_SPLIT_ROWS and threads > 1 and ic >= 2 * form.native.cut_inputs):
                 continue
             if not (share_rows or decode):
                 continue
@@ -80,17 +94,17 @@ def candidates(machine: Machine, mb: int, planes: int, ic: int, oc: int) -> Iter
             while (
                 knobs.block_rows > 32
                 and ceil(rows / knobs.block_rows) * oc < 8 * PANEL_WIDTH * threads
-                and not decode
+                and not (decode or split_ic)
             ):
                 knobs = replace(knobs, block_rows=max(knobs.block_rows // 64 * 32, 32))
                 yield knobs
 
 
-def choose(machine: Machine, mb: int, planes: int, ic: int, oc: int) -> tuple[Knobs, str]:
+def choose(machine: Machine, mb: int, planes: int, ic: int, oc: int, form: Form = INT8) -> tuple[Knobs, str]:
     """The best knobs, and the reason for their family."""
     best: dict[str, tuple[float, Knobs]] = {}
-    for knobs in candidates(machine, mb, planes, ic, oc):
-        time = estimate(machine, knobs, mb, planes, ic, oc).total
+    for knobs in candidates(machine, mb, planes, ic, oc, form):
+        time = estimate(machine, knobs, mb, planes, ic, oc, form).total
         if knobs.isa not in best or time < best[knobs.isa][0]:
             best[knobs.isa] = time, knobs
     (time, knobs), *others = sorted(best.values(), key=lambda entry: entry[0])

@@ -1,16 +1,17 @@
 """Plans for a team: the planner's choices, cached by shape."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from intelgemm import _core
 from intelgemm._base import checks
+from intelgemm._base.once import once
 from intelgemm._machine import host
 from intelgemm._machine.cpu import candidate_isas, forced_isa, this_cpu
 from intelgemm._machine.seating import choose_seats
 from intelgemm._planning import planner, tuning
 from intelgemm._planning.costs import TARGET, Machine, estimate
-from intelgemm._planning.plan import Knobs, Plan
+from intelgemm._planning.plan import INT8, Form, Knobs, Plan
+from intelgemm._planning.precision import Precision
 
 _MAX_MB = 1 << 40
 
@@ -25,42 +26,54 @@ class PlanTable:
     activations: str
     choices: dict[int, tuple[Knobs, str]]
     source: str
+    form: Form = INT8
 
-    @cached_property
+    @once
     def native(self) -> _core.KnobTable:
         return _core.KnobTable([(bound, knobs) for bound, (knobs, _) in self.choices.items()])
 
     def plan(self, mb: int) -> Plan:
         mb = checks.integer("mb", mb, 0, _MAX_MB)
         knobs, reason = self.choices[planner.bound_for(mb)]
-        cost = estimate(self.machine, knobs, mb, checks.PLANES[self.activations], self.ic, self.oc)
+        cost = estimate(self.machine, knobs, mb, checks.PLANES[self.activations], self.ic, self.oc, self.form)
         return Plan(
-            mb, self.ic, self.oc, self.activations, knobs, cost, self.machine.node_ends, reason, self.source
+            mb,
+            self.ic,
+            self.oc,
+            self.activations,
+            knobs,
+            cost,
+            self.machine.node_ends,
+            reason,
+            self.source,
+            self.form,
         )
 
 
 class Planner:
-    def __init__(self, node_ends: tuple[int, ...], l2_bytes: int, llc_bytes: int) -> None:
-        self._team = node_ends, l2_bytes, llc_bytes
+    def __init__(
+        self, node_ends: tuple[int, ...], l2_bytes: int, llc_bytes: int, borrowed: bool = False
+    ) -> None:
+        self._team, self._borrowed = (node_ends, l2_bytes, llc_bytes), borrowed
         self._tuning, self.source = tuning.load(this_cpu(), node_ends)
         self._tables: dict[tuple[object, ...], PlanTable] = {}
 
     def machine(self) -> Machine:
-        return Machine(this_cpu(), candidate_isas(), *self._team, self._tuning.costs)
+        return Machine(this_cpu(), candidate_isas(), *self._team, self._tuning.costs, self._borrowed)
 
-    def table(self, ic: int, oc: int, activations: str) -> PlanTable:
+    def table(self, ic: int, oc: int, activations: str, form: Form = INT8) -> PlanTable:
         forced = forced_isa()
-        key = ic, oc, activations, forced
+        key = ic, oc, activations, form, forced
         if key not in self._tables:
             machine, planes = self.machine(), checks.PLANES[activations]
             choices = {}
             for bound in planner.MB_BOUNDS:
-                knobs, reason = planner.choose(machine, bound, planes, ic, oc)
+                knobs, reason = planner.choose(machine, bound, planes, ic, oc, form)
                 case = tuning.Case(bound, ic, oc, activations, ",".join(machine.isas))
-                if won := self._tuning.knobs.get(case):
+                if form == INT8 and (won := self._tuning.knobs.get(case)):
                     knobs, reason = replace(knobs, **won), "measured to be the fastest"
                 choices[bound] = knobs, "forced by INTELGEMM_ISA" if forced else reason
-            self._tables[key] = PlanTable(machine, ic, oc, activations, choices, self.source)
+            self._tables[key] = PlanTable(machine, ic, oc, activations, choices, self.source, form)
         return self._tables[key]
 
 
@@ -70,29 +83,47 @@ def _checked(ic: int, oc: int, activations: str) -> tuple[int, int]:
 
 
 def plan_on_target(
-    mb: int, ic: int, oc: int, *, threads: int | None = None, activations: str = "int8"
+    mb: int,
+    ic: int,
+    oc: int,
+    *,
+    threads: int | None = None,
+    activations: str = "int8",
+    bits: int | None = None,
+    group_size: int | None = None,
 ) -> Plan:
     """As `plan`, with the kernels and constants of a Xeon 6980P in the place of this CPU's."""
     ic, oc = _checked(ic, oc, activations)
     machine, bound = TARGET, planner.bound_for(mb)
     if threads is not None:
         machine = replace(TARGET, node_ends=(checks.integer("threads", threads, 1, _core.MAX_THREADS),))
-    choice = planner.choose(machine, bound, checks.PLANES[activations], ic, oc)
+    form = Precision.of(bits, group_size).form
+    choice = planner.choose(machine, bound, checks.PLANES[activations], ic, oc, form)
     return PlanTable(
-        machine, ic, oc, activations, {bound: choice}, f"default constants, on a {TARGET.cpu.name}"
+        machine, ic, oc, activations, {bound: choice}, f"default constants, on a {TARGET.cpu.name}", form
     ).plan(mb)
 
 
-def plan(mb: int, ic: int, oc: int, *, threads: int | None = None, activations: str = "int8") -> Plan:
+def plan(
+    mb: int,
+    ic: int,
+    oc: int,
+    *,
+    threads: int | None = None,
+    activations: str = "int8",
+    bits: int | None = None,
+    group_size: int | None = None,
+) -> Plan:
     """The plan for a layer on one node of `threads` cores, which this machine need not have.
 
     It starts no thread and holds no weights. `threads` defaults to the default team's.
     """
     ic, oc = _checked(ic, oc, activations)
-    topology = host.allowed_topology()
+    topology, runtime, form = host.allowed_topology(), None, Precision.of(bits, group_size).form
     if threads is None:
         runtime, _ = host.choose_runtime("auto", placed=False)
         node_ends = host.sized_like(runtime, choose_seats(topology), topology).node_ends
     else:
         node_ends = (checks.integer("threads", threads, 1, _core.MAX_THREADS),)
-    return Planner(node_ends, topology.l2_bytes, topology.llc_bytes).table(ic, oc, activations).plan(mb)
+    own = Planner(node_ends, topology.l2_bytes, topology.llc_bytes, runtime is not None)
+    return own.table(ic, oc, activations, form).plan(mb)

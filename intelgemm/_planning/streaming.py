@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 from intelgemm._core import BUNDLE_PANELS, FAMILIES, PANEL_WIDTH
 from intelgemm._planning.costs import Machine
+from intelgemm._planning.plan import INT8, Form
 
 SHORTEST_FOLDED_IC = 1024  # below it, a panel's parts are too short to be streams
 _ZEN_5 = 26  # its CPU family
+_SAPPHIRE_RAPIDS = 143  # its CPU model
 
 
 class Streaming(NamedTuple):
@@ -31,10 +33,17 @@ def _many_streams(machine: Machine, isa: str, rows: int, ic: int, oc: int) -> St
     return Streaming(16, fold, "l1", in_flight // 16) if share >= 128 else Streaming(8, fold, "l2", 768)
 
 
+def _is_recent(machine: Machine) -> bool:
+    """Whether an Intel core keeps its miss queue full with four streams."""
+    return machine.cpu.family > 6 or machine.cpu.model >= _SAPPHIRE_RAPIDS
+
+
 def _few_streams(machine: Machine, isa: str, rows: int, ic: int) -> Streaming:
     is_amd, fits = machine.cpu.vendor == "AuthenticAMD", FAMILIES[isa].panels_in_registers(rows)
     streams = 2 if fits < 4 or (is_amd and machine.cpu.family >= _ZEN_5) else 4
-    hint, distance = ("l1", {4: 384, 2: 1280}[streams]) if is_amd else ("l2", 1024)
+    hint, distance = (
+        ("l1", {4: 384, 2: 1280}[streams]) if is_amd else ("l1" if _is_recent(machine) else "l2", 1024)
+    )
     if ic >= SHORTEST_FOLDED_IC:
         return Streaming(streams if streams <= fits else 1, streams, hint, distance)
     if streams <= fits:
@@ -47,11 +56,13 @@ def _gains_from_many_streams(machine: Machine) -> bool:
     alone, together = (
         machine.costs.us_per_byte(threads, machine.node_ends) for threads in (1, machine.node_ends[-1])
     )
-    return machine.cpu.vendor == "GenuineIntel" and together < 1.5 * alone
+    return machine.cpu.vendor == "GenuineIntel" and not _is_recent(machine) and together < 1.5 * alone
 
 
-def choose(machine: Machine, isa: str, rows: int, ic: int, oc: int) -> Streaming | None:
+def choose(machine: Machine, isa: str, rows: int, ic: int, oc: int, form: Form) -> Streaming | None:
     """None if the rows are too many for one pass."""
+    if form != INT8:  # these kernels keep their sums in L1, so any number of streams suits them
+        return Streaming(4, 4, "l1", 1024) if rows <= 8 else None
     if rows <= FAMILIES[isa].streamed_rows and _gains_from_many_streams(machine):
         return _many_streams(machine, isa, rows, ic, oc)
     return _few_streams(machine, isa, rows, ic) if rows <= FAMILIES[isa].tile_rows else None

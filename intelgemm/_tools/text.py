@@ -8,8 +8,8 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from intelgemm._base import checks
+from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.gguf import Gguf
-from intelgemm._checkpoints.weight import Checkpoint
 
 Message = dict[str, str]
 

@@ -1,4 +1,4 @@
-"""Calls a layer from a module: directly, or under torch.compile as a custom operator."""
+"""Calls a layer from a module: directly, or as a custom operator when torch captures or fakes a tensor."""
 
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
@@ -9,18 +9,27 @@ from intelgemm._layers import tensors
 from intelgemm._layers.fused import MoE
 from intelgemm._layers.layer import SingleLayer
 
-# An operator takes only tensors and numbers, so it finds its layer by this key.
+# The operator finds its layer by its handle. That comes as a tensor, so that one compiled graph serves every
+# block of the same shape.
 _LAYERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_is_compiling, _tracing_state = torch.compiler.is_compiling, torch._C._get_tracing_state
 
 
 @torch.library.custom_op("intelgemm::layer", mutates_args=())
-def _operator(x: torch.Tensor, routing: list[torch.Tensor], key: int, oc: int) -> torch.Tensor:
-    y: torch.Tensor = _LAYERS[key](x.detach(), *routing)
+def _operator(x: torch.Tensor, routing: list[torch.Tensor], key: torch.Tensor, oc: int) -> torch.Tensor:
+    if (layer := _LAYERS.get(int(key))) is None:
+        raise RuntimeError(
+            "this graph calls an intelgemm layer that is gone, or belongs to another process. A "
+            "graph holds no "
+            "weights: load the model here, and capture it again"
+        )
+    with torch.utils._python_dispatch._disable_current_modes():
+        y: torch.Tensor = layer(x.detach(), *routing)
     return y
 
 
 @_operator.register_fake
-def _result(x: torch.Tensor, routing: list[torch.Tensor], key: int, oc: int) -> torch.Tensor:
+def _result(x: torch.Tensor, routing: list[torch.Tensor], key: torch.Tensor, oc: int) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], oc))
 
 
@@ -50,21 +59,25 @@ class Call:
     """A layer as a function of tensors."""
 
     def __init__(self, layer: SingleLayer | MoE) -> None:
-        self.layer, self.key, self._ic, self._oc = layer, id(layer), layer.ic, layer.oc
-        self._run = layer._native.run
-        _LAYERS[self.key] = layer
+        self.layer, self._ic, self._oc, self._run = layer, layer.ic, layer.oc, layer._native.run
+        with torch.inference_mode(False):
+            self._key = torch.tensor(layer.handle, device="cpu")
+        _LAYERS[layer.handle] = layer
 
     def __call__(self, x: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
         y: torch.Tensor
-        if torch.compiler.is_compiling():
-            y = _operator(x, list(routing), self.key, self._oc)
-        elif torch._C._get_tracing_state():  # it would record the result as a constant
+        if _is_compiling():
+            return _operator(x, list(routing), self._key, self._oc)  # type: ignore[no-any-return]
+        if _tracing_state():  # it would record the result as a constant
             _refuse_tracing()
-        elif routing or x.requires_grad or not tensors.is_direct(x, self._ic):
+        if not routing and tensors.is_direct(x, self._ic) and not x.requires_grad:
+            # This is decode's own path, where every microsecond shows.
+            y, dtype = x.new_empty((*x.shape[:-1], self._oc)), tensors.DTYPE_CODES[x.dtype]
+            self._run(x.data_ptr(), dtype, x.numel() // self._ic, (y.data_ptr(),), dtype, 0, 0, 0, 0)
+        elif tensors.is_captured() or isinstance(x, torch._subclasses.FakeTensor):
+            y = _operator(x, list(routing), self._key, self._oc)
+        else:
             y = self.layer(x, *routing)
-        else:  # decode's own path, where every microsecond shows
-            y = x.new_empty((*x.shape[:-1], self._oc))
-            self._run(x.data_ptr(), tensors.DTYPE_CODES[x.dtype], x.numel() // self._ic, (y.data_ptr(),))
         return y
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.files import Folder
 from intelgemm._checkpoints.tensors import DTYPES, Tensor
-from intelgemm._checkpoints.weight import Checkpoint, Weight
+from intelgemm._checkpoints.weight import Weight
 from intelgemm._decoder.cache import Cache, reuse_prefix
 from intelgemm._decoder.decoder import Decoder, decoder_of
 from intelgemm._layers import tensors
@@ -79,8 +80,8 @@ class _Modules(Checkpoint):
     def embedding(self, module: str) -> Array:
         return np.ascontiguousarray(self._floats[f"{module}.weight"])
 
-    def linear(self, module: str, team: Team | None, activations: str) -> Linear:
-        if ((layer := self._layers[module]).team, layer.activations) != (team, activations):
+    def linear(self, module: str, options: Options) -> Linear:
+        if ((layer := self._layers[module]).team, layer.activations) != (options.team, options.activations):
             raise ValueError(
                 f"use_decoder needs one team and one `activations` throughout, and {module} differs"
             )
@@ -94,7 +95,7 @@ def _decoder(model: Any) -> Decoder:
     layers = [module.first_layer() for module in model.modules() if isinstance(module, Quantized)]
     if not layers or not hasattr(model, "generation_config"):
         raise ValueError("use_decoder needs a transformers model from `quantize` or `from_pretrained`")
-    return decoder_of(_Modules(model), layers[0].team, layers[0].activations)
+    return decoder_of(_Modules(model), Options(layers[0].team, layers[0].activations))
 
 
 class Generate:

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import weakref
 from typing import Any
 
 import torch
@@ -82,7 +83,8 @@ class FusedForward:
     """Stands in for a module's `forward` while its parts are as they were, and nobody is watching them."""
 
     def __init__(self, module: nn.Module, names: list[str], activation: str) -> None:
-        self._module, self._activation = module, activation
+        # The module holds this, and a cycle would keep its weights until the garbage collector runs.
+        self._module, self._activation = weakref.ref(module), activation
         self._parts: list[tuple[str, Any]] = [(name, module._modules[name]) for name in names]
         self._fuse()
 
@@ -91,23 +93,31 @@ class FusedForward:
         self._call = Call(GatedMLP(*(call.layer for call in self._calls), activation=self._activation))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self._module
+        module: Any = self._module()
         watched: Any = module_internals._global_forward_hooks or module_internals._global_forward_pre_hooks
         for name, part in self._parts:
             watched = (
                 watched
-                or id(module._modules.get(name)) != id(part)
+                or (module is not None and module._modules.get(name) is not part)
                 or "forward" in part.__dict__
                 or part._forward_hooks
                 or part._forward_pre_hooks
             )
         if watched or kwargs or len(args) != 1:
+            if module is None:
+                raise RuntimeError("this forward belongs to a module that has been deleted")
             return type(module).forward(module, *args, **kwargs)
         for index in range(3):
             (part := self._parts[index][1]).follow_biases()
-            if part._call.key != self._calls[index].key:  # it has loaded new weights
+            if part._call is not self._calls[index]:  # it has loaded new weights
                 self._fuse()
         return self._call(args[0])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_module": self._module()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _module=weakref.ref(state["_module"]))
 
 
 def fuse(module: nn.Module) -> None:

@@ -15,10 +15,15 @@ import torch
 from torch import nn
 
 from intelgemm import _core
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.fused import GatedMLP, MoE
-from intelgemm._layers.linear import Linear
+from intelgemm._layers.groups import Groups
+from intelgemm._layers.linear import Linear, linear_of
 from intelgemm._layers.quantize import quantize_weight
-from intelgemm._layers.team import Team
+from intelgemm._layers.team import team_or_default
+from intelgemm._layers.tensors import is_captured
+from intelgemm._planning.plan import INT8
+from intelgemm._planning.precision import Precision
 from intelgemm.torch._calls import Call
 from intelgemm.torch._lazy import lazy_parameter
 
@@ -58,13 +63,13 @@ class Stack:
     def dense(self) -> torch.Tensor:
         values = torch.empty(self.shape, dtype=torch.float32, device="cpu")
         for matrix, layer in zip(self.matrices(values), self.layers, strict=True):
-            q, scale = layer.to_int8()
-            with _core.DefaultFloatMode():
-                np.multiply(q, scale[:, None], out=matrix.numpy())
+            matrix.numpy()[...] = layer.to_float()
         return values
 
     def lost_scales(self, values: torch.Tensor) -> torch.Tensor | None:
         """The scales, unless quantizing `values` finds them again. An imported -128 prevents that."""
+        if any(layer._plans.form != INT8 for layer in self.layers):
+            return None
         scales = np.stack([layer.to_int8()[1] for layer in self.layers])
         found = np.stack([quantize_weight(matrix.numpy())[1] for matrix in self.matrices(values)])
         return None if np.array_equal(scales, found) else torch.from_numpy(scales)
@@ -73,21 +78,44 @@ class Stack:
         self,
         values: torch.Tensor,
         bias: torch.Tensor | None,
-        team: Team,
-        activations: str,
+        options: Options,
         scales: torch.Tensor | None = None,
     ) -> "Stack":
+        team, activations = team_or_default(options.team), options.activations
         matrices, layers = self.matrices(values.detach()), []
         for index, matrix in enumerate(matrices):
             own_bias = None if bias is None else bias.reshape(len(matrices), -1)[index]
             q = None if scales is None else _exactly(matrix, scales[index])
-            if scales is None or q is None:
-                layers.append(Linear(matrix, own_bias, team=team, activations=activations))
+            if (kept := self._unchanged_groups(index, matrix)) is not None:
+                layers.append(linear_of(kept, own_bias, team, activations))
+            elif scales is None or q is None:
+                layers.append(
+                    Linear(
+                        matrix, own_bias, team=team, activations=activations, **options.precision._asdict()
+                    )
+                )
             else:
                 layers.append(
                     Linear.from_int8(q, scales[index], own_bias, team=team, activations=activations)
                 )
         return replace(self, layers=layers)
+
+    def _unchanged_groups(self, index: int, matrix: torch.Tensor) -> Groups | None:
+        """Quantizing a layer's own values again would not find its groups."""
+        if (
+            self.layers
+            and self.layers[index]._plans.form != INT8
+            and isinstance(own := self.layers[index]._weights(), Groups)
+        ):
+            return own if torch.equal(torch.from_numpy(own.to_float()), matrix.float()) else None
+        return None
+
+    @property
+    def options(self) -> Options:
+        """Those of its layers, for new weights."""
+        first = self.layers[0]
+        size = first.group_size or (None if first.bits == 8 else _core.MAX_IC)
+        return Options(first.team, first.activations, Precision(first.bits, size))
 
 
 class Quantized(nn.Module):
@@ -123,7 +151,7 @@ class Quantized(nn.Module):
 
     def follow_biases(self) -> None:
         """Takes up writes into a bias. One through `.data` leaves no other trace than its bytes."""
-        if self._packed_biases and not torch.compiler.is_compiling():
+        if self._packed_biases and not (torch.compiler.is_compiling() or is_captured()):
             for name, packed in list(self._packed_biases.items()):
                 bias = self._parameters.get(self._stacks[name].bias_name)
                 if bias is None or _contents(bias) != packed:
@@ -149,17 +177,16 @@ class Quantized(nn.Module):
             scales = stack.lost_scales(values := stack.dense())
         if values.shape != stack.shape:
             raise ValueError(f"{name} must have shape {list(stack.shape)}, got {list(values.shape)}")
-        first = stack.layers[0]
         self._stacks[name] = stack.packed(
-            values, self._parameters.get(stack.bias_name), first.team, first.activations, scales
+            values, self._parameters.get(stack.bias_name), stack.options, scales
         )
         self._note_biases(name)
         self._link()
 
     def _resize(self, name: str, values: torch.Tensor) -> None:
         """As when a vocabulary grows. The bias follows at the next call, by when it has its new size too."""
-        stack, first = replace(self._stacks[name], shape=tuple(values.shape)), self.first_layer()
-        self._stacks[name] = stack.packed(values, None, first.team, first.activations)
+        stack = replace(self._stacks[name], shape=tuple(values.shape))
+        self._stacks[name] = stack.packed(values, None, stack.options)
         if name in self._packed_biases:
             self._packed_biases[name] = b""
         self._link()
@@ -257,7 +284,9 @@ class Quantized(nn.Module):
 
     def extra_repr(self) -> str:
         shapes = ", ".join(f"{name}={list(stack.shape)}" for name, stack in self._stacks.items())
-        return f"{shapes}, activations={self.first_layer().activations}"
+        first = self.first_layer()
+        precision = "" if first._plans.form == INT8 else f", bits={first.bits}, group_size={first.group_size}"
+        return f"{shapes}, activations={first.activations}{precision}"
 
 
 def after_loading(model: nn.Module, keys: Any) -> None:

@@ -9,10 +9,11 @@ import torch
 from torch import distributed, nn
 
 from intelgemm._base import checks
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.load import Layers, Source, open_checkpoint
 from intelgemm._checkpoints.tensors import ALL
 from intelgemm._layers import arrays, tensors
-from intelgemm._layers.linear import Linear
+from intelgemm._layers.linear import Linear, linear_of
 from intelgemm._layers.team import Team
 from intelgemm._machine.host import allowed_topology
 from intelgemm._machine.seating import cores_of_rank
@@ -30,6 +31,12 @@ def rank_team() -> Team:
     """
     ranks = checks.integer("LOCAL_WORLD_SIZE", int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1, 1 << 16)
     rank = checks.integer("LOCAL_RANK", int(os.environ.get("LOCAL_RANK", "0")), 0, ranks - 1)
+    if (
+        os.environ.get("OMP_PROC_BIND", "false").lower() != "false"
+        and len(own := allowed_topology().cores) < ranks
+    ):
+        # OpenMP has pinned the launcher to one core, and we inherited that. Linux keeps us within the cpuset.
+        os.sched_setaffinity(0, {*range(os.cpu_count() or 1), *own[0].cpus})
     topology = allowed_topology()
     cores = cores_of_rank(topology, rank, ranks)
     for thread in os.listdir("/proc/self/task"):
@@ -53,13 +60,20 @@ class _Parallel(nn.Module):
         group: Any = None,
         team: Team | None = None,
         activations: str = "int8x2",
+        bits: int | None = None,
+        group_size: int | None = None,
     ) -> None:
         weight = arrays.as_array("weight", weight)
         arrays.check_weight_shape(weight)
         rows, columns = self._place(weight.shape[0], weight.shape[1], group)
         self._hold(
             Linear(
-                weight[rows, columns], self._own_bias(bias), team=team or rank_team(), activations=activations
+                weight[rows, columns],
+                self._own_bias(bias),
+                team=team or rank_team(),
+                activations=activations,
+                bits=bits,
+                group_size=group_size,
             )
         )
 
@@ -72,15 +86,27 @@ class _Parallel(nn.Module):
         group: Any = None,
         team: Team | None = None,
         activations: str = "int8x2",
+        bits: int | None = None,
+        group_size: int | None = None,
+        revision: str | None = None,
     ) -> _Module:
         """Keeps only this rank's slice of the layer `name`, as `intelgemm.load` calls it."""
-        checkpoint = open_checkpoint(source)
-        stored = Layers(checkpoint, team, activations)._module(name)
-        weight, module = checkpoint.weight(stored), cls.__new__(cls)
+        checkpoint, options = (
+            open_checkpoint(source, revision),
+            Options.of(team, activations, bits, group_size),
+        )
+        stored = Layers(checkpoint, options)._module(name)
+        weight, module = checkpoint.usable_weight(stored), cls.__new__(cls)
         rows, columns = module._place(weight.oc, weight.ic, group)
-        q, scale = weight.int8(rows, columns)
-        bias = module._own_bias(checkpoint.bias(stored, weight.oc))
-        module._hold(Linear.from_int8(q, scale, bias, team=team or rank_team(), activations=activations))
+        weight, precision = weight.rows(*rows.indices(weight.oc)[:2]), options.precision
+        if checkpoint.keeps_groups(weight, precision) or precision.for_floats[1]:
+            own: Any = weight.groups(
+                None if checkpoint.keeps_groups(weight, precision) else precision
+            ).columns(columns)
+        else:
+            own = weight.int8(ALL, columns)
+        bias = module._own_bias(checkpoint.bias(stored, module.out_features))
+        module._hold(linear_of(own, bias, team or rank_team(), activations))
         return module
 
     def _place(self, oc: int, ic: int, group: Any) -> tuple[slice, slice]:

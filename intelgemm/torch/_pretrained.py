@@ -1,9 +1,8 @@
 """Builds a transformers model around int8 layers, straight from a checkpoint."""
 
 import re
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -13,63 +12,29 @@ import torch
 from torch import nn
 
 from intelgemm._base import checks
+from intelgemm._checkpoints import audit
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.load import Source, open_checkpoint
 from intelgemm._checkpoints.shards import Shards
 from intelgemm._checkpoints.weight import Weight
-from intelgemm._layers import dtypes, tensors
-from intelgemm._layers.linear import Linear
+from intelgemm._layers import arrays, dtypes, tensors
 from intelgemm._layers.team import Team
+from intelgemm._machine.cpu import this_cpu_flags
 from intelgemm.torch._modules import Int8Experts, Stack
 from intelgemm.torch._quantize import Target, convert, find_targets, torch_team
+from intelgemm.torch._skeleton import empty_model
 
 # An expert's matrices on disk, by the parameter that holds them in memory.
 _EXPERT_PARTS = {
     "gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")),
     "down_proj": (("down_proj", "w2"),),
 }
+_HUB_OPTIONS = "token", "cache_dir", "local_files_only", "force_download", "gguf_file"
+_MODEL_OPTIONS = "attn_implementation", "experts_implementation"
+# We never run a checkpoint's code, always read safetensors, and never hold the float model.
+_OTHER_OPTIONS = "torch_dtype", "device_map", "trust_remote_code", "use_safetensors", "low_cpu_mem_usage"
+_FAST_WITH = {torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"}, torch.float16: {"avx512_fp16", "asimdhp"}}
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: dtypes.BFLOAT16}
-
-
-@contextmanager
-def _parameters_without_memory() -> Iterator[None]:
-    """Buffers stay real, because a checkpoint does not hold computed ones such as rotary frequencies."""
-    thread = threading.get_ident()
-
-    def to_meta(module: nn.Module, name: str, value: nn.Parameter) -> Any:
-        ours = threading.get_ident() == thread and not value.is_meta
-        return nn.Parameter(value.to("meta"), value.requires_grad) if ours else None
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        yield
-
-
-def _empty_model(checkpoint: Shards, dtype: torch.dtype | None) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise ImportError(
-            f"from_pretrained needs transformers, from {checks.extra('torch')}: {error}"
-        ) from error
-    settings = {
-        key: value
-        for key, value in checkpoint.config.items()
-        if key not in ("quantization_config", "compression_config")
-    }
-    if (model_type := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
-        raise ValueError(
-            f"{checkpoint.place} needs a config.json with a model_type that transformers has, got "
-            f"{model_type!r}"
-        )
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
-    dtype = dtype or (config.dtype if config.dtype in _NUMPY_DTYPES else torch.float32)
-    factory = (
-        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    )
-    with _parameters_without_memory():
-        model = factory.from_config(config, dtype=dtype)
-    if path := checkpoint.place.fetch("generation_config.json"):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(path.parent)
-    return model.eval()
 
 
 class _Loader:
@@ -89,6 +54,7 @@ class _Loader:
                 name = renaming.rename_source_key(name)[0]
             for spelling in (name, stored):
                 self._stored.setdefault(spelling, stored)
+        self._used: set[str] = set()
         self._aliases: dict[int, list[str]] = {}
         for name, value in model.named_parameters(remove_duplicate=False):
             self._aliases.setdefault(id(value), []).append(name)
@@ -103,12 +69,20 @@ class _Loader:
     def require(self, *names: str) -> str:
         if (stored := self.find(*names)) is None:
             raise ValueError(f"{self._checkpoint.place} lacks {names[0]}, which its config.json calls for")
+        self._used.add(stored)
         return stored
+
+    def warn_of_unused(self) -> None:
+        expected = "|".join(getattr(self._model, "_keys_to_ignore_on_load_unexpected", None) or ["(?!)"])
+        tied = (self.find(name) for names in self._aliases.values() if len(names) > 1 for name in names)
+        unused = audit.unused(self._stored.values(), [*self._used, *filter(None, tied)])
+        if unused := [name for name in unused if not re.search(expected, name)]:
+            audit.warn(self._checkpoint.place, f"the model has no use for the tensor {checks.listed(unused)}")
 
     def weight(self, shape: tuple[int, ...], *names: str) -> Weight:
         if (stored := self.require(*names)) not in self._matrices:
             raise self._checkpoint.tensor(stored).error("must be a matrix")
-        weight = self._checkpoint.weight(self._matrices[stored])
+        weight = self._checkpoint.usable_weight(self._matrices[stored])
         if (weight.oc, weight.ic) != shape:
             raise weight.tensor.error(
                 f"is {weight.oc} x {weight.ic}, and config.json calls for {shape[0]} x {shape[1]}"
@@ -127,8 +101,7 @@ class _Loader:
 
     def floats(self, name: str, like: torch.Tensor) -> torch.Tensor:
         module, _, leaf = name.rpartition(".")
-        kept = getattr(self._model, "_keep_in_fp32_modules_strict", None) or ()
-        dtype = torch.float32 if any(re.search(pattern, name) for pattern in kept) else like.dtype
+        dtype = like.dtype
         if leaf in _EXPERT_PARTS and like.dim() == 3 and not self.find(name):
             matrices = [
                 tensors.from_numpy(weight.dense()).to(dtype)
@@ -178,22 +151,35 @@ class _Loader:
                 if value is not None and name not in module._non_persistent_buffers_set:
                     module._buffers[name] = self.floats(f"{path}.{name}".lstrip("."), value)
 
-    def pack(self, target: Target, name: str, team: Team, activations: str) -> Stack:
+    def pack(self, target: Target, name: str, options: Options) -> Stack:
         stack, full_name = target.stacks[name], f"{target.name}.{name}"
         bias, value = target.module._parameters.get(stack.bias_name), getattr(target.module, name)
         if target.kind is Int8Experts and self.find(full_name):
-            return stack.packed(self.floats(full_name, value), bias, team, activations)
+            return stack.packed(self.floats(full_name, value), bias, options)
         shape = (*stack.shape[:-2], *stack.shape[:-3:-1]) if stack.transposed else stack.shape
         if target.kind is Int8Experts:
             weights = self.expert_weights(target.name, name, shape)
         else:
             weights = [self.weight(shape, full_name, *self._aliases[id(value)])]
+        size = sum(self._checkpoint.packed_bytes(weight, options.precision) for weight in weights)
+        self._checkpoint.require_room(torch_team(options.team), size)
         biases: Any = [None] * len(weights) if bias is None else bias.reshape(len(weights), -1)
         layers = [
-            Linear.from_int8(*weight.int8(), own, team=team, activations=activations)
+            self._checkpoint.linear_of(
+                weight, own if own is None else arrays.per_channel("bias", own, (weight.oc,)), options
+            )
             for weight, own in zip(weights, biases, strict=True)
         ]
         return replace(stack, layers=layers)
+
+
+def _warn_if_slow(dtype: torch.dtype) -> None:
+    if dtype != torch.float32 and not _FAST_WITH[dtype] & this_cpu_flags():
+        message = (
+            f"this CPU has no instructions for {dtype}, so attention and norms are slow in it; pass "
+            "dtype=torch.float32"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def from_pretrained(
@@ -203,23 +189,38 @@ def from_pretrained(
     team: Team | None = None,
     activations: str = "int8x2",
     dtype: torch.dtype | str | None = None,
+    bits: int | None = None,
+    group_size: int | None = None,
+    revision: str | None = None,
+    **usual: Any,
 ) -> Any:
     """A transformers model that can `generate`, from a safetensors checkpoint that `load` reads.
 
     The float model is never held. `dtype` is that of what stays float, by default the config's. The
-    other options are those of `quantize`.
+    other options are those of `quantize`, and the usual ones of transformers' `from_pretrained`.
     """
-    checks.choice("activations", activations, checks.PLANES)
+    options = Options.of(torch_team(team), activations, bits, group_size)
+    if unknown := set(usual) - {*_HUB_OPTIONS, *_MODEL_OPTIONS, *_OTHER_OPTIONS}:
+        raise TypeError(f"from_pretrained does not take {checks.listed(sorted(unknown))}")
+    if str(usual.get("device_map")) not in ("None", "cpu", "auto", str({"": "cpu"})):
+        raise ValueError(f"the model stays on the CPU, so device_map cannot be {usual['device_map']!r}")
+    dtype = usual.get("torch_dtype") if dtype is None else dtype
     if isinstance(dtype, str):  # as transformers takes it
         dtype = None if dtype == "auto" else getattr(torch, dtype, dtype)
     if isinstance(dtype, str) or (dtype is not None and dtype not in _NUMPY_DTYPES):
         raise TypeError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, got {dtype!r}")
-    if not isinstance(checkpoint := open_checkpoint(source), Shards):
+    checkpoint = open_checkpoint(
+        source, revision, **{name: usual[name] for name in _HUB_OPTIONS if name in usual}
+    )
+    if not isinstance(checkpoint, Shards):
         raise ValueError(
             f"{source} is GGUF, and from_pretrained reads safetensors: run `intelgemm convert` on it first"
         )
-    model = _empty_model(checkpoint, dtype)
-    targets, loader, chosen = find_targets(model, skip), _Loader(checkpoint, model), torch_team(team)
+    checkpoint.check_settings()
+    model = empty_model(checkpoint, dtype, **{name: usual[name] for name in _MODEL_OPTIONS if name in usual})
+    _warn_if_slow(model.dtype)
+    targets, loader = find_targets(model, skip), _Loader(checkpoint, model)
     loader.fill_floats(targets)
-    convert(model, targets, lambda target, name: loader.pack(target, name, chosen, activations))
+    convert(model, targets, lambda target, name: loader.pack(target, name, options))
+    loader.warn_of_unused()
     return model

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from intelgemm._base import checks
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers import tensors
 from intelgemm._layers.team import Team, team_or_default
 from intelgemm._machine.host import allowed_topology
@@ -76,6 +76,15 @@ def _examine(name: str, module: Any) -> Target | str | None:
     elif kind is nn.Linear or (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils"):
         stack = Stack(tuple(module.weight.shape), kind is not nn.Linear, "bias")
         target = Target(name, module, Int8Linear if kind is nn.Linear else Int8Conv1D, {"weight": stack})
+    elif any(
+        value is not None and value.dim() == 3 and min(value.shape) > 1
+        for value in module._parameters.values()
+    ):
+        return (
+            None
+            if isinstance(module, nn.modules.conv._ConvNd)
+            else "it holds a stack of matrices that are not known experts"
+        )
     else:
         return "it is a subclass of nn.Linear" if isinstance(module, nn.Linear) else None
     if isinstance(target, str):
@@ -106,7 +115,8 @@ def find_targets(model: nn.Module, skip: str | Iterable[str]) -> list[Target]:
         skipped |= named
     for module in modules.values():  # a router is small, and a wrong choice of expert costs much
         if "experts" in module._modules:
-            skipped |= {id(module._modules.get(router)) for router in ("gate", "router")}
+            routers = [child for name, child in module.named_children() if name in ("gate", "router")]
+            skipped |= {id(part) for router in routers for part in router.modules()}
 
     found = {
         name: _examine(name, module) for name, module in model.named_modules() if id(module) not in skipped
@@ -143,7 +153,13 @@ def convert(model: nn.Module, targets: list[Target], pack: Callable[[Target, str
 
 
 def quantize(
-    model: Model, *, skip: str | Iterable[str] = (), team: Team | None = None, activations: str = "int8x2"
+    model: Model,
+    *,
+    skip: str | Iterable[str] = (),
+    team: Team | None = None,
+    activations: str = "int8x2",
+    bits: int | None = None,
+    group_size: int | None = None,
 ) -> Model:
     """Converts a model's Linear layers, gated MLPs and experts to int8, in place, and returns it.
 
@@ -152,9 +168,10 @@ def quantize(
             as "down_proj", or a pattern, as "layers.*.self_attn".
         team: by default, torch's own threads.
         activations: "int8x2" keeps the accuracy that plain "int8" loses on some models.
+        bits, group_size: as for `intelgemm.Linear`.
     """
-    checks.choice("activations", activations, checks.PLANES)
-    targets, chosen = find_targets(model, skip), torch_team(team)
+    options = Options.of(torch_team(team), activations, bits, group_size)
+    targets = find_targets(model, skip)
     converted = [
         module.first_layer().activations for module in model.modules() if isinstance(module, Quantized)
     ]
@@ -170,7 +187,7 @@ def quantize(
     def pack(target: Target, name: str) -> Stack:
         stack = target.stacks[name]
         return stack.packed(
-            getattr(target.module, name), target.module._parameters.get(stack.bias_name), chosen, activations
+            getattr(target.module, name), target.module._parameters.get(stack.bias_name), options
         )
 
     convert(model, targets, pack)

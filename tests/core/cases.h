@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "formats/groups.h"
 #include "formats/int8.h"
 #include "ops/layer.h"
 #include "ops/linear.h"
@@ -64,10 +65,29 @@ inline KnobTablePtr random_knobs(Random& random, const Kernels& kernels, int thr
   knobs.hint = Hint(random.below(4));
   knobs.distance = 512;
   knobs.depth = 64 * random.below(3);
+  knobs.span = 128 * random.below(3);
   knobs.block_rows = 16 << random.below(3);
   knobs.ridge_rows = 1 + random.below(8);
   knobs.stream_bytes = int64_t(random.below(2)) << 30;
   return std::make_shared<KnobTable>(std::vector<KnobTable::Entry>{{0, knobs}});
+}
+
+constexpr uint64_t kFirstGroupedSeed = 1'000'000;  // from here on, most matrices have groups
+
+// Only the low bits of `values` count.
+inline std::shared_ptr<Matrix> grouped_matrix(Random& random, std::vector<int8_t>& values,
+                                              const std::vector<float>& scale, const float* bias,
+                                              const Placement& placement) {
+  const auto id = FormatId(kBits4Id + random.below(5));
+  const int group_size = 32 << random.below(3), ic = int(values.size() / scale.size());
+  const Format& format = grouped_format(id, group_size, random.below(2));
+  std::vector<int16_t> factors(2 * scale.size() * size_t(format.groups(ic)));
+  for (int16_t& factor : factors) factor = int16_t(random.below(65535) - 32767);
+  std::vector<int32_t> order(random.below(4) == 0 ? size_t(ic) : 0);
+  for (int32_t& column : order) column = random.below(ic);
+  auto made = std::make_shared<Matrix>(format, scale.size(), ic, bias, placement, order);
+  made->pack({values.data(), factors.data(), factors.data() + factors.size() / 2}, scale.data());
+  return made;
 }
 
 // Each statement draws at most once from `seed`'s generator, since compilers order arguments differently.
@@ -94,9 +114,14 @@ struct Case {
       const bool extreme = random.below(6) == 0;
       for (int8_t& value : values) value = int8_t(extreme ? 127 + random.below(2) : random.below(256));
       const std::vector<float> scale = random.floats(out, scale_top, 4), bias = random.floats(out, 0, 4);
-      return std::make_shared<Matrix>(kInt8, values.data(), scale.data(),
-                                      random.below(2) ? bias.data() : nullptr, out, in,
-                                      executor->config().node_ends, executor->homes());
+      const Placement placement{executor->config().node_ends, executor->homes(),
+                                executor->next_matrix_number()};
+      const float* const own_bias = random.below(2) ? bias.data() : nullptr;
+      if (seed >= kFirstGroupedSeed && random.below(5) > 0)
+        return grouped_matrix(random, values, scale, own_bias, placement);
+      auto made = std::make_shared<Matrix>(kInt8, out, in, own_bias, placement);
+      made->pack({values.data()}, scale.data());
+      return made;
     };
     auto expert = [&] {
       const int width = 1 + random.below(40);
@@ -113,7 +138,8 @@ struct Case {
     } else {
       const bool has_shared = random.below(2);
       const std::vector<MlpWeights> experts = {expert(), expert(), expert()};
-      op = std::make_shared<Moe>(planes, experts, has_shared, std::vector{plans()}, std::vector{plans()});
+      op = std::make_shared<Moe>(planes, experts, has_shared ? plans() : nullptr, std::vector{plans()},
+                                 std::vector{plans()});
       top_k = random.below(3), weights = random.floats(rows * top_k, 0, 3);
       for (int i = 0; i < rows * top_k; ++i) ids.push_back(random.below(4 - has_shared) - 1);
     }
@@ -130,7 +156,7 @@ struct Case {
       uint8_t* data = buffers.emplace_back(bytes(i) + kLine, 0xAB).data();
       outputs[i] = data + -uintptr_t(data) % kLine;
     }
-    layer->run({x.data(), dtype, rows, outputs, {ids.data(), weights.data(), top_k}});
+    layer->run({x.data(), dtype, rows, outputs, dtype, {ids.data(), weights.data(), top_k}});
     uint64_t digest = 0;
     for (int i = 0; i < layer->op().outputs(); ++i) {
       for (size_t at = 0; at <= bytes(i); ++at) digest = digest * 257 + static_cast<uint8_t*>(outputs[i])[at];

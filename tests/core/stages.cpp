@@ -42,9 +42,9 @@ void chosen_by_an_earlier_stage(const std::shared_ptr<Executor>& executor, int t
     std::vector<int8_t> values(kWidth * kWidth);
     for (int8_t& value : values) value = int8_t(random.below(256));
     const std::vector<float> scale(kWidth, 1 / 660.0f);  // which keeps the rows' size
-    const MatrixPtr matrix =
-        std::make_shared<Matrix>(kInt8, values.data(), scale.data(), nullptr, kWidth, kWidth,
-                                 executor->config().node_ends, executor->homes());
+    const auto matrix = std::make_shared<Matrix>(kInt8, kWidth, kWidth, nullptr,
+                                                 Placement{executor->config().node_ends, executor->homes()});
+    matrix->pack({values.data()}, scale.data());
     ops.push_back(
         std::make_shared<Linear>(1, std::vector{matrix}, test::random_knobs(random, kPortable, threads)));
   }
@@ -59,7 +59,7 @@ void chosen_by_an_earlier_stage(const std::shared_ptr<Executor>& executor, int t
     std::vector<float> wanted = first, next = first;
     auto call = [&](size_t op) {
       void* out = next.data();
-      Layer(executor, ops[op]).run({wanted.data(), Dtype::float32, kRows, &out});
+      Layer(executor, ops[op]).run({wanted.data(), Dtype::float32, kRows, &out, Dtype::float32});
       wanted = next;
     };
     for (size_t i = 0; i < kLength; ++i) {
@@ -106,11 +106,13 @@ void loads_the_next_stage(const std::shared_ptr<Executor>& executor, int threads
   std::vector<Pages> weights;
   for (int i = 0; i <= kStages; ++i) weights.emplace_back(kHugePage, false);
   std::vector<Lookahead> lists(weights.size());
+  std::vector<Span> spans(weights.size());
   std::atomic<int> waiting{0};
   std::optional<Dispatch> dispatch(std::in_place, *executor);
   for (size_t i = 0; i <= kStages; ++i) {
     lists[i].shares = threads, lists[i].count = 1;
-    lists[i].spans[0] = {uintptr_t(weights[i].data()), kHugePage / kLine, 0, uint16_t(threads)};
+    lists[i].spans = &spans[i];
+    spans[i] = {uintptr_t(weights[i].data()), kHugePage / kLine, 0, uint16_t(threads)};
     append(
         dispatch->program(), threads,
         [&, i](Claim&) {

@@ -26,6 +26,7 @@ struct Spilling {
     uint32_t quad, values;
   };
   static constexpr int kEncodedSize = 4;
+  static constexpr bool kHasVnni = false;
 
   static int32_t encode(const int8_t* q, int first, int count, uint8_t* row, int lines) {
     uint32_t* const before = reinterpret_cast<uint32_t*>(row + lines * kLine) + first / kLine;

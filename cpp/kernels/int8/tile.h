@@ -4,6 +4,7 @@
 //   V                      its vectors, as in vectors.h
 //   kLimits                the tiles that fit its registers
 //   kEncodedSize, encode   how it wants the activations
+//   kHasVnni               whether `accumulate` is exact for any activations
 //   accumulate             sums += weights . four activations, which are in every lane
 #pragma once
 

@@ -33,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     args = parser.parse_args(argv)
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are removed
+        for number in (signal.SIGTERM, signal.SIGHUP):  # so that partial files are removed
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, signal.default_int_handler)
     try:
         _COMMANDS[args.command].run(args)
         sys.stdout.flush()

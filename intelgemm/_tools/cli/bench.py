@@ -9,16 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from intelgemm._base import checks, files
+from intelgemm._base.progress import progress
+from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._decoder.decoder import decoder_of
 from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import FAMILIES, forced_isa, usable_isa
+from intelgemm._planning.plan import INT8
 from intelgemm._tools.cli import options, terminal
-from intelgemm._tools.measure import baseline, bench, blocks, models, timing, token
+from intelgemm._tools.measure import baseline, bench, blocks, layers, models, projection, timing, token
 from intelgemm._tools.measure.facts import facts
 from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.shape_files import read_shapes
 from intelgemm._tools.measure.shapes import HEADLINE, Shape, checked, looks_like_shape, parse_shape
-from intelgemm._tools.measure.speed import STEADY
+from intelgemm._tools.measure.speed import STEADY, overall_note
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
@@ -35,6 +38,7 @@ _COLUMNS = [
     ("roofline_gbps", "roofline", ".1f"),
     ("fraction", "fraction", ".2f"),
     ("spread", "spread", ".2f"),
+    ("overall", "all states", ".2f"),
     ("baseline_us", "baseline µs", ".1f"),
     ("speedup", "speedup", ".2f"),
 ]
@@ -54,6 +58,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     options.add_context_argument(parser)
     add("--activations", choices=checks.PLANES, help="default: int8, and int8x2 for a whole token")
+    options.add_precision_arguments(parser)
+    options.add_revision_argument(parser)
     add("--tp", type=int, metavar="N", help="with --model: the tensor-parallel ranks (default: 1)")
     add("--seconds", type=options.seconds, help=f"for each shape (default: {bench.SECONDS_PER_SHAPE:g})")
     add("--label", default="", help="your own words, kept in the JSON and the CSV")
@@ -84,7 +90,7 @@ def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
         baseline.require_runtime()
     for threads in counts:
         bench.require_room(shapes, options.measuring_team(threads, args.node), copies=1 + args.baseline)
-    with terminal.progress(len(shapes) * len(counts)) as step:
+    with progress(len(shapes) * len(counts)) as step:
         for threads in counts:
             with timing.caller_on(team := options.measuring_team(threads, args.node)):
                 results += bench.bench(
@@ -94,37 +100,49 @@ def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
                     args.seconds or bench.SECONDS_PER_SHAPE,
                     args.baseline,
                     args.activations or "int8",
+                    options.precision(args),
                 )
     return {"results": results}
 
 
+def _whole(args: Namespace, config: Row, checkpoint: Checkpoint | None, team: Team, probe: Probe) -> Row:
+    """A checkpoint's own token if the team can hold it, and else random layers of its sizes."""
+    tp, (mb,) = args.tp or 1, args.mb or [1]
+    building = Options(team, args.activations or "int8x2", options.precision(args))
+    if checkpoint and tp == 1:
+        try:
+            net = decoder_of(checkpoint, building, progress)
+            with timing.caller_on(team):
+                return {"token": token.measure(net, probe, args.context, mb, args.seconds)}
+        except MemoryError as error:
+            print(f"Random layers are timed in the checkpoint's place: {error}", file=sys.stderr)
+    with progress(1) as step, timing.caller_on(team):
+        step("whole layers")
+        whole = layers.measure(config, tp, building, probe, args.context, mb, args.seconds)
+    if (args.model.lower(), tp, mb) == ("deepseek-r1", 6, 1):
+        whole["modelled"]["sglang_ms"] = projection.SGLANG_R1_MS
+    return {"layers": whole}
+
+
 def _bench_model(args: Namespace, team: Team) -> Row:
     tp, (mb,) = 1 if args.tp is None else args.tp, args.mb or [1]
-    config, checkpoint = models.open_model(args.model)
-    parts, results, net = models.decoder_blocks(config, tp), [], None
+    config, checkpoint = models.open_model(args.model, args.revision)
+    parts, results = models.decoder_blocks(config, tp), []
     checked(mb, 1, 1)
     blocks.require_room(parts, team)
+    with timing.caller_on(team):
+        probe, whole = Probe(team), {}
     try:
-        if checkpoint is None or tp > 1:
-            raise ValueError("that needs a checkpoint with its weights, and no --tp")
-        net = decoder_of(checkpoint, team, args.activations or "int8x2", terminal.progress)
+        whole = _whole(args, config, checkpoint, team, probe)
     except (ValueError, MemoryError) as error:
         if args.context is not None:
             raise
-        print(f"A whole token is not timed: {error}", file=sys.stderr)
-    with terminal.progress(len(parts) + 1 + bool(net)) as step, timing.caller_on(team):
-        step("roofline")
-        probe, whole = Probe(team), {}
-        if net:
-            step("a whole token")
-            whole, net = {"token": token.measure(net, probe, args.context, mb, args.seconds)}, None
+        print(f"Only the matrices are timed: {error}", file=sys.stderr)
+    how = args.seconds or blocks.SECONDS_EACH, args.activations or "int8", options.precision(args)
+    with progress(len(parts)) as step, timing.caller_on(team):
         for part in parts:
             step(part.name)
-            results.append(
-                blocks.measure(
-                    part, mb, team, probe, args.seconds or blocks.SECONDS_EACH, args.activations or "int8"
-                )
-            )
+            results.append(blocks.measure(part, mb, team, probe, *how))
     tokens = mb * 1e6 / sum(row["us"] * row["layers"] for row in results)
     return {"model": args.model, "tp": tp, "tokens_per_second": tokens, "results": results, **whole}
 
@@ -145,6 +163,8 @@ def _check(args: Namespace) -> None:
         raise ValueError("--model takes one --threads and one --mb")
     if args.isa:
         os.environ["INTELGEMM_ISA"] = usable_isa("--isa", args.isa)
+    if options.precision(args).form != INT8 and args.baseline:
+        raise ValueError("the baseline has only int8 weights, so it takes no --bits or --group-size")
     forced_isa()
 
 
@@ -155,6 +175,8 @@ def _print(report: Row) -> None:
     )
     print(f"{subject} on {machine['cpu']}, CPUs {machine['team_cpus']}")
     columns = [column for column in _COLUMNS if column[0] in rows[0]]
+    if not any(map(overall_note, rows)):
+        columns = [column for column in columns if column[0] != "overall"]
     marked = [row if row.get("cold", True) else row | {"shape": f"{row['shape']}*"} for row in rows]
     terminal.print_table(
         [heading for _, heading, _ in columns],
@@ -168,9 +190,19 @@ def _print(report: Row) -> None:
         print(
             f"These matrices allow {tokens:.1f} tokens/s, before attention, the output head and all-reduce."
         )
-    if whole := report.get("token"):
+    if whole := report.get("token") or report.get("layers"):
         print(f"\n{token.summary(whole)}")
         terminal.print_table(token.HEADINGS, token.table(whole))
+    if whole and (model := whole.get("modelled")):
+        print(
+            f"The weights are random. {whole['layers_run']} layers were run, and scaled to the "
+            "model's number.\n"
+            f"Modelled, not measured: {model['ms'][0]:.1f} to {model['ms'][1]:.1f} ms on "
+            f"{model['cores']} cores at "
+            f"{model['gbps']:g} GB/s, without the output head and all-reduce."
+        )
+        if "sglang_ms" in model:
+            print(f"SGLang publishes {model['sglang_ms']} ms for a whole token on six such clusters.")
 
 
 def run(args: Namespace) -> None:
@@ -184,6 +216,10 @@ def run(args: Namespace) -> None:
         for row in rows:  # a new column goes last, for readers that count them
             row["kept"] = row.pop("kept")
             row |= {f"token_{key}": report["token"][key] for key in ("us", "fraction") if "token" in report}
+            row |= {key: row.pop(key) for key in ("overall", "bits", "group_size") if key in row}
+            row |= {
+                f"layers_{key}": report["layers"][key] for key in ("us", "fraction") if "layers" in report
+            }
         text = as_csv(rows)
         if args.csv == "-":
             return print(text, end="")

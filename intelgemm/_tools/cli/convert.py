@@ -1,21 +1,24 @@
-"""Write a checkpoint as compressed-tensors W8A8, which intelgemm and transformers both load."""
+"""Write a checkpoint as compressed-tensors, W8A8 or W4A16, which intelgemm and transformers both load."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from intelgemm._base.progress import progress
 from intelgemm._checkpoints.convert import Conversion
 from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._tools.cli import terminal
+from intelgemm._tools.cli import options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a file, a folder or a Hub id")
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    options.add_precision_arguments(parser)
+    options.add_revision_argument(parser)
 
 
 def run(args: Namespace) -> None:
-    conversion = Conversion(open_checkpoint(args.source), args.out)
-    with terminal.progress(len(conversion.items)) as step:
+    conversion = Conversion(open_checkpoint(args.source, args.revision), args.out, options.precision(args))
+    with progress(len(conversion.items)) as step:
         conversion.write(step)
     print(
         f"Wrote {args.out}: {conversion.requantized} matrices quantized, "

@@ -1,6 +1,6 @@
 """Options that several subcommands share."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 
 from intelgemm._base.checks import PLANES
@@ -8,6 +8,7 @@ from intelgemm._layers.team import Team
 from intelgemm._machine.host import allowed_topology
 from intelgemm._machine.seating import threads_from_environment
 from intelgemm._machine.topology import parse_list
+from intelgemm._planning.precision import BITS, Precision
 
 
 def add_team_arguments(parser: ArgumentParser, *, several: bool = False) -> None:
@@ -35,6 +36,23 @@ def seconds(text: str) -> float:
 
 def add_activations_argument(parser: ArgumentParser, default: str = "int8") -> None:
     parser.add_argument("--activations", choices=PLANES, default=default, help=f"default: {default}")
+
+
+def add_precision_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--bits", type=int, choices=BITS, help="of a weight (default: 8, or a checkpoint's own)"
+    )
+    parser.add_argument(
+        "--group-size", type=int, metavar="N", help="inputs that share a scale (default: 32 below 8 bits)"
+    )
+
+
+def precision(args: Namespace) -> Precision:
+    return Precision.of(args.bits, args.group_size)
+
+
+def add_revision_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("--revision", help="with a Hub id: a branch, a tag or a commit")
 
 
 def add_context_argument(parser: ArgumentParser) -> None:

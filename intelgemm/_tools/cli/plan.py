@@ -16,12 +16,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--xeon", action="store_true", help="plan for a cluster of a Xeon 6980P, not for this CPU"
     )
     options.add_activations_argument(parser)
+    options.add_precision_arguments(parser)
 
 
 def run(args: Namespace) -> None:
     planner = plan_on_target if args.xeon else plan
     plans = [
-        planner(*parse_shape(text), threads=args.threads, activations=args.activations)
+        planner(
+            *parse_shape(text),
+            threads=args.threads,
+            activations=args.activations,
+            bits=args.bits,
+            group_size=args.group_size,
+        )
         for text in args.shapes
     ]
     print(*plans, sep="\n\n")

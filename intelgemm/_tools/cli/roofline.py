@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from intelgemm._base import checks, files
+from intelgemm._base.progress import progress
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.load import open_checkpoint
 from intelgemm._decoder.decoder import decoder_of
 from intelgemm._layers.team import Team
-from intelgemm._tools.cli import options, terminal
+from intelgemm._tools.cli import options
 from intelgemm._tools.measure import baseline, bench, survey, timing, token
 from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.shapes import HEADLINE, parse_shape
+from intelgemm._tools.measure.speed import overall_note
 from intelgemm._tools.report import data, verdict
 
 
@@ -24,15 +27,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_team_arguments(parser)
     add("--model", help="a checkpoint: also show where its whole token's time goes")
     options.add_context_argument(parser)
+    options.add_precision_arguments(parser)
+    add(
+        "--seconds",
+        type=options.seconds,
+        help=f"for each timing of a shape (default: {bench.SECONDS_PER_SHAPE:g})",
+    )
     add("--label", help="your own words, shown under the title")
     add("--from", dest="source", type=Path, metavar="JSON", help="draw from stored data, and measure nothing")
 
 
 def _token(args: Namespace, team: Team) -> dict[str, Any]:
-    net = decoder_of(open_checkpoint(args.model), team, "int8x2", terminal.progress)
-    with terminal.progress(1) as step, timing.caller_on(team):
+    net = decoder_of(open_checkpoint(args.model), Options(team, "int8x2", options.precision(args)), progress)
+    with progress(1) as step, timing.caller_on(team):
         step("a whole token")
-        return {"model": args.model} | token.measure(net, Probe(team), args.context)
+        return {"model": args.model} | token.measure(net, Probe(team), args.context, 1, args.seconds)
 
 
 def run(args: Namespace) -> None:
@@ -47,8 +56,9 @@ def run(args: Namespace) -> None:
         raise ValueError("--context goes with --model")
     stored = args.output.with_suffix(".json")
     if args.source:
-        if args.shapes or args.threads is not None or args.node is not None or args.model:
-            raise ValueError("--from measures nothing, so it takes no shapes, --threads, --node or --model")
+        flags = "threads", "node", "model", "bits", "group_size", "seconds"
+        if args.shapes or any(getattr(args, flag) is not None for flag in flags):
+            raise ValueError("--from measures nothing, so it takes no shapes, and only --label and -o")
         report = data.read(args.source)
     else:
         shapes = list(dict.fromkeys(map(parse_shape, args.shapes))) or HEADLINE
@@ -57,8 +67,10 @@ def run(args: Namespace) -> None:
         team = options.measuring_team(args.threads, args.node)
         bench.require_room(shapes, team, copies=survey.COPIES)
         whole = {"token": _token(args, team)} if args.model else {}
-        with terminal.progress(survey.steps(shapes, team)) as step, timing.caller_on(team):
-            measured = survey.survey(shapes, team, step)
+        with progress(survey.steps(shapes, team)) as step, timing.caller_on(team):
+            measured = survey.survey(
+                shapes, team, step, args.seconds or bench.SECONDS_PER_SHAPE, options.precision(args)
+            )
         report = {"format": data.FORMAT, "version": data.VERSION, "label": "", **measured, **whole}
     if args.label is not None:
         report["label"] = args.label
@@ -69,7 +81,10 @@ def run(args: Namespace) -> None:
 
     files.write_atomically(args.output, page(report))
     for row in report["results"]:
-        print(f"{row['shape']}: {row['fraction']:.2f} of the roofline. {verdict.limit(report, row)}")
+        print(
+            f"{row['shape']}: {row['fraction']:.2f} of the roofline{overall_note(row)}. "
+            f"{verdict.limit(report, row)}"
+        )
     if report.get("token"):
         print(token.summary(report["token"]))
     also = "" if args.source else f" and its data, {stored}"

@@ -8,12 +8,14 @@ from time import perf_counter
 from typing import Any
 
 from intelgemm._base import checks
+from intelgemm._base.progress import progress
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.load import open_checkpoint
 from intelgemm._decoder.cache import reuse_prefix
 from intelgemm._decoder.decoder import decoder_of
 from intelgemm._decoder.sampling import Sampler
 from intelgemm._layers.team import Team
-from intelgemm._tools.cli import options, terminal
+from intelgemm._tools.cli import options
 from intelgemm._tools.text import Message, Text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,6 +51,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--threads", type=int, metavar="N", help="default: one for each allowed core")
     options.add_activations_argument(parser, "int8x2")
+    options.add_precision_arguments(parser)
+    options.add_revision_argument(parser)
 
 
 def _sampling(args: Namespace, config: dict[str, Any]) -> dict[str, Any]:
@@ -74,10 +78,13 @@ class Speaker:
     """A model with one cache, whose start is reused from answer to answer."""
 
     def __init__(self, args: Namespace) -> None:
-        self._args, self._team = args, Team(args.threads)
+        self._args, self._options = (
+            args,
+            Options(Team(args.threads), args.activations, options.precision(args)),
+        )
         checks.integer("--max-new-tokens", args.max_new_tokens, 1, 1 << 60)
         print(f"Opening {args.model}", file=sys.stderr, flush=True)
-        self._checkpoint = open_checkpoint(args.model)
+        self._checkpoint = open_checkpoint(args.model, args.revision)
         self._sampling = _sampling(args, self._checkpoint.side_file("generation_config.json"))
         self.text = Text(self._checkpoint)
         self.opening: list[Message] = (
@@ -87,7 +94,7 @@ class Speaker:
             sys.stdout.reconfigure(errors="replace")
 
     def load(self) -> None:
-        self._net = decoder_of(self._checkpoint, self._team, self._args.activations, terminal.progress)
+        self._net = decoder_of(self._checkpoint, self._options, progress)
         self._cache = self._net.new_cache()
 
     def answer(self, prompt: list[int]) -> str:

@@ -1,26 +1,45 @@
 """Measure the cost model's constants and the best knobs on this machine, and store them."""
 
+import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 from typing import Any
 
 from intelgemm._base import checks, files
-from intelgemm._layers.team import planner_of
+from intelgemm._base.progress import progress
+from intelgemm._layers.team import Team, planner_of
 from intelgemm._planning import planner, tuning
 from intelgemm._planning.costs import estimate
 from intelgemm._tools.cli import options, terminal
 from intelgemm._tools.measure import bench, timing
-from intelgemm._tools.measure.calibrate import calibrate, fitted, typical
+from intelgemm._tools.measure.calibrate import busy_share, calibrate, fitted, typical
 from intelgemm._tools.measure.search import search, time_together
 from intelgemm._tools.measure.shapes import HEADLINE, SHORT, parse_shape
 
 _FIRST_CALIBRATIONS = 2
+_USUAL_SECONDS = 8.0
+_BUSY = 0.25
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help="default: the headline and short shapes")
     options.add_team_arguments(parser)
     options.add_activations_argument(parser)
+    parser.add_argument(
+        "--seconds",
+        type=options.seconds,
+        default=_USUAL_SECONDS,
+        help="about this long for each shape (default: 8)",
+    )
+    parser.add_argument("--force", action="store_true", help="save the result even if the machine is busy")
+
+
+def _require_quiet(team: Team, force: bool) -> None:
+    if (share := min(busy_share(team.cpus) for _ in range(2))) > _BUSY:
+        problem = f"the machine is busy: something else is running, and takes {share:.0%} of a core"
+        if not force:
+            raise ValueError(f"{problem}. Nothing is saved; tune when it is quiet, or give --force")
+        print(f"Warning: {problem}", file=sys.stderr)
 
 
 def run(args: Namespace) -> None:
@@ -30,21 +49,24 @@ def run(args: Namespace) -> None:
     tuning.path().parent.mkdir(parents=True, exist_ok=True)
     files.require_writable(tuning.path())
 
-    outcomes, samples = {}, []
-    with terminal.progress(len(shapes) + _FIRST_CALIBRATIONS + 1) as step, timing.caller_on(team):
+    _require_quiet(team, args.force)
+
+    outcomes, samples, pace = {}, [], args.seconds / _USUAL_SECONDS
+    with progress(len(shapes) + _FIRST_CALIBRATIONS + 1) as step, timing.caller_on(team):
         for _ in range(_FIRST_CALIBRATIONS):
             step("constants")
-            samples.append(calibrate(team))
+            samples.append(calibrate(team, 0.4 * pace))
         for shape in shapes:
             step(str(shape))
             machine = replace(planner_of(team).machine(), costs=typical(samples))
             outcomes[shape] = search(
-                machine, timing.cold_layers(shape.ic, shape.oc, team), shape.mb, args.activations
+                machine, timing.cold_layers(shape.ic, shape.oc, team), shape.mb, args.activations, pace
             )
-            samples.append(calibrate(team))
+            samples.append(calibrate(team, 0.4 * pace))
         step("all shapes in turn")
         chosen = {shape: outcome.best for shape, outcome in outcomes.items()}
-        times = time_together(chosen, team, args.activations)
+        times = time_together(chosen, team, args.activations, pace)
+    _require_quiet(team, args.force)
 
     rows, planes = [], checks.PLANES[args.activations]
     machine = replace(machine, costs=typical(samples))

@@ -7,8 +7,10 @@ from itertools import groupby
 from statistics import median
 from typing import Any
 
+from intelgemm._layers.layer import weight_bytes
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import Team, workers_of
+from intelgemm._planning.precision import AS_STORED, Precision
 from intelgemm._tools.measure import baseline, speed, timing
 from intelgemm._tools.measure.probe import Probe, cold_bytes
 from intelgemm._tools.measure.shapes import Shape
@@ -58,10 +60,11 @@ def groups(shapes: Sequence[Shape], team: Team, copies: int = 1) -> list[list[Sh
 
 
 def _result(shape: Shape, layers: Sequence[Linear], turns: speed.Turns) -> dict[str, Any]:
-    plan, team, size = layers[0].plan(shape.mb), layers[0].team, shape.ic * shape.oc
+    plan, team, size = layers[0].plan(shape.mb), layers[0].team, weight_bytes(layers[0]._matrices)
     row = {"shape": str(shape), **shape._asdict(), "isa": plan.isa, "threads": len(team.cpus)}
     row |= asdict(turns.speed(shape, size))
     row |= {"predicted_us": plan.predicted_us, "cold": len(layers) * size >= cold_bytes(team)}
+    row |= {"bits": layers[0].bits, "group_size": layers[0].group_size}
     if theirs := turns.us.get((shape, "baseline")):
         row |= {"baseline_us": median(theirs), "speedup": timing.ratio(theirs, turns.us[shape])[0]}
     return row
@@ -75,6 +78,7 @@ def _bench_group(
     seconds: float,
     with_baseline: bool,
     activations: str,
+    precision: Precision,
 ) -> list[dict[str, Any]]:
     names = str(shapes[0]) + (f" and {len(shapes) - 1} more" if shapes[1:] else "")
     steps_due = [index * seconds for index in range(len(shapes))]
@@ -86,7 +90,8 @@ def _bench_group(
 
     tick(0)
     layers = {
-        matrix: timing.cold_layers(*matrix, team, activations) for matrix in {shape[1:] for shape in shapes}
+        matrix: timing.cold_layers(*matrix, team, activations, precision)
+        for matrix in {shape[1:] for shape in shapes}
     }
     rotations = {matrix: timing.shared_rotation() for matrix in layers}
     with ExitStack() as stack:
@@ -113,8 +118,9 @@ def bench(
     seconds: float = SECONDS_PER_SHAPE,
     with_baseline: bool = False,
     activations: str = "int8",
+    precision: Precision = AS_STORED,
 ) -> Iterator[dict[str, Any]]:
     """A row of results for each shape."""
     together, probe = groups(shapes, team, 1 + with_baseline), Probe(team)
     for group in together:
-        yield from _bench_group(group, team, probe, step, seconds, with_baseline, activations)
+        yield from _bench_group(group, team, probe, step, seconds, with_baseline, activations, precision)

@@ -11,6 +11,7 @@ import numpy as np
 
 from intelgemm._layers.fused import GatedMLP, MoE, MultiLinear
 from intelgemm._layers.team import Team, planner_of, workers_of
+from intelgemm._planning.precision import AS_STORED, Precision
 from intelgemm._tools.measure import timing
 from intelgemm._tools.measure.models import Block, FeedForward, Projection
 from intelgemm._tools.measure.probe import Probe, cold_bytes
@@ -20,10 +21,12 @@ SECONDS_EACH = 4.0
 _ROUTINGS = 512
 
 
-def _mlps(hidden: int, width: int, count: int, team: Team, activations: str) -> list[GatedMLP]:
+def _mlps(
+    hidden: int, width: int, count: int, team: Team, activations: str, precision: Precision
+) -> list[GatedMLP]:
     firsts, downs = (
-        timing.random_layers(hidden, width, 2 * count, team, activations),
-        timing.random_layers(width, hidden, count, team, activations),
+        timing.random_layers(hidden, width, 2 * count, team, activations, precision),
+        timing.random_layers(width, hidden, count, team, activations, precision),
     )
     return [GatedMLP(next(firsts), next(firsts), down) for down in downs]
 
@@ -39,16 +42,16 @@ def _route(moe: MoE, ids: Any, weights: Any, x: Any) -> Any:
 
 
 def _mixtures(
-    block: FeedForward, mb: int, team: Team, activations: str
+    block: FeedForward, mb: int, team: Team, activations: str, precision: Precision
 ) -> tuple[Iterator[Callable[..., Any]], int]:
     sets = [
-        _mlps(block.hidden, block.width, block.experts, team, activations)
-        for _ in range(timing.cold_count(_stored_bytes(block), team))
+        _mlps(block.hidden, block.width, block.experts, team, activations, precision)
+        for _ in range(timing.cold_count(timing.weight_bytes(_stored_bytes(block), 1, precision), team))
     ]
     if shared_bytes := 3 * block.hidden * block.shared_width:
         # A shared expert's turn comes round only after enough else has been read to evict it.
         count = timing.cold_count(shared_bytes + 3 * block.hidden * block.width * block.top_k, team)
-        shared = _mlps(block.hidden, block.shared_width, max(count, len(sets)), team, activations)
+        shared = _mlps(block.hidden, block.shared_width, max(count, len(sets)), team, activations, precision)
         mixtures = [MoE(experts, one) for experts, one in zip(cycle(sets), shared)]
     else:
         mixtures = [MoE(experts) for experts in sets]
@@ -65,20 +68,21 @@ def _mixtures(
 
 
 def _cold_calls(
-    block: Block, mb: int, team: Team, activations: str
+    block: Block, mb: int, team: Team, activations: str, precision: Precision
 ) -> tuple[Iterator[Callable[..., Any]], int]:
-    """Endless calls, and the bytes of weights that one reads."""
+    """Endless calls, and the weights that one reads."""
     size = _stored_bytes(block)
-    count = timing.cold_count(size, team)
+    count = timing.cold_count(timing.weight_bytes(size, 1, precision), team)
     if isinstance(block, Projection):
         parts = zip(
-            *(timing.random_layers(block.ic, oc, count, team, activations) for oc in block.ocs), strict=True
+            *(timing.random_layers(block.ic, oc, count, team, activations, precision) for oc in block.ocs),
+            strict=True,
         )
         return cycle([MultiLinear(layers) for layers in parts]), size
     return (
-        _mixtures(block, mb, team, activations)
+        _mixtures(block, mb, team, activations, precision)
         if block.experts
-        else (cycle(_mlps(block.hidden, block.width, count, team, activations)), size)
+        else (cycle(_mlps(block.hidden, block.width, count, team, activations, precision)), size)
     )
 
 
@@ -99,12 +103,19 @@ def describe(block: Block) -> str:
 
 
 def measure(
-    block: Block, mb: int, team: Team, probe: Probe, seconds: float, activations: str
+    block: Block,
+    mb: int,
+    team: Team,
+    probe: Probe,
+    seconds: float,
+    activations: str = "int8",
+    precision: Precision = AS_STORED,
 ) -> dict[str, Any]:
-    calls, size = _cold_calls(block, mb, team, activations)
+    calls, weights = _cold_calls(block, mb, team, activations, precision)
+    size = timing.weight_bytes(weights, 1, precision)
     ic = block.ic if isinstance(block, Projection) else block.hidden
     timer = timing.call_timer(calls, timing.random_rows(mb, ic))
     speed = against_roofline({block: timer}, probe, seconds).speed(block, size)
-    family = planner_of(team).table(ic, size // ic, activations).plan(mb).isa
+    family = planner_of(team).table(ic, weights // ic, activations, precision.form).plan(mb).isa
     names = {"block": block.name, "shape": describe(block), "mb": mb, "layers": block.layers, "bytes": size}
     return names | {"isa": family, "threads": len(team.cpus)} | asdict(speed)

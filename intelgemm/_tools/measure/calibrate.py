@@ -1,9 +1,13 @@
 """Measures the cost model's constants, each on a shape that one of them dominates."""
 
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import product
 from math import log
 from statistics import median
+from time import perf_counter, thread_time
 from typing import Any
 
 from intelgemm._layers.team import Team, planner_of
@@ -148,3 +152,18 @@ def fitted(machine: Machine, planes: int, measured: dict[Shape, tuple[Knobs, flo
 
     steps = [1.05**power for power in range(-10, 11)]
     return adjusted(*min(product(steps, steps, (1.0, 1.5, 2.0, 3.0, 4.5, 6.0)), key=misfit))
+
+
+def busy_share(cpus: list[int], seconds: float = 0.3) -> float:
+    """The largest part of one CPU's time that others take from a thread which wants all of it."""
+
+    def on(cpu: int) -> float:
+        os.sched_setaffinity(0, [cpu])
+        start, own = perf_counter(), thread_time()
+        while perf_counter() < start + seconds:
+            hashlib.sha256(block)  # without the GIL
+        return 1 - (thread_time() - own) / (perf_counter() - start)
+
+    block = bytes(4 << 20)
+    with ThreadPoolExecutor(len(set(cpus))) as pool:
+        return max(pool.map(on, set(cpus)))

@@ -46,10 +46,14 @@ def _runtime(workers: Workers) -> str:
     if workers.openmp:
         return (
             f"openmp on {workers.openmp.name} ({workers.runtime_reason}); these threads are not ours, so they"
-            " are not pinned, a slow one delays the call, and there is no look-ahead between calls"
+            " are not pinned, a slow one delays the call, and they load ahead only during calls"
         )
     lookahead = "on" if workers.lookahead else "off"
-    return f"native pinned threads ({workers.runtime_reason}); look-ahead is {lookahead}"
+    kind = (
+        "pinned threads" if workers.executor.is_pinned() else "threads, not pinned because Linux refuses that"
+    )
+    waiting = "UMWAIT" if _core.has_umwait() else "PAUSE, as the CPU lacks UMWAIT"
+    return f"native {kind} ({workers.runtime_reason}); look-ahead is {lookahead}; they wait with {waiting}"
 
 
 def facts(team: Team) -> dict[str, Any]:

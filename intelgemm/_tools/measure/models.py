@@ -1,17 +1,20 @@
 """The matrices of a model's decoder layers, as one tensor-parallel rank holds them."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from intelgemm._base import checks
+from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.files import read_json
 from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._checkpoints.weight import Checkpoint
 
 MODELS: dict[str, dict[str, Any]] = {
     "deepseek-r1": {
+        "model_type": "deepseek_v3",
+        "max_position_embeddings": 163840,
         "num_hidden_layers": 61,
         "hidden_size": 7168,
         "num_attention_heads": 128,
@@ -28,6 +31,8 @@ MODELS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 2048,
     },
     "llama-3.1-8b": {
+        "model_type": "llama",
+        "max_position_embeddings": 131072,
         "num_hidden_layers": 32,
         "hidden_size": 4096,
         "num_attention_heads": 32,
@@ -35,6 +40,8 @@ MODELS: dict[str, dict[str, Any]] = {
         "intermediate_size": 14336,
     },
     "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "max_position_embeddings": 40960,
         "num_hidden_layers": 48,
         "hidden_size": 2048,
         "num_attention_heads": 32,
@@ -49,6 +56,13 @@ _UNGATED = (
     *("gpt2", "gptj", "gpt_neo", "gpt_neox", "gpt_bigcode"),
     *("opt", "bloom", "falcon", "phi", "starcoder2"),
 )
+# What transformers assumes where a nested config leaves these out.
+_DEFAULTS = {"gemma3_text": {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}}
+# A setting like these says something about the matrices, so one that is not read means that ours are wrong.
+_STRUCTURE = re.compile(
+    r"(^|_)(moe|experts?|mamba|ssm|linear|hybrid|conv|lora|heads?|kv|ffn|intermediate)(_|$)"
+)
+_NO_MATRIX = re.compile(r".*(loss|coef|dropout|bias|norm|eps|_act|activation|scal|jitter|cache|impl).*")
 _MAX_SIZE = 1 << 17
 
 
@@ -78,7 +92,7 @@ class FeedForward:
 Block = Projection | FeedForward
 
 
-def open_model(model: str) -> tuple[dict[str, Any], Checkpoint | None]:
+def open_model(model: str, revision: str | None = None) -> tuple[dict[str, Any], Checkpoint | None]:
     """Its config, and its checkpoint if it has weights."""
     if model.lower() in MODELS:
         return MODELS[model.lower()], None
@@ -90,7 +104,7 @@ def open_model(model: str) -> tuple[dict[str, Any], Checkpoint | None]:
     elif path.is_file() and path.suffix not in (".gguf", ".safetensors"):
         config = read_json(path)
     elif path.exists() or "/" in model:
-        config = (checkpoint := open_checkpoint(model)).settings
+        config = (checkpoint := open_checkpoint(model, revision)).settings
     else:
         raise ValueError(
             f"the model must be one of {', '.join(MODELS)}, a checkpoint or a config.json; "
@@ -104,8 +118,35 @@ def open_model(model: str) -> tuple[dict[str, Any], Checkpoint | None]:
 class _Rank:
     def __init__(self, config: dict[str, Any], tp: int) -> None:
         self._config, self._tp = config, checks.integer("tp", tp, 1, 4096)
+        self._unread = set(config)
+
+    def require_all_read(self) -> None:
+        kinds = self._config.get("layer_types")
+        unknown = (
+            sorted(
+                {
+                    f"layers of {kind}"
+                    for kind in kinds
+                    if not re.fullmatch("(full|sliding|chunked)_attention", str(kind))
+                }
+            )
+            if isinstance(kinds, list)
+            else []
+        )
+        unknown += [
+            name
+            for name in sorted(self._unread)
+            if self._config[name] and _STRUCTURE.search(name) and not _NO_MATRIX.fullmatch(name)
+        ]
+        if unknown:
+            raise ValueError(
+                f"the matrices of the architecture {self._config.get('model_type')!r:.40} are not "
+                "known: it has "
+                f"{checks.listed(unknown)}. Give them as shapes instead"
+            )
 
     def get(self, *names: str, default: int | None = None) -> int:
+        self._unread -= set(names)
         for name in names:
             if value := self._config.get(name):
                 try:
@@ -115,6 +156,10 @@ class _Rank:
         if default is None:
             raise ValueError(f"the config has no {' or '.join(names)}")
         return default
+
+    @property
+    def has_one_key_head(self) -> bool:
+        return bool(self._config.get("multi_query") and not self._config.get("new_decoder_architecture"))
 
     def heads(self, count: int) -> int:
         return -(-count // self._tp)
@@ -128,13 +173,15 @@ def _attention(rank: _Rank, layers: int, hidden: int) -> list[Block]:
     heads = rank.heads(all_heads)
     if not (kv_rank := rank.get("kv_lora_rank", default=0)):
         size = rank.get("head_dim", default=max(hidden // all_heads, 1))
-        kv = rank.heads(rank.get("num_key_value_heads", default=all_heads)) * size
+        keys = rank.get("num_key_value_heads", "num_kv_heads", default=all_heads)
+        kv = rank.heads(1 if rank.has_one_key_head else keys) * size
         return [
             Projection("q, k, v", layers, hidden, (heads * size, kv, kv)),
             Projection("o", layers, heads * size, (hidden,)),
         ]
     # Latent attention. Every rank holds the whole of the two compressing matrices.
     plain, rotary, value = (rank.get(f"{name}_head_dim") for name in ("qk_nope", "qk_rope", "v"))
+    rank.get("head_dim", "qk_head_dim", "num_key_value_heads", default=0)  # they follow from the others
     q_rank, queries = rank.get("q_lora_rank", default=0), heads * (plain + rotary)
     return [
         Projection(
@@ -147,7 +194,7 @@ def _attention(rank: _Rank, layers: int, hidden: int) -> list[Block]:
 
 
 def decoder_blocks(config: dict[str, Any], tp: int) -> list[Block]:
-    rank = _Rank(config, tp)
+    rank = _Rank(config := _DEFAULTS.get(str(config.get("model_type")), {}) | config, tp)
     layers, hidden = rank.get("num_hidden_layers", "n_layer"), rank.get("hidden_size", "n_embd")
     blocks, sparse = _attention(rank, layers, hidden), 0
     if experts := rank.get("n_routed_experts", "num_experts", "num_local_experts", default=0):
@@ -170,8 +217,34 @@ def decoder_blocks(config: dict[str, Any], tp: int) -> list[Block]:
             FeedForward("experts", sparse, hidden, rank.width(width), experts, top_k, rank.width(shared))
         ]
     if config.get("model_type") in _UNGATED:
-        width = rank.width(rank.get("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden))
+        width = rank.width(
+            rank.get("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", default=4 * hidden)
+        )
         blocks += [Projection("up", layers, hidden, (width,)), Projection("down", layers, width, (hidden,))]
     elif sparse < layers:
         blocks += [FeedForward("mlp", layers - sparse, hidden, rank.width(rank.get("intermediate_size")))]
+    rank.get("intermediate_size", "moe_layer_freq", default=0)
+    rank.require_all_read()
     return [block for block in blocks if block.layers]
+
+
+def rank_config(config: dict[str, Any], tp: int) -> dict[str, Any]:
+    """The settings of a model that is one rank's part of this one."""
+    rank = _Rank(config, tp)
+    queries = rank.get("num_attention_heads")
+    own = {
+        name: rank.width(rank.get(name))
+        for name in ("intermediate_size", "moe_intermediate_size")
+        if config.get(name)
+    }
+    if config.get("kv_lora_rank"):
+        return (
+            config | own | dict.fromkeys(("num_attention_heads", "num_key_value_heads"), rank.heads(queries))
+        )
+    keys, size = rank.get("num_key_value_heads", default=queries), rank.get("hidden_size") // queries
+    own["num_attention_heads"] = rank.heads(queries) + -rank.heads(queries) % rank.heads(keys)
+    return (
+        config
+        | own
+        | {"num_key_value_heads": rank.heads(keys), "head_dim": rank.get("head_dim", default=size)}
+    )

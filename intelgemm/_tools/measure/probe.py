@@ -23,7 +23,7 @@ _READS = [Read(streams, *prefetch) for streams in (1, 2, 4, 8, 12, 16) for prefe
 
 def cold_bytes(team: Team) -> int:
     """Enough distinct data that none of it is still cached when its turn comes again."""
-    return max(512 << 20, 4 * workers_of(team).topology.llc_bytes)
+    return max(512 << 20, 4 * workers_of(team).llc_bytes)
 
 
 class Probe:

@@ -3,47 +3,103 @@
 from math import ceil
 from typing import Any
 
+from intelgemm._base.checks import PLANES
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._planning import planner
-from intelgemm._planning.costs import CLUSTER_CORES, CLUSTER_GBPS, TARGET, estimate
+from intelgemm._planning.costs import CLUSTER_CORES, CLUSTER_GBPS, REGION_US, TARGET_RANGE, Machine, estimate
+from intelgemm._planning.plan import INT8, Form
+from intelgemm._tools.measure.models import Block, Projection
 from intelgemm._tools.measure.shapes import Shape
 
-_REGION_US = 2.0
+SGLANG_R1_MS = 68  # as it publishes, for a token of int8 DeepSeek-R1 on the six clusters of two 6980Ps
+_ATTENTION_PRODUCTS = 40  # of one core in a nanosecond, in float32
 
 
-def _baseline_us(mb: int, ic: int, oc: int) -> float:
+def _baseline_us(machine: Machine, mb: int, ic: int, oc: int) -> float:
     """As cpp/measure/baseline.cpp hands out its blocks."""
-    costs, blocks = TARGET.costs, ceil(oc / 32)
+    costs, blocks = machine.costs, ceil(oc / 32)
     splits = min(max(2, ceil(CLUSTER_CORES / blocks)), ceil(ic / 64)) if ic > oc else 1
     rounds, left = divmod(blocks * splits, CLUSTER_CORES)
     rates = costs.rates["vnni"]
 
     def round_us(busy: int) -> float:
-        return 32 * ic / splits * max(costs.us_per_byte(busy, TARGET.node_ends), mb / rates.products / 1e3)
+        return 32 * ic / splits * max(costs.us_per_byte(busy, machine.node_ends), mb / rates.products / 1e3)
 
-    overhead = costs.call_us + _REGION_US * (1 + (mb > 1) + (splits > 1))
+    region_us = REGION_US * costs.dispatch_us / TARGET_RANGE[0].costs.dispatch_us  # it is made of trips too
+    overhead = costs.call_us + region_us * (1 + (mb > 1) + (splits > 1))
     quantize = ceil(mb / CLUSTER_CORES) * ic / rates.quantized / 1e3
     return overhead + quantize + rounds * round_us(CLUSTER_CORES) + (round_us(left) if left else 0)
 
 
+def _our_us(machine: Machine, mb: int, ic: int, oc: int, planes: int = 1, form: Form = INT8) -> float:
+    return estimate(
+        machine, planner.choose(machine, mb, planes, ic, oc, form)[0], mb, planes, ic, oc, form
+    ).total
+
+
 def projection(shapes: list[Shape]) -> dict[str, Any]:
-    costs, rows = TARGET.costs, []
-    for mb, ic, oc in shapes:
-        ours = estimate(TARGET, planner.choose(TARGET, mb, 1, ic, oc)[0], mb, 1, ic, oc).total
-        floor = ic * oc / CLUSTER_GBPS / 1e3
-        rows.append(
-            {
-                "shape": str(Shape(mb, ic, oc)),
-                "floor_us": floor,
-                "ours_us": ours,
-                "baseline_us": _baseline_us(mb, ic, oc),
-            }
-        )
+    """Each time is a range. The keys without `best` are its slow end."""
+    slow, fast = TARGET_RANGE
+    rows = [
+        {
+            "shape": str(shape),
+            "floor_us": shape.ic * shape.oc / CLUSTER_GBPS / 1e3,
+            "ours_us": _our_us(slow, *shape),
+            "baseline_us": _baseline_us(slow, *shape),
+            "ours_best_us": _our_us(fast, *shape),
+            "baseline_best_us": _baseline_us(fast, *shape),
+        }
+        for shape in shapes
+    ]
     assumptions = [
-        f"{CLUSTER_CORES} cores share {CLUSTER_GBPS:g} GB/s, and one alone reads {costs.core_gbps:g} GB/s",
-        f"a call from Python costs {costs.call_us:g} µs, and each of our dispatches "
-        f"{costs.dispatch_us + CLUSTER_CORES * costs.thread_us:.1f} µs",
-        f"partial sums meet in {costs.reduce_us:g} µs",
-        f"an OpenMP region costs {_REGION_US:g} µs, and memory is idle while the baseline quantizes",
-        "both kernels stream equally well, with huge pages and no look-ahead",
+        f"{CLUSTER_CORES} cores share {CLUSTER_GBPS:g} GB/s, and one alone reads {slow.costs.core_gbps:g} to "
+        f"{fast.costs.core_gbps:g} GB/s",
+        "a cache line takes 200 to 50 ns to change cores; a bar's pale end is for the faster figures",
+        f"a call from Python costs {slow.costs.call_us:g} µs, and each of our stages "
+        f"{slow.costs.stage_us(CLUSTER_CORES):.1f} to {fast.costs.stage_us(CLUSTER_CORES):.1f} µs",
+        f"an OpenMP region costs {REGION_US:g} to {REGION_US / 4:g} µs, and memory is idle while the "
+        "baseline quantizes",
+        "both kernels read int8 and stream equally well, with huge pages and no look-ahead",
     ]
     return {"cores": CLUSTER_CORES, "gbps": CLUSTER_GBPS, "assumptions": assumptions, "shapes": rows}
+
+
+def whole_layers(
+    config: dict[str, Any], blocks: list[Block], options: Options, context: int, mb: int
+) -> dict[str, Any]:
+    """The milliseconds of one rank's layers, from fast to slow."""
+    heads, latent = config["num_attention_heads"], config.get("kv_lora_rank")
+    key = latent + config["qk_rope_head_dim"] if latent else config["head_dim"]
+    cached, products = (
+        (key, heads * (key + latent))
+        if latent
+        else (2 * key * config["num_key_value_heads"], 2 * key * heads)
+    )
+    attention_ns = (
+        mb * context * max(2 * cached / CLUSTER_GBPS, products / CLUSTER_CORES / _ATTENTION_PRODUCTS)
+    )
+
+    def on(machine: Machine) -> float:
+        def stage(rows: int, ic: int, oc: int) -> float:
+            return (
+                _our_us(machine, rows, ic, oc, PLANES[options.activations], options.precision.form)
+                - machine.costs.call_us
+            )
+
+        light = machine.costs.stage_us(CLUSTER_CORES)
+        total: float = config["num_hidden_layers"] * (attention_ns / 1e3 + (4 if latent else 2) * light)
+        for block in blocks:
+            if isinstance(block, Projection):
+                us = stage(mb, block.ic, sum(block.ocs))
+            elif not block.experts:
+                us = stage(mb, block.hidden, 2 * block.width) + stage(mb, block.width, block.hidden)
+            else:
+                used = min(mb * block.top_k, block.experts) + block.shared_width // block.width
+                us = stage(mb, block.hidden, 2 * block.experts) + 3 * light
+                us += stage(1, block.hidden, 2 * block.width * used) + stage(
+                    1, block.width, block.hidden * used
+                )
+            total += us * block.layers
+        return total / 1e3
+
+    return {"cores": CLUSTER_CORES, "gbps": CLUSTER_GBPS, "ms": sorted(map(on, TARGET_RANGE))}

@@ -71,7 +71,8 @@ def _neighbours(
     return [families, splits, streams, prefetches]
 
 
-def search(machine: Machine, layers: list[Linear], mb: int, activations: str) -> Outcome:
+def search(machine: Machine, layers: list[Linear], mb: int, activations: str, pace: float = 1.0) -> Outcome:
+    """`pace` scales the time that it takes."""
     shape = planner.bound_for(mb), checks.PLANES[activations], layers[0].ic, layers[0].oc
     turns, x = timing.shared_rotation(), timing.random_rows(mb, layers[0].ic)
 
@@ -80,7 +81,7 @@ def search(machine: Machine, layers: list[Linear], mb: int, activations: str) ->
             knobs: timing.call_timer(turns(with_knobs(layers, knobs, activations)), x)
             for knobs in dict.fromkeys(entrants)
         }
-        return timing.alternate(timers, seconds_each * len(timers))
+        return timing.alternate(timers, pace * seconds_each * len(timers))
 
     best = planned = planner.choose(machine, *shape)[0]
     for neighbours in _neighbours(machine, *shape):
@@ -98,7 +99,9 @@ def search(machine: Machine, layers: list[Linear], mb: int, activations: str) ->
     return Outcome(planned, planned, 1.0)
 
 
-def time_together(chosen: dict[Shape, Knobs], team: Team, activations: str) -> dict[Shape, float]:
+def time_together(
+    chosen: dict[Shape, Knobs], team: Team, activations: str, pace: float = 1.0
+) -> dict[Shape, float]:
     """Microseconds for each shape, in turns, so that all of them see the host in the same state."""
     times: dict[Shape, float] = {}
     for group in bench.groups(list(chosen), team):
@@ -108,5 +111,5 @@ def time_together(chosen: dict[Shape, Knobs], team: Team, activations: str) -> d
             for shape in own:
                 variant = with_knobs(layers, chosen[shape], activations)
                 timers[shape] = timing.call_timer(turns(variant), timing.random_rows(shape.mb, ic))
-        times |= {shape: median(us) for shape, us in timing.alternate(timers, 1.0 * len(timers)).items()}
+        times |= {shape: median(us) for shape, us in timing.alternate(timers, pace * len(timers)).items()}
     return times

@@ -84,7 +84,9 @@ def _names(line: str) -> list[Shape]:
         )
     return [
         parse_shape(word.strip('"') if word.startswith('"') else word)
-        for word in re.split(r"[\s,;|]+", line)
+        for word in re.split(
+            r"[\s,;|]+", re.sub(r'(?<=[0-9_])n"[^"]*"', 'n""', line)
+        )  # a label may hold commas
         if word
     ]
 

@@ -27,6 +27,7 @@ class Speed:
     fraction: float
     spread: float
     kept: float
+    overall: float  # the fraction over all the turns, in every state of the host
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Turns:
     us: dict[Any, list[float]]
     reads: dict[Any, list[float]]  # GB/s of each of the probe's finalists
     kept: float  # these turns' share of all that were timed
+    whole: "Turns | None" = None  # all of those
 
     @property
     def roofline(self) -> list[float]:
@@ -43,7 +45,13 @@ class Turns:
         """For a timer whose calls read `size` bytes of weights."""
         gbps = [size / each / 1e3 for each in self.us[key]]
         figures = median(self.us[key]), median(gbps), median(self.roofline), *ratio(gbps, self.roofline)
-        return Speed(*figures, self.kept)
+        return Speed(*figures, self.kept, self.whole.speed(key, size).fraction if self.whole else figures[3])
+
+
+def overall_note(row: Mapping[str, Any]) -> str:
+    """Says so if the fraction differs in the host's slower states."""
+    differs = abs((row.get("overall") or row["fraction"]) - row["fraction"]) > 0.025
+    return f" ({row['overall']:.2f} over all of the host's states)" if differs else ""
 
 
 def _burst(timers: Mapping[Any, Timer], probe: Probe) -> Turns:
@@ -70,8 +78,9 @@ def at_best_bandwidth(bursts: list[Turns]) -> Turns:
     levels = [median(burst.roofline) for burst in bursts]
     floor = _SAME_STATE * sorted(levels)[-min(_FLUKES + 1, ceil(len(levels) / 4))]
     kept = [burst for burst, level in zip(bursts, levels, strict=True) if level >= floor]
+    whole = Turns(_joined([burst.us for burst in bursts]), _joined([burst.reads for burst in bursts]), 1.0)
     us, reads = _joined([burst.us for burst in kept]), _joined([burst.reads for burst in kept])
-    return Turns(us, reads, len(kept) / len(bursts))
+    return Turns(us, reads, len(kept) / len(bursts), whole)
 
 
 def against_roofline(

@@ -9,8 +9,10 @@ from statistics import median
 from typing import Any
 
 from intelgemm import _core
+from intelgemm._layers.layer import weight_bytes
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import Team, workers_of
+from intelgemm._planning.precision import AS_STORED, Precision
 from intelgemm._tools.measure import baseline, bench, speed, timing
 from intelgemm._tools.measure.facts import facts
 from intelgemm._tools.measure.probe import Probe
@@ -35,7 +37,11 @@ def steps(shapes: list[Shape], team: Team) -> int:
 
 
 def _ladder(
-    shape: Shape, layers: list[Linear], theirs: Callable[[str, int], timing.Timer], probe: Probe
+    shape: Shape,
+    layers: list[Linear],
+    theirs: Callable[[str, int], timing.Timer],
+    probe: Probe,
+    seconds: float,
 ) -> dict[str, speed.Speed]:
     executor, knobs = workers_of(layers[0].team).executor, layers[0].plan(shape.mb)._knobs
     turns, x = timing.shared_rotation(), timing.random_rows(shape.mb, shape.ic)
@@ -55,8 +61,12 @@ def _ladder(
     timers["single dispatch"] = ours(with_knobs(layers, unprefetched), False)
     timers["prefetch"] = ours(with_knobs(layers, knobs), False)
     timers["look-ahead"] = ours(layers, True)
-    timed = speed.against_roofline(timers, probe, 10.0)
-    return {name: timed.speed(name, shape.ic * shape.oc) for name in timers}
+    timed = speed.against_roofline(timers, probe, seconds)
+    ours_bytes = weight_bytes(layers[0]._matrices)
+    return {
+        name: timed.speed(name, shape.ic * shape.oc if name in baseline.VARIANTS else ours_bytes)
+        for name in timers
+    }
 
 
 def _timeline(shape: Shape, layers: list[Linear]) -> dict[str, Any]:
@@ -66,7 +76,7 @@ def _timeline(shape: Shape, layers: list[Linear]) -> dict[str, Any]:
     for index in range(_TRACED_CALLS):
         layers[index % len(layers)](x)
     events = executor.trace(False)
-    _, start, end = sorted((end - start, start, end) for seat, _, start, end in events if seat < 0)[
+    _, start, end = sorted((end - start, start, end) for seat, _, start, end, _ in events if seat < 0)[
         _TRACED_CALLS // 2
     ]
     spans = [
@@ -76,16 +86,16 @@ def _timeline(shape: Shape, layers: list[Linear]) -> dict[str, Any]:
             "start": (begin - start) / 1e3,
             "end": (stop - start) / 1e3,
         }
-        for seat, activity, begin, stop in events
+        for seat, activity, begin, stop, _ in events
         if seat >= 0 and start <= begin < end
     ]
     return {"us": (end - start) / 1e3, "spans": spans}
 
 
-def _batches(layers: list[Linear]) -> list[dict[str, Any]]:
+def _batches(layers: list[Linear], seconds: float) -> list[dict[str, Any]]:
     turns, ic, oc = timing.shared_rotation(), layers[0].ic, layers[0].oc
     times = timing.alternate(
-        {mb: timing.call_timer(turns(layers), timing.random_rows(mb, ic)) for mb in _BATCHES}, 2.0
+        {mb: timing.call_timer(turns(layers), timing.random_rows(mb, ic)) for mb in _BATCHES}, seconds
     )
     return [
         {"mb": mb, "ic": ic, "oc": oc, "gops": 2 * mb * ic * oc / median(us) / 1e3}
@@ -93,7 +103,7 @@ def _batches(layers: list[Linear]) -> list[dict[str, Any]]:
     ]
 
 
-def _peak_gops(team: Team) -> float:
+def _peak_gops(team: Team, seconds: float) -> float:
     """The best rate of our kernels with everything in cache."""
     ic, oc = 2048, timing.oc_within_l2(2048, team)
     layers = list(timing.random_layers(ic, oc, 1, team))
@@ -101,19 +111,19 @@ def _peak_gops(team: Team) -> float:
     cases = [(4, layers), (6, layers), (32, layers), (30, larger), (96, larger)]
     timers = {(mb, own[0].oc): timing.call_timer(own, timing.random_rows(mb, ic)) for mb, own in cases}
     return max(
-        2 * mb * ic * width / min(us) / 1e3 for (mb, width), us in timing.alternate(timers, 2.0).items()
+        2 * mb * ic * width / min(us) / 1e3 for (mb, width), us in timing.alternate(timers, seconds).items()
     )
 
 
-def _scaling(shape: Shape, team: Team) -> dict[str, Any]:
-    size = shape.ic * shape.oc
-    probe, layers = Probe(team), timing.cold_layers(shape.ic, shape.oc, team)
+def _scaling(shape: Shape, team: Team, seconds: float, precision: Precision) -> dict[str, Any]:
+    size = timing.weight_bytes(shape.ic, shape.oc, precision)
+    probe, layers = Probe(team), timing.cold_layers(shape.ic, shape.oc, team, precision=precision)
     ours = timing.call_timer(layers, timing.random_rows(shape.mb, shape.ic))
     timers: dict[Any, timing.Timer] = {("ours", None): lambda: size / ours() / 1e3}
     for read in probe.finalists[:2]:  # ranked a moment ago
         timers["streaming", read] = partial(probe.gbps, read)
         timers["burst", read] = partial(probe.gbps, read, size, max(probe.slice_bytes // size, 1))
-    gbps = {key: median(values) for key, values in timing.alternate(timers, 2.0).items()}
+    gbps = {key: median(values) for key, values in timing.alternate(timers, seconds).items()}
     best = {
         name: max(value for (own, _), value in gbps.items() if own == name)
         for name in ("streaming", "burst", "ours")
@@ -121,31 +131,37 @@ def _scaling(shape: Shape, team: Team) -> dict[str, Any]:
     return {"threads": len(team.cpus), **best}
 
 
-def survey(shapes: list[Shape], team: Team, step: bench.Step) -> dict[str, Any]:
-    machine, rows = facts(team), bench.bench(shapes, team, step)
+def survey(
+    shapes: list[Shape],
+    team: Team,
+    step: bench.Step,
+    seconds: float = bench.SECONDS_PER_SHAPE,
+    precision: Precision = AS_STORED,
+) -> dict[str, Any]:
+    machine, rows = facts(team), bench.bench(shapes, team, step, seconds, precision=precision)
     results, batches = dict(zip(shapes, rows, strict=True)), []
     step("the arithmetic's peak")
-    probe, peak = Probe(team), _peak_gops(team)
+    probe, peak = Probe(team), _peak_gops(team, seconds / 4)
     for ic, oc, own in bench.by_matrix(shapes):
-        layers = timing.cold_layers(ic, oc, team)
+        layers = timing.cold_layers(ic, oc, team, precision=precision)
         with baseline.process(ic, oc, team) as theirs:
             for shape in own:
                 step(f"the ladder of {shape}")
-                ladder = _ladder(shape, layers, theirs, probe)
+                ladder = _ladder(shape, layers, theirs, probe, seconds)
                 results[shape] |= {
                     "ladder": [{"step": name, **asdict(rung)} for name, rung in ladder.items()],
                     "timeline": _timeline(shape, layers),
                     "placement": {str(node): size for node, size in layers[0].placement().items()},
                 }
         step(f"batches of ic{ic}oc{oc}")
-        batches += _batches(layers)
+        batches += _batches(layers, seconds / 4)
         layers.clear()
     del probe
     smallest, scaling = min(shapes, key=lambda shape: (shape.ic * shape.oc, shape.mb)), []
     for threads in _thread_counts(team):
         step(f"{threads} threads")
         with timing.caller_on(part := Team(cpus=team.cpus[:threads], runtime="native")):
-            scaling.append(_scaling(smallest, part))
+            scaling.append(_scaling(smallest, part, seconds / 4, precision))
     return {
         "host": platform.node(),
         "date": datetime.now(timezone.utc).isoformat(timespec="minutes"),

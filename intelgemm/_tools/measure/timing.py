@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from intelgemm._layers.dtypes import BFLOAT16, Array
-from intelgemm._layers.linear import Linear
+from intelgemm._layers.groups import Groups
+from intelgemm._layers.linear import Linear, linear_of
 from intelgemm._layers.team import Team, workers_of
+from intelgemm._planning.precision import AS_STORED, Precision
 from intelgemm._tools.measure.probe import SLICE_SECONDS, cold_bytes
 
 Key = TypeVar("Key", bound=Hashable)
@@ -34,20 +36,35 @@ def random_weights(ic: int, oc: int, count: int) -> Iterator[tuple[Array, Array]
     return ((pool[index:][: oc * ic].reshape(oc, ic), scale) for index in range(count))
 
 
-def random_layers(ic: int, oc: int, count: int, team: Team, activations: str = "int8") -> Iterator[Linear]:
-    workers_of(team).require_room(count * ic * oc, f"{count} layers of ic{ic}oc{oc}")
-    return (
-        Linear.from_int8(*weights, team=team, activations=activations)
-        for weights in random_weights(ic, oc, count)
-    )
+def weight_bytes(ic: int, oc: int, precision: Precision = AS_STORED) -> int:
+    return round(ic * oc * precision.form.native.bytes_per_weight)
+
+
+def random_layers(
+    ic: int, oc: int, count: int, team: Team, activations: str = "int8", precision: Precision = AS_STORED
+) -> Iterator[Linear]:
+    workers_of(team).require_room(count * weight_bytes(ic, oc, precision), f"{count} layers of ic{ic}oc{oc}")
+    bits, size = precision.for_floats
+
+    def layer(integers: Array, scale: Array) -> Linear:
+        if size is None:
+            return linear_of((integers, scale), None, team, activations)
+        scales = np.broadcast_to(scale[:, None] * (1 << 8 - bits), (oc, -(-ic // size)))
+        return linear_of(Groups(f"{bits}-bit", size, integers >> 8 - bits, scales), None, team, activations)
+
+    return itertools.starmap(layer, random_weights(ic, oc, count))
 
 
 def cold_count(size: int, team: Team) -> int:
     return min(ceil(cold_bytes(team) / size), MAX_LAYERS)
 
 
-def cold_layers(ic: int, oc: int, team: Team, activations: str = "int8") -> list[Linear]:
-    return list(random_layers(ic, oc, cold_count(ic * oc, team), team, activations))
+def cold_layers(
+    ic: int, oc: int, team: Team, activations: str = "int8", precision: Precision = AS_STORED
+) -> list[Linear]:
+    return list(
+        random_layers(ic, oc, cold_count(weight_bytes(ic, oc, precision), team), team, activations, precision)
+    )
 
 
 def oc_within_l2(ic: int, team: Team) -> int:

@@ -12,7 +12,7 @@ from intelgemm._base import checks
 from intelgemm._decoder.decoder import Decoder
 from intelgemm._layers.team import workers_of
 from intelgemm._tools.measure.probe import Probe
-from intelgemm._tools.measure.speed import against_roofline
+from intelgemm._tools.measure.speed import against_roofline, overall_note
 
 CONTEXT, SECONDS = 32, 10.0
 
@@ -24,10 +24,11 @@ def measure(
     context = checks.integer(
         "--context", min(CONTEXT, net.context - 1) if context is None else context, 0, net.context - 1
     )
-    network, rng, first = net._network, np.random.default_rng(0), net.new_cache()
-    if context:
-        net(rng.integers(net.vocab_size, size=context), first)
-    caches = [first, *(first.copy() for _ in range(mb - 1))]
+    network, rng, caches = net._network, np.random.default_rng(0), [net.new_cache() for _ in range(mb)]
+    for cache in caches:  # with made-up keys, since a long prompt would take minutes
+        cache._require_room(context)
+        cache._native.fill(context)
+        cache._tokens += [0] * context
     ns = np.zeros(len(network.parts), np.int64)
     by_turn: list[tuple[float, Any]] = []
 
@@ -61,17 +62,18 @@ def measure(
         "bytes": network.token_bytes,
         **asdict(speed),
         "tokens_per_second": mb * 1e6 / speed.us,
-        "cold": network.token_bytes >= 4 * workers_of(net.team).topology.llc_bytes,
+        "cold": network.token_bytes >= 4 * workers_of(net.team).llc_bytes,
         "parts": [*parts, {"part": "Python and planning", "us": float(outside) * speed.us, "bytes": 0}],
     }
 
 
 def summary(token: dict[str, Any]) -> str:
     step = "A whole token" if token["mb"] == 1 else f"A step of {token['mb']} sequences"
+    step += " through all the layers" if "modelled" in token else ""
     return (
         f"{step} at a context of {token['context']}, with {token['activations']} activations: "
         f"{token['tokens_per_second']:.1f} tokens/s, reading {token['bytes'] / 1e6:.0f} MB of weights at "
-        f"{token['gbps']:.1f} GB/s. That is {token['fraction']:.2f} of the roofline, "
+        f"{token['gbps']:.1f} GB/s. That is {token['fraction']:.2f} of the roofline{overall_note(token)}, "
         f"with a spread of {token['spread']:.2f}."
         + ("" if token["cold"] else " Some of so small a model may stay in the caches.")
     )

@@ -18,4 +18,5 @@ def with_knobs(layers: Iterable[Linear], knobs: Knobs, activations: str = "int8"
         )
         variants.append(variant := Linear.__new__(Linear))
         variant._adopt(layer._matrix, layer.team, plans)
+        variant._group_size = layer.group_size
     return variants

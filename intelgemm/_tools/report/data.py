@@ -25,7 +25,7 @@ def _record(*fields: tuple[Any, str]) -> Any:
     return defstruct("record", listed, kw_only=True)
 
 
-_SPEED = (_SIZE, "us gbps roofline_gbps fraction"), (_NUMBER, "spread")
+_SPEED = (_SIZE, "us gbps roofline_gbps fraction"), (_NUMBER, "spread overall?")
 _MACHINE = _record(
     (str, "version cpu linux allowed_cpus team_cpus sized_by runtime placement huge_pages tuning"),
     (int, "cores threads l2_bytes llc_bytes clusters_per_socket"),
@@ -39,13 +39,13 @@ _RESULT = _record(
     (_COUNT, "mb ic oc"),
     *_SPEED,
     (bool, "cold"),
-    (_NUMBER, "kept?"),
+    (_NUMBER, "kept? bits? group_size?"),
     (dict[str, int], "placement"),
     (_Some[_record((str, "step"), *_SPEED)], "ladder"),
     (_record((_SIZE, "us"), (_Some[_SPAN], "spans")), "timeline"),
 )
 _POINT = _record((_COUNT, "threads"), (_SIZE, "streaming burst ours"))
-_PROJECTED = _record((str, "shape"), (_SIZE, "floor_us ours_us baseline_us"))
+_PROJECTED = _record((str, "shape"), (_SIZE, "floor_us ours_us baseline_us ours_best_us? baseline_best_us?"))
 _TOKEN = _record(
     (str, "model activations"),
     (int, "context"),

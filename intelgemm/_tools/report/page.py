@@ -1,5 +1,6 @@
 """One self-contained page: no script, and nothing from the network."""
 
+import re
 from collections.abc import Iterable
 from html import escape
 from importlib.resources import files
@@ -7,12 +8,18 @@ from typing import Any
 
 from intelgemm._tools.measure import token
 from intelgemm._tools.measure.facts import describe
+from intelgemm._tools.measure.speed import overall_note
 from intelgemm._tools.report import plots, verdict
 from intelgemm._tools.report.data import Report
 
 
+def _prose(text: str) -> str:
+    """Our own words, in which backticks mark a command."""
+    return re.sub(r"`([^`]*)`", r"<code>\1</code>", escape(text))
+
+
 def _list(items: Iterable[str]) -> str:
-    return f"<ul>{''.join(f'<li>{escape(item)}</li>' for item in items)}</ul>"
+    return f"<ul>{''.join(f'<li>{_prose(item)}</li>' for item in items)}</ul>"
 
 
 def _section(title: str, explanation: str, parts: Iterable[str]) -> str:
@@ -22,11 +29,11 @@ def _section(title: str, explanation: str, parts: Iterable[str]) -> str:
 def _verdict(report: Report, row: dict[str, Any]) -> str:
     figures = (
         f"{row['us']:.1f} µs, {row['gbps']:.1f} of {row['roofline_gbps']:.1f} GB/s, spread "
-        f"{row['spread']:.2f}, {row['isa']}"
-    )
+        f"{row['spread']:.2f}, {row['isa']}{overall_note(row)}"
+    ) + (f", {row['bits']:g} bits in groups of {row['group_size']:g}" if row.get("group_size") else "")
     return (
         f"<div class='verdict'><p>{escape(row['shape'])}: <b>{row['fraction']:.2f}</b> of the roofline</p>"
-        f"<p>{escape(verdict.limit(report, row))}</p><p class='quiet'>{escape(figures)}</p></div>"
+        f"<p>{_prose(verdict.limit(report, row))}</p><p class='quiet'>{escape(figures)}</p></div>"
     )
 
 
@@ -39,8 +46,7 @@ def _token(whole: dict[str, Any] | None) -> str:
     )
     explanation = (
         f"{whole['model']}. {token.summary(whole)} Each part is summed over the layers. "
-        f"A part's first weights "
-        "load during the part before it, so its own fraction can pass 1."
+        "A part's first weights load during the part before it, so its own fraction can pass 1."
     )
     return _section("Where a token's time goes (measured)", explanation, [f"<table>{rows}</table>"])
 
@@ -48,7 +54,7 @@ def _token(whole: dict[str, Any] | None) -> str:
 def page(report: Report) -> str:
     results, model = report["results"], report["projection"]
     facts = "".join(
-        f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in describe(report["machine"])
+        f"<dt>{escape(name)}</dt><dd>{_prose(text)}</dd>" for name, text in describe(report["machine"])
     )
     origin = " · ".join(
         filter(None, [report["label"], report["host"], report["machine"]["cpu"], report["date"][:10]])
@@ -82,7 +88,8 @@ def page(report: Report) -> str:
         _section(
             "3. From the usual kernel to ours (measured)",
             f"The baseline is blocks of 32 on Intel OpenMP, with {report['baseline_isa']} instructions. "
-            "Each bar adds one change to the bar above. "
+            "Each bar adds one change to the bar above. The first four read int8, and each bar "
+            "counts its own bytes. "
             "A change that does not help here is shown as it is: the split matters on many cores, and "
             "look-ahead when there is other work between calls.",
             map(plots.ladder, results),

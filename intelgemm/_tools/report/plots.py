@@ -146,12 +146,17 @@ def projection(axes: Any, report: Report) -> None:
         (0.2, "ours_us", _OURS, "intelgemm"),
     ):
         fractions = [row["floor_us"] / row[key] for row in rows]
-        bars = axes.barh(
-            [index + shift for index in range(len(rows))], fractions, 0.38, color=colour, label=label
-        )
-        times = [f"{row[key]:.1f} µs" for row in rows]
+        places = [index + shift for index in range(len(rows))]
+        bests = [row.get(key.replace("_us", "_best_us")) or row[key] for row in rows]
+        highest = [row["floor_us"] / best for row, best in zip(rows, bests, strict=True)]
+        bars = axes.barh(places, highest, 0.38, color=colour, alpha=0.4)
+        axes.barh(places, fractions, 0.38, color=colour, label=label)
+        times = [
+            f"{best:.0f} to " * (best < row[key]) + f"{row[key]:.0f} µs"
+            for row, best in zip(rows, bests, strict=True)
+        ]
         axes.bar_label(bars, times, padding=3, fontsize=9, bbox={"color": "white", "pad": 0})
     axes.set_yticks(range(len(rows)), [row["shape"] for row in rows])
-    _fraction_axis(axes, 1.1, f"fraction of {model['gbps']:g} GB/s")
+    _fraction_axis(axes, 1.3, f"fraction of {model['gbps']:g} GB/s")
     axes.set_title(f"A model of {model['cores']:g} cores")
     _legend_below(axes, 2)

@@ -13,9 +13,14 @@ def limit(report: Report, row: dict[str, Any]) -> str:
         return "This layer is too small to keep out of the caches, so the fraction says little."
     if row["fraction"] >= _AT_THE_ROOFLINE:
         return "Memory bandwidth limits it: only more channels or faster memory would help much."
+    if row["spread"] > 1 - row["fraction"]:
+        return (
+            "The gap is within the spread of the timings, so no cause can be named. Measure on a "
+            "quieter machine."
+        )
     arithmetic = 2 * row["mb"] * row["ic"] * row["oc"] / report["peak_gops"] / 1e3 / row["us"]
     if arithmetic > 0.55:
-        cure = "more cores" if row["isa"] in ("amx", "vnni") else "more cores, or a CPU with VNNI,"
+        cure = "more cores" if row["isa"] in ("amx", "vnni", "avxvnni") else "more cores, or a CPU with VNNI,"
         return (
             f"Arithmetic limits it: at its peak, {row['isa']} would still take {min(arithmetic, 1):.0%} "
             f"of this time, so {cure} would help."

@@ -1,0 +1,154 @@
+// The functions behind intelgemm.h. No exception leaves them.
+#include <intelgemm.h>
+
+#include <cstdarg>
+#include <cstdio>
+
+#include "api/handles.h"
+#include "api/parts.h"
+
+namespace intelgemm {
+namespace {
+
+namespace py = pybind11;
+static_assert(IG_FLOAT32 == int(Dtype::float32) && IG_BFLOAT16 == int(Dtype::bfloat16) &&
+              IG_FLOAT16 == int(Dtype::float16) && IG_INT8 == int(Dtype::int8));
+
+thread_local char last_error[200] = "";
+
+__attribute__((format(printf, 2, 3))) int fail(int code, const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  std::vsnprintf(last_error, sizeof last_error, format, arguments);
+  va_end(arguments);
+  return code;
+}
+
+int64_t all_ocs(const Op& op) {
+  int64_t total = 0;
+  for (int i = 0; i < op.outputs(); ++i) total += op.oc(i);
+  return total;
+}
+
+int64_t bytes_spanned(const ig_rows& a) {
+  return ((a.rows - 1) * a.stride + a.columns) * size_of(Dtype(a.dtype));
+}
+
+int check(const Op& op, const ig_rows& x, const ig_rows& out) {
+  if (x.dtype < IG_FLOAT32 || x.dtype > IG_INT8)
+    return fail(IG_BAD_ARGUMENT, "x's dtype cannot be %d", x.dtype);
+  if (out.dtype < IG_FLOAT32 || out.dtype > IG_FLOAT16)
+    return fail(IG_BAD_ARGUMENT, "out's dtype must be a float type, got %d", out.dtype);
+  if (x.columns != op.ic())
+    return fail(IG_WRONG_IC, "x must have shape [..., %d], got [..., %ld]", op.ic(), x.columns);
+  if (out.columns != all_ocs(op))
+    return fail(IG_WRONG_OC, "out must have shape [..., %ld], got [..., %ld]", all_ocs(op), out.columns);
+  if (x.rows < 0 || out.rows != x.rows)
+    return fail(IG_BAD_ARGUMENT, "x and out must have as many rows, got %ld and %ld", x.rows, out.rows);
+  for (const ig_rows* each : {&x, &out}) {
+    const char* const name = each == &x ? "x" : "out";
+    if (x.rows > 0 && !each->data) return fail(IG_BAD_ARGUMENT, "%s's data is null", name);
+    if (x.rows > 1 && (each->stride < each->columns || each->stride > (int64_t{1} << 56) / x.rows))
+      return fail(IG_BAD_ARGUMENT, "%s's stride cannot be %ld, with %ld columns", name, each->stride,
+                  each->columns);
+  }
+  if (x.rows > 0 && x.dtype == IG_INT8 && !x.scales)
+    return fail(IG_BAD_ARGUMENT, "x is IG_INT8, and its scales are null");
+  return IG_OK;
+}
+
+struct GivenRouting {
+  const int32_t* ids;
+  const float* weights;
+  int top_k;
+};
+
+int run(uint64_t handle, const ig_rows& x, const ig_rows& out, const GivenRouting* routing) noexcept try {
+  const std::shared_ptr<Layer> layer = find_layer(int64_t(handle));
+  if (!layer)
+    return fail(IG_STALE_HANDLE, "handle must be that of a layer which is still alive in this process");
+  const Op& op = layer->op();
+  if (op.takes_routing() != bool(routing))
+    return fail(IG_BAD_ARGUMENT, routing ? "handle is not that of an MoE, so it takes no ids"
+                                         : "handle is that of an MoE, which needs ids and weights");
+  if (const int code = check(op, x, out); code != IG_OK || x.rows == 0) return code;
+
+  void* outputs[Layer::kMaxOutputs];
+  outputs[0] = out.data;
+  for (int i = 1; i < op.outputs(); ++i)
+    outputs[i] = static_cast<uint8_t*>(outputs[i - 1]) + int64_t(op.oc(i - 1)) * size_of(Dtype(out.dtype));
+  Batch batch{x.data, Dtype(x.dtype), x.rows, outputs, Dtype(out.dtype)};
+  batch.scales = x.dtype == IG_INT8 ? x.scales : nullptr;
+  batch.x_stride = x.rows > 1 ? x.stride : x.columns;
+  batch.out_stride = x.rows > 1 ? out.stride : out.columns;
+  std::vector<uint8_t> copy;
+  if (overlap(x.data, bytes_spanned(x), out.data, bytes_spanned(out))) {
+    copy.assign(static_cast<const uint8_t*>(x.data), static_cast<const uint8_t*>(x.data) + bytes_spanned(x));
+    batch.x = copy.data();
+  }
+  std::vector<int64_t> ids;
+  if (routing) {
+    if (routing->top_k < 0 || (routing->top_k > 0 && !(routing->ids && routing->weights)))
+      return fail(IG_BAD_ARGUMENT, "top_k must not be negative, nor ids or weights null; top_k is %d",
+                  routing->top_k);
+    ids.assign(routing->ids, routing->ids + x.rows * routing->top_k);
+    batch.routing = {ids.data(), routing->weights, routing->top_k};
+  }
+  layer->run(batch);
+  return IG_OK;
+} catch (const std::bad_alloc& error) {
+  return fail(IG_OUT_OF_MEMORY, "no memory is left for the call's buffers: %s", error.what());
+} catch (const std::invalid_argument& error) {
+  return fail(IG_BAD_ARGUMENT, "%s", error.what());
+} catch (const std::exception& error) {
+  return fail(IG_FAILED, "%s", error.what());
+}
+
+constexpr ig_table kTable = {
+    [](uint64_t handle, const ig_rows* x, const ig_rows* out) { return run(handle, *x, *out, nullptr); },
+    [](uint64_t handle, const ig_rows* x, const int32_t* ids, const float* weights, int top_k,
+       const ig_rows* out) {
+      const GivenRouting routing{ids, weights, top_k};
+      return run(handle, *x, *out, &routing);
+    },
+    []() -> const char* { return last_error; }};
+
+const ig_table* table_of_version(int version) {
+  if (version <= IG_VERSION) return &kTable;
+  PyErr_Format(PyExc_ImportError,
+               "this was compiled for version %d of intelgemm.h, and the installed one is %d", version,
+               IG_VERSION);
+  return nullptr;
+}
+
+// What Numba's disk caches from before the table call. `widths` holds x's and out's, and gets the layer's.
+int64_t call_by_handle_v1(int64_t handle, void* x, void* out, int64_t dtype, int64_t rows, int64_t* widths) {
+  const int code = run(uint64_t(handle), {x, int(dtype), rows, widths[0], widths[0], nullptr},
+                       {out, int(dtype), rows, widths[1], widths[1], nullptr}, nullptr);
+  if (const auto layer = code == IG_OK ? nullptr : find_layer(handle)) {
+    widths[0] = layer->op().ic();
+    widths[1] = all_ocs(layer->op());
+  }
+  return code;
+}
+
+}  // namespace
+
+void add_c_interface(py::module_& m) {
+  py::class_<Handle>(m, "Handle")
+      .def(py::init<std::shared_ptr<Layer>>())
+      .def_property_readonly("number", &Handle::number);
+  static auto* find = &table_of_version;
+  m.attr("C_API") = py::capsule(&find, "intelgemm._core.C_API");
+  // For Numba, by the names under which its caches know them.
+  py::dict symbols;
+  symbols["intelgemm_call_by_handle_v1"] = uintptr_t(&call_by_handle_v1);
+  symbols["intelgemm_call"] = uintptr_t(kTable.call);
+  symbols["intelgemm_call_moe"] = uintptr_t(kTable.call_moe);
+  symbols["intelgemm_error"] = uintptr_t(kTable.error);
+  m.attr("C_SYMBOLS") = symbols;
+  m.attr("C_OUT_OF_MEMORY") = int(IG_OUT_OF_MEMORY);
+  m.attr("C_FAILED") = int(IG_FAILED);
+}
+
+}  // namespace intelgemm

@@ -1,0 +1,138 @@
+// Weights on their way into and out of a packed matrix.
+#include <pybind11/stl.h>
+
+#include "api/gil.h"
+#include "api/knobs.h"
+#include "api/parts.h"
+#include "formats/groups.h"
+#include "formats/int8.h"
+#include "formats/search.h"
+#include "ops/reading.h"
+#include "ops/rows.h"
+#include "runtime/float_mode.h"
+
+namespace intelgemm {
+namespace {
+
+using Int16s = py::array_t<int16_t, py::array::c_style>;
+
+void add_formats(py::module_& m) {
+  py::class_<Format>(m, "Format")
+      .def_readonly("group_size", &Format::group_size)
+      .def_readonly("has_offsets", &Format::has_offsets)
+      .def_property_readonly("name", [](const Format& format) { return kFormatNames[format.id]; })
+      .def_property_readonly("centre", [](const Format& format) { return centre_of(format.id); })
+      .def_property_readonly("cut_inputs",
+                             [](const Format& format) { return format.cut_quads * kQuadInputs; })
+      .def_property_readonly("bytes_per_weight", [](const Format& format) {
+        return double(format.bytes_of(format.cut_quads)) / (format.cut_quads * kQuadInputs * kPanelWidth);
+      });
+  m.def(
+      "format",
+      [](py::handle name, int64_t group_size, bool has_offsets) -> const Format& {
+        const auto id = FormatId(as_python(kFormatNames).attr("index")(name).cast<int>());
+        return id == kInt8Id ? kInt8 : grouped_format(id, group_size, has_offsets);
+      },
+      py::return_value_policy::reference);
+  m.attr("FP4_CODES") = as_python(kFp4Codes);
+  m.attr("STORED_TYPES") = as_python(kStoredTypeNames);
+}
+
+void add_quantizers(py::module_& m) {
+  m.def("address", [](const py::array& array) { return uintptr_t(array.data()); });
+  m.def("quantize_rows",
+        [](const std::string& family, const py::array& x, int dtype, Int8s q, Floats scales) {
+          const Kernels& kernels = kernels_named(family);
+          const int64_t rows = q.shape(0), ic = q.shape(1);
+          without_gil([&, to = q.mutable_data(), each = scales.mutable_data()] {
+            quantize_rows(kernels, x.data(), Dtype(dtype), rows, ic, to, each);
+          });
+        });
+  m.def("quantize_groups", [](const Floats& weights, int bits, int64_t size, Int8s q, Floats scales) {
+    const int64_t rows = q.shape(0), ic = q.shape(1);
+    without_gil([&, to = q.mutable_data(), scale = scales.mutable_data()]() mutable {
+      const DefaultFloatMode mode;
+      for (int64_t row = 0; row < rows; ++row) {
+        for (int64_t at = row * ic, end = at + ic; at < end; at += size)
+          *scale++ = quantize_group(weights.data() + at, int(std::min(size, end - at)), bits, to + at);
+      }
+    });
+  });
+}
+
+std::shared_ptr<Matrix> make_matrix(Executor& executor, const Format& format, int64_t oc, int64_t ic,
+                                    const std::optional<Floats>& bias, std::vector<int32_t> order,
+                                    int only_node) {
+  std::shared_ptr<Matrix> matrix;
+  const Placement placement{executor.config().node_ends, executor.homes(), executor.next_matrix_number(),
+                            only_node};
+  without_gil([&] {
+    matrix =
+        std::make_shared<Matrix>(format, oc, ic, bias ? bias->data() : nullptr, placement, std::move(order));
+  });
+  return matrix;
+}
+
+void pack(Matrix& matrix, const Int8s& weights, const Floats& scale, const std::optional<Int16s>& multipliers,
+          const std::optional<Int16s>& offsets) {
+  auto writable = [](const std::optional<Int16s>& values) {
+    return values ? const_cast<int16_t*>(values->data()) : nullptr;
+  };
+  const Plain rows{const_cast<int8_t*>(weights.data()), writable(multipliers), writable(offsets)};
+  without_gil([&] { matrix.pack(rows, scale.data()); });
+}
+
+int read(Matrix& matrix, Executor& executor, const std::string& family, int file, int64_t offset, int type,
+         const std::optional<Floats>& scales, int height, int width) {
+  const StoredRows from{file, offset, StoredType(type), scales ? scales->data() : nullptr, height, width};
+  int error = 0;
+  without_gil([&] { error = read_matrix(executor, kernels_named(family), from, matrix); });
+  return error;
+}
+
+py::tuple unpack(const Matrix& matrix) {
+  const int64_t oc = matrix.oc(), groups = matrix.format().groups(matrix.ic());
+  Int8s weights({matrix.oc(), matrix.ic()});
+  Int16s multipliers({oc, groups}), offsets({oc, matrix.format().has_offsets ? groups : 0});
+  const Plain rows{weights.mutable_data(), multipliers.mutable_data(), offsets.mutable_data()};
+  without_gil([&] { matrix.unpack(&rows, nullptr, nullptr); });
+  return py::make_tuple(weights, multipliers, offsets);
+}
+
+}  // namespace
+
+void add_matrix(py::module_& m) {
+  add_formats(m);
+  add_quantizers(m);
+  py::class_<Matrix, std::shared_ptr<Matrix>>(m, "Matrix")
+      .def(py::init(&make_matrix))
+      .def("pack", pack)
+      .def("read", read)
+      .def("unpack", unpack)
+      .def_property_readonly("ic", &Matrix::ic)
+      .def_property_readonly("oc", &Matrix::oc)
+      .def_property_readonly("format", &Matrix::format, py::return_value_policy::reference)
+      .def("order", &Matrix::order)
+      .def("ranges",
+           [](const Matrix& matrix) {
+             std::vector<std::pair<uintptr_t, size_t>> ranges;
+             for (const Allocation& block : matrix.memory())
+               ranges.emplace_back(uintptr_t(block.data()), block.size());
+             return ranges;
+           })
+      .def("placement", [](const Matrix& matrix) { return placement_of(matrix.memory()); })
+      .def("scales",
+           [](const Matrix& matrix) {
+             Floats scales(matrix.oc());
+             matrix.unpack(nullptr, scales.mutable_data(), nullptr);
+             return scales;
+           })
+      .def("bias", [](const Matrix& matrix) -> std::optional<Floats> {
+        if (!matrix.has_bias()) return std::nullopt;
+        Floats bias(matrix.oc());
+        matrix.unpack(nullptr, nullptr, bias.mutable_data());
+        return bias;
+      });
+}
+
+}  // namespace intelgemm

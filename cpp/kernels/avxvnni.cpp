@@ -1,0 +1,5 @@
+#include "kernels/avxvnni.h"
+
+#include "kernels/family.h"
+
+constexpr intelgemm::Kernels intelgemm::kAvxVnni = family<AvxVnni>(dot<AvxVnni>);

@@ -1,0 +1,108 @@
+// The multiply of weights with groups, for any batch and any number of streams.
+//
+// A running sum lasts for one segment. It holds an integer, which is then added exactly to a double. So the
+// segments may be taken in any order, by any thread, and the bits stay the same.
+//
+// `Unit` multiplies one unit of up to kMaxPanels panels, as the one in unit.h does.
+#pragma once
+
+#include "kernels/groups/unit.h"
+
+namespace intelgemm {
+namespace {
+
+constexpr int kRunningLines = 256;  // one for each row of each stream; they stay in L1
+
+// Moves the running sums of one part of the panels into the Dot's sums. With `replaces`, those are not read.
+template <class V, int MaxPanels>
+INTELGEMM_INLINE void end_segment(const Dot& d, int first_row, int rows, float* running, bool replaces) {
+  using Doubles = typename V::Doubles;
+  for (int panel = 0; panel < d.panels; panel += MaxPanels) {
+    const int floats = smaller(MaxPanels, d.panels - panel) * kPanelWidth;
+    double* sums = reinterpret_cast<double*>(d.sums) +
+                   (panel / kBundlePanels * d.rows + first_row) * kSumsStride +
+                   panel % kBundlePanels * kPanelWidth;
+    for (int row = 0; row < rows; ++row, sums += kSumsStride, running += floats) {
+      for (int at = 0; at < floats; at += V::kLanes) {
+        unroll<2>([&](auto half) INTELGEMM_LAMBDA {
+          const int lane = at + half * V::kLanes / 2;
+          const Doubles values = V::to_doubles(running + lane);
+          store(sums + lane, replaces ? values : values + load<Doubles>(sums + lane));
+        });
+        store(running + at, typename V::Floats{});
+      }
+    }
+  }
+}
+
+template <class V, class Unit, FormatId Id>
+void dot_units(const Dot& d) {
+  constexpr int kUnitBytes = stored_bits(Id) * kLine, kWide = Unit::kMaxPanels;
+  const int shift = d.format->header_shift, header_bytes = d.format->header_bytes, panels = d.panels;
+  const int units = int(ceil_div(d.quads, kUnitQuads)), segments = int(ceil_div(units, kSegmentUnits));
+  const int64_t segment_bytes = kSegmentUnits * kUnitBytes + (kSegmentUnits >> shift) * header_bytes;
+  // Each panel is cut into parts of whole segments, which are read side by side.
+  const int rounds = d.fold > panels ? int(ceil_div(segments, d.fold / panels)) : segments;
+  const int parts = int(ceil_div(segments, rounds)), tallest = kRunningLines / (parts * panels) / 16 * 16;
+  const uint8_t* const first_x =
+      d.x - d.first_quad * kQuadInputs + d.first_quad / kUnitQuads * int64_t(sizeof(EncodedUnit));
+  const int64_t panel_step = d.panel_step;
+  alignas(kLine) float running[kRunningLines * kPanelWidth];
+  __builtin_memset(running, 0, size_t(smaller(tallest, d.rows) * parts * panels) * kLine);
+  Unit unit;
+
+  for (int first_row = 0; first_row < d.rows; first_row += tallest) {
+    const int rows = smaller(tallest, d.rows - first_row), part_floats = rows * panels * kPanelWidth;
+    const Hint hint = first_row == 0 ? d.hint : Hint::none;
+    for (int round = 0; round < rounds; ++round) {
+      for (int step = round * kSegmentUnits; step < smaller((round + 1) * kSegmentUnits, units); ++step) {
+        const int64_t header = (step >> shift) * int64_t(header_bytes + (kUnitBytes << shift));
+        const int64_t codes = step * int64_t(kUnitBytes) + ((step >> shift) + 1) * header_bytes;
+        // Near its end, a part prefetches the start of the same part of the next Dot.
+        const bool turns = parts > 1 && codes + d.ahead >= rounds * segment_bytes;
+        const int64_t ahead = !turns        ? d.ahead
+                              : d.following ? d.following + d.ahead - rounds * segment_bytes
+                                            : 0;
+        for (int part = 0, index = step; index < units && part < parts;
+             ++part, index += rounds * kSegmentUnits) {
+          const uint8_t* const start = d.weights + part * rounds * segment_bytes;
+          UnitWork work{start + header,
+                        start + codes,
+                        panel_step,
+                        first_x + first_row * d.x_stride + index * int64_t(sizeof(EncodedUnit)),
+                        d.x_stride,
+                        rows,
+                        running + part * part_floats};
+          auto take = [&](auto width) INTELGEMM_LAMBDA {
+            specialize<Hint::l1, Hint::l2>(hint == Hint::nta ? Hint::l1 : hint, [&](auto h) INTELGEMM_LAMBDA {
+              unroll<width.value*(stored_bits(Id) + 1)>([&](auto i) INTELGEMM_LAMBDA {
+                prefetch<h.value>(uintptr_t(work.codes) +
+                                  uintptr_t(ahead + i % width * panel_step + i / width * kLine));
+              });
+            });
+            unit.template multiply<width.value>(work);
+            work.header += width * panel_step;
+            work.codes += width * panel_step;
+            work.running += width * rows * kPanelWidth;
+          };
+          int left = panels;
+          for (; left >= kWide; left -= kWide) take(Constant<kWide>{});
+          if constexpr (kWide > 1) {
+            if (left > 0) take(Constant<1>{});
+          }
+        }
+      }
+      for (int part = 0; part < parts; ++part)
+        end_segment<V, kWide>(d, first_row, rows, running + part * part_floats,
+                              !d.accumulate && round + part == 0);
+    }
+  }
+}
+
+template <class V, template <FormatId, bool> class Unit, FormatId Id>
+void dot_groups(const Dot& d) {
+  d.format->has_offsets ? dot_units<V, Unit<Id, true>, Id>(d) : dot_units<V, Unit<Id, false>, Id>(d);
+}
+
+}  // namespace
+}  // namespace intelgemm

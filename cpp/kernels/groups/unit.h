@@ -1,0 +1,179 @@
+// One unit of weights with groups, times some rows. formats/groups.h has the terms.
+//
+// Each row and channel has a *running* sum in float32, to which each group adds its exact integer sum times
+// its multiplier. The unit's codes are unpacked into registers once, and all the rows pass over them.
+#pragma once
+
+#include "formats/groups.h"
+#include "kernels/vectors.h"
+
+namespace intelgemm {
+namespace {
+
+// A unit of a row. The codes are too large by their centre, so a group's sum starts from -centre * sum(q).
+struct EncodedUnit {
+  int8_t q[kUnitInputs];
+  int32_t start[2];
+  float start_as_float[2];
+};
+constexpr int kUnitsEncodedSize = 2;
+
+template <class V, FormatId Id>
+int32_t encode_units(const int8_t* q, int first, int count, uint8_t* row, int) {
+  constexpr int kGroup = kUnitInputs / groups_in_unit(Id);
+  EncodedUnit* unit = reinterpret_cast<EncodedUnit*>(row) + first / kUnitInputs;
+  for (const int8_t* end = q + count; q != end; q += kLine, unit += kLine / kUnitInputs) {
+    int32_t parts[kLine / 4];
+    for (int at = 0; at < kLine; at += V::kBytes)
+      store(parts + at / 4, V::sum_bytes(load<typename V::Words>(q + at) ^ 0x80808080u));
+    for (int at = 0; at < kLine; at += kGroup) {
+      int32_t sum = -128 * kGroup;
+      for (int i = 0; i < kGroup / 4; ++i) sum += parts[at / 4 + i];
+      EncodedUnit& own = unit[at / kUnitInputs];
+      const int group = at % kUnitInputs / kGroup;
+      __builtin_memcpy(own.q + group * kGroup, q + at, kGroup);
+      own.start[group] = -centre_of(Id) * sum;
+      own.start_as_float[group] = float(own.start[group]);
+    }
+  }
+  return 0;
+}
+
+// The codes of one quad, for the channels whose bytes `codes` points to.
+template <class V, FormatId Id, int Quad>
+INTELGEMM_INLINE typename V::Words codes_of(const uint8_t* codes) {
+  using Words = typename V::Words;
+  if constexpr (Id == kBits8Id) return load<Words>(codes + Quad * kLine);
+  const Words low = load<Words>(codes + Quad / 2 * kLine) >> Quad % 2 * 4 & 0x0F0F0F0Fu;
+  if constexpr (Id == kFp4Id) return V::look_up(kFp4Codes, low);
+  if constexpr (Id == kBits4Id) return low;
+  constexpr int kShift = Id == kBits5Id ? Quad : Quad % 4 * 2;
+  const Words top = load<Words>(codes + (Id == kBits5Id ? 4 : 4 + Quad / 4) * kLine);
+  const Words moved =
+      kShift < 4 ? top << (kShift < 4 ? 4 - kShift : 0) : top >> (kShift < 4 ? 0 : kShift - 4);
+  return low | (moved & (Id == kBits5Id ? 0x10101010u : 0x30303030u));
+}
+
+// The multiplier and the offset of one group, for a vector of channels.
+template <class V, bool Offsets>
+struct Factors {
+  using Floats = typename V::Floats;
+  Floats multiplier, minus_offset;
+
+  INTELGEMM_INLINE void read(const uint8_t* header, int group) {
+    multiplier = V::from_int16(header + group * (1 + Offsets) * kMultipliersBytes);
+    if constexpr (Offsets) minus_offset = -V::from_int16(header + (2 * group + 1) * kMultipliersBytes);
+  }
+  INTELGEMM_INLINE void add(typename V::Words sum, const float& start, float* running) const {
+    Floats total = V::add_integer_product(__builtin_convertvector(typename V::Ints(sum), Floats), multiplier,
+                                          load<Floats>(running));
+    if constexpr (Offsets)
+      total =
+          V::add_integer_product(Floats(typename V::Words{} + load<uint32_t>(&start)), minus_offset, total);
+    store(running, total);
+  }
+};
+
+struct UnitWork {
+  const uint8_t *header, *codes;  // of the first panel
+  int64_t panel_step;
+  const uint8_t* x;  // the first row's EncodedUnit
+  int64_t x_stride;
+  int rows;
+  float* running;  // [rows][panels][16]
+
+  const EncodedUnit& row(int index) const {
+    return *reinterpret_cast<const EncodedUnit*>(x + index * x_stride);
+  }
+};
+
+template <class M>
+struct InVectors {
+  using V = typename M::V;
+  using Words = typename V::Words;
+
+  template <FormatId Id, bool Offsets>
+  class Unit {
+   public:
+    static constexpr int kMaxPanels = V::kBytes == kLine && (M::kHasVnni || Id != kBits8Id) ? 2 : 1;
+
+    template <int Panels>
+    INTELGEMM_INLINE void multiply(const UnitWork& work) {
+      for (int lane = 0; lane < kPanelWidth; lane += V::kLanes) {
+        unroll<groups_in_unit(Id)>([&](auto group)
+                                       INTELGEMM_LAMBDA { multiply_group<Panels, group.value>(work, lane); });
+      }
+    }
+
+   private:
+    static constexpr int kQuads = kUnitQuads / groups_in_unit(Id);
+    // Without VNNI, products are added as int16 for as long as they fit. 8-bit codes go as two nibbles.
+    static constexpr int kSlices = !M::kHasVnni && Id == kBits8Id ? 2 : 1;
+    static constexpr int kRun = kSlices == 2 ? kQuads : 64 / centre_of(Id);
+
+    template <int Panels, int Group>
+    static INTELGEMM_INLINE void multiply_group(const UnitWork& work, int lane) {
+      Words codes[kSlices][Panels][kQuads];
+      Factors<V, Offsets> factors[Panels];
+      unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
+        factors[panel].read(work.header + panel * work.panel_step + 2 * lane, Group);
+        unroll<kQuads>([&](auto quad) INTELGEMM_LAMBDA {
+          const Words whole =
+              codes_of<V, Id, Group * kQuads + quad.value>(work.codes + panel * work.panel_step + 4 * lane);
+          unroll<kSlices>([&](auto slice) INTELGEMM_LAMBDA {
+            codes[slice][panel][quad] = kSlices == 1 ? whole : whole >> 4 * slice.value & 0x0F0F0F0Fu;
+          });
+        });
+      });
+      UnitWork left = work;
+      auto take_rows = [&](auto count) INTELGEMM_LAMBDA {
+        Words sums[count.value][Panels];
+        add_products<count.value, Panels, Group>(left, codes, sums);
+        unroll<count.value * Panels>([&](auto i) INTELGEMM_LAMBDA {
+          constexpr int row = i.value / Panels, panel = i.value % Panels;
+          factors[panel].add(sums[row][panel], left.row(row).start_as_float[Group],
+                             left.running + i * kPanelWidth + lane);
+        });
+        left.x = opaque(left.x + count * left.x_stride);
+        left.running += count * Panels * kPanelWidth;
+        left.rows -= count;
+      };
+      // Several rows at once, since each one's additions wait for each other.
+      constexpr int kTallest = M::kHasVnni ? 4 : 2;
+      while (left.rows >= kTallest) take_rows(Constant<kTallest>{});
+      if constexpr (kTallest > 2) {
+        if (left.rows >= 2) take_rows(Constant<2>{});
+      }
+      if (left.rows > 0) take_rows(Constant<1>{});
+    }
+
+    template <int Rows, int Panels, int Group>
+    static INTELGEMM_INLINE void add_products(const UnitWork& work,
+                                              const Words (&codes)[kSlices][Panels][kQuads],
+                                              Words (&sums)[Rows][Panels]) {
+      [[maybe_unused]] typename V::Shorts narrow[kSlices][Rows][Panels];
+      unroll<kQuads * Rows>([&](auto i) INTELGEMM_LAMBDA {
+        constexpr int quad = i.value / Rows, row = i.value % Rows;
+        const Words x = Words{} + load<uint32_t>(work.row(row).q + (Group * kQuads + quad) * kQuadInputs);
+        unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
+          Words& sum = sums[row][panel];
+          if constexpr (quad == 0) sum = Words{} + uint32_t(work.row(row).start[Group]);
+          if constexpr (M::kHasVnni) {
+            sum = M::accumulate(sum, codes[0][panel][quad], x);
+          } else {
+            unroll<kSlices>([&](auto slice) INTELGEMM_LAMBDA {
+              auto& part = narrow[slice][row][panel];
+              const auto products = V::multiply_pairs(codes[slice][panel][quad], x);
+              part = quad % kRun == 0 ? products : part + products;
+              V::keep_in_order(part);
+              if constexpr (quad % kRun == kRun - 1) sum += V::add_halves(part) << 4 * slice.value;
+            });
+          }
+        });
+      });
+    }
+  };
+};
+
+}  // namespace
+}  // namespace intelgemm

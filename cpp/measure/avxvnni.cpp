@@ -1,0 +1,5 @@
+#include "kernels/avxvnni.h"
+
+#include "measure/loops.h"
+
+constexpr intelgemm::MeasuringKernels intelgemm::kAvxVnniMeasuring = {read<Ymm>, dot_paired<AvxVnni>};

@@ -1,0 +1,45 @@
+// Seats the threads that are borrowed from OpenMP. They are not pinned, so in each dispatch a thread takes a
+// seat near where it finds itself. One that is in a bad place moves to a free core afterwards, and keeps
+// its affinity.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "base/sizes.h"
+#include "runtime/team_config.h"
+
+namespace intelgemm {
+
+class BorrowedSeats {
+ public:
+  struct Place {
+    int seat;         // -1 for a spare thread, such as the second on a core
+    bool shares_cpu;  // with another of the threads
+    bool should_move;
+  };
+
+  explicit BorrowedSeats(const TeamConfig& config);
+
+  // `dispatch` is a new number each time. The caller, which is thread 0, comes before the others.
+  Place take(uint64_t dispatch, int thread, int threads);
+  // At the end of the dispatch, by when the free cores are known.
+  void move_if_needed(uint64_t dispatch, const Place& place);
+  // Two threads that cannot leave one CPU make a region last a few time slices, since OpenMP's barrier spins.
+  bool is_stuck() const;
+
+ private:
+  // The last dispatch in which it was taken.
+  struct alignas(kLinePair) Mark {
+    std::atomic<uint64_t> dispatch{0};
+    bool take(uint64_t now) { return dispatch.exchange(now, std::memory_order_relaxed) != now; }
+  };
+  int free_seat_near(int cpu, uint64_t dispatch);
+
+  const TeamConfig& config_;
+  std::vector<Mark> seats_, cores_, cpus_;  // a seat's core may be taken while another thread has the seat
+  std::atomic<int64_t> stuck_until_ns_{0};
+};
+
+}  // namespace intelgemm

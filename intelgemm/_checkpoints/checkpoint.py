@@ -1,0 +1,152 @@
+"""What every container is read into."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from intelgemm import _core
+from intelgemm._base import checks
+from intelgemm._base.once import once
+from intelgemm._checkpoints import audit
+from intelgemm._checkpoints.files import Folder, read_json
+from intelgemm._checkpoints.tensors import DTYPES, Tensor
+from intelgemm._checkpoints.weight import Weight
+from intelgemm._layers.dtypes import Array, is_float
+from intelgemm._layers.linear import Linear
+from intelgemm._layers.team import Team, team_or_default, workers_of
+from intelgemm._planning.precision import AS_STORED, Precision
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a checkpoint's layers are built."""
+
+    team: Team | None
+    activations: str
+    precision: Precision = AS_STORED
+
+    @classmethod
+    def of(cls, team: Any, activations: Any, bits: Any, group_size: Any) -> "Options":
+        checks.choice("activations", activations, checks.PLANES)
+        return cls(team and team_or_default(team), activations, Precision.of(bits, group_size))
+
+
+class Checkpoint(ABC):
+    """Matrices by module name, and all other tensors by their own."""
+
+    def __init__(self, place: Folder) -> None:
+        self.place = place
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.place.config
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """`config`, and whatever else the checkpoint says about its model."""
+        return self.config
+
+    @once
+    def is_low_bit(self) -> bool:
+        """Whether some weights have under 8 bits."""
+        return False
+
+    def check_settings(self) -> None:  # noqa: B027
+        """Raises or warns now of quantization settings that reading a weight would."""
+
+    def shape_at_hand(self, name: str) -> tuple[int, ...] | None:
+        """None if finding it would take a download."""
+        return self.tensor(name).shape
+
+    def side_file(self, name: str) -> dict[str, Any]:
+        """One of the JSON files that go with a model, such as its tokenizer's, or nothing."""
+        return read_json(path) if (path := self.place.fetch(name)) else {}
+
+    @abstractmethod
+    def matrices(self) -> Iterable[str]:
+        """The modules with a two-dimensional weight, embeddings included."""
+
+    @abstractmethod
+    def weight(self, module: str) -> Weight: ...
+
+    @abstractmethod
+    def others(self) -> Iterable[str]:
+        """The tensors that are neither a matrix nor one of its scales."""
+
+    @abstractmethod
+    def read(self, name: str) -> Array | None:
+        """One of `others`, or None if there is no such tensor."""
+
+    @abstractmethod
+    def tensor(self, name: str) -> Tensor: ...
+
+    @abstractmethod
+    def tied_embedding(self) -> str | None:
+        """The embedding that serves as the output head, if the head is not stored."""
+
+    def canonical(self, module: str) -> str:
+        return module
+
+    def vector(self, name: str, size: int) -> Array:
+        """One of `others`, as float32."""
+        if (stored := self.read(name)) is None or not is_float(stored.dtype):
+            raise self.tensor(name).error(f"must be floats, got {self.tensor(name).dtype}")
+        with _core.DefaultFloatMode(), np.errstate(all="ignore"):
+            if stored.shape != (size,) or not np.isfinite(values := stored.astype(np.float32)).all():
+                raise self.tensor(name).error(
+                    f"must be {size} finite values, and has shape {list(stored.shape)}"
+                )
+        return values
+
+    def bias(self, module: str, oc: int) -> Array | None:
+        return None if self.read(f"{module}.bias") is None else self.vector(f"{module}.bias", oc)
+
+    def embedding(self, module: str) -> Array:
+        """In a dtype that the kernels read, which is the file's own if possible."""
+        weight = self.weight(module)
+        if weight.tensor.dtype in ("F16", "BF16"):
+            return weight.dense(DTYPES[weight.tensor.dtype])
+        # GGUF's blocks have few bits and a float16 scale, so float16 loses next to nothing of them.
+        return weight.dense(np.float32 if weight.tensor.dtype in DTYPES else np.float16)
+
+    def require_room(self, team: Team, size: int) -> None:
+        workers_of(team).require_room(size, f"the weights of {self.place}")
+
+    def keeps_groups(self, weight: Weight, precision: Precision) -> bool:
+        """Whether a layer gets the weight's own groups. docs/models.md has the rule."""
+        if not (own := weight.grouped) or precision.bits not in (None, own.bits):
+            return False
+        if own.bits < 8:
+            return precision.bits is None or precision.group_size in (None, own.group_size)
+        if precision.group_size:
+            return precision.group_size == own.group_size
+        return precision.bits is None and not weight.exact and self.is_low_bit
+
+    def packed_bytes(self, weight: Weight, precision: Precision) -> int:
+        """About what its layer takes."""
+        form = (
+            weight.grouped.form if weight.grouped and self.keeps_groups(weight, precision) else precision.form
+        )
+        return int(weight.oc * weight.ic * form.native.bytes_per_weight)
+
+    def usable_weight(self, module: str) -> Weight:
+        """A weight that means the same without the tensors around it, but for its bias."""
+        audit.require_no_strangers(str(self.place), module, self._strangers.get(module, []))
+        return self.weight(module)
+
+    @once
+    def _strangers(self) -> dict[str, list[str]]:
+        return audit.strangers(self.matrices(), self.others())
+
+    def linear(self, module: str, options: Options) -> Linear:
+        weight = self.usable_weight(module)
+        return self.linear_of(weight, self.bias(module, weight.oc), options)
+
+    def linear_of(self, weight: Weight, bias: Array | None, options: Options) -> Linear:
+        kept = self.keeps_groups(weight, options.precision)
+        return weight.linear(
+            None if kept else options.precision, bias, team_or_default(options.team), options.activations
+        )

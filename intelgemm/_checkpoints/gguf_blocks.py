@@ -1,0 +1,93 @@
+"""GGUF's quantized types. Each stores a row as blocks of 32 or 256 weights, with their scales."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from intelgemm import _core
+from intelgemm._layers.dtypes import Array
+from intelgemm._layers.groups import FP4, Groups
+
+# The blocks' codes, and the scale and the minimum of each group. A weight is scale * code + minimum.
+Fields = tuple[Array, Array, Array | None]
+
+
+def _fields_of(data: Array, bits: int, run: int) -> Array:
+    """Each `run` bytes hold several runs of values, the first in their lowest bits."""
+    runs = data.reshape(*data.shape[:-1], data.shape[-1] // run, 1, run)
+    fields: Array = runs >> np.arange(0, 8, bits, dtype=np.uint8)[:, None] & np.uint8((1 << bits) - 1)
+    return fields.reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
+
+
+def _small(blocks: Array) -> Fields:
+    names, codes = blocks.dtype.names or (), _fields_of(blocks["low"], 4, 16)
+    if "high" in names:
+        codes |= np.unpackbits(blocks["high"], axis=-1, bitorder="little") << 4
+    if "exponent" in names:  # halved, since the integers are twice the values
+        return codes, np.ldexp(np.float32(1), blocks["exponent"].astype(np.int32) - 128), None
+    return codes, blocks["scale"], blocks["minimum"] if "minimum" in names else None
+
+
+def _q8(blocks: Array) -> Fields:
+    return blocks["low"] ^ np.uint8(128), blocks["scale"], None
+
+
+def _q4_or_q5_k(blocks: Array) -> Fields:
+    codes = _fields_of(blocks["low"], 4, 32)
+    if "high" in (blocks.dtype.names or ()):
+        codes |= _fields_of(blocks["high"], 1, 32) << 4
+    first, second, rest = np.split(blocks["factors"], 3, axis=-1)
+    scales = np.concatenate([first & 63, rest & 15 | first >> 6 << 4], axis=-1)
+    minimums = np.concatenate([second & 63, rest >> 4 | second >> 6 << 4], axis=-1)
+    scale, minimum = (blocks[name].astype(np.float32)[..., None] for name in ("scale", "minimum"))
+    return codes, scales * scale, minimums * -minimum
+
+
+def _q6_k(blocks: Array) -> Fields:
+    codes = _fields_of(blocks["low"], 4, 64) | _fields_of(blocks["high"], 2, 32) << 4
+    return codes, blocks["factors"] * blocks["scale"].astype(np.float32)[..., None], None
+
+
+class BlockType(NamedTuple):
+    number: int
+    weights: int
+    bits: int
+    group_size: int
+    fields: Callable[[Array], Fields]
+    dtype: np.dtype[Any]
+
+    def groups(self, blocks: Array) -> Groups:
+        """Of [rows, blocks]."""
+        rows, ic, centre = len(blocks), blocks.shape[1] * self.weights, 1 << self.bits - 1
+        with _core.DefaultFloatMode(), np.errstate(all="ignore"):
+            codes, scales, minimums = self.fields(blocks)
+            scales = scales.astype(np.float32).reshape(rows, ic // self.group_size)
+            offsets = None if minimums is None else minimums.reshape(scales.shape) + centre * scales
+        name = FP4 if "exponent" in (self.dtype.names or ()) else f"{self.bits}-bit"
+        return Groups(
+            name, self.group_size, (codes - np.uint8(centre)).view(np.int8).reshape(rows, ic), scales, offsets
+        )
+
+
+def _layout(**fields: int | str | tuple[str, int]) -> np.dtype[Any]:
+    """A number is that many bytes."""
+    return np.dtype(
+        [(name, ("u1", kind) if isinstance(kind, int) else kind) for name, kind in fields.items()]
+    )
+
+
+_HALF = "<f2"
+BLOCK_TYPES = {
+    "Q4_0": BlockType(2, 32, 4, 32, _small, _layout(scale=_HALF, low=16)),
+    "Q4_1": BlockType(3, 32, 4, 32, _small, _layout(scale=_HALF, minimum=_HALF, low=16)),
+    "Q5_0": BlockType(6, 32, 5, 32, _small, _layout(scale=_HALF, high=4, low=16)),
+    "Q5_1": BlockType(7, 32, 5, 32, _small, _layout(scale=_HALF, minimum=_HALF, high=4, low=16)),
+    "Q8_0": BlockType(8, 32, 8, 32, _q8, _layout(scale=_HALF, low=32)),
+    "Q4_K": BlockType(12, 256, 4, 32, _q4_or_q5_k, _layout(scale=_HALF, minimum=_HALF, factors=12, low=128)),
+    "Q5_K": BlockType(
+        13, 256, 5, 32, _q4_or_q5_k, _layout(scale=_HALF, minimum=_HALF, factors=12, high=32, low=128)
+    ),
+    "Q6_K": BlockType(14, 256, 6, 16, _q6_k, _layout(low=128, high=64, factors=("i1", 16), scale=_HALF)),
+    "MXFP4": BlockType(39, 32, 4, 32, _small, _layout(exponent="u1", low=16)),
+}

@@ -1,0 +1,57 @@
+"""Routed experts that a safetensors file stacks in two tensors, seen as a matrix for each."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from intelgemm._checkpoints.tensors import Tensor
+
+_MAX_EXPERTS = 1 << 16
+_SIDE_PARTS = ("scale", "scale_inv", "zero_point")
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """Where one matrix lies."""
+
+    stack: str
+    sides: Mapping[str, str]  # the stack's scales and zero points, by the names that a lone matrix's have
+    expert: int
+    half: int | None  # 0 for gate and 1 for up, which share a stack
+
+    def side(self, part: str, tensor: Callable[[str], Tensor]) -> Tensor | None:
+        if part not in self.sides:
+            return None
+        if (whole := tensor(self.sides[part])).shape in ((), (1,)):
+            return whole
+        if whole.shape[0] != (experts := tensor(self.stack).shape[0]):
+            raise whole.error(f"must have one value, or a part for each of {experts} experts")
+        return whole.part(self.expert)
+
+
+def find_stacks(stored: Mapping[str, str], shape: Callable[[str], tuple[int, ...]]) -> dict[str, Stacked]:
+    """By module. Only [experts, gate and up, hidden] counts: transposed stacks have their own gates."""
+    found: dict[str, Stacked] = {}
+    for name in stored:
+        base, suffix = name.removesuffix(".weight"), ".weight" * name.endswith(".weight")
+        prefix = base.removesuffix(".down_proj")
+        if (
+            not base.endswith("experts.down_proj")
+            or (first := f"{prefix}.gate_up_proj{suffix}") not in stored
+        ):
+            continue
+        if len(sizes := shape(name)) != 3 or shape(first) != (sizes[0], 2 * sizes[2], sizes[1]):
+            continue
+        if not 0 < sizes[0] <= _MAX_EXPERTS or f"{base}_bias" in stored or f"{base}.bias" in stored:
+            continue
+        for matrix, stack, half in (("gate", first, 0), ("up", first, 1), ("down", name, None)):
+            sides = {
+                f"weight_{part}": side
+                for part in _SIDE_PARTS
+                for joint in ("_", "_weight_", ".weight_")
+                if (side := stack.removesuffix(".weight") + joint + part) in stored
+            }
+            found |= {
+                f"{prefix}.{index}.{matrix}_proj": Stacked(stack, sides, index, half)
+                for index in range(sizes[0])
+            }
+    return found

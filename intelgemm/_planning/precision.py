@@ -1,0 +1,51 @@
+"""The options `bits` and `group_size`, which say how finely weights are kept."""
+
+from typing import Any, NamedTuple
+
+from intelgemm import _core
+from intelgemm._base import checks
+from intelgemm._planning.plan import INT8, Form
+
+BITS = (4, 5, 6, 8)
+_USUAL_GROUP = 32
+
+
+def group_step(bits: int) -> int:
+    """A group's size must be a multiple of this."""
+    return 16 if bits == 6 else 32
+
+
+def form_of(name: str, group_size: int | None, has_offsets: bool) -> Form:
+    """A larger group than the extension has, or a whole row, repeats its scale."""
+    return Form(name, _core.format(name, group_size or _core.MAX_IC, has_offsets).group_size, has_offsets)
+
+
+class Precision(NamedTuple):
+    """As the user gave them, so either may be None."""
+
+    bits: int | None = None
+    group_size: int | None = None
+
+    @classmethod
+    def of(cls, bits: Any, group_size: Any) -> "Precision":
+        if bits is not None and (bits := checks.integer("bits", bits, -(1 << 60), 1 << 60)) not in BITS:
+            raise ValueError(f"bits must be 4, 5, 6 or 8, got {bits}")
+        if group_size is not None:
+            step = group_step(bits or 8)
+            if (group_size := checks.integer("group_size", group_size, step, _core.MAX_IC)) % step:
+                raise ValueError(f"group_size must be a multiple of {step}, got {group_size}")
+        return cls(bits, group_size)
+
+    @property
+    def for_floats(self) -> tuple[int, int | None]:
+        """The bits and the group size that floats are quantized to."""
+        bits = self.bits or 8
+        return bits, self.group_size or (None if bits == 8 else _USUAL_GROUP)
+
+    @property
+    def form(self) -> Form:
+        bits, group_size = self.for_floats
+        return form_of(f"{bits}-bit", group_size, False) if group_size else INT8
+
+
+AS_STORED = Precision()
