@@ -81,3 +81,11 @@ def refuse_system_calls(numbers, error):
     no_new_privileges, set_seccomp, prctl = 38, 22, ctypes.CDLL(None).prctl
     assert prctl(*map(ctypes.c_ulong, (no_new_privileges, 1, 0, 0, 0))) == 0
     assert prctl(*map(ctypes.c_ulong, (set_seccomp, 2, header.ctypes.data, 0, 0))) == 0
+
+
+def weight_bytes_read(layer, *arguments):
+    """What the kernels are given in one call, as the trace counts it."""
+    executor = layer.team._workers.executor
+    executor.trace(True)
+    layer(*arguments)
+    return sum(event[-1] for event in executor.trace(False))

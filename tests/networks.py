@@ -8,6 +8,9 @@ from reference import F32
 from safetensors.numpy import save_file
 
 import intelgemm as ig
+from intelgemm._decoder.loading import design
+from intelgemm._decoder.settings import Settings
+from intelgemm._decoder.tensors import Tensors
 
 CONFIG = {
     "model_type": "qwen3",
@@ -25,27 +28,52 @@ CONFIG = {
 }
 
 
+LATENT = {
+    **{
+        name: CONFIG[name]
+        for name in ("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings")
+    },
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 14,
+    "q_lora_rank": None,
+    "kv_lora_rank": 44,
+    "qk_rope_head_dim": 10,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 6,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "n_group": 3,
+    "topk_group": 2,
+    "moe_intermediate_size": 48,
+}
+
+
 def tensors_of(config, seed=0):
-    rng, hidden, size = np.random.default_rng(seed), config["hidden_size"], config["head_dim"]
-    queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
-    width, vocabulary = config["intermediate_size"], config["vocab_size"]
-    shapes = {
-        "model.embed_tokens": (vocabulary, hidden),
-        "lm_head": (vocabulary, hidden),
-        "model.norm": (hidden,),
-    }
-    for layer in range(config["num_hidden_layers"]):
-        own = {
-            **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,)),
-            **dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), (size,)),
-            **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (keys, hidden)),
-            **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (width, hidden)),
-            "self_attn.q_proj": (queries, hidden),
-            "self_attn.o_proj": (hidden, queries),
-            "mlp.down_proj": (hidden, width),
-        }
-        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in own.items()}
-    return {f"{name}.weight": random_tensor(rng, shape) for name, shape in shapes.items()}
+    """The decoder's own list of tensors, which test_architectures.py checks against transformers."""
+    rng, tensors = np.random.default_rng(seed), {}
+
+    class Noting(Tensors):
+        def __init__(self):
+            pass
+
+        def __contains__(self, name):
+            return False
+
+        def skip(self, prefix):
+            pass
+
+        def want_vector(self, name, size):
+            tensors[name] = random_tensor(rng, (size,))
+
+        def want_linear(self, module, oc, ic, bias=False):
+            tensors[f"{module}.weight"] = random_tensor(rng, (oc, ic))
+
+        want_weight = want_embedding = want_linear
+
+    design(Settings("a test", config), Noting())
+    return tensors
 
 
 def random_tensor(rng, shape):
@@ -71,5 +99,5 @@ def all_logits(net, text, cuts=()):
     return np.concatenate([net(text[a:b], cache, all_logits=True) for a, b in pairwise(bounds)])
 
 
-def load(folder, threads=1, **options):
-    return ig.Decoder.load(folder, team=ig.Team(threads, runtime="native"), **options)
+def load(folder, threads=1, runtime="native", **options):
+    return ig.Decoder.load(folder, team=ig.Team(threads, runtime=runtime), **options)

@@ -35,6 +35,34 @@ def linear(x, weight, scale, bias=None, activations="int8"):
         return (y if bias is None else y + np.asarray(bias, F32)).astype(x.dtype)
 
 
+def grouped_linear(
+    x, integers, multipliers, offsets, scale, centre, group_size, bias=None, activations="int8"
+):
+    """`multipliers` and `offsets` are integers for each group. A sum covers at most 32 inputs."""
+    q, residual, row_scale = quantize(x)
+    step = min(group_size, 32)
+
+    def total(plane):
+        exact = np.zeros((len(plane), len(integers)))
+        for segment in range(0, plane.shape[1], 256):
+            running = np.zeros(exact.shape, F32)
+            for start in range(segment, min(segment + 256, plane.shape[1]), step):
+                part, group = plane[:, start : start + step].astype(np.float64), start // group_size
+                # float64 holds each sum exactly, so these round once, as a fused multiply-add does.
+                running = (
+                    running + part @ integers[:, start : start + step].T * multipliers[:, group]
+                ).astype(F32)
+                if offsets is not None:
+                    running = (running + part.sum(1, keepdims=True) * centre * offsets[:, group]).astype(F32)
+            exact += running
+        return exact.astype(F32)
+
+    with np.errstate(all="ignore"):
+        y = total(q) + total(residual) * (F32(1) / F32(254)) if activations == "int8x2" else total(q)
+        y = y * row_scale[:, None] * scale
+        return (y if bias is None else y + bias).astype(x.dtype)
+
+
 def assert_same_bits(got, want):
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
     with np.errstate(invalid="ignore"):

@@ -14,6 +14,7 @@ from intelgemm._planning.plan import INT8, Form, Knobs, LightKnobs
 MB_BOUNDS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
 
 _SMALLEST_CHUNK = 24 << 10  # taking over less than this costs more than waiting for it
+_SMALLEST_SHARE_OF_BUNDLES = 96 << 10  # a cut across four panels would unbalance a smaller one
 
 
 def bound_for(mb: int) -> int:
@@ -89,6 +90,8 @@ def candidates(
             work = ic * oc * max(rows / base.ridge_rows, 1) / threads
             chunks = _chunks(work) if threads > 1 else 1
             knobs = replace(base, threads=threads, chunks=chunks, split_ic=split_ic, share_rows=share_rows)
+            if split_ic and knobs.depth and ic * oc < _SMALLEST_SHARE_OF_BUNDLES * threads:
+                knobs = replace(knobs, panels=2)
             yield knobs
             # Too few panels for the threads: lower blocks of rows make more pieces.
             while (

@@ -1,8 +1,10 @@
 """Compiled code gets the bits of the Python calls, and errors instead of crashes."""
 
+import ctypes
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import llvmlite.binding
 import numba
 import numpy as np
 import pytest
@@ -56,7 +58,6 @@ def test_any_rank_and_strides():
         (np.zeros((2, 96), F32), np.zeros((2, 97), F32), ValueError, r"out must have shape \[..., 96\]"),
         (np.zeros((2, 96), F32), np.zeros((3, 96), F32), ValueError, "x's size on axis 0, 2, got 3"),
         (np.zeros((1, 96), F32), np.zeros(96, F32), ValueError, "got 2 and 1 dimensions"),
-        (np.zeros(96, F32), np.zeros(96, np.uint16), ValueError, "x's dtype, float32, got uint16"),
         (np.zeros(96, F32), np.frombuffer(bytes(384), F32), ValueError, "writeable"),
         (np.zeros(96), np.zeros(96), TypeError, "x must be an array of float32.*got float64"),
     ],
@@ -90,3 +91,26 @@ def test_cached_code_runs_in_the_next_process(tmp_path):
         print(round(out[0]), len(step.stats.cache_hits))
     """
     assert [run_python(code, PYTHONWARNINGS="error") for _ in range(2)] == ["5 0", "5 1"]
+
+
+def test_the_other_kinds_of_layer():
+    parts = [ig.Linear.from_int8(*random_weights(oc, ic)) for oc, ic in ((24, 40), (24, 40), (40, 24))]
+    x, ids, weights = random_rows(3, 40, F32), np.int32([[0], [-1], [0]]), np.full((3, 1), 0.5, F32)
+    multi, moe = ig.MultiLinear(parts[:2]), ig.MoE([ig.GatedMLP(*parts)])
+    intelgemm.numba.linear(multi.handle, x, both := np.empty((3, 48), np.uint16))
+    assert_same_bits(both.view(BF16), np.hstack(multi(x)).astype(BF16))
+    intelgemm.numba.moe(moe.handle, x, ids, weights, out := np.empty_like(x))
+    assert_same_bits(out, moe(x, ids, weights))
+
+
+def test_the_function_that_released_caches_call():
+    layer, x = ig.Linear.from_int8(*random_weights(24, 40)), random_rows(3, 40, F32)
+    call = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(
+        llvmlite.binding.address_of_symbol("intelgemm_call_by_handle_v1")
+    )
+    out, widths = np.empty((3, 24), F32), np.array([40, 25])
+    statuses = [
+        call(layer.handle, x.ctypes.data, out.ctypes.data, 0, 3, widths.ctypes.data) for _ in range(2)
+    ]
+    assert statuses == [3, 0]  # the first call corrects the widths
+    assert_same_bits(out, layer(x))

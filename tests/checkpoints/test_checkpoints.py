@@ -27,11 +27,6 @@ FLOATS = random_rows(8, 64, F32)
 INT8 = np.arange(-128, 128).astype(np.int8).reshape(4, 64)
 
 
-def real_weight(layer):
-    q, scale = layer.to_int8()
-    return q * scale[:, None]
-
-
 def converted(source, out):
     convert.Conversion(open_checkpoint(source), out).write(lambda name: None)
     return out
@@ -49,7 +44,7 @@ def test_it_loads_within_its_error(written):
     layers = ig.load(folder)
     assert set(layers) == {*models.projections(MODEL), "lm_head"}
     for name, module in models.projections(MODEL).items():
-        assert relative_error(real_weight(layers[name]), module.weight.detach()) < error, layers.format(name)
+        assert relative_error(layers[name].to_float(), module.weight.detach()) < error, layers.format(name)
         assert layers.requantized(name) != exact
         if module.bias is not None:
             assert relative_error(layers[name].bias, module.bias.detach()) < 0.004
@@ -88,8 +83,7 @@ def test_other_architectures_convert(name, tmp_path):
     (model := models.small(name)).save_pretrained(tmp_path / "in")
     assert command("convert", tmp_path / "in", tmp_path / "out").returncode == 0
     assert (
-        relative_error(real_weight(ig.load(tmp_path / "out")["lm_head"]), model.lm_head.weight.detach())
-        < 0.01
+        relative_error(ig.load(tmp_path / "out")["lm_head"].to_float(), model.lm_head.weight.detach()) < 0.01
     )
     ours = [models.logits(intelgemm.torch.from_pretrained(tmp_path / folder)) for folder in ("in", "out")]
     assert_same_bits(*ours)
@@ -117,7 +111,7 @@ def test_stacked_experts_are_never_passed_over_in_silence(tmp_path):
     save_file(
         {"a.weight": FLOATS, "mlp.experts.down_proj": INT8.reshape(2, 2, 64)}, tmp_path / "m.safetensors"
     )
-    with pytest.warns(RuntimeWarning, match="stores experts as stacks"):
+    with pytest.warns(RuntimeWarning, match=r"no layer is made of mlp\.experts\.down_proj"):
         ig.load(tmp_path)
     with pytest.raises(ValueError, match="a stack of I8 matrices"):
         converted(tmp_path, tmp_path / "out")
@@ -143,7 +137,7 @@ def test_conv1d_without_a_config(tmp_path):
         {"h.0.attn.c_proj.weight": square, "h.0.attn.c_attn.weight": random_rows(64, 192, F32)},
         tmp_path / "a.safetensors",
     )
-    assert relative_error(real_weight(ig.load(tmp_path)["h.0.attn.c_proj"]), square.T) < 0.01
+    assert relative_error(ig.load(tmp_path)["h.0.attn.c_proj"].to_float(), square.T) < 0.01
     save_file({"h.0.attn.c_proj.weight": square}, tmp_path / "a.safetensors")
     with pytest.raises(ValueError, match=r"put config\.json beside it"):
         ig.load(tmp_path)["h.0.attn.c_proj"]
@@ -205,7 +199,7 @@ def test_gguf_experts_and_its_own_names(tmp_path):
         "blk.0.attn_q": FLOATS,
     }
     for name, values in wanted.items():
-        assert relative_error(real_weight(layers[name]), values) < 0.01
+        assert relative_error(layers[name].to_float(), values) < 0.01
 
 
 SCALE = np.ones((4, 1), F32)
@@ -225,7 +219,7 @@ SCALE = np.ones((4, 1), F32)
         ({"weight": INT8.view(np.uint8)}, "is U8"),
         ({"qweight": INT8.view(np.int32)}, "GPTQ"),
         (
-            {"weight_packed": INT8.view(np.int32), "weight_shape": np.array([4, 128]), "weight_scale": SCALE},
+            {"weight_packed": INT8.view(np.int32), "weight_shape": np.array([4, 256]), "weight_scale": SCALE},
             "not 8-bit",
         ),
     ],
@@ -264,8 +258,10 @@ def test_a_bad_file(tmp_path, data, words):
 
 
 def test_gguf_that_we_cannot_read(tmp_path):
-    models.gguf_file(path := tmp_path / "m.gguf", "llama", {"blk.0.ffn_up.weight": FLOATS}, "Q4_0")
-    with pytest.raises(ValueError, match=r"m\.gguf: .* Q4_0"):
+    models.gguf_file(
+        path := tmp_path / "m.gguf", "llama", {"blk.0.ffn_up.weight": FLOATS.reshape(2, 256)}, "TQ2_0"
+    )
+    with pytest.raises(ValueError, match=r"m\.gguf: .* TQ2_0"):
         ig.load(path)["blk.0.ffn_up"]
     models.gguf_file(path, "llama", {"blk.0.attn_q.weight": FLOATS, "blk.0.ffn_up.weight": FLOATS})
     assert ig.load(path)["blk.0.ffn_up"].oc == 8  # it needs no head count

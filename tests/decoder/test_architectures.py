@@ -1,6 +1,7 @@
 """The decoder against transformers, on small random models in which each setting matters."""
 
 import json
+import re
 
 import models
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import transformers
 from networks import all_logits, tokens
 from reference import assert_same_bits, relative_error
+from safetensors.torch import load_file, save_file
 
 import intelgemm as ig
 import intelgemm.torch
@@ -18,6 +20,27 @@ SIZES = models.SIZES | {"num_key_value_heads": 2, "max_position_embeddings": 256
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 WINDOW = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 0}
+
+
+QWEN = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+DEEPSEEK = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 3,
+    "topk_group": 2,
+    "moe_intermediate_size": 40,
+    "q_lora_rank": 56,
+    "kv_lora_rank": 44,
+    "qk_rope_head_dim": 10,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 20,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+}
+
+
+def deepseek(others=DEEPSEEK, **changes):
+    return "deepseek_v3", DEEPSEEK | changes, others
 
 
 def rope(base, **changes):
@@ -47,6 +70,22 @@ CASES = {
     "unused window": ("qwen2", WINDOW | {"use_sliding_window": False}, WINDOW),
     "layer types": ("qwen3", WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}, WINDOW),
     "head norms": ("qwen3", {"attention_bias": True, "head_dim": 32}, {"head_dim": 32}),
+    "mixtral": ("mixtral", {"num_local_experts": 5}, {"num_local_experts": 5, "num_experts_per_tok": 3}),
+    "mixtral's window": ("mixtral", {"sliding_window": 9}, {}),
+    "normalized scores": ("qwen3_moe", QWEN | {"norm_topk_prob": True}, QWEN),
+    "raw scores": ("qwen3_moe", QWEN, QWEN | {"norm_topk_prob": True}),
+    "a dense layer": ("qwen3_moe", QWEN | {"mlp_only_layers": [1]}, None),
+    "every other layer": ("qwen3_moe", QWEN | {"decoder_sparse_step": 2, "attention_bias": True}, None),
+    "one group": deepseek(topk_group=1),
+    "no groups": deepseek(None, n_group=1, topk_group=1, first_k_dense_replace=0),
+    "scaled experts": deepseek(routed_scaling_factor=1.0),
+    "raw sigmoids": deepseek(norm_topk_prob=False),
+    "two shared experts": deepseek(None, n_shared_experts=2),
+    "whole queries": deepseek(None, q_lora_rank=None, num_attention_heads=52, num_key_value_heads=52),
+    "latent biases": deepseek(attention_bias=True),
+    "halves turn": deepseek(rope_interleave=False),
+    "latent epsilon": deepseek(rms_norm_eps=0.3),
+    "latent yarn": deepseek(rope_parameters=YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}),
 }
 
 
@@ -64,11 +103,16 @@ def ours(folder, **options):
     return all_logits(ig.Decoder.load(folder, **options), TEXT, [100, 101])
 
 
+def assert_close(got, wanted, tolerance):
+    """But for a few tokens, at which a router may have a near tie."""
+    assert np.quantile(list(map(relative_error, got, wanted)), 0.9) < tolerance
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_each_setting(case, tmp_path):
     kind, settings, others = CASES[case]
     (model := build(kind, settings)).save_pretrained(tmp_path)
-    assert relative_error(ours(tmp_path), wanted := logits_of(model)) < 0.005
+    assert_close(ours(tmp_path), wanted := logits_of(model), 0.005)
     if others is not None:
         (other := build(kind, others)).load_state_dict(model.state_dict(), strict=False)
         assert relative_error(logits_of(other), wanted) > 0.04
@@ -95,6 +139,53 @@ def test_each_format(format, tmp_path):
     write, error, _ = models.FORMATS[format]
     write(model := models.small("llama"), tmp_path)
     assert relative_error(ours(tmp_path), logits_of(model)) < 2.5 * error
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "fp8", "w8a8"])
+@pytest.mark.parametrize("case", ["mixtral", "normalized scores", "latent yarn"])
+def test_a_mixture_in_each_format(case, format, tmp_path):
+    (model := build(*CASES[case][:2])).save_pretrained(tmp_path)
+    tensors, meant = load_file(tmp_path / "model.safetensors"), {}
+    for name, value in list(tensors.items()):
+        if format == "bfloat16" or not re.search(r"(_proj|_mqa|\.w\d)\.weight", name):
+            tensors[name] = meant[name] = value.bfloat16()
+        elif format == "fp8":
+            scale = value.abs().max() / 448 * (1 + torch.rand(-(-len(value) // 32), -(-value.shape[1] // 32)))
+            spread = torch.kron(scale, torch.ones(32, 32))[: len(value), : value.shape[1]]
+            tensors[name], tensors[f"{name}_scale_inv"] = (value / spread).to(torch.float8_e4m3fn), scale
+            meant[name] = tensors[name].float() * spread
+        else:
+            tensors[f"{name}_scale"] = scale = value.abs().amax(1, keepdim=True) / (
+                90 + 37 * torch.rand(len(value), 1)
+            )
+            tensors[name] = (value / scale).round().to(torch.int8)
+            meant[name] = tensors[name] * scale
+    save_file(
+        {name: value.float() for name, value in meant.items()},
+        tmp_path / "model.safetensors",
+        {"format": "pt"},
+    )
+    wanted = logits_of(type(model).from_pretrained(tmp_path))
+    if case == "latent yarn":  # V3's layer for predicting further ahead
+        tensors["model.layers.2.eh_proj.weight"] = torch.ones(4, 4)
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = (
+        {"quant_method": "fp8", "weight_block_size": [32, 32]} if format == "fp8" else None
+    )
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert np.median(list(map(relative_error, ours(tmp_path), wanted))) < 0.02
+
+
+def test_a_routers_ties_go_to_the_lower_index(tmp_path):
+    model = build("qwen3_moe", QWEN)
+    for layer in model.model.layers:
+        layer.mlp.gate.weight.data.zero_()
+    model.save_pretrained(tmp_path / "all")
+    for layer in model.model.layers:
+        layer.mlp.experts.down_proj.data[3:] = 0
+    model.save_pretrained(tmp_path / "first three")
+    assert_same_bits(ours(tmp_path / "all"), ours(tmp_path / "first three"))
 
 
 class TestUseDecoder:

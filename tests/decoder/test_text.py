@@ -66,7 +66,8 @@ def test_bench_times_the_whole_token(folder):
     assert done.returncode == 0, done.stderr
     token = json.loads(done.stdout)["token"]
     assert (token["bytes"], token["context"]) == (134_479_872, 70)
-    assert sum(part["us"] for part in token["parts"]) == pytest.approx(token["us"], rel=0.3)
+    assert sum(part["us"] for part in token["parts"]) == pytest.approx(token["us"])
+    assert all(part["us"] > 0 for part in token["parts"])
 
 
 def test_the_chat_template(folder, theirs):

@@ -81,3 +81,23 @@ def test_the_planner_sends_a_batch_to_the_tiles(isa, tmp_path):
     }
     assert counts["tdpbsud"] == 4 * 4 * 6  # tiles of mb, oc and ic
     assert counts["ldtilecfg"] == counts["tilerelease"] == 1
+
+
+def test_a_large_batch_reads_its_weights_four_times(isa, tmp_path):
+    """mb1024ic18432oc7168, with ic and L2 a sixteenth of their size, and few channels."""
+    code = """
+        from dataclasses import replace
+        import helpers, intelgemm as ig, reference as ref
+        from intelgemm._planning import costs, planner
+        whole = planner.choose(replace(costs.TARGET, node_ends=(1,)), 1024, 1, 18432, 7168)[0]
+        knobs = vars(whole) | {"span": whole.span // 16, "depth": whole.depth // 16}
+        weights, x = ref.random_weights(64, 1152), ref.random_rows(1024, 1152)
+        layer = helpers.forced(ig.Linear.from_int8(*weights, team=ig.Team(1)), 1024, **knobs)
+        print(helpers.weight_bytes_read(layer, x) / (64 * 1152))
+        ref.assert_same_bits(layer(x), ref.linear(x, *weights))
+    """
+    assert run_python(code, XEON_EMULATOR_COUNTS=str(tmp_path / "counts")) == "4.0"
+    if EMULATED:  # only the weights are loaded without the streaming hint, once for 32 rows
+        counts = dict(map(str.split, (tmp_path / "counts").read_text().splitlines()))
+        assert int(counts["tileloadd"]) * 1024 == 2 * 32 * 64 * 1152
+        assert int(counts["tdpbsud"]) == 2 * 64 * 4 * 18

@@ -48,6 +48,7 @@ KNOBS = st.fixed_dictionaries(
         "fold": st.sampled_from([1, 2, 4, 8, 12, 16]),
         "hint": st.sampled_from(["none", "l1", "l2", "nta"]),
         "depth": st.sampled_from([0, 0, 64, 192]),
+        "span": st.sampled_from([0, 128, 512]),
         "block_rows": st.sampled_from([16, 32, 512]),
         "stream_bytes": st.sampled_from([0, 1 << 30]),
     }

@@ -110,7 +110,7 @@ def read_only(array):
         (np.array(1, F32), None, ValueError, r"got \[\]"),
         (X, np.zeros((6, 25), F32), ValueError, r"out must have shape \[6, 24\], got \[6, 25\]"),
         (X, np.zeros((1, 6, 24), F32), ValueError, r"out must have shape \[6, 24\]"),
-        (X, np.zeros((6, 24), BF16), TypeError, "out must have x's dtype, float32, got bfloat16"),
+        (X, np.zeros((6, 24)), TypeError, "out must be bfloat16, float16 or float32, got float64"),
         (X, read_only(np.zeros((6, 24), F32)), ValueError, "out must be writeable"),
         (
             X,

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import reference as ref
-from helpers import EMULATED, guarded, team
+from helpers import EMULATED, guarded, team, weight_bytes_read
 from reference import BF16, DTYPES, F32, assert_same_bits, random_rows, random_weights
 
 import intelgemm as ig
@@ -260,3 +260,12 @@ def test_looking_ahead_at_wrong_and_freed_layers_changes_nothing(lookahead):
         layers[index := rng.integers(4)].prefetch()
         layers[index] = None
         layers[index] = ig.Linear.from_int8(*weights[index], team=own)
+
+
+def test_a_prompt_reads_each_expert_once():
+    """Its rows need more scratch than one pass of a smaller layer gets."""
+    firsts, down = (ig.Linear.from_int8(*random_weights(*shape)) for shape in ((352, 7168), (7168, 352)))
+    moe, rng = ig.MoE([ig.GatedMLP(firsts, firsts, down)] * 256), np.random.default_rng(0)
+    ids = np.stack([rng.permutation(256)[:8] for _ in range(1024)])
+    read = weight_bytes_read(moe, random_rows(1024, 7168), ids, np.ones(ids.shape, F32))
+    assert read == 256 * 3 * 352 * 7168

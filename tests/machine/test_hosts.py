@@ -11,6 +11,7 @@ from helpers import run_python
 
 from intelgemm import _core
 from intelgemm._machine import openmp
+from intelgemm._machine.host import allowed_topology
 
 ALLOWED = sorted(os.sched_getaffinity(0))
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
@@ -62,7 +63,7 @@ try:
 except OSError as error:
     print(error)
 """
-    assert "a team of 2 threads cannot start a thread on CPU" in run_python(host + CHECK + code)
+    assert "a team of 2 threads cannot start a thread" in run_python(host + CHECK + code)
 
 
 @pytest.mark.parametrize(
@@ -168,3 +169,99 @@ def test_import_and_call_on_a_haswell():
         CHECK + "check(); print(*ig.isas())", prefix=["qemu-x86_64", "-cpu", "Haswell"], **variables
     )
     assert said == "avx2 portable"
+
+
+two_cpus = pytest.mark.skipif(len(ALLOWED) < 2, reason="needs two CPUs")
+THREADS = """
+def threads():
+    return [int(name) for name in os.listdir("/proc/self/task")]
+"""
+
+
+@two_cpus
+def test_openmp_threads_on_one_cpu_are_left_alone():
+    """A region would take whole time slices, so the caller does nearly all the calls by itself."""
+    code = f"""
+layer, x = helpers.forced(check(ig.Team(2)), 1, threads=2), ref.random_rows(1, 700)
+for thread in threads():
+    os.sched_setaffinity(thread, [{ALLOWED[0]}])
+def switches():
+    return int(re.search(r"nonvoluntary_ctxt_switches:\\s+(\\d+)", open("/proc/self/status").read())[1])
+before = switches()
+for _ in range(1000):
+    layer(x)
+print(switches() - before)
+"""
+    assert int(run_python(GOMP + CHECK + THREADS + code, OMP_WAIT_POLICY="active")) < 300
+
+
+@two_cpus
+def test_spare_openmp_threads_take_no_seat():
+    code = "gomp.omp_set_num_threads(64); team = check().team\nprint(len(team.cpus), len(threads()) >= 64)"
+    cores = len(allowed_topology().cores)
+    assert run_python(GOMP + CHECK + THREADS + code) == f"{min(cores, 64)} True"
+
+
+def test_a_later_number_of_openmp_threads_is_followed():
+    code = """
+gomp.omp_set_num_threads(2)
+team, before = ig.Team(2), len(threads())
+gomp.omp_set_num_threads(1)
+check(team)
+print(len(threads()) <= before)
+"""
+    assert run_python(GOMP + CHECK + THREADS + code) == "True"
+
+
+@x86_only
+def test_pinning_is_refused():
+    code = (
+        "helpers.refuse_system_calls([203], 22)\ncheck(ig.Team(2))\nfrom intelgemm._tools.cli import "
+        "main\nmain(['info'])"
+    )
+    assert "not pinned" in run_python(CHECK + code)
+
+
+@two_cpus
+def test_a_forked_child_keeps_to_its_own_cpus():
+    code = f"""
+team = check(ig.Team(2)).team
+if os.fork() == 0:
+    os.sched_setaffinity(0, [{ALLOWED[0]}])
+    check(team)
+    print(set().union(*map(os.sched_getaffinity, threads())), flush=True)
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    assert run_python(CHECK + THREADS + code) == str({ALLOWED[0]})
+
+
+def test_a_signal_ends_a_large_batch_between_passes():
+    code = """
+import numpy as np, signal
+layer, x = ig.Linear.from_int8(*ref.random_weights(512, 512)), ref.random_rows(1024, 512).repeat(64, 0)
+out = np.zeros((len(x), 512), x.dtype)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_REAL, 0.02)
+try:
+    layer(x, out=out)
+except KeyboardInterrupt:
+    print(out[-1].any())
+"""
+    assert run_python(CHECK + code, INTELGEMM_ISA="portable") == "False"
+
+
+def test_freeing_a_layer_during_a_call_lets_python_run():
+    code = """
+import threading, time, numpy as np
+large, spare = ig.Linear.from_int8(*ref.random_weights(4096, 4096)), [check()]
+x, out = ref.random_rows(1024, 4096, np.float32), np.zeros((1024, 4096), np.float32)
+(caller := threading.Thread(target=large, args=[x], kwargs={"out": out})).start()
+while not out[0, 0]:
+    time.sleep(0.001)
+threading.Thread(target=spare.clear).start()
+while spare:
+    time.sleep(0.001)
+print(out.all())
+"""
+    assert run_python(CHECK + code, INTELGEMM_ISA="portable") == "False"

@@ -68,3 +68,17 @@ def test_prefetch_loads_the_layer():
     (watched := Watched(layer)).drop()
     assert not watched.is_read_within(0.1, lambda: None)
     assert watched.is_read_within(30, layer.prefetch)
+
+
+def test_a_shared_expert_is_loaded():
+    first, wide = layers(True)
+    down = ig.Linear.from_int8(*random_weights(16, 8192), team=first.team)
+    moe, watched = ig.MoE([ig.GatedMLP(wide, wide, down)], ig.GatedMLP(wide, wide, down)), Watched(wide)
+
+    def learn_the_order_and_stop_halfway():
+        for _ in range(3):
+            first(X), moe(X, np.array([[-1]]), np.float32([[0]]))
+        watched.drop()
+        first(X)
+
+    assert watched.is_read_within(30, learn_the_order_and_stop_halfway)

@@ -43,7 +43,7 @@ def test_in_the_guest():
         [TESTS / "numa-guest/run", "--timeout", "600", "--", *inner], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
-    assert re.search(r"^14 passed", done.stdout, re.MULTILINE), done.stdout
+    assert re.search(r"^15 passed", done.stdout, re.MULTILINE), done.stdout
 
 
 def anonymous_megabytes():
@@ -97,6 +97,15 @@ class TestGuest:
         net(text, cache := net.new_cache())
         sizes = cache._native.placement()
         assert (list(sizes), len(set(sizes.values()))) == ([0, 1, 2], 1)
+
+    def test_a_mixture_is_spread_evenly(self, tmp_path):
+        folder = networks.write(tmp_path, networks.LATENT | {"n_routed_experts": 48})
+        net, alone, text = ig.Decoder.load(folder, team=ig.Team()), networks.load(folder), networks.tokens(70)
+        assert_same_bits(networks.all_logits(net, text, [66, 67]), networks.all_logits(alone, text))
+        whole = sum(alone.placement().values())
+        assert [size / whole for size in net.placement().values()] == pytest.approx(
+            [3 / 8, 3 / 8, 2 / 8], abs=0.02
+        )
 
     def test_a_memory_node(self):
         check_placement(ig.Team(nodes=[0, 2], memory_node=3), {3: 1})

@@ -79,6 +79,16 @@ def test_one_last_level_cache_over_four_nodes(tmp_path):
     assert (topology.clusters_per_socket, topology.llc_bytes) == (4, 2 * 107520 << 10)
 
 
+def test_a_cluster_has_its_part_of_the_last_level_cache(tmp_path):
+    topology = machine(tmp_path, consecutive([4, 4, 4], [4, 4, 4]), allowed=range(4))
+    assert topology.llc_bytes == (107520 << 10) // 3
+
+
+def test_four_cores_share_an_l2(tmp_path):
+    shared = {f"sys/devices/system/cpu/cpu{cpu}/cache/index2/shared_cpu_list": "0-3" for cpu in range(4)}
+    assert machine(tmp_path, consecutive([4]), files=shared).l2_bytes == 512 << 10
+
+
 def test_nodes_without_cpus_hold_weights_but_no_team(tmp_path):
     topology = machine(tmp_path, [*consecutive([14] * 4), *[(0, [])] * 4], sibling=56)
     assert topology.clusters_per_socket == 4

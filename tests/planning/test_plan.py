@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import intelgemm as ig
 from intelgemm._planning import planner
+from intelgemm._planning.costs import TARGET as GRANITE_RAPIDS
 from intelgemm._planning.plans import Planner, PlanTable
-from intelgemm._tools.measure.projection import TARGET as GRANITE_RAPIDS
 from intelgemm._tools.measure.shapes import HEADLINE
 
 LLM_SHAPES = [
@@ -22,7 +22,7 @@ LLM_SHAPES = [
 
 
 def plan_on(machine, mb, ic, oc):
-    choices = {planner.bound_for(mb): planner.choose(machine, mb, 1, ic, oc)}
+    choices = {planner.bound_for(mb): planner.choose(machine, planner.bound_for(mb), 1, ic, oc)}
     return PlanTable(machine, ic, oc, "int8", choices, "a test").plan(mb)
 
 
@@ -52,9 +52,39 @@ def test_llm_shapes_are_balanced_on_any_team(isas, mb):
     assert {case: balance for case, balance in balances.items() if balance < 0.85} == {}
 
 
+@pytest.mark.parametrize("isas", [("amx", "vnni"), ("vnni",), ("avxvnni",), ("avx2",)], ids=str)
+def test_every_batch_up_to_64_is_balanced(isas):
+    machine = replace(GRANITE_RAPIDS, isas=isas)
+    balances = {
+        (mb, ic, oc): plan_on(machine, mb, ic, oc).balance
+        for mb in range(1, 65)
+        for _, ic, oc in HEADLINE[::2]
+    }
+    assert {case: balance for case, balance in balances.items() if balance < 0.94} == {}
+
+
+@pytest.mark.parametrize("isas", [("amx", "vnni"), ("avx2",)], ids=str)
+@pytest.mark.parametrize("node_ends", [(128,), (256,), (43, 86, 128), (43, 86, 128, 171, 214, 256)], ids=str)
+def test_whole_sockets_are_balanced(isas, node_ends):
+    machine = replace(GRANITE_RAPIDS, isas=isas, node_ends=node_ends)
+    balances = {
+        (mb, ic, oc): plan_on(machine, mb, ic, oc).balance
+        for mb in (1, 4, 32)
+        for ic, oc in ((7168, 4096), (2048, 7168))
+    }
+    assert {case: balance for case, balance in balances.items() if balance < 0.94} == {}
+
+
+def test_borrowed_threads_are_kept_for_larger_layers():
+    native = replace(GRANITE_RAPIDS, node_ends=(2,))
+    assert [
+        plan_on(machine, 1, 256, 192).threads for machine in (native, replace(native, borrowed=True))
+    ] == [2, 1]
+
+
 @settings(max_examples=200)
 @given(
-    mb=st.integers(1, 16),
+    mb=st.integers(1, 32),
     ic=st.integers(1, 2000),
     oc=st.integers(1, 1500),
     cores=st.lists(st.integers(1, 50), min_size=1, max_size=6),
@@ -90,12 +120,14 @@ def test_tiles_are_for_batches():
     assert "for amx" in str(plan_on(GRANITE_RAPIDS, 1, 4096, 4096))
 
 
-def test_many_streams_are_for_intel_cores_that_do_not_saturate_memory():
+def test_many_streams_are_for_older_intel_cores_that_do_not_saturate_memory():
     def streams(machine, mb=1):
         knobs = plan_on(machine, mb, 7168, 704)._knobs
         return max(knobs.panels, knobs.fold)
 
     pair = replace(GRANITE_RAPIDS, node_ends=(2,), isas=("vnni",))
+    assert streams(pair) == 4
+    pair = replace(pair, cpu=replace(pair.cpu, model=106))  # Ice Lake
     assert [streams(pair, mb) for mb in (1, 4, 8, 9)] == [16, 16, 12, 4]
     assert streams(GRANITE_RAPIDS) == streams(replace(pair, isas=("amx",))) == 4
     assert streams(replace(pair, cpu=replace(pair.cpu, vendor="AuthenticAMD", family=25))) == 4

@@ -1,20 +1,22 @@
 """The tuning file is used when it fits, and ignored with one warning when it does not."""
 
 import json
+import os
+import subprocess
+import sys
 import warnings
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import reference as ref
-from helpers import command
+from helpers import command, environment
 
 import intelgemm as ig
 from intelgemm._machine.cpu import Cpu, candidate_isas, this_cpu
 from intelgemm._planning import planner, tuning
-from intelgemm._planning.costs import Costs, estimate
+from intelgemm._planning.costs import TARGET, Costs, estimate
 from intelgemm._tools.measure.calibrate import fitted
-from intelgemm._tools.measure.projection import TARGET
 from intelgemm._tools.measure.search import beats_noise
 from intelgemm._tools.measure.shapes import HEADLINE, SHORT
 
@@ -137,3 +139,16 @@ def test_tune_writes_what_plan_then_uses(file):
     assert list(tuning.parse(file.read_bytes())) == [(str(this_cpu()), "2")]
     assert f"tuned, from {file}" in command("plan", "mb2ic1024oc1024", "--threads", 2).stdout
     assert "no entry for this team" in command("plan", "mb2ic1024oc1024", "--threads", 43).stdout
+
+
+def test_tune_saves_nothing_from_a_busy_machine(tmp_path):
+    one_cpu, file = ["taskset", "-c", str(min(os.sched_getaffinity(0)))], tmp_path / "tuning.json"
+    with subprocess.Popen([*one_cpu, "sh", "-c", "while :; do :; done"]) as neighbour:
+        try:
+            line = [*one_cpu, sys.executable, "-m", "intelgemm", "tune", "mb1ic512oc512"]
+            done = subprocess.run(
+                line, env=environment(INTELGEMM_TUNING=str(file)), capture_output=True, text=True
+            )
+        finally:
+            neighbour.kill()
+    assert (done.returncode, "the machine is busy" in done.stderr, file.exists()) == (2, True, False)

@@ -3,6 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
+from statistics import mean
 from typing import Any
 
 from intelgemm._base import checks, files
@@ -12,13 +13,13 @@ from intelgemm._planning import planner, tuning
 from intelgemm._planning.costs import estimate
 from intelgemm._tools.cli import options, terminal
 from intelgemm._tools.measure import bench, timing
-from intelgemm._tools.measure.calibrate import busy_share, calibrate, fitted, typical
+from intelgemm._tools.measure.calibrate import busy_shares, calibrate, fitted, typical
 from intelgemm._tools.measure.search import search, time_together
 from intelgemm._tools.measure.shapes import HEADLINE, SHORT, parse_shape
 
 _FIRST_CALIBRATIONS = 2
 _USUAL_SECONDS = 8.0
-_BUSY = 0.25
+_BUSY = 0.4  # of the team's time
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,10 +36,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _require_quiet(team: Team, force: bool) -> None:
-    if (share := min(busy_share(team.cpus) for _ in range(2))) > _BUSY:
-        problem = f"the machine is busy: something else is running, and takes {share:.0%} of a core"
-        if not force:
-            raise ValueError(f"{problem}. Nothing is saved; tune when it is quiet, or give --force")
+    shares = min((busy_shares(team.cpus) for _ in range(2)), key=sum)
+    problem = f"the machine is busy: something else is running, and takes up to {max(shares):.0%} of a core"
+    if mean(shares) > _BUSY and not force:
+        raise ValueError(f"{problem}. Nothing is saved; tune when it is quiet, or give --force")
+    if max(shares) > _BUSY / 2:
         print(f"Warning: {problem}", file=sys.stderr)
 
 

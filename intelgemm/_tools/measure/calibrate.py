@@ -154,8 +154,8 @@ def fitted(machine: Machine, planes: int, measured: dict[Shape, tuple[Knobs, flo
     return adjusted(*min(product(steps, steps, (1.0, 1.5, 2.0, 3.0, 4.5, 6.0)), key=misfit))
 
 
-def busy_share(cpus: list[int], seconds: float = 0.3) -> float:
-    """The largest part of one CPU's time that others take from a thread which wants all of it."""
+def busy_shares(cpus: list[int], seconds: float = 0.3) -> list[float]:
+    """The part of each CPU's time that others take from a thread which wants all of it."""
 
     def on(cpu: int) -> float:
         os.sched_setaffinity(0, [cpu])
@@ -166,4 +166,4 @@ def busy_share(cpus: list[int], seconds: float = 0.3) -> float:
 
     block = bytes(4 << 20)
     with ThreadPoolExecutor(len(set(cpus))) as pool:
-        return max(pool.map(on, set(cpus)))
+        return list(pool.map(on, set(cpus)))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import asdict
-from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -48,12 +47,11 @@ def measure(
     finally:
         net._step_ns = None
     speed, kept = turns.speed("token", network.token_bytes), set(turns.us["token"])
-    shares = np.median([steps / total for total, steps in by_turn if total in kept], axis=0)
+    shares = np.mean([steps / total for total, steps in by_turn if total in kept], axis=0)
     us, weights = Counter[str](), Counter[str]()
     for part, share in zip(network.parts, shares.tolist(), strict=True):
         us[part.kind] += share * speed.us
         weights[part.kind] += part.weights
-    outside = median(1 - steps.sum() / total for total, steps in by_turn if total in kept)
     parts = [{"part": kind, "us": us[kind], "bytes": weights[kind]} for kind in us]
     return {
         "context": context,
@@ -63,7 +61,7 @@ def measure(
         **asdict(speed),
         "tokens_per_second": mb * 1e6 / speed.us,
         "cold": network.token_bytes >= 4 * workers_of(net.team).llc_bytes,
-        "parts": [*parts, {"part": "Python and planning", "us": float(outside) * speed.us, "bytes": 0}],
+        "parts": [*parts, {"part": "Python and planning", "us": speed.us - us.total(), "bytes": 0}],
     }
 
 
