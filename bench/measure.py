@@ -14,18 +14,21 @@ import timeit
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
-from time import perf_counter
+from time import perf_counter, sleep
 
 import numpy as np
 from safetensors.numpy import save_file
 
 import intelgemm as ig
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.team import planner_of
 from intelgemm._machine.cpu import this_cpu
-from intelgemm._tools.measure import blocks, timing
-from intelgemm._tools.measure.models import FeedForward
+from intelgemm._tools.measure import blocks, timing, token
+from intelgemm._tools.measure.layers import random_decoder
+from intelgemm._tools.measure.models import MODELS, FeedForward, rank_config
 from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.shapes import HEADLINE
+from intelgemm._tools.measure.speed import against_roofline
 from intelgemm._tools.measure.variants import with_knobs
 
 
@@ -74,6 +77,124 @@ def batches():
         f"  {rise:.3f}, from mb{mb}; us a row:",
         {mb: round(median(times[mb]) / mb) for mb in (1, 2, 4, 5, 6, 8, 16, 32, 64)},
     )
+
+
+def limits():
+    """Cold batches against their limit: the longer of the roofline's read, and their rows at mb256's rate."""
+    team = ig.Team()
+    probe = Probe(team)
+    for _, ic, oc in HEADLINE[::2]:
+        layers, rotation = timing.cold_layers(ic, oc, team), timing.shared_rotation()
+        timers = {
+            mb: timing.call_timer(rotation(layers), timing.random_rows(mb, ic)) for mb in (256, *range(5, 33))
+        }
+        turns = against_roofline(timers, probe, 8)
+        reading, a_row = ic * oc / np.array(turns.roofline) / 1e3, np.array(turns.us[256]) / 256
+        fractions = {mb: median(np.maximum(reading, mb * a_row) / turns.us[mb]) for mb in range(5, 33)}
+        print(f"  ic{ic}oc{oc}:", *(f"{mb}: {fraction:.2f}" for mb, fraction in fractions.items()))
+
+
+def prompt_experts():
+    """256 experts of 7168 x 352 called one by one on their rows of 1024 tokens, over one call of the MoE."""
+    team, rng = ig.Team(), np.random.default_rng(0)
+    firsts, downs = timing.random_layers(7168, 352, 512, team), timing.random_layers(352, 7168, 256, team)
+    moe, x = ig.MoE(experts := list(map(ig.GatedMLP, firsts, firsts, downs))), timing.random_rows(1024, 7168)
+    ids = np.stack([rng.permutation(256)[:8] for _ in x])
+    own = [x[(ids == index).any(axis=1)] for index in range(256)]
+
+    def apart():
+        for expert, rows in zip(experts, own, strict=True):
+            expert(rows)
+
+    compare("top 8", looped(apart, 1), looped(lambda: moe(x, ids, np.ones(ids.shape, np.float32)), 1), 6)
+
+
+def mixtures():
+    """A whole token of random models with 32 experts, top 8, against the roofline."""
+    team = ig.Team()
+    qwen = MODELS["qwen3-30b-a3b"] | {"num_experts": 32, "num_hidden_layers": 6}
+    r1 = rank_config(MODELS["deepseek-r1"], 6) | {
+        "n_routed_experts": 32,
+        "num_hidden_layers": 4,
+        "first_k_dense_replace": 0,
+    }
+    for name, config in (("Qwen3-30B-A3B's sizes", qwen), ("R1's at 22 heads", r1)):
+        net = random_decoder(config | {"vocab_size": 1024}, Options(team, "int8x2"))
+        print(
+            f"  {name}, {net.nbytes / 1e9:.2f} GB.",
+            token.summary(whole := token.measure(net, Probe(team), 32)),
+        )
+        print(
+            "   ",
+            *(f"{part}: {share} at {fraction or '-'};" for part, _, share, _, fraction in token.table(whole)),
+        )
+
+
+def four_sequences():
+    """A step of four sequences of SmolLM2-360M, over a step of one."""
+    for activations in ("int8", "int8x2"):
+        net = ig.Decoder.load("HuggingFaceTB/SmolLM2-360M-Instruct", activations=activations)
+        net(list(range(32)), cache := net.new_cache())
+
+        caches = [cache.copy() for _ in range(4)]
+
+        def step(count, net=net, caches=caches):
+            net.step([[5]] * count, caches[:count])
+            for each in caches:
+                each.truncate(32)
+
+        compare(activations, looped(partial(step, 4), 1), looped(partial(step, 1), 1))
+
+
+def loading():
+    """Million weights a second a core, from the page cache into fresh memory."""
+    import torch
+    from safetensors.torch import save_file
+
+    team = ig.Team(runtime="native")
+    for dtype, (oc, ic) in itertools.product(
+        (torch.bfloat16, torch.float8_e4m3fn), ((2048, 7168), (7168, 352))
+    ):
+        count, weight = int(6e8 / oc / ic), torch.randn(oc, ic).to(dtype)
+        parts = {"weight": weight} | (
+            {"weight_scale_inv": torch.ones(oc // 128, -(-ic // 128))} if weight.itemsize == 1 else {}
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            tensors = {
+                f"layer{index}.{name}": part.clone() for index in range(count) for name, part in parts.items()
+            }
+            save_file(tensors, f"{folder}/model.safetensors")
+            Path(folder, "config.json").write_text(
+                '{"quantization_config": {"weight_block_size": [128, 128]}}'
+            )
+            seconds = median(
+                timeit.repeat(lambda: list(ig.load(folder, team=team).values()), number=1, repeat=3)
+            )
+        print(f"  {dtype} of {oc} x {ic}: {count * oc * ic / seconds / len(team.cpus) / 1e6:.0f}")
+
+
+def module():
+    """The headline matrices at mb1 through a converted torch module, against the roofline."""
+    import torch
+
+    from intelgemm.torch import quantize
+
+    probe = Probe(ig.Team(runtime="native"))
+    for _, ic, oc in HEADLINE[::2]:
+        modules = [
+            quantize(torch.nn.Linear(ic, oc, bias=False))
+            for _ in range(timing.cold_count(ic * oc, ig.Team(1)))
+        ]
+        timer = timing.warmed(timing.call_timer(modules, torch.randn(1, ic).bfloat16()))
+
+        def turn(timer=timer):
+            us = timer()
+            sleep(0.03)  # until OpenMP's threads stop spinning, or they would slow the roofline's
+            return us
+
+        with torch.inference_mode():
+            speed = against_roofline({0: turn}, probe, 8).speed(0, ic * oc)
+        print(f"  ic{ic}oc{oc}: {speed.us:.1f} us, {speed.fraction:.3f} of {speed.roofline_gbps:.1f} GB/s")
 
 
 def fused():
@@ -215,6 +336,12 @@ def numba():
     loop(layer.handle, x, out)
     compiled = looped(lambda: loop(layer.handle, x, out), 5)
     compare("a call", lambda: compiled() / 1000, looped(lambda: layer(x, out=out), 5000))
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from c_caller import Caller, rows_of
+
+    with tempfile.TemporaryDirectory() as folder:
+        from_c = partial(Caller(Path(folder)).start(), layer.handle, rows_of(x), rows_of(out), times=1000)
+    compare("1000 from C, over 1000 from Numba", looped(from_c, 5), compiled)
 
 
 def beside_torch():
@@ -234,7 +361,10 @@ def beside_torch():
 # torch comes last, because teams made after its import borrow its threads.
 MEASUREMENTS = {
     each.__name__: each
-    for each in (call, int8x2, batches, fused, lookahead, busy_core, tenfold, numba, beside_torch)
+    for each in (
+        *(call, int8x2, batches, limits, fused, prompt_experts, mixtures, four_sequences, lookahead),
+        *(busy_core, tenfold, numba, loading, beside_torch, module),
+    )
 }
 
 if __name__ == "__main__":

@@ -17,8 +17,10 @@ namespace intelgemm {
 
 constexpr int kSumsStride = kBundlePanels * kPanelWidth;  // sums from one row to the next
 
-enum class Hint : uint8_t { none, l1, l2, nta };  // where a prefetch puts its line
-constexpr const char* kHintNames[] = {"none", "l1", "l2", "nta"};
+// Where a prefetch puts its line. `both` is l1, and l2 for the line that is kFarAhead bytes further on.
+constexpr int kFarAhead = 3072;
+enum class Hint : uint8_t { none, l1, l2, nta, both };
+constexpr const char* kHintNames[] = {"none", "l1", "l2", "nta", "both"};
 enum class Activation : uint8_t { silu, gelu, gelu_tanh };
 constexpr const char* kActivationNames[] = {"silu", "gelu", "gelu_tanh"};
 

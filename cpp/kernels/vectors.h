@@ -95,13 +95,16 @@ INTELGEMM_INLINE void specialize(Dtype dtype, Body&& body) {
 
 template <class Body>
 INTELGEMM_INLINE void specialize(Hint hint, Body&& body) {
-  specialize<Hint::none, Hint::l1, Hint::l2, Hint::nta>(hint, body);
+  specialize<Hint::none, Hint::l1, Hint::l2, Hint::nta, Hint::both>(hint, body);
 }
 
 // Takes an integer because the address may lie outside any allocation.
 template <Hint H>
 INTELGEMM_INLINE void prefetch([[maybe_unused]] uintptr_t address) {
-  if constexpr (H != Hint::none) {
+  if constexpr (H == Hint::both) {
+    prefetch<Hint::l1>(address);
+    prefetch<Hint::l2>(address + kFarAhead);
+  } else if constexpr (H != Hint::none) {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, H == Hint::l1 ? 3 : H == Hint::l2 ? 2 : 0);
   }
 }

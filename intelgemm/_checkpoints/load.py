@@ -98,9 +98,9 @@ class Layers(Mapping[str, Linear]):
     def __getitem__(self, name: str) -> Linear:
         if (module := self._module(name)) not in self._loaded:
             checkpoint, options = self._checkpoint, self._options
-            size = checkpoint.packed_bytes(checkpoint.usable_weight(module), options.precision)
+            size = checkpoint.packed_bytes(weight := checkpoint.usable_weight(module), options.precision)
             workers_of(team_or_default(options.team)).require_room(size, f"the weights of {module}")
-            self._loaded[module] = checkpoint.linear(module, options)
+            self._loaded[module] = checkpoint.linear_of(weight, checkpoint.bias(module, weight.oc), options)
         return self._loaded[module]
 
     def __iter__(self) -> Iterator[str]:

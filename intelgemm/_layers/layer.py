@@ -108,9 +108,8 @@ class Layer(_core.Callable):
         """Runs on any legal x, into each of `outs` or into a new array in the place of None."""
         if not (tensors := arrays.torch_support(x)):
             return self._run_arrays(x, outs, scales, out_dtype, routing)
-        if all(each is None for each in (*outs, scales, out_dtype)) and tensors.is_direct(x, self._ic):
-            results = tensors.run_directly(self._native, x, self._ocs, routing)
-        else:
+        is_plain = all(each is None for each in (*outs, scales, out_dtype))
+        if not (results := is_plain and tensors.run_directly(self._native, x, self._ic, self._ocs, routing)):
             if wrong := [out for out in outs if out is not None and not arrays.torch_support(out)]:
                 raise TypeError(f"out must be a torch tensor as x is, got {type(wrong[0]).__name__}")
             views = [None if out is None else tensors.to_numpy("out", out) for out in outs]

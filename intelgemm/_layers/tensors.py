@@ -1,6 +1,7 @@
 """CPU torch tensors as the plain layers' arguments. Imported only once a tensor has been seen."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NoReturn
 
 import torch
@@ -73,29 +74,28 @@ def from_numpy(array: dtypes.Array) -> torch.Tensor:
     )
 
 
-def is_direct(x: torch.Tensor, ic: int) -> bool:
-    """Whether its pointer can go to the extension as it is."""
-    return (
-        type(x) is torch.Tensor
-        and x.is_cpu
-        and x.dtype in DTYPE_CODES
-        and x.layout is torch.strided
-        and x.dim() > 0
-        and x.size(-1) == ic
-        and x.is_contiguous()
-        and not x.is_neg()
-        and not is_captured()
-        and x.data_ptr() > 4 * x.storage_offset()
-    )
-
-
 def run_directly(
-    native: _core.Layer, x: torch.Tensor, ocs: Sequence[int], routing: tuple[int, ...]
-) -> list[torch.Tensor]:
-    *leading, ic = x.shape
-    results = [x.new_empty((*leading, oc)) for oc in ocs]
-    dtype = DTYPE_CODES[x.dtype]
-    native.run(x.data_ptr(), dtype, x.numel() // ic, [y.data_ptr() for y in results], dtype, 0, *routing)
+    native: _core.Layer, x: torch.Tensor, ic: int, ocs: Sequence[int], routing: tuple[int, int, int]
+) -> list[torch.Tensor] | None:
+    """None unless x's pointer can go to the extension as it is.
+
+    The weights have pushed torch's code out of the caches, so each question to a tensor costs half a
+    microsecond, and none is asked twice.
+    """
+    if type(x) is not torch.Tensor or _dispatch_modes() or _in_transform() or not x.is_cpu:
+        return None
+    try:
+        *leading, width = x.shape
+        pointer, dtype = x.data_ptr(), DTYPE_CODES[x.dtype]
+    except (RuntimeError, KeyError, ValueError):  # it is nested or sparse, of another dtype, or a scalar
+        return None
+    if width != ic or not x.is_contiguous() or x.is_neg() or not (pointer >> 44 or _has_memory(x)):
+        return None
+    results, addresses = [], []
+    for oc in ocs:
+        results.append(y := x.new_empty((*leading, oc)))
+        addresses.append(y.data_ptr())
+    native.run(pointer, dtype, prod(leading), addresses, dtype, 0, *routing)
     return results
 
 

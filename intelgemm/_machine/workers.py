@@ -3,10 +3,13 @@
 import ctypes
 from collections import Counter
 from collections.abc import Iterable
+from time import monotonic
 
 from intelgemm import _core
 from intelgemm._machine import host, memory
 from intelgemm._machine.seating import choose_seats, homes_of, node_of_each_cpu, seat_of_each_cpu
+
+_SPARE_BYTES = 32 << 20
 
 
 def _as_table(by_cpu: dict[int, int]) -> list[int]:
@@ -15,6 +18,8 @@ def _as_table(by_cpu: dict[int, int]) -> list[int]:
 
 class Workers:
     """The arguments are those of `Team`."""
+
+    _spare_bytes, _spare_until = 0, 0.0
 
     def __init__(
         self,
@@ -75,6 +80,19 @@ class Workers:
         return topology.llc_bytes * len(self.seating.nodes) // len({core.node for core in topology.cores})
 
     def require_room(self, size: int, what: str) -> None:
+        """Asking Linux takes as long as loading a small layer, so one answer serves several for a moment."""
+        if size <= self._spare_bytes and monotonic() < self._spare_until:
+            self._spare_bytes -= size
+            return
+        try:
+            self._ask_for_room(size + _SPARE_BYTES, what)
+            self._spare_bytes, self._spare_until = _SPARE_BYTES, monotonic() + 0.1
+        except MemoryError:
+            self._spare_bytes = 0
+        if not self._spare_bytes:
+            self._ask_for_room(size, what)
+
+    def _ask_for_room(self, size: int, what: str) -> None:
         needs: Counter[int] = Counter()
         for node in self.seating.nodes:
             needs[node.memory_node if self.binds else -1] += size * len(node.cpus) // len(self.cpus)

@@ -38,7 +38,9 @@ def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int, oc: int, form:
         panels, fold, hint, distance = chosen
         depth = 0
     else:  # a block of weights takes about half of L1
-        panels, depth = (2, 1024) if isa == "amx" else (4, 256 if isa == "avx2" else 384)
+        panels, depth = (
+            (2, 1024) if isa == "amx" else (4, 256 if isa == "avx2" or (rows <= 32 and ic > 384) else 384)
+        )
         hint, distance, fold = "l2", 0, 1
         grain, depth = form.native.cut_inputs, depth if form == INT8 else 512
         depth = grain * ceil(ic / grain / ceil(ic / depth))

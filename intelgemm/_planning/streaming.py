@@ -38,12 +38,14 @@ def _is_recent(machine: Machine) -> bool:
     return machine.cpu.family > 6 or machine.cpu.model >= _SAPPHIRE_RAPIDS
 
 
+def _intel_hint(machine: Machine, isa: str) -> str:
+    return "both" if _is_recent(machine) and isa != "amx" else "l2"
+
+
 def _few_streams(machine: Machine, isa: str, rows: int, ic: int) -> Streaming:
     is_amd, fits = machine.cpu.vendor == "AuthenticAMD", FAMILIES[isa].panels_in_registers(rows)
     streams = 2 if fits < 4 or (is_amd and machine.cpu.family >= _ZEN_5) else 4
-    hint, distance = (
-        ("l1", {4: 384, 2: 1280}[streams]) if is_amd else ("l1" if _is_recent(machine) else "l2", 1024)
-    )
+    hint, distance = ("l1", {4: 384, 2: 1280}[streams]) if is_amd else (_intel_hint(machine, isa), 1024)
     if ic >= SHORTEST_FOLDED_IC:
         return Streaming(streams if streams <= fits else 1, streams, hint, distance)
     if streams <= fits:
@@ -62,7 +64,10 @@ def _gains_from_many_streams(machine: Machine) -> bool:
 def choose(machine: Machine, isa: str, rows: int, ic: int, oc: int, form: Form) -> Streaming | None:
     """None if the rows are too many for one pass."""
     if form != INT8:  # these kernels keep their sums in L1, so any number of streams suits them
-        return Streaming(4, 4, "l1", 1024) if rows <= 8 else None
+        streams, hint = (8, "both") if machine.cpu.vendor == "GenuineIntel" else (4, "l1")
+        return Streaming(streams, streams, hint, 1024) if rows <= 8 else None
     if rows <= FAMILIES[isa].streamed_rows and _gains_from_many_streams(machine):
         return _many_streams(machine, isa, rows, ic, oc)
+    if FAMILIES[isa].tile_rows < rows <= FAMILIES[isa].streamed_rows and machine.cpu.vendor == "GenuineIntel":
+        return Streaming(8, 8 if ic >= SHORTEST_FOLDED_IC else 1, "both", 512)  # one pass beats two
     return _few_streams(machine, isa, rows, ic) if rows <= FAMILIES[isa].tile_rows else None

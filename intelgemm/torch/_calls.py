@@ -7,7 +7,7 @@ import torch
 
 from intelgemm._layers import tensors
 from intelgemm._layers.fused import MoE
-from intelgemm._layers.layer import SingleLayer
+from intelgemm._layers.layer import NO_ROUTING, SingleLayer
 
 # The operator finds its layer by its handle. That comes as a tensor, so that one compiled graph serves every
 # block of the same shape.
@@ -59,7 +59,7 @@ class Call:
     """A layer as a function of tensors."""
 
     def __init__(self, layer: SingleLayer | MoE) -> None:
-        self.layer, self._ic, self._oc, self._run = layer, layer.ic, layer.oc, layer._native.run
+        self.layer, self._ic, self._ocs, self._native = layer, layer.ic, layer._ocs, layer._native
         with torch.inference_mode(False):
             self._key = torch.tensor(layer.handle, device="cpu")
         _LAYERS[layer.handle] = layer
@@ -67,15 +67,15 @@ class Call:
     def __call__(self, x: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
         y: torch.Tensor
         if _is_compiling():
-            return _operator(x, list(routing), self._key, self._oc)  # type: ignore[no-any-return]
+            return _operator(x, list(routing), self._key, self._ocs[0])  # type: ignore[no-any-return]
         if _tracing_state():  # it would record the result as a constant
             _refuse_tracing()
-        if not routing and tensors.is_direct(x, self._ic) and not x.requires_grad:
-            # This is decode's own path, where every microsecond shows.
-            y, dtype = x.new_empty((*x.shape[:-1], self._oc)), tensors.DTYPE_CODES[x.dtype]
-            self._run(x.data_ptr(), dtype, x.numel() // self._ic, (y.data_ptr(),), dtype, 0, 0, 0, 0)
+        if not (routing or x.requires_grad) and (
+            results := tensors.run_directly(self._native, x, self._ic, self._ocs, NO_ROUTING)
+        ):
+            y = results[0]
         elif tensors.is_captured() or isinstance(x, torch._subclasses.FakeTensor):
-            y = _operator(x, list(routing), self._key, self._oc)
+            y = _operator(x, list(routing), self._key, self._ocs[0])
         else:
             y = self.layer(x, *routing)
         return y

@@ -62,7 +62,7 @@ inline KnobTablePtr random_knobs(Random& random, const Kernels& kernels, int thr
   knobs.share_rows = random.below(2);
   knobs.panels = 1 + random.below(random.below(3) ? kBundlePanels : kMaxStreams);
   knobs.fold = 1 << random.below(5);
-  knobs.hint = Hint(random.below(4));
+  knobs.hint = Hint(random.below(5));
   knobs.distance = 512;
   knobs.depth = 64 * random.below(3);
   knobs.span = 128 * random.below(3);

@@ -46,7 +46,7 @@ KNOBS = st.fixed_dictionaries(
         "share_rows": st.booleans(),
         "panels": st.integers(1, 4) | st.integers(1, 16),
         "fold": st.sampled_from([1, 2, 4, 8, 12, 16]),
-        "hint": st.sampled_from(["none", "l1", "l2", "nta"]),
+        "hint": st.sampled_from(["none", "l1", "l2", "nta", "both"]),
         "depth": st.sampled_from([0, 0, 64, 192]),
         "span": st.sampled_from([0, 128, 512]),
         "block_rows": st.sampled_from([16, 32, 512]),

@@ -134,7 +134,7 @@ def test_fitting_recovers_a_faster_machine():
 
 
 def test_tune_writes_what_plan_then_uses(file):
-    done = command("tune", "mb2ic1024oc1024", "--threads", 2)
+    done = command("tune", "mb2ic1024oc1024", "--seconds", 1, "--force", "--threads", 2)
     assert done.returncode == 0, done.stderr
     assert list(tuning.parse(file.read_bytes())) == [(str(this_cpu()), "2")]
     assert f"tuned, from {file}" in command("plan", "mb2ic1024oc1024", "--threads", 2).stdout

@@ -74,12 +74,13 @@ void dot_units(const Dot& d) {
                         rows,
                         running + part * part_floats};
           auto take = [&](auto width) INTELGEMM_LAMBDA {
-            specialize<Hint::l1, Hint::l2>(hint == Hint::nta ? Hint::l1 : hint, [&](auto h) INTELGEMM_LAMBDA {
-              unroll<width.value*(stored_bits(Id) + 1)>([&](auto i) INTELGEMM_LAMBDA {
-                prefetch<h.value>(uintptr_t(work.codes) +
-                                  uintptr_t(ahead + i % width * panel_step + i / width * kLine));
-              });
-            });
+            specialize<Hint::l1, Hint::l2, Hint::both>(
+                hint == Hint::nta ? Hint::l1 : hint, [&](auto h) INTELGEMM_LAMBDA {
+                  unroll<width.value*(stored_bits(Id) + 1)>([&](auto i) INTELGEMM_LAMBDA {
+                    prefetch<h.value>(uintptr_t(work.codes) +
+                                      uintptr_t(ahead + i % width * panel_step + i / width * kLine));
+                  });
+                });
             unit.template multiply<width.value>(work);
             work.header += width * panel_step;
             work.codes += width * panel_step;

@@ -46,7 +46,7 @@ void dot_tile(const Dot& d, const Fetch& fetch) {
 
 template <class M>
 struct TileTable {
-  static constexpr int kHints = 4, kMaxRows = M::kLimits.tile_rows;
+  static constexpr int kHints = 5, kMaxRows = M::kLimits.tile_rows;
   void (*loops[kHints][kMaxRows][kBundlePanels])(const Dot&, const Fetch&) = {};  // by rows - 1, panels - 1
 
   template <int Index = 0>

@@ -65,7 +65,7 @@ def _neighbours(
         distances = [knobs.distance] if knobs.depth else [512, 1024, 2048, 4096]
         yield from (
             replace(knobs, hint=hint, distance=distance)
-            for hint, distance in product(("l1", "l2", "nta"), distances)
+            for hint, distance in product(("l1", "l2", "nta", "both"), distances)
         )
 
     return [families, splits, streams, prefetches]
