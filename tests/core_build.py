@@ -70,4 +70,4 @@ def output(*line):
 
 def digests(said):
     """What `check` printed, by family."""
-    return dict(re.findall(r"^(\w+) ([0-9a-f]{16})\s*$", said, re.MULTILINE))
+    return dict(re.findall(r"^(\w+) ([0-9a-f ]{50})\s*$", said, re.MULTILINE))

@@ -4,15 +4,23 @@ Any input must parse, or raise ValueError, within libFuzzer's limits of time and
 """
 
 import contextlib
+import json
 import os
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import atheris
 import ml_dtypes  # noqa: F401  (imported first, so that only our own code is instrumented)
+import numpy as np
+from safetensors.numpy import save_file
 
 with atheris.instrument_imports(include=["intelgemm"]):
+    import networks
+
+    from intelgemm import Decoder, Team
+    from intelgemm._checkpoints.checkpoint import Options
     from intelgemm._checkpoints.load import open_checkpoint
     from intelgemm._machine import topology
     from intelgemm._planning import tuning
@@ -23,7 +31,8 @@ with atheris.instrument_imports(include=["intelgemm"]):
 if child := os.fork():
     sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
-SCRATCH = tempfile.TemporaryDirectory()
+SCRATCH, OPTIONS = tempfile.TemporaryDirectory(), Options(Team(1), "int8")
+warnings.filterwarnings("ignore", message="/.*: ")  # ours name their file, and NumPy's do not
 
 
 def as_file(data):
@@ -36,10 +45,39 @@ def checkpoint(data):
     for module in opened.matrices():
         weight = opened.weight(module)
         weight.int8(), opened.bias(module, weight.oc)
+        opened.linear(module, OPTIONS)(np.ones(weight.ic, np.float32))
     opened.config.get("model_type"), opened.tied_embedding(), list(map(opened.read, opened.others()))
+    (
+        opened.settings.get("model_type"),
+        opened.side_file("tokenizer.json"),
+        opened.side_file("tokenizer_config.json"),
+    )
+
+
+def low_bit(data):
+    """The first byte chooses the config.json."""
+    methods = [
+        {"quant_method": "gptq"},
+        {"quant_method": "gptq", "format": "gptq_v2"},
+        {"quant_method": "awq"},
+    ]
+    settings = methods[sum(data[:1]) % 3] | {"group_size": 32, "weight_block_size": [1, 32]}
+    Path(SCRATCH.name, "config.json").write_text(json.dumps({"quantization_config": settings}))
+    checkpoint(data[1:])
+
+
+def decoder(data):
+    """The data is the config.json of a small model."""
+    Path(SCRATCH.name, "config.json").write_bytes(data)
+    if not (weights := Path(SCRATCH.name, "model.safetensors")).exists():
+        save_file(networks.tensors_of(networks.LATENT), weights)
+    net = Decoder.load(weights, team=OPTIONS.team)
+    net([0], net.new_cache())
 
 
 TARGETS = {
+    "low-bit": low_bit,
+    "decoder": decoder,
     "safetensors": checkpoint,
     "gguf": checkpoint,
     "shapes": shape_files.parse_shapes,

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import models
+import networks
 import numpy as np
 import pytest
 from core_build import ON_X86
@@ -26,7 +27,14 @@ def seeds(target, folder):
             "blk.0.ffn_up_exps.weight": random_rows(4, 32, F32).reshape(2, 2, 32),
         }
         models.gguf_file(folder / "made", "llama", tensors, head_count=1, token_list=["a"])
+        tensors = {"token_embd.weight": random_rows(2, 32, F32)}
+        for kind, model in (("Q4_1", "gpt2"), ("Q5_0", "llama"), ("MXFP4", "llama")):
+            vocabulary = {"token_list": ["a", "aa"], "token_scores": [0.0, 1.0], "tokenizer_pre": "gpt-2"}
+            models.gguf_file(folder / kind, "qwen3", tensors, kind, tokenizer_model=model, **vocabulary)
         return []
+    words, halves = np.ones((32, 8), np.int32), np.ones((1, 8), np.float16)
+    zeros = {"a.qzeros": words[:1, :1].copy(), "a.scales": halves}
+    stacks = {"experts.gate_up_proj": int8.reshape(2, 4, 4), "experts.down_proj": int8[:2].reshape(2, 4, 2)}
     return {
         "safetensors": [
             save(
@@ -53,6 +61,20 @@ def seeds(target, folder):
                 }
             ),
         ],
+        "low-bit": [
+            b"\0" + save(zeros | {"a.qweight": words[:4], "a.g_idx": np.zeros(32, np.int32)}),
+            b"\2" + save(zeros | {"a.qweight": words[:, :1].copy()}),
+            b"\0"
+            + save(
+                {
+                    "a.weight_packed": words[:4],
+                    "a.weight_shape": np.array([4, 64]),
+                    "a.weight_scale": np.ones((4, 2), F32),
+                }
+            ),
+            b"\0" + save(stacks | {f"{name}_scale": scale[:2, 0].copy() for name in stacks}),
+        ],
+        "decoder": [json.dumps(networks.LATENT | {"rope_scaling": {"type": "yarn", "factor": 4}}).encode()],
         "shapes": [b'mb1ic2oc3\n1x2:2x3_n"a"\n', b'sep=;\nmb;ic;oc;shape\n1;"7.168";3;x # y\n'],
         "tuning": [(TESTS / "data/tuning-v1.json").read_bytes()],
         "sysfs": [b"0-42,256-298\n"],
@@ -62,7 +84,9 @@ def seeds(target, folder):
 
 
 @pytest.mark.parametrize("limit", ["-runs=3000", pytest.param("-max_total_time=40", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("target", ["safetensors", "gguf", "shapes", "tuning", "sysfs", "report", "config"])
+@pytest.mark.parametrize(
+    "target", ["safetensors", "gguf", "low-bit", "decoder", "shapes", "tuning", "sysfs", "report", "config"]
+)
 def test_fuzzing(target, limit, tmp_path):
     (corpus := tmp_path / "corpus").mkdir()
     for index, seed in enumerate(seeds(target, corpus)):

@@ -71,6 +71,11 @@ class Conversion:
         self._bits, self._group_size = precision.for_floats
         if self._bits not in (4, 8):
             raise ValueError(f"convert writes 4 or 8 bits, got {self._bits}")
+        if str(checkpoint.config.get("model_type")).startswith("llama4"):
+            raise ValueError(
+                f"{checkpoint.place} is a llama4, whose experts transformers wants in a layout that "
+                "we do not write"
+            )
         if checkpoint.is_low_bit and precision.bits is None:
             raise ValueError(
                 f"{checkpoint.place} has weights of under 8 bits, which intelgemm loads as they are; "
@@ -203,6 +208,8 @@ class Conversion:
         ignored = [module for module in self.left_float if not names.is_embedding(module)]
         # A base model's checkpoint lacks the prefix that its modules get inside a model with a head.
         ignored += ["re:.*\\." + module.replace(".", "\\.") + "$" for module in ignored if "." in module]
+        if any(module.endswith((".gate", ".router")) for module in self.left_float):
+            ignored.append(r"re:.*\.(gate|router)$")  # transformers renames some routers as it loads them
         config = audit.without_quantization(self._checkpoint.config)
         return config | {"quantization_config": settings | {"ignore": ignored}}
 

@@ -74,7 +74,8 @@ class Hub(Folder):
 
     def __init__(self, repository: str, revision: str | None, **options: Any) -> None:
         try:
-            import huggingface_hub
+            import huggingface_hub.constants
+            import huggingface_hub.errors
         except ImportError:
             message = f"{repository} is no file or folder, and the Hub needs {extra('hub')}"
             raise FileNotFoundError(message) from None

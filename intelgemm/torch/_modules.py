@@ -28,6 +28,7 @@ from intelgemm.torch._calls import Call
 from intelgemm.torch._lazy import lazy_parameter
 
 PICKLE_VERSION = 1
+_is_compiling = torch.compiler.is_compiling
 
 
 def _exactly(matrix: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | None:
@@ -151,7 +152,7 @@ class Quantized(nn.Module):
 
     def follow_biases(self) -> None:
         """Takes up writes into a bias. One through `.data` leaves no other trace than its bytes."""
-        if self._packed_biases and not (torch.compiler.is_compiling() or is_captured()):
+        if not _is_compiling() and self._packed_biases and not is_captured():
             for name, packed in list(self._packed_biases.items()):
                 bias = self._parameters.get(self._stacks[name].bias_name)
                 if bias is None or _contents(bias) != packed:

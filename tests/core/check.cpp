@@ -1,6 +1,7 @@
 // Runs the C++ core without Python, for CPUs that only an emulator has and for the sanitizers.
 //
-//   check CASES [FAMILY...]   prints a digest of each family's results on the same random cases
+//   check CASES [FAMILY...]   prints digests of each family's results on the same random cases:
+//                             for int8 layers, for layers with groups, and for decoders
 //
 // The cases depend on integer arithmetic alone, and the plans differ from family to family. So all
 // digests must be equal on every CPU, and equal to the portable family's, which NumPy vouches for.
@@ -10,7 +11,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "cases.h"
+#include "network_case.h"
 #include "runtime/cpu.h"
 #include "runtime/float_mode.h"
 
@@ -38,13 +39,18 @@ int main(int argc, char** argv) {
   const auto executor = test::make_executor(3);
   test::Random plans(1);
   for (const std::string& family : chosen) {
-    uint64_t digest = 0;
-    for (int seed = 0; seed < std::atoi(argv[1]); ++seed) {
-      set_foreign_float_mode(seed);
-      const test::Case one(uint64_t(seed), executor, kernels_named(family), plans);
-      digest = digest * 31 + one.run();
+    unsigned long long digest = 0;
+    unsigned long long grouped = 0, decoded = 0;
+    const Kernels& kernels = kernels_named(family);
+    for (uint64_t seed = 0; seed < uint64_t(std::atoi(argv[1])); ++seed) {
+      set_foreign_float_mode(int(seed));
+      digest = digest * 31 + test::Case(seed, executor, kernels, plans).run();
+      if (seed % 3 == 0)
+        grouped = grouped * 31 + test::Case(test::kFirstGroupedSeed + seed, executor, kernels, plans).run();
+      if (seed % 41 == 0)
+        decoded = decoded * 31 + test::NetworkCase(seed, executor, kernels, plans).run(plans);
     }
-    std::printf("%s %016llx\n", family.c_str(), static_cast<unsigned long long>(digest));
+    std::printf("%s %016llx %016llx %016llx\n", family.c_str(), digest, grouped, decoded);
     std::fflush(stdout);
   }
   tcdrain(1);  // as a guest's first process, we end the machine by returning

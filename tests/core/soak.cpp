@@ -6,14 +6,14 @@
 #include <fstream>
 #include <thread>
 
-#include "cases.h"
+#include "network_case.h"
 #include "runtime/cpu.h"
 
 namespace {
 
 using namespace intelgemm;
 
-constexpr int kCallers = 3, kSeeds = 400, kLayersAtOnce = 4, kRounds = 12;
+constexpr int kCallers = 3, kSeeds = 400, kLayersAtOnce = 4, kRounds = 12, kNetworks = 6;
 
 long resident_megabytes() {
   long size = 0, resident = 0;
@@ -32,8 +32,11 @@ int main(int argc, char** argv) {
   std::vector<uint64_t> wanted;
   const auto alone = test::make_executor(1), shared = test::make_executor(2);
   test::Random first_plans(0);
-  for (uint64_t seed = 0; seed < kSeeds; ++seed)
-    wanted.push_back(test::Case(seed, alone, kPortable, first_plans).run());
+  auto seed_of = [](size_t index) { return index + index % 2 * test::kFirstGroupedSeed; };
+  for (size_t index = 0; index < kSeeds; ++index)
+    wanted.push_back(test::Case(seed_of(index), alone, kPortable, first_plans).run());
+  for (uint64_t seed = 0; seed < kNetworks; ++seed)
+    wanted.push_back(test::NetworkCase(seed, alone, kPortable, first_plans).run(first_plans));
 
   std::atomic<long> calls{0}, early{0};
   auto caller = [&](uint64_t number) {
@@ -43,7 +46,7 @@ int main(int argc, char** argv) {
       std::vector<std::pair<size_t, test::Case>> cases;
       for (int i = 0; i < kLayersAtOnce; ++i) {
         const size_t seed = size_t(random.below(kSeeds));
-        cases.emplace_back(seed, test::Case(seed, executor, kernels_named(best), random));
+        cases.emplace_back(seed, test::Case(seed_of(seed), executor, kernels_named(best), random));
       }
       for (int round = 0; round < kRounds; ++round) {
         for (const auto& [seed, one] : cases) {
@@ -52,6 +55,10 @@ int main(int argc, char** argv) {
             std::printf("wrong result for case %zu\n", seed), std::fflush(stdout), std::_Exit(1);
         }
       }
+      if (const size_t seed = size_t(random.below(4 * kNetworks));
+          seed < kNetworks &&
+          test::NetworkCase(seed, executor, kernels_named(best), random).run(random) != wanted[kSeeds + seed])
+        std::printf("wrong logits for network %zu\n", seed), std::fflush(stdout), std::_Exit(1);
       if ((calls += kLayersAtOnce * kRounds) > total / 10 && early == 0) early = resident_megabytes();
     }
   };

@@ -11,7 +11,7 @@ from helpers import TESTS
 
 import intelgemm as ig
 
-MISSING = [family for family in ("amx", "vnni", "avx512") if ON_X86 and family not in ig.isas()]
+MISSING = [family for family in ("amx", "vnni", "avxvnni", "avx512") if ON_X86 and family not in ig.isas()]
 RELEASED_DIGEST = "4111f2228b4acb9e"  # of the first 120 cases, at c2d67bd
 
 

@@ -1,0 +1,122 @@
+"""Tells vLLM which of a model's layers are ours, and how the checkpoint stores each."""
+
+import os
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import torch
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.platforms import current_platform
+
+from intelgemm._base import checks
+from intelgemm._checkpoints import audit, names
+from intelgemm._checkpoints.checkpoint import Options
+
+NAME = "intelgemm"
+FITTING_VERSION = "0.30."  # vLLM's internal classes change from one minor version to the next
+
+
+class Stored(NamedTuple):
+    """How a layer's int8 weights are stored."""
+
+    is_packed: bool
+    by_channel: bool
+    has_input_scale: bool
+
+
+def _stored(group: dict[str, Any], format: Any) -> Stored:
+    weights, inputs = group.get("weights") or {}, group.get("input_activations") or {}
+    format = group.get("format") or format
+    if (
+        (weights.get("num_bits"), weights.get("type")) != (8, "int")
+        or weights.get("strategy") not in ("channel", "tensor")
+        or not (weights.get("symmetric", True) and (inputs.get("symmetric", True) or inputs.get("dynamic")))
+        or format not in ("int-quantized", "pack-quantized")
+    ):
+        raise ValueError(
+            f"intelgemm's plugin takes symmetric int8 by channel or by tensor, got {format} with {weights}"
+        )
+    return Stored(
+        format == "pack-quantized",
+        weights["strategy"] == "channel",
+        bool(inputs) and not inputs.get("dynamic"),
+    )
+
+
+# It is at the top of a module because vLLM pickles it for its workers.
+class Config(QuantizationConfig):  # type: ignore[misc]
+    def __init__(self, settings: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        if not (installed := version("vllm")).startswith(FITTING_VERSION):
+            raise ValueError(f"intelgemm's plugin needs vLLM {FITTING_VERSION}x, and this is {installed}")
+        if not current_platform.is_cpu():
+            raise ValueError(
+                f"intelgemm's plugin needs vLLM's CPU backend, and this is {current_platform.device_name}"
+            )
+        self.activations = checks.choice(
+            "INTELGEMM_ACTIVATIONS", os.environ.get("INTELGEMM_ACTIVATIONS") or "int8x2", checks.PLANES
+        )
+        settings = {key: value for key, value in (settings or {}).items() if not key.startswith("total_num")}
+        if settings and settings.get("quant_method") != "compressed-tensors":
+            raise ValueError(
+                "intelgemm's plugin takes floats, or W8A8 as compressed-tensors, got "
+                f"{settings.get('quant_method')!r}. "
+                "`intelgemm convert` writes that"
+            )
+        audit.check_quantization("the model", settings)
+        self._ignored = list(settings.get("ignore") or ())
+        self._groups = [
+            (group.get("targets") or [], _stored(group, settings.get("format")))
+            for group in settings.get("config_groups", {}).values()
+        ]
+
+    def get_name(self) -> str:
+        return NAME
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Config":
+        return cls(config)
+
+    @classmethod
+    def override_quantization_method(cls, settings: Any, asked: str | None, **others: Any) -> str | None:
+        return NAME if asked == NAME else None
+
+    def _stored_as(self, module: str) -> Stored | None:
+        """None for floats."""
+        from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
+
+        def is_among(patterns: list[str]) -> bool:
+            return bool(should_ignore_layer(module, patterns, self.packed_modules_mapping))
+
+        if is_among(self._ignored):
+            return None
+        named = [stored for targets, stored in self._groups if is_among(targets)]
+        return next(iter(named or [stored for targets, stored in self._groups if "Linear" in targets]), None)
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        from vllm.model_executor.layers.fused_moe import RoutedExperts
+        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+        from intelgemm.vllm import _methods
+
+        options = Options(_methods.rank_team(), self.activations)
+        if isinstance(layer, RoutedExperts):
+            return _methods.ExpertsMethod(layer.moe_config, self._stored_as(f"{prefix}.0.gate_proj"), options)
+        if not isinstance(layer, LinearBase | ParallelLMHead):
+            return None
+        stored = self._stored_as(prefix)
+        if names.is_head_or_router(prefix) and not (stored or isinstance(layer, ParallelLMHead)):
+            return UnquantizedLinearMethod()  # a router is small, and a wrong choice of expert costs much
+        return _methods.IntelgemmLinearMethod(stored, options)

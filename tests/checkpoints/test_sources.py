@@ -1,0 +1,80 @@
+"""A source that changes or fails while it is read never gives a mixture, or a part for the whole."""
+
+import hub
+import models
+import networks
+import pytest
+from helpers import run_python
+from reference import F32, random_rows
+
+import intelgemm as ig
+from intelgemm._checkpoints.convert import Conversion
+from intelgemm._checkpoints.load import open_checkpoint
+
+START = "import time; time.sleep = lambda seconds: None\nimport numpy as np, pathlib, intelgemm as ig\n"
+
+
+@pytest.fixture
+def branches(tmp_path):
+    (root := tmp_path / "branches").mkdir()
+    for seed, name in enumerate(["first", "second"]):
+        models.small("tied", seed).save_pretrained(root / name, max_shard_size="600KB")
+    (root / "main").symlink_to("first")
+    return root
+
+
+def test_a_replaced_file(tmp_path):
+    layers = ig.load(networks.write(tmp_path))
+    networks.write(tmp_path, tensors=networks.tensors_of(networks.CONFIG, seed=1))
+    with pytest.raises(ValueError, match="has changed since it was opened"):
+        layers["lm_head"]
+
+
+def test_a_revision_is_taken_and_then_kept(branches):
+    code = f"""
+root, name = pathlib.Path({str(branches)!r}), "model.layers.1.mlp.down_proj"
+layers = ig.load("owner/name")
+(root / "main").unlink(), (root / "main").symlink_to("second")
+for got, branch in ((layers, "first"), (ig.load("owner/name", revision="second"), "second")):
+    print(np.array_equal(got[name].to_float(), ig.load(root / branch)[name].to_float()))
+"""
+    with hub.serving(branches) as variables:
+        assert run_python(START + code, **variables) == "True\nTrue"
+
+
+def test_a_server_error_is_no_absent_file(branches):
+    code = "try:\n    ig.load('owner/name')\nexcept OSError as error:\n    print(error)"
+    with hub.serving(branches, failing=["config.json"]) as variables:
+        assert "503" in run_python(START + code, **variables)
+
+
+def test_a_named_gguf_file(branches):
+    (branches / "main/Q8").mkdir()
+    models.gguf_file(branches / "main/Q8/m.gguf", "llama", {"blk.7.ffn_up.weight": random_rows(4, 32, F32)})
+    code = "print(*ig.load('owner/name/Q8/m.gguf'), *ig.load('owner/name', gguf_file='Q8/m.gguf'))"
+    with hub.serving(branches) as variables:
+        assert run_python(START + code, **variables).split() == ["model.layers.7.mlp.up_proj"] * 2
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_conversion_that_cannot_be_named_is_kept(tmp_path, exists):
+    out = tmp_path / "results/out"
+    if exists:
+        out.mkdir(parents=True)
+    conversion = Conversion(open_checkpoint(networks.write(tmp_path / "source")), out)
+    out.mkdir(exist_ok=True)
+    (out / "theirs").touch()
+    with pytest.raises(OSError, match="The result is in") as caught:
+        conversion.write(lambda name: None)
+    assert "lm_head" in ig.load(str(caught.value).rpartition(" in ")[2])
+
+
+def test_an_empty_folder_is_filled_in_place(tmp_path):
+    source = networks.write(tmp_path / "source")
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/short.jinja").write_text("{}")
+    (out := tmp_path / "out").mkdir()
+    before = out.stat().st_ino
+    Conversion(open_checkpoint(source), out).write(lambda name: None)
+    assert (out.stat().st_ino, (out / "additional_chat_templates/short.jinja").read_text()) == (before, "{}")
+    assert ig.Decoder.load(out).vocab_size == 211

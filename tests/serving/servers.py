@@ -1,0 +1,96 @@
+"""vLLM in a venv of its own, and servers on the loopback address."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from importlib.metadata import entry_points, requires
+from pathlib import Path
+
+import openai
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+VENV = Path(os.environ.get("INTELGEMM_VLLM_VENV") or ROOT / ".venv-vllm")
+VERSION = "0.30.0"
+VARIABLES = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_USE_V2_MODEL_RUNNER": "0",
+}
+
+
+def set_up():
+    """vLLM's source package, built with no device. intelgemm is this checkout, which must be built."""
+    pip = [VENV / "bin/pip", "install", "--quiet"]
+    if not (VENV / "bin/vllm").exists():
+        subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
+        tools = [
+            "setuptools>=77,<81",
+            "setuptools-scm",
+            "setuptools-rust",
+            "wheel",
+            "jinja2",
+            "cmake",
+            "ninja",
+            "regex",
+        ]
+        subprocess.run([*pip, "torch==2.13.0", *tools], check=True)
+        variables = os.environ | {"VLLM_TARGET_DEVICE": "empty", "VLLM_VERSION_OVERRIDE": VERSION}
+        source = ["--no-binary=vllm", "--no-build-isolation", f"vllm=={VERSION}", "torch==2.13.0"]
+        subprocess.run([*pip, *source], env=variables, check=True)
+    subprocess.run([*pip, *(each for each in requires("intelgemm") if "extra" not in each)], check=True)
+    # Installing the checkout again would compile it again, so only its entry point is copied.
+    (site,) = VENV.glob("lib/python*/site-packages")
+    (site / "intelgemm.pth").write_text(f"{ROOT}\n{HERE}\n")
+    (record := site / "plugins-0.dist-info").mkdir(exist_ok=True)
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: plugins\nVersion: 0\n")
+    (ours,) = entry_points(group="vllm.general_plugins", name="intelgemm")
+    (record / "entry_points.txt").write_text(
+        f"[{ours.group}]\n{ours.name} = {ours.value}\nstand_ins = stand_ins:register\n"
+    )
+
+
+@contextmanager
+def serving(model, log, *flags, **variables):
+    """Gives a client. A server that ends before it answers raises RuntimeError with its log."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    line = [
+        VENV / "bin/vllm",
+        "serve",
+        model,
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--served-model-name=model",
+    ]
+    line += ["--max-model-len=256", "--kv-cache-memory-bytes=200000000", "--dtype=float32"]
+    line += ['--compilation-config={"custom_ops": ["none"]}', *flags]
+    environment = (
+        {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | VARIABLES | variables
+    )
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+    with log.open("w") as file:
+        server = subprocess.Popen(
+            line, env=environment, stdout=file, stderr=file, cwd=log.parent, start_new_session=True
+        )
+    try:
+        deadline = time.monotonic() + 600
+        while True:
+            with suppress(openai.APIConnectionError):
+                client.models.list()
+                break
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(log.read_text()[-20000:])
+            time.sleep(1)
+        yield client
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()

@@ -1,0 +1,61 @@
+"""Plain torch in the place of vLLM's compiled CPU operators, for a vLLM that is built without them.
+
+It is a plugin of the tests alone. Attention here is slow, and right.
+"""
+
+import torch
+
+
+def slot_mapping(starts, positions, block_table, slots, block_size):
+    count = int(starts[-1])
+    requests = torch.repeat_interleave(torch.arange(len(starts) - 1), starts.diff())
+    blocks = block_table[requests, positions[:count] // block_size]
+    slots[:count] = blocks * block_size + positions[:count] % block_size
+
+
+def store(key, value, key_cache, value_cache, slots, *others, **options):
+    size, slots = key_cache.shape[2], slots[: len(key)]
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        cache[slots // size, :, slots % size] = new[: len(slots)]
+
+
+def attend(
+    *, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **options
+):
+    starts = query_start_loc.tolist()
+    for request, length in enumerate(seq_lens.tolist()):
+        rows, blocks = (
+            slice(starts[request], starts[request + 1]),
+            block_table[request, : -(-length // key_cache.shape[2])],
+        )
+        keys, values = (
+            cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
+            for cache in (key_cache, value_cache)
+        )
+        seen = torch.arange(length) <= torch.arange(length - (rows.stop - rows.start), length)[:, None]
+        output[rows] = torch.nn.functional.scaled_dot_product_attention(
+            query[rows].transpose(0, 1)[None], keys, values, seen, scale=scale, enable_gqa=True
+        )[0].transpose(0, 1)
+
+
+def silu_and_mul(out, x):
+    gate, up = x.chunk(2, -1)
+    out[:] = torch.nn.functional.silu(gate) * up
+
+
+def topk_softmax(weights, ids, indices, logits, renormalize=False, **options):
+    weights[:], ids[:] = logits.float().softmax(-1).topk(ids.shape[1])
+    if renormalize:
+        weights /= weights.sum(-1, keepdim=True)
+
+
+def register():
+    from vllm import _custom_ops
+
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
+    torch.ops._C.silu_and_mul = silu_and_mul
+    _custom_ops.topk_softmax = topk_softmax
+    _custom_ops.cpu_attn_get_scheduler_metadata = lambda *arguments, **options: torch.empty(0)
+    _custom_ops.cpu_attn_reshape_and_cache = store
+    _custom_ops.cpu_attention_with_kv_cache = attend

@@ -1,0 +1,88 @@
+"""The plugin in a real vLLM server: `./run test -m vllm`."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import huggingface_hub
+import models
+import pytest
+import servers
+import torch
+import transformers
+from helpers import command
+
+import intelgemm.torch
+
+pytestmark = pytest.mark.vllm
+PLUGIN = "--quantization=intelgemm", "--enforce-eager"
+TWO_RANKS = {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _vllm():
+    servers.set_up()
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    return huggingface_hub.snapshot_download(
+        models.SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"]
+    )
+
+
+def check_greedy(client, folder, prompt):
+    """Each token is the one that intelgemm.torch takes after the same text, or ties with it."""
+    options = {"return_token_ids": True, "ignore_eos": True}
+    answer = client.completions.create(
+        model="model", prompt=prompt, max_tokens=24, temperature=0, extra_body=options
+    )
+    tokens = answer.choices[0].token_ids
+    with torch.no_grad():
+        model = intelgemm.torch.from_pretrained(folder, dtype=torch.float32)
+        logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    shortfall = (logits.amax(-1) - logits[range(24), tokens]) / logits.std(-1)
+    assert ((shortfall == 0).sum() >= 21, shortfall.max() < 0.1) == (True, True), shortfall
+
+
+def test_smollm2(smollm2, tmp_path):
+    def ask(country, **options):
+        messages = [{"role": "user", "content": f"What is the capital of {country}?"}]
+        return client.chat.completions.create(
+            model="model", messages=messages, max_tokens=20, temperature=0, **options
+        )
+
+    with servers.serving(smollm2, tmp_path / "log", *PLUGIN) as client, ThreadPoolExecutor(4) as pool:
+        pieces = [chunk.choices[0].delta.content or "" for chunk in ask("France", stream=True)]
+        assert (len(pieces) > 3, "Paris" in "".join(pieces)) == (True, True)
+        capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Spain": "Madrid"}
+        for capital, answer in zip(capitals.values(), pool.map(ask, capitals), strict=True):
+            assert capital in answer.choices[0].message.content
+        check_greedy(
+            client, smollm2, transformers.AutoTokenizer.from_pretrained(smollm2).encode("Once upon a time")
+        )
+
+
+@pytest.mark.parametrize(
+    ("kind", "w8a8", "ranks"), [("qwen3_moe", False, 1), ("qwen2_moe", False, 2), ("qwen3_moe", True, 2)]
+)
+def test_a_mixture_of_experts(smollm2, tmp_path, kind, w8a8, ranks):
+    sizes = models.SIZES | models.EXPERTS | {"num_experts": 8, "num_key_value_heads": 2, "hidden_size": 256}
+    shared = {"shared_expert_intermediate_size": 64} if kind == "qwen2_moe" else {}  # it has biases too
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes, **shared, mlp_only_layers=[0], norm_topk_prob=True
+    )
+    models.lively(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(
+        folder := tmp_path / "floats"
+    )
+    if w8a8:
+        assert command("convert", folder, tmp_path / "w8a8").returncode == 0
+        folder = tmp_path / "w8a8"
+    flags = *PLUGIN, f"--tokenizer={smollm2}", f"--tensor-parallel-size={ranks}"
+    with servers.serving(folder, tmp_path / "log", *flags, **(TWO_RANKS if ranks > 1 else {})) as client:
+        check_greedy(client, folder, list(range(5, 40)))
+
+
+def test_a_version_that_does_not_fit():
+    code = "from intelgemm.vllm import _config; _config.version = lambda name: '0.99.0'; _config.Config()"
+    done = subprocess.run([servers.VENV / "bin/python", "-c", code], capture_output=True, text=True, cwd="/")
+    assert "needs vLLM 0.30.x, and this is 0.99.0" in done.stderr
