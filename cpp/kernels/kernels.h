@@ -40,7 +40,7 @@ struct Dot {
   int fold;         // a lone panel or a bundle may be read as this many streams: 1, 2 or a multiple of 4
   bool accumulate;  // add to the sums that are there
   Hint hint;
-  int64_t ahead;      // bytes from each weight to the one that is prefetched as it is read
+  int64_t ahead;      // bytes from each weight to the one that is prefetched as it is read; may be negative
   int64_t following;  // bytes from these weights to the next Dot's, or 0 if that is not known
   // If set, a kernel whose multiplies run beside other instructions calls this while they do, with the
   // number of rows whose sums are complete.

@@ -19,8 +19,16 @@
 
 #include "kernels/kernels.h"
 
-#define INTELGEMM_INLINE inline __attribute__((always_inline))
+// A sanitizer instruments every copy of a loop, which takes minutes. So its build neither forces inlining
+// nor has a copy for each prefetch hint, which it could not check anyway.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define INTELGEMM_LAMBDA
+#define INTELGEMM_HINT(hint) Hint::l1
+#else
 #define INTELGEMM_LAMBDA __attribute__((always_inline))
+#define INTELGEMM_HINT(hint) hint
+#endif
+#define INTELGEMM_INLINE inline INTELGEMM_LAMBDA
 
 namespace intelgemm {
 namespace {
@@ -95,7 +103,9 @@ INTELGEMM_INLINE void specialize(Dtype dtype, Body&& body) {
 
 template <class Body>
 INTELGEMM_INLINE void specialize(Hint hint, Body&& body) {
-  specialize<Hint::none, Hint::l1, Hint::l2, Hint::nta, Hint::both>(hint, body);
+  specialize<Hint::none, Hint::l1, Hint::l2, Hint::nta, Hint::both>(
+      hint,
+      [&]([[maybe_unused]] auto known) INTELGEMM_LAMBDA { body(Constant<INTELGEMM_HINT(known.value)>{}); });
 }
 
 // Takes an integer because the address may lie outside any allocation.

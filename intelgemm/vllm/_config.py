@@ -2,7 +2,7 @@
 
 import os
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
@@ -11,36 +11,10 @@ from vllm.platforms import current_platform
 from intelgemm._base import checks
 from intelgemm._checkpoints import audit, names
 from intelgemm._checkpoints.checkpoint import Options
+from intelgemm.vllm._stored import Stored, stored_by
 
 NAME = "intelgemm"
 FITTING_VERSION = "0.30."  # vLLM's internal classes change from one minor version to the next
-
-
-class Stored(NamedTuple):
-    """How a layer's int8 weights are stored."""
-
-    is_packed: bool
-    by_channel: bool
-    has_input_scale: bool
-
-
-def _stored(group: dict[str, Any], format: Any) -> Stored:
-    weights, inputs = group.get("weights") or {}, group.get("input_activations") or {}
-    format = group.get("format") or format
-    if (
-        (weights.get("num_bits"), weights.get("type")) != (8, "int")
-        or weights.get("strategy") not in ("channel", "tensor")
-        or not (weights.get("symmetric", True) and (inputs.get("symmetric", True) or inputs.get("dynamic")))
-        or format not in ("int-quantized", "pack-quantized")
-    ):
-        raise ValueError(
-            f"intelgemm's plugin takes symmetric int8 by channel or by tensor, got {format} with {weights}"
-        )
-    return Stored(
-        format == "pack-quantized",
-        weights["strategy"] == "channel",
-        bool(inputs) and not inputs.get("dynamic"),
-    )
 
 
 # It is at the top of a module because vLLM pickles it for its workers.
@@ -66,7 +40,7 @@ class Config(QuantizationConfig):  # type: ignore[misc]
         audit.check_quantization("the model", settings)
         self._ignored = list(settings.get("ignore") or ())
         self._groups = [
-            (group.get("targets") or [], _stored(group, settings.get("format")))
+            (group.get("targets") or [], stored_by(group, settings.get("format")))
             for group in settings.get("config_groups", {}).values()
         ]
 

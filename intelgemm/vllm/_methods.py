@@ -19,7 +19,7 @@ from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import Team
 from intelgemm._machine.host import allowed_topology
 from intelgemm.torch._calls import Call
-from intelgemm.vllm._config import Stored
+from intelgemm.vllm._stored import Stored
 
 
 @cache

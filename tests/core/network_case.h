@@ -45,8 +45,9 @@ class NetworkCase {
           std::make_shared<Headwise>(2, heads, plans(), random.floats(kHeads * value, 0, 2), q, v));
     }
     const int window = is_latent ? kMaxPositions : 40;
+    const Norm none, key_norm = norm(value);
     parts.steps.push_back(std::make_shared<Attention>(
-        AttentionSettings{0, kHeads, window, 0.5f, q, k, v, attended, {}, norm(value), is_latent}));
+        AttentionSettings{0, kHeads, window, 0.5f, q, k, v, attended, none, key_norm, is_latent}));
     parts.steps.push_back(std::make_shared<OpStep>(linear(attended.columns, {kHidden}), attended, Norm(),
                                                    std::vector{x}, true));
     std::vector<MlpWeights> experts;

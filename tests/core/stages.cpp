@@ -45,8 +45,8 @@ void chosen_by_an_earlier_stage(const std::shared_ptr<Executor>& executor, int t
     const auto matrix = std::make_shared<Matrix>(kInt8, kWidth, kWidth, nullptr,
                                                  Placement{executor->config().node_ends, executor->homes()});
     matrix->pack({values.data()}, scale.data());
-    ops.push_back(
-        std::make_shared<Linear>(1, std::vector{matrix}, test::random_knobs(random, kPortable, threads)));
+    ops.push_back(std::make_shared<Linear>(1, std::vector<MatrixPtr>{matrix},
+                                           test::random_knobs(random, kPortable, threads)));
   }
   auto choose = [](const void* x) {
     const float* values = static_cast<const float*>(x);
@@ -75,13 +75,13 @@ void chosen_by_an_earlier_stage(const std::shared_ptr<Executor>& executor, int t
     for (int row = 0; row < kRows; ++row) std::memcpy(x.at(row), &first[size_t(row) * kWidth], 4 * kWidth);
     for (size_t i = 0; i < kLength; ++i) {
       if (i == kLength / 2) {
-        const View out = fresh();
+        const Output out = fresh();
         program.append_later([&, x, out](Program& later) {
           ops[choose(x.data)]->append(later, Rows(x.read_only()), &out, {});
         });
         x = out;
       }
-      const View out = fresh();
+      const Output out = fresh();
       ops[i]->append(program, Rows(x.read_only()), &out, {});
       x = out;
     }

@@ -12,7 +12,8 @@ from helpers import TESTS
 import intelgemm as ig
 
 MISSING = [family for family in ("amx", "vnni", "avxvnni", "avx512") if ON_X86 and family not in ig.isas()]
-RELEASED_DIGEST = "4111f2228b4acb9e"  # of the first 120 cases, at c2d67bd
+# Of the first 120 cases: int8 layers, whose digest is that of c2d67bd; layers with groups; decoders.
+RELEASED_DIGEST = "4111f2228b4acb9e b87b2384251319de 5f926afc16f20bee"
 
 
 @pytest.fixture(scope="module")

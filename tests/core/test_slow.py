@@ -33,7 +33,7 @@ def test_ten_million_calls(plain):
 
 def test_thread_sanitizer(tmp_path):
     # Without address randomization, since newer kernels spread mappings beyond what it expects.
-    build(tmp_path, options=["-fsanitize=thread", "-O1", "-g"])
+    build(tmp_path, options=["-fsanitize=thread", "-Og", "-g1"])
     assert "calls" in output("setarch", "-R", tmp_path / "soak", "30000")
 
 
@@ -65,7 +65,7 @@ def test_address_and_undefined_behaviour_sanitizers(tmp_path):
         line,
         cwd=ROOT,
         check=True,
-        env=os.environ | {"INTELGEMM_FLAGS": f"{flags} -O1 -DINTELGEMM_ASSERTS", "LDFLAGS": flags},
+        env=os.environ | {"INTELGEMM_FLAGS": f"{flags} -Og -DINTELGEMM_ASSERTS", "LDFLAGS": flags},
     )
     libraries = [output("g++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
     environment = {
@@ -74,7 +74,14 @@ def test_address_and_undefined_behaviour_sanitizers(tmp_path):
         "PYTHONPATH": str(tmp_path),
     }
     assert b"__asan_" in (tmp_path / f"intelgemm/_core{sysconfig.get_config_var('EXT_SUFFIX')}").read_bytes()
-    files = [TESTS / name for name in ("kernels", "layers", "machine/test_team.py", "adapters/test_numba.py")]
+    names = [
+        "kernels",
+        "layers",
+        "machine/test_team.py",
+        "adapters/test_numba.py",
+        "decoder/test_same_bits.py",
+    ]
+    files = [TESTS / name for name in [*names, "decoder/test_refusals.py", "checkpoints/test_low_bit.py"]]
     # The sanitizer's own allocator maps memory, and can deadlock across a fork.
     line = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not few_mappings and not forked"]
     done = subprocess.run(line, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)

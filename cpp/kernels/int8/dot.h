@@ -54,7 +54,8 @@ struct TileTable {
     constexpr int kHint = Index / kBundlePanels / kMaxRows, kRows = Index / kBundlePanels % kMaxRows + 1;
     if constexpr (kHint < kHints) {
       constexpr int kPanels = smaller(Index % kBundlePanels + 1, panels_in_registers(M::kLimits, kRows));
-      loops[kHint][kRows - 1][Index % kBundlePanels] = dot_tile<M, kRows, kPanels, Hint(kHint)>;
+      loops[kHint][kRows - 1][Index % kBundlePanels] =
+          dot_tile<M, kRows, kPanels, INTELGEMM_HINT(Hint(kHint))>;
       fill<Index + 1>();
     }
   }

@@ -37,7 +37,7 @@ int dot_parts(const Dot& d) {
     }
   };
   // Near its end, a part prefetches the start of the same part of the next Dot.
-  const int64_t turn = length - smaller(d.ahead / kInt8QuadBytes, length);
+  const int64_t turn = d.ahead < 0 ? length : length - smaller(d.ahead / kInt8QuadBytes, length);
   multiply(0, turn, d.ahead);
   multiply(turn, length, d.following ? d.following - turn * kInt8QuadBytes : 0);
   tile.store_sums();
