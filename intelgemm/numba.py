@@ -1,5 +1,6 @@
 """Calls layers from Numba's compiled code, with no Python in between."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -71,8 +72,7 @@ def _mistake(handle: Any, x: Any, out: Any) -> str | None:
     return None if out.mutable else "out must be writeable, got a read-only array"
 
 
-def _compiled_inside(function: Any) -> Any:
-    return numba.extending.register_jitable(function)
+_compiled_inside: Callable[[Any], Any] = numba.extending.register_jitable
 
 
 @_compiled_inside

@@ -28,6 +28,14 @@ def test_layers_in_format_1():
     ref.assert_same_bits(stored["moe"](x, *routing), stored["results"]["moe"])
 
 
+def test_layers_with_groups_in_format_1():
+    """Each number of bits, and a layer with offsets and reordered columns."""
+    stored = pickle.loads((TESTS / "data/groups-v1.pickle").read_bytes())
+    assert [layer.bits for layer in stored["layers"]] == [4, 5, 6, 8, 4]
+    for layer, result in zip(stored["layers"], stored["results"], strict=True):
+        ref.assert_same_bits(layer(stored["x"]), result)
+
+
 def test_torch_modules_in_format_1():
     """An embedding, a fused MLP, a Conv1D and a tied head."""
     stored = torch.load(TESTS / "data/modules-v1.pt", weights_only=False)

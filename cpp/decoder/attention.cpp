@@ -1,7 +1,7 @@
 #include "decoder/attention.h"
 
 #include "decoder/jobs.h"
-#include "decoder/latent.h"
+#include "kernels/latent.h"
 #include "program/loop.h"
 
 namespace intelgemm {

@@ -116,7 +116,7 @@ class Checkpoint(ABC):
         workers_of(team).require_room(size, f"the weights of {self.place}")
 
     def keeps_groups(self, weight: Weight, precision: Precision) -> bool:
-        """Whether a layer gets the weight's own groups. docs/models.md has the rule."""
+        """Whether a layer gets the weight's own groups. docs/checkpoints.md has the rule."""
         if not (own := weight.grouped) or precision.bits not in (None, own.bits):
             return False
         if own.bits < 8:

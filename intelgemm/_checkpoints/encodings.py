@@ -1,4 +1,4 @@
-"""The ways in which a safetensors checkpoint stores one matrix. docs/models.md lists them."""
+"""The ways in which a safetensors checkpoint stores one matrix. docs/checkpoints.md lists them."""
 
 import re
 from collections.abc import Callable

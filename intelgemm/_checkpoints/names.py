@@ -2,6 +2,9 @@
 
 import re
 
+# The gate, up and down matrices of an MLP: as most models call them, and as Mixtral's experts do.
+MLP_PARTS, MIXTRAL_PARTS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+
 _EMBEDDING = re.compile(r"(^|\.)(wte|wpe|shared|\w*embed\w*|\w*embd|\w*_emb|relative_attention_bias)$")
 _TOKEN_EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|token_embd|shared|embeddings)$"

@@ -15,6 +15,7 @@ class Cache:
         # Only `_tokens` says how much of the native cache counts. So a call that fails has changed nothing.
         self._owner, self._team, self._native, self._tokens = owner, team, native, tokens
         self._lock = threading.RLock()
+        self._writes = 0  # the passes that have written into it
         self._checked_length = 0  # up to which there is known to be memory
 
     def __len__(self) -> int:

@@ -21,8 +21,6 @@ from intelgemm._layers.team import Team, team_or_default
 Logits = NDArray[np.float32]
 Tokens = Sequence[int] | NDArray[Any]
 
-_MAX_DRAFT = 15
-
 
 class Decoder:
     """A language model. It comes from `Decoder.load`, and is called as `net(tokens, cache)`.
@@ -146,9 +144,7 @@ class Decoder:
                 f"max_new_tokens is {count}, but the context of {self.context} has room for {room} more"
             )
         sampler = Sampler(temperature, top_k, top_p, seed, repetition_penalty)
-        if checks.integer("draft", draft, 0, _MAX_DRAFT) and not sampler.is_greedy:
-            raise ValueError(f"draft needs a temperature of 0, got {temperature}")
-        return self._generate(prompt, cache, count, sampler, int(draft))
+        return self._generate(prompt, cache, count, sampler, sampler.checked_draft(draft))
 
     def _generate(
         self, pending: list[int], cache: Cache, count: int, sampler: Sampler, draft: int
@@ -162,7 +158,7 @@ class Decoder:
                 cache.truncate(len(cache) - len(guesses))
                 for logits, guess in zip(rows, [*guesses, None], strict=True):
                     token, length, count = sampler.choose(logits), len(cache), count - 1
-                    last = cache._tokens[-1:]
+                    last, writes = cache._tokens[-1:], cache._writes
                     yield token
                     if token in self._stop_tokens:
                         return
@@ -170,7 +166,7 @@ class Decoder:
                         start = len(cache)
                         raise ValueError("the cache was changed while generate was using it")
                     drafter.note([token] if draft else [])
-                    if token != guess:
+                    if token != guess or cache._writes != writes:  # a call meanwhile overwrote the guesses
                         break
                     cache._tokens.append(token)  # its keys and values are there already
                 pending, guesses = (
@@ -226,6 +222,7 @@ class Decoder:
                 cache._require_room(len(sequences[index]))
                 lengths.append(len(cache._tokens))
                 natives.append(cache._native)
+                cache._writes += 1
             logits = self._network.native.run(natives, lengths, sequences, all_logits, self._step_ns)
             if logits is None:
                 raise ValueError(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._checkpoints.names import MIXTRAL_PARTS, MLP_PARTS
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._decoder.blueprint import Blueprint, Made
 from intelgemm._layers.fused import MoE, MultiLinear
@@ -60,15 +61,16 @@ def add_experts(model: Blueprint, layer: int, mixture: Mixture) -> None:
     tensors, module = model.tensors, f"model.layers.{layer}.mlp"
     if f"{(mixtrals := f'model.layers.{layer}.block_sparse_moe')}.gate.weight" in tensors:
         module = mixtrals
-    usual = "gate_proj", "up_proj", "down_proj"
-    parts = ("w1", "w3", "w2") if f"{module}.experts.0.w1.weight" in tensors else usual
+    parts = MIXTRAL_PARTS if f"{module}.experts.0.{MIXTRAL_PARTS[0]}.weight" in tensors else MLP_PARTS
     experts = [
         model.want_mlp([f"{module}.experts.{index}.{part}" for part in parts], mixture.width)
         for index in range(mixture.experts)
     ]
     shared = None
     if mixture.shared_width:
-        shared = model.want_mlp([f"{module}.shared_experts.{part}" for part in usual], mixture.shared_width)
+        shared = model.want_mlp(
+            [f"{module}.shared_experts.{part}" for part in MLP_PARTS], mixture.shared_width
+        )
     gate = tensors.want_weight(f"{module}.gate", mixture.experts, model.hidden)
     bias = np.empty(0, np.float32).copy
     if mixture.is_sigmoid:

@@ -7,6 +7,8 @@ import numpy as np
 from intelgemm._base import checks
 from intelgemm._layers.dtypes import Array
 
+_MAX_DRAFT = 15
+
 
 class Sampler:
     """The arguments are those of `Decoder.generate`. They apply in transformers' order."""
@@ -32,6 +34,11 @@ class Sampler:
     @property
     def is_greedy(self) -> bool:
         return self._temperature == 0
+
+    def checked_draft(self, draft: int) -> int:
+        if (draft := checks.integer("draft", draft, 0, _MAX_DRAFT)) and not self.is_greedy:
+            raise ValueError(f"draft needs a temperature of 0, got {self._temperature}")
+        return draft
 
     def note(self, tokens: Iterable[int]) -> None:
         """Tokens that the repetition penalty applies to from now on."""

@@ -50,8 +50,7 @@ def _require_dense_cpu(name: str, tensor: torch.Tensor) -> None:
     if is_captured() or (tensor.numel() and not _has_memory(tensor)):
         raise TypeError(
             f"{name} must be a tensor with memory, outside any tracing. To capture intelgemm's "
-            "layers, use the "
-            "modules of intelgemm.torch"
+            "layers, use the modules of intelgemm.torch"
         )
 
 

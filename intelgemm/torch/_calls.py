@@ -20,8 +20,7 @@ def _operator(x: torch.Tensor, routing: list[torch.Tensor], key: torch.Tensor, o
     if (layer := _LAYERS.get(int(key))) is None:
         raise RuntimeError(
             "this graph calls an intelgemm layer that is gone, or belongs to another process. A "
-            "graph holds no "
-            "weights: load the model here, and capture it again"
+            "graph holds no weights: load the model here, and capture it again"
         )
     with torch.utils._python_dispatch._disable_current_modes():
         y: torch.Tensor = layer(x.detach(), *routing)

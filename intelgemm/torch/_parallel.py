@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -99,10 +100,16 @@ class _Parallel(nn.Module):
         weight, module = checkpoint.usable_weight(stored), cls.__new__(cls)
         rows, columns = module._place(weight.oc, weight.ic, group)
         weight, precision = weight.rows(*rows.indices(weight.oc)[:2]), options.precision
-        if checkpoint.keeps_groups(weight, precision) or precision.for_floats[1]:
-            own: Any = weight.groups(
-                None if checkpoint.keeps_groups(weight, precision) else precision
-            ).columns(columns)
+        own: Any
+        if checkpoint.keeps_groups(weight, precision):
+            own = weight.groups(None)
+            if cls._axis == 1:  # every rank makes every cut, so that all refuse one inside a group
+                own = [own.columns(part) for part in module._slices][module._slices.index(columns)]
+        elif precision.for_floats[1]:
+            width = len(range(weight.ic)[columns])
+            own = replace(weight, ic=width, floats=lambda some: weight.floats(some)[:, columns]).groups(
+                precision
+            )
         else:
             own = weight.int8(ALL, columns)
         bias = module._own_bias(checkpoint.bias(stored, module.out_features))

@@ -15,6 +15,7 @@ from intelgemm._base import checks
 from intelgemm._checkpoints import audit
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.load import Source, open_checkpoint
+from intelgemm._checkpoints.names import MIXTRAL_PARTS, MLP_PARTS
 from intelgemm._checkpoints.shards import Shards
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._layers import arrays, dtypes, tensors
@@ -25,11 +26,9 @@ from intelgemm.torch._quantize import Target, convert, find_targets, torch_team
 from intelgemm.torch._skeleton import empty_model
 
 # An expert's matrices on disk, by the parameter that holds them in memory.
-_EXPERT_PARTS = {
-    "gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")),
-    "down_proj": (("down_proj", "w2"),),
-}
-_HUB_OPTIONS = "token", "cache_dir", "local_files_only", "force_download", "gguf_file"
+_SPELLINGS = list(zip(MLP_PARTS, MIXTRAL_PARTS, strict=True))
+_EXPERT_PARTS = {"gate_up_proj": _SPELLINGS[:2], "down_proj": _SPELLINGS[2:]}
+_HUB_OPTIONS = "token", "cache_dir", "local_files_only", "force_download"
 _MODEL_OPTIONS = "attn_implementation", "experts_implementation"
 # We never run a checkpoint's code, always read safetensors, and never hold the float model.
 _OTHER_OPTIONS = "torch_dtype", "device_map", "trust_remote_code", "use_safetensors", "low_cpu_mem_usage"
@@ -200,7 +199,7 @@ def from_pretrained(
     other options are those of `quantize`, and the usual ones of transformers' `from_pretrained`.
     """
     options = Options.of(torch_team(team), activations, bits, group_size)
-    if unknown := set(usual) - {*_HUB_OPTIONS, *_MODEL_OPTIONS, *_OTHER_OPTIONS}:
+    if unknown := set(usual) - {*_HUB_OPTIONS, *_MODEL_OPTIONS, *_OTHER_OPTIONS, "gguf_file"}:
         raise TypeError(f"from_pretrained does not take {checks.listed(sorted(unknown))}")
     if str(usual.get("device_map")) not in ("None", "cpu", "auto", str({"": "cpu"})):
         raise ValueError(f"the model stays on the CPU, so device_map cannot be {usual['device_map']!r}")
@@ -209,9 +208,8 @@ def from_pretrained(
         dtype = None if dtype == "auto" else getattr(torch, dtype, dtype)
     if isinstance(dtype, str) or (dtype is not None and dtype not in _NUMPY_DTYPES):
         raise TypeError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, got {dtype!r}")
-    checkpoint = open_checkpoint(
-        source, revision, **{name: usual[name] for name in _HUB_OPTIONS if name in usual}
-    )
+    hub_options = {name: usual[name] for name in _HUB_OPTIONS if name in usual}
+    checkpoint = None if usual.get("gguf_file") else open_checkpoint(source, revision, **hub_options)
     if not isinstance(checkpoint, Shards):
         raise ValueError(
             f"{source} is GGUF, and from_pretrained reads safetensors: run `intelgemm convert` on it first"

@@ -34,8 +34,7 @@ class Config(QuantizationConfig):  # type: ignore[misc]
         if settings and settings.get("quant_method") != "compressed-tensors":
             raise ValueError(
                 "intelgemm's plugin takes floats, or W8A8 as compressed-tensors, got "
-                f"{settings.get('quant_method')!r}. "
-                "`intelgemm convert` writes that"
+                f"{settings.get('quant_method')!r}. `intelgemm convert` writes that"
             )
         audit.check_quantization("the model", settings)
         self._ignored = list(settings.get("ignore") or ())

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_
 from vllm.model_executor.utils import set_weight_attrs
 
 from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._core import GATE_ACTIVATIONS
 from intelgemm._layers.fused import GatedMLP, MoE
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import Team
@@ -136,7 +137,7 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
             layer.activation.value,
         )
         lacking = {
-            f"the activation {self._activation}": self._activation not in ("silu", "gelu", "gelu_tanh"),
+            f"the activation {self._activation}": self._activation not in GATE_ACTIVATIONS,
             "a limit on the gate": layer.swiglu_limit is not None,
             "biases": self.moe.has_bias,
             "the router's weight on the input": layer.apply_router_weight_on_input,

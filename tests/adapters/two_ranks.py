@@ -33,6 +33,10 @@ for build in (lambda kind: kind(weight, bias), lambda kind: kind.from_checkpoint
         assert error < 0.02
     assert torch.equal(rows(torch.zeros(whole.ic)), bias)
     assert torch.equal(rows(columns(x, gather=False)), rows(columns(x)))
+for kind in (ColumnParallelLinear, RowParallelLinear):  # the cut falls inside a group of the whole matrix
+    assert whole.ic // 2 % 96
+    read = kind.from_checkpoint(sys.argv[1], "layer", bits=4, group_size=96)
+    assert torch.equal(read(x), kind(weight, bias, bits=4, group_size=96)(x))
 sys.stdout.write(
     f"rank {distributed.get_rank()} holds {rows.layer.nbytes / whole.nbytes:.3f}, error {error:.4f}\n"
 )

@@ -32,6 +32,17 @@ def test_a_draft_changes_no_token_and_saves_passes(tmp_path, draft, penalty):
     assert cache._tokens == [1, 2, *plain[:-1]]
 
 
+def test_a_look_at_the_cache_between_drafted_tokens_changes_none(tmp_path):
+    net = load(networks.write(tmp_path, networks.CONFIG | {"vocab_size": 7}))
+    cache, clean, text = net.new_cache(), net.new_cache(), []
+    for token in net.generate([1, 2], max_new_tokens=60, draft=3, cache=cache):
+        text.append(token)
+        net([(token + 1) % 7], cache)
+        cache.truncate(len(cache) - 1)
+    assert text == list(net.generate([1, 2], max_new_tokens=60, cache=clean))
+    assert (net([3], cache) == net([3], clean)).all()
+
+
 def test_a_seed_repeats_the_draws(net):
     one, again, other = (list(net.generate([1], temperature=1.0, seed=seed)) for seed in (1, 1, 2))
     assert one == again != other

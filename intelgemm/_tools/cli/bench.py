@@ -198,8 +198,7 @@ def _print(report: Row) -> None:
             f"The weights are random. {whole['layers_run']} layers were run, and scaled to the "
             "model's number.\n"
             f"Modelled, not measured: {model['ms'][0]:.1f} to {model['ms'][1]:.1f} ms on "
-            f"{model['cores']} cores at "
-            f"{model['gbps']:g} GB/s, without the output head and all-reduce."
+            f"{model['cores']} cores at {model['gbps']:g} GB/s, without the output head and all-reduce."
         )
         if "sglang_ms" in model:
             print(f"SGLang publishes {model['sglang_ms']} ms for a whole token on six such clusters.")

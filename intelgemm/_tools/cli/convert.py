@@ -18,6 +18,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     conversion = Conversion(open_checkpoint(args.source, args.revision), args.out, options.precision(args))
+    if "model_type" not in conversion.config():
+        print(
+            "The source does not describe its model in terms that config.json has. `ig.load` will read the "
+            "result, but the decoder and transformers need the rest of its config.json."
+        )
     with progress(len(conversion.items)) as step:
         conversion.write(step)
     print(
@@ -29,5 +34,3 @@ def run(args: Namespace) -> None:
             f"{conversion.conv1d} of those are Conv1D, which transformers reads only as floats. They take "
             "no less space, and intelgemm quantizes them as it loads."
         )
-    if "model_type" not in conversion.config():
-        print("The source does not describe its model, so transformers needs the rest of its config.json.")

@@ -68,7 +68,7 @@ def _sampling(args: Namespace, config: dict[str, Any]) -> dict[str, Any]:
     chosen |= {name: config[name] for name in ("top_k", "top_p", "repetition_penalty") if config.get(name)}
     chosen |= {name: value for name in chosen if (value := getattr(args, name)) is not None}
     try:
-        Sampler(**chosen)
+        Sampler(**chosen).checked_draft(args.draft)
     except TypeError as error:
         raise ValueError(f"in the model's generation config, {error}") from None
     return chosen

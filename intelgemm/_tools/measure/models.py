@@ -1,7 +1,7 @@
 """The matrices of a model's decoder layers, as one tensor-parallel rank holds them."""
 
 import re
-from contextlib import suppress
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,10 @@ _UNGATED = (
     *("opt", "bloom", "falcon", "phi", "starcoder2"),
 )
 # What transformers assumes where a nested config leaves these out.
-_DEFAULTS = {"gemma3_text": {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}}
+_DEFAULTS = {
+    "gemma3_text": {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256},
+    "deepseek_v3": {"first_k_dense_replace": 3, "n_shared_experts": 1},
+}
 # A setting like these says something about the matrices, so one that is not read means that ours are wrong.
 _STRUCTURE = re.compile(
     r"(^|_)(moe|experts?|mamba|ssm|linear|hybrid|conv|lora|heads?|kv|ffn|intermediate)(_|$)"
@@ -99,8 +102,10 @@ def open_model(model: str, revision: str | None = None) -> tuple[dict[str, Any],
     path, checkpoint = Path(model), None
     if path.is_dir() and (path / "config.json").exists():
         config = read_json(path / "config.json")
-        with suppress(OSError, ValueError):  # the config is enough for timing its layers
+        try:
             checkpoint = open_checkpoint(model)
+        except (OSError, ValueError) as error:  # the config is enough for timing its layers
+            print(f"Random weights are timed in the checkpoint's place: {error}", file=sys.stderr)
     elif path.is_file() and path.suffix not in (".gguf", ".safetensors"):
         config = read_json(path)
     elif path.exists() or "/" in model:
@@ -141,8 +146,7 @@ class _Rank:
         if unknown:
             raise ValueError(
                 f"the matrices of the architecture {self._config.get('model_type')!r:.40} are not "
-                "known: it has "
-                f"{checks.listed(unknown)}. Give them as shapes instead"
+                f"known: it has {checks.listed(unknown)}. Give them as shapes instead"
             )
 
     def get(self, *names: str, default: int | None = None) -> int:
