@@ -14,14 +14,21 @@ def serving(branches, failing=()):
     def commit_of(folder):
         return hashlib.sha1(bytes(folder.resolve())).hexdigest()
 
+    def folder_of(revision):
+        return next((each for each in branches.iterdir() if commit_of(each) == revision), branches / revision)
+
     class Handler(BaseHTTPRequestHandler):
         def reply(self):
             if "/resolve/" not in self.path:
-                return 200, {}, json.dumps([]).encode()
+                revision = self.path.partition("/revision/")[2].partition("?")[0] or "main"
+                answer = (
+                    []
+                    if "/tree/" in self.path
+                    else {"id": "owner/name", "sha": commit_of(folder_of(revision))}
+                )
+                return 200, {}, json.dumps(answer).encode()
             revision, name = self.path.partition("/resolve/")[2].split("/", 1)
-            folder = next(
-                (each for each in branches.iterdir() if commit_of(each) == revision), branches / revision
-            )
+            folder = folder_of(revision)
             headers = {"X-Repo-Commit": commit_of(folder)}
             if name in failing:
                 return 503, {}, b""

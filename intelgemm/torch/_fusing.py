@@ -3,6 +3,7 @@
 import inspect
 import operator
 import weakref
+from types import CodeType
 from typing import Any
 
 import torch
@@ -112,6 +113,11 @@ class FusedForward:
             if part._call is not self._calls[index]:  # it has loaded new weights
                 self._fuse()
         return self._call(args[0])
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export asks a `forward` where its source is."""
+        return FusedForward.__call__.__code__
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_module": self._module()}

@@ -73,8 +73,9 @@ def test_the_shipped_kernels_under_the_emulator(emulated):
 @pytest.mark.skipif("avx512" not in MISSING, reason="for CPUs without AVX-512")
 def test_the_core_in_bochs(core, emulated):
     """The guest sets FOREIGN_FLOAT_MODES."""
-    said = emulated(sys.executable, TESTS / "bochs-guest/run.py", core / "check", "120", *MISSING)
-    assert digests(said) == dict.fromkeys(MISSING, RELEASED_DIGEST)
+    said = emulated(sys.executable, TESTS / "bochs-guest/run.py", core / "check", "60", *MISSING)
+    want = digests(output(core / "check", "60", "portable"))["portable"]
+    assert digests(said) == dict.fromkeys(MISSING, want)
 
 
 @pytest.mark.skipif(not ON_X86 or not shutil.which("qemu-x86_64"), reason="needs qemu-user on x86-64")

@@ -102,7 +102,10 @@ class TestGuest:
         folder = networks.write(tmp_path, networks.LATENT | {"n_routed_experts": 48})
         net, alone, text = ig.Decoder.load(folder, team=ig.Team()), networks.load(folder), networks.tokens(70)
         assert_same_bits(networks.all_logits(net, text, [66, 67]), networks.all_logits(alone, text))
-        whole = sum(alone.placement().values())
+        whole = sum(net.placement().values())
+        assert whole < 1.25 * sum(
+            alone.placement().values()
+        )  # each node pads its part of these tiny matrices
         assert [size / whole for size in net.placement().values()] == pytest.approx(
             [3 / 8, 3 / 8, 2 / 8], abs=0.02
         )
