@@ -25,7 +25,8 @@ from intelgemm._layers.team import planner_of
 from intelgemm._machine.cpu import this_cpu
 from intelgemm._tools.measure import blocks, timing, token
 from intelgemm._tools.measure.layers import random_decoder
-from intelgemm._tools.measure.models import MODELS, FeedForward, rank_config
+from intelgemm._tools.measure.models import FeedForward, rank_config
+from intelgemm._tools.measure.presets import MODELS
 from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.shapes import HEADLINE
 from intelgemm._tools.measure.speed import against_roofline

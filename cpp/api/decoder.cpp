@@ -7,6 +7,7 @@
 #include "decoder/experts.h"
 #include "decoder/headwise.h"
 #include "decoder/network.h"
+#include "measure/made_up_cache.h"
 #include "runtime/cpu.h"
 
 namespace intelgemm {
@@ -51,7 +52,7 @@ void add_cache(py::module_& m) {
   py::class_<CacheShape>(m, "CacheShape").def(py::init<int, int, int, int, bool>());
   py::class_<Cache>(m, "Cache")
       .def("missing_bytes", &Cache::missing_bytes)
-      .def("fill", &Cache::fill)
+      .def("fill", fill_cache)
       .def("copy",
            [](const Cache& cache, int positions) {
              std::unique_ptr<Cache> twin;

@@ -24,16 +24,6 @@ void Cache::reserve(int positions) {
   }
 }
 
-void Cache::fill(int positions) {
-  reserve(positions);
-  uint32_t state = 1;
-  for (const Allocation& section : sections_) {
-    auto* const halves = reinterpret_cast<uint16_t*>(section.data());
-    for (size_t i = 0; i < section.size() / 2; ++i)
-      halves[i] = uint16_t(((state = state * 69069 + 1) >> 16 & 0x87FF) | 0x3000);
-  }
-}
-
 std::unique_ptr<Cache> Cache::copy(int positions) const {
   auto twin = std::make_unique<Cache>(executor_, shape_);
   twin->reserve(positions);

@@ -51,8 +51,6 @@ class Cache {
   // The bytes that `reserve` would add.
   int64_t missing_bytes(int positions) const;
   void reserve(int positions);
-  // Makes up keys and values for these positions, so that a benchmark needs no prompt.
-  void fill(int positions);
   // A new cache with this one's first positions.
   std::unique_ptr<Cache> copy(int positions) const;
 

@@ -6,7 +6,8 @@ import pytest
 from helpers import command
 
 from intelgemm._tools.measure.blocks import describe
-from intelgemm._tools.measure.models import decoder_blocks, open_model
+from intelgemm._tools.measure.models import decoder_blocks
+from intelgemm._tools.measure.presets import open_model
 
 
 def table(config, tp):

@@ -16,7 +16,17 @@ from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import FAMILIES, forced_isa, usable_isa
 from intelgemm._planning.plan import INT8
 from intelgemm._tools.cli import options, terminal
-from intelgemm._tools.measure import baseline, bench, blocks, layers, models, projection, timing, token
+from intelgemm._tools.measure import (
+    baseline,
+    bench,
+    blocks,
+    layers,
+    models,
+    presets,
+    projection,
+    timing,
+    token,
+)
 from intelgemm._tools.measure.facts import facts
 from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.shape_files import read_shapes
@@ -54,7 +64,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--baseline", action="store_true", help="time the usual OpenMP kernel too")
     add(
         "--model",
-        help=f"time a checkpoint's whole token, or a layer of {', '.join(models.MODELS)} or a config.json",
+        help=f"time a checkpoint's whole token, or a layer of {', '.join(presets.MODELS)} or a config.json",
     )
     options.add_context_argument(parser)
     add("--activations", choices=checks.PLANES, help="default: int8, and int8x2 for a whole token")
@@ -126,7 +136,7 @@ def _whole(args: Namespace, config: Row, checkpoint: Checkpoint | None, team: Te
 
 def _bench_model(args: Namespace, team: Team) -> Row:
     tp, (mb,) = 1 if args.tp is None else args.tp, args.mb or [1]
-    config, checkpoint = models.open_model(args.model, args.revision)
+    config, checkpoint = presets.open_model(args.model, args.revision)
     parts, results = models.decoder_blocks(config, tp), []
     checked(mb, 1, 1)
     blocks.require_room(parts, team)
