@@ -8,8 +8,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def serving(branches, failing=()):
-    """Gives the environment for a client. `branches/main` may be a link. `failing` files get status 503."""
+def serving(branches, failing=(), is_mirror=False):
+    """Gives the environment for a client. `branches/main` may be a link. `failing` files get status 503.
+
+    A mirror gives no cause with its 404.
+    """
 
     def commit_of(folder):
         return hashlib.sha1(bytes(folder.resolve())).hexdigest()
@@ -33,7 +36,7 @@ def serving(branches, failing=()):
             if name in failing:
                 return 503, {}, b""
             if not (folder / name).exists():
-                return 404, headers | {"X-Error-Code": "EntryNotFound"}, b""
+                return 404, {} if is_mirror else headers | {"X-Error-Code": "EntryNotFound"}, b""
             data = (folder / name).read_bytes()
             return 200, headers | {"ETag": hashlib.sha1(data).hexdigest()}, data
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -116,9 +117,12 @@ class Hub(Folder):
                 self._hub.hf_hub_download(self._repository, name, revision=self._revision, **self._options)
             )
         except errors.LocalEntryNotFoundError as error:
-            # The Hub did not answer. That is an absent file only if it said so before, or we are not to ask.
+            # The file is absent only if a mirror says 404 without the Hub's error code, if the Hub said so
+            # before, or if we are not to ask.
+            response = getattr(error.__cause__, "response", None)
             if (
-                self._cached(name) is not None
+                getattr(response, "status_code", None) == HTTPStatus.NOT_FOUND
+                or self._cached(name) is not None
                 or self._hub.constants.HF_HUB_OFFLINE
                 or self._options.get("local_files_only")
             ):

@@ -48,6 +48,11 @@ def test_a_server_error_is_no_absent_file(branches):
         assert "503" in run_python(START + code, **variables)
 
 
+def test_a_mirrors_plain_404_is_an_absent_file(branches):
+    with hub.serving(branches, is_mirror=True) as variables:
+        assert run_python(START + "print(ig.load('owner/name')[name].oc > 0)", **variables) == "True"
+
+
 def test_a_named_gguf_file(branches):
     (branches / "main/Q8").mkdir()
     models.gguf_file(branches / "main/Q8/m.gguf", "llama", {"blk.7.ffn_up.weight": random_rows(4, 32, F32)})

@@ -28,7 +28,7 @@ def _section(title: str, explanation: str, parts: Iterable[str]) -> str:
 
 def _verdict(report: Report, row: dict[str, Any]) -> str:
     figures = (
-        f"{row['us']:.1f} µs, {row['gbps']:.1f} of {row['roofline_gbps']:.1f} GB/s, spread "
+        f"Medians: {row['us']:.1f} µs, {row['gbps']:.1f} of {row['roofline_gbps']:.1f} GB/s, spread "
         f"{row['spread']:.2f}, {row['isa']}{overall_note(row)}"
     ) + (f", {row['bits']:g} bits in groups of {row['group_size']:g}" if row.get("group_size") else "")
     return (
@@ -66,7 +66,8 @@ def page(report: Report) -> str:
             "A shape is mb rows times an int8 matrix of ic inputs and oc outputs, called from Python on "
             "weights that are in no cache. "
             "The roofline is the best plain read by the same cores, taken in turns with it. The spread "
-            "is the interquartile range of the fraction.",
+            "is the interquartile range of the fraction. The fraction is the median of the turns' ratios, so "
+            "on a busy machine it can differ from the ratio of the medians.",
             (_verdict(report, row) for row in results),
         ),
         _token(report.get("token")),
