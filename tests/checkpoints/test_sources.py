@@ -50,7 +50,7 @@ def test_a_server_error_is_no_absent_file(branches):
 
 def test_a_mirrors_plain_404_is_an_absent_file(branches):
     with hub.serving(branches, is_mirror=True) as variables:
-        assert run_python(START + "print(ig.load('owner/name')[name].oc > 0)", **variables) == "True"
+        assert run_python(START + "print(ig.load('owner/name')['lm_head'].ic)", **variables) == "192"
 
 
 def test_a_named_gguf_file(branches):

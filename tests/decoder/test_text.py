@@ -43,6 +43,20 @@ def test_generate(folder):
     assert re.search(r"tokens/s, reading [\d.]+ GB/s", done.stderr)
 
 
+def test_the_first_command_of_the_readme():
+    done = command("generate", "--max-new-tokens", 8)
+    assert (done.returncode, "The sky is blue" in done.stdout) == (0, True), done.stderr
+
+
+def test_a_wrong_draft_is_refused_before_loading(folder):
+    done = command("generate", folder, "hello", "--draft", 4, "--temperature", 0.7)
+    assert (done.returncode, "temperature of 0" in done.stderr, "embed_tokens" in done.stderr) == (
+        2,
+        True,
+        False,
+    )
+
+
 def test_chat_remembers(folder):
     line = [sys.executable, "-m", "intelgemm", "chat", folder, "--max-new-tokens", "30"]
     said = "My dog is called Biscuit.\n\nWhat is my dog called?\n"
