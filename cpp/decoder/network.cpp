@@ -68,8 +68,8 @@ void Network::append_embedding(Program& program, const Pass& pass, const int32_t
   const View x = pass.buffers[0], turns = pass.turns;
   append_loop(program, x.rows, parts_.knobs.threads_for(x.rows * x.stride),
               [&parts = parts_, tokens, &positions, x, turns](int, int row) {
-                parts.knobs.kernels->widen(parts.embedding.at(tokens[row]), parts.embedding.dtype,
-                                           x.columns, x.floats(row));
+                parts.knobs.kernels->widen(parts.embedding.at(tokens[row]), parts.embedding.dtype, x.columns,
+                                           x.floats(row));
                 parts.rotary.turns_at(positions[size_t(row)], turns.floats(row));
               });
 }
