@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import prod
+from typing import TypeVar
 
 from intelgemm import _core
 from intelgemm._base.checks import listed
@@ -14,6 +15,7 @@ from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import team_or_default
 
+_Loaded = TypeVar("_Loaded")
 Progress = Callable[[str], None]
 
 
@@ -53,39 +55,31 @@ class Tensors:
         weights = self.want_vector(f"{module}.weight", size)
         return lambda: _core.Norm(weights(), epsilon)
 
+    def _with_progress(self, module: str, read: Callable[[], _Loaded]) -> Callable[[], _Loaded]:
+        def load() -> _Loaded:
+            self.progress(module)
+            return read()
+
+        return load
+
     def want_linear(self, module: str, oc: int, ic: int, bias: bool = False) -> Callable[[], Linear]:
         self._note_matrix(module, oc, ic)
         self._packed.append(module)
         # GGUF has no setting for biases: a layer has one if it is there.
         if f"{module}.bias" in self if isinstance(self.checkpoint, Gguf) else bias:
             self.want_vector(f"{module}.bias", oc)
-
-        def load() -> Linear:
-            self.progress(module)
-            return self.checkpoint.linear(module, self.options)
-
-        return load
+        return self._with_progress(module, lambda: self.checkpoint.linear(module, self.options))
 
     def want_weight(self, module: str, oc: int, ic: int) -> Callable[[], Weight]:
         """For a matrix that is packed in a way of its own."""
         self._note_matrix(module, oc, ic)
         self._other_bytes += 2 * oc * ic
-
-        def load() -> Weight:
-            self.progress(module)
-            return self.checkpoint.weight(module)
-
-        return load
+        return self._with_progress(module, lambda: self.checkpoint.weight(module))
 
     def want_embedding(self, module: str, tokens: int, size: int) -> Callable[[], Array]:
         self._note_matrix(module, tokens, size)
         self._other_bytes += 2 * tokens * size
-
-        def load() -> Array:
-            self.progress(module)
-            return self.checkpoint.embedding(module)
-
-        return load
+        return self._with_progress(module, lambda: self.checkpoint.embedding(module))
 
     def require_all_wanted(self) -> None:
         wanted = {f"{module}.weight" for module in self._matrices} | set(self._vectors)
