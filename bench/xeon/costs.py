@@ -1,0 +1,39 @@
+"""What things cost on the modelled Xeon. README.md says when a cost may be changed."""
+
+from dataclasses import dataclass, replace
+
+# Within a node, within a socket, and between sockets. The last of each is a guess.
+ByDistance = tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Times are in nanoseconds. costs.h has the same fields, in the same order."""
+
+    trip: ByDistance = (70, 110, 280)  # a line from another core's cache
+    llc: ByDistance = (35, 65, 230)  # a line from the last-level cache
+    dram: ByDistance = (131, 170, 320)  # a line from memory
+    hot: float = 5  # between two requests for one line; a guess
+    window: int = 24  # the misses that a core keeps in flight
+    node_gbps: float = 233
+    access: float = 0.4  # any load or store outside the kernels
+    l2_gbps: float = 70
+    products: float = 240  # of VNNI, in a nanosecond
+    amx_products: float = 1300  # a guess
+    norm: float = 0.12  # for each value
+    quantize: float = 0.14  # for each value, into two planes
+    gate: float = 0.38  # for each value
+    attend: float = 55  # products in a nanosecond
+    transpose: float = 0.32  # for each value of a latent
+
+
+_MID = Costs()
+COSTS = {
+    "fast": replace(
+        _MID, trip=(50, 80, 180), llc=(33, 55, 150), dram=(131, 160, 240), hot=2, window=32, attend=65
+    ),
+    "mid": _MID,
+    "slow": replace(
+        _MID, trip=(100, 160, 450), llc=(50, 90, 380), dram=(131, 190, 480), hot=10, window=16, attend=40
+    ),
+}

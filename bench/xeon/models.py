@@ -1,0 +1,26 @@
+"""The models that the simulator runs, by their published sizes."""
+
+_QWEN = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "head_dim": 128,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+_LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8}
+
+
+def _sizes(layers: int, hidden: int, heads: int) -> dict[str, int]:
+    return {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads}
+
+
+MODELS = {
+    # Its three dense layers count as mixtures, which read as many bytes.
+    "r1": {"model_type": "deepseek_v3", "vocab_size": 129280, "first_k_dense_replace": 0}
+    | _sizes(61, 7168, 128),
+    "qwen30": _QWEN | _sizes(48, 2048, 32) | {"moe_intermediate_size": 768},
+    "qwen235": _QWEN | _sizes(94, 4096, 64) | {"moe_intermediate_size": 1536},
+    "llama8": _LLAMA | _sizes(32, 4096, 32) | {"intermediate_size": 14336},
+    "llama70": _LLAMA | _sizes(80, 8192, 64) | {"intermediate_size": 28672},
+}
