@@ -15,7 +15,7 @@ PANEL_WIDTH: int
 BUNDLE_PANELS: int
 MAX_SPLIT_ROWS: int
 MAX_REPORTS: int
-FP4_CODES: tuple[int, ...]
+FORMATS: dict[str, Traits]
 STORED_TYPES: tuple[str, ...]
 AMX_ROWS: int
 KNOBS: dict[str, Sequence[Any]]
@@ -33,15 +33,21 @@ class Limits:
     streamed_rows: int
     def panels_in_registers(self, rows: int) -> int: ...
 
-class Format:
+class Traits:
     name: str
+    bits: int
+    smallest_group: int
+    centre: int
+    table: tuple[int, ...]
+    def format(self, group_size: int, has_offsets: bool) -> Format: ...
+
+class Format:
+    traits: Traits
     group_size: int
     has_offsets: bool
-    centre: int
     cut_inputs: int
     bytes_per_weight: float
 
-def format(name: str, group_size: int, has_offsets: bool) -> Format: ...
 def has_umwait() -> bool: ...
 def quantize_groups(
     weights: NDArray[np.float32], bits: int, size: int, q: NDArray[np.int8], scales: NDArray[np.float32]

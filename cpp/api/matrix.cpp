@@ -17,24 +17,35 @@ namespace {
 using Int16s = py::array_t<int16_t, py::array::c_style>;
 
 void add_formats(py::module_& m) {
+  py::class_<Traits>(m, "Traits")
+      .def_readonly("name", &Traits::name)
+      .def_readonly("bits", &Traits::bits)
+      .def_readonly("smallest_group", &Traits::smallest_group)
+      .def_readonly("centre", &Traits::centre)
+      .def_property_readonly(
+          "table",
+          [](const Traits& traits) { return traits.has_table ? as_python(traits.table) : py::tuple(); })
+      .def(
+          "format",
+          [](const Traits& traits, int64_t group_size, bool has_offsets) {
+            const auto id = FormatId(&traits - kTraits);
+            const Format* format = id == kInt8Id ? &kInt8 : grouped_format(id, group_size, has_offsets);
+            if (!format) throw std::invalid_argument("no format has groups of that size");
+            return format;
+          },
+          py::return_value_policy::reference);
+  py::dict formats;
+  for (const Traits& traits : kTraits) formats[traits.name] = &traits;
+  m.attr("FORMATS") = formats;
   py::class_<Format>(m, "Format")
       .def_readonly("group_size", &Format::group_size)
       .def_readonly("has_offsets", &Format::has_offsets)
-      .def_property_readonly("name", [](const Format& format) { return kFormatNames[format.id]; })
-      .def_property_readonly("centre", [](const Format& format) { return centre_of(format.id); })
+      .def_property_readonly("traits", [](const Format& format) { return &kTraits[format.id]; })
       .def_property_readonly("cut_inputs",
                              [](const Format& format) { return format.cut_quads * kQuadInputs; })
       .def_property_readonly("bytes_per_weight", [](const Format& format) {
         return double(format.bytes_of(format.cut_quads)) / (format.cut_quads * kQuadInputs * kPanelWidth);
       });
-  m.def(
-      "format",
-      [](py::handle name, int64_t group_size, bool has_offsets) -> const Format& {
-        const auto id = FormatId(as_python(kFormatNames).attr("index")(name).cast<int>());
-        return id == kInt8Id ? kInt8 : grouped_format(id, group_size, has_offsets);
-      },
-      py::return_value_policy::reference);
-  m.attr("FP4_CODES") = as_python(kFp4Codes);
   m.attr("STORED_TYPES") = as_python(kStoredTypeNames);
 }
 

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "base/sizes.h"
+#include "formats/traits.h"
 
 namespace intelgemm {
 
@@ -14,10 +15,6 @@ constexpr int kPanelWidth = 16;
 constexpr int kQuadInputs = 4;
 constexpr int64_t kMaxIc = 131072;  // 127 * 128 * ic must fit an int32
 constexpr int64_t kMaxOc = 1 << 30;
-
-// Each kernel family has a multiply for each of these. All but the first are in groups.h.
-enum FormatId : uint8_t { kInt8Id, kBits4Id, kBits5Id, kBits6Id, kBits8Id, kFp4Id, kFormatCount };
-constexpr const char* kFormatNames[] = {"int8", "4-bit", "5-bit", "6-bit", "8-bit", "fp4"};
 
 // Rows of a matrix that is not packed: [channels, ic] integers, and for each group what groups.h describes.
 struct Plain {

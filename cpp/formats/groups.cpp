@@ -3,21 +3,18 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <stdexcept>
+#include <utility>
 
 namespace intelgemm {
 namespace {
 
-constexpr uint32_t kEachByte = 0x01010101;
 constexpr int kHeaderShifts = 3;
 
-// Calls visit(line, shift in it, quad, shift in the code, mask) for each part of a unit's codes.
+// Calls visit(quad, field) for each part of a unit.
 template <FormatId Id, class Visit>
 void for_each_field(Visit&& visit) {
   for (int quad = 0; quad < kUnitQuads; ++quad) {
-    Id == kBits8Id ? visit(quad, 0, quad, 0, 0xFFu) : visit(quad / 2, quad % 2 * 4, quad, 0, 0xFu);
-    if (Id == kBits5Id) visit(4, quad, quad, 4, 1u);
-    if (Id == kBits6Id) visit(4 + quad / 4, quad % 4 * 2, quad, 4, 3u);
+    for (int index = 0; index < field_count(Id); ++index) visit(quad, field_of(Id, index, quad));
   }
 }
 
@@ -45,10 +42,10 @@ void for_each_factor(const Format& format, const Plain& rows, int channels, int6
   }
 }
 
-// With fp4, the plain integer is the nibble less 8.
+// A plain integer is the stored bits less half their range, also where they index a table.
 template <FormatId Id>
 void pack(const Format& format, const Plain& rows, int channels, int64_t ic, uint8_t* panel) {
-  constexpr int kBits = stored_bits(Id);
+  constexpr int kBits = kTraits[Id].bits;
   std::memset(panel, 0, size_t(format.bytes_of(int(ceil_div(ic, kQuadInputs)))));
   for_each_factor(format, rows, channels, ic,
                   [&](int16_t value, int64_t at) { std::memcpy(panel + at, &value, 2); });
@@ -58,8 +55,9 @@ void pack(const Format& format, const Plain& rows, int channels, int64_t ic, uin
       const int8_t* from = rows.weights + channel * ic + first;
       inputs == kUnitInputs ? std::memcpy(quads, from, kUnitInputs)
                             : std::memcpy(quads, from, size_t(inputs));
-      for_each_field<Id>([&](int line, int shift, int quad, int low, uint32_t mask) {
-        lines[line] |= ((quads[quad] ^ kEachByte << (kBits - 1)) >> low & mask * kEachByte) << shift;
+      for_each_field<Id>([&](int quad, const Field& field) {
+        const uint32_t stored = quads[quad] ^ kEachByte << (kBits - 1);
+        lines[field.line] |= (stored & field.mask) >> field.first_bit << field.shift;
       });
       for (int line = 0; line < kBits; ++line)
         std::memcpy(panel + at + line * kLine + channel * kQuadInputs, lines + line, kQuadInputs);
@@ -74,14 +72,14 @@ void unpack(const Format& format, const uint8_t* panel, int channels, int64_t ic
   for_each_unit(format, ic, [&](int64_t first, int inputs, int64_t at) {
     for (int channel = 0; channel < channels; ++channel) {
       uint32_t quads[kUnitQuads] = {};
-      for_each_field<Id>([&](int line, int shift, int quad, int low, uint32_t mask) {
+      for_each_field<Id>([&](int quad, const Field& field) {
         uint32_t word;
-        std::memcpy(&word, panel + at + line * kLine + channel * kQuadInputs, kQuadInputs);
-        quads[quad] |= (word >> shift & mask * kEachByte) << low;
+        std::memcpy(&word, panel + at + field.line * kLine + channel * kQuadInputs, kQuadInputs);
+        quads[quad] |= word >> field.shift << field.first_bit & field.mask;
       });
       const auto* codes = reinterpret_cast<const uint8_t*>(quads);
       for (int i = 0; i < inputs; ++i)
-        rows.weights[channel * ic + first + i] = int8_t(codes[i] - (1 << (stored_bits(Id) - 1)));
+        rows.weights[channel * ic + first + i] = int8_t(codes[i] - (1 << (kTraits[Id].bits - 1)));
     }
   });
 }
@@ -97,7 +95,7 @@ constexpr std::array<Format, 2 * kHeaderShifts> variants() {
     format.read_quads = 1;
     format.sum_words = 2;
     format.unit_shift = 3;
-    format.unit_bytes = stored_bits(Id) * kLine;
+    format.unit_bytes = kTraits[Id].bits * kLine;
     format.header_shift = shift;
     format.header_bytes = groups_in_unit(Id) * (1 + offsets) * kMultipliersBytes;
     format.group_size = (kUnitInputs << shift) / groups_in_unit(Id);
@@ -108,16 +106,23 @@ constexpr std::array<Format, 2 * kHeaderShifts> variants() {
   return all;
 }
 
+template <size_t... Indices>
+constexpr auto all_variants(std::index_sequence<Indices...>) {
+  return std::array{variants<FormatId(kFirstGroupedId + Indices)>()...};
+}
+
 }  // namespace
 
-const Format& grouped_format(FormatId id, int64_t group_size, bool has_offsets) {
-  static constexpr std::array kFormats = {variants<kBits4Id>(), variants<kBits5Id>(), variants<kBits6Id>(),
-                                          variants<kBits8Id>(), variants<kFp4Id>()};
-  for (int shift = id == kBits6Id ? 0 : kHeaderShifts - 1; shift >= 0; --shift) {
-    const Format& format = kFormats.at(size_t(id - kBits4Id))[size_t(2 * shift + has_offsets)];
-    if (group_size % format.group_size == 0) return format;
+const Format* grouped_format(FormatId id, int64_t group_size, bool has_offsets) {
+  static constexpr auto kFormats = all_variants(std::make_index_sequence<kFormatCount - kFirstGroupedId>());
+  const Traits& traits = kTraits[id];
+  for (int shift = kHeaderShifts - 1; shift >= 0; --shift) {
+    const Format& format = kFormats.at(size_t(id - kFirstGroupedId))[size_t(2 * shift + has_offsets)];
+    const int size = format.group_size;
+    if (traits.smallest_group <= size && size <= traits.largest_group && group_size % size == 0)
+      return &format;
   }
-  throw std::invalid_argument("no format has groups of that size");
+  return nullptr;
 }
 
 }  // namespace intelgemm

@@ -11,11 +11,11 @@
 namespace intelgemm {
 namespace {
 
-template <class V, template <FormatId, bool> class Unit, FormatId... Ids>
+template <class V, template <FormatId, bool> class Unit, FormatId Id = kFirstGroupedId>
 constexpr void add_grouped(Kernels& kernels) {
-  ((kernels.for_format[Ids] = {kUnitsEncodedSize, encode_units<V, Ids>, dot_groups<V, Unit, Ids>,
-                               finish<V, double>}),
-   ...);
+  kernels.for_format[Id] = {kUnitsEncodedSize, encode_units<V, Id>, dot_groups<V, Unit, Id>,
+                            finish<V, double>};
+  if constexpr (Id + 1 < kFormatCount) add_grouped<V, Unit, FormatId(Id + 1)>(kernels);
 }
 
 // `Unit` multiplies weights with groups; see groups/dot.h.
@@ -27,7 +27,7 @@ constexpr Kernels family(void (*int8_dot)(const Dot&)) {
   kernels.amax = amax<V>;
   kernels.quantize = quantize<V>;
   kernels.for_format[kInt8Id] = {M::kEncodedSize, M::encode, int8_dot, finish<V, int32_t>};
-  add_grouped<V, Unit, kBits4Id, kBits5Id, kBits6Id, kBits8Id, kFp4Id>(kernels);
+  add_grouped<V, Unit>(kernels);
   kernels.exponentials = exponentials<V>;
   kernels.gate = gate<V>;
   kernels.mix = mix<V>;

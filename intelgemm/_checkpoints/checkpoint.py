@@ -117,9 +117,9 @@ class Checkpoint(ABC):
 
     def keeps_groups(self, weight: Weight, precision: Precision) -> bool:
         """Whether a layer gets the weight's own groups. docs/checkpoints.md has the rule."""
-        if not (own := weight.grouped) or precision.bits not in (None, own.bits):
+        if not (own := weight.grouped) or precision.bits not in (None, own.traits.bits):
             return False
-        if own.bits < 8:
+        if own.traits.bits < 8:
             return precision.bits is None or precision.group_size in (None, own.group_size)
         if precision.group_size:
             return precision.group_size == own.group_size

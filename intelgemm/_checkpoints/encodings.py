@@ -14,6 +14,7 @@ from intelgemm._checkpoints.weight import Direct, Grouped, Weight
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.groups import Groups
 from intelgemm._layers.quantize import Quantized
+from intelgemm._planning.precision import integers_of
 
 # A module's tensor by its last name, or None.
 Parts = Callable[[str], Tensor | None]
@@ -179,7 +180,7 @@ def _scaled(
         name,
         floats,
         exact if is_exact else None,
-        None if is_fp8 else Grouped(bits, None if width == ic else width, kept),
+        None if is_fp8 else Grouped(integers_of(bits), None if width == ic else width, kept),
         Direct(main, np.ascontiguousarray(grid), height, width) if is_direct else None,
     )
 

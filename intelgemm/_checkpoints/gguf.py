@@ -139,7 +139,7 @@ class Gguf(Checkpoint):
             return replace(
                 weight,
                 grouped=Grouped(
-                    kind.bits, kind.group_size, lambda rows: kind.groups(self._stored(tensor, rows))
+                    kind.traits, kind.group_size, lambda rows: kind.groups(self._stored(tensor, rows))
                 ),
             )
         return replace(weight, direct=Direct(tensor)) if is_in_order and tensor.dtype != "F64" else weight
@@ -147,7 +147,9 @@ class Gguf(Checkpoint):
     @once
     def is_low_bit(self) -> bool:
         return any(
-            kind.bits < 8 for tensor in self._tensors.values() if (kind := BLOCK_TYPES.get(tensor.dtype))
+            kind.traits.bits < 8
+            for tensor in self._tensors.values()
+            if (kind := BLOCK_TYPES.get(tensor.dtype))
         )
 
     def tied_embedding(self) -> str | None:

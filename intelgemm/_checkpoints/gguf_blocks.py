@@ -7,7 +7,7 @@ import numpy as np
 
 from intelgemm import _core
 from intelgemm._layers.dtypes import Array
-from intelgemm._layers.groups import FP4, Groups
+from intelgemm._layers.groups import Groups
 
 # The blocks' codes, and the scale and the minimum of each group. A weight is scale * code + minimum.
 Fields = tuple[Array, Array, Array | None]
@@ -52,22 +52,24 @@ def _q6_k(blocks: Array) -> Fields:
 class BlockType(NamedTuple):
     number: int
     weights: int
-    bits: int
+    format: str
     group_size: int
     fields: Callable[[Array], Fields]
     dtype: np.dtype[Any]
 
+    @property
+    def traits(self) -> _core.Traits:
+        return _core.FORMATS[self.format]
+
     def groups(self, blocks: Array) -> Groups:
         """Of [rows, blocks]."""
-        rows, ic, centre = len(blocks), blocks.shape[1] * self.weights, 1 << self.bits - 1
+        rows, ic, centre = len(blocks), blocks.shape[1] * self.weights, 1 << self.traits.bits - 1
         with _core.DefaultFloatMode(), np.errstate(all="ignore"):
             codes, scales, minimums = self.fields(blocks)
             scales = scales.astype(np.float32).reshape(rows, ic // self.group_size)
             offsets = None if minimums is None else minimums.reshape(scales.shape) + centre * scales
-        name = FP4 if "exponent" in (self.dtype.names or ()) else f"{self.bits}-bit"
-        return Groups(
-            name, self.group_size, (codes - np.uint8(centre)).view(np.int8).reshape(rows, ic), scales, offsets
-        )
+        integers = (codes - np.uint8(centre)).view(np.int8).reshape(rows, ic)
+        return Groups(self.format, self.group_size, integers, scales, offsets)
 
 
 def _layout(**fields: int | str | tuple[str, int]) -> np.dtype[Any]:
@@ -79,15 +81,19 @@ def _layout(**fields: int | str | tuple[str, int]) -> np.dtype[Any]:
 
 _HALF = "<f2"
 BLOCK_TYPES = {
-    "Q4_0": BlockType(2, 32, 4, 32, _small, _layout(scale=_HALF, low=16)),
-    "Q4_1": BlockType(3, 32, 4, 32, _small, _layout(scale=_HALF, minimum=_HALF, low=16)),
-    "Q5_0": BlockType(6, 32, 5, 32, _small, _layout(scale=_HALF, high=4, low=16)),
-    "Q5_1": BlockType(7, 32, 5, 32, _small, _layout(scale=_HALF, minimum=_HALF, high=4, low=16)),
-    "Q8_0": BlockType(8, 32, 8, 32, _q8, _layout(scale=_HALF, low=32)),
-    "Q4_K": BlockType(12, 256, 4, 32, _q4_or_q5_k, _layout(scale=_HALF, minimum=_HALF, factors=12, low=128)),
-    "Q5_K": BlockType(
-        13, 256, 5, 32, _q4_or_q5_k, _layout(scale=_HALF, minimum=_HALF, factors=12, high=32, low=128)
+    "Q4_0": BlockType(2, 32, "4-bit", 32, _small, _layout(scale=_HALF, low=16)),
+    "Q4_1": BlockType(3, 32, "4-bit", 32, _small, _layout(scale=_HALF, minimum=_HALF, low=16)),
+    "Q5_0": BlockType(6, 32, "5-bit", 32, _small, _layout(scale=_HALF, high=4, low=16)),
+    "Q5_1": BlockType(7, 32, "5-bit", 32, _small, _layout(scale=_HALF, minimum=_HALF, high=4, low=16)),
+    "Q8_0": BlockType(8, 32, "8-bit", 32, _q8, _layout(scale=_HALF, low=32)),
+    "Q4_K": BlockType(
+        12, 256, "4-bit", 32, _q4_or_q5_k, _layout(scale=_HALF, minimum=_HALF, factors=12, low=128)
     ),
-    "Q6_K": BlockType(14, 256, 6, 16, _q6_k, _layout(low=128, high=64, factors=("i1", 16), scale=_HALF)),
-    "MXFP4": BlockType(39, 32, 4, 32, _small, _layout(exponent="u1", low=16)),
+    "Q5_K": BlockType(
+        13, 256, "5-bit", 32, _q4_or_q5_k, _layout(scale=_HALF, minimum=_HALF, factors=12, high=32, low=128)
+    ),
+    "Q6_K": BlockType(
+        14, 256, "6-bit", 16, _q6_k, _layout(low=128, high=64, factors=("i1", 16), scale=_HALF)
+    ),
+    "MXFP4": BlockType(39, 32, "fp4", 32, _small, _layout(exponent="u1", low=16)),
 }

@@ -12,6 +12,7 @@ from intelgemm._checkpoints.tensors import FLOATS, Tensor
 from intelgemm._checkpoints.weight import Grouped, Weight
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.groups import Groups
+from intelgemm._planning.precision import integers_of
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word, for each of its channels
 
@@ -34,7 +35,7 @@ def groups_of(
         if not np.array_equal(group_of[order := np.argsort(group_of, kind="stable")], plain):
             raise main.error(f"has a g_idx that does not put {size} columns in each group")
         integers = integers[:, order]
-    return Groups(f"{bits}-bit", None if size >= ic else size, integers, scales, offsets, order)
+    return Groups(integers_of(bits).name, None if size >= ic else size, integers, scales, offsets, order)
 
 
 def _layout(main: Tensor, settings: dict[str, Any]) -> str:
@@ -125,5 +126,5 @@ def decode(main: Tensor, parts: Callable[[str], Tensor | None], settings: dict[s
         weight,
         format=f"{'AWQ' if is_awq else 'GPTQ'} int{bits}, a scale for each {by}",
         floats=lambda rows: some(rows).to_float(),
-        grouped=Grouped(bits, None if count == 1 else size, some),
+        grouped=Grouped(integers_of(bits), None if count == 1 else size, some),
     )

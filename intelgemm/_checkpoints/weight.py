@@ -17,7 +17,7 @@ from intelgemm._layers.quantize import Quantized, quantize_weight
 from intelgemm._layers.team import Team, workers_of
 from intelgemm._machine.cpu import candidate_isas
 from intelgemm._planning.plan import Form
-from intelgemm._planning.precision import Precision, form_of, group_step
+from intelgemm._planning.precision import Precision, form_of
 
 _BLOCK_VALUES = 1 << 20
 
@@ -26,14 +26,14 @@ _BLOCK_VALUES = 1 << 20
 class Grouped:
     """Integers with a scale for each group, which a layer can take as they are."""
 
-    bits: int
+    traits: _core.Traits
     group_size: int | None
     read: Callable[[slice], Groups]
 
     @property
     def form(self) -> Form:
         """The largest that it may need."""
-        return form_of(f"{self.bits}-bit", group_step(self.bits), True)
+        return form_of(self.traits.name, self.traits.smallest_group, True)
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ class Weight:
     def linear(self, precision: Precision | None, bias: Array | None, team: Team, activations: str) -> Linear:
         """With no precision, it keeps its own groups."""
         own = self.grouped if precision is None else None
-        if own and own.group_size and own.group_size % (step := group_step(own.bits)):
+        if own and own.group_size and own.group_size % (step := own.traits.smallest_group):
             raise self.tensor.error(
                 f"has groups of {own.group_size}, and intelgemm runs multiples of {step}; pass bits=8"
             )

@@ -9,10 +9,8 @@ import numpy as np
 from intelgemm import _core
 from intelgemm._layers.dtypes import Array
 from intelgemm._planning.plan import Form
-from intelgemm._planning.precision import form_of
+from intelgemm._planning.precision import form_of, integers_of
 
-FP4 = "fp4"
-_FP4_VALUES = np.array(_core.FP4_CODES, np.int8) - 16
 _LARGEST_MULTIPLIER = 32767
 
 
@@ -20,7 +18,7 @@ _LARGEST_MULTIPLIER = 32767
 class Groups:
     """weight = scale * integer + offset, where a group has one scale and one offset.
 
-    With fp4, an integer is a 4-bit float's code less 8, and stands for twice that float's value.
+    Where the format has a table, `integers` holds each weight's index in it, less 8.
     """
 
     name: str  # of the format, as "4-bit"
@@ -35,7 +33,11 @@ class Groups:
         return form_of(self.name, self.group_size, self.offsets is not None)
 
     def _values(self, integers: Array) -> Array:
-        return _FP4_VALUES[integers + 8] if self.name == FP4 else integers
+        traits = _core.FORMATS[self.name]
+        if not traits.table:
+            return integers
+        values: Array = (np.array(traits.table) - traits.centre).astype(np.int8)[integers + 8]
+        return values
 
     def to_float(self) -> Array:
         ic = self.integers.shape[1]
@@ -87,7 +89,7 @@ class Groups:
         ic, stored = matrix.ic, matrix.format.group_size
         with _core.DefaultFloatMode(), np.errstate(all="ignore"):
             tables = [self.scales] + (
-                [] if self.offsets is None else [self.offsets / np.float32(matrix.format.centre)]
+                [] if self.offsets is None else [self.offsets / np.float32(matrix.format.traits.centre)]
             )
             factors = np.where(self._zero_groups(), np.float32(0), np.stack(tables))
             largest = np.abs(factors).max(axis=(0, 2)).astype(np.float64)
@@ -106,9 +108,10 @@ class Groups:
         firsts, scale = np.arange(0, ic, group_size or ic) // format.group_size, matrix.scales()[:, None]
         with _core.DefaultFloatMode():
             scales = multipliers[:, firsts] * scale
-            shifts = offsets[:, firsts] * np.float32(format.centre) * scale if format.has_offsets else None
+            centre = np.float32(format.traits.centre)
+            shifts = offsets[:, firsts] * centre * scale if format.has_offsets else None
         order = np.array(matrix.order(), np.int32)
-        return cls(format.name, group_size, integers, scales, shifts, order if len(order) else None)
+        return cls(format.traits.name, group_size, integers, scales, shifts, order if len(order) else None)
 
     @staticmethod
     def stacked(parts: Sequence["Groups"]) -> "Groups":
@@ -130,4 +133,4 @@ def quantize_groups(weight: Array, bits: int, group_size: int) -> Groups:
         with _core.DefaultFloatMode(), np.errstate(over="ignore"):
             block = np.ascontiguousarray(weight[rows], np.float32)
         _core.quantize_groups(block, bits, group_size, integers[rows], scales[rows])
-    return Groups(f"{bits}-bit", group_size, integers, scales)
+    return Groups(integers_of(bits).name, group_size, integers, scales)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from intelgemm import _core
 from intelgemm._base import checks
 from intelgemm._layers import arrays, dtypes
-from intelgemm._layers.groups import FP4, Groups, quantize_groups
+from intelgemm._layers.groups import Groups, quantize_groups
 from intelgemm._layers.layer import PICKLE_VERSION, SingleLayer, check_pickle_version
 from intelgemm._layers.quantize import Quantized, quantize_weight
 from intelgemm._layers.team import Team, planner_of, team_or_default, workers_of
@@ -114,8 +114,7 @@ class Linear(SingleLayer):
     @property
     def bits(self) -> int:
         """Of each weight, without the scales."""
-        name = self._plans.form.name
-        return {INT8.name: 8, FP4: 4}.get(name) or int(name[0])
+        return self._plans.form.traits.bits
 
     @property
     def group_size(self) -> int | None:

@@ -33,8 +33,12 @@ class Form(NamedTuple):
     has_offsets: bool = False
 
     @property
+    def traits(self) -> _core.Traits:
+        return _core.FORMATS[self.name]
+
+    @property
     def native(self) -> _core.Format:
-        return _core.format(*self)
+        return self.traits.format(self.group_size, self.has_offsets)
 
     def __str__(self) -> str:
         return self.name + (f" in groups of {self.group_size}" if self.group_size else "")

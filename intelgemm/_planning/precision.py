@@ -10,14 +10,15 @@ BITS = (4, 5, 6, 8)
 _USUAL_GROUP = 32
 
 
-def group_step(bits: int) -> int:
-    """A group's size must be a multiple of this."""
-    return 16 if bits == 6 else 32
+def integers_of(bits: int) -> _core.Traits:
+    """The format whose weights are plain integers of so many bits."""
+    return _core.FORMATS[f"{bits}-bit"]
 
 
 def form_of(name: str, group_size: int | None, has_offsets: bool) -> Form:
     """A larger group than the extension has, or a whole row, repeats its scale."""
-    return Form(name, _core.format(name, group_size or _core.MAX_IC, has_offsets).group_size, has_offsets)
+    stored = _core.FORMATS[name].format(group_size or _core.MAX_IC, has_offsets)
+    return Form(name, stored.group_size, has_offsets)
 
 
 class Precision(NamedTuple):
@@ -31,7 +32,7 @@ class Precision(NamedTuple):
         if bits is not None and (bits := checks.integer("bits", bits, -(1 << 60), 1 << 60)) not in BITS:
             raise ValueError(f"bits must be 4, 5, 6 or 8, got {bits}")
         if group_size is not None:
-            step = group_step(bits or 8)
+            step = integers_of(bits or 8).smallest_group
             if (group_size := checks.integer("group_size", group_size, step, _core.MAX_IC)) % step:
                 raise ValueError(f"group_size must be a multiple of {step}, got {group_size}")
         return cls(bits, group_size)
@@ -45,7 +46,7 @@ class Precision(NamedTuple):
     @property
     def form(self) -> Form:
         bits, group_size = self.for_floats
-        return form_of(f"{bits}-bit", group_size, False) if group_size else INT8
+        return form_of(integers_of(bits).name, group_size, False) if group_size else INT8
 
 
 AS_STORED = Precision()

@@ -74,13 +74,15 @@ inline KnobTablePtr random_knobs(Random& random, const Kernels& kernels, int thr
 
 constexpr uint64_t kFirstGroupedSeed = 1'000'000;  // from here on, most matrices have groups
 
+constexpr int kReleasedGroupedFormats = 5;  // the digests stay when a format is added
+
 // Only the low bits of `values` count.
 inline std::shared_ptr<Matrix> grouped_matrix(Random& random, std::vector<int8_t>& values,
                                               const std::vector<float>& scale, const float* bias,
                                               const Placement& placement) {
-  const auto id = FormatId(kBits4Id + random.below(5));
+  const auto id = FormatId(kFirstGroupedId + random.below(kReleasedGroupedFormats));
   const int group_size = 32 << random.below(3), ic = int(values.size() / scale.size());
-  const Format& format = grouped_format(id, group_size, random.below(2));
+  const Format& format = *grouped_format(id, group_size, random.below(2));
   std::vector<int16_t> factors(2 * scale.size() * size_t(format.groups(ic)));
   for (int16_t& factor : factors) factor = int16_t(random.below(65535) - 32767);
   std::vector<int32_t> order(random.below(4) == 0 ? size_t(ic) : 0);

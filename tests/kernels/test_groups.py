@@ -12,6 +12,7 @@ from reference import DTYPES, F32, assert_same_bits, random_rows, relative_error
 from test_bits import KNOBS
 
 import intelgemm as ig
+from intelgemm import _core
 from intelgemm._layers.groups import Groups
 from intelgemm._layers.linear import linear_of
 
@@ -82,6 +83,10 @@ def test_to_float_and_pickles_are_exact(name):
     assert_same_bits(again.to_float(), case.groups.to_float())
     assert_same_bits(again(x), case.wanted(x))
     assert (again.bits, again.group_size) == (BITS[name], case.size)
+
+
+def test_every_format_is_tested_here():
+    assert {name: traits.bits for name, traits in _core.FORMATS.items()} == BITS | {"int8": 8}
 
 
 @pytest.mark.parametrize("mb", [1, 20])

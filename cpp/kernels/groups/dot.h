@@ -37,7 +37,7 @@ INTELGEMM_INLINE void end_segment(const Dot& d, int first_row, int rows, float* 
 
 template <class V, class Unit, FormatId Id>
 void dot_units(const Dot& d) {
-  constexpr int kUnitBytes = stored_bits(Id) * kLine, kWide = Unit::kMaxPanels;
+  constexpr int kUnitBytes = kTraits[Id].bits * kLine, kWide = Unit::kMaxPanels;
   const int shift = d.format->header_shift, header_bytes = d.format->header_bytes, panels = d.panels;
   const int units = int(ceil_div(d.quads, kUnitQuads)), segments = int(ceil_div(units, kSegmentUnits));
   const int64_t segment_bytes = kSegmentUnits * kUnitBytes + (kSegmentUnits >> shift) * header_bytes;
@@ -76,7 +76,7 @@ void dot_units(const Dot& d) {
           auto take = [&](auto width) INTELGEMM_LAMBDA {
             specialize<Hint::l1, Hint::l2, Hint::both>(
                 hint == Hint::nta ? Hint::l1 : hint, [&](auto h) INTELGEMM_LAMBDA {
-                  unroll<width.value*(stored_bits(Id) + 1)>([&](auto i) INTELGEMM_LAMBDA {
+                  unroll<width.value*(kTraits[Id].bits + 1)>([&](auto i) INTELGEMM_LAMBDA {
                     prefetch<h.value>(uintptr_t(work.codes) +
                                       uintptr_t(ahead + i % width * panel_step + i / width * kLine));
                   });

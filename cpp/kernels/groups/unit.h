@@ -32,7 +32,7 @@ int32_t encode_units(const int8_t* q, int first, int count, uint8_t* row, int) {
       EncodedUnit& own = unit[at / kUnitInputs];
       const int group = at % kUnitInputs / kGroup;
       __builtin_memcpy(own.q + group * kGroup, q + at, kGroup);
-      own.start[group] = -centre_of(Id) * sum;
+      own.start[group] = -kTraits[Id].centre * sum;
       own.start_as_float[group] = float(own.start[group]);
     }
   }
@@ -43,15 +43,15 @@ int32_t encode_units(const int8_t* q, int first, int count, uint8_t* row, int) {
 template <class V, FormatId Id, int Quad>
 INTELGEMM_INLINE typename V::Words codes_of(const uint8_t* codes) {
   using Words = typename V::Words;
-  if constexpr (Id == kBits8Id) return load<Words>(codes + Quad * kLine);
-  const Words low = load<Words>(codes + Quad / 2 * kLine) >> Quad % 2 * 4 & 0x0F0F0F0Fu;
-  if constexpr (Id == kFp4Id) return V::look_up(kFp4Codes, low);
-  if constexpr (Id == kBits4Id) return low;
-  constexpr int kShift = Id == kBits5Id ? Quad : Quad % 4 * 2;
-  const Words top = load<Words>(codes + (Id == kBits5Id ? 4 : 4 + Quad / 4) * kLine);
-  const Words moved =
-      kShift < 4 ? top << (kShift < 4 ? 4 - kShift : 0) : top >> (kShift < 4 ? 0 : kShift - 4);
-  return low | (moved & (Id == kBits5Id ? 0x10101010u : 0x30303030u));
+  Words bits = {};
+  unroll<field_count(Id)>([&](auto index) INTELGEMM_LAMBDA {
+    constexpr Field kField = field_of(Id, index.value, Quad);
+    constexpr int kUp = kField.first_bit - kField.shift;
+    const Words line = load<Words>(codes + kField.line * kLine);
+    bits |= line << (kUp > 0 ? kUp : 0) >> (kUp < 0 ? -kUp : 0) & kField.mask;
+  });
+  if constexpr (kTraits[Id].has_table) return V::look_up(kTraits[Id].table, bits);
+  return bits;
 }
 
 // The multiplier and the offset of one group, for a vector of channels.
@@ -94,8 +94,13 @@ struct InVectors {
 
   template <FormatId Id, bool Offsets>
   class Unit {
+    // Without VNNI, products are added as int16 for as long as they fit. Codes of 8 bits go as two nibbles.
+    static constexpr int kSlices = !M::kHasVnni && kTraits[Id].centre > 64 ? 2 : 1;
+    static constexpr int kQuads = kUnitQuads / groups_in_unit(Id);
+    static constexpr int kRun = kSlices == 2 ? kQuads : smaller(64 / kTraits[Id].centre, kQuads);
+
    public:
-    static constexpr int kMaxPanels = V::kBytes == kLine && (M::kHasVnni || Id != kBits8Id) ? 2 : 1;
+    static constexpr int kMaxPanels = V::kBytes == kLine && kSlices == 1 ? 2 : 1;
 
     template <int Panels>
     INTELGEMM_INLINE void multiply(const UnitWork& work) {
@@ -106,11 +111,6 @@ struct InVectors {
     }
 
    private:
-    static constexpr int kQuads = kUnitQuads / groups_in_unit(Id);
-    // Without VNNI, products are added as int16 for as long as they fit. 8-bit codes go as two nibbles.
-    static constexpr int kSlices = !M::kHasVnni && Id == kBits8Id ? 2 : 1;
-    static constexpr int kRun = kSlices == 2 ? kQuads : 64 / centre_of(Id);
-
     template <int Panels, int Group>
     static INTELGEMM_INLINE void multiply_group(const UnitWork& work, int lane) {
       Words codes[kSlices][Panels][kQuads];

@@ -1,0 +1,34 @@
+// One row of traits for each weight format. The layout, the kernels and Python all follow from these.
+#pragma once
+
+#include <cstdint>
+
+namespace intelgemm {
+
+// A weight's stored bits give its *code*, directly or through a table. Its integer is the code less the
+// format's *centre*, so that no code is negative.
+struct Traits {
+  const char* name;  // pickles store it
+  int bits;          // 2 to 6, or 8
+  // It has groups of each power of two in this range, which is 16 alone or lies within 32 to 128.
+  int smallest_group, largest_group;
+  int centre;  // a power of two, and every code is below twice this
+  bool has_table = false;
+  uint8_t table[16] = {};  // the code for each value of 4 stored bits
+};
+
+constexpr Traits kTraits[] = {
+    {"int8", 8, 0, 0, 128},      // see int8.h; all the others are in groups.h
+    {"4-bit", 4, 32, 128, 8},    // Q4_0, Q4_1, Q4_K, GPTQ and AWQ
+    {"5-bit", 5, 32, 128, 16},   // Q5_0, Q5_1 and Q5_K
+    {"6-bit", 6, 16, 16, 32},    // Q6_K
+    {"8-bit", 8, 32, 128, 128},  // Q8_0
+    // MXFP4. Its integers are twice the values of the 4-bit float E2M1.
+    {"fp4", 4, 32, 128, 16, true, {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4}},
+};
+
+// An index into kTraits. Each kernel family has a multiply for each.
+enum FormatId : uint8_t { kInt8Id, kFirstGroupedId };
+constexpr int kFormatCount = sizeof kTraits / sizeof kTraits[0];
+
+}  // namespace intelgemm
