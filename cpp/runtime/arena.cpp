@@ -62,6 +62,13 @@ void give_back(Arena& arena, size_t freed_start, size_t freed_end) {
   if (first < last) madvise(arena.pages.data() + first, last - first, MADV_DONTNEED);
 }
 
+bool is_resident(uint8_t* data, size_t bytes) {
+  const size_t before = uintptr_t(data) % kPage;
+  std::vector<unsigned char> pages((before + bytes + kPage - 1) / kPage);
+  return mincore(data - before, before + bytes, pages.data()) == 0 &&
+         std::all_of(pages.begin(), pages.end(), [](unsigned char page) { return page & 1; });
+}
+
 }  // namespace
 
 Allocation::Allocation(size_t bytes, int node) : size_(size_t(round_up(int64_t(bytes), kLine))) {
@@ -80,7 +87,8 @@ Allocation::Allocation(size_t bytes, int node) : size_(size_t(round_up(int64_t(b
 }
 
 Allocation::Allocation(size_t bytes, const Home& home) : Allocation(bytes, home.node) {
-  if (arena_->bind_error == 0) return;
+  // Most of a cache's small blocks lie on a huge page that is there already, and need no thread to touch it.
+  if (arena_->bind_error == 0 || is_resident(data_, size_)) return;
   if (home.cpus.empty()) {
     throw std::system_error(
         arena_->bind_error, std::generic_category(),
