@@ -1,5 +1,6 @@
 """What every container is read into."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 from intelgemm import _core
 from intelgemm._base import checks
 from intelgemm._base.once import once
-from intelgemm._checkpoints import audit
+from intelgemm._checkpoints import audit, names
 from intelgemm._checkpoints.files import Folder, read_json
 from intelgemm._checkpoints.tensors import DTYPES, Tensor
 from intelgemm._checkpoints.weight import Weight
@@ -18,6 +19,11 @@ from intelgemm._layers.dtypes import Array, is_float
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import Team, team_or_default, workers_of
 from intelgemm._planning.precision import AS_STORED, Precision
+
+_TIED_BY_DEFAULT = (
+    *("gpt2", "openai-gpt", "gpt_neo", "gpt_bigcode", "bloom", "opt"),
+    *("falcon", "starcoder2", "cohere", "gemma", "t5", "mamba"),
+)
 
 
 @dataclass(frozen=True)
@@ -83,9 +89,19 @@ class Checkpoint(ABC):
     @abstractmethod
     def tensor(self, name: str) -> Tensor: ...
 
-    @abstractmethod
     def tied_embedding(self) -> str | None:
         """The embedding that serves as the output head, if the head is not stored."""
+        modules = list(self.matrices())
+        embeddings = list(filter(names.is_token_embedding, modules))
+        if not embeddings or any(map(names.is_head, modules)):
+            return None
+        config = self.config.get("text_config") if "tie_word_embeddings" not in self.config else None
+        config = config if isinstance(config, dict) else self.config
+        # Older files leave out a default. Then a language model with no head of its own is tied.
+        classes = str(self.config.get("architectures") or "")
+        is_language_model = bool(re.search("CausalLM|LMHead|ConditionalGeneration", classes))
+        by_default = is_language_model or str(self.config.get("model_type")).startswith(_TIED_BY_DEFAULT)
+        return embeddings[0] if config.get("tie_word_embeddings", by_default) else None
 
     def canonical(self, module: str) -> str:
         return module

@@ -17,8 +17,6 @@ from intelgemm._checkpoints.tensors import ALL, Tensor
 from intelgemm._checkpoints.weight import Direct, Grouped, Weight
 from intelgemm._layers.dtypes import Array
 
-# Architectures whose tensors differ from transformers' only by name, and by llama's order of q and k.
-_RENAMED = ("llama", "qwen2", "qwen3", "qwen2moe", "qwen3moe")
 _TOP = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _IN_BLOCK = {
     **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
@@ -78,7 +76,7 @@ class Gguf(Checkpoint):
         }
 
     def canonical(self, module: str) -> str:
-        if self._architecture not in _RENAMED:
+        if self._architecture not in gguf_config.MODEL_TYPES:
             return module
         if expert := re.fullmatch(r"blk\.(\d+)\.ffn_(gate|up|down)_exps\.(\d+)", module):
             return f"model.layers.{expert[1]}.mlp.experts.{expert[3]}.{expert[2]}_proj"
@@ -152,17 +150,14 @@ class Gguf(Checkpoint):
             if (kind := BLOCK_TYPES.get(tensor.dtype))
         )
 
-    def tied_embedding(self) -> str | None:
-        embedding, head = self.canonical("token_embd"), self.canonical("output")
-        is_tied = f"{embedding}.weight" in self._tensors and f"{head}.weight" not in self._tensors
-        return embedding if is_tied else None
-
     @property
     def config(self) -> dict[str, Any]:
         """transformers' settings, where the metadata gives them in full. Else whether the head is tied."""
         config, unknown = gguf_config.translate(self._metadata, self._tensors)
         is_whole = not unknown and "rope_freqs.weight" not in self._tensors
-        return {"tie_word_embeddings": self.tied_embedding() is not None} | (config if is_whole else {})
+        embedding, head = (f"{self.canonical(module)}.weight" for module in ("token_embd", "output"))
+        is_tied = embedding in self._tensors and head not in self._tensors
+        return {"tie_word_embeddings": is_tied} | (config if is_whole else {})
 
     @property
     def settings(self) -> dict[str, Any]:

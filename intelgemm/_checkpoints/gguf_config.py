@@ -5,6 +5,14 @@ from typing import Any
 
 from intelgemm._checkpoints.tensors import Tensor
 
+# The architectures whose tensors differ from transformers' only by name, and by llama's order of q and k.
+MODEL_TYPES = {
+    "llama": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen2moe": "qwen2_moe",
+    "qwen3moe": "qwen3_moe",
+}
 _SETTINGS = {
     "block_count": "num_hidden_layers",
     "embedding_length": "hidden_size",
@@ -15,6 +23,16 @@ _SETTINGS = {
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "rope.freq_base": "rope_theta",
+}
+_QWEN_EXPERTS = {
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
+_EXPERT_SETTINGS = {
+    "mixtral": {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"},
+    "qwen2_moe": _QWEN_EXPERTS | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"},
+    "qwen3_moe": _QWEN_EXPERTS,
 }
 _SCALING = {
     "type": "rope_type",
@@ -52,11 +70,10 @@ def translate(
     metadata: dict[str, Any], tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The config, and the settings that it has no place for. `tensors` go by transformers' names."""
-    kind = architecture = str(metadata.get("general.architecture"))
-    if kind not in ("llama", "qwen2", "qwen3", "qwen3moe") or not (
-        embedding := tensors.get("model.embed_tokens.weight")
-    ):
-        return {}, {"model_type": kind}
+    architecture = str(metadata.get("general.architecture"))
+    kind, embedding = MODEL_TYPES.get(architecture), tensors.get("model.embed_tokens.weight")
+    if not kind or not embedding:
+        return {}, {"model_type": architecture}
     prefix = f"{architecture}."
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     config = {theirs: own.pop(ours) for ours, theirs in _SETTINGS.items() if ours in own} | _rope_scaling(own)
@@ -65,24 +82,19 @@ def translate(
         config = {"num_key_value_heads": heads, "head_dim": hidden // heads} | config
     if kind == "llama" and own.get("attention.sliding_window"):
         kind, config["sliding_window"] = "mistral", own.pop("attention.sliding_window")
-    if own.get("expert_count") and kind != "qwen2" and kind != "qwen3":
-        config["num_experts_per_tok"] = own.pop("expert_used_count", None)
-        if kind == "qwen3moe":
-            kind, width = "qwen3_moe", own.pop("expert_feed_forward_length", None)
-            config |= {
-                "num_experts": own.pop("expert_count"),
-                "moe_intermediate_size": width,
-                "norm_topk_prob": True,
-            }
-        else:
-            kind, config["num_local_experts"] = "mixtral", own.pop("expert_count")
+    if own.get("expert_count") and kind in ("llama", "mistral"):
+        kind = "mixtral"
+    if own.get("expert_count") and kind in _EXPERT_SETTINGS:
+        config |= {theirs: own.pop(ours, None) for ours, theirs in _EXPERT_SETTINGS[kind].items()}
+    if kind == "qwen3_moe":
+        config["norm_topk_prob"] = True
     config |= {
         "model_type": kind,
         "architectures": [f"{kind.title().replace('_', '')}ForCausalLM"],
         "vocab_size": embedding.shape[0],
         **{f"{name}_token_id": metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos")},
         "attention_bias": "model.layers.0.self_attn.o_proj.bias" in tensors
-        or (kind != "qwen2" and "model.layers.0.self_attn.q_proj.bias" in tensors),
+        or (not kind.startswith("qwen2") and "model.layers.0.self_attn.q_proj.bias" in tensors),
     }
     if "model.layers.0.mlp.up_proj.bias" in tensors:
         config["mlp_bias"] = True

@@ -16,10 +16,6 @@ from intelgemm._layers.dtypes import Array
 
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D_MODULES = ("c_attn", "c_proj", "c_fc", "q_attn")
-_TIED_BY_DEFAULT = (
-    *("gpt2", "openai-gpt", "gpt_neo", "gpt_bigcode", "bloom", "opt"),
-    *("falcon", "starcoder2", "cohere", "gemma", "t5", "mamba"),
-)
 
 
 class Shards(Checkpoint):
@@ -163,15 +159,3 @@ class Shards(Checkpoint):
         if rows != columns and (bias := self._find(f"{module}.bias")):
             return bias.shape == (columns,)
         raise main.error("may be stored as [oc, ic] or, as in GPT-2, as [ic, oc]: put config.json beside it")
-
-    def tied_embedding(self) -> str | None:
-        embeddings = list(filter(names.is_token_embedding, self._main_tensors))
-        if not embeddings or any(map(names.is_head, self._main_tensors)):
-            return None
-        config = self.config.get("text_config") if "tie_word_embeddings" not in self.config else None
-        config = config if isinstance(config, dict) else self.config
-        # Older files leave out a default. Then a language model with no head of its own is tied.
-        classes = str(self.config.get("architectures") or "")
-        is_language_model = bool(re.search("CausalLM|LMHead|ConditionalGeneration", classes))
-        by_default = is_language_model or str(self.config.get("model_type")).startswith(_TIED_BY_DEFAULT)
-        return embeddings[0] if config.get("tie_word_embeddings", by_default) else None

@@ -74,9 +74,6 @@ class _Modules(Checkpoint):
         oc, ic = (tensor := self.tensor(f"{module}.weight")).shape
         return Weight(tensor, oc, ic, tensor.dtype, lambda rows: self._floats[tensor.name][rows])
 
-    def tied_embedding(self) -> None:
-        return None
-
     def embedding(self, module: str) -> Array:
         return np.ascontiguousarray(self._floats[f"{module}.weight"])
 
