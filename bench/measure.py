@@ -24,10 +24,10 @@ from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.team import planner_of
 from intelgemm._machine.cpu import this_cpu
 from intelgemm._tools.measure import blocks, timing, token
-from intelgemm._tools.measure.layers import random_decoder
 from intelgemm._tools.measure.models import FeedForward, rank_config
 from intelgemm._tools.measure.presets import MODELS
 from intelgemm._tools.measure.probe import Probe
+from intelgemm._tools.measure.random_weights import RandomWeights
 from intelgemm._tools.measure.shapes import HEADLINE
 from intelgemm._tools.measure.speed import against_roofline
 from intelgemm._tools.measure.variants import with_knobs
@@ -114,13 +114,10 @@ def mixtures():
     """A whole token of random models with 32 experts, top 8, against the roofline."""
     team = ig.Team()
     qwen = MODELS["qwen3-30b-a3b"] | {"num_experts": 32, "num_hidden_layers": 6}
-    r1 = rank_config(MODELS["deepseek-r1"], 6) | {
-        "n_routed_experts": 32,
-        "num_hidden_layers": 4,
-        "first_k_dense_replace": 0,
-    }
+    fewer = {"n_routed_experts": 32, "num_hidden_layers": 4, "first_k_dense_replace": 0}
+    r1 = rank_config(MODELS["deepseek-r1"] | fewer, 6)
     for name, config in (("Qwen3-30B-A3B's sizes", qwen), ("R1's at 22 heads", r1)):
-        net = random_decoder(config | {"vocab_size": 1024}, Options(team, "int8x2"))
+        net = RandomWeights(Options(team, "int8x2")).decoder(config | {"vocab_size": 1024})
         print(
             f"  {name}, {net.nbytes / 1e9:.2f} GB.",
             token.summary(whole := token.measure(net, Probe(team), 32)),

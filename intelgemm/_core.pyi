@@ -1,3 +1,4 @@
+from collections import abc
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ MAX_IC: int
 MAX_OC: int
 MAX_THREADS: int
 MAX_POSITIONS: int
-BLOCK_KEYS: int
+MAX_HEAD_SIZE: int
+LOGITS_BUFFER: int
+OPERATIONS: tuple[str, ...]
 MAX_OUTPUTS: int
 MAX_DECODE_ROWS: int
 PANEL_WIDTH: int
@@ -190,33 +193,44 @@ class Handle:
     def number(self) -> int: ...
 
 class Place:
-    buffer: int
-    first: int
-    columns: int
-    def __init__(self, buffer: int, first: int, columns: int) -> None: ...
+    def __init__(self, *, buffer: int, first: int, size: int, heads: int, stride: int) -> None: ...
 
-class Norm:
-    def __init__(self, weights: NDArray[np.float32] = ..., epsilon: float = ...) -> None: ...
+class Operation:
+    def __init__(
+        self, *, kind: int, first: int, number: float, operand: Place | None, weights: NDArray[np.float32]
+    ) -> None: ...
+
+class Formula:
+    pieces: list[Place]
+    def __init__(self, pieces: Sequence[Place], operations: Sequence[Operation]) -> None: ...
 
 class Step: ...
 
+class Elementwise(Step):
+    def __init__(self, formula: Formula, output: Place) -> None: ...
+
+class TokenEmbedding(Step):
+    def __init__(self, table: NDArray[Any], dtype: int, output: Place) -> None: ...
+
+class RotaryEmbedding(Step):
+    def __init__(self, frequencies: Sequence[float], factor: float, output: Place) -> None: ...
+
 class OpStep(Step):
-    def __init__(self, op: Op, input: Place, norm: Norm, outputs: Sequence[Place], adds: bool) -> None: ...
+    def __init__(self, op: Op, input: Formula, outputs: Sequence[Place], adds: bool) -> None: ...
+
+class OutputHead(Step):
+    def __init__(self, op: Op, input: Formula) -> None: ...
 
 class Attention(Step):
     def __init__(
         self,
-        layer: int,
-        heads: int,
+        *,
         window: int,
         scale: float,
-        queries: Place,
-        keys: Place,
-        values: Place,
+        queries: Formula,
+        keys: Formula,
+        values: Formula | None,
         out: Place,
-        query_norm: Norm,
-        key_norm: Norm,
-        is_interleaved: bool,
     ) -> None: ...
 
 class Headwise(Step):
@@ -233,41 +247,36 @@ class Headwise(Step):
 class Router:
     def __init__(
         self,
+        *,
         logits: Op,
         is_sigmoid: bool,
         bias: Sequence[float],
-        groups: int,
-        kept_groups: int,
+        sets: int,
+        kept_sets: int,
         top_k: int,
         normalizes: bool,
         scale: float,
     ) -> None: ...
 
 class Experts(Step):
-    def __init__(self, router: Router, experts: Op, rows: Place, norm: Norm) -> None: ...
-
-class CacheShape:
-    def __init__(self, layers: int, heads: int, key_size: int, value_size: int, is_latent: bool) -> None: ...
+    def __init__(self, router: Router, experts: Op, input: Formula, output: Place, adds: bool) -> None: ...
 
 class Cache:
-    def missing_bytes(self, positions: int) -> int: ...
+    def __init__(self, other: Cache) -> None: ...
+    def length(self) -> int: ...
+    def bytes(self) -> int: ...
+    def truncate(self, length: int) -> int: ...
+    def snapshot(self, length: int) -> None: ...
+    def missing_bytes(self, count: int, at_once: int) -> int: ...
     def fill(self, positions: int) -> None: ...
-    def copy(self, positions: int) -> Cache: ...
     def placement(self) -> dict[int, int]: ...
 
 class Network:
     def __init__(
         self,
         executor: Executor,
-        embedding: NDArray[Any],
-        dtype: int,
-        frequencies: NDArray[np.float32],
-        rotary_factor: float,
-        cache_shape: CacheShape,
-        buffer_widths: Sequence[int],
         steps: Sequence[Step],
-        head_norm: Norm,
-        head: Op,
+        buffer_widths: Sequence[int],
         knobs: object,
         pass_rows: int,
     ) -> None: ...
@@ -275,11 +284,11 @@ class Network:
     def run(
         self,
         caches: Sequence[Cache],
-        lengths: Sequence[int],
         tokens: Sequence[Sequence[int]],
-        all_logits: bool,
+        wanted: Sequence[int],
+        require_room: abc.Callable[[int], None],
         ns: NDArray[np.int64] | None,
-    ) -> NDArray[np.float32] | None: ...
+    ) -> tuple[NDArray[np.float32], list[int]]: ...
 
 class Callable: ...
 

@@ -8,9 +8,9 @@ from reference import F32
 from safetensors.numpy import save_file
 
 import intelgemm as ig
-from intelgemm._decoder.loading import design
+from intelgemm._decoder.declaration import declare
 from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.tensors import Tensors
+from intelgemm._decoder.tensors import Vector
 
 CONFIG = {
     "model_type": "qwen3",
@@ -52,34 +52,30 @@ LATENT = {
 
 def tensors_of(config, seed=0):
     """The decoder's own list of tensors, which test_architectures.py checks against transformers."""
-    rng, tensors = np.random.default_rng(seed), {}
-
-    class Noting(Tensors):
-        def __init__(self):
-            pass
-
-        def __contains__(self, name):
-            return False
-
-        def skip(self, prefix):
-            pass
-
-        def want_vector(self, name, size):
-            tensors[name] = random_tensor(rng, (size,))
-
-        def want_linear(self, module, oc, ic, bias=False):
-            tensors[f"{module}.weight"] = random_tensor(rng, (oc, ic))
-
-        want_weight = want_embedding = want_linear
-
-    design(Settings("a test", config), Noting())
-    return tensors
+    rng, shapes = np.random.default_rng(seed), {}
+    for tensor in declare(Settings("a test", config)).tensors():
+        if isinstance(tensor, Vector):
+            shapes[tensor.name] = (tensor.size,)
+        else:
+            shapes[f"{tensor.module}.weight"] = tensor.oc, tensor.ic
+            shapes |= {f"{tensor.module}.bias": (tensor.oc,)} if tensor.bias else {}
+    if config.get("tie_word_embeddings"):
+        del shapes["lm_head.weight"]
+    return {name: random_tensor(rng, shapes[name]) for name in sorted(shapes)}
 
 
 def random_tensor(rng, shape):
     """Uniform, since those numbers are the same with every NumPy."""
     values = rng.integers(-1000, 1001, shape) / 1000
     return (values * (3 / shape[1]) ** 0.5 if len(shape) == 2 else 1.5 + values / 2).astype(F32)
+
+
+def exact_in_int8(values):
+    """Close values that quantizing does not change."""
+    if values.ndim == 1:
+        return values
+    integers, scales = ig.quantize_rows(values)
+    return integers * scales[:, None]
 
 
 def write(folder, config=CONFIG, tensors=None, **changes):

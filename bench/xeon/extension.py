@@ -19,7 +19,7 @@ CPP = ROOT / "cpp"
 # Every load and store in these folders passes through the model, which also replaces two of their files.
 _TRACED_FOLDERS = ("runtime", "schedule", "program", "ops", "decoder")
 _REPLACED_FILES = ("runtime/cpu.cpp", "runtime/thread.cpp")
-_BINDINGS = ("module", "matrix", "callable")
+_BINDINGS = ("module", "matrix", "callable", "decoder")
 _WRAPPED = (
     *("sched_getcpu", "sched_yield", "usleep", "syscall"),
     "_ZNSt6chrono3_V212steady_clock3nowEv",
@@ -70,10 +70,7 @@ def build(folder: Path, real_time: bool) -> Path:
         return target
 
     traced = [path for name in _TRACED_FOLDERS for path in sorted((CPP / name).glob("*.cpp"))]
-    traced = [
-        CPP / "api/decoder.cpp",
-        *(path for path in traced if not any(map(path.match, _REPLACED_FILES))),
-    ]
+    traced = [path for path in traced if not any(map(path.match, _REPLACED_FILES))]
     plain = [*(CPP / f"api/{name}.cpp" for name in _BINDINGS), HERE / "unused_parts.cpp"]
     plain += sorted((CPP / "formats").glob("*.cpp"))
     hidden = "-fvisibility=hidden"

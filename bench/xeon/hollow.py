@@ -6,13 +6,16 @@ import numpy as np
 
 import intelgemm as ig
 from intelgemm._checkpoints.checkpoint import Options
-from intelgemm._decoder.decoder import decoder_around
-from intelgemm._decoder.loading import design
+from intelgemm._decoder.attention import Attention
+from intelgemm._decoder.cache import Cache
+from intelgemm._decoder.declaration import declare
 from intelgemm._decoder.settings import Settings
+from intelgemm._decoder.tensors import Matrix
 from intelgemm._layers.linear import empty_matrix, linear_of
 from intelgemm._machine import host, topology, workers
 from intelgemm._planning import costs, planner, plans
-from intelgemm._tools.measure.layers import _RandomTensors
+from intelgemm._tools.measure.random_weights import RandomWeights
+from intelgemm._tools.measure.token import made_up_cache
 
 
 def team_of(node_of_cpu: list[int], seats: int) -> ig.Team:
@@ -49,27 +52,26 @@ class _Integers:
 _integers = cache(_Integers)
 
 
-class _Hollow(_RandomTensors):
-    def want_linear(self, module, oc, ic, bias=False):
-        return lambda: linear_of(empty_matrix(self.team, oc, ic), None, self.team, self.options.activations)
+class _HollowWeights(RandomWeights):
+    def linear(self, matrix: Matrix) -> ig.Linear:
+        return linear_of(
+            empty_matrix(self.team, matrix.oc, matrix.ic), None, self.team, self.options.activations
+        )
 
-    def want_weight(self, module, oc, ic):
-        return lambda: _integers(oc, ic)
-
-
-def decoder_of(config: dict, team: ig.Team) -> ig.Decoder:
-    options = Options(team, "int8x2")
-    return decoder_around(design(Settings("the model", config), _Hollow(options, False))(), options)
+    def weight(self, matrix: Matrix) -> _Integers:
+        return _integers(matrix.oc, matrix.ic)
 
 
-def cache_of(net: ig.Decoder, context: int):
-    cache = net.new_cache()
-    cache._tokens += [0] * context
-    return cache
+class HollowModel:
+    def __init__(self, config: dict, team: ig.Team) -> None:
+        self._steps = declare(Settings("the model", config)).steps
+        self.net = _HollowWeights(Options(team, "int8x2")).decoder(config)
 
+    def cache(self, context: int) -> Cache:
+        return made_up_cache(self.net, context)
 
-def bytes_in_layers(net: ig.Decoder, config: dict, context: int) -> int:
-    """Of the weights, and of the keys and values as float16, that a token reads."""
-    cached = 1152 if config["model_type"] == "deepseek_v3" else 512 * config["num_key_value_heads"]
-    weights = sum(part.weights for part in net._network.parts[1:-1])
-    return weights + context * cached * config["num_hidden_layers"]
+    def bytes_in_layers(self, context: int) -> int:
+        """Of the weights, and of the keys and values as float16, that a token reads."""
+        weights = sum(part.weights for part in self.net._network.parts if part.kind != "head")
+        stored = [value for step in self._steps if isinstance(step, Attention) for value in step.inputs[1:]]
+        return weights + context * 2 * sum(value.width for value in stored)

@@ -26,15 +26,14 @@ class Simulation:
     def __init__(self, library: ctypes.CDLL, model: str, cores: int, layers: int) -> None:
         import hollow  # only now, since it imports the package
 
-        self._library, self._hollow = library, hollow
+        self._library = library
         self.cores, self.nodes, self.layers = cores, NODE_OF_CPU[cores - 1] + 1, layers
         self._variable(ctypes.c_int * len(NODE_OF_CPU), "node_of_cpu")[:] = NODE_OF_CPU
         self._variable(ctypes.c_int, "nodes").value = self.nodes
         library.xeon_start()
         self.whole = MODELS[model]
         changes = {"num_hidden_layers": layers, "vocab_size": 4096, "max_position_embeddings": MAX_CONTEXT}
-        self._config = self.whole | changes
-        self._net = hollow.decoder_of(self._config, hollow.team_of(NODE_OF_CPU, cores))
+        self._model = hollow.HollowModel(self.whole | changes, hollow.team_of(NODE_OF_CPU, cores))
         gc.collect()  # a layer that was freed later would wait for fibers that are not running
 
     def _variable(self, kind: type, name: str):
@@ -44,9 +43,9 @@ class Simulation:
         """The records as [layer, stage], and the nanoseconds that building a layer's program took."""
         values = np.hstack(astuple(costs)).tolist()
         self._variable(ctypes.c_double * len(values), "costs")[:] = values
-        cache = self._hollow.cache_of(self._net, context)
+        cache = self._model.cache(context)
         self._library.xeon_begin_token()
-        self._net([1], cache)
+        self._model.net([1], cache)
         size = self._variable(ctypes.c_int, "record_count").value * stages.RECORD.itemsize
         records = np.frombuffer(self._variable(ctypes.c_char * size, "records"), stages.RECORD).copy()
         build_ns = self._variable(ctypes.c_double, "build_ns").value
@@ -56,7 +55,7 @@ class Simulation:
         return min(self.nodes * costs.node_gbps, self.cores * _BYTES_IN_FLIGHT / costs.dram[0])
 
     def layer_bytes(self, context: int) -> float:
-        return self._hollow.bytes_in_layers(self._net, self._config, context) / self.layers
+        return self._model.bytes_in_layers(context) / self.layers
 
 
 def modelled(simulation: Simulation, args: argparse.Namespace) -> tuple[dict, str]:

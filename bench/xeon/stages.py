@@ -27,7 +27,8 @@ RECORD = np.dtype([("task", "S128"), *((name, "f8") for name in _NUMBERS)])
 
 # By a part of the name of the task's C++ type. The first that fits counts.
 _KINDS = {
-    "embedding": "embed",
+    "Embedding": "embed",
+    "Elementwise": "elementwise",
     "Quantizer": "quantize",
     "Multiply": "multiply",
     "Mixer": "mix",

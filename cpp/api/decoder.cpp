@@ -1,11 +1,14 @@
+// The steps of a network, its caches and the network itself. Python gives the settings by name.
 #include <pybind11/stl.h>
 
 #include "api/arrays.h"
 #include "api/gil.h"
+#include "api/knobs.h"
 #include "api/parts.h"
 #include "decoder/attention.h"
+#include "decoder/embeddings.h"
 #include "decoder/experts.h"
-#include "decoder/headwise.h"
+#include "decoder/multiplies.h"
 #include "decoder/network.h"
 #include "measure/made_up_cache.h"
 #include "runtime/cpu.h"
@@ -15,88 +18,115 @@ namespace {
 
 using namespace py::literals;
 
+template <class Kind>
+using StepClass = py::class_<Kind, Step, std::shared_ptr<Kind>>;
+
 std::vector<float> as_vector(const Floats& values) { return {values.data(), values.data() + values.size()}; }
 
-void add_steps(py::module_& m) {
+void add_formulas(py::module_& m) {
+  m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  m.attr("LOGITS_BUFFER") = kLogitsBuffer;
+  m.attr("OPERATIONS") = as_python(kOperationNames);
   py::class_<Place>(m, "Place")
-      .def(py::init<int, int, int>())
-      .def_readonly("buffer", &Place::buffer)
-      .def_readonly("first", &Place::first)
-      .def_readonly("columns", &Place::columns);
-  py::class_<Norm>(m, "Norm").def(py::init()).def(py::init([](const Floats& weights, float epsilon) {
-    return Norm{as_vector(weights), epsilon};
-  }));
+      .def(py::init<int, int, int, int, int>(), "buffer"_a, "first"_a, "size"_a, "heads"_a, "stride"_a);
+  auto operation = [](int kind, int first, float number, std::optional<Place> operand,
+                      const Floats& weights) {
+    return Operation{
+        Operation::Kind(kind), first, number, operand.value_or(Place{}), {as_vector(weights), number}};
+  };
+  py::class_<Operation>(m, "Operation")
+      .def(py::init(operation), "kind"_a, "first"_a, "number"_a, "operand"_a, "weights"_a);
+  py::class_<Formula>(m, "Formula")
+      .def(py::init<std::vector<Place>, std::vector<Operation>>())
+      .def_readonly("pieces", &Formula::pieces);
+}
+
+void add_steps(py::module_& m) {
   py::class_<Step, std::shared_ptr<Step>>(m, "Step");
-  py::class_<OpStep, Step, std::shared_ptr<OpStep>>(m, "OpStep")
-      .def(py::init<OpPtr, Place, Norm, std::vector<Place>, bool>());
-  py::class_<Attention, Step, std::shared_ptr<Attention>>(m, "Attention")
-      .def(py::init([](int layer, int heads, int window, float scale, Place queries, Place keys, Place values,
-                       Place out, Norm query_norm, Norm key_norm, bool is_interleaved) {
-        return Attention(
-            {layer, heads, window, scale, queries, keys, values, out, query_norm, key_norm, is_interleaved});
-      }));
-  py::class_<Headwise, Step, std::shared_ptr<Headwise>>(m, "Headwise")
-      .def(py::init([](int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs, const Floats& factors,
-                       Place input, Place output) {
-        return Headwise(planes, matrices, knobs, as_vector(factors), input, output);
-      }));
+  StepClass<Elementwise>(m, "Elementwise").def(py::init<Formula, Place>());
+  StepClass<OpStep>(m, "OpStep").def(py::init<OpPtr, Formula, std::vector<Place>, bool>());
+  StepClass<OutputHead>(m, "OutputHead").def(py::init<OpPtr, Formula>());
+  StepClass<RotaryEmbedding>(m, "RotaryEmbedding").def(py::init<std::vector<float>, float, Place>());
+
+  auto embedding = [](const py::array& table, int dtype, Place output) {
+    return TokenEmbedding({static_cast<const uint8_t*>(table.data()), table.strides(0), int(table.shape(0)),
+                           int(table.shape(1)), Dtype(dtype)},
+                          output);
+  };
+  StepClass<TokenEmbedding>(m, "TokenEmbedding").def(py::init(embedding), py::keep_alive<1, 2>());
+
+  auto attention = [](int window, float scale, Formula queries, Formula keys, std::optional<Formula> values,
+                      Place out) {
+    const KeyFormat* const format = values ? &kHalves : &kLatentHalves;
+    return Attention({format, window, scale, queries, keys, values.value_or(Formula{}), out});
+  };
+  StepClass<Attention>(m, "Attention")
+      .def(py::init(attention), "window"_a, "scale"_a, "queries"_a, "keys"_a, "values"_a, "out"_a);
+
+  auto headwise = [](int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs, const Floats& factors,
+                     Place input, Place output) {
+    return Headwise(planes, matrices, knobs, as_vector(factors), input, output);
+  };
+  StepClass<Headwise>(m, "Headwise").def(py::init(headwise));
+
   py::class_<Router>(m, "Router")
-      .def(py::init<OpPtr, bool, std::vector<float>, int, int, int, bool, float>());
-  py::class_<Experts, Step, std::shared_ptr<Experts>>(m, "Experts")
-      .def(py::init<Router, std::shared_ptr<const Moe>, Place, Norm>());
+      .def(py::init<OpPtr, bool, std::vector<float>, int, int, int, bool, float>(), "logits"_a,
+           "is_sigmoid"_a, "bias"_a, "sets"_a, "kept_sets"_a, "top_k"_a, "normalizes"_a, "scale"_a);
+  StepClass<Experts>(m, "Experts").def(py::init<Router, std::shared_ptr<const Moe>, Formula, Place, bool>());
 }
 
 void add_cache(py::module_& m) {
   m.attr("MAX_POSITIONS") = kMaxPositions;
-  m.attr("BLOCK_KEYS") = kBlockKeys;
-  py::class_<CacheShape>(m, "CacheShape").def(py::init<int, int, int, int, bool>());
+  auto placement = [](const Cache& cache) {
+    std::map<int, int64_t> totals;
+    cache.for_each_block([&](const Block& block) {
+      for (const auto& [node, bytes] : placement_of(block)) totals[node] += bytes;
+    });
+    return totals;
+  };
   py::class_<Cache>(m, "Cache")
+      .def(py::init<const Cache&>())
+      .def("length", &Cache::length)
+      .def("bytes", &Cache::bytes)
+      .def("truncate", &Cache::truncate)
+      .def("snapshot", &Cache::snapshot)
       .def("missing_bytes", &Cache::missing_bytes)
       .def("fill", fill_cache)
-      .def("copy",
-           [](const Cache& cache, int positions) {
-             std::unique_ptr<Cache> twin;
-             without_gil([&] { twin = cache.copy(positions); });
-             return twin;
-           })
-      .def("placement", [](const Cache& cache) { return placement_of(cache.memory()); });
+      .def("placement", placement);
+}
+
+// Returns the logits, and the indices of the sequences in which those are NaN. It first calls
+// require_room(bytes), unless all that it needs is a few rows of logits.
+py::tuple run(const Network& network, const std::vector<Cache*>& caches,
+              std::vector<std::vector<int32_t>> tokens, const std::vector<int>& wanted,
+              const py::function& require_room, std::optional<py::array_t<int64_t>> ns) {
+  constexpr int64_t kUncheckedBytes = 4 << 20;
+  Request request;
+  int64_t rows = 0;
+  for (size_t i = 0; i < caches.size(); ++i) {
+    request.sequences.push_back({caches[i], std::move(tokens[i]), wanted[i]});
+    rows += wanted[i];
+  }
+  const int64_t missing = network.missing_bytes(request);
+  const int64_t logits_bytes = rows * network.vocabulary() * int64_t(sizeof(float));
+  if (missing > 0 || logits_bytes > kUncheckedBytes) require_room(missing + logits_bytes);
+  Floats logits({rows, int64_t(network.vocabulary())});
+  request.logits = logits.mutable_data();
+  request.ns = ns ? ns->mutable_data() : nullptr;
+  std::vector<size_t> failed;
+  without_gil([&] { failed = network.run(request, check_signals); });
+  return py::make_tuple(logits, failed);
 }
 
 void add_network(py::module_& m) {
-  auto make = [](std::shared_ptr<Executor> executor, const py::array& embedding, int dtype,
-                 const Floats& frequencies, float rotary_factor, CacheShape cache_shape,
-                 std::vector<int> buffer_widths, std::vector<StepPtr> steps, Norm head_norm, OpPtr head,
-                 py::handle knobs, int pass_rows) {
-    const ConstView table{static_cast<const uint8_t*>(embedding.data()), embedding.strides(0),
-                          int(embedding.shape(0)), int(embedding.shape(1)), Dtype(dtype)};
+  auto make = [](std::shared_ptr<Executor> executor, std::vector<StepPtr> steps,
+                 std::vector<int> buffer_widths, py::handle knobs, int pass_rows) {
     const LightKnobs light{&kernels_named(knobs.attr("isa").cast<std::string>()),
                            knobs.attr("threads").cast<int>(), knobs.attr("share_bytes").cast<int64_t>()};
-    return std::make_unique<Network>(executor, NetworkParts{table,
-                                                            {as_vector(frequencies), rotary_factor},
-                                                            cache_shape,
-                                                            buffer_widths,
-                                                            steps,
-                                                            head_norm,
-                                                            head,
-                                                            light,
-                                                            pass_rows});
-  };
-  auto run = [](const Network& network, const std::vector<Cache*>& caches, const std::vector<int>& lengths,
-                const std::vector<std::vector<int32_t>>& tokens, bool all_logits,
-                std::optional<py::array_t<int64_t>> ns) -> std::optional<Floats> {
-    Request request{{}, {}, all_logits, nullptr, ns ? ns->mutable_data() : nullptr};
-    for (size_t i = 0; i < caches.size(); ++i) {
-      request.sequences.push_back({caches[i], lengths[i], int(request.tokens.size()), int(tokens[i].size())});
-      request.tokens.insert(request.tokens.end(), tokens[i].begin(), tokens[i].end());
-    }
-    Floats logits({all_logits ? request.tokens.size() : caches.size(), size_t(network.parts().head->oc(0))});
-    request.logits = logits.mutable_data();
-    bool is_valid = false;
-    without_gil([&] { is_valid = network.run(request, check_signals); });
-    return is_valid ? std::optional(logits) : std::nullopt;
+    return std::make_unique<Network>(executor, NetworkParts{buffer_widths, steps, light, pass_rows});
   };
   py::class_<Network>(m, "Network")
-      .def(py::init(make), py::keep_alive<1, 3>())
+      .def(py::init(make), py::keep_alive<1, 3>())  // the steps' Python objects hold the embeddings
       .def("new_cache", &Network::new_cache)
       .def("run", run);
 }
@@ -104,6 +134,7 @@ void add_network(py::module_& m) {
 }  // namespace
 
 void add_decoder(py::module_& m) {
+  add_formulas(m);
   add_steps(m);
   add_cache(m);
   add_network(m);

@@ -1,30 +1,34 @@
-// Causal attention of one layer. It norms and rotates the queries and the new keys, adds the new keys and
-// values to each sequence's cache, and attends. For decode that is one stage, and a second if some head is
-// split among threads. A prompt first stores its keys, in a stage of its own.
+// Causal attention of one layer. It evaluates the queries and the new keys and values, adds those to each
+// sequence's state, and attends. For decode that is one stage, and a second if some head is split among
+// threads. A prompt first stores its keys, in a stage of its own.
 #pragma once
 
-#include "decoder/step.h"
+#include "decoder/formula.h"
+#include "decoder/keys.h"
 
 namespace intelgemm {
 
 struct AttentionSettings {
-  int layer;
-  int heads;   // of queries
+  const KeyFormat* format;
   int window;  // the positions that a query sees, its own included
   float scale;
-  Place queries, keys, values, out;  // each holds its heads side by side
-  Norm query_norm, key_norm;         // of the first values of each head
-  // With a latent cache, a query is its head in `values`, and then the last values of its head in `queries`.
-  bool is_interleaved;  // the pairs that RoPE turns are neighbours, and not half a head apart
+  Formula queries, keys;
+  Formula values;  // it has no pieces if the format stores no values
+  Place out;
 };
 
 class Attention final : public Step {
  public:
-  explicit Attention(AttentionSettings settings) : settings_(std::move(settings)) {}
+  explicit Attention(AttentionSettings settings);
   void append(Program& program, Pass& pass) const override;
+  std::unique_ptr<State> new_state(const std::shared_ptr<Executor>& executor) const override {
+    return std::make_unique<Keys>(executor, shape_);
+  }
 
  private:
   const AttentionSettings settings_;
+  const HeadSizes sizes_;
+  const KeysShape shape_;
 };
 
 }  // namespace intelgemm

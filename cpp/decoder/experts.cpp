@@ -21,17 +21,17 @@ void find_highest(const float* values, int count, int most, int64_t* indices) {
   }
 }
 
-void exclude_groups(float* choice, int size, int groups, int kept, float* scores) {
-  for (int group = 0; group < groups; ++group) {
+void exclude_sets(float* choice, int size, int sets, int kept, float* scores) {
+  for (int set = 0; set < sets; ++set) {
     int64_t best[2];
-    find_highest(choice + group * size, size, 2, best);
-    scores[group] = choice[group * size + best[0]] + choice[group * size + best[1]];
+    find_highest(choice + set * size, size, 2, best);
+    scores[set] = choice[set * size + best[0]] + choice[set * size + best[1]];
   }
-  for (int group = 0; group < groups; ++group) {
+  for (int set = 0; set < sets; ++set) {
     int ahead = 0;
-    for (int other = 0; other < groups; ++other)
-      ahead += other < group ? scores[other] >= scores[group] : scores[other] > scores[group];
-    if (ahead >= kept) std::fill_n(choice + group * size, size, kExcluded);
+    for (int other = 0; other < sets; ++other)
+      ahead += other < set ? scores[other] >= scores[set] : scores[other] > scores[set];
+    if (ahead >= kept) std::fill_n(choice + set * size, size, kExcluded);
   }
 }
 
@@ -50,7 +50,7 @@ void Router::route(const Kernels& kernels, float* scores, float* scratch, int64_
     for (int i = 0; i < count; ++i) scores[i] /= total;
   }
   for (int i = 0; i < count; ++i) scratch[i] = scores[i] + (bias.empty() ? 0 : bias[size_t(i)]);
-  if (kept_groups < groups) exclude_groups(scratch, count / groups, groups, kept_groups, scratch + count);
+  if (kept_sets < sets) exclude_sets(scratch, count / sets, sets, kept_sets, scratch + count);
   find_highest(scratch, count, top_k, ids);
   float total = 1e-20f;
   for (int i = 0; i < top_k; ++i) total += weights[i] = scores[ids[i]];
@@ -58,10 +58,9 @@ void Router::route(const Kernels& kernels, float* scores, float* scratch, int64_
 }
 
 void Experts::append(Program& program, Pass& pass) const {
-  const View residual = pass.at(rows_);
-  const Rows x = Rows::normed(residual, norm_);
+  const Rows x = input_.in(pass);
   const int rows = x.count(), count = router_.logits->oc(0);
-  const View logits = program.floats(rows, count), errors = program.floats(rows, count + router_.groups);
+  const View logits = program.floats(rows, count), errors = program.floats(rows, count + router_.sets);
   const Output outs[] = {logits, errors.column_range(0, count)};
   router_.logits->append(program, x, outs, {});
 
@@ -75,7 +74,7 @@ void Experts::append(Program& program, Pass& pass) const {
         for (int i = 0; i < logits.columns; ++i) scores[i] += error[i];
         router.route(kernels, scores, error, ids + row * router.top_k, weights + row * router.top_k);
       });
-  experts_->append_later(program, x, {residual, true}, {ids, weights, router_.top_k});
+  experts_->append_later(program, x, {pass.at(output_), adds_}, {ids, weights, router_.top_k});
 }
 
 }  // namespace intelgemm

@@ -1,7 +1,7 @@
 // A mixture of experts with its router, which scores the experts for each row and chooses the best.
 #pragma once
 
-#include "decoder/step.h"
+#include "decoder/formula.h"
 #include "ops/moe.h"
 
 namespace intelgemm {
@@ -11,29 +11,37 @@ struct Router {
   OpPtr logits;
   bool is_sigmoid;          // or else softmax
   std::vector<float> bias;  // added to the scores for choosing, and not for weighting; may be empty
-  // Experts are chosen only from the `kept_groups` whose best two scores are the highest.
-  int groups, kept_groups;
+  // The experts are cut into equal *sets*. Only the `kept_sets` whose best two scores are the highest count.
+  int sets, kept_sets;
   int top_k;
   bool normalizes;  // the chosen scores, to a sum of one
   float scale;
 
   // `scores` holds the logits, and reaches to a multiple of 16. `scratch` has room for the experts and the
-  // groups. Ties go to the lower index.
+  // sets. Ties go to the lower index.
   void route(const Kernels& kernels, float* scores, float* scratch, int64_t* ids, float* weights) const;
 };
 
-// Adds the mixture's result on the normed rows to those rows.
+// With `adds`, the mixture's result is added to what its output holds.
 class Experts final : public Step {
  public:
-  Experts(Router router, std::shared_ptr<const Moe> experts, Place rows, Norm norm)
-      : router_(std::move(router)), experts_(std::move(experts)), rows_(rows), norm_(std::move(norm)) {}
+  Experts(Router router, std::shared_ptr<const Moe> experts, const Formula& input, Place output, bool adds)
+      : router_(std::move(router)),
+        experts_(std::move(experts)),
+        input_(input),
+        output_(output),
+        adds_(adds) {}
   void append(Program& program, Pass& pass) const override;
+  int64_t scratch_per_row() const override {
+    return experts_->scratch_per_row({nullptr, nullptr, router_.top_k});
+  }
 
  private:
   const Router router_;
   const std::shared_ptr<const Moe> experts_;
-  const Place rows_;
-  const Norm norm_;
+  const NormedRows input_;
+  const Place output_;
+  const bool adds_;
 };
 
 }  // namespace intelgemm

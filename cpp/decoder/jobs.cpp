@@ -4,36 +4,37 @@ namespace intelgemm {
 namespace {
 
 // In bytes. Up to about this many queries, reading a block takes longer than the arithmetic on it.
-int64_t cost_of(const CacheShape& shape, int queries, int blocks) {
+int64_t cost_of(const KeysShape& shape, int queries, int blocks) {
   constexpr int kRidgeQueries = 6;
-  return shape.block_bytes() * blocks * std::max(queries, kRidgeQueries) / kRidgeQueries;
+  return shape.block_bytes * blocks * std::max(queries, kRidgeQueries) / kRidgeQueries;
 }
 
 }  // namespace
 
-AttentionJobs::AttentionJobs(Program& program, const Pass& pass, int group, int window_size)
-    : window(window_size),
+AttentionJobs::AttentionJobs(Program& program, const Pass& pass, const KeysShape& keys_shape, int key_readers)
+    : shape(keys_shape),
+      readers(key_readers),
       batches(program.memory()),
       jobs(program.memory()),
       merges(program.memory()),
       node_ends_(program.team().node_ends) {
-  const CacheShape& shape = pass.cache_shape;
   int64_t total = 0;
-  // Latent attention has one key head for many queries, so a short context needs low batches to fill a team.
+  // With one key head for many queries, as in latent attention, a short context needs low batches to fill a
+  // team.
   int64_t sections = 0;
   for (const Sequence& sequence : pass.sequences)
     sections += shape.heads * (section_of((sequence.position + sequence.rows - 1) / kBlockKeys) + 1);
-  const int64_t height = std::clamp<int64_t>(group * sections / pass.knobs.threads, 12, kMaxBatchQueries);
+  const int64_t height = std::clamp<int64_t>(readers * sections / pass.knobs.threads, 12, kMaxBatchQueries);
   for (const Sequence& sequence : pass.sequences) {
-    const int64_t queries = int64_t(sequence.rows) * group;
+    const int64_t queries = int64_t(sequence.rows) * readers;
     const int64_t parts =
-        ceil_div(queries, shape.is_latent && sequence.rows == 1 ? height : kMaxBatchQueries);
+        ceil_div(queries, shape.heads == 1 && sequence.rows == 1 ? height : kMaxBatchQueries);
     jobs_store = jobs_store && parts == 1;
     for (int head = 0; head < shape.heads; ++head) {
       for (int64_t part = 0; part < parts; ++part) {
         const int first = int(queries * part / parts), end = int(queries * (part + 1) / parts);
-        const int first_block = std::max(sequence.position + first / group + 1 - window, 0) / kBlockKeys;
-        const int end_block = (sequence.position + (end - 1) / group) / kBlockKeys + 1;
+        const int first_block = shape.first_block_seen(sequence.position + first / readers);
+        const int end_block = (sequence.position + (end - 1) / readers) / kBlockKeys + 1;
         batches.push_back({sequence, head, first, end - first, first_block, end_block, -1});
         total += cost_of(shape, end - first, end_block - first_block);
       }

@@ -1,11 +1,13 @@
 // Cuts attention into jobs for the team. This is pure arithmetic on ranges and costs.
 //
-// A *group* is the query heads that share a key head. The queries of one sequence and key head are numbered
-// row by row, and cut into *batches*, which read each key once. A *job* is a batch against all its keys, or
-// against one section of them if the batch is *split*. A split batch leaves a state for each section, and a
-// further stage merges those. Jobs are laid end to end by cost, node by node, as a multiply's panels are.
+// A key head's *readers* are the query heads that share it. The queries of one sequence and key head are
+// numbered row by row, and cut into *batches*, which read each key once. A *job* is a batch against all its
+// keys, or against one section of them if the batch is *split*. A split batch leaves a state for each
+// section, and a further stage merges those. Jobs are laid end to end by cost, node by node, as a multiply's
+// panels are.
 #pragma once
 
+#include "decoder/keys.h"
 #include "decoder/step.h"
 
 namespace intelgemm {
@@ -31,12 +33,13 @@ struct Job {
 
 class AttentionJobs {
  public:
-  AttentionJobs(Program& program, const Pass& pass, int group, int window);
+  AttentionJobs(Program& program, const Pass& pass, const KeysShape& shape, int readers);
 
   // The jobs whose middles lie in one chunk of a share.
   std::pair<const Job*, const Job*> jobs_in(int share, int chunk, int chunks) const;
 
-  const int window;
+  const KeysShape shape;
+  const int readers;
   int shares = 1, chunks = 1;
   int states = 0;
   // If each sequence has one batch for a key head, a job can store the new keys that only it will read.

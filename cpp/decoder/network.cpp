@@ -1,77 +1,90 @@
 #include "decoder/network.h"
 
-#include "program/loop.h"
-
 namespace intelgemm {
 
-bool Network::run(const Request& request, void (*between)()) const {
-  for (const Sequence& each : request.sequences) each.cache->reserve(each.position + each.rows);
-  const int64_t rows = int64_t(request.tokens.size()), passes = ceil_div(rows, parts_.pass_rows);
+Network::Network(std::shared_ptr<Executor> executor, NetworkParts parts)
+    : executor_(std::move(executor)), parts_(std::move(parts)) {
+  for (const StepPtr& step : parts_.steps) row_bytes_ = std::max(row_bytes_, step->scratch_per_row());
+  for (size_t buffer = kLogitsBuffer + 1; buffer < parts_.buffer_widths.size(); ++buffer)
+    row_bytes_ += parts_.buffer_widths[buffer] * int64_t(sizeof(float));
+}
+
+std::unique_ptr<Cache> Network::new_cache() const {
+  std::vector<std::unique_ptr<State>> states;
+  for (const StepPtr& step : parts_.steps) states.push_back(step->new_state(executor_));
+  return std::make_unique<Cache>(std::move(states));
+}
+
+int64_t Network::missing_bytes(const Request& request) const {
+  int64_t bytes = 0, rows = 0;
+  for (const Continuation& each : request.sequences) {
+    bytes += each.cache->missing_bytes(int(each.tokens.size()), parts_.pass_rows);
+    rows += int64_t(each.tokens.size());
+  }
+  return bytes + row_bytes_ * std::max<int64_t>(std::min<int64_t>(rows, parts_.pass_rows) - most_rows_, 0);
+}
+
+std::vector<size_t> Network::run(const Request& request, void (*between)()) const {
+  std::vector<int32_t> tokens;
+  for (const Continuation& each : request.sequences)
+    tokens.insert(tokens.end(), each.tokens.begin(), each.tokens.end());
+  const int64_t rows = int64_t(tokens.size()), passes = ceil_div(rows, parts_.pass_rows);
   float* logits = request.logits;
   for (int64_t pass = 0; pass < passes; ++pass) {
     if (pass > 0) between();
-    const int begin = int(rows * pass / passes), end = int(rows * (pass + 1) / passes);
-    std::vector<Sequence> parts;
+    const int64_t begin = rows * pass / passes, end = rows * (pass + 1) / passes;
+    std::vector<Sequence> sequences;
     std::vector<int32_t> picks;
-    for (const Sequence& each : request.sequences) {
-      const int after = each.first_row + each.rows;
-      const int from = std::max(begin, each.first_row), to = std::min(end, after);
+    std::vector<size_t> owners;  // of each pick
+    int64_t after = 0;
+    for (const Continuation& each : request.sequences) {
+      const int64_t from = std::max(begin, after);
+      after += int64_t(each.tokens.size());
+      const int64_t to = std::min(end, after);
       if (from >= to) continue;
-      parts.push_back({each.cache, each.position + from - each.first_row, from - begin, to - from});
-      for (int row = request.all_logits ? from : after - 1; row < to; ++row) picks.push_back(row - begin);
+      each.cache->reserve(int(to - from));
+      sequences.push_back({each.cache, each.cache->length(), int(from - begin), int(to - from)});
+      for (int64_t row = std::max(from, after - each.wanted); row < to; ++row)
+        picks.push_back(int(row - begin));
+      owners.resize(picks.size(), size_t(&each - request.sequences.data()));
     }
-    run_pass(parts, request.tokens.data() + begin, picks, logits, request.ns);
-    // A NaN anywhere in a token's pass spreads to all its logits.
-    for (size_t row = 0; row < picks.size(); ++row, logits += parts_.head->oc(0)) {
-      if (logits[0] != logits[0]) return false;
+    run_pass(sequences, tokens.data() + begin, picks, logits, request.ns);
+    for (const Sequence& sequence : sequences) sequence.cache->advance(sequence.rows);
+
+    std::vector<size_t> failed;
+    for (size_t owner : owners) {
+      const bool is_nan = logits[0] != logits[0];  // one anywhere in a token's pass spreads to all its logits
+      if (is_nan && (failed.empty() || failed.back() != owner)) failed.push_back(owner);
+      logits += vocabulary();
     }
+    if (!failed.empty()) return failed;
   }
-  return true;
+  // The end of a prompt is where a sequence is the likeliest to be cut back to.
+  for (const Continuation& each : request.sequences) {
+    if (each.tokens.size() > kUndoTokens) each.cache->snapshot(each.cache->length());
+  }
+  return {};
 }
 
 void Network::run_pass(const std::vector<Sequence>& sequences, const int32_t* tokens,
                        const std::vector<int32_t>& picks, float* logits, int64_t* ns) const {
   Dispatch dispatch(*executor_);
   Program& program = dispatch.program();
-  const int rows = sequences.back().first_row + sequences.back().rows;
-  Pass pass{parts_.knobs, parts_.cache_shape, sequences};
-  for (int width : parts_.buffer_widths) pass.buffers.push_back(program.floats(rows, width));
-  pass.turns = program.floats(rows, 2 * int(parts_.rotary.frequencies.size()));
+  std::vector<View> buffers = {{reinterpret_cast<uint8_t*>(logits), vocabulary() * int64_t(sizeof(float)),
+                                int(picks.size()), vocabulary(), Dtype::float32}};
+  Pass pass{parts_.knobs, sequences, tokens, picks, nullptr, int(parts_.buffer_widths.size())};
+  while (buffers.size() < parts_.buffer_widths.size())
+    buffers.push_back(program.floats(pass.rows(), parts_.buffer_widths[buffers.size()]));
+  pass.buffers = buffers.data();
+  if (pass.rows() > most_rows_) most_rows_ = pass.rows();
 
   const Program::Mark mark = program.mark();
-  auto next_step = [&] {
+  for (; pass.step < parts_.steps.size(); ++pass.step) {
     program.rewind(mark);
-    program.time_into(ns ? ns++ : nullptr);
-  };
-  next_step();
-  append_embedding(program, pass, tokens);
-  for (const StepPtr& step : parts_.steps) {
-    next_step();
-    step->append(program, pass);
-  }
-  if (!picks.empty()) {
-    next_step();
-    const int count = int(picks.size()), vocabulary = parts_.head->oc(0);
-    const Output out({reinterpret_cast<uint8_t*>(logits), vocabulary * int64_t(sizeof(float)), count,
-                      vocabulary, Dtype::float32});
-    parts_.head->append(program, Rows::normed(pass.buffers[0], parts_.head_norm).picked(picks.data(), count),
-                        &out, {});
+    program.time_into(ns ? ns + pass.step : nullptr);
+    parts_.steps[pass.step]->append(program, pass);
   }
   dispatch.run_repeating();
-}
-
-void Network::append_embedding(Program& program, const Pass& pass, const int32_t* tokens) const {
-  std::pmr::vector<int>& positions = program.make<std::pmr::vector<int>>(program.memory());
-  for (const Sequence& sequence : pass.sequences) {
-    for (int row = 0; row < sequence.rows; ++row) positions.push_back(sequence.position + row);
-  }
-  const View x = pass.buffers[0], turns = pass.turns;
-  append_loop(program, x.rows, parts_.knobs.threads_for(x.rows * x.stride),
-              [&parts = parts_, tokens, &positions, x, turns](int, int row) {
-                parts.knobs.kernels->widen(parts.embedding.at(tokens[row]), parts.embedding.dtype, x.columns,
-                                           x.floats(row));
-                parts.rotary.turns_at(positions[size_t(row)], turns.floats(row));
-              });
 }
 
 }  // namespace intelgemm

@@ -1,54 +1,55 @@
-// A whole decoder: the embedding, a list of steps, and the output head. step.h has the terms.
+// A whole decoder, as a list of steps. step.h has the terms.
 #pragma once
 
-#include "decoder/rotary.h"
 #include "decoder/step.h"
 
 namespace intelgemm {
 
 struct NetworkParts {
-  ConstView embedding;  // its rows go into buffer 0, which the head reads at the end
-  Rotary rotary;
-  CacheShape cache_shape;
   std::vector<int> buffer_widths;
   std::vector<StepPtr> steps;
-  Norm head_norm;
-  OpPtr head;
   LightKnobs knobs;
   int pass_rows;  // more rows run in several passes, so that their memory is bounded
 };
 
-// The tokens of some sequences, one sequence after the other.
-struct Request {
-  std::vector<Sequence> sequences;
+// The tokens that follow those which a cache holds.
+struct Continuation {
+  Cache* cache;
   std::vector<int32_t> tokens;
-  bool all_logits;  // for each token, and not only for each sequence's last
-  float* logits;
-  int64_t* ns;  // unless null, counters for the time of the embedding, each step and the head
+  int wanted;  // the logits of so many of the last ones
+};
+
+struct Request {
+  std::vector<Continuation> sequences;
+  float* logits = nullptr;
+  int64_t* ns = nullptr;  // unless null, a counter for the time of each step
 };
 
 class Network {
  public:
-  Network(std::shared_ptr<Executor> executor, NetworkParts parts)
-      : executor_(std::move(executor)), parts_(std::move(parts)) {}
+  Network(std::shared_ptr<Executor> executor, NetworkParts parts);
   ~Network() { executor_->forget(); }
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
 
-  const NetworkParts& parts() const { return parts_; }
-  std::unique_ptr<Cache> new_cache() const { return std::make_unique<Cache>(executor_, parts_.cache_shape); }
+  int vocabulary() const { return parts_.buffer_widths[kLogitsBuffer]; }
+  std::unique_ptr<Cache> new_cache() const;
 
-  // `between` is called between passes, and may throw. Returns false if a logit is NaN.
-  bool run(const Request& request, void (*between)()) const;
+  // The most memory that a request adds, beside its logits.
+  int64_t missing_bytes(const Request& request) const;
+  // `between` is called between passes, and may throw. It stops after a pass in which some logits are NaN,
+  // and returns the indices of their sequences.
+  std::vector<size_t> run(const Request& request, void (*between)()) const;
 
  private:
   // Row i of `logits` gets those of row picks[i].
   void run_pass(const std::vector<Sequence>& sequences, const int32_t* tokens,
                 const std::vector<int32_t>& picks, float* logits, int64_t* ns) const;
-  void append_embedding(Program& program, const Pass& pass, const int32_t* tokens) const;
 
   const std::shared_ptr<Executor> executor_;
   const NetworkParts parts_;
+  int64_t row_bytes_ = 0;                  // of buffers and scratch
+  mutable std::atomic<int> most_rows_{0};  // of any pass so far, for which the team has that memory already
 };
 
 }  // namespace intelgemm

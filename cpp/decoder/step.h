@@ -5,8 +5,12 @@
 
 #include "decoder/cache.h"
 #include "ops/op.h"
+#include "program/executor.h"
 
 namespace intelgemm {
+
+// This buffer is the caller's array. It has only the rows whose logits are wanted, and may have none.
+constexpr int kLogitsBuffer = 0;
 
 // The rows of a pass that belong to one sequence.
 struct Sequence {
@@ -15,23 +19,33 @@ struct Sequence {
   int first_row, rows;
 };
 
-// Some columns of a buffer.
+// Some columns of a buffer: one or more heads, whose starts are `stride` columns apart.
 struct Place {
-  int buffer, first, columns;
+  int buffer, first, size;
+  int heads = 1, stride = 0;
+
+  View in(const View* buffers, int head = 0) const {
+    return buffers[buffer].column_range(first + head * stride, size);
+  }
 };
 
 class AttentionJobs;
 
 struct Pass {
   const LightKnobs& knobs;
-  const CacheShape& cache_shape;
   const std::vector<Sequence>& sequences;
-  std::vector<View> buffers = {};
-  View turns = {};                                    // for each row, the cosines and sines of its position
-  std::vector<const AttentionJobs*> known_jobs = {};  // which layers with the same window share
+  const int32_t* tokens;
+  const std::vector<int32_t>& picks;  // the rows whose logits are wanted
+  const View* buffers;
+  int buffer_count;
+  size_t step = 0;                                    // the one that is being appended
+  std::vector<const AttentionJobs*> known_jobs = {};  // which layers of the same shape share
 
-  View at(const Place& place) const {
-    return buffers[size_t(place.buffer)].column_range(place.first, place.columns);
+  View at(const Place& place, int head = 0) const { return place.in(buffers, head); }
+  int rows() const { return sequences.back().first_row + sequences.back().rows; }
+  const Sequence& sequence_of(int row) const {
+    return *std::partition_point(sequences.begin(), sequences.end(),
+                                 [=](const Sequence& each) { return each.first_row + each.rows <= row; });
   }
 };
 
@@ -40,33 +54,12 @@ class Step {
   virtual ~Step() = default;
   // The floats that it takes from the program are its own only until its stages have run.
   virtual void append(Program& program, Pass& pass) const = 0;
+  // What it remembers of a sequence, if anything. Each cache has one of these.
+  virtual std::unique_ptr<State> new_state(const std::shared_ptr<Executor>&) const { return nullptr; }
+  // The most memory that a row needs while it runs, beside the buffers.
+  virtual int64_t scratch_per_row() const { return 0; }
 };
 
 using StepPtr = std::shared_ptr<const Step>;
-
-// An op on rows that may be normed first. With `adds`, its result is added to the residual in its output.
-class OpStep final : public Step {
- public:
-  OpStep(OpPtr op, Place input, Norm norm, std::vector<Place> outputs, bool adds)
-      : op_(std::move(op)),
-        input_(input),
-        norm_(std::move(norm)),
-        outputs_(std::move(outputs)),
-        adds_(adds) {}
-
-  void append(Program& program, Pass& pass) const override {
-    std::pmr::vector<Output> outs(program.memory());
-    outs.reserve(outputs_.size());
-    for (const Place& place : outputs_) outs.emplace_back(pass.at(place), adds_);
-    op_->append(program, Rows::normed(pass.at(input_), norm_), outs.data(), {});
-  }
-
- private:
-  const OpPtr op_;
-  const Place input_;
-  const Norm norm_;
-  const std::vector<Place> outputs_;
-  const bool adds_;
-};
 
 }  // namespace intelgemm

@@ -5,14 +5,23 @@
 
 namespace intelgemm {
 
+// Of an empty cache.
 inline void fill_cache(Cache& cache, int positions) {
-  cache.reserve(positions);
-  uint32_t state = 1;
-  for (const Allocation& section : cache.memory()) {
-    auto* const halves = reinterpret_cast<uint16_t*>(section.data());
-    for (size_t i = 0; i < section.size() / 2; ++i)
-      halves[i] = uint16_t(((state = state * 69069 + 1) >> 16 & 0x87FF) | 0x3000);
+  constexpr int kAtOnce = 1024;  // so that windows free as they go
+  for (int left = positions; left > 0; left -= kAtOnce) {
+    cache.reserve(std::min(left, kAtOnce));
+    cache.advance(std::min(left, kAtOnce));
   }
+  uint32_t random = 1;
+  cache.for_each_block([&](const Block& block) {
+    for (const Allocation& part : block) {
+      auto* const halves = reinterpret_cast<uint16_t*>(part.data());
+      for (size_t i = 0; i < part.size() / 2; ++i) {
+        random = random * 69069 + 1;
+        halves[i] = uint16_t((random >> 16 & 0x87FF) | 0x3000);
+      }
+    }
+  });
 }
 
 }  // namespace intelgemm

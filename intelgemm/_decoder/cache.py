@@ -1,36 +1,43 @@
-"""One sequence's keys and values."""
+"""What a decoder remembers of one sequence."""
 
 import threading
 from typing import Any, NoReturn
 
 from intelgemm import _core
 from intelgemm._base import checks
-from intelgemm._layers.team import Team, workers_of
 
 
 class Cache:
     """The keys and values of the tokens that a decoder has seen. It comes from `Decoder.new_cache`."""
 
-    def __init__(self, owner: object, team: Team, native: _core.Cache, tokens: list[int]) -> None:
-        # Only `_tokens` says how much of the native cache counts. So a call that fails has changed nothing.
-        self._owner, self._team, self._native, self._tokens = owner, team, native, tokens
+    def __init__(self, owner: object, native: _core.Cache, tokens: list[int]) -> None:
+        # Only `_tokens` says how long the sequence is. So a call that fails has changed nothing. The native
+        # cache may hold fewer of them, and the next call then runs the others again.
+        self._owner, self._native, self._tokens = owner, native, tokens
         self._lock = threading.RLock()
-        self._writes = 0  # the passes that have written into it
-        self._checked_length = 0  # up to which there is known to be memory
 
     def __len__(self) -> int:
         return len(self._tokens)
 
-    def truncate(self, length: int) -> None:
-        """Forgets all but the first `length` tokens. The memory is kept for the next ones."""
+    @property
+    def nbytes(self) -> int:
+        """The memory that it keeps alive, with what it shares with its copies."""
         with self._lock:
-            del self._tokens[checks.integer("length", length, 0, len(self)) :]
+            return self._native.bytes()
+
+    def truncate(self, length: int) -> None:
+        """Forgets all but the first `length` tokens."""
+        with self._lock:
+            length = checks.integer("length", length, 0, len(self))
+            self._native.truncate(length)
+            del self._tokens[length:]
 
     def copy(self) -> "Cache":
-        """A cache with the same tokens, which goes on independently."""
+        """A cache with the same tokens, which goes on independently. They share what both have seen."""
         with self._lock:
-            _require_room(self._team, self._native.copy(0), len(self))
-            return Cache(self._owner, self._team, self._native.copy(len(self)), self._tokens.copy())
+            twin = Cache(self._owner, _core.Cache(self._native), self._tokens.copy())
+        twin.truncate(len(twin))
+        return twin
 
     __copy__ = copy
 
@@ -42,16 +49,6 @@ class Cache:
 
     def __repr__(self) -> str:
         return f"<intelgemm cache of {len(self)} tokens>"
-
-    def _require_room(self, more: int) -> None:
-        if (length := len(self._tokens) + more) > self._checked_length:
-            _require_room(self._team, self._native, length)
-            self._checked_length = length + -length % _core.BLOCK_KEYS
-
-
-def _require_room(team: Team, native: _core.Cache, length: int) -> None:
-    if size := native.missing_bytes(length):
-        workers_of(team).require_room(size, f"the keys and values of {length} tokens")
 
 
 def reuse_prefix(cache: Cache, tokens: list[int]) -> list[int]:

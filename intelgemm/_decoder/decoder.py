@@ -1,7 +1,7 @@
 """A whole language model, which decodes a token in one dispatch."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,13 +10,13 @@ from intelgemm._base import checks
 from intelgemm._base.progress import progress as progress_bar
 from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.load import Source, open_checkpoint
-from intelgemm._decoder.blueprint import Network
 from intelgemm._decoder.cache import Cache
+from intelgemm._decoder.declaration import Network
 from intelgemm._decoder.loading import ProgressBar, load_network, no_bar, stop_tokens
 from intelgemm._decoder.sampling import Drafter, Sampler
 from intelgemm._layers import arrays
 from intelgemm._layers.layer import placement_of
-from intelgemm._layers.team import Team, team_or_default
+from intelgemm._layers.team import Team, team_or_default, workers_of
 
 Logits = NDArray[np.float32]
 Tokens = Sequence[int] | NDArray[Any]
@@ -88,7 +88,7 @@ class Decoder:
 
     def new_cache(self) -> Cache:
         """An empty cache for one sequence. It grows as it is used."""
-        return Cache(self._identity, self._team, self._network.native.new_cache(), [])
+        return Cache(self._identity, self._network.native.new_cache(), [])
 
     def __call__(self, tokens: Tokens, cache: Cache, *, all_logits: bool = False) -> Logits:
         """Appends the tokens to the cache. Returns the last one's logits, or [len(tokens), vocab_size]."""
@@ -96,11 +96,25 @@ class Decoder:
         logits = self._run([self._checked("tokens", tokens)], [self._own("cache", cache)], all_logits)
         return logits if all_logits else logits[0]
 
-    def step(self, tokens: Sequence[Tokens], caches: Sequence[Cache]) -> Logits:
+    @overload
+    def step(
+        self, tokens: Sequence[Tokens], caches: Sequence[Cache], *, all_logits: Literal[False] = ...
+    ) -> Logits: ...
+
+    @overload
+    def step(
+        self, tokens: Sequence[Tokens], caches: Sequence[Cache], *, all_logits: Literal[True]
+    ) -> list[Logits]: ...
+
+    def step(
+        self, tokens: Sequence[Tokens], caches: Sequence[Cache], *, all_logits: bool = False
+    ) -> Logits | list[Logits]:
         """Appends each list of tokens to its cache, in one pass over the weights.
 
-        Returns the logits of each one's last token, as [len(caches), vocab_size].
+        Returns the logits of each one's last token, as [len(caches), vocab_size]. With `all_logits` it
+        returns a list, with an array [len(its tokens), vocab_size] for each sequence.
         """
+        checks.flag("all_logits", all_logits)
         if not isinstance(caches, list | tuple) or not hasattr(tokens, "__len__"):
             raise TypeError("step takes a list of lists of tokens, and a list of caches")
         if len(tokens) != len(caches):
@@ -108,9 +122,9 @@ class Decoder:
         caches = [self._own(f"caches[{index}]", cache) for index, cache in enumerate(caches)]
         if len(set(map(id, caches))) < len(caches):
             raise ValueError("caches must all differ, and one cache is given twice; use cache.copy()")
-        return self._run(
-            [self._checked(f"tokens[{i}]", each) for i, each in enumerate(tokens)], caches, False
-        )
+        lists = [self._checked(f"tokens[{index}]", each) for index, each in enumerate(tokens)]
+        logits = self._run(lists, caches, all_logits, names_sequences=True)
+        return np.split(logits, np.cumsum(list(map(len, lists))))[:-1] if all_logits else logits
 
     def generate(
         self,
@@ -152,13 +166,15 @@ class Decoder:
         start, drafter, guesses = len(cache), Drafter(), list[int]()
         sampler.note(cache._tokens + pending)
         drafter.note(cache._tokens + pending if draft else [])
+        with cache._lock:
+            cache._native.snapshot(start)  # for undoing it all after an error
         try:
             while count > 0:
                 rows = self._run([pending + guesses], [cache], bool(guesses))
-                cache.truncate(len(cache) - len(guesses))
+                del cache._tokens[len(cache) - len(guesses) :]
                 for logits, guess in zip(rows, [*guesses, None], strict=True):
                     token, length, count = sampler.choose(logits), len(cache), count - 1
-                    last, writes = cache._tokens[-1:], cache._writes
+                    last = cache._tokens[-1:]
                     yield token
                     if token in self._stop_tokens:
                         return
@@ -166,7 +182,7 @@ class Decoder:
                         start = len(cache)
                         raise ValueError("the cache was changed while generate was using it")
                     drafter.note([token] if draft else [])
-                    if token != guess or cache._writes != writes:  # a call meanwhile overwrote the guesses
+                    if token != guess or cache._native.length() <= length:  # truncating drops the guesses
                         break
                     cache._tokens.append(token)  # its keys and values are there already
                 pending, guesses = (
@@ -210,24 +226,33 @@ class Decoder:
                 f"{len(cache)} in the cache and {more} new"
             )
 
-    def _run(self, sequences: list[list[int]], caches: list[Cache], all_logits: bool) -> Logits:
+    def _require_room(self, size: int) -> None:
+        workers_of(self._team).require_room(size, "the keys, values and logits of these tokens")
+
+    def _run(
+        self, sequences: list[list[int]], caches: list[Cache], all_logits: bool, names_sequences: bool = False
+    ) -> Logits:
         """It is kept plain: the weights have pushed Python out of the caches, so each line is slow."""
-        held, lengths, natives = [], [], []
+        held, lengths, natives, pending, wanted = [], [], [], [], []
         try:
             for cache in sorted(caches, key=id):
                 cache._lock.acquire()
                 held.append(cache)
             for index, cache in enumerate(caches):
-                self._require_context(cache, len(sequences[index]))
-                cache._require_room(len(sequences[index]))
-                lengths.append(len(cache._tokens))
+                tokens, length = sequences[index], len(cache._tokens)
+                self._require_context(cache, len(tokens))
+                lengths.append(length)
                 natives.append(cache._native)
-                cache._writes += 1
-            logits = self._network.native.run(natives, lengths, sequences, all_logits, self._step_ns)
-            if logits is None:
+                pending.append(cache._tokens[cache._native.truncate(length) :] + tokens)
+                wanted.append(len(tokens) if all_logits else 1)
+            logits, failed = self._network.native.run(
+                natives, pending, wanted, self._require_room, self._step_ns
+            )
+            if failed:
+                whose = f" of {checks.listed([f'tokens[{index}]' for index in failed])}" * names_sequences
                 raise ValueError(
-                    "the logits are NaN: the embedding holds one, or a value overflowed, such as a key "
-                    "beyond float16's 65504. intelgemm.torch can keep its cache in float32"
+                    f"the logits{whose} are NaN: the embedding holds one, or a value overflowed, such as a "
+                    "key beyond float16's 65504. intelgemm.torch can keep its cache in float32"
                 )
             for index, cache in enumerate(caches):
                 cache._tokens += sequences[index]

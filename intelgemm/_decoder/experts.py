@@ -1,34 +1,36 @@
 """A layer's mixture of experts, with its router."""
 
-from dataclasses import dataclass
-
-import numpy as np
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from intelgemm import _core
 from intelgemm._checkpoints.names import MIXTRAL_PARTS, MLP_PARTS
 from intelgemm._checkpoints.weight import Weight
-from intelgemm._decoder.blueprint import Blueprint, Made
+from intelgemm._decoder.settings import Settings
+from intelgemm._decoder.steps import Folds, Loaded, MlpSizes, Step, Wires
+from intelgemm._decoder.tensors import Matrix, Module, Tensor, Vector, Weights
+from intelgemm._decoder.values import Value
 from intelgemm._layers.fused import MoE, MultiLinear
 from intelgemm._layers.layer import weight_bytes
 from intelgemm._layers.linear import linear_of
 from intelgemm._layers.quantize import quantize_weight
 from intelgemm._layers.team import Team
 
-_PASS_ROWS = 1024  # each pass of a prompt reads nearly all the experts
 _MAX_EXPERTS = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Mixture:
     """cpp/decoder/experts.h says how the router uses these."""
 
     experts: int
     width: int
+    activation: str
     top_k: int
     normalizes: bool
     is_sigmoid: bool = False  # it then has a bias for choosing too
-    groups: int = 1
-    kept_groups: int = 1
+    sets: int = 1
+    kept_sets: int = 1
     scale: float = 1.0
     shared_width: int = 0
 
@@ -41,54 +43,72 @@ def _router_logits(weight: Weight, team: Team) -> MultiLinear:
     return MultiLinear(linear_of(part, None, team, "int8x2") for part in ((q, scale), error))
 
 
-def _check(model: Blueprint, mixture: Mixture) -> None:
-    size, rest = divmod(mixture.experts, mixture.groups)
-    if mixture.experts > _MAX_EXPERTS:
-        raise model.settings.error(f"it has {mixture.experts} experts, and the limit is {_MAX_EXPERTS}")
-    if rest or mixture.kept_groups > mixture.groups or (size < 2 and mixture.kept_groups < mixture.groups):
-        raise model.settings.error(
-            f"n_group, {mixture.groups}, must cut {mixture.experts} experts into equal groups of two "
-            f"or more, and be at least topk_group, {mixture.kept_groups}"
+class Experts(Step):
+    kind, folds, can_add, reads_before_writing = "experts", Folds.NORM, True, True
+    pass_rows = 1024  # each pass of a prompt reads nearly all the experts
+
+    def __init__(self, x: Value, module: Module, mixture: Mixture) -> None:
+        super().__init__(x)
+        self.mixture, self._module = mixture, module
+        self._gate = Matrix(str(module.gate), mixture.experts, x.width, use="weight")
+        self._bias = Vector(str(module.gate.e_score_correction_bias), mixture.experts)
+        self._sizes = MlpSizes(x.width, mixture.width, mixture.activation)
+        shared = replace(self._sizes, width=mixture.shared_width)
+        self._shared = shared.matrices(module.shared_experts) if shared.width else []
+
+    def _routed(self) -> Iterator[list[Matrix]]:
+        experts = self._module.experts
+        parts = MIXTRAL_PARTS if f"{MIXTRAL_PARTS[0]}.weight" in experts[0] else MLP_PARTS
+        return (self._sizes.matrices(experts[index], parts) for index in range(self.mixture.experts))
+
+    def tensors(self) -> Iterable[Tensor]:
+        for matrices in self._routed():
+            yield from matrices
+        yield from self._shared
+        yield self._gate
+        if self.mixture.is_sigmoid:
+            yield self._bias
+
+    def problem(self) -> str | None:
+        mixture = self.mixture
+        size, rest = divmod(mixture.experts, mixture.sets)
+        if mixture.experts > _MAX_EXPERTS:
+            return f"it has {mixture.experts} experts, and the limit is {_MAX_EXPERTS}"
+        if rest or mixture.kept_sets > mixture.sets or (size < 2 and mixture.kept_sets < mixture.sets):
+            return (
+                f"n_group, {mixture.sets}, must cut {mixture.experts} experts into equal groups of two "
+                f"or more, and be at least topk_group, {mixture.kept_sets}"
+            )
+        if mixture.top_k > size * mixture.kept_sets:
+            return f"num_experts_per_tok is {mixture.top_k}, of only {size * mixture.kept_sets} experts"
+        return None
+
+    def load(self, weights: Weights, wires: Wires) -> Loaded:
+        mixture, logits = self.mixture, _router_logits(weights.weight(self._gate), weights.team)
+        router = _core.Router(
+            logits=logits._op,
+            is_sigmoid=mixture.is_sigmoid,
+            bias=weights.vector(self._bias).tolist() if mixture.is_sigmoid else [],
+            sets=mixture.sets,
+            kept_sets=mixture.kept_sets,
+            top_k=mixture.top_k,
+            normalizes=mixture.normalizes,
+            scale=mixture.scale,
         )
-    if mixture.top_k > size * mixture.kept_groups:
-        raise model.settings.error(
-            f"num_experts_per_tok is {mixture.top_k}, of only {size * mixture.kept_groups} experts"
-        )
+        routed = [self._sizes.load(weights, matrices) for matrices in self._routed()]
+        moe = MoE(routed, self._sizes.load(weights, self._shared) if self._shared else None)
+        routed_bytes = weight_bytes(matrix for expert in routed for matrix in expert._matrices)
+        unread = routed_bytes - routed_bytes * mixture.top_k // mixture.experts
+        unread += weight_bytes(logits._matrices) // 2  # the router's weights count once, as in a file of int8
+        native = _core.Experts(router, moe._op, wires.inputs[0], wires.outputs[0], wires.adds)
+        return Loaded(native, [*moe._matrices, *logits._matrices], unread)
 
 
-def add_experts(model: Blueprint, layer: int, mixture: Mixture) -> None:
-    _check(model, mixture)
-    tensors, module = model.tensors, f"model.layers.{layer}.mlp"
-    if f"{(mixtrals := f'model.layers.{layer}.block_sparse_moe')}.gate.weight" in tensors:
-        module = mixtrals
-    parts = MIXTRAL_PARTS if f"{module}.experts.0.{MIXTRAL_PARTS[0]}.weight" in tensors else MLP_PARTS
-    experts = [
-        model.want_mlp([f"{module}.experts.{index}.{part}" for part in parts], mixture.width)
-        for index in range(mixture.experts)
-    ]
-    shared = None
-    if mixture.shared_width:
-        shared = model.want_mlp(
-            [f"{module}.shared_experts.{part}" for part in MLP_PARTS], mixture.shared_width
-        )
-    gate = tensors.want_weight(f"{module}.gate", mixture.experts, model.hidden)
-    bias = np.empty(0, np.float32).copy
-    if mixture.is_sigmoid:
-        bias = tensors.want_vector(f"{module}.gate.e_score_correction_bias", mixture.experts)  # type: ignore[assignment]
-    norm, model.pass_rows = model.norm(f"model.layers.{layer}.post_attention_layernorm"), _PASS_ROWS
+def mix_experts(x: Value, module: Module, mixture: Mixture) -> Value:
+    """The module has the router `gate`, a list of `experts`, and perhaps `shared_experts`."""
+    return Experts(x.in_heads(1), module, mixture).new_output(1, x.width)
 
-    def make() -> Made:
-        logits, moe = (
-            _router_logits(gate(), tensors.team),
-            MoE((load() for load in experts), shared and shared()),
-        )
-        choosing = mixture.groups, mixture.kept_groups, mixture.top_k, mixture.normalizes, mixture.scale
-        router = _core.Router(logits._op, mixture.is_sigmoid, bias().tolist(), *choosing)
-        always = weight_bytes(moe._shared._matrices) if moe._shared else 0
-        routed = (model.hold(moe._matrices) - always) * mixture.top_k // mixture.experts
-        # The router's weights count once, as in a file of int8.
-        return _core.Experts(router, moe._op, model.residual, norm()), always + routed + model.hold(
-            logits._matrices
-        ) // 2
 
-    model.add("experts", make)
+def read_expert_count(settings: Settings, name: str, default: int) -> int:
+    """transformers also takes one name for this in every architecture."""
+    return settings.size("num_local_experts", settings.size(name, default))

@@ -5,15 +5,19 @@ goes through the transpose of its key matrix instead, attention runs on the late
 through the value matrix. Prompts do the same, so that the bits do not depend on how they are cut.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
 from intelgemm import _core
 from intelgemm._base import checks
-from intelgemm._core import Place
-from intelgemm._decoder.blueprint import NO_WINDOW, Blueprint, Made
+from intelgemm._decoder.attention import Attention
+from intelgemm._decoder.rotary import Turns
+from intelgemm._decoder.settings import Settings
+from intelgemm._decoder.steps import Loaded, Step, Wires, linear
+from intelgemm._decoder.tensors import Matrix, Module, Tensor, Weights
+from intelgemm._decoder.values import Value, join, rms_norm, rope
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import empty_matrix
 from intelgemm._layers.quantize import Quantized
@@ -22,7 +26,7 @@ from intelgemm._layers.team import planner_of, workers_of
 _INNER_EPSILON = 1e-6  # transformers uses this for the two inner norms, whatever rms_norm_eps is
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Latent:
     heads: int
     rank: int
@@ -31,74 +35,97 @@ class Latent:
     rotary_size: int
     value_size: int
     bias: bool
-    is_interleaved: bool
+    turns_neighbours: bool
 
 
-def _headwise(model: Blueprint, weights: Array, scales: Array, factors: Array, x: Place, out: Place) -> Made:
-    """`weights` is [heads, oc, ic]. Each node holds whole heads."""
-    team, activations, (heads, oc, ic) = model.tensors.team, model.tensors.options.activations, weights.shape
+def read_latent(settings: Settings) -> Latent:
+    def head_size(name: str, default: int) -> int:
+        return settings.size(name, default, high=_core.MAX_HEAD_SIZE)
+
+    sizes = Latent(
+        heads=settings.size("num_attention_heads"),
+        rank=head_size("kv_lora_rank", 512),
+        query_rank=0 if settings.is_null("q_lora_rank") else settings.size("q_lora_rank", 1536),
+        plain_size=head_size("qk_nope_head_dim", 128),
+        rotary_size=head_size("qk_rope_head_dim", 64),
+        value_size=head_size("v_head_dim", 128),
+        bias=settings.flag("attention_bias", False),
+        turns_neighbours=settings.flag("rope_interleave", True),
+    )
+    for name, implied in (
+        ("num_key_value_heads", sizes.heads),
+        ("head_dim", sizes.rotary_size),
+        ("qk_head_dim", sizes.plain_size + sizes.rotary_size),
+    ):
+        if (given := settings.size(name, implied)) != implied:
+            raise settings.error(f"with latent attention, {name} must be {implied}, got {given}")
+    return sizes
+
+
+def _headwise(weights: Weights, wires: Wires, integers: Array, scales: Array, factors: Array) -> Loaded:
+    """`integers` is [heads, oc, ic]. Each node holds whole heads."""
+    team, activations = weights.team, weights.options.activations
+    heads, oc, ic = integers.shape
     ends, matrices = workers_of(team).seating.node_ends, []
     for head in range(heads):
         node = int(np.searchsorted(ends, (head + 0.5) * ends[-1] / heads))
         matrices.append(empty_matrix(team, oc, ic, only_node=node))
-        matrices[-1].pack(np.ascontiguousarray(weights[head]), scales[head], None, None)
+        matrices[-1].pack(np.ascontiguousarray(integers[head]), scales[head], None, None)
     knobs = planner_of(team).table(ic, heads * (oc + -oc % _core.PANEL_WIDTH), activations).native
-    return _core.Headwise(checks.PLANES[activations], matrices, knobs, factors, x, out), model.hold(matrices)
+    places = wires.inputs[0].pieces[0], wires.outputs[0]
+    return Loaded(_core.Headwise(checks.PLANES[activations], matrices, knobs, factors, *places), matrices)
 
 
-def add_latent_attention(model: Blueprint, layer: int, sizes: Latent) -> None:
-    tensors, module, heads, rank = model.tensors, f"model.layers.{layer}.self_attn", sizes.heads, sizes.rank
-    q = model.buffer("q", heads * (sizes.plain_size + sizes.rotary_size))
-    key = model.buffer("k", rank + sizes.rotary_size)
-    norm = model.norm(f"model.layers.{layer}.input_layernorm")
-    kv_a = tensors.want_linear(f"{module}.kv_a_proj_with_mqa", key.columns, model.hidden, sizes.bias)
+class IntoLatents(Step):
+    """It reads `kv_b_proj`, and leaves the half for values to the step that needs it."""
+
+    kind = "kv_b"
+
+    def __init__(self, q: Value, matrix: Matrix) -> None:
+        super().__init__(q)
+        self.matrix, self.value_halves = matrix, list[Quantized]()
+
+    def tensors(self) -> Iterable[Tensor]:
+        return [self.matrix]
+
+    def load(self, weights: Weights, wires: Wires) -> Loaded:
+        heads, size = self.inputs[0].heads, self.inputs[0].size
+        integers, scales = weights.weight(self.matrix).int8()
+        integers, scales = integers.reshape(heads, -1, self.matrix.ic), scales.reshape(heads, -1)
+        self.value_halves.append((integers[:, size:], scales[:, size:]))
+        # Transposed, a channel's scale lies along the sum. It scales the query, so the integers stay.
+        ones = np.ones((heads, self.matrix.ic), np.float32)
+        return _headwise(weights, wires, integers[:, :size].swapaxes(1, 2), ones, scales[:, :size])
+
+
+class _IntoValues(Step):
+    kind = "kv_b"
+
+    def __init__(self, attended: Value, reader: IntoLatents) -> None:
+        super().__init__(attended)
+        self._reader = reader
+
+    def load(self, weights: Weights, wires: Wires) -> Loaded:
+        return _headwise(weights, wires, *self._reader.value_halves.pop(), np.empty(0, np.float32))
+
+
+def latent_attention(x: Value, module: Module, sizes: Latent, turns: Turns) -> Value:
+    """Up to `o_proj`."""
+    heads, rank, query_size = sizes.heads, sizes.rank, sizes.plain_size + sizes.rotary_size
     if sizes.query_rank:
-        short = model.buffer("short q", sizes.query_rank)
-        q_a = tensors.want_linear(f"{module}.q_a_proj", short.columns, model.hidden, sizes.bias)
-        model.project("q_a, kv_a", model.residual, norm, [q_a, kv_a], [short, key])
-        q_norm = tensors.want_norm(f"{module}.q_a_layernorm", short.columns, _INNER_EPSILON)
-        model.project(
-            "q_b", short, q_norm, [tensors.want_linear(f"{module}.q_b_proj", q.columns, short.columns)], [q]
-        )
+        short = linear(x, module.q_a_proj, sizes.query_rank, sizes.bias)
+        short = rms_norm(short, module.q_a_layernorm, epsilon=_INNER_EPSILON)
+        q = linear(short, module.q_b_proj, heads * query_size)
     else:
-        q_proj = tensors.want_linear(f"{module}.q_proj", q.columns, model.hidden)
-        model.project("q, kv_a", model.residual, norm, [q_proj, kv_a], [q, key])
+        q = linear(x, module.q_proj, heads * query_size)
+    plain, rotary = q.in_heads(heads).split(sizes.plain_size)
+    kv_b = Matrix(str(module.kv_b_proj), heads * (sizes.plain_size + sizes.value_size), rank, use="weight")
+    into_latents = IntoLatents(plain, kv_b)
+    q = join(into_latents.new_output(heads, rank), rotary)
 
-    kv_b = tensors.want_weight(f"{module}.kv_b_proj", heads * (sizes.plain_size + sizes.value_size), rank)
-    latent_q, attended = (model.buffer(name, heads * rank) for name in ("latent q", "attended"))
-    values = model.buffer("v", heads * sizes.value_size)
+    k = linear(x, module.kv_a_proj_with_mqa, rank + sizes.rotary_size, sizes.bias)
+    k = rms_norm(k, module.kv_a_layernorm, epsilon=_INNER_EPSILON, size=rank)
 
-    @cache
-    def by_head() -> Quantized:
-        weights, scales = kv_b().int8()
-        return weights.reshape(heads, -1, rank), scales.reshape(heads, -1)
-
-    def into_latents() -> Made:
-        """Transposed, a channel's scale lies along the sum. It scales the query, so the integers stay."""
-        weights, scales = (part[:, : sizes.plain_size] for part in by_head())
-        return _headwise(
-            model, weights.swapaxes(1, 2), np.ones((heads, rank), np.float32), scales, q, latent_q
-        )
-
-    def into_values() -> Made:
-        weights, scales = (part[:, sizes.plain_size :] for part in by_head())
-        by_head.cache_clear()
-        return _headwise(model, weights, scales, np.empty(0, np.float32), attended, values)
-
-    key_norm = tensors.want_norm(f"{module}.kv_a_layernorm", rank, _INNER_EPSILON)
-    scale = (sizes.plain_size + sizes.rotary_size) ** -0.5 * model.rotary.latent_factor
-    places = q, key, latent_q, attended
-    model.cache_shape = _core.CacheShape(model.layers, 1, key.columns, rank, True)
-    model.add("kv_b", into_latents)
-    model.add(
-        "attention",
-        lambda: (
-            _core.Attention(
-                layer, heads, NO_WINDOW, scale, *places, _core.Norm(), key_norm(), sizes.is_interleaved
-            ),
-            0,
-        ),
-    )
-    model.add("kv_b", into_values)
-    o_proj = tensors.want_linear(f"{module}.o_proj", model.hidden, values.columns, sizes.bias)
-    model.project("o", values, _core.Norm, [o_proj], [model.residual])
+    q, k = (rope(each, turns, first=rank, neighbours=sizes.turns_neighbours) for each in (q, k))
+    attended = Attention(q, k, None, query_size**-0.5 * turns.latent_factor, None).new_output(heads, rank)
+    return _IntoValues(attended, into_latents).new_output(heads, sizes.value_size)

@@ -2,15 +2,24 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
+from intelgemm._base.checks import listed
+from intelgemm._checkpoints import audit, names
 from intelgemm._checkpoints.checkpoint import Checkpoint, Options
-from intelgemm._decoder.architectures import ARCHITECTURES
-from intelgemm._decoder.blueprint import Blueprint, Network
-from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.tensors import Progress, Tensors
+from intelgemm._checkpoints.gguf import Gguf
+from intelgemm._checkpoints.weight import Weight
+from intelgemm._decoder.declaration import Declaration, Network, declare
+from intelgemm._decoder.settings import Settings, refusal
+from intelgemm._decoder.tensors import Matrix, Vector
+from intelgemm._layers.dtypes import Array
+from intelgemm._layers.linear import Linear
+from intelgemm._layers.team import team_or_default
+from intelgemm._planning.precision import Precision
 
-# Takes the number of tensors, and gives what to call as each one starts to load.
+Progress = Callable[[str], None]
+# Takes the number of matrices, and gives what to call as each one starts to load.
 ProgressBar = Callable[[int], AbstractContextManager[Progress]]
 
 
@@ -18,28 +27,103 @@ def no_bar(total: int) -> AbstractContextManager[Progress]:
     return nullcontext(lambda name: None)
 
 
-def design(settings: Settings, tensors: Tensors) -> Callable[[], Network]:
-    """Returns the function that loads the network."""
-    architecture = ARCHITECTURES[settings.choice("model_type", ARCHITECTURES)]
-    for name in settings.items("architectures"):
-        if not str(name).endswith("ForCausalLM"):
-            raise settings.error(f"it is a {name!s:.80}, and the decoder runs language models")
-    architecture(model := Blueprint(settings, tensors))
-    load = model.finish()
-    settings.require_all_read()
-    return load
+def _stored_as(checkpoint: Checkpoint, matrix: Matrix) -> str:
+    return (names.is_head(matrix.module) and checkpoint.tied_embedding()) or matrix.module
+
+
+class _StoredWeights:
+    def __init__(self, checkpoint: Checkpoint, options: Options, progress: Progress) -> None:
+        self.options, self.team = options, team_or_default(options.team)
+        self._checkpoint, self._progress = checkpoint, progress
+
+    def _begin(self, matrix: Matrix) -> str:
+        self._progress(matrix.module)
+        return _stored_as(self._checkpoint, matrix)
+
+    def vector(self, vector: Vector) -> Array:
+        return self._checkpoint.vector(vector.name, vector.size)
+
+    def linear(self, matrix: Matrix) -> Linear:
+        return self._checkpoint.linear(self._begin(matrix), self.options)
+
+    def weight(self, matrix: Matrix) -> Weight:
+        return self._checkpoint.weight(self._begin(matrix))
+
+    def embedding(self, matrix: Matrix) -> Array:
+        return self._checkpoint.embedding(self._begin(matrix))
+
+
+def _match_names(
+    declaration: Declaration, checkpoint: Checkpoint, stored: set[str]
+) -> tuple[list[Matrix], list[Vector]]:
+    """The declared tensors as the checkpoint has them. It must have all of them, and no others."""
+    matrices, vectors, wanted = list[Matrix](), list[Vector](), set[str]()
+
+    def require(name: str) -> None:
+        if name not in stored:
+            raise refusal(checkpoint.place, f"it lacks {name}, which its settings call for")
+        wanted.add(name)
+
+    for tensor in declaration.tensors():
+        if isinstance(tensor, Vector):
+            require(tensor.name)
+            vectors.append(tensor)
+            continue
+        matrices.append(matrix := replace(tensor, module=_stored_as(checkpoint, tensor)))
+        require(f"{matrix.module}.weight")
+        bias = f"{matrix.module}.bias"
+        # GGUF has no setting for biases: a layer has one if it is there.
+        if matrix.use == "linear" and (bias in stored if isinstance(checkpoint, Gguf) else matrix.bias):
+            require(bias)
+            vectors.append(Vector(bias, matrix.oc))
+    skipped = tuple(f"{module}." for module in declaration.model.skipped)
+    if unused := audit.unused((name for name in stored if not name.startswith(skipped)), wanted):
+        raise refusal(checkpoint.place, f"the decoder has no use for the tensor {listed(unused)}")
+    return matrices, vectors
+
+
+def _bytes_of(matrices: list[Matrix], packed_bytes: Callable[[Matrix], float]) -> int:
+    """An embedding, or a matrix that its step packs, takes about two bytes a weight."""
+    return int(
+        sum(packed_bytes(each) if each.use == "linear" else 2 * each.oc * each.ic for each in matrices)
+    )
+
+
+def _check_shapes(
+    checkpoint: Checkpoint, matrices: list[Matrix], vectors: list[Vector], precision: Precision
+) -> dict[Matrix, int]:
+    """Returns what each matrix would take as a layer."""
+    packed, two_dimensional = {}, set(checkpoint.matrices())
+    for matrix in matrices:
+        if matrix.module not in two_dimensional:
+            raise checkpoint.tensor(f"{matrix.module}.weight").error("must be a matrix")
+        weight = checkpoint.weight(matrix.module)
+        if (weight.oc, weight.ic) != (matrix.oc, matrix.ic):
+            raise weight.tensor.error(
+                f"is {weight.oc} x {weight.ic}, and the settings call for {matrix.oc} x {matrix.ic}"
+            )
+        packed[matrix] = checkpoint.packed_bytes(weight, precision)
+    for vector in vectors:
+        checkpoint.vector(vector.name, vector.size)
+    return packed
 
 
 def load_network(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no_bar) -> Network:
     if not checkpoint.settings:
         raise ValueError(f"{checkpoint.place} has no config.json, which a decoder needs beside the weights")
     checkpoint.check_settings()
-    load = design(Settings(checkpoint.place, checkpoint.settings), tensors := Tensors(checkpoint, options))
-    tensors.require_all_wanted()
-    checkpoint.require_room(tensors.team, tensors.least_bytes())
-    checkpoint.require_room(tensors.team, tensors.check_shapes())
-    with bar(tensors.loads) as tensors.progress:
-        return load()
+    stored = {f"{module}.weight" for module in checkpoint.matrices()} | set(checkpoint.others())
+    declaration = declare(Settings(checkpoint.place, checkpoint.settings), stored)
+    matrices, vectors = _match_names(declaration, checkpoint, stored)
+
+    # The shapes may take a download, so the least that it could need is asked for first.
+    team, precision = team_or_default(options.team), options.precision
+    least = 0.5 if checkpoint.is_low_bit and not precision.bits else precision.form.native.bytes_per_weight
+    checkpoint.require_room(team, _bytes_of(matrices, lambda matrix: least * matrix.oc * matrix.ic))
+    packed = _check_shapes(checkpoint, matrices, vectors, precision)
+    checkpoint.require_room(team, _bytes_of(matrices, packed.__getitem__))
+    with bar(len(matrices)) as progress:
+        return declaration.load(_StoredWeights(checkpoint, options, progress))
 
 
 def stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:

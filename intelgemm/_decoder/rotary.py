@@ -1,12 +1,17 @@
-"""The frequencies of rotary position embedding (RoPE), with the scalings that stretch a model's context."""
+"""Rotary position embedding (RoPE): its frequencies, and the scalings that stretch a model's context."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import ceil, floor, log, tau
 
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._decoder.model import Model
 from intelgemm._decoder.settings import Settings
+from intelgemm._decoder.steps import Loaded, Step, Wires
+from intelgemm._decoder.tensors import Tensor, Vector, Weights
+from intelgemm._decoder.values import Value
 from intelgemm._layers.dtypes import Array
 
 
@@ -54,27 +59,83 @@ def _yarn(plain: Rotary, scaling: Settings, trained: int, base: float) -> Rotary
     )
 
 
-def read_rotary(settings: Settings, size: int, default_context: int, default_base: float) -> Rotary:
-    """For heads of which `size` values turn. Where old and new spellings meet, transformers' choice wins."""
-    if size % 2:
-        raise settings.error(f"RoPE turns pairs of values, so a head cannot have {size}")
-    if "rope_scaling" in settings:
-        settings.skip("rope_parameters")
-    scaling = settings.group("rope_scaling" if "rope_scaling" in settings else "rope_parameters")
-    base = scaling.number("rope_theta", settings.number("rope_theta", default_base), low=1.001)
-    context = settings.size("max_position_embeddings", default_context, high=1 << 40)
-    rotary = Rotary(base ** (-np.arange(0, size, 2) / size), context)
+def _scaled(plain: Rotary, settings: Settings, scaling: Settings, base: float) -> Rotary:
     kind = scaling.choice(
         "rope_type" if "rope_type" in scaling else "type", ("default", "linear", "llama3", "yarn"), "default"
     )
     scaling.skip("type")
-    trained = context
+    trained = plain.context
     for source in (scaling, settings):
         trained = source.size("original_max_position_embeddings", trained, high=1 << 40)
     if kind == "linear":
-        rotary = replace(rotary, frequencies=rotary.frequencies / scaling.number("factor", low=0.1))
-    elif kind == "llama3":
-        rotary = _llama3(rotary, scaling, trained)
-    elif kind == "yarn":
-        rotary = _yarn(rotary, scaling, trained, base)
-    return replace(rotary, context=min(rotary.context, _core.MAX_POSITIONS))
+        return replace(plain, frequencies=plain.frequencies / scaling.number("factor", low=0.1))
+    if kind == "llama3":
+        return _llama3(plain, scaling, trained)
+    return _yarn(plain, scaling, trained, base) if kind == "yarn" else plain
+
+
+def _scaling(settings: Settings, layer_type: str | None) -> Settings:
+    """Where old and new spellings meet, transformers' choice wins. The old one is not for sliding layers."""
+    if "rope_scaling" in settings and layer_type != "sliding_attention":
+        if not layer_type:
+            settings.skip("rope_parameters")
+        return settings.group("rope_scaling")
+    parameters = settings.group("rope_parameters")
+    return parameters.group(layer_type) if layer_type else parameters
+
+
+class _RotaryEmbedding(Step):
+    kind = "embedding"
+
+    def __init__(self, model: Model, rotary: Rotary) -> None:
+        super().__init__()
+        self._settings, self._rotary = model.settings, rotary
+        divisors = Vector("rope_freqs.weight", len(rotary.frequencies))  # how GGUF stores Llama 3's scaling
+        self._divisors = [divisors] if divisors.name in model.root else []
+
+    def tensors(self) -> Iterable[Tensor]:
+        return self._divisors
+
+    def load(self, weights: Weights, wires: Wires) -> Loaded:
+        frequencies = self._rotary.frequencies
+        with _core.DefaultFloatMode():
+            for divisors in map(weights.vector, self._divisors):
+                if divisors.min() < 0.1:
+                    raise self._settings.error(f"rope_freqs.weight cannot hold {divisors.min()}")
+                frequencies = frequencies / divisors
+            rounded = frequencies.astype(np.float32).tolist()
+        return Loaded(_core.RotaryEmbedding(rounded, self._rotary.factor, wires.outputs[0]))
+
+
+class Turns(Value):
+    """The cosines and sines of each token's position, for `rope`."""
+
+    def __init__(self, model: Model, rotary: Rotary) -> None:
+        super().__init__(1, 2 * len(rotary.frequencies), step := _RotaryEmbedding(model, rotary))
+        step.outputs.append(self)
+        self.latent_factor = rotary.latent_factor
+
+
+def read_rotary(
+    model: Model,
+    size: int,
+    *,
+    context: int,
+    base: float = 10000.0,
+    layer_type: str | None = None,
+    base_name: str = "rope_theta",
+) -> Turns:
+    """For heads of which `size` values turn. `context` and `base` are defaults.
+
+    `layer_type` is for a model whose kinds of layers differ in their RoPE, and `base_name` is where older
+    files have that kind's base.
+    """
+    settings = model.settings
+    if size % 2:
+        raise settings.error(f"RoPE turns pairs of values, so a head cannot have {size}")
+    scaling = _scaling(settings, layer_type)
+    base = scaling.number("rope_theta", settings.number(base_name, base), low=1.001)
+    context = settings.size("max_position_embeddings", context, high=1 << 40)
+    rotary = _scaled(Rotary(base ** (-np.arange(0, size, 2) / size), context), settings, scaling, base)
+    model.context = min(max(model.context, rotary.context), _core.MAX_POSITIONS)
+    return Turns(model, rotary)

@@ -18,6 +18,7 @@ _HARMLESS = {
     *("output_attentions", "output_hidden_states", "output_scores", "return_dict", "return_dict_in_generate"),
     *("id2label", "label2id", "problem_type", "chunk_size_feed_forward", "torchscript", "use_bfloat16"),
     *("tf_legacy_loss", "tokenizer_class", "finetuning_task", "task_specific_params", "prefix"),
+    "cache_implementation",
     *("max_length", "min_length", "do_sample", "early_stopping", "num_beams", "num_beam_groups", "top_k"),
     *("top_p", "typical_p", "temperature", "diversity_penalty", "repetition_penalty", "length_penalty"),
     *(
@@ -32,7 +33,7 @@ _HARMLESS = {
 _NEUTRAL: dict[str, list[Any]] = {
     **{name: [False] for name in ("is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder")},
     **{name: [False] for name in ("rope_interleaved", "use_mrope", "attention_bias", "mlp_bias")},
-    "use_sliding_window": [False],
+    **{name: [False] for name in ("use_sliding_window", "use_bidirectional_attention")},
     "is_decoder": [False, True],
     "is_causal": [True],
     "pruned_heads": [{}],
@@ -48,34 +49,38 @@ class Settings:
     """A setting that is null counts as one that is not there. A default of None makes it required."""
 
     def __init__(self, place: object, values: dict[str, Any], prefix: str = "") -> None:
-        self._place, self._values, self._prefix = place, values, prefix
-        self._unread = dict(values)
-        self._groups: list[Settings] = []
+        self._place, self.values, self._prefix = place, values, prefix
+        self.unread = dict(values)
+        self._groups: dict[str, Settings] = {}
+        self.sizes: dict[str, int] = {}  # those that have been read, defaults included
 
     def __contains__(self, name: str) -> bool:
-        return self._values.get(name) is not None
+        return self.values.get(name) is not None
 
     def is_null(self, name: str) -> bool:
-        return self._values.get(name, True) is None
+        return self.values.get(name, True) is None
 
     def error(self, problem: str) -> ValueError:
         return refusal(self._place, problem)
 
     def skip(self, *names: str) -> None:
         for name in names:
-            self._unread.pop(name, None)
+            self.unread.pop(name, None)
 
     def _read(self, name: str, default: Any, check: Callable[[str, Any], _Value]) -> _Value:
         self.skip(name)
         if name not in self and default is None:
             raise self.error(f"the setting {self._prefix}{name} is missing")
         try:
-            return check(f"the setting {self._prefix}{name}", self._values[name] if name in self else default)
+            return check(f"the setting {self._prefix}{name}", self.values[name] if name in self else default)
         except (TypeError, ValueError) as error:
             raise self.error(f"{error!s:.300}") from None
 
     def size(self, name: str, default: int | None = None, low: int = 1, high: int = _core.MAX_IC) -> int:
-        return self._read(name, default, lambda label, value: checks.integer(label, value, low, high))
+        self.sizes[name] = self._read(
+            name, default, lambda label, value: checks.integer(label, value, low, high)
+        )
+        return self.sizes[name]
 
     def number(self, name: str, default: float | None = None, low: float = 1e-30) -> float:
         return self._read(name, default, lambda label, value: checks.real(label, value, low, 1e30))
@@ -98,18 +103,18 @@ class Settings:
         return self._of_type(name, list, "a list")
 
     def group(self, name: str) -> "Settings":
-        self._groups.append(Settings(self._place, self._of_type(name, dict, "a JSON object"), f"{name}."))
-        return self._groups[-1]
+        values = self._of_type(name, dict, "a JSON object")
+        return self._groups.setdefault(name, Settings(self._place, values, f"{self._prefix}{name}."))
 
     def _unknown(self) -> list[str]:
         own = [
             f"{self._prefix}{name} = {value!r:.60}"
-            for name, value in self._unread.items()
+            for name, value in self.unread.items()
             if value is not None
             and value not in _NEUTRAL.get(name, ())
             and (self._prefix or not (name in _HARMLESS or name.endswith("_token_id")))
         ]
-        return own + [name for group in self._groups for name in group._unknown()]
+        return own + [name for group in self._groups.values() for name in group._unknown()]
 
     def require_all_read(self) -> None:
         if unknown := self._unknown():

@@ -1,108 +1,67 @@
-"""The tensors that an architecture asks for. They are checked against the checkpoint before any is read."""
+"""The tensors that an architecture names, and what gives their values when it is loaded."""
 
-from collections.abc import Callable
-from math import prod
-from typing import TypeVar
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
-from intelgemm import _core
-from intelgemm._base.checks import listed
-from intelgemm._checkpoints import audit
-from intelgemm._checkpoints.checkpoint import Checkpoint, Options
-from intelgemm._checkpoints.gguf import Gguf
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.weight import Weight
-from intelgemm._decoder.settings import refusal
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
-from intelgemm._layers.team import team_or_default
-
-_Loaded = TypeVar("_Loaded")
-Progress = Callable[[str], None]
+from intelgemm._layers.team import Team
 
 
-class Tensors:
-    """Each `want` method notes a tensor, and returns a function that loads it."""
+class Module:
+    """A name in a checkpoint, which is extended as in torch: `layer.mlp.experts[3].up_proj`."""
 
-    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
-        self.checkpoint, self.options, self.team = checkpoint, options, team_or_default(options.team)
-        self._stored = {f"{module}.weight" for module in checkpoint.matrices()} | set(checkpoint.others())
-        self._matrices: dict[str, tuple[int, int]] = {}
-        self._vectors: dict[str, int] = {}
-        self._packed: list[str] = []
-        self._other_bytes = self.loads = 0
-        self.progress: Progress = lambda name: None
+    def __init__(self, name: str, stored: Container[str]) -> None:
+        self._name, self._stored = name, stored
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._stored
+    def __str__(self) -> str:
+        return self._name
 
-    def _require(self, name: str) -> None:
-        if name not in self:
-            raise refusal(self.checkpoint.place, f"it lacks {name}, which its settings call for")
+    def __getitem__(self, child: str | int) -> "Module":
+        return Module(f"{self._name}.{child}".removeprefix("."), self._stored)
 
-    def skip(self, prefix: str) -> None:
-        self._stored = {name for name in self._stored if not name.startswith(prefix)}
+    def __getattr__(self, child: str) -> "Module":
+        if child.startswith("_"):
+            raise AttributeError(child)
+        return self[child]
 
-    def _note_matrix(self, module: str, oc: int, ic: int) -> None:
-        self._require(f"{module}.weight")
-        self._matrices[module] = oc, ic
-        self.loads += 1
+    def __contains__(self, tensor: str) -> bool:
+        """Whether the checkpoint has this tensor. It is for models whose files differ in their names."""
+        return str(self[tensor]) in self._stored
 
-    def want_vector(self, name: str, size: int) -> Callable[[], Array]:
-        self._require(name)
-        self._vectors[name] = size
-        return lambda: self.checkpoint.vector(name, size)
 
-    def want_norm(self, module: str, size: int, epsilon: float) -> Callable[[], _core.Norm]:
-        weights = self.want_vector(f"{module}.weight", size)
-        return lambda: _core.Norm(weights(), epsilon)
+@dataclass(frozen=True)
+class Vector:
+    name: str
+    size: int
 
-    def _with_progress(self, module: str, read: Callable[[], _Loaded]) -> Callable[[], _Loaded]:
-        def load() -> _Loaded:
-            self.progress(module)
-            return read()
 
-        return load
+@dataclass(frozen=True)
+class Matrix:
+    module: str
+    oc: int
+    ic: int
+    bias: bool = False
+    use: Literal["linear", "weight", "embedding"] = "linear"  # the method of `Weights` that loads it
 
-    def want_linear(self, module: str, oc: int, ic: int, bias: bool = False) -> Callable[[], Linear]:
-        self._note_matrix(module, oc, ic)
-        self._packed.append(module)
-        # GGUF has no setting for biases: a layer has one if it is there.
-        if f"{module}.bias" in self if isinstance(self.checkpoint, Gguf) else bias:
-            self.want_vector(f"{module}.bias", oc)
-        return self._with_progress(module, lambda: self.checkpoint.linear(module, self.options))
 
-    def want_weight(self, module: str, oc: int, ic: int) -> Callable[[], Weight]:
-        """For a matrix that is packed in a way of its own."""
-        self._note_matrix(module, oc, ic)
-        self._other_bytes += 2 * oc * ic
-        return self._with_progress(module, lambda: self.checkpoint.weight(module))
+Tensor = Vector | Matrix
 
-    def want_embedding(self, module: str, tokens: int, size: int) -> Callable[[], Array]:
-        self._note_matrix(module, tokens, size)
-        self._other_bytes += 2 * tokens * size
-        return self._with_progress(module, lambda: self.checkpoint.embedding(module))
 
-    def require_all_wanted(self) -> None:
-        wanted = {f"{module}.weight" for module in self._matrices} | set(self._vectors)
-        if unused := audit.unused(self._stored, wanted):
-            raise refusal(self.checkpoint.place, f"the decoder has no use for the tensor {listed(unused)}")
+class Weights(Protocol):
+    """A checkpoint, or a benchmark's random numbers."""
 
-    def least_bytes(self) -> int:
-        """What the network needs at the least, as far as is known without downloading it."""
-        checkpoint, precision = self.checkpoint, self.options.precision
-        each = 0.5 if checkpoint.is_low_bit and not precision.bits else precision.form.native.bytes_per_weight
-        return self._other_bytes + int(each * sum(prod(self._matrices[module]) for module in self._packed))
+    options: Options
+    team: Team
 
-    def check_shapes(self) -> int:
-        """Returns the bytes that the network needs."""
-        matrices, packed, size = set(self.checkpoint.matrices()), set(self._packed), self._other_bytes
-        for module, (oc, ic) in self._matrices.items():
-            if module not in matrices:
-                raise self.checkpoint.tensor(f"{module}.weight").error("must be a matrix")
-            if ((weight := self.checkpoint.weight(module)).oc, weight.ic) != (oc, ic):
-                raise weight.tensor.error(
-                    f"is {weight.oc} x {weight.ic}, and the settings call for {oc} x {ic}"
-                )
-            size += self.checkpoint.packed_bytes(weight, self.options.precision) * (module in packed)
-        for name, length in self._vectors.items():
-            self.checkpoint.vector(name, length)
-        return size
+    def vector(self, vector: Vector) -> Array: ...
+
+    def linear(self, matrix: Matrix) -> Linear: ...
+
+    def weight(self, matrix: Matrix) -> Weight:
+        """For a matrix that its step packs in a way of its own."""
+
+    def embedding(self, matrix: Matrix) -> Array: ...

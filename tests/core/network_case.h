@@ -3,8 +3,9 @@
 
 #include "cases.h"
 #include "decoder/attention.h"
+#include "decoder/embeddings.h"
 #include "decoder/experts.h"
-#include "decoder/headwise.h"
+#include "decoder/multiplies.h"
 #include "decoder/network.h"
 
 namespace intelgemm::test {
@@ -31,24 +32,40 @@ class NetworkCase {
       for (int oc : ocs) matrices.push_back(matrix(ic, oc));
       return std::make_shared<Linear>(2, matrices, plans());
     };
-    auto norm = [&](int size) { return Norm{random.floats(size, 0, 1), 1e-5f}; };
+    auto norm = [&](int size) {
+      return Operation{Operation::Kind::norm, 0, 0, {}, {random.floats(size, 0, 1), 1e-5f}};
+    };
+    auto in_heads = [](const Place& row, int size) {
+      return Place{row.buffer, 0, size, row.size / size, size};
+    };
 
-    const Place x{0, 0, kHidden}, q{1, 0, kHeads * kKey}, k{2, 0, kKey};
-    const Place v{3, 0, is_latent ? kHeads * value : value}, attended{4, 0, kHeads * value};
+    const Place x{1, 0, kHidden}, q{2, 0, kHeads * kKey}, k{3, 0, kKey};
+    const Place v{4, 0, is_latent ? kHeads * value : value}, attended{5, 0, kHeads * value};
+    const Place turns{6, 0, is_latent ? kTurned : kKey};
     NetworkParts parts{};
-    const OpPtr qkv = linear(kHidden, {q.columns, k.columns, v.columns});
-    parts.steps.push_back(std::make_shared<OpStep>(qkv, x, norm(kHidden), std::vector{q, k, v}, false));
+    parts.steps.push_back(
+        std::make_shared<RotaryEmbedding>(std::vector<float>(size_t(turns.size / 2), 0.25f), 1.0f, turns));
+    const OpPtr qkv = linear(kHidden, {q.size, k.size, v.size});
+    parts.steps.push_back(
+        std::make_shared<OpStep>(qkv, Formula{{x}, {norm(kHidden)}}, std::vector{q, k, v}, false));
+    const Operation rope{is_latent ? Operation::Kind::rope_neighbours : Operation::Kind::rope,
+                         kKey - turns.size, 0, turns};
+    AttentionSettings attention{
+        &kHalves, 40, 0.5f, {{in_heads(q, kKey)}, {rope}}, {}, {{v}}, in_heads(attended, value)};
     if (is_latent) {
       const std::vector<MatrixPtr> heads = {matrix(value, value, 0), matrix(value, value, 0),
                                             matrix(value, value, 0)};
-      parts.steps.push_back(
-          std::make_shared<Headwise>(2, heads, plans(), random.floats(kHeads * value, 0, 2), q, v));
+      const Place plain{q.buffer, 0, value, kHeads, kKey}, turning{q.buffer, value, kTurned, kHeads, kKey};
+      parts.steps.push_back(std::make_shared<Headwise>(2, heads, plans(), random.floats(kHeads * value, 0, 2),
+                                                       plain, in_heads(v, value)));
+      attention.format = &kLatentHalves;
+      attention.window = kMaxPositions;
+      attention.queries.pieces = {in_heads(v, value), turning};
+      attention.values = {};
     }
-    const int window = is_latent ? kMaxPositions : 40;
-    const Norm none, key_norm = norm(value);
-    parts.steps.push_back(std::make_shared<Attention>(
-        AttentionSettings{0, kHeads, window, 0.5f, q, k, v, attended, none, key_norm, is_latent}));
-    parts.steps.push_back(std::make_shared<OpStep>(linear(attended.columns, {kHidden}), attended, Norm(),
+    attention.keys = {{k}, {norm(value), rope}};
+    parts.steps.push_back(std::make_shared<Attention>(attention));
+    parts.steps.push_back(std::make_shared<OpStep>(linear(attended.size, {kHidden}), Formula{{attended}},
                                                    std::vector{x}, true));
     std::vector<MlpWeights> experts;
     for (int i = 0; i <= kExperts; ++i) {
@@ -64,15 +81,14 @@ class NetworkCase {
                         true,
                         1.5f};
     const auto moe = std::make_shared<Moe>(2, experts, plans(), std::vector{plans()}, std::vector{plans()});
-    parts.steps.push_back(std::make_shared<Experts>(router, moe, x, norm(kHidden)));
+    parts.steps.push_back(std::make_shared<Experts>(router, moe, Formula{{x}, {norm(kHidden)}}, x, true));
     embedding_ = random.floats(kVocabulary * kHidden, 0, 3);
-    parts.embedding = {reinterpret_cast<const uint8_t*>(embedding_.data()), 4 * kHidden, kVocabulary, kHidden,
-                       Dtype::float32};
-    parts.rotary = {std::vector<float>(is_latent ? kTurned / 2 : kKey / 2, 0.25f), 1.0f};
-    parts.cache_shape = {1, 1, kKey, value, is_latent};
-    parts.buffer_widths = {kHidden, q.columns, k.columns, v.columns, attended.columns};
-    parts.head_norm = norm(kHidden);
-    parts.head = linear(kHidden, {kVocabulary});
+    const ConstView table{reinterpret_cast<const uint8_t*>(embedding_.data()), 4 * kHidden, kVocabulary,
+                          kHidden, Dtype::float32};
+    parts.steps.insert(parts.steps.begin(), std::make_shared<TokenEmbedding>(table, x));
+    const Formula last{{x}, {norm(kHidden)}};
+    parts.steps.push_back(std::make_shared<OutputHead>(linear(kHidden, {kVocabulary}), last));
+    parts.buffer_widths = {kVocabulary, kHidden, q.size, k.size, v.size, attended.size, turns.size};
     parts.knobs = {&kernels, threads, 1 + planner.below(9000)};
     parts.pass_rows = 1 + planner.below(50);
     network_ = std::make_unique<Network>(executor, parts);
@@ -86,10 +102,8 @@ class NetworkCase {
     for (int done = 0, rows; done < int(tokens_.size()); done += rows) {
       rows = std::min(1 + planner.below(done > 50 ? 2 : 40), int(tokens_.size()) - done);
       const std::vector<int32_t> some(tokens_.begin() + done, tokens_.begin() + done + rows);
-      if (!network_->run(
-              {{{cache.get(), done, 0, rows}}, some, true, logits.data() + done * kVocabulary, nullptr},
-              [] {}))
-        std::abort();
+      const Request request{{{cache.get(), some, rows}}, logits.data() + done * kVocabulary};
+      if (!network_->run(request, [] {}).empty()) std::abort();
     }
     uint64_t digest = 0;
     for (size_t at = 0; at < logits.size() * sizeof(float); ++at)

@@ -8,12 +8,22 @@ from typing import Any
 import numpy as np
 
 from intelgemm._base import checks
+from intelgemm._decoder.cache import Cache
 from intelgemm._decoder.decoder import Decoder
 from intelgemm._layers.team import workers_of
 from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.speed import against_roofline, overall_note
 
 CONTEXT, SECONDS = 32, 10.0
+
+
+def made_up_cache(net: Decoder, context: int) -> Cache:
+    """With made-up keys, since a long prompt would take minutes."""
+    cache = net.new_cache()
+    net._require_room(cache._native.missing_bytes(context, context))
+    cache._native.fill(context)
+    cache._tokens += [0] * context
+    return cache
 
 
 def measure(
@@ -23,11 +33,8 @@ def measure(
     context = checks.integer(
         "--context", min(CONTEXT, net.context - 1) if context is None else context, 0, net.context - 1
     )
-    network, rng, caches = net._network, np.random.default_rng(0), [net.new_cache() for _ in range(mb)]
-    for cache in caches:  # with made-up keys, since a long prompt would take minutes
-        cache._require_room(context)
-        cache._native.fill(context)
-        cache._tokens += [0] * context
+    network, rng = net._network, np.random.default_rng(0)
+    caches = [made_up_cache(net, context) for _ in range(mb)]
     ns = np.zeros(len(network.parts), np.int64)
     by_turn: list[tuple[float, Any]] = []
 

@@ -1,0 +1,77 @@
+#include "decoder/formula.h"
+
+#include "program/loop.h"
+
+namespace intelgemm {
+namespace {
+
+void part_neighbours(float* x, int pairs) {
+  float parted[kMaxHeadSize];
+  for (int i = 0; i < pairs; ++i) {
+    parted[i] = x[2 * i];
+    parted[pairs + i] = x[2 * i + 1];
+  }
+  std::copy_n(parted, 2 * pairs, x);
+}
+
+// tanh(y) = 1 - 2 / (e^2y + 1). A NaN stays one, which the exponential would not see to.
+void soft_cap(const Kernels& kernels, float* x, int count, float cap) {
+  constexpr int kPiece = 256;
+  alignas(kLine) float powers[kPiece] = {};
+  const float factor = 2 / cap;
+  for (; count > 0; count -= kPiece, x += kPiece) {
+    const int some = std::min(count, kPiece);
+    for (int i = 0; i < some; ++i) powers[i] = x[i] * factor;
+    kernels.exponentials(powers, some);
+    for (int i = 0; i < some; ++i) powers[i] = cap * (1 - 2 / (powers[i] + 1));
+    for (int i = 0; i < some; ++i) x[i] = x[i] == x[i] ? powers[i] : x[i];
+  }
+}
+
+}  // namespace
+
+void Formula::evaluate(const Kernels& kernels, const View* buffers, int row, int head, float* out) const {
+  int size = 0;
+  for (const Place& piece : pieces) {
+    const float* const values = piece.in(buffers, head).floats(row);
+    if (values != out) std::copy_n(values, piece.size, out + size);
+    size += piece.size;
+  }
+  for (const Operation& operation : operations) {
+    float* const part = out + operation.first;
+    const Place& operand = operation.operand;
+    switch (operation.kind) {
+      case Operation::Kind::norm:
+        operation.norm.apply(kernels, part, part);
+        break;
+      case Operation::Kind::rope_neighbours:
+        part_neighbours(part, operand.size / 2);
+        [[fallthrough]];
+      case Operation::Kind::rope:
+        kernels.attention.rotate(part, operand.in(buffers).floats(row), operand.size / 2);
+        break;
+      case Operation::Kind::add:
+        std::transform(out, out + size, operand.in(buffers, head).floats(row), out, std::plus());
+        break;
+      case Operation::Kind::scale:
+        std::transform(out, out + size, out, [factor = operation.number](float x) { return x * factor; });
+        break;
+      case Operation::Kind::soft_cap:
+        soft_cap(kernels, out, size, operation.number);
+        break;
+    }
+  }
+}
+
+void Elementwise::append(Program& program, Pass& pass) const {
+  const int count = pass.at(output_).rows * output_.heads;
+  if (count == 0) return;
+  const int64_t bytes = int64_t(count) * output_.size * int64_t(sizeof(float));
+  append_loop(program, count, pass.knobs.threads_for(bytes),
+              [this, &kernels = *pass.knobs.kernels, buffers = pass.buffers](int, int index) {
+                const int row = index / output_.heads, head = index % output_.heads;
+                formula_.evaluate(kernels, buffers, row, head, output_.in(buffers, head).floats(row));
+              });
+}
+
+}  // namespace intelgemm

@@ -1,0 +1,68 @@
+// A *formula* computes one head of one row. It joins some pieces, and applies small operations to them in
+// order. A step that can do so evaluates its inputs' formulas itself. Any other formula is an Elementwise
+// step.
+#pragma once
+
+#include "decoder/step.h"
+
+namespace intelgemm {
+
+constexpr int kMaxHeadSize = 4096;  // of attention
+
+struct Operation {
+  enum class Kind : uint8_t {
+    norm,             // of as many values as `norm` has weights
+    rope,             // by the cosines and sines in `operand`; a pair's values lie half their number apart
+    rope_neighbours,  // the same for pairs that are neighbours, and which end up as in `rope`
+    add,              // `operand`
+    scale,            // by `number`
+    soft_cap,         // number * tanh(x / number)
+  };
+  Kind kind;
+  int first = 0;  // the head's first value that a norm or RoPE applies to
+  float number = 0;
+  Place operand = {};
+  Norm norm = {};
+};
+constexpr const char* kOperationNames[] = {"norm", "rope", "rope_neighbours", "add", "scale", "soft_cap"};
+
+struct Formula {
+  std::vector<Place> pieces;
+  std::vector<Operation> operations = {};
+
+  // `out` may be the only piece.
+  void evaluate(const Kernels& kernels, const View* buffers, int row, int head, float* out) const;
+  // Its lists, which the weights have pushed out of the caches since the last token.
+  void prefetch() const {
+    Lines(pieces).fetch();
+    Lines(operations).fetch();
+  }
+};
+
+// The formulas that a multiply evaluates as it quantizes its rows: one piece, and at most a norm of all of
+// it.
+class NormedRows {
+ public:
+  NormedRows(const Formula& formula)
+      : place_(formula.pieces.at(0)),
+        norm_(formula.operations.empty() ? Norm() : formula.operations[0].norm) {
+    INTELGEMM_ASSERT(formula.pieces.size() == 1 && formula.operations.size() == (norm_.size() > 0));
+  }
+  Rows in(const Pass& pass) const { return Rows::normed(pass.at(place_), norm_); }
+
+ private:
+  const Place place_;
+  const Norm norm_;
+};
+
+class Elementwise final : public Step {
+ public:
+  Elementwise(Formula formula, Place output) : formula_(std::move(formula)), output_(output) {}
+  void append(Program& program, Pass& pass) const override;
+
+ private:
+  const Formula formula_;
+  const Place output_;
+};
+
+}  // namespace intelgemm

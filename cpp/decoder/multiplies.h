@@ -1,0 +1,52 @@
+// The steps that multiply rows by weights.
+#pragma once
+
+#include "decoder/formula.h"
+
+namespace intelgemm {
+
+// With `adds`, the op's results are added to what its outputs hold.
+class OpStep final : public Step {
+ public:
+  OpStep(OpPtr op, const Formula& input, std::vector<Place> outputs, bool adds)
+      : op_(std::move(op)), input_(input), outputs_(std::move(outputs)), adds_(adds) {}
+  void append(Program& program, Pass& pass) const override;
+  int64_t scratch_per_row() const override { return op_->scratch_per_row({}); }
+
+ private:
+  const OpPtr op_;
+  const NormedRows input_;
+  const std::vector<Place> outputs_;
+  const bool adds_;
+};
+
+// From the rows whose logits are wanted to kLogitsBuffer.
+class OutputHead final : public Step {
+ public:
+  OutputHead(OpPtr op, const Formula& input) : op_(std::move(op)), input_(input) {}
+  void append(Program& program, Pass& pass) const override;
+
+ private:
+  const OpPtr op_;
+  const NormedRows input_;
+};
+
+// Multiplies each head of a row by a matrix of its own, all in one stage. Latent attention does that to take
+// its queries into the latent space, and its results out of it.
+class Headwise final : public Step {
+ public:
+  // `factors` is empty, or [heads][ic] to scale the input by.
+  Headwise(int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs, std::vector<float> factors,
+           Place input, Place output);
+  void append(Program& program, Pass& pass) const override;
+
+ private:
+  const int planes_;
+  const std::vector<MatrixPtr> matrices_;  // each lies on one node
+  std::vector<Slab> slabs_;
+  const KnobTablePtr knobs_;
+  const std::vector<float> factors_;
+  const Place input_, output_;
+};
+
+}  // namespace intelgemm

@@ -1,0 +1,81 @@
+"""A network before it is loaded. Declaring one reads no weights, so benchmarks and checks can do it too."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+
+from intelgemm import _core
+from intelgemm._decoder.architectures import ARCHITECTURES
+from intelgemm._decoder.model import Architecture, Model
+from intelgemm._decoder.settings import Settings
+from intelgemm._decoder.tensors import Tensor, Weights
+from intelgemm._decoder.wiring import Wiring, nodes_behind
+from intelgemm._layers.layer import packed_bytes
+from intelgemm._layers.team import planner_of, workers_of
+from intelgemm._planning.planner import choose_light
+
+
+@dataclass(frozen=True)
+class Part:
+    """A step as reports see it: its kind, and the bytes of weights that one token reads in it."""
+
+    kind: str
+    weights: int
+
+
+@dataclass(frozen=True)
+class Network:
+    native: _core.Network
+    parts: list[Part]
+    matrices: list[_core.Matrix]
+    nbytes: int
+    vocab_size: int
+    context: int
+
+    @property
+    def token_bytes(self) -> int:
+        """The bytes of weights that one token reads."""
+        return sum(part.weights for part in self.parts)
+
+
+class Declaration:
+    def __init__(self, architecture: Architecture, model: Model) -> None:
+        logits = architecture(model)
+        self.model, self._nodes = model, nodes_behind(logits)
+        self._wiring = Wiring(self._nodes, logits)
+        self.steps = [each.step for each in self._wiring.wired]
+
+    def tensors(self) -> Iterator[Tensor]:
+        return (tensor for node in self._nodes for tensor in node.tensors())
+
+    def load(self, weights: Weights) -> Network:
+        loaded = [self._wiring.load(each, weights) for each in self._wiring.wired]
+        native = _core.Network(
+            workers_of(weights.team).executor,
+            [each.native for each in loaded],
+            self._wiring.buffer_widths,
+            choose_light(planner_of(weights.team).machine()),
+            max(step.pass_rows for step in self.steps),
+        )
+        parts = [Part(step.kind, each.token_bytes) for step, each in zip(self.steps, loaded, strict=True)]
+        matrices = [matrix for each in loaded for matrix in each.matrices]
+        nbytes = packed_bytes(matrices) + sum(each.other_bytes for each in loaded)
+        return Network(native, parts, matrices, nbytes, self.model.vocab_size, self.model.context)
+
+
+def architecture_of(settings: Settings) -> Architecture:
+    return ARCHITECTURES[settings.choice("model_type", ARCHITECTURES)]
+
+
+def declare(settings: Settings, stored: Container[str] = ()) -> Declaration:
+    """Of a model that the decoder can run. `stored` is the names of its checkpoint's tensors."""
+    architecture = architecture_of(settings)
+    for name in settings.items("architectures"):
+        if not str(name).endswith("ForCausalLM"):
+            raise settings.error(f"it is a {name!s:.80}, and the decoder runs language models")
+    declaration = Declaration(architecture, model := Model(settings, stored))
+    model.context = model.context or settings.size("max_position_embeddings", high=_core.MAX_POSITIONS)
+    for step in declaration.steps:
+        if problem := step.problem():
+            raise settings.error(problem)
+    settings.require_all_read()
+    return declaration

@@ -1,0 +1,37 @@
+"""What an architecture is given."""
+
+from collections.abc import Callable, Container
+
+from intelgemm._decoder.settings import Settings
+from intelgemm._decoder.steps import Embedding, Head
+from intelgemm._decoder.tensors import Matrix, Module
+from intelgemm._decoder.values import Value
+
+
+class Model:
+    """`root` leads to every tensor. `stored` holds their names, where there is a checkpoint."""
+
+    def __init__(self, settings: Settings, stored: Container[str] = ()) -> None:
+        self.settings, self.root = settings, Module("", stored)
+        self.hidden = settings.size("hidden_size")
+        self.vocab_size = settings.size("vocab_size", high=1 << 24)
+        self.layer_count = settings.size("num_hidden_layers", high=4096)
+        self.context = 0  # the most positions; `read_rotary` raises it
+        self.skipped: list[Module] = []  # whose tensors are known to change no logit
+
+    @property
+    def layers(self) -> list[Module]:
+        return [self.root.model.layers[index] for index in range(self.layer_count)]
+
+    def embed(self, module: Module) -> Value:
+        matrix = Matrix(str(module), self.vocab_size, self.hidden, use="embedding")
+        return Embedding(matrix).new_output(1, self.hidden)
+
+    def head(self, x: Value, module: Module) -> Value:
+        """Where the checkpoint ties it to the embedding, that is loaded in its place."""
+        self.settings.flag("tie_word_embeddings", False)
+        matrix = Matrix(str(module), self.vocab_size, x.width)
+        return Head(x.in_heads(1), matrix).new_output(1, self.vocab_size)
+
+
+Architecture = Callable[[Model], Value]  # it returns the logits

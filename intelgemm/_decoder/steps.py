@@ -1,0 +1,185 @@
+"""A step is what takes stages of its own. This has their base, and the steps that every model is made of."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+
+from intelgemm import _core
+from intelgemm._checkpoints.names import MLP_PARTS
+from intelgemm._decoder.settings import Settings
+from intelgemm._decoder.tensors import Matrix, Module, Tensor, Weights
+from intelgemm._decoder.values import Node, Value
+from intelgemm._layers.dtypes import DTYPE_CODES
+from intelgemm._layers.fused import GatedMLP, MultiLinear
+from intelgemm._layers.layer import weight_bytes
+
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
+}
+
+
+class Folds(Enum):
+    """The small operations that a step can apply to its inputs as it reads them."""
+
+    NOTHING = auto()
+    NORM = auto()  # one, of a whole row
+    ALL = auto()
+
+
+@dataclass(frozen=True)
+class Wires:
+    """Where a step reads and writes. With `adds`, it adds its result to what its output holds."""
+
+    inputs: list[_core.Formula]
+    outputs: list[_core.Place]
+    adds: bool
+
+
+@dataclass(frozen=True)
+class Loaded:
+    native: _core.Step
+    matrices: Sequence[_core.Matrix] = ()
+    unread_bytes: int = 0  # of those matrices, that one token does not read
+    other_bytes: int = 0  # that it holds beside them
+
+    @property
+    def token_bytes(self) -> int:
+        return weight_bytes(self.matrices) - self.unread_bytes
+
+
+class Step(Node):
+    kind: str  # what reports call it
+    folds = Folds.NOTHING
+    can_add = False
+    reads_before_writing = False  # so that its output may be one of its inputs
+    pass_rows = 256  # with more, the buffers would leave the caches and the multiplies would gain nothing
+
+    def __init__(self, *inputs: Value) -> None:
+        super().__init__(*inputs)
+        self.inputs, self.outputs = inputs, list[Value]()
+
+    def new_output(self, heads: int, size: int) -> Value:
+        self.outputs.append(Value(heads, size, self))
+        return self.outputs[-1]
+
+    def problem(self) -> str | None:
+        """Why it cannot run, if its settings contradict each other."""
+        return None
+
+    def load(self, weights: Weights, wires: Wires) -> Loaded:
+        raise NotImplementedError
+
+
+class Embedding(Step):
+    kind = "embedding"
+
+    def __init__(self, matrix: Matrix) -> None:
+        super().__init__()
+        self.matrix = matrix
+
+    def tensors(self) -> Iterable[Tensor]:
+        return [self.matrix]
+
+    def load(self, weights: Weights, wires: Wires) -> Loaded:
+        table = weights.embedding(self.matrix)
+        native = _core.TokenEmbedding(table, DTYPE_CODES[table.dtype], wires.outputs[0])
+        return Loaded(native, other_bytes=table.nbytes)
+
+
+class Projection(Step):
+    """All the matrices that take one value, in one multiply."""
+
+    folds, can_add = Folds.NORM, True
+
+    def __init__(self, x: Value) -> None:
+        super().__init__(x.in_heads(1))
+        self.matrices: list[Matrix] = []
+
+    def add(self, matrix: Matrix) -> Value:
+        self.matrices.append(matrix)
+        self.kind = ", ".join(each.module.rpartition(".")[2].partition("_proj")[0] for each in self.matrices)
+        return self.new_output(1, matrix.oc)
+
+    def tensors(self) -> Iterable[Tensor]:
+        return self.matrices
+
+    def load(self, weights: Weights, wires: Wires) -> Loaded:
+        layer = MultiLinear(map(weights.linear, self.matrices))
+        return Loaded(_core.OpStep(layer._op, wires.inputs[0], wires.outputs, wires.adds), layer._matrices)
+
+
+class Head(Step):
+    """Only the tokens whose logits are wanted go through it, and through what follows."""
+
+    kind, folds = "head", Folds.NORM
+
+    def __init__(self, x: Value, matrix: Matrix) -> None:
+        super().__init__(x)
+        self.matrix = matrix
+
+    def tensors(self) -> Iterable[Tensor]:
+        return [self.matrix]
+
+    def load(self, weights: Weights, wires: Wires) -> Loaded:
+        layer = weights.linear(self.matrix)
+        return Loaded(_core.OutputHead(layer._op, wires.inputs[0]), layer._matrices)
+
+
+@dataclass(frozen=True)
+class MlpSizes:
+    hidden: int
+    width: int
+    activation: str
+    bias: bool = False
+
+    def matrices(self, module: Module, parts: Sequence[str] = MLP_PARTS) -> list[Matrix]:
+        """`parts` names the gate, up and down."""
+        shapes = (self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)
+        return [
+            Matrix(str(module[part]), *shape, self.bias) for part, shape in zip(parts, shapes, strict=True)
+        ]
+
+    def load(self, weights: Weights, matrices: Sequence[Matrix]) -> GatedMLP:
+        return GatedMLP(*map(weights.linear, matrices), activation=self.activation)
+
+
+class Mlp(Step):
+    kind, folds, can_add, reads_before_writing = "MLP", Folds.NORM, True, True
+
+    def __init__(self, x: Value, module: Module, sizes: MlpSizes) -> None:
+        super().__init__(x)
+        self.sizes, self._matrices = sizes, sizes.matrices(module)
+
+    def tensors(self) -> Iterable[Tensor]:
+        return self._matrices
+
+    def load(self, weights: Weights, wires: Wires) -> Loaded:
+        layer = self.sizes.load(weights, self._matrices)
+        return Loaded(_core.OpStep(layer._op, wires.inputs[0], wires.outputs, wires.adds), layer._matrices)
+
+
+def linear(x: Value, module: Module, width: int, bias: bool = False) -> Value:
+    """The module's matrix times the whole row, as one head."""
+    if not isinstance(x.projection, Projection):
+        x.projection = Projection(x)
+    return x.projection.add(Matrix(str(module), width, x.width, bias))
+
+
+def gated_mlp(x: Value, module: Module, *, width: int, activation: str, bias: bool = False) -> Value:
+    """down_proj(activation(gate_proj(x)) * up_proj(x))"""
+    return Mlp(x.in_heads(1), module, MlpSizes(x.width, width, activation, bias)).new_output(1, x.width)
+
+
+def read_activation(settings: Settings, name: str = "hidden_act", default: str = "silu") -> str:
+    return _ACTIVATIONS[settings.choice(name, _ACTIVATIONS, default)]
+
+
+def read_mlp(
+    settings: Settings, *, activation: str = "", bias: bool = False
+) -> Callable[[Value, Module], Value]:
+    """`gated_mlp` with the model's width and activation."""
+    activation = activation or read_activation(settings)
+    return partial(gated_mlp, width=settings.size("intermediate_size"), activation=activation, bias=bias)

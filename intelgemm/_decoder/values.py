@@ -1,0 +1,145 @@
+"""The values that flow through an architecture, and the small operations on them.
+
+A value stands for a row of floats for each token. Nothing is computed here. A value only notes what it is
+made of, and wiring.py later decides where it lies and which stage computes it.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from intelgemm import _core
+from intelgemm._decoder.settings import Settings
+from intelgemm._decoder.tensors import Module, Tensor, Vector, Weights
+from intelgemm._layers.dtypes import Array
+
+_serials = count()
+
+
+class Node:
+    """A value or a step. Each is made after its sources, so `serial` is an order in which they can run."""
+
+    def __init__(self, *sources: "Node") -> None:
+        self.sources, self.serial = sources, next(_serials)
+
+    def tensors(self) -> Iterable[Tensor]:
+        return ()
+
+
+class Value(Node):
+    """A row is `heads` heads of `size` floats each. Norms and RoPE apply to each head."""
+
+    projection: Node | None = None  # the step that multiplies it, which further matrices join
+
+    def __init__(self, heads: int, size: int, *sources: Node) -> None:
+        super().__init__(*sources)
+        self.heads, self.size, self.width = heads, size, heads * size
+
+    def in_heads(self, heads: int) -> "Value":
+        """The same floats, cut into this many heads."""
+        if heads == self.heads:
+            return self
+        if self.width % heads:
+            raise ValueError(f"{self.width} values cannot be cut into {heads} heads")
+        has_gaps = isinstance(self, Part) and self.heads > 1
+        return Recut(join(self) if has_gaps else self, heads)
+
+    def split(self, size: int) -> tuple["Value", "Value"]:
+        """The first `size` floats of each head, and the rest."""
+        return Part(self, 0, size), Part(self, size, self.size - size)
+
+    def __add__(self, other: "Value") -> "Value":
+        if (self.heads, self.size) != (other.heads, other.size):
+            raise ValueError(f"{self.heads} x {self.size} and {other.heads} x {other.size} cannot be added")
+        # The newer one may still be computed in the same stage as the sum.
+        older, newer = sorted((self, other), key=lambda value: value.serial)
+        return Operation("add", newer, older)
+
+    def __mul__(self, factor: float) -> "Value":
+        return Operation("scale", self, number=factor)
+
+
+class Recut(Value):
+    def __init__(self, whole: Value, heads: int) -> None:
+        super().__init__(heads, whole.width // heads, whole)
+        self.whole = whole
+
+
+class Part(Value):
+    def __init__(self, whole: Value, first: int, size: int) -> None:
+        super().__init__(whole.heads, size, whole)
+        self.whole, self.first = whole, first
+
+
+class Joined(Value):
+    def __init__(self, pieces: tuple[Value, ...]) -> None:
+        if len({piece.heads for piece in pieces}) != 1:
+            raise ValueError("only values with the same number of heads can be joined")
+        super().__init__(pieces[0].heads, sum(piece.size for piece in pieces), *pieces)
+        self.pieces = pieces
+
+
+class Operation(Value):
+    """cpp/decoder/formula.h says what each kind does."""
+
+    def __init__(
+        self, kind: str, x: Value, operand: Value | None = None, *, first: int = 0, number: float = 0.0
+    ) -> None:
+        super().__init__(x.heads, x.size, *filter(None, (x, operand)))
+        self.kind, self.x, self.operand, self.first, self.number = kind, x, operand, first, number
+
+    def _floats(self, weights: Weights) -> Array:
+        return np.empty(0, np.float32)
+
+    def load(self, weights: Weights, operand: _core.Place | None) -> _core.Operation:
+        kind = _core.OPERATIONS.index(self.kind)
+        return _core.Operation(
+            kind=kind, first=self.first, number=self.number, operand=operand, weights=self._floats(weights)
+        )
+
+
+class Norm(Operation):
+    def __init__(self, x: Value, vector: Vector, epsilon: float, offset: float) -> None:
+        super().__init__("norm", x, number=epsilon)
+        self.vector, self._offset = vector, offset
+
+    def tensors(self) -> Iterable[Tensor]:
+        return [self.vector]
+
+    def _floats(self, weights: Weights) -> Array:
+        with _core.DefaultFloatMode():
+            return weights.vector(self.vector) + np.float32(self._offset)
+
+
+def join(*pieces: Value) -> Value:
+    """Each head of the result is the pieces' heads, end to end."""
+    return Joined(pieces)
+
+
+def rms_norm(x: Value, module: Module, *, epsilon: float, offset: float = 0.0, size: int = 0) -> Value:
+    """It multiplies by the module's weights plus `offset`. With `size`, the rest of a head stays as it is."""
+    return Norm(x, Vector(str(module.weight), size or x.size), epsilon, offset)
+
+
+def read_norm(
+    settings: Settings, epsilon: float = 1e-6, offset: float = 0.0
+) -> Callable[[Value, Module], Value]:
+    """`rms_norm` with the model's epsilon."""
+    return partial(rms_norm, epsilon=settings.number("rms_norm_eps", epsilon, low=0), offset=offset)
+
+
+def rope(x: Value, turns: Value, *, first: int = 0, neighbours: bool = False) -> Value:
+    """Turns as many of a head's values as `turns` is wide, from `first` on.
+
+    A pair's values lie half their number apart, or with `neighbours` side by side.
+    """
+    if first + turns.width > x.size:
+        raise ValueError(f"a head of {x.size} has no {turns.width} values to turn from {first} on")
+    return Operation("rope_neighbours" if neighbours else "rope", x, turns, first=first)
+
+
+def soft_cap(x: Value, cap: float) -> Value:
+    """cap * tanh(x / cap)"""
+    return Operation("soft_cap", x, number=cap)

@@ -1,0 +1,62 @@
+"""Random weights for any declaration, so that a model can be timed without its checkpoint."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._checkpoints.tensors import Tensor
+from intelgemm._checkpoints.weight import Weight
+from intelgemm._decoder.declaration import declare
+from intelgemm._decoder.decoder import Decoder, decoder_around
+from intelgemm._decoder.settings import Settings
+from intelgemm._decoder.tensors import Matrix, Vector
+from intelgemm._layers.dtypes import Array
+from intelgemm._layers.linear import Linear
+from intelgemm._layers.team import team_or_default, workers_of
+from intelgemm._tools.measure import timing
+
+
+class RandomWeights:
+    """With `share_experts`, all the layers have the same routed experts, of which a token reads few."""
+
+    def __init__(self, options: Options, share_experts: bool = False) -> None:
+        self.options, self.team, self._share_experts = options, team_or_default(options.team), share_experts
+        self._random, self._experts = np.random.default_rng(0), dict[str, Linear]()
+        self._pools: dict[tuple[int, int], Iterator[Linear]] = {}
+
+    def vector(self, vector: Vector) -> Array:
+        return np.full(vector.size, vector.name.endswith("weight"), np.float32)
+
+    def _next_layer(self, oc: int, ic: int) -> Linear:
+        workers_of(self.team).require_room(oc * ic, "the model's layers")
+        while (layer := next(self._pools.get((oc, ic), iter(())), None)) is None:
+            self._pools[oc, ic] = timing.random_layers(
+                ic, oc, 32, self.team, self.options.activations, self.options.precision
+            )
+        return layer
+
+    def linear(self, matrix: Matrix) -> Linear:
+        expert = re.search(r"\.experts\..*", matrix.module)
+        if not (expert and self._share_experts):
+            return self._next_layer(matrix.oc, matrix.ic)
+        if expert[0] not in self._experts:
+            self._experts[expert[0]] = self._next_layer(matrix.oc, matrix.ic)
+        return self._experts[expert[0]]
+
+    def _floats(self, matrix: Matrix, variance: float) -> Array:
+        uniform = self._random.random((matrix.oc, matrix.ic), np.float32) - 0.5
+        return uniform * np.float32((12 * variance) ** 0.5)
+
+    def weight(self, matrix: Matrix) -> Weight:
+        tensor = Tensor(Path(), matrix.module, "F32", (matrix.oc, matrix.ic), 0)
+        return Weight(tensor, matrix.oc, matrix.ic, "F32", self._floats(matrix, 1 / matrix.ic).__getitem__)
+
+    def embedding(self, matrix: Matrix) -> Array:
+        return self._floats(matrix, 1)
+
+    def decoder(self, config: dict[str, Any]) -> Decoder:
+        return decoder_around(declare(Settings("the model", config)).load(self), self.options)
