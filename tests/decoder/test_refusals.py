@@ -11,6 +11,8 @@ import pytest
 from networks import CONFIG, load, tokens
 from reference import F32, assert_same_bits
 
+from intelgemm._machine import memory
+
 
 @pytest.fixture(scope="module")
 def net(tmp_path_factory):
@@ -84,15 +86,55 @@ def test_another_models_cache(net, tmp_path):
 
 
 def test_ctrl_c_during_a_prompt(net):
+    """The handler interrupts only while the prompt is partly read, so it must be heard between the passes."""
     net(tokens(5), cache := net.new_cache())
-    prompt, before = tokens(4900), signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+    def interrupt(number, frame):
+        if 5 < cache._native.length() < 4905:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGALRM, interrupt)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.005)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
         with pytest.raises(KeyboardInterrupt):
-            net(prompt, cache)
+            net(tokens(4900), cache)
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
     assert_same_bits(net([7], cache), net([*tokens(5), 7], net.new_cache()))
+
+
+@pytest.mark.parametrize("all_logits", [False, True])
+@pytest.mark.parametrize("config", [CONFIG, networks.LATENT], ids=["dense", "latent"])
+def test_a_nan_fails_its_sequence_by_name(tmp_path, config, all_logits):
+    tensors = networks.tensors_of(config)
+    tensors["model.embed_tokens.weight"][9] = np.nan
+    net = load(networks.write(tmp_path, config, tensors), 2)
+    caches = [net.new_cache() for _ in range(4)]
+    net.step([[1, 2]] * 4, caches)
+    with pytest.raises(ValueError, match=r"logits of tokens\[1\], tokens\[3\] are NaN"):
+        net.step([[3], [9, 4], [5, 6, 7], [9]], caches, all_logits=all_logits)
+    assert_same_bits(net.step([[8]] * 4, caches), np.stack([net([1, 2, 8], net.new_cache())] * 4))
+
+
+@pytest.mark.parametrize(
+    ("changes", "sequences", "length", "all_logits"),
+    [
+        ({"head_dim": 1024}, 200, 1, False),
+        ({"vocab_size": 40000}, 1, 2000, True),
+        ({"intermediate_size": 60000}, 1, 256, False),
+    ],
+    ids=["caches together", "logits", "scratch"],
+)
+def test_the_memory_of_a_whole_call(tmp_path, monkeypatch, changes, sequences, length, all_logits):
+    net = load(networks.write(tmp_path, CONFIG | changes))
+    caches = [net.new_cache() for _ in range(sequences)]
+    monkeypatch.setattr(memory, "room_in_process", lambda *root: 100 << 20)
+    with pytest.raises(MemoryError, match="keys, values and logits"):
+        net.step([[1] * length] * sequences, caches, all_logits=all_logits)
+    assert not any(len(cache) or cache.nbytes for cache in caches)
+    assert net([1], caches[0]).shape == (net.vocab_size,)
 
 
 def test_a_key_beyond_float16(tmp_path):

@@ -67,6 +67,14 @@ def test_a_batch(load, wanted, threads):
         assert list(map(len, caches)) == list(lengths)
 
 
+def test_all_the_logits_of_a_batch(load, wanted):
+    net, lengths = load(2), [290, 1, 63]
+    got = net.step([TEXT[:length] for length in lengths], [net.new_cache() for _ in lengths], all_logits=True)
+    for rows, length in zip(got, lengths, strict=True):
+        assert_same_bits(rows, wanted[:length])
+    assert (net.step([], [], all_logits=True), net.step([], []).shape) == ([], (0, net.vocab_size))
+
+
 @pytest.mark.parametrize("length", [0, 1, 64, 100, 299])
 def test_truncating_and_copying(load, wanted, length):
     net = load(2)

@@ -80,8 +80,15 @@ def test_bench_times_the_whole_token(folder):
     assert done.returncode == 0, done.stderr
     token = json.loads(done.stdout)["token"]
     assert (token["bytes"], token["context"]) == (134_479_872, 70)
-    assert sum(part["us"] for part in token["parts"]) == pytest.approx(token["us"])
-    assert all(part["us"] > 0 for part in token["parts"])
+    assert [(part["part"], part["bytes"]) for part in token["parts"] if part["us"] > 0] == [
+        ("embedding", 0),
+        ("q, k, v", 30 * 576 * (576 + 2 * 192)),
+        ("attention", 0),
+        ("o", 30 * 576 * 576),
+        ("MLP", 30 * 3 * 576 * 1536),
+        ("head", 49152 * 576),
+        ("Python and planning", 0),
+    ]
 
 
 def test_the_chat_template(folder, theirs):

@@ -1,0 +1,38 @@
+"""Where a token's time is said to go, on a made-up clock, so that the right answer is known."""
+
+import networks
+import numpy as np
+import pytest
+
+from intelgemm._tools.measure import token
+from intelgemm._tools.measure.probe import Probe
+
+STEP_US = {"embedding": 1, "q, k, v": 20, "attention": 300, "o": 40, "MLP": 500, "head": 60}
+PYTHON_US = 7
+
+
+def test_each_kind_gets_the_time_of_its_steps(tmp_path, monkeypatch):
+    net, now = networks.load(networks.write(tmp_path)), [0.0]
+    times = np.array([STEP_US[part.kind] for part in net._network.parts])
+
+    def step(tokens, caches):
+        net._step_ns += 1000 * times
+        now[0] += (times.sum() + PYTHON_US) / 1e6
+
+    monkeypatch.setattr(net, "step", step)
+    monkeypatch.setattr(token, "perf_counter", lambda: now[0])
+    parts = {
+        part["part"]: part["us"] for part in token.measure(net, Probe(net.team), 8, seconds=0.1)["parts"]
+    }
+    twice = {kind: 2 * us for kind, us in STEP_US.items()}  # two layers, and two tables to embed with
+    assert parts == pytest.approx(twice | {"head": 60, "Python and planning": PYTHON_US})
+
+
+def test_the_extension_times_every_step_once(tmp_path):
+    """Steps do not overlap, so together they take less than the call."""
+    net = networks.load(networks.write(tmp_path, networks.LATENT))
+    net._step_ns = np.zeros(len(net._network.parts), np.int64)
+    start = token.perf_counter()
+    net(networks.tokens(40), net.new_cache())
+    assert net._step_ns.min() > 0
+    assert net._step_ns.sum() < (token.perf_counter() - start) * 1e9
