@@ -50,6 +50,19 @@ LATENT = {
 }
 
 
+GEMMA = {
+    **{
+        name: value
+        for name, value in CONFIG.items()
+        if name not in ("use_sliding_window", "max_window_layers")
+    },
+    "model_type": "gemma3_text",
+    "sliding_window_pattern": 2,
+    "final_logit_softcapping": 2.0,
+    "tie_word_embeddings": True,
+}
+
+
 def tensors_of(config, seed=0):
     """The decoder's own list of tensors, which test_architectures.py checks against transformers."""
     rng, shapes = np.random.default_rng(seed), {}

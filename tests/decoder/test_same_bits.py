@@ -15,6 +15,7 @@ TEXT = tokens(8 if EMULATED else 300)
 MODELS = {
     "dense": (networks.CONFIG, {}),
     "latent": (networks.LATENT, {}),
+    "elementwise": (networks.GEMMA, {}),
     "4 bits": (networks.LATENT, {"bits": 4}),
 }
 

@@ -1,0 +1,38 @@
+"""Gemma 3's text model: norms before and after each block, and sliding layers with a RoPE of their own."""
+
+from intelgemm._decoder.attention import attend, read_heads, read_window, read_windows
+from intelgemm._decoder.model import Model
+from intelgemm._decoder.rotary import read_rotary
+from intelgemm._decoder.steps import linear, read_activation, read_mlp
+from intelgemm._decoder.values import Value, read_norm, rope, soft_cap
+
+
+def gemma3_text(model: Model) -> Value:
+    settings, root = model.settings, model.root
+    heads, bias = read_heads(model, keys=4, size=256), settings.flag("attention_bias", False)
+    norm = read_norm(settings, offset=1)
+    mlp = read_mlp(settings, activation=read_activation(settings, "hidden_activation", "gelu_pytorch_tanh"))
+    scale = settings.number("query_pre_attn_scalar", 256) ** -0.5
+    period = settings.size("sliding_window_pattern", 6)
+    windows = read_windows(model, read_window(settings), lambda layer: (layer + 1) % period != 0)
+    full_turns = read_rotary(model, heads.size, context=131072, base=1e6, layer_type="full_attention")
+    sliding_turns = read_rotary(
+        model, heads.size, context=131072, layer_type="sliding_attention", base_name="rope_local_base_freq"
+    )
+    settings.skip("attn_logit_softcapping", "hidden_act", "_sliding_window_pattern")  # as transformers does
+
+    x = model.embed(root.model.embed_tokens) * model.hidden**0.5
+    for layer, window in zip(model.layers, windows, strict=True):
+        turns = sliding_turns if window else full_turns
+        q, k, v = heads.project(norm(x, layer.input_layernorm), layer.self_attn, bias)
+        q = rope(norm(q, layer.self_attn.q_norm), turns)
+        k = rope(norm(k, layer.self_attn.k_norm), turns)
+        attended = linear(attend(q, k, v, scale=scale, window=window), layer.self_attn.o_proj, x.width, bias)
+        x = x + norm(attended, layer.post_attention_layernorm)
+        x = x + norm(
+            mlp(norm(x, layer.pre_feedforward_layernorm), layer.mlp), layer.post_feedforward_layernorm
+        )
+    logits = model.head(norm(x, root.model.norm), root.lm_head)
+    if "final_logit_softcapping" in settings:
+        return soft_cap(logits, settings.number("final_logit_softcapping"))
+    return logits
