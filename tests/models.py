@@ -179,22 +179,52 @@ def gguf_file(path, architecture, tensors, kind="Q8_0", **settings):
     writer.close()
 
 
-def write_gguf(model, folder):
+def gguf_tensors(model, architecture):
+    """Under llama.cpp's names, and in its order of rows."""
     import gguf
 
-    renamed, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), {}
+    known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    renamed, tensors = gguf.get_tensor_name_map(known[architecture], 2), {}
     for name, value in model.state_dict().items():
         values = value.numpy()
-        if "q_proj" in name or "k_proj" in name:  # GGUF row 2i + j of a head is row j * 24 + i
-            values = values[
-                [
-                    48 * head + 24 * j + i
-                    for head in range(len(values) // 48)
-                    for i in range(24)
-                    for j in range(2)
-                ]
-            ]
-        tensors[renamed.get_name(name, try_suffixes=(".weight", ".bias"))] = np.ascontiguousarray(values)
+        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+            # GGUF row 2i + j of a head is row j * 24 + i.
+            values = values.reshape(-1, 2, 24, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+        if name.endswith("experts.gate_up_proj"):
+            stacks = np.split(values, 2, axis=1)
+            parts = {
+                name.replace("gate_up", part) + ".weight": stacks[i] for i, part in enumerate(("gate", "up"))
+            }
+        else:
+            parts = {name + ".weight" * name.endswith("experts.down_proj"): values}
+        for own, part in parts.items():
+            tensors[renamed.get_name(own, try_suffixes=(".weight", ".bias"))] = np.ascontiguousarray(part)
+    return tensors
+
+
+def write_gguf_mixture(model, path):
+    config, is_qwen = model.config, model.config.model_type == "qwen3_moe"
+    settings = {
+        "block_count": config.num_hidden_layers,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "head_count": config.num_attention_heads,
+        "head_count_kv": config.num_key_value_heads,
+        "context_length": config.max_position_embeddings,
+        "layer_norm_rms_eps": config.rms_norm_eps,
+        "rope_freq_base": config.rope_parameters["rope_theta"],
+        "expert_count": config.num_local_experts,
+        "expert_used_count": config.num_experts_per_tok,
+    }
+    if is_qwen:
+        settings["expert_feed_forward_length"] = config.moe_intermediate_size
+    architecture = "qwen3moe" if is_qwen else "llama"
+    gguf_file(path, architecture, gguf_tensors(model, architecture), "F32", **settings)
+    return path
+
+
+def write_gguf(model, folder):
+    tensors = gguf_tensors(model, "llama")
     folder.mkdir(exist_ok=True)
     settings = {
         "block_count": 2,

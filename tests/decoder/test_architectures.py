@@ -43,6 +43,26 @@ def deepseek(others=DEEPSEEK, **changes):
     return "deepseek_v3", DEEPSEEK | changes, others
 
 
+GEMMA = {
+    "head_dim": 32,
+    "sliding_window": 11,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "query_pre_attn_scalar": 400,  # its norms multiply by 1 + w, so the scores are large
+}
+GEMMA_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+}
+
+
+def gemma(others=GEMMA, **changes):
+    return "gemma3_text", GEMMA | changes, others
+
+
+def gemma_rope(layer_type):
+    return gemma(rope_parameters={layer_type: GEMMA_ROPE[layer_type]})
+
+
 def rope(base, **changes):
     return {"rope_parameters": base | changes}, {"rope_parameters": base}
 
@@ -86,6 +106,16 @@ CASES = {
     "halves turn": deepseek(rope_interleave=False),
     "latent epsilon": deepseek(rms_norm_eps=0.3),
     "latent yarn": deepseek(rope_parameters=YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}),
+    "gemma's window": gemma(sliding_window=5),
+    "gemma's scale": gemma(query_pre_attn_scalar=150),
+    "gemma's sliding rope": gemma_rope("sliding_attention"),
+    "gemma's full rope": gemma_rope("full_attention"),
+    "gemma's soft cap": gemma(final_logit_softcapping=2.0),
+    "gemma's activation": gemma(hidden_activation="silu"),
+    "gemma's biases": gemma(attention_bias=True, tie_word_embeddings=False),
+    "olmo": ("olmo2", {"attention_bias": True}, {}),
+    "olmo's rope": ("olmo2", *rope({"rope_type": "default"}, rope_theta=50.0)),
+    "olmo's epsilon": ("olmo2", {"rms_norm_eps": 0.3}, {}),
 }
 
 
@@ -100,22 +130,42 @@ def logits_of(model):
 
 
 def ours(folder, **options):
-    return all_logits(ig.Decoder.load(folder, **options), TEXT, [100, 101])
+    """A prompt, 60 tokens one at a time, and another prompt."""
+    return all_logits(ig.Decoder.load(folder, **options), TEXT, range(70, 131))
 
 
-def assert_close(got, wanted, tolerance):
-    """But for a few tokens, at which a router may have a near tie."""
-    assert np.quantile(list(map(relative_error, got, wanted)), 0.9) < tolerance
+def has_a_near_tie(model):
+    """For each token, whether a slight change of a router's input would give it other experts."""
+    ties = [torch.zeros(len(TEXT), dtype=torch.bool)]
+
+    def shake(router, inputs, outputs):
+        noise = torch.randn(30, *inputs[0].shape, generator=torch.Generator().manual_seed(0))
+        for each in noise * inputs[0].std() * 0.003:
+            ties.append((router.forward(inputs[0] + each)[2].sort()[0] != outputs[2].sort()[0]).any(1))
+
+    routers = [module for name, module in model.named_modules() if name.endswith(".gate")]
+    hooks = [router.register_forward_hook(shake) for router in routers]
+    logits_of(model)
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(ties).any(0).numpy()
+
+
+def assert_close(got, model):
+    """Every row counts, but for the few at which a router has a near tie."""
+    errors, ties = np.array(list(map(relative_error, got, logits_of(model)))), has_a_near_tie(model)
+    assert errors[~ties].max() < 0.005
+    assert (errors >= 0.005).sum() <= 3
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_setting(case, tmp_path):
     kind, settings, others = CASES[case]
     (model := build(kind, settings)).save_pretrained(tmp_path)
-    assert_close(ours(tmp_path), wanted := logits_of(model), 0.005)
+    assert_close(ours(tmp_path), model)
     if others is not None:
         (other := build(kind, others)).load_state_dict(model.state_dict(), strict=False)
-        assert relative_error(logits_of(other), wanted) > 0.04
+        assert relative_error(logits_of(other), logits_of(model)) > 0.04
 
 
 @pytest.mark.parametrize("key", ["type", "rope_type"])
@@ -132,6 +182,27 @@ def test_the_old_spelling(tmp_path, key):
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_same_bits(ours(tmp_path), wanted)
+
+
+def test_gemma_as_it_was_published(tmp_path):
+    changes = {"num_hidden_layers": 4, "layer_types": None, "sliding_window_pattern": 3}
+    (model := build("gemma3_text", GEMMA | changes | {"rope_parameters": GEMMA_ROPE})).save_pretrained(
+        tmp_path
+    )
+    config = json.loads((tmp_path / "config.json").read_text())
+    for name in ("layer_types", "rope_parameters", "tie_word_embeddings", "_sliding_window_pattern"):
+        del config[name]
+    config |= {"rope_theta": 900.0, "rope_local_base_freq": 30.0, "sliding_window_pattern": 3}
+    config |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "cache_implementation": "hybrid"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_close(ours(tmp_path), model)
+
+
+@pytest.mark.parametrize("case", ["mixtral", "normalized scores"])
+def test_a_mixture_from_gguf(case, tmp_path):
+    """Float32, so that it must give the bits of the folder."""
+    (model := build(*CASES[case][:2])).save_pretrained(tmp_path)
+    assert_same_bits(ours(models.write_gguf_mixture(model, tmp_path / "model.gguf")), ours(tmp_path))
 
 
 @pytest.mark.parametrize("format", models.FORMATS)
