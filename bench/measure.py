@@ -57,7 +57,7 @@ def int8x2():
     team = ig.Team()
     for mb, ic, oc in HEADLINE[::2]:
         layers, turns, x = (
-            timing.cold_layers(ic, oc, team),
+            timing.cold_layers(ic, oc, Options(team)),
             timing.shared_rotation(),
             timing.random_rows(mb, ic),
         )
@@ -69,7 +69,7 @@ def int8x2():
 
 def batches():
     """The largest rise in the time a row from one mb to the next, on cold ic4096oc4096."""
-    layers, turns = timing.cold_layers(4096, 4096, ig.Team()), timing.shared_rotation()
+    layers, turns = timing.cold_layers(4096, 4096, Options(ig.Team())), timing.shared_rotation()
     times = timing.alternate(
         {mb: timing.call_timer(turns(layers), timing.random_rows(mb, 4096)) for mb in range(1, 65)}, 15
     )
@@ -85,7 +85,7 @@ def limits():
     team = ig.Team()
     probe = Probe(team)
     for _, ic, oc in HEADLINE[::2]:
-        layers, rotation = timing.cold_layers(ic, oc, team), timing.shared_rotation()
+        layers, rotation = timing.cold_layers(ic, oc, Options(team)), timing.shared_rotation()
         timers = {
             mb: timing.call_timer(rotation(layers), timing.random_rows(mb, ic)) for mb in (256, *range(5, 33))
         }
@@ -98,7 +98,10 @@ def limits():
 def prompt_experts():
     """256 experts of 7168 x 352 called one by one on their rows of 1024 tokens, over one call of the MoE."""
     team, rng = ig.Team(), np.random.default_rng(0)
-    firsts, downs = timing.random_layers(7168, 352, 512, team), timing.random_layers(352, 7168, 256, team)
+    firsts, downs = (
+        timing.random_layers(7168, 352, 512, Options(team)),
+        timing.random_layers(352, 7168, 256, Options(team)),
+    )
     moe, x = ig.MoE(experts := list(map(ig.GatedMLP, firsts, firsts, downs))), timing.random_rows(1024, 7168)
     ids = np.stack([rng.permutation(256)[:8] for _ in x])
     own = [x[(ids == index).any(axis=1)] for index in range(256)]
@@ -205,7 +208,7 @@ def fused():
     ):
         print(
             "  {block}: {us:.1f} us, {fraction:.3f} of {roofline_gbps:.1f} GB/s".format(
-                **blocks.measure(block, 1, team, probe, 5)
+                **blocks.measure(block, 1, Options(team), probe, 5)
             )
         )
 
@@ -213,7 +216,10 @@ def fused():
 def lookahead():
     """mb1ic352oc1536 without look-ahead, over the same with it."""
     x = timing.random_rows(1, 352)
-    sets = [timing.cold_layers(352, 1536, ig.Team(runtime="native", lookahead=on)) for on in (False, True)]
+    sets = [
+        timing.cold_layers(352, 1536, Options(ig.Team(runtime="native", lookahead=on)))
+        for on in (False, True)
+    ]
     gap = median(timing.alternate({0: timing.call_timer(sets[0], x)}, 0.5)[0]) / 1e6
 
     def timer(layers, pause, shuffled):
@@ -248,7 +254,7 @@ def lookahead():
 def busy_core():
     """The mean call of mb1ic7168oc704 with a busy process on one of the team's cores, over that without."""
     team = ig.Team()
-    timer = timing.call_timer(timing.cold_layers(7168, 704, team), timing.random_rows(1, 7168))
+    timer = timing.call_timer(timing.cold_layers(7168, 704, Options(team)), timing.random_rows(1, 7168))
 
     def sustained():
         return mean(timing.alternate({0: timer}, 0.7)[0])
@@ -270,12 +276,12 @@ def tenfold():
     team = ig.Team()
 
     def linear(mb, ic, oc):
-        return partial(next(timing.random_layers(ic, oc, 1, team)), timing.random_rows(mb, ic))
+        return partial(next(timing.random_layers(ic, oc, 1, Options(team))), timing.random_rows(mb, ic))
 
     def mixture(experts):
         firsts, downs = (
-            timing.random_layers(2048, 352, 2 * experts, team),
-            timing.random_layers(352, 2048, experts, team),
+            timing.random_layers(2048, 352, 2 * experts, Options(team)),
+            timing.random_layers(352, 2048, experts, Options(team)),
         )
         moe = ig.MoE(map(ig.GatedMLP, firsts, firsts, downs))
         return partial(
@@ -346,7 +352,10 @@ def beside_torch():
     """mb1ic7168oc704 alternating with a parallel torch operator, over the two apart."""
     import torch
 
-    layers, x = itertools.cycle(timing.cold_layers(7168, 704, ig.Team())), timing.random_rows(1, 7168)
+    layers, x = (
+        itertools.cycle(timing.cold_layers(7168, 704, Options(ig.Team()))),
+        timing.random_rows(1, 7168),
+    )
     values, result = torch.ones(1 << 18), torch.ones(1 << 18)
     ours, theirs = looped(lambda: next(layers)(x), 50), looped(lambda: torch.exp(values, out=result), 50)
     compare(

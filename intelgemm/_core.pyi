@@ -1,9 +1,14 @@
 from collections import abc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+_Floats: TypeAlias = NDArray[np.float32]
+_Int8s: TypeAlias = NDArray[np.int8]
+_Int16s: TypeAlias = NDArray[np.int16]
+_Ints: TypeAlias = Sequence[int]
 
 MAX_IC: int
 MAX_OC: int
@@ -52,18 +57,14 @@ class Format:
     bytes_per_weight: float
 
 def has_umwait() -> bool: ...
-def quantize_groups(
-    weights: NDArray[np.float32], bits: int, size: int, q: NDArray[np.int8], scales: NDArray[np.float32]
-) -> None: ...
+def quantize_groups(weights: _Floats, bits: int, size: int, q: _Int8s, scales: _Floats) -> None: ...
 def refusal(family: str) -> str: ...
 def assume_emulated_xeon() -> None: ...
 def bind_error(node: int) -> int: ...
 def address(array: NDArray[Any]) -> int: ...
-def quantize_rows(
-    family: str, x: NDArray[Any], dtype: int, q: NDArray[np.int8], scales: NDArray[np.float32]
-) -> None: ...
+def quantize_rows(family: str, x: NDArray[Any], dtype: int, q: _Int8s, scales: _Floats) -> None: ...
 def shares(
-    knobs: object, mb: int, planes: int, ic: int, oc: int, format: Format, node_ends: Sequence[int]
+    knobs: object, mb: int, planes: int, ic: int, oc: int, format: Format, node_ends: _Ints
 ) -> list[list[tuple[int, int, int, int]]]: ...
 def try_threads(count: int) -> None: ...
 
@@ -77,15 +78,15 @@ class KnobTable:
 class Executor:
     def __init__(
         self,
-        cpus: Sequence[int],
-        seat_of_cpu: Sequence[int],
-        node_ends: Sequence[int],
-        node_of_cpu: Sequence[int],
-        homes: Sequence[tuple[int, Sequence[int]]],
+        cpus: _Ints,
+        seat_of_cpu: _Ints,
+        node_ends: _Ints,
+        node_of_cpu: _Ints,
+        homes: Sequence[tuple[int, _Ints]],
         lookahead_bytes: int,
         lookahead: bool,
         crowded: bool,
-        openmp: Sequence[int],
+        openmp: _Ints,
         follows_host: bool,
     ) -> None: ...
     def is_pinned(self) -> bool: ...
@@ -100,31 +101,30 @@ class ReadProbe:
 
 class BaselineWeights:
     def __init__(self, oc: int, ic: int, count: int, in_panels: bool, huge_pages: bool) -> None: ...
-    def set(self, index: int, weights: NDArray[np.int8], scale: NDArray[np.float32]) -> None: ...
+    def set(self, index: int, weights: _Int8s, scale: _Floats) -> None: ...
 
 class Baseline:
     def __init__(
-        self, weights: BaselineWeights, family: str, openmp: Sequence[int], threads: int, balanced: object
+        self, weights: BaselineWeights, family: str, openmp: _Ints, threads: int, balanced: object
     ) -> None: ...
     def run(self, index: int, oc: int, x: NDArray[Any]) -> NDArray[Any]: ...
 
 class Matrix:
+    format: Format
+    ic: int
+    oc: int
     def __init__(
         self,
         executor: Executor,
         format: Format,
         oc: int,
         ic: int,
-        bias: NDArray[np.float32] | None,
-        order: Sequence[int],
+        bias: _Floats | None,
+        order: _Ints,
         only_node: int,
     ) -> None: ...
     def pack(
-        self,
-        weights: NDArray[np.int8],
-        scale: NDArray[np.float32],
-        multipliers: NDArray[np.int16] | None,
-        offsets: NDArray[np.int16] | None,
+        self, weights: _Int8s, scale: _Floats, multipliers: _Int16s | None, offsets: _Int16s | None
     ) -> None: ...
     def read(
         self,
@@ -133,22 +133,16 @@ class Matrix:
         file: int,
         offset: int,
         type: int,
-        scales: NDArray[np.float32] | None,
+        scales: _Floats | None,
         height: int,
         width: int,
     ) -> int: ...
-    @property
-    def format(self) -> Format: ...
     def order(self) -> list[int]: ...
-    def scales(self) -> NDArray[np.float32]: ...
-    @property
-    def ic(self) -> int: ...
-    @property
-    def oc(self) -> int: ...
+    def scales(self) -> _Floats: ...
     def ranges(self) -> list[tuple[int, int]]: ...
     def placement(self) -> dict[int, int]: ...
-    def unpack(self) -> tuple[NDArray[np.int8], NDArray[np.int16], NDArray[np.int16]]: ...
-    def bias(self) -> NDArray[np.float32] | None: ...
+    def unpack(self) -> tuple[_Int8s, _Int16s, _Int16s]: ...
+    def bias(self) -> _Floats | None: ...
 
 class Op: ...
 
@@ -179,7 +173,7 @@ class Layer:
         x: int,
         dtype: int,
         rows: int,
-        outputs: Sequence[int],
+        outputs: _Ints,
         out_dtype: int,
         scales: int,
         ids: int,
@@ -188,16 +182,15 @@ class Layer:
     ) -> None: ...
 
 class Handle:
+    number: int
     def __init__(self, layer: Layer) -> None: ...
-    @property
-    def number(self) -> int: ...
 
 class Place:
     def __init__(self, *, buffer: int, first: int, size: int, heads: int, stride: int) -> None: ...
 
 class Operation:
     def __init__(
-        self, *, kind: int, first: int, number: float, operand: Place | None, weights: NDArray[np.float32]
+        self, *, kind: int, first: int, number: float, operand: Place | None, weights: _Floats
     ) -> None: ...
 
 class Formula:
@@ -222,16 +215,7 @@ class OutputHead(Step):
     def __init__(self, op: Op, input: Formula) -> None: ...
 
 class Attention(Step):
-    def __init__(
-        self,
-        *,
-        window: int,
-        scale: float,
-        queries: Formula,
-        keys: Formula,
-        values: Formula | None,
-        out: Place,
-    ) -> None: ...
+    def __init__(self, window: int, scale: float, inputs: Sequence[Formula], out: Place) -> None: ...
 
 class Headwise(Step):
     def __init__(
@@ -239,24 +223,13 @@ class Headwise(Step):
         planes: int,
         matrices: Sequence[Matrix],
         knobs: KnobTable,
-        factors: NDArray[np.float32],
+        factors: _Floats,
         input: Place,
         output: Place,
     ) -> None: ...
 
 class Router:
-    def __init__(
-        self,
-        *,
-        logits: Op,
-        is_sigmoid: bool,
-        bias: Sequence[float],
-        sets: int,
-        kept_sets: int,
-        top_k: int,
-        normalizes: bool,
-        scale: float,
-    ) -> None: ...
+    def __init__(self, logits: Op, bias: Sequence[float], mixture: object) -> None: ...
 
 class Experts(Step):
     def __init__(self, router: Router, experts: Op, input: Formula, output: Place, adds: bool) -> None: ...
@@ -273,22 +246,17 @@ class Cache:
 
 class Network:
     def __init__(
-        self,
-        executor: Executor,
-        steps: Sequence[Step],
-        buffer_widths: Sequence[int],
-        knobs: object,
-        pass_rows: int,
+        self, executor: Executor, steps: Sequence[Step], buffer_widths: _Ints, knobs: object, pass_rows: int
     ) -> None: ...
     def new_cache(self) -> Cache: ...
     def run(
         self,
         caches: Sequence[Cache],
-        tokens: Sequence[Sequence[int]],
-        wanted: Sequence[int],
+        tokens: Sequence[_Ints],
+        wanted: _Ints,
         require_room: abc.Callable[[int], None],
         ns: NDArray[np.int64] | None,
-    ) -> tuple[NDArray[np.float32], list[int]]: ...
+    ) -> tuple[_Floats, list[int]]: ...
 
 class Callable: ...
 

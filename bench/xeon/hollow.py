@@ -55,7 +55,10 @@ _integers = cache(_Integers)
 class _HollowWeights(RandomWeights):
     def linear(self, matrix: Matrix) -> ig.Linear:
         return linear_of(
-            empty_matrix(self.team, matrix.oc, matrix.ic), None, self.team, self.options.activations
+            empty_matrix(self.options.team, matrix.oc, matrix.ic),
+            None,
+            self.options.team,
+            self.options.activations,
         )
 
     def weight(self, matrix: Matrix) -> _Integers:

@@ -10,7 +10,6 @@
 #include "decoder/experts.h"
 #include "decoder/multiplies.h"
 #include "decoder/network.h"
-#include "measure/made_up_cache.h"
 #include "runtime/cpu.h"
 
 namespace intelgemm {
@@ -55,13 +54,11 @@ void add_steps(py::module_& m) {
   };
   StepClass<TokenEmbedding>(m, "TokenEmbedding").def(py::init(embedding), py::keep_alive<1, 2>());
 
-  auto attention = [](int window, float scale, Formula queries, Formula keys, std::optional<Formula> values,
-                      Place out) {
-    const KeyFormat* const format = values ? &kHalves : &kLatentHalves;
-    return Attention({format, window, scale, queries, keys, values.value_or(Formula{}), out});
+  auto attention = [](int window, float scale, const std::vector<Formula>& inputs, Place out) {
+    if (inputs.size() == 2) return Attention({&kLatentHalves, window, scale, inputs[0], inputs[1], {}, out});
+    return Attention({&kHalves, window, scale, inputs[0], inputs[1], inputs[2], out});
   };
-  StepClass<Attention>(m, "Attention")
-      .def(py::init(attention), "window"_a, "scale"_a, "queries"_a, "keys"_a, "values"_a, "out"_a);
+  StepClass<Attention>(m, "Attention").def(py::init(attention));
 
   auto headwise = [](int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs, const Floats& factors,
                      Place input, Place output) {
@@ -69,9 +66,18 @@ void add_steps(py::module_& m) {
   };
   StepClass<Headwise>(m, "Headwise").def(py::init(headwise));
 
-  py::class_<Router>(m, "Router")
-      .def(py::init<OpPtr, bool, std::vector<float>, int, int, int, bool, float>(), "logits"_a,
-           "is_sigmoid"_a, "bias"_a, "sets"_a, "kept_sets"_a, "top_k"_a, "normalizes"_a, "scale"_a);
+  auto router = [](OpPtr logits, std::vector<float> bias, py::handle mixture) {
+    auto count = [&](const char* name) { return mixture.attr(name).cast<int>(); };
+    return Router{logits,
+                  count("is_sigmoid") != 0,
+                  bias,
+                  count("sets"),
+                  count("kept_sets"),
+                  count("top_k"),
+                  count("normalizes") != 0,
+                  mixture.attr("scale").cast<float>()};
+  };
+  py::class_<Router>(m, "Router").def(py::init(router));
   StepClass<Experts>(m, "Experts").def(py::init<Router, std::shared_ptr<const Moe>, Formula, Place, bool>());
 }
 
@@ -79,9 +85,7 @@ void add_cache(py::module_& m) {
   m.attr("MAX_POSITIONS") = kMaxPositions;
   auto placement = [](const Cache& cache) {
     std::map<int, int64_t> totals;
-    cache.for_each_block([&](const Block& block) {
-      for (const auto& [node, bytes] : placement_of(block)) totals[node] += bytes;
-    });
+    cache.for_each_state([&](const State& state) { state.count_placement(totals); });
     return totals;
   };
   py::class_<Cache>(m, "Cache")
@@ -91,7 +95,7 @@ void add_cache(py::module_& m) {
       .def("truncate", &Cache::truncate)
       .def("snapshot", &Cache::snapshot)
       .def("missing_bytes", &Cache::missing_bytes)
-      .def("fill", fill_cache)
+      .def("fill", &Cache::fill)
       .def("placement", placement);
 }
 

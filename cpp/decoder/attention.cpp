@@ -85,7 +85,7 @@ class alignas(kLinePair) AttentionTask final : public Task {
   }
 
   const Keys& keys_of(const Sequence& sequence) const {
-    return static_cast<const Keys&>(*sequence.cache->states()[step_]);
+    return static_cast<const Keys&>(sequence.cache->state_of(step_));
   }
 
   const uint8_t* block_of(const Job& job, int index) const {

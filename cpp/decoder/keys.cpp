@@ -1,6 +1,7 @@
 #include "decoder/keys.h"
 
 #include <cstring>
+#include <random>
 
 namespace intelgemm {
 namespace {
@@ -68,6 +69,22 @@ int64_t Keys::missing_bytes(int begin, int end, int at_once) const {
 int64_t Keys::bytes() const {
   const int64_t held = int64_t(blocks_.size()) - std::count(blocks_.begin(), blocks_.end(), nullptr);
   return held * shape_.heads * shape_.block_bytes;
+}
+
+void Keys::count_placement(std::map<int, int64_t>& totals) const {
+  for (const std::shared_ptr<Block>& block : blocks_) {
+    if (!block) continue;
+    for (const auto& [node, bytes] : placement_of(*block)) totals[node] += bytes;
+  }
+}
+
+void Keys::make_up() {
+  std::minstd_rand random;
+  for (size_t index = 0; index < addresses_.size(); ++index) {
+    if (!owns(int(index) / shape_.heads)) continue;
+    std::generate_n(reinterpret_cast<uint16_t*>(addresses_[index]), shape_.block_bytes / 2,
+                    [&] { return uint16_t((random() & 0x87FF) | 0x3000); });
+  }
 }
 
 }  // namespace intelgemm

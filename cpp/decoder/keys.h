@@ -49,6 +49,8 @@ class Keys final : public State {
   void reserve(int begin, int end) override;
   int64_t missing_bytes(int begin, int end, int at_once) const override;
   int64_t bytes() const override;
+  void count_placement(std::map<int, int64_t>& totals) const override;
+  void make_up() override;
 
   uint8_t* block(int head, int index) const {
     INTELGEMM_ASSERT(blocks_.at(size_t(index)));
@@ -56,11 +58,14 @@ class Keys final : public State {
   }
 
  private:
+  using Block = std::vector<Allocation>;  // its parts may lie on different nodes
+
   bool owns(int index) const {
     return size_t(index) < blocks_.size() && blocks_[size_t(index)].use_count() == 1;
   }
   void make_own(int index);
 
+  std::vector<std::shared_ptr<Block>> blocks_;  // null where a window has dropped one
   std::vector<uint8_t*> addresses_;  // [block][head], which spares attention two cache misses a block
   const KeysShape shape_;
   const std::shared_ptr<const Executor> executor_;

@@ -10,7 +10,13 @@ class OpStep final : public Step {
  public:
   OpStep(OpPtr op, const Formula& input, std::vector<Place> outputs, bool adds)
       : op_(std::move(op)), input_(input), outputs_(std::move(outputs)), adds_(adds) {}
-  void append(Program& program, Pass& pass) const override;
+
+  void append(Program& program, Pass& pass) const override {
+    std::pmr::vector<Output> outs(program.memory());
+    outs.reserve(outputs_.size());
+    for (const Place& place : outputs_) outs.emplace_back(pass.at(place), adds_);
+    op_->append(program, input_.in(pass), outs.data(), {});
+  }
   int64_t scratch_per_row() const override { return op_->scratch_per_row({}); }
 
  private:
@@ -24,7 +30,11 @@ class OpStep final : public Step {
 class OutputHead final : public Step {
  public:
   OutputHead(OpPtr op, const Formula& input) : op_(std::move(op)), input_(input) {}
-  void append(Program& program, Pass& pass) const override;
+
+  void append(Program& program, Pass& pass) const override {
+    const Output out(pass.buffers[kLogitsBuffer]);
+    if (out.rows > 0) op_->append(program, input_.in(pass).picked(pass.picks.data(), out.rows), &out, {});
+  }
 
  private:
   const OpPtr op_;
@@ -37,8 +47,27 @@ class Headwise final : public Step {
  public:
   // `factors` is empty, or [heads][ic] to scale the input by.
   Headwise(int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs, std::vector<float> factors,
-           Place input, Place output);
-  void append(Program& program, Pass& pass) const override;
+           Place input, Place output)
+      : planes_(planes),
+        matrices_(matrices),
+        knobs_(knobs),
+        factors_(factors),
+        input_(input),
+        output_(output) {
+    for (const MatrixPtr& matrix : matrices_) slabs_.push_back(matrix->slabs().at(0));
+  }
+
+  void append(Program& program, Pass& pass) const override {
+    const size_t heads = slabs_.size();
+    Multiply& multiply = Multiply::start(program, knobs_->for_rows(pass.rows()), planes_, heads, heads);
+    for (int head = 0; head < input_.heads; ++head) {
+      const View x = pass.at(input_, head);
+      multiply.take(factors_.empty() ? Rows(x.read_only())
+                                     : Rows::scaled(x, &factors_[size_t(head * x.columns)]));
+      multiply.times(slabs_[size_t(head)], pass.at(output_, head));
+    }
+    multiply.append_to(program);
+  }
 
  private:
   const int planes_;

@@ -5,9 +5,11 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <memory>
 #include <vector>
 
+#include "kernels/kernels.h"
 #include "runtime/arena.h"
 
 namespace intelgemm {
@@ -15,8 +17,7 @@ namespace intelgemm {
 constexpr int kMaxPositions = 1 << 24;
 constexpr int kUndoTokens = 16;  // going back this far never runs anything again
 
-using Block = std::vector<Allocation>;  // its parts may lie on different nodes
-using Lengths = std::array<int, 4>;     // of a sequence, in any order
+using Lengths = std::array<int, 4>;  // of a sequence, in any order
 
 class State {
  public:
@@ -34,11 +35,10 @@ class State {
   virtual int64_t missing_bytes(int begin, int end, int at_once) const = 0;
   virtual int64_t bytes() const = 0;
 
-  // Some may be null.
-  const std::vector<std::shared_ptr<Block>>& blocks() const { return blocks_; }
-
- protected:
-  std::vector<std::shared_ptr<Block>> blocks_;
+  // Its resident bytes on each node are added to `totals`.
+  virtual void count_placement(std::map<int, int64_t>& totals) const = 0;
+  // Fills all that it holds with random values, so that a benchmark of a long context needs no prompt.
+  virtual void make_up() = 0;
 };
 
 }  // namespace intelgemm

@@ -7,11 +7,28 @@ namespace intelgemm {
 
 class Linear final : public Op {
  public:
-  Linear(int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs);
+  Linear(int planes, const std::vector<MatrixPtr>& matrices, KnobTablePtr knobs)
+      : Op(planes, matrices.at(0)->ic(), ocs_of(matrices)), knobs_(std::move(knobs)), matrices_(matrices) {
+    for (int index = 0; index < outputs(); ++index) {
+      for (const Slab& slab : matrices_[size_t(index)]->slabs()) parts_.push_back({slab, index});
+    }
+    // Sorted now, so that no call has to.
+    std::stable_sort(parts_.begin(), parts_.end(),
+                     [](const Part& a, const Part& b) { return a.slab.node < b.slab.node; });
+  }
 
-  void append(Program& program, const Rows& x, const Output* outs, const Routing&) const override;
+  void append(Program& program, const Rows& x, const Output* outs, const Routing&) const override {
+    Multiply& multiply = Multiply::start(program, knobs_->for_rows(x.count()), planes_, 1, parts_.size());
+    multiply.take(x);
+    for (const Part& part : parts_) multiply.times(part.slab, outs[part.output]);
+    multiply.append_to(program);
+  }
   int64_t scratch_per_row(const Routing&) const override { return encoded_bytes(ic()); }
-  int64_t weights() const override;
+  int64_t weights() const override {
+    int64_t total = 0;
+    for (int index = 0; index < outputs(); ++index) total += int64_t(ic()) * oc(index);
+    return total;
+  }
   std::array<Lines, 2> objects() const override { return {Lines(this, &matrices_), Lines(parts_)}; }
 
  private:
@@ -19,6 +36,12 @@ class Linear final : public Op {
     Slab slab;
     int output;
   };
+
+  static std::vector<int> ocs_of(const std::vector<MatrixPtr>& matrices) {
+    std::vector<int> ocs;
+    for (const MatrixPtr& matrix : matrices) ocs.push_back(matrix->oc());
+    return ocs;
+  }
 
   const KnobTablePtr knobs_;
   std::vector<Part> parts_;

@@ -9,7 +9,16 @@ namespace intelgemm {
 // The weights of a gated MLP, which may be one expert of many.
 class MlpWeights {
  public:
-  MlpWeights(MatrixPtr gate, MatrixPtr up, MatrixPtr down, Activation activation);
+  MlpWeights(MatrixPtr gate, MatrixPtr up, MatrixPtr down, Activation activation)
+      : width_(gate->oc()), activation_(activation), matrices_{gate, up, down} {
+    auto add = [this](const MatrixPtr& matrix) {
+      slabs_.insert(slabs_.end(), matrix->slabs().begin(), matrix->slabs().end());
+      return slabs_.size();
+    };
+    first_up_ = add(gate);
+    first_down_ = add(up);
+    add(down);
+  }
 
   int ic() const { return matrices_[0]->ic(); }
   int oc() const { return matrices_[2]->oc(); }
@@ -20,8 +29,17 @@ class MlpWeights {
   int64_t weights() const { return int64_t(width_) * (2 * ic() + oc()); }
 
   // Add this MLP's products to the two multiplies. The first returns the rows for the second.
-  Rows add_first(Program& program, Multiply& first, const Rows& x) const;
-  void add_second(Multiply& second, const Rows& hidden, const Output& out) const;
+  Rows add_first(Program& program, Multiply& first, const Rows& x) const {
+    const View hidden = program.floats(x.count(), int(hidden_floats()));
+    const View gate = hidden.column_range(0, width_), up = hidden.column_range(hidden.columns / 2, width_);
+    first.take(x);
+    for (size_t i = 0; i < first_down_; ++i) first.times(slabs_[i], i < first_up_ ? gate : up);
+    return Rows::gated(gate, up, activation_);
+  }
+  void add_second(Multiply& second, const Rows& hidden, const Output& out) const {
+    second.take(hidden);
+    for (size_t i = first_down_; i < slabs_.size(); ++i) second.times(slabs_[i], out);
+  }
 
  private:
   int width_;
@@ -33,9 +51,17 @@ class MlpWeights {
 
 class GatedMlp final : public Op {
  public:
-  GatedMlp(int planes, MlpWeights weights, KnobTablePtr first, KnobTablePtr second);
+  GatedMlp(int planes, MlpWeights weights, KnobTablePtr first, KnobTablePtr second)
+      : Op(planes, weights.ic(), {weights.oc()}), first_(first), second_(second), weights_(weights) {}
 
-  void append(Program& program, const Rows& x, const Output* outs, const Routing&) const override;
+  void append(Program& program, const Rows& x, const Output* outs, const Routing&) const override {
+    const size_t nodes = program.team().node_ends.size();
+    Multiply& first = Multiply::start(program, first_->for_rows(x.count()), planes_, 1, 2 * nodes);
+    Multiply& second = Multiply::start(program, second_->for_rows(x.count()), planes_, 1, nodes);
+    weights_.add_second(second, weights_.add_first(program, first, x), outs[0]);
+    first.append_to(program);
+    second.append_to(program);
+  }
   int64_t scratch_per_row(const Routing&) const override {
     return encoded_bytes(ic() + weights_.hidden_floats() / 2) + 4 * weights_.hidden_floats();
   }

@@ -17,27 +17,14 @@ _HARMLESS_TENSOR = re.compile(
     r"(.*\.)?(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|_extra_state)"
     r"|.*\.(k|v|kv|q|prob|input|output|activation)_(scale|zero_point)|.*_proj_activation_scale"
 )
-_METHODS = (
-    "compressed-tensors",
-    "fp8",
-    "fbgemm_fp8",
-    "bitsandbytes",
-    "gptq",
-    "awq",
-    "auto-round",
-    "w8a8_int8",
-)
+_METHODS = {
+    *(None, "compressed-tensors", "fp8", "fbgemm_fp8", "bitsandbytes"),
+    *("gptq", "awq", "auto-round", "w8a8_int8"),
+}
 _USED_SETTINGS = {
-    *(
-        "quant_method",
-        "config_groups",
-        "weight_block_size",
-        "bits",
-        "group_size",
-        "checkpoint_format",
-        "format",
-    ),
+    *("quant_method", "config_groups", "weight_block_size", "bits", "group_size", "checkpoint_format"),
     *("version", "packing_format", "is_marlin_format", "meta", "dynamic", "transform_config", "load_in_4bit"),
+    "format",
 }
 # The tensors say the same, or these concern the writing program, another engine's kernels or its activations.
 _HARMLESS_SETTING = re.compile(
@@ -112,8 +99,5 @@ def check_quantization(place: object, settings: dict[str, Any]) -> None:
         for name, value in settings.items()
         if value and name not in _USED_SETTINGS and not _HARMLESS_SETTING.fullmatch(name)
     ]
-    if unknown := [f"quant_method = {method!r:.40}"] * (method not in (None, *_METHODS)) + unknown:
-        warn(
-            place,
-            f"intelgemm goes by the tensors, and does not know the quantization setting {listed(unknown)}",
-        )
+    if named := listed([f"quant_method = {method!r:.40}"] * (method not in _METHODS) + unknown):
+        warn(place, f"intelgemm goes by the tensors, and does not know the quantization setting {named}")

@@ -30,14 +30,19 @@ _TIED_BY_DEFAULT = (
 class Options:
     """How a checkpoint's layers are built."""
 
-    team: Team | None
-    activations: str
+    given_team: Team | None
+    activations: str = "int8"
     precision: Precision = AS_STORED
 
     @classmethod
     def of(cls, team: Any, activations: Any, bits: Any, group_size: Any) -> "Options":
         checks.choice("activations", activations, checks.PLANES)
         return cls(team and team_or_default(team), activations, Precision.of(bits, group_size))
+
+    @property
+    def team(self) -> Team:
+        """The default one starts only when it is needed."""
+        return team_or_default(self.given_team)
 
 
 class Checkpoint(ABC):
@@ -163,6 +168,4 @@ class Checkpoint(ABC):
 
     def linear_of(self, weight: Weight, bias: Array | None, options: Options) -> Linear:
         kept = self.keeps_groups(weight, options.precision)
-        return weight.linear(
-            None if kept else options.precision, bias, team_or_default(options.team), options.activations
-        )
+        return weight.linear(None if kept else options.precision, bias, options.team, options.activations)

@@ -98,10 +98,8 @@ class Conversion:
             if checkpoint.tensor(each.stack).dtype in FLOATS
         }
         matrices = [module for module in checkpoint.matrices() if module not in stacks]
-        self.items = [
-            *map(self._matrix, matrices),
-            *map(self._copy, [*checkpoint.others(), *dict.fromkeys(stacks.values())]),
-        ]
+        copied = [*checkpoint.others(), *dict.fromkeys(stacks.values())]
+        self.items = [*map(self._matrix, matrices), *map(self._copy, copied)]
         self._side_files = self._read_side_files()
         if not any(not names.is_embedding(module) for module in checkpoint.matrices()):
             raise ValueError(f"{checkpoint.place} has no linear layer to convert")
@@ -191,12 +189,8 @@ class Conversion:
         groups = {"group_0": _W8A8} | ({"experts": _PACKED_EXPERTS} if self._has_experts else {})
         format = "mixed-precision" if self._has_experts else "int-quantized"
         if self._group_size:
-            scheme = _INT8 | {
-                "num_bits": self._bits,
-                "strategy": "group",
-                "group_size": self._group_size,
-                "dynamic": False,
-            }
+            scheme = _INT8 | {"num_bits": self._bits, "group_size": self._group_size}
+            scheme |= {"strategy": "group", "dynamic": False}
             format, targets = "pack-quantized", ["Linear"] + [_EXPERTS] * self._has_experts
             groups = {"group_0": {"targets": targets, "format": format, "weights": scheme}}
         settings = {
@@ -236,12 +230,7 @@ class Conversion:
         try:
             folder.mkdir()
             if len(shards) > 1:  # first, or the shards that a kill leaves would pass for a whole model
-                file_of = {
-                    tensor[0]: name
-                    for name, items in shards.items()
-                    for item in items
-                    for tensor in item.tensors
-                }
+                file_of = {each[0]: name for name in shards for item in shards[name] for each in item.tensors}
                 index = {
                     "metadata": {"total_size": sum(item.nbytes for item in self.items)},
                     "weight_map": file_of,

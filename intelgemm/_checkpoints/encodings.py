@@ -173,16 +173,9 @@ def _scaled(
     name += f", a scale for each {by}" + ("" if zeros is None else ", with zero points")
     is_exact = not is_fp8 and bits == 8 and zeros is None and width == ic
     is_direct = main.dtype != "I32" and zeros is None and not order and (is_fp8 or is_exact)
-    return Weight(
-        main,
-        oc,
-        ic,
-        name,
-        floats,
-        exact if is_exact else None,
-        None if is_fp8 else Grouped(integers_of(bits), None if width == ic else width, kept),
-        Direct(main, np.ascontiguousarray(grid), height, width) if is_direct else None,
-    )
+    grouped = None if is_fp8 else Grouped(integers_of(bits), None if width == ic else width, kept)
+    direct = Direct(main, np.ascontiguousarray(grid), height, width) if is_direct else None
+    return Weight(main, oc, ic, name, floats, exact if is_exact else None, grouped, direct)
 
 
 def decode(

@@ -80,12 +80,8 @@ class Hub(Folder):
         except ImportError:
             message = f"{repository} is no file or folder, and the Hub needs {extra('hub')}"
             raise FileNotFoundError(message) from None
-        self._repository, self._revision, self._options, self._hub = (
-            repository,
-            revision,
-            options,
-            huggingface_hub,
-        )
+        self._repository, self._revision = repository, revision
+        self._options, self._hub = options, huggingface_hub
         self._fetched: dict[str, Path | None] = {}
 
     def __str__(self) -> str:

@@ -134,21 +134,14 @@ class Gguf(Checkpoint):
             tensor, oc, ic, f"GGUF {tensor.dtype}", lambda rows: tensor.decoded(self._stored(tensor, rows))
         )
         if kind := BLOCK_TYPES.get(tensor.dtype):
-            return replace(
-                weight,
-                grouped=Grouped(
-                    kind.traits, kind.group_size, lambda rows: kind.groups(self._stored(tensor, rows))
-                ),
-            )
+            own = Grouped(kind.traits, kind.group_size, lambda rows: kind.groups(self._stored(tensor, rows)))
+            return replace(weight, grouped=own)
         return replace(weight, direct=Direct(tensor)) if is_in_order and tensor.dtype != "F64" else weight
 
     @once
     def is_low_bit(self) -> bool:
-        return any(
-            kind.traits.bits < 8
-            for tensor in self._tensors.values()
-            if (kind := BLOCK_TYPES.get(tensor.dtype))
-        )
+        kinds = (BLOCK_TYPES.get(tensor.dtype) for tensor in self._tensors.values())
+        return any(kind and kind.traits.bits < 8 for kind in kinds)
 
     @property
     def config(self) -> dict[str, Any]:

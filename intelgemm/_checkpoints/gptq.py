@@ -99,11 +99,9 @@ def decode(main: Tensor, parts: Callable[[str], Tensor | None], settings: dict[s
         )
 
     def in_order(values: Array) -> Array:
-        return (
-            values.reshape(len(values), -1, 8)[..., _AWQ_NIBBLES].reshape(len(values), oc)
-            if is_awq
-            else values
-        ).T
+        if is_awq:
+            values = values.reshape(len(values), -1, 8)[..., _AWQ_NIBBLES].reshape(len(values), oc)
+        return values.T
 
     @cache
     def whole() -> Groups:
@@ -122,9 +120,6 @@ def decode(main: Tensor, parts: Callable[[str], Tensor | None], settings: dict[s
         return replace(own, integers=own.integers[rows], scales=own.scales[rows], offsets=offsets)
 
     by = "channel" if count == 1 else f"group of {size}"
-    return replace(
-        weight,
-        format=f"{'AWQ' if is_awq else 'GPTQ'} int{bits}, a scale for each {by}",
-        floats=lambda rows: some(rows).to_float(),
-        grouped=Grouped(integers_of(bits), None if count == 1 else size, some),
-    )
+    grouped = Grouped(integers_of(bits), None if count == 1 else size, some)
+    words = f"{'AWQ' if is_awq else 'GPTQ'} int{bits}, a scale for each {by}"
+    return replace(weight, format=words, floats=lambda rows: some(rows).to_float(), grouped=grouped)

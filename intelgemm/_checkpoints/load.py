@@ -12,7 +12,7 @@ from intelgemm._checkpoints.files import locate
 from intelgemm._checkpoints.gguf import Gguf, split_files
 from intelgemm._checkpoints.shards import Shards
 from intelgemm._layers.linear import Linear
-from intelgemm._layers.team import Team, team_or_default, workers_of
+from intelgemm._layers.team import Team, workers_of
 from intelgemm._planning.plan import INT8
 
 Source = str | os.PathLike[str]
@@ -81,10 +81,8 @@ class Layers(Mapping[str, Linear]):
         if embedding := checkpoint.tied_embedding():
             self._stored_as["lm_head"] = embedding
         if left := [name for name in checkpoint.others() if _may_hold_matrices(checkpoint, name)]:
-            audit.warn(
-                checkpoint.place,
-                f"no layer is made of {checks.listed(left, 3)}; from_pretrained may read them",
-            )
+            named = checks.listed(left, 3)
+            audit.warn(checkpoint.place, f"no layer is made of {named}; from_pretrained may read them")
         self._loaded: dict[str, Linear] = {}
 
     def _module(self, name: Any) -> str:
@@ -99,7 +97,7 @@ class Layers(Mapping[str, Linear]):
         if (module := self._module(name)) not in self._loaded:
             checkpoint, options = self._checkpoint, self._options
             size = checkpoint.packed_bytes(weight := checkpoint.usable_weight(module), options.precision)
-            workers_of(team_or_default(options.team)).require_room(size, f"the weights of {module}")
+            workers_of(options.team).require_room(size, f"the weights of {module}")
             self._loaded[module] = checkpoint.linear_of(weight, checkpoint.bias(module, weight.oc), options)
         return self._loaded[module]
 
@@ -121,10 +119,8 @@ class Layers(Mapping[str, Linear]):
         )
 
     def __repr__(self) -> str:
-        return (
-            f"<{len(self)} layers of {self._checkpoint.place}, {len(self._loaded)} loaded; see .format "
-            "and .requantized>"
-        )
+        place, loaded = self._checkpoint.place, len(self._loaded)
+        return f"<{len(self)} layers of {place}, {loaded} loaded; see .format and .requantized>"
 
 
 def load(

@@ -14,11 +14,8 @@ MAX_HEADER_BYTES = 100_000_000
 
 
 def _sizes(values: Any, most: int) -> bool:
-    return (
-        isinstance(values, list)
-        and len(values) <= most
-        and all(type(v) is int and 0 <= v < 1 << 60 for v in values)
-    )
+    is_short_list = isinstance(values, list) and len(values) <= most
+    return is_short_list and all(type(v) is int and 0 <= v < 1 << 60 for v in values)
 
 
 def read_header(path: Path) -> dict[str, Tensor]:

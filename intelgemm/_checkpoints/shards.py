@@ -130,11 +130,8 @@ class Shards(Checkpoint):
 
         weight = encodings.decode(main, part, module, parts, settings, lambda: self.is_conv1d(module))
         known = (*encodings.MAIN_PARTS, *encodings.SIDE_PARTS)
-        there = (
-            list(stacked.sides)
-            if stacked
-            else [name for name in known if f"{module}.{name}" in self._file_of]
-        )
+        named = [name for name in known if f"{module}.{name}" in self._file_of]
+        there = list(stacked.sides) if stacked else named
         if left := audit.unused(
             (f"{module}.{name}" for name in there), (f"{module}.{name}" for name in asked)
         ):

@@ -134,16 +134,8 @@ class Weight:
 
         grouped = self.grouped and replace(self.grouped, read=within(self.grouped.read))
         direct = self.direct and self.direct.rows(start, stop)
-        return Weight(
-            self.tensor,
-            stop - start,
-            self.ic,
-            self.format,
-            within(self.floats),
-            within(self.exact),
-            grouped,
-            direct,
-        )
+        floats, exact = within(self.floats), within(self.exact)
+        return replace(self, oc=stop - start, floats=floats, exact=exact, grouped=grouped, direct=direct)
 
     def linear(self, precision: Precision | None, bias: Array | None, team: Team, activations: str) -> Linear:
         """With no precision, it keeps its own groups."""
@@ -160,14 +152,8 @@ class Weight:
         with tensor.opened() as file:
             os.posix_fadvise(file.fileno(), tensor.offset, tensor.nbytes, os.POSIX_FADV_WILLNEED)
             source = file.fileno(), tensor.offset, _core.STORED_TYPES.index(tensor.dtype)
-            error = matrix.read(
-                workers_of(team).executor,
-                candidate_isas()[0],
-                *source,
-                direct.scales,
-                direct.height,
-                direct.width,
-            )
+            blocks = direct.scales, direct.height, direct.width
+            error = matrix.read(workers_of(team).executor, candidate_isas()[0], *source, *blocks)
         if error:
             raise (
                 OSError(error, os.strerror(error), str(tensor.path))

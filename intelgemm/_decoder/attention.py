@@ -31,16 +31,7 @@ class Attention(Step):
         return None
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
-        queries, keys, *values = wires.inputs
-        native = _core.Attention(
-            window=self._window,
-            scale=self._scale,
-            queries=queries,
-            keys=keys,
-            values=values[0] if values else None,
-            out=wires.outputs[0],
-        )
-        return Loaded(native)
+        return Loaded(_core.Attention(self._window, self._scale, wires.inputs, wires.outputs[0]))
 
 
 def attend(q: Value, k: Value, v: Value, *, scale: float | None = None, window: Window = None) -> Value:

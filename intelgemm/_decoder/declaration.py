@@ -49,13 +49,10 @@ class Declaration:
 
     def load(self, weights: Weights) -> Network:
         loaded = [self._wiring.load(each, weights) for each in self._wiring.wired]
-        native = _core.Network(
-            workers_of(weights.team).executor,
-            [each.native for each in loaded],
-            self._wiring.buffer_widths,
-            choose_light(planner_of(weights.team).machine()),
-            max(step.pass_rows for step in self.steps),
-        )
+        team, steps = weights.options.team, [each.native for each in loaded]
+        knobs = choose_light(planner_of(team).machine())
+        pass_rows = max(step.pass_rows for step in self.steps)
+        native = _core.Network(workers_of(team).executor, steps, self._wiring.buffer_widths, knobs, pass_rows)
         parts = [Part(step.kind, each.token_bytes) for step, each in zip(self.steps, loaded, strict=True)]
         matrices = [matrix for each in loaded for matrix in each.matrices]
         nbytes = packed_bytes(matrices) + sum(each.other_bytes for each in loaded)

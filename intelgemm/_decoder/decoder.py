@@ -16,7 +16,7 @@ from intelgemm._decoder.loading import ProgressBar, load_network, no_bar, stop_t
 from intelgemm._decoder.sampling import Drafter, Sampler
 from intelgemm._layers import arrays
 from intelgemm._layers.layer import placement_of
-from intelgemm._layers.team import Team, team_or_default, workers_of
+from intelgemm._layers.team import Team, workers_of
 
 Logits = NDArray[np.float32]
 Tokens = Sequence[int] | NDArray[Any]
@@ -185,10 +185,8 @@ class Decoder:
                     if token != guess or cache._native.length() <= length:  # truncating drops the guesses
                         break
                     cache._tokens.append(token)  # its keys and values are there already
-                pending, guesses = (
-                    [token],
-                    drafter.guess(min(draft, count - 1)) if draft and count > 1 else [],
-                )
+                pending = [token]
+                guesses = drafter.guess(min(draft, count - 1)) if draft and count > 1 else []
         except (Exception, KeyboardInterrupt):
             cache.truncate(min(start, len(cache)))
             raise
@@ -288,6 +286,6 @@ def decoder_of(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no_b
 
 def decoder_around(network: Network, options: Options, stops: frozenset[int] = frozenset()) -> Decoder:
     decoder = Decoder.__new__(Decoder)
-    decoder._team, decoder._activations = team_or_default(options.team), options.activations
+    decoder._team, decoder._activations = options.team, options.activations
     decoder._network, decoder._stop_tokens, decoder._identity = network, stops, object()
     return decoder

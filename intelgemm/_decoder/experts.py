@@ -84,17 +84,9 @@ class Experts(Step):
         return None
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
-        mixture, logits = self.mixture, _router_logits(weights.weight(self._gate), weights.team)
-        router = _core.Router(
-            logits=logits._op,
-            is_sigmoid=mixture.is_sigmoid,
-            bias=weights.vector(self._bias).tolist() if mixture.is_sigmoid else [],
-            sets=mixture.sets,
-            kept_sets=mixture.kept_sets,
-            top_k=mixture.top_k,
-            normalizes=mixture.normalizes,
-            scale=mixture.scale,
-        )
+        mixture, logits = self.mixture, _router_logits(weights.weight(self._gate), weights.options.team)
+        bias = weights.vector(self._bias).tolist() if mixture.is_sigmoid else []
+        router = _core.Router(logits._op, bias, mixture)
         routed = [self._sizes.load(weights, matrices) for matrices in self._routed()]
         moe = MoE(routed, self._sizes.load(weights, self._shared) if self._shared else None)
         routed_bytes = weight_bytes(matrix for expert in routed for matrix in expert._matrices)

@@ -5,7 +5,6 @@ goes through the transpose of its key matrix instead, attention runs on the late
 through the value matrix. Prompts do the same, so that the bits do not depend on how they are cut.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +15,7 @@ from intelgemm._decoder.attention import Attention
 from intelgemm._decoder.rotary import Turns
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import Loaded, Step, Wires, linear
-from intelgemm._decoder.tensors import Matrix, Module, Tensor, Weights
+from intelgemm._decoder.tensors import Matrix, Module, Weights
 from intelgemm._decoder.values import Value, join, rms_norm, rope
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import empty_matrix
@@ -64,7 +63,7 @@ def read_latent(settings: Settings) -> Latent:
 
 def _headwise(weights: Weights, wires: Wires, integers: Array, scales: Array, factors: Array) -> Loaded:
     """`integers` is [heads, oc, ic]. Each node holds whole heads."""
-    team, activations = weights.team, weights.options.activations
+    team, activations = weights.options.team, weights.options.activations
     heads, oc, ic = integers.shape
     ends, matrices = workers_of(team).seating.node_ends, []
     for head in range(heads):
@@ -82,11 +81,8 @@ class IntoLatents(Step):
     kind = "kv_b"
 
     def __init__(self, q: Value, matrix: Matrix) -> None:
-        super().__init__(q)
+        super().__init__(q, tensors=[matrix])
         self.matrix, self.value_halves = matrix, list[Quantized]()
-
-    def tensors(self) -> Iterable[Tensor]:
-        return [self.matrix]
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         heads, size = self.inputs[0].heads, self.inputs[0].size

@@ -15,7 +15,6 @@ from intelgemm._decoder.settings import Settings, refusal
 from intelgemm._decoder.tensors import Matrix, Vector
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
-from intelgemm._layers.team import team_or_default
 from intelgemm._planning.precision import Precision
 
 Progress = Callable[[str], None]
@@ -33,8 +32,7 @@ def _stored_as(checkpoint: Checkpoint, matrix: Matrix) -> str:
 
 class _StoredWeights:
     def __init__(self, checkpoint: Checkpoint, options: Options, progress: Progress) -> None:
-        self.options, self.team = options, team_or_default(options.team)
-        self._checkpoint, self._progress = checkpoint, progress
+        self.options, self._checkpoint, self._progress = options, checkpoint, progress
 
     def _begin(self, matrix: Matrix) -> str:
         self._progress(matrix.module)
@@ -117,7 +115,7 @@ def load_network(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no
     matrices, vectors = _match_names(declaration, checkpoint, stored)
 
     # The shapes may take a download, so the least that it could need is asked for first.
-    team, precision = team_or_default(options.team), options.precision
+    team, precision = options.team, options.precision
     least = 0.5 if checkpoint.is_low_bit and not precision.bits else precision.form.native.bytes_per_weight
     checkpoint.require_room(team, _bytes_of(matrices, lambda matrix: least * matrix.oc * matrix.ic))
     packed = _check_shapes(checkpoint, matrices, vectors, precision)

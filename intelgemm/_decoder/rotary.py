@@ -1,6 +1,5 @@
 """Rotary position embedding (RoPE): its frequencies, and the scalings that stretch a model's context."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import ceil, floor, log, tau
 
@@ -10,7 +9,7 @@ from intelgemm import _core
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import Loaded, Step, Wires
-from intelgemm._decoder.tensors import Tensor, Vector, Weights
+from intelgemm._decoder.tensors import Vector, Weights
 from intelgemm._decoder.values import Value
 from intelgemm._layers.dtypes import Array
 
@@ -88,13 +87,10 @@ class _RotaryEmbedding(Step):
     kind = "embedding"
 
     def __init__(self, model: Model, rotary: Rotary) -> None:
-        super().__init__()
         self._settings, self._rotary = model.settings, rotary
         divisors = Vector("rope_freqs.weight", len(rotary.frequencies))  # how GGUF stores Llama 3's scaling
         self._divisors = [divisors] if divisors.name in model.root else []
-
-    def tensors(self) -> Iterable[Tensor]:
-        return self._divisors
+        super().__init__(tensors=self._divisors)
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         frequencies = self._rotary.frequencies

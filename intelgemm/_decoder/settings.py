@@ -18,15 +18,10 @@ _HARMLESS = {
     *("output_attentions", "output_hidden_states", "output_scores", "return_dict", "return_dict_in_generate"),
     *("id2label", "label2id", "problem_type", "chunk_size_feed_forward", "torchscript", "use_bfloat16"),
     *("tf_legacy_loss", "tokenizer_class", "finetuning_task", "task_specific_params", "prefix"),
-    "cache_implementation",
+    *("cache_implementation", "remove_invalid_values"),
     *("max_length", "min_length", "do_sample", "early_stopping", "num_beams", "num_beam_groups", "top_k"),
     *("top_p", "typical_p", "temperature", "diversity_penalty", "repetition_penalty", "length_penalty"),
-    *(
-        "no_repeat_ngram_size",
-        "encoder_no_repeat_ngram_size",
-        "num_return_sequences",
-        "remove_invalid_values",
-    ),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_return_sequences"),
     *("quantization_config", "compression_config"),  # the checkpoint's reader accounts for these
 }
 # These change nothing only while they have these values.

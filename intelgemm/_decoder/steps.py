@@ -57,8 +57,8 @@ class Step(Node):
     reads_before_writing = False  # so that its output may be one of its inputs
     pass_rows = 256  # with more, the buffers would leave the caches and the multiplies would gain nothing
 
-    def __init__(self, *inputs: Value) -> None:
-        super().__init__(*inputs)
+    def __init__(self, *inputs: Value, tensors: Iterable[Tensor] = ()) -> None:
+        super().__init__(*inputs, tensors=tensors)
         self.inputs, self.outputs = inputs, list[Value]()
 
     def new_output(self, heads: int, size: int) -> Value:
@@ -77,11 +77,8 @@ class Embedding(Step):
     kind = "embedding"
 
     def __init__(self, matrix: Matrix) -> None:
-        super().__init__()
+        super().__init__(tensors=[matrix])
         self.matrix = matrix
-
-    def tensors(self) -> Iterable[Tensor]:
-        return [self.matrix]
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         table = weights.embedding(self.matrix)
@@ -117,11 +114,8 @@ class Head(Step):
     kind, folds = "head", Folds.NORM
 
     def __init__(self, x: Value, matrix: Matrix) -> None:
-        super().__init__(x)
+        super().__init__(x, tensors=[matrix])
         self.matrix = matrix
-
-    def tensors(self) -> Iterable[Tensor]:
-        return [self.matrix]
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         layer = weights.linear(self.matrix)
@@ -150,11 +144,8 @@ class Mlp(Step):
     kind, folds, can_add, reads_before_writing = "MLP", Folds.NORM, True, True
 
     def __init__(self, x: Value, module: Module, sizes: MlpSizes) -> None:
-        super().__init__(x)
         self.sizes, self._matrices = sizes, sizes.matrices(module)
-
-    def tensors(self) -> Iterable[Tensor]:
-        return self._matrices
+        super().__init__(x, tensors=self._matrices)
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         layer = self.sizes.load(weights, self._matrices)

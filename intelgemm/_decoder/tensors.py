@@ -8,7 +8,6 @@ from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
-from intelgemm._layers.team import Team
 
 
 class Module:
@@ -55,7 +54,6 @@ class Weights(Protocol):
     """A checkpoint, or a benchmark's random numbers."""
 
     options: Options
-    team: Team
 
     def vector(self, vector: Vector) -> Array: ...
 

@@ -21,11 +21,11 @@ _serials = count()
 class Node:
     """A value or a step. Each is made after its sources, so `serial` is an order in which they can run."""
 
-    def __init__(self, *sources: "Node") -> None:
-        self.sources, self.serial = sources, next(_serials)
+    def __init__(self, *sources: "Node", tensors: Iterable[Tensor] = ()) -> None:
+        self.sources, self.serial, self._tensors = sources, next(_serials), list(tensors)
 
     def tensors(self) -> Iterable[Tensor]:
-        return ()
+        return self._tensors
 
 
 class Value(Node):
@@ -104,9 +104,7 @@ class Norm(Operation):
     def __init__(self, x: Value, vector: Vector, epsilon: float, offset: float) -> None:
         super().__init__("norm", x, number=epsilon)
         self.vector, self._offset = vector, offset
-
-    def tensors(self) -> Iterable[Tensor]:
-        return [self.vector]
+        self._tensors.append(vector)
 
     def _floats(self, weights: Weights) -> Array:
         with _core.DefaultFloatMode():

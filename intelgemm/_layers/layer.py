@@ -123,11 +123,10 @@ class Layer(_core.Callable):
     def _run_arrays(
         self, x: Any, outs: Sequence[Any], scales: Any, out_dtype: Any, routing: Routing
     ) -> list[Any]:
-        x, scales = (
-            (arrays.activations(x, self._ic), None)
-            if scales is None
-            else arrays.given_rows(x, scales, self._ic)
-        )
+        if scales is None:
+            x = arrays.activations(x, self._ic)
+        else:
+            x, scales = arrays.given_rows(x, scales, self._ic)
         dtype, targets = arrays.result_dtype(x, outs, out_dtype), []
         for index, (oc, out) in enumerate(zip(self._ocs, outs, strict=True)):
             shape = (*x.shape[:-1], oc)
@@ -135,12 +134,8 @@ class Layer(_core.Callable):
                 arrays.check_out(out, shape, dtype)
                 if any(other is not None and np.shares_memory(out, other) for other in outs[:index]):
                     raise ValueError("the arrays of out must be apart, got two that overlap")
-            direct = (
-                out is not None
-                and out.flags.c_contiguous
-                and out.dtype.isnative
-                and not np.may_share_memory(out, x)
-            )
+            is_dense = out is not None and out.flags.c_contiguous and out.dtype.isnative
+            direct = is_dense and not np.may_share_memory(out, x)
             targets.append(out if direct else np.empty(shape, dtype))
         self._native.run(
             _core.address(x),

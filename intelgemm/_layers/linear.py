@@ -50,11 +50,8 @@ class Linear(SingleLayer):
         bits, group_size = Precision.of(bits, group_size).for_floats
         weight = arrays.as_array("weight", weight)
         if not dtypes.is_float(weight.dtype):
-            advice = (
-                "for int8, use Linear.from_int8"
-                if weight.ndim
-                else "a layer takes its weights, not its sizes"
-            )
+            sizes_given = "a layer takes its weights, not its sizes"
+            advice = "for int8, use Linear.from_int8" if weight.ndim else sizes_given
             raise TypeError(f"weight must be an array of floats, got {weight.dtype}; {advice}")
         arrays.check_weight_shape(weight)
         workers_of(team_or_default(team)).require_room(weight.size, "the weights")

@@ -34,12 +34,8 @@ class Team:
         checks.choice("runtime", runtime, ("auto", "native", "openmp"))
         checks.flag("lookahead", lookahead)
         self._workers = workers = Workers(threads, nodes, cpus, memory_node, runtime, lookahead)
-        self._planner = Planner(
-            workers.seating.node_ends,
-            workers.topology.l2_bytes,
-            workers.llc_bytes,
-            workers.openmp is not None,
-        )
+        caches = workers.topology.l2_bytes, workers.llc_bytes
+        self._planner = Planner(workers.seating.node_ends, *caches, borrowed=workers.openmp is not None)
 
     @property
     def cpus(self) -> list[int]:

@@ -58,19 +58,16 @@ def to_numpy(name: str, tensor: torch.Tensor) -> dtypes.Array:
     """A view of the same memory."""
     _require_dense_cpu(name, tensor)
     tensor = tensor.detach().resolve_neg()
-    return (
-        tensor.view(torch.int16).numpy().view(dtypes.BFLOAT16)
-        if tensor.dtype == torch.bfloat16
-        else tensor.numpy()
-    )
+    if tensor.dtype == torch.bfloat16:
+        values: dtypes.Array = tensor.view(torch.int16).numpy().view(dtypes.BFLOAT16)
+        return values
+    return tensor.numpy()
 
 
 def from_numpy(array: dtypes.Array) -> torch.Tensor:
-    return (
-        torch.from_numpy(array.view("i2")).view(torch.bfloat16)
-        if array.dtype == dtypes.BFLOAT16
-        else torch.from_numpy(array)
-    )
+    if array.dtype == dtypes.BFLOAT16:
+        return torch.from_numpy(array.view("i2")).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def run_directly(

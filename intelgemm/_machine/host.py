@@ -24,11 +24,8 @@ def choose_runtime(runtime: str, placed: bool) -> tuple[openmp.Runtime | None, s
     host = openmp.loaded()
     if host and host.name.startswith("libgomp") and openmp.in_forked_child():
         if runtime == "openmp":
-            warnings.warn(
-                f"using native threads, as {host.name} may hang in a forked child",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+            problem = f"using native threads, as {host.name} may hang in a forked child"
+            warnings.warn(problem, RuntimeWarning, stacklevel=3)
         return None, f"{host.name} may hang in a forked child"
     if runtime == "openmp":
         return host or openmp.load_intel(), "as asked"

@@ -19,10 +19,8 @@ class Runtime:
     library: ctypes.CDLL
 
     def entry_points(self) -> list[int]:
-        return [
-            _address(self.library, name)
-            for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads")
-        ]
+        names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads"
+        return [_address(self.library, name) for name in names]
 
     def max_threads(self) -> int:
         return int(self.library.omp_get_max_threads())

@@ -93,10 +93,8 @@ def choose_seats(
             "cpus", cpus, node_of, "the allowed CPUs" + (" of those nodes" if nodes else "")
         )
         if threads is None:
-            threads, sized_by = (
-                checks.integer("the number of cpus", len(order), 1, _core.MAX_THREADS),
-                "cpus",
-            )
+            threads = checks.integer("the number of cpus", len(order), 1, _core.MAX_THREADS)
+            sized_by = "cpus"
     else:  # every core before any core's second thread
         depth = max(len(core.cpus) for core in cores)
         order = [core.cpus[level] for level in range(depth) for core in cores if level < len(core.cpus)]
@@ -147,11 +145,8 @@ def cores_of_rank(topology: Topology, rank: int, ranks: int) -> list[Core]:
     """A machine's cores shared among its processes: whole nodes where there are enough, else parts of one."""
     nodes = [list(own) for _, own in groupby(topology.cores, lambda core: core.node)]
     if ranks <= len(nodes):
-        return [
-            core
-            for own in nodes[rank * len(nodes) // ranks : (rank + 1) * len(nodes) // ranks]
-            for core in own
-        ]
+        own_nodes = nodes[rank * len(nodes) // ranks : (rank + 1) * len(nodes) // ranks]
+        return [core for own in own_nodes for core in own]
     node = rank * len(nodes) // ranks
     sharers = [other for other in range(ranks) if other * len(nodes) // ranks == node]
     start, stop = (len(nodes[node]) * (sharers.index(rank) + step) // len(sharers) for step in (0, 1))

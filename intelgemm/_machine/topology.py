@@ -106,11 +106,8 @@ def _caches(cpu: Path) -> Iterator[tuple[int, int, str]]:
     for index in cpu.glob("cache/index*"):
         size, level = re.fullmatch(r"([0-9]+)([KM])", read_text(index / "size")), read_text(index / "level")
         if size and level.isdecimal() and read_text(index / "type") != "Instruction":
-            yield (
-                int(level),
-                int(size[1]) << (10 if size[2] == "K" else 20),
-                read_text(index / "shared_cpu_list"),
-            )
+            shift = 10 if size[2] == "K" else 20
+            yield int(level), int(size[1]) << shift, read_text(index / "shared_cpu_list")
 
 
 def _socket(system: Path, cpu: int) -> int:
@@ -149,10 +146,8 @@ def read_topology(root: Path = Path("/"), allowed: Iterable[int] | None = None) 
     cores, taken = [], set[int]()
     for cpu in sorted(cpus):
         if cpu not in taken:  # core_id repeats on each socket, so a core is known by its threads
-            siblings = {
-                cpu,
-                *_read_list(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"),
-            } & cpus - taken
+            on_core = _read_list(system / f"cpu/cpu{cpu}/topology/thread_siblings_list")
+            siblings = {cpu, *on_core} & cpus - taken
             taken |= siblings
             cores.append(Core(tuple(sorted(siblings)), node_of.get(cpu, min(nodes)), _socket(system, cpu)))
     cores.sort(key=lambda core: core.node)
@@ -160,14 +155,10 @@ def read_topology(root: Path = Path("/"), allowed: Iterable[int] | None = None) 
     caches = {cache for core in cores for cache in _caches(system / f"cpu/cpu{core.cpus[0]}")}
     last_level = max((level for level, _, _ in caches), default=0)
     threads_a_core = max(len(_read_list(system / f"cpu/cpu{min(cpus)}/topology/thread_siblings_list")), 1)
-    l2_bytes = min(
-        (
-            size // max(len(parse_list(sharers)) // threads_a_core, 1)
-            for level, size, sharers in caches
-            if level == 2
-        ),
-        default=_DEFAULT_L2,
-    )
+    l2s = [
+        (size, len(parse_list(sharers)) // threads_a_core) for level, size, sharers in caches if level == 2
+    ]
+    l2_bytes = min((size // max(sharing, 1) for size, sharing in l2s), default=_DEFAULT_L2)
     llc_bytes = sum(size for level, size, _ in caches if level == last_level) or _DEFAULT_LLC
     topology = Topology(tuple(cores), nodes, bool(listed), _quota(root), l2_bytes, llc_bytes)
     # Linux lists one L3 for a socket, but under sub-NUMA clustering a cluster uses only its own part.

@@ -52,11 +52,8 @@ class Costs:
     def stage_us(self, threads: int) -> float:
         """In a large team, a few neighbours report through one line, in turn."""
         sharers = ceil(threads / MAX_REPORTS)
-        return (
-            self.dispatch_us * (1 + (sharers > 1) / 3) + ceil(threads / sharers) * self.thread_us
-            if threads > 1
-            else 0.0
-        )
+        us = self.dispatch_us * (1 + (sharers > 1) / 3) + ceil(threads / sharers) * self.thread_us
+        return us if threads > 1 else 0.0
 
     def products(self, isa: str, form: Form) -> float:
         return self.rates[isa].products * (1 if form == INT8 else _WITH_GROUPS.get(isa, 0.8))
@@ -115,13 +112,9 @@ def estimate(
 
     quantize = (ceil(mb / threads) if knobs.share_rows else mb) * planes * ic / rates.quantized / 1e3
     # The rows come from another core's cache: as int8 if they are shared, else as two-byte floats.
-    fetched = (
-        min(panels / cut_panels, 1)
-        if knobs.share_rows and knobs.split_ic
-        else 1
-        if knobs.share_rows
-        else 2 / planes
-    )
+    fetched = 1 if knobs.share_rows else 2 / planes
+    if knobs.share_rows and knobs.split_ic:
+        fetched = min(panels / cut_panels, 1)
     fetch = 0.0 if threads == 1 else rows * ic * fetched / (4e3 * costs.core_gbps)
     setup = _TILE_SETUP_US * (knobs.isa == "amx") + REGION_US * (machine.borrowed and threads > 1)
     return Estimate(

@@ -17,12 +17,8 @@ KNOB_VALUES: dict[str, Sequence[Any]] = {"isa": tuple(_core.FAMILIES), **_core.K
 if TYPE_CHECKING:
     Knobs: TypeAlias = Any
 else:
-    Knobs = make_dataclass(
-        "Knobs",
-        [(name, Any, 0) if name == "span" else name for name in KNOB_VALUES],
-        frozen=True,
-        kw_only=True,
-    )
+    _FIELDS = [(name, Any, 0) if name == "span" else name for name in KNOB_VALUES]
+    Knobs = make_dataclass("Knobs", _FIELDS, frozen=True, kw_only=True)
 
 
 class Form(NamedTuple):

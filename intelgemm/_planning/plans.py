@@ -36,18 +36,8 @@ class PlanTable:
         mb = checks.integer("mb", mb, 0, _MAX_MB)
         knobs, reason = self.choices[planner.bound_for(mb)]
         cost = estimate(self.machine, knobs, mb, checks.PLANES[self.activations], self.ic, self.oc, self.form)
-        return Plan(
-            mb,
-            self.ic,
-            self.oc,
-            self.activations,
-            knobs,
-            cost,
-            self.machine.node_ends,
-            reason,
-            self.source,
-            self.form,
-        )
+        shape = mb, self.ic, self.oc, self.activations
+        return Plan(*shape, knobs, cost, self.machine.node_ends, reason, self.source, self.form)
 
 
 class Planner:

@@ -53,13 +53,10 @@ def _team_key(node_ends: tuple[int, ...]) -> str:
 
 _Constant = Annotated[float, Meta(ge=1e-6, le=1e6)]
 _Rates = defstruct("rates", [(field.name, _Constant) for field in fields(Rates)], forbid_unknown_fields=True)
-_Costs = defstruct(
-    "costs",
-    [
-        (field.name, GenericAlias(dict, (str, _Rates)) if field.name == "rates" else _Constant)
-        for field in fields(Costs)
-    ],
-)
+_COST_TYPES = {field.name: _Constant for field in fields(Costs)} | {
+    "rates": GenericAlias(dict, (str, _Rates))
+}
+_Costs = defstruct("costs", _COST_TYPES.items())
 _Plan = defstruct("plan", [*get_type_hints(Case).items(), ("knobs", dict)])
 _Entry = defstruct("entry", [("costs", _Costs), ("plans", GenericAlias(list, _Plan))])
 

@@ -51,10 +51,8 @@ class _Modules(Checkpoint):
         return {}
 
     def matrices(self) -> list[str]:
-        return [
-            *self._layers,
-            *(name.removesuffix(".weight") for name, each in self._floats.items() if each.ndim == 2),
-        ]
+        floats = [name.removesuffix(".weight") for name, each in self._floats.items() if each.ndim == 2]
+        return [*self._layers, *floats]
 
     def others(self) -> list[str]:
         return [name for name, each in self._floats.items() if each.ndim != 2]
@@ -63,10 +61,8 @@ class _Modules(Checkpoint):
         return self._floats.get(name)
 
     def tensor(self, name: str) -> Tensor:
-        layer, values = (
-            self._layers.get(name.removesuffix(".weight")),
-            self._floats.get(name, np.empty(0, np.int8)),
-        )
+        layer = self._layers.get(name.removesuffix(".weight"))
+        values = self._floats.get(name, np.empty(0, np.int8))
         dtype = next(code for code, known in DTYPES.items() if known == values.dtype)
         return Tensor(self.place.path, name, dtype, (layer.oc, layer.ic) if layer else values.shape, 0)
 
@@ -112,11 +108,9 @@ class Generate:
             input_ids: Any = None, attention_mask: Any = None, logits_to_keep: int = 1, **given: Any
         ) -> Any:
             _refuse_unsupported(given | {"logits_to_keep": logits_to_keep != 1}, "logits_to_keep")
-            rows = (
-                input_ids
-                if attention_mask is None
-                else map(torch.masked_select, input_ids, attention_mask.bool())
-            )
+            rows = input_ids
+            if attention_mask is not None:
+                rows = map(torch.masked_select, input_ids, attention_mask.bool())
             caches.extend(net.new_cache() for _ in range(len(input_ids) - len(caches)))
             new = [reuse_prefix(cache, row.tolist()) for cache, row in zip(caches, rows, strict=True)]
             return CausalLMOutputWithPast(logits=torch.from_numpy(net.step(new, caches))[:, None])

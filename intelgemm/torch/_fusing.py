@@ -32,11 +32,8 @@ def activation_of(function: Any, approximate: Any = "none") -> str | None:
         return "silu"
     if function is functional.gelu or kind is nn.GELU:
         return _GELU.get(getattr(function, "approximate", approximate))
-    return (
-        _TRANSFORMERS_ACTIVATIONS.get(kind.__name__)
-        if kind.__module__ == "transformers.activations"
-        else None
-    )
+    is_transformers = kind.__module__ == "transformers.activations"
+    return _TRANSFORMERS_ACTIVATIONS.get(kind.__name__) if is_transformers else None
 
 
 class _ChildrenAsLeaves(fx.Tracer):

@@ -20,7 +20,6 @@ from intelgemm._layers.fused import GatedMLP, MoE
 from intelgemm._layers.groups import Groups
 from intelgemm._layers.linear import Linear, linear_of
 from intelgemm._layers.quantize import quantize_weight
-from intelgemm._layers.team import team_or_default
 from intelgemm._layers.tensors import is_captured
 from intelgemm._planning.plan import INT8
 from intelgemm._planning.precision import Precision
@@ -55,11 +54,8 @@ class Stack:
     def matrices(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """Views, [oc, ic] each."""
         tensor = tensor.mT if self.transposed else tensor
-        return [
-            part
-            for matrix in (tensor if len(self.shape) == 3 else [tensor])
-            for part in matrix.chunk(self.parts)
-        ]
+        stacked = tensor if len(self.shape) == 3 else [tensor]
+        return [part for matrix in stacked for part in matrix.chunk(self.parts)]
 
     def dense(self) -> torch.Tensor:
         values = torch.empty(self.shape, dtype=torch.float32, device="cpu")
@@ -82,32 +78,24 @@ class Stack:
         options: Options,
         scales: torch.Tensor | None = None,
     ) -> "Stack":
-        team, activations = team_or_default(options.team), options.activations
+        team, activations, precision = options.team, options.activations, options.precision._asdict()
         matrices, layers = self.matrices(values.detach()), []
         for index, matrix in enumerate(matrices):
             own_bias = None if bias is None else bias.reshape(len(matrices), -1)[index]
             q = None if scales is None else _exactly(matrix, scales[index])
             if (kept := self._unchanged_groups(index, matrix)) is not None:
-                layers.append(linear_of(kept, own_bias, team, activations))
+                layer = linear_of(kept, own_bias, team, activations)
             elif scales is None or q is None:
-                layers.append(
-                    Linear(
-                        matrix, own_bias, team=team, activations=activations, **options.precision._asdict()
-                    )
-                )
+                layer = Linear(matrix, own_bias, team=team, activations=activations, **precision)
             else:
-                layers.append(
-                    Linear.from_int8(q, scales[index], own_bias, team=team, activations=activations)
-                )
+                layer = Linear.from_int8(q, scales[index], own_bias, team=team, activations=activations)
+            layers.append(layer)
         return replace(self, layers=layers)
 
     def _unchanged_groups(self, index: int, matrix: torch.Tensor) -> Groups | None:
         """Quantizing a layer's own values again would not find its groups."""
-        if (
-            self.layers
-            and self.layers[index]._plans.form != INT8
-            and isinstance(own := self.layers[index]._weights(), Groups)
-        ):
+        has_groups = self.layers and self.layers[index]._plans.form != INT8
+        if has_groups and isinstance(own := self.layers[index]._weights(), Groups):
             return own if torch.equal(torch.from_numpy(own.to_float()), matrix.float()) else None
         return None
 

@@ -32,10 +32,8 @@ def rank_team() -> Team:
     """
     ranks = checks.integer("LOCAL_WORLD_SIZE", int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1, 1 << 16)
     rank = checks.integer("LOCAL_RANK", int(os.environ.get("LOCAL_RANK", "0")), 0, ranks - 1)
-    if (
-        os.environ.get("OMP_PROC_BIND", "false").lower() != "false"
-        and len(own := allowed_topology().cores) < ranks
-    ):
+    is_bound = os.environ.get("OMP_PROC_BIND", "false").lower() != "false"
+    if is_bound and len(own := allowed_topology().cores) < ranks:
         # OpenMP has pinned the launcher to one core, and we inherited that. Linux keeps us within the cpuset.
         os.sched_setaffinity(0, {*range(os.cpu_count() or 1), *own[0].cpus})
     topology = allowed_topology()
@@ -67,16 +65,8 @@ class _Parallel(nn.Module):
         weight = arrays.as_array("weight", weight)
         arrays.check_weight_shape(weight)
         rows, columns = self._place(weight.shape[0], weight.shape[1], group)
-        self._hold(
-            Linear(
-                weight[rows, columns],
-                self._own_bias(bias),
-                team=team or rank_team(),
-                activations=activations,
-                bits=bits,
-                group_size=group_size,
-            )
-        )
+        options: dict[str, Any] = {"team": team or rank_team(), "activations": activations, "bits": bits}
+        self._hold(Linear(weight[rows, columns], self._own_bias(bias), group_size=group_size, **options))
 
     @classmethod
     def from_checkpoint(
@@ -92,10 +82,8 @@ class _Parallel(nn.Module):
         revision: str | None = None,
     ) -> _Module:
         """Keeps only this rank's slice of the layer `name`, as `intelgemm.load` calls it."""
-        checkpoint, options = (
-            open_checkpoint(source, revision),
-            Options.of(team, activations, bits, group_size),
-        )
+        checkpoint = open_checkpoint(source, revision)
+        options = Options.of(team, activations, bits, group_size)
         stored = Layers(checkpoint, options)._module(name)
         weight, module = checkpoint.usable_weight(stored), cls.__new__(cls)
         rows, columns = module._place(weight.oc, weight.ic, group)
@@ -123,11 +111,8 @@ class _Parallel(nn.Module):
                 f"{type(self).__name__} needs torch.distributed.init_process_group to be called first"
             )
         self.out_features, self.in_features, self._group = oc, ic, group
-        size, ranks, rank = (
-            (oc, ic)[self._axis],
-            distributed.get_world_size(group),
-            distributed.get_rank(group),
-        )
+        size = (oc, ic)[self._axis]
+        ranks, rank = distributed.get_world_size(group), distributed.get_rank(group)
         if size < ranks:
             raise ValueError(
                 f"weight's {('oc', 'ic')[self._axis]} must be at least the {ranks} ranks, got {size}"

@@ -161,7 +161,7 @@ class _Loader:
         else:
             weights = [self.weight(shape, full_name, *self._aliases[id(value)])]
         size = sum(self._checkpoint.packed_bytes(weight, options.precision) for weight in weights)
-        self._checkpoint.require_room(torch_team(options.team), size)
+        self._checkpoint.require_room(torch_team(options.given_team), size)
         biases: Any = [None] * len(weights) if bias is None else bias.reshape(len(weights), -1)
         layers = [
             self._checkpoint.linear_of(

@@ -80,11 +80,8 @@ def _examine(name: str, module: Any) -> Target | str | None:
         value is not None and value.dim() == 3 and min(value.shape) > 1
         for value in module._parameters.values()
     ):
-        return (
-            None
-            if isinstance(module, nn.modules.conv._ConvNd)
-            else "it holds a stack of matrices that are not known experts"
-        )
+        is_convolution = isinstance(module, nn.modules.conv._ConvNd)
+        return None if is_convolution else "it holds a stack of matrices that are not known experts"
     else:
         return "it is a subclass of nn.Linear" if isinstance(module, nn.Linear) else None
     if isinstance(target, str):

@@ -69,11 +69,8 @@ class IntelgemmLinearMethod(LinearMethodBase):  # type: ignore[misc]
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        stored, loader, self._ocs = (
-            self._stored,
-            {"weight_loader": attributes["weight_loader"]},
-            output_partition_sizes,
-        )
+        stored, loader = self._stored, {"weight_loader": attributes["weight_loader"]}
+        self._ocs = output_partition_sizes
         weight = _empty(stored, sum(self._ocs), input_size_per_partition, dtype=params_dtype)
         layer.register_parameter(
             self._name, parameter.ModelWeightParameter(data=weight, input_dim=1, output_dim=0, **loader)
@@ -131,11 +128,8 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        stored, width, self._activation = (
-            self._stored,
-            intermediate_size_per_partition,
-            layer.activation.value,
-        )
+        stored, width = self._stored, intermediate_size_per_partition
+        self._activation = layer.activation.value
         lacking = {
             f"the activation {self._activation}": self._activation not in GATE_ACTIVATIONS,
             "a limit on the gate": layer.swiglu_limit is not None,

@@ -11,10 +11,8 @@ from typing import NoReturn
 import intelgemm
 from intelgemm._tools.cli import bench, chat, convert, generate, info, plan, roofline, tune
 
-_COMMANDS = {
-    each.__name__.rpartition(".")[2]: each
-    for each in (generate, chat, info, bench, plan, tune, roofline, convert)
-}
+_MODULES = generate, chat, info, bench, plan, tune, roofline, convert
+_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 
 class _Parser(argparse.ArgumentParser):

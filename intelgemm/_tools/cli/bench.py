@@ -10,7 +10,7 @@ from typing import Any
 
 from intelgemm._base import checks, files
 from intelgemm._base.progress import progress
-from intelgemm._checkpoints.checkpoint import Checkpoint, Options
+from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._decoder.decoder import decoder_of
 from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import FAMILIES, forced_isa, usable_isa
@@ -62,10 +62,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_team_arguments(parser, several=True)
     add("--isa", type=str.lower, choices=FAMILIES, help="force a kernel family")
     add("--baseline", action="store_true", help="time the usual OpenMP kernel too")
-    add(
-        "--model",
-        help=f"time a checkpoint's whole token, or a layer of {', '.join(presets.MODELS)} or a config.json",
-    )
+    known = ", ".join(presets.MODELS)
+    add("--model", help=f"time a checkpoint's whole token, or a layer of {known} or a config.json")
     options.add_context_argument(parser)
     add("--activations", choices=checks.PLANES, help="default: int8, and int8x2 for a whole token")
     options.add_precision_arguments(parser)
@@ -94,7 +92,7 @@ def _shapes(args: Namespace) -> list[Shape]:
 
 
 def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
-    shapes = _shapes(args)
+    shapes, seconds = _shapes(args), args.seconds or bench.SECONDS_PER_SHAPE
     results: list[Row] = []
     if args.baseline:
         baseline.require_runtime()
@@ -103,22 +101,14 @@ def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
     with progress(len(shapes) * len(counts)) as step:
         for threads in counts:
             with timing.caller_on(team := options.measuring_team(threads, args.node)):
-                results += bench.bench(
-                    shapes,
-                    team,
-                    step,
-                    args.seconds or bench.SECONDS_PER_SHAPE,
-                    args.baseline,
-                    args.activations or "int8",
-                    options.precision(args),
-                )
+                results += bench.bench(shapes, options.building(args, team), step, seconds, args.baseline)
     return {"results": results}
 
 
 def _whole(args: Namespace, config: Row, checkpoint: Checkpoint | None, team: Team, probe: Probe) -> Row:
     """A checkpoint's own token if the team can hold it, and else random layers of its sizes."""
     tp, (mb,) = args.tp or 1, args.mb or [1]
-    building = Options(team, args.activations or "int8x2", options.precision(args))
+    building = options.building(args, team, "int8x2")
     if checkpoint and tp == 1:
         try:
             net = decoder_of(checkpoint, building, progress)
@@ -148,11 +138,11 @@ def _bench_model(args: Namespace, team: Team) -> Row:
         if args.context is not None:
             raise
         print(f"Only the matrices are timed: {error}", file=sys.stderr)
-    how = args.seconds or blocks.SECONDS_EACH, args.activations or "int8", options.precision(args)
+    building, seconds = options.building(args, team), args.seconds or blocks.SECONDS_EACH
     with progress(len(parts)) as step, timing.caller_on(team):
         for part in parts:
             step(part.name)
-            results.append(blocks.measure(part, mb, team, probe, *how))
+            results.append(blocks.measure(part, mb, building, probe, seconds))
     tokens = mb * 1e6 / sum(row["us"] * row["layers"] for row in results)
     return {"model": args.model, "tp": tp, "tokens_per_second": tokens, "results": results, **whole}
 
@@ -188,10 +178,8 @@ def _print(report: Row) -> None:
     if not any(map(overall_note, rows)):
         columns = [column for column in columns if column[0] != "overall"]
     marked = [row if row.get("cold", True) else row | {"shape": f"{row['shape']}*"} for row in rows]
-    terminal.print_table(
-        [heading for _, heading, _ in columns],
-        ([format(row[key], form) for key, _, form in columns] for row in marked),
-    )
+    cells = ([format(row[key], form) for key, _, form in columns] for row in marked)
+    terminal.print_table([heading for _, heading, _ in columns], cells)
     if marked != rows:
         print("* Too small to keep out of the caches, so the fraction says little.")
     if (kept := min(row["kept"] for row in rows)) < STEADY:

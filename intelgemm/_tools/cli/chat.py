@@ -24,10 +24,8 @@ def run(args: Namespace) -> None:
                 continue
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [
-                    *asked,
-                    {"role": "assistant", "content": speaker.answer(speaker.text.encode_chat(asked))},
-                ]
+                answer = speaker.answer(speaker.text.encode_chat(asked))
+                messages = [*asked, {"role": "assistant", "content": answer}]
             except (KeyboardInterrupt, ValueError) as error:
                 if not is_terminal:
                     raise

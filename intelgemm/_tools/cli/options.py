@@ -4,6 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 
 from intelgemm._base.checks import PLANES
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.team import Team
 from intelgemm._machine.host import allowed_topology
 from intelgemm._machine.seating import threads_from_environment
@@ -49,6 +50,11 @@ def add_precision_arguments(parser: ArgumentParser) -> None:
 
 def precision(args: Namespace) -> Precision:
     return Precision.of(args.bits, args.group_size)
+
+
+def building(args: Namespace, team: Team, activations: str = "int8") -> Options:
+    """`activations` is the default, which the command may have a flag for."""
+    return Options(team, getattr(args, "activations", None) or activations, precision(args))
 
 
 def add_revision_argument(parser: ArgumentParser) -> None:

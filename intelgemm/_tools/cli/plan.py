@@ -21,14 +21,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     planner = plan_on_target if args.xeon else plan
-    plans = [
-        planner(
-            *parse_shape(text),
-            threads=args.threads,
-            activations=args.activations,
-            bits=args.bits,
-            group_size=args.group_size,
-        )
-        for text in args.shapes
-    ]
+    given = {name: getattr(args, name) for name in ("threads", "activations", "bits", "group_size")}
+    plans = [planner(*parse_shape(text), **given) for text in args.shapes]
     print(*plans, sep="\n\n")

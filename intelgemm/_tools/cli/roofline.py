@@ -8,7 +8,6 @@ from typing import Any
 
 from intelgemm._base import checks, files
 from intelgemm._base.progress import progress
-from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.load import open_checkpoint
 from intelgemm._decoder.decoder import decoder_of
 from intelgemm._layers.team import Team
@@ -28,17 +27,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--model", help="a checkpoint: also show where its whole token's time goes")
     options.add_context_argument(parser)
     options.add_precision_arguments(parser)
-    add(
-        "--seconds",
-        type=options.seconds,
-        help=f"for each timing of a shape (default: {bench.SECONDS_PER_SHAPE:g})",
-    )
+    add("--seconds", type=options.seconds, help=f"for each timing (default: {bench.SECONDS_PER_SHAPE:g})")
     add("--label", help="your own words, shown under the title")
     add("--from", dest="source", type=Path, metavar="JSON", help="draw from stored data, and measure nothing")
 
 
 def _token(args: Namespace, team: Team) -> dict[str, Any]:
-    net = decoder_of(open_checkpoint(args.model), Options(team, "int8x2", options.precision(args)), progress)
+    net = decoder_of(open_checkpoint(args.model), options.building(args, team, "int8x2"), progress)
     with progress(1) as step, timing.caller_on(team):
         step("a whole token")
         return {"model": args.model} | token.measure(net, Probe(team), args.context, 1, args.seconds)
@@ -68,9 +63,8 @@ def run(args: Namespace) -> None:
         bench.require_room(shapes, team, copies=survey.COPIES)
         whole = {"token": _token(args, team)} if args.model else {}
         with progress(survey.steps(shapes, team)) as step, timing.caller_on(team):
-            measured = survey.survey(
-                shapes, team, step, args.seconds or bench.SECONDS_PER_SHAPE, options.precision(args)
-            )
+            seconds = args.seconds or bench.SECONDS_PER_SHAPE
+            measured = survey.survey(shapes, options.building(args, team), step, seconds)
         report = {"format": data.FORMAT, "version": data.VERSION, "label": "", **measured, **whole}
     if args.label is not None:
         report["label"] = args.label
@@ -81,10 +75,8 @@ def run(args: Namespace) -> None:
 
     files.write_atomically(args.output, page(report))
     for row in report["results"]:
-        print(
-            f"{row['shape']}: {row['fraction']:.2f} of the roofline{overall_note(row)}. "
-            f"{verdict.limit(report, row)}"
-        )
+        limit = verdict.limit(report, row)
+        print(f"{row['shape']}: {row['fraction']:.2f} of the roofline{overall_note(row)}. {limit}")
     if report.get("token"):
         print(token.summary(report["token"]))
     also = "" if args.source else f" and its data, {stored}"

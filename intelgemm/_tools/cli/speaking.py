@@ -9,7 +9,6 @@ from typing import Any
 
 from intelgemm._base import checks
 from intelgemm._base.progress import progress
-from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.load import open_checkpoint
 from intelgemm._decoder.cache import reuse_prefix
 from intelgemm._decoder.decoder import decoder_of
@@ -23,32 +22,16 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def add_arguments(parser: ArgumentParser) -> None:
     add, own = parser.add_argument, "default: the model's generation config"
-    add(
-        "model",
-        nargs="?",
-        default=DEFAULT_MODEL,
-        metavar="MODEL",
-        help=f"a file, a folder or a Hub id (default: {DEFAULT_MODEL})",
-    )
+    source = "a file, a folder or a Hub id (default: %(default)s)"
+    add("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=source)
     add("--system", metavar="TEXT", help="a system message")
     add("--max-new-tokens", type=int, default=512, metavar="N", help="of an answer (default: 512)")
     add("--temperature", type=float, metavar="T", help=f"0 takes the likeliest token ({own}, or 0)")
     add("--top-k", type=int, metavar="K", help=f"draw from the K likeliest tokens ({own})")
-    add(
-        "--top-p",
-        type=float,
-        metavar="P",
-        help=f"draw from the fewest tokens that have probability P ({own})",
-    )
+    add("--top-p", type=float, metavar="P", help=f"draw from the fewest tokens with probability P ({own})")
     add("--repetition-penalty", type=float, metavar="X", help=f"above 1, repeats are less likely ({own})")
     add("--seed", type=int, metavar="N", help="makes the draws repeatable")
-    add(
-        "--draft",
-        type=int,
-        default=0,
-        metavar="N",
-        help="at temperature 0, guess N tokens from the text so far",
-    )
+    add("--draft", type=int, default=0, metavar="N", help="at temperature 0, guess N tokens from the text")
     add("--threads", type=int, metavar="N", help="default: one for each allowed core")
     options.add_activations_argument(parser, "int8x2")
     options.add_precision_arguments(parser)
@@ -78,10 +61,7 @@ class Speaker:
     """A model with one cache, whose start is reused from answer to answer."""
 
     def __init__(self, args: Namespace) -> None:
-        self._args, self._options = (
-            args,
-            Options(Team(args.threads), args.activations, options.precision(args)),
-        )
+        self._args, self._options = (args, options.building(args, Team(args.threads)))
         checks.integer("--max-new-tokens", args.max_new_tokens, 1, 1 << 60)
         print(f"Opening {args.model}", file=sys.stderr, flush=True)
         self._checkpoint = open_checkpoint(args.model, args.revision)
@@ -104,10 +84,8 @@ class Speaker:
             raise ValueError(
                 f"the text must have from 1 to {net.context} tokens for this model, got {len(prompt)}"
             )
-        new, most = (
-            reuse_prefix(self._cache, prompt),
-            min(self._args.max_new_tokens, net.context + 1 - len(prompt)),
-        )
+        new = reuse_prefix(self._cache, prompt)
+        most = min(self._args.max_new_tokens, net.context + 1 - len(prompt))
         passes = [net._calls]
 
         def timed() -> Iterator[int]:

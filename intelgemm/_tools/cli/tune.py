@@ -8,6 +8,7 @@ from typing import Any
 
 from intelgemm._base import checks, files
 from intelgemm._base.progress import progress
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.team import Team, planner_of
 from intelgemm._planning import planner, tuning
 from intelgemm._planning.costs import estimate
@@ -26,12 +27,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help="default: the headline and short shapes")
     options.add_team_arguments(parser)
     options.add_activations_argument(parser)
-    parser.add_argument(
-        "--seconds",
-        type=options.seconds,
-        default=_USUAL_SECONDS,
-        help="about this long for each shape (default: 8)",
-    )
+    each = "about this long for each shape (default: %(default)g)"
+    parser.add_argument("--seconds", type=options.seconds, default=_USUAL_SECONDS, help=each)
     parser.add_argument("--force", action="store_true", help="save the result even if the machine is busy")
 
 
@@ -61,9 +58,9 @@ def run(args: Namespace) -> None:
         for shape in shapes:
             step(str(shape))
             machine = replace(planner_of(team).machine(), costs=typical(samples))
-            outcomes[shape] = search(
-                machine, timing.cold_layers(shape.ic, shape.oc, team), shape.mb, args.activations, pace
-            )
+            layers = timing.cold_layers(shape.ic, shape.oc, Options(team))
+            outcomes[shape] = search(machine, layers, shape.mb, args.activations, pace)
+            layers.clear()
             samples.append(calibrate(team, 0.4 * pace))
         step("all shapes in turn")
         chosen = {shape: outcome.best for shape, outcome in outcomes.items()}

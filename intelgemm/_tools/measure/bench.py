@@ -7,10 +7,10 @@ from itertools import groupby
 from statistics import median
 from typing import Any
 
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.layer import weight_bytes
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import Team, workers_of
-from intelgemm._planning.precision import AS_STORED, Precision
 from intelgemm._tools.measure import baseline, speed, timing
 from intelgemm._tools.measure.probe import Probe, cold_bytes
 from intelgemm._tools.measure.shapes import Shape
@@ -71,14 +71,7 @@ def _result(shape: Shape, layers: Sequence[Linear], turns: speed.Turns) -> dict[
 
 
 def _bench_group(
-    shapes: list[Shape],
-    team: Team,
-    probe: Probe,
-    step: Step,
-    seconds: float,
-    with_baseline: bool,
-    activations: str,
-    precision: Precision,
+    shapes: list[Shape], options: Options, probe: Probe, step: Step, seconds: float, with_baseline: bool
 ) -> list[dict[str, Any]]:
     names = str(shapes[0]) + (f" and {len(shapes) - 1} more" if shapes[1:] else "")
     steps_due = [index * seconds for index in range(len(shapes))]
@@ -89,14 +82,13 @@ def _bench_group(
             step(names)
 
     tick(0)
-    layers = {
-        matrix: timing.cold_layers(*matrix, team, activations, precision)
-        for matrix in {shape[1:] for shape in shapes}
-    }
+    layers = {matrix: timing.cold_layers(*matrix, options) for matrix in {shape[1:] for shape in shapes}}
     rotations = {matrix: timing.shared_rotation() for matrix in layers}
     with ExitStack() as stack:
         theirs = {
-            matrix: stack.enter_context(baseline.process(*matrix, team)) for matrix in layers if with_baseline
+            matrix: stack.enter_context(baseline.process(*matrix, options.team))
+            for matrix in layers
+            if with_baseline
         }
         timers: dict[Any, timing.Timer] = {}
         for shape in shapes:
@@ -112,15 +104,9 @@ def _bench_group(
 
 
 def bench(
-    shapes: Sequence[Shape],
-    team: Team,
-    step: Step,
-    seconds: float = SECONDS_PER_SHAPE,
-    with_baseline: bool = False,
-    activations: str = "int8",
-    precision: Precision = AS_STORED,
+    shapes: Sequence[Shape], options: Options, step: Step, seconds: float, with_baseline: bool = False
 ) -> Iterator[dict[str, Any]]:
     """A row of results for each shape."""
-    together, probe = groups(shapes, team, 1 + with_baseline), Probe(team)
+    together, probe = groups(shapes, options.team, 1 + with_baseline), Probe(options.team)
     for group in together:
-        yield from _bench_group(group, team, probe, step, seconds, with_baseline, activations, precision)
+        yield from _bench_group(group, options, probe, step, seconds, with_baseline)

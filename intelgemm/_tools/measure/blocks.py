@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.fused import GatedMLP, MoE, MultiLinear
 from intelgemm._layers.team import Team, planner_of, workers_of
-from intelgemm._planning.precision import AS_STORED, Precision
 from intelgemm._tools.measure import timing
 from intelgemm._tools.measure.models import Block, FeedForward, Projection
 from intelgemm._tools.measure.probe import Probe, cold_bytes
@@ -21,13 +21,9 @@ SECONDS_EACH = 4.0
 _ROUTINGS = 512
 
 
-def _mlps(
-    hidden: int, width: int, count: int, team: Team, activations: str, precision: Precision
-) -> list[GatedMLP]:
-    firsts, downs = (
-        timing.random_layers(hidden, width, 2 * count, team, activations, precision),
-        timing.random_layers(width, hidden, count, team, activations, precision),
-    )
+def _mlps(hidden: int, width: int, count: int, options: Options) -> list[GatedMLP]:
+    firsts = timing.random_layers(hidden, width, 2 * count, options)
+    downs = timing.random_layers(width, hidden, count, options)
     return [GatedMLP(next(firsts), next(firsts), down) for down in downs]
 
 
@@ -41,17 +37,16 @@ def _route(moe: MoE, ids: Any, weights: Any, x: Any) -> Any:
     return moe(x, ids, weights)
 
 
-def _mixtures(
-    block: FeedForward, mb: int, team: Team, activations: str, precision: Precision
-) -> tuple[Iterator[Callable[..., Any]], int]:
-    sets = [
-        _mlps(block.hidden, block.width, block.experts, team, activations, precision)
-        for _ in range(timing.cold_count(timing.weight_bytes(_stored_bytes(block), 1, precision), team))
-    ]
+def _copies(block: Block, options: Options) -> int:
+    return timing.cold_count(timing.weight_bytes(_stored_bytes(block), 1, options.precision), options.team)
+
+
+def _mixtures(block: FeedForward, mb: int, options: Options) -> tuple[Iterator[Callable[..., Any]], int]:
+    sets = [_mlps(block.hidden, block.width, block.experts, options) for _ in range(_copies(block, options))]
     if shared_bytes := 3 * block.hidden * block.shared_width:
         # A shared expert's turn comes round only after enough else has been read to evict it.
-        count = timing.cold_count(shared_bytes + 3 * block.hidden * block.width * block.top_k, team)
-        shared = _mlps(block.hidden, block.shared_width, max(count, len(sets)), team, activations, precision)
+        count = timing.cold_count(shared_bytes + 3 * block.hidden * block.width * block.top_k, options.team)
+        shared = _mlps(block.hidden, block.shared_width, max(count, len(sets)), options)
         mixtures = [MoE(experts, one) for experts, one in zip(cycle(sets), shared)]
     else:
         mixtures = [MoE(experts) for experts in sets]
@@ -67,23 +62,15 @@ def _mixtures(
     return cycle(calls), round(read)
 
 
-def _cold_calls(
-    block: Block, mb: int, team: Team, activations: str, precision: Precision
-) -> tuple[Iterator[Callable[..., Any]], int]:
+def _cold_calls(block: Block, mb: int, options: Options) -> tuple[Iterator[Callable[..., Any]], int]:
     """Endless calls, and the weights that one reads."""
-    size = _stored_bytes(block)
-    count = timing.cold_count(timing.weight_bytes(size, 1, precision), team)
+    size, count = _stored_bytes(block), _copies(block, options)
     if isinstance(block, Projection):
-        parts = zip(
-            *(timing.random_layers(block.ic, oc, count, team, activations, precision) for oc in block.ocs),
-            strict=True,
-        )
-        return cycle([MultiLinear(layers) for layers in parts]), size
-    return (
-        _mixtures(block, mb, team, activations, precision)
-        if block.experts
-        else (cycle(_mlps(block.hidden, block.width, count, team, activations, precision)), size)
-    )
+        parts = [timing.random_layers(block.ic, oc, count, options) for oc in block.ocs]
+        return cycle([MultiLinear(layers) for layers in zip(*parts, strict=True)]), size
+    if block.experts:
+        return _mixtures(block, mb, options)
+    return cycle(_mlps(block.hidden, block.width, count, options)), size
 
 
 def require_room(blocks: list[Block], team: Team) -> None:
@@ -102,16 +89,9 @@ def describe(block: Block) -> str:
     )
 
 
-def measure(
-    block: Block,
-    mb: int,
-    team: Team,
-    probe: Probe,
-    seconds: float,
-    activations: str = "int8",
-    precision: Precision = AS_STORED,
-) -> dict[str, Any]:
-    calls, weights = _cold_calls(block, mb, team, activations, precision)
+def measure(block: Block, mb: int, options: Options, probe: Probe, seconds: float) -> dict[str, Any]:
+    team, activations, precision = options.team, options.activations, options.precision
+    calls, weights = _cold_calls(block, mb, options)
     size = timing.weight_bytes(weights, 1, precision)
     ic = block.ic if isinstance(block, Projection) else block.hidden
     timer = timing.call_timer(calls, timing.random_rows(mb, ic))

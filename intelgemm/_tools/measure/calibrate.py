@@ -10,6 +10,7 @@ from statistics import median
 from time import perf_counter, thread_time
 from typing import Any
 
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.team import Team, planner_of
 from intelgemm._planning import planner
 from intelgemm._planning.costs import DEFAULT_RATES, Costs, Machine, Rates, estimate
@@ -29,7 +30,7 @@ class _Trial:
         planned = replace(planner.choose(machine, *self._shape)[0], split_ic=False, share_rows=False)
         self.knobs: Knobs = replace(planned, **changes)
         self.timer = timing.call_timer(
-            with_knobs(timing.random_layers(ic, oc, 1, team), self.knobs), timing.random_rows(mb, ic)
+            with_knobs(timing.random_layers(ic, oc, 1, Options(team)), self.knobs), timing.random_rows(mb, ic)
         )
 
     def busy_us(self, machine: Machine) -> tuple[float, float]:
@@ -46,23 +47,16 @@ def _times(trials: dict[str, _Trial], seconds: float) -> dict[str, float]:
 def _overheads(team: Team, machine: Machine, seconds: float) -> Costs:
     threads = len(team.cpus)
     everyone = {"threads": threads, "chunks": 1}
-    us = _times(
-        {
-            "alone": _Trial(team, machine, 1, 128, 16, threads=1),
-            "team": _Trial(team, machine, 1, 128, 16 * threads, **everyone),
-            "split": _Trial(
-                team, machine, 1, 128, 16 * threads - 16 * (threads // 2), split_ic=True, **everyone
-            ),
-        },
-        seconds,
-    )
+    halved = 16 * threads - 16 * (threads // 2)
+    trials = {
+        "alone": _Trial(team, machine, 1, 128, 16, threads=1),
+        "team": _Trial(team, machine, 1, 128, 16 * threads, **everyone),
+        "split": _Trial(team, machine, 1, 128, halved, split_ic=True, **everyone),
+    }
+    us = _times(trials, seconds)
     dispatch = us["team"] - us["alone"] - threads * machine.costs.thread_us
-    return replace(
-        machine.costs,
-        call_us=us["alone"],
-        dispatch_us=max(dispatch, _LEAST_US),
-        reduce_us=max(us["split"] - us["team"], _LEAST_US),
-    )
+    dispatch, reduce = max(dispatch, _LEAST_US), max(us["split"] - us["team"], _LEAST_US)
+    return replace(machine.costs, call_us=us["alone"], dispatch_us=dispatch, reduce_us=reduce)
 
 
 def _rates(team: Team, machine: Machine, isa: str, seconds: float) -> Rates:
@@ -88,12 +82,9 @@ def _rates(team: Team, machine: Machine, isa: str, seconds: float) -> Rates:
 def _bandwidths(team: Team, machine: Machine, seconds: float) -> Costs:
     """Through our own kernel, on a layer so large that nothing else counts."""
     threads, ic = len(team.cpus), 4096
-    layers = timing.cold_layers(ic, oc := 512 * threads, team)
-    knobs, turns, x = (
-        planner.choose(machine, 1, 1, ic, oc)[0],
-        timing.shared_rotation(),
-        timing.random_rows(1, ic),
-    )
+    layers = timing.cold_layers(ic, oc := 512 * threads, Options(team))
+    knobs, _ = planner.choose(machine, 1, 1, ic, oc)
+    turns, x = timing.shared_rotation(), timing.random_rows(1, ic)
     timers = {
         count: timing.call_timer(turns(with_knobs(layers, replace(knobs, threads=count))), x)
         for count in (1, threads)
@@ -114,11 +105,9 @@ def typical(samples: list[Any]) -> Any:
     first = samples[0]
     if isinstance(first, dict):
         return {key: typical([sample[key] for sample in samples]) for key in first}
-    return (
-        type(first)(**typical([vars(sample) for sample in samples]))
-        if isinstance(first, Costs | Rates)
-        else median(samples)
-    )
+    if isinstance(first, Costs | Rates):
+        return type(first)(**typical([vars(sample) for sample in samples]))
+    return median(samples)
 
 
 def fitted(machine: Machine, planes: int, measured: dict[Shape, tuple[Knobs, float]]) -> Costs:
@@ -134,13 +123,8 @@ def fitted(machine: Machine, planes: int, measured: dict[Shape, tuple[Knobs, flo
             for isa, own in costs.rates.items()
         }
         team_gbps = costs.team_gbps and costs.team_gbps * memory
-        return replace(
-            costs,
-            core_gbps=costs.core_gbps * memory,
-            team_gbps=team_gbps,
-            call_us=costs.call_us * call,
-            rates=rates,
-        )
+        core_gbps, call_us = costs.core_gbps * memory, costs.call_us * call
+        return replace(costs, core_gbps=core_gbps, team_gbps=team_gbps, call_us=call_us, rates=rates)
 
     def misfit(factors: tuple[float, float, float]) -> float:
         trial = replace(machine, costs=adjusted(*factors))

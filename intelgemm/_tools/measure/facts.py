@@ -23,11 +23,9 @@ def _placement(workers: Workers) -> str:
         return f"by first touch from pinned threads, on node {nodes}: mbind failed ({os.strerror(error)})"
     if workers.binds:
         return f"bound to node {nodes}"
-    return (
-        f"on node {nodes}, the only one"
-        if len(workers.topology.nodes) == 1
-        else "wherever Linux puts them, as the threads are not pinned"
-    )
+    if len(workers.topology.nodes) == 1:
+        return f"on node {nodes}, the only one"
+    return "wherever Linux puts them, as the threads are not pinned"
 
 
 def _huge_pages(team: Team) -> tuple[float, str]:
@@ -36,10 +34,8 @@ def _huge_pages(team: Team) -> tuple[float, str]:
     text = f"{share:.0%} of a trial layer (transparent_hugepage is {mode})"
     if mode not in ("always", "madvise"):
         return share, f"{text}; write madvise to /sys/kernel/mm/transparent_hugepage/enabled"
-    return (
-        share,
-        text if share > 0.9 else f"{text}; memory is fragmented, or this process has them turned off",
-    )
+    text += "" if share > 0.9 else "; memory is fragmented, or this process has them turned off"
+    return share, text
 
 
 def _runtime(workers: Workers) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._decoder.declaration import declare
 from intelgemm._decoder.settings import Settings
-from intelgemm._layers.team import team_or_default
 from intelgemm._tools.measure import models, projection, timing, token
 from intelgemm._tools.measure.probe import Probe, cold_bytes
 from intelgemm._tools.measure.random_weights import RandomWeights
@@ -23,9 +22,7 @@ def _fewer_layers(config: dict[str, Any], blocks: list[models.Block], options: O
         for block in blocks
         if isinstance(block, models.FeedForward)
     )
-    wanted = ceil(
-        cold_bytes(team_or_default(options.team)) / timing.weight_bytes(fixed, 1, options.precision)
-    )
+    wanted = ceil(cold_bytes(options.team) / timing.weight_bytes(fixed, 1, options.precision))
     layers = min(config["num_hidden_layers"], max(wanted, 4))
     changes: dict[str, Any] = {"num_hidden_layers": layers}
     if isinstance(kinds := config.get("layer_types"), list):

@@ -17,12 +17,8 @@ class Read(NamedTuple):
     distance: int
 
 
-_PREFETCHES = [
-    ("none", 0),
-    *product(("l1", "l2", "nta"), (512, 1024, 1536, 2048)),
-    ("both", 512),
-    ("both", 1024),
-]
+_PREFETCHES = [("none", 0), *product(("l1", "l2", "nta"), (512, 1024, 1536, 2048))]
+_PREFETCHES += [("both", 512), ("both", 1024)]
 _READS = [Read(streams, *prefetch) for streams in (1, 2, 4, 8, 12, 16) for prefetch in _PREFETCHES]
 
 

@@ -70,21 +70,16 @@ def whole_layers(
     """The milliseconds of one rank's layers, from fast to slow."""
     heads, latent = config["num_attention_heads"], config.get("kv_lora_rank")
     key = latent + config["qk_rope_head_dim"] if latent else config["head_dim"]
-    cached, products = (
-        (key, heads * (key + latent))
-        if latent
-        else (2 * key * config["num_key_value_heads"], 2 * key * heads)
-    )
+    cached = key if latent else 2 * key * config["num_key_value_heads"]
+    products = heads * (key + (latent or key))
     attention_ns = (
         mb * context * max(2 * cached / CLUSTER_GBPS, products / CLUSTER_CORES / _ATTENTION_PRODUCTS)
     )
 
     def on(machine: Machine) -> float:
         def stage(rows: int, ic: int, oc: int) -> float:
-            return (
-                _our_us(machine, rows, ic, oc, PLANES[options.activations], options.precision.form)
-                - machine.costs.call_us
-            )
+            us = _our_us(machine, rows, ic, oc, PLANES[options.activations], options.precision.form)
+            return us - machine.costs.call_us
 
         light = machine.costs.stage_us(CLUSTER_CORES)
         total: float = config["num_hidden_layers"] * (attention_ns / 1e3 + (4 if latent else 2) * light)

@@ -16,7 +16,7 @@ from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.tensors import Matrix, Vector
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
-from intelgemm._layers.team import team_or_default, workers_of
+from intelgemm._layers.team import workers_of
 from intelgemm._tools.measure import timing
 
 
@@ -24,7 +24,7 @@ class RandomWeights:
     """With `share_experts`, all the layers have the same routed experts, of which a token reads few."""
 
     def __init__(self, options: Options, share_experts: bool = False) -> None:
-        self.options, self.team, self._share_experts = options, team_or_default(options.team), share_experts
+        self.options, self._share_experts = options, share_experts
         self._random, self._experts = np.random.default_rng(0), dict[str, Linear]()
         self._pools: dict[tuple[int, int], Iterator[Linear]] = {}
 
@@ -32,11 +32,9 @@ class RandomWeights:
         return np.full(vector.size, vector.name.endswith("weight"), np.float32)
 
     def _next_layer(self, oc: int, ic: int) -> Linear:
-        workers_of(self.team).require_room(oc * ic, "the model's layers")
+        workers_of(self.options.team).require_room(oc * ic, "the model's layers")
         while (layer := next(self._pools.get((oc, ic), iter(())), None)) is None:
-            self._pools[oc, ic] = timing.random_layers(
-                ic, oc, 32, self.team, self.options.activations, self.options.precision
-            )
+            self._pools[oc, ic] = timing.random_layers(ic, oc, 32, self.options)
         return layer
 
     def linear(self, matrix: Matrix) -> Linear:

@@ -6,6 +6,7 @@ from itertools import product
 from statistics import median
 
 from intelgemm._base import checks
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import Team
 from intelgemm._planning import planner
@@ -52,10 +53,8 @@ def _neighbours(
 
     def streams(knobs: Knobs) -> Iterator[Knobs]:
         if knobs.depth:
-            yield from (
-                replace(knobs, panels=panels, depth=depth)
-                for panels, depth in product((2, 4), (256, 512, 1024, 4096))
-            )
+            for panels, depth in product((2, 4), (256, 512, 1024, 4096)):
+                yield replace(knobs, panels=panels, depth=depth)
         else:
             orders = _FOLDED if ic >= SHORTEST_FOLDED_IC else [(panels, 1) for panels in (1, 2, 4, 8, 12, 16)]
             yield from (replace(knobs, panels=panels, fold=fold) for panels, fold in orders)
@@ -63,10 +62,8 @@ def _neighbours(
     def prefetches(knobs: Knobs) -> Iterator[Knobs]:
         yield replace(knobs, hint="none")
         distances = [knobs.distance] if knobs.depth else [512, 1024, 2048, 4096]
-        yield from (
-            replace(knobs, hint=hint, distance=distance)
-            for hint, distance in product(("l1", "l2", "nta", "both"), distances)
-        )
+        for hint, distance in product(("l1", "l2", "nta", "both"), distances):
+            yield replace(knobs, hint=hint, distance=distance)
 
     return [families, splits, streams, prefetches]
 
@@ -86,10 +83,8 @@ def search(machine: Machine, layers: list[Linear], mb: int, activations: str, pa
     best = planned = planner.choose(machine, *shape)[0]
     for neighbours in _neighbours(machine, *shape):
         times = race([best, *neighbours(best)], _SECONDS_EACH)
-        _, challenger = max(
-            ((timing.ratio(times[best], own)[0], knobs) for knobs, own in times.items()),
-            key=lambda pair: pair[0],
-        )
+        speedups = {knobs: timing.ratio(times[best], own)[0] for knobs, own in times.items()}
+        challenger = max(speedups, key=speedups.__getitem__)
         if challenger != best:  # the best of many is partly luck, so it must win a second race
             times = race([best, challenger], 4 * _SECONDS_EACH)
             best = challenger if beats_noise(times[best], times[challenger]) else best
@@ -107,7 +102,7 @@ def time_together(
     for group in bench.groups(list(chosen), team):
         timers = {}
         for ic, oc, own in bench.by_matrix(sorted(group, key=lambda shape: shape[1:])):
-            layers, turns = timing.cold_layers(ic, oc, team), timing.shared_rotation()
+            layers, turns = timing.cold_layers(ic, oc, Options(team)), timing.shared_rotation()
             for shape in own:
                 variant = with_knobs(layers, chosen[shape], activations)
                 timers[shape] = timing.call_timer(turns(variant), timing.random_rows(shape.mb, ic))

@@ -19,14 +19,9 @@ _COLUMNS = {
 
 
 def _cells(line: str, separator: str) -> list[str]:
+    line = line.strip() if separator == " " else line
     try:
-        cells = next(
-            csv.reader(
-                [line.strip() if separator == " " else line],
-                delimiter=separator,
-                skipinitialspace=separator != "\t",
-            )
-        )
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=separator != "\t"))
     except csv.Error as error:
         raise ValueError(f"it is not CSV: {error}") from None
     return [cell.strip() for cell in cells]
@@ -82,13 +77,8 @@ def _names(line: str) -> list[Shape]:
         raise ValueError(
             f"{line.strip()[:40]!r} does not say which size is which; add a header such as mb,ic,oc"
         )
-    return [
-        parse_shape(word.strip('"') if word.startswith('"') else word)
-        for word in re.split(
-            r"[\s,;|]+", re.sub(r'(?<=[0-9_])n"[^"]*"', 'n""', line)
-        )  # a label may hold commas
-        if word
-    ]
+    words = re.split(r"[\s,;|]+", re.sub(r'(?<=[0-9_])n"[^"]*"', 'n""', line))  # a label may hold commas
+    return [parse_shape(word.strip('"') if word.startswith('"') else word) for word in words if word]
 
 
 def parse_shapes(data: bytes) -> list[Shape]:
@@ -119,11 +109,9 @@ def parse_shapes(data: bytes) -> list[Shape]:
             else:
                 titles.append((number, line))  # fine above a header, and nowhere else
         except ValueError as error:
-            number, problem = (
-                (titles[0][0], f"{titles[0][1][:40]!r} is no header with mb, ic and oc")
-                if titles
-                else (number, str(error))
-            )
+            if titles:
+                number, line = titles[0]
+            problem = f"{line[:40]!r} is no header with mb, ic and oc" if titles else error
             raise ValueError(f"line {number}: {problem}") from None
     if titles:
         raise ValueError(

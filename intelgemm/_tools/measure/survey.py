@@ -9,10 +9,11 @@ from statistics import median
 from typing import Any
 
 from intelgemm import _core
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.layer import weight_bytes
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import Team, workers_of
-from intelgemm._planning.precision import AS_STORED, Precision
+from intelgemm._planning.precision import Precision
 from intelgemm._tools.measure import baseline, bench, speed, timing
 from intelgemm._tools.measure.facts import facts
 from intelgemm._tools.measure.probe import Probe
@@ -106,8 +107,8 @@ def _batches(layers: list[Linear], seconds: float) -> list[dict[str, Any]]:
 def _peak_gops(team: Team, seconds: float) -> float:
     """The best rate of our kernels with everything in cache."""
     ic, oc = 2048, timing.oc_within_l2(2048, team)
-    layers = list(timing.random_layers(ic, oc, 1, team))
-    larger = list(timing.random_layers(ic, 8 * oc, 1, team))  # on which quantizing counts for less
+    layers = list(timing.random_layers(ic, oc, 1, Options(team)))
+    larger = list(timing.random_layers(ic, 8 * oc, 1, Options(team)))  # on which quantizing counts for less
     cases = [(4, layers), (6, layers), (32, layers), (30, larger), (96, larger)]
     timers = {(mb, own[0].oc): timing.call_timer(own, timing.random_rows(mb, ic)) for mb, own in cases}
     return max(
@@ -117,7 +118,7 @@ def _peak_gops(team: Team, seconds: float) -> float:
 
 def _scaling(shape: Shape, team: Team, seconds: float, precision: Precision) -> dict[str, Any]:
     size = timing.weight_bytes(shape.ic, shape.oc, precision)
-    probe, layers = Probe(team), timing.cold_layers(shape.ic, shape.oc, team, precision=precision)
+    probe, layers = Probe(team), timing.cold_layers(shape.ic, shape.oc, Options(team, precision=precision))
     ours = timing.call_timer(layers, timing.random_rows(shape.mb, shape.ic))
     timers: dict[Any, timing.Timer] = {("ours", None): lambda: size / ours() / 1e3}
     for read in probe.finalists[:2]:  # ranked a moment ago
@@ -131,19 +132,14 @@ def _scaling(shape: Shape, team: Team, seconds: float, precision: Precision) -> 
     return {"threads": len(team.cpus), **best}
 
 
-def survey(
-    shapes: list[Shape],
-    team: Team,
-    step: bench.Step,
-    seconds: float = bench.SECONDS_PER_SHAPE,
-    precision: Precision = AS_STORED,
-) -> dict[str, Any]:
-    machine, rows = facts(team), bench.bench(shapes, team, step, seconds, precision=precision)
+def survey(shapes: list[Shape], options: Options, step: bench.Step, seconds: float) -> dict[str, Any]:
+    team, precision = options.team, options.precision
+    machine, rows = facts(team), bench.bench(shapes, options, step, seconds)
     results, batches = dict(zip(shapes, rows, strict=True)), []
     step("the arithmetic's peak")
     probe, peak = Probe(team), _peak_gops(team, seconds / 4)
     for ic, oc, own in bench.by_matrix(shapes):
-        layers = timing.cold_layers(ic, oc, team, precision=precision)
+        layers = timing.cold_layers(ic, oc, options)
         with baseline.process(ic, oc, team) as theirs:
             for shape in own:
                 step(f"the ladder of {shape}")

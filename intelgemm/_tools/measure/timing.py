@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.dtypes import BFLOAT16, Array
 from intelgemm._layers.groups import Groups
 from intelgemm._layers.linear import Linear, linear_of
@@ -40,9 +41,8 @@ def weight_bytes(ic: int, oc: int, precision: Precision = AS_STORED) -> int:
     return round(ic * oc * precision.form.native.bytes_per_weight)
 
 
-def random_layers(
-    ic: int, oc: int, count: int, team: Team, activations: str = "int8", precision: Precision = AS_STORED
-) -> Iterator[Linear]:
+def random_layers(ic: int, oc: int, count: int, options: Options) -> Iterator[Linear]:
+    team, activations, precision = options.team, options.activations, options.precision
     workers_of(team).require_room(count * weight_bytes(ic, oc, precision), f"{count} layers of ic{ic}oc{oc}")
     bits, size = precision.for_floats
 
@@ -59,12 +59,9 @@ def cold_count(size: int, team: Team) -> int:
     return min(ceil(cold_bytes(team) / size), MAX_LAYERS)
 
 
-def cold_layers(
-    ic: int, oc: int, team: Team, activations: str = "int8", precision: Precision = AS_STORED
-) -> list[Linear]:
-    return list(
-        random_layers(ic, oc, cold_count(weight_bytes(ic, oc, precision), team), team, activations, precision)
-    )
+def cold_layers(ic: int, oc: int, options: Options) -> list[Linear]:
+    count = cold_count(weight_bytes(ic, oc, options.precision), options.team)
+    return list(random_layers(ic, oc, count, options))
 
 
 def oc_within_l2(ic: int, team: Team) -> int:

@@ -90,16 +90,9 @@ HEADINGS = ["part", "µs", "share", "MB", "fraction"]
 def table(token: dict[str, Any]) -> list[list[str]]:
     """Each part's time, its share of the token, its weights, and their fraction of the roofline."""
     speed = token["fraction"] * token["us"] / token["bytes"]
-    return [
-        [
-            part["part"],
-            f"{part['us']:.0f}",
-            f"{part['us'] / token['us']:.1%}",
-            *(
-                [f"{part['bytes'] / 1e6:.1f}", f"{part['bytes'] / part['us'] * speed:.2f}"]
-                if part["bytes"] and part["us"]
-                else ["", ""]
-            ),
-        ]
-        for part in token["parts"]
-    ]
+    rows = []
+    for part in token["parts"]:
+        us, size = part["us"], part["bytes"]
+        weights = [f"{size / 1e6:.1f}", f"{size / us * speed:.2f}"] if size and us else ["", ""]
+        rows.append([part["part"], f"{us:.0f}", f"{us / token['us']:.1%}", *weights])
+    return rows
