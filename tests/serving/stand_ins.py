@@ -3,6 +3,8 @@
 It is a plugin of the tests alone. Attention here is slow, and right.
 """
 
+import os
+
 import torch
 
 
@@ -49,9 +51,25 @@ def topk_softmax(weights, ids, indices, logits, renormalize=False, **options):
         weights /= weights.sum(-1, keepdim=True)
 
 
+def log_our_multiplies(path):
+    """Writes a line for each call that reaches our kernels."""
+    from intelgemm import _core
+
+    run = _core.Layer.run
+
+    def logged(*arguments):
+        run(*arguments)
+        with open(path, "a") as log:
+            print("multiply", file=log)
+
+    _core.Layer.run = logged
+
+
 def register():
     from vllm import _custom_ops
 
+    if path := os.environ.get("MULTIPLIES_LOG"):
+        log_our_multiplies(path)
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
     torch.ops._C.silu_and_mul = silu_and_mul

@@ -51,9 +51,14 @@ def test_smollm2(smollm2, tmp_path):
             model="model", messages=messages, max_tokens=20, temperature=0, **options
         )
 
-    with servers.serving(smollm2, tmp_path / "log", *PLUGIN) as client, ThreadPoolExecutor(4) as pool:
+    (multiplies := tmp_path / "multiplies").touch()
+    server = servers.serving(smollm2, tmp_path / "log", *PLUGIN, MULTIPLIES_LOG=str(multiplies))
+    with server as client, ThreadPoolExecutor(4) as pool:
+        multiplies.write_text("")  # of warming up
         pieces = [chunk.choices[0].delta.content or "" for chunk in ask("France", stream=True)]
         assert (len(pieces) > 3, "Paris" in "".join(pieces)) == (True, True)
+        # Each token takes four multiplies in each of 30 layers.
+        assert len(multiplies.read_text().split()) >= 4 * 30 * sum(map(bool, pieces))
         capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Spain": "Madrid"}
         for capital, answer in zip(capitals.values(), pool.map(ask, capitals), strict=True):
             assert capital in answer.choices[0].message.content
