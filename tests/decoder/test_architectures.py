@@ -63,6 +63,13 @@ def gemma_rope(layer_type):
     return gemma(rope_parameters={layer_type: GEMMA_ROPE[layer_type]})
 
 
+GRANITE = {"attention_multiplier": 0.15}  # the default of 1 gives large scores, which magnify rounding
+
+
+def granite(others=GRANITE, **changes):
+    return "granite", GRANITE | changes, others
+
+
 def rope(base, **changes):
     return {"rope_parameters": base | changes}, {"rope_parameters": base}
 
@@ -116,6 +123,18 @@ CASES = {
     "olmo": ("olmo2", {"attention_bias": True}, {}),
     "olmo's rope": ("olmo2", *rope({"rope_type": "default"}, rope_theta=50.0)),
     "olmo's epsilon": ("olmo2", {"rms_norm_eps": 0.3}, {}),
+    "granite's embedding": granite(embedding_multiplier=12),
+    "granite's residual": granite(residual_multiplier=0.22),
+    "granite's scale": granite(attention_multiplier=0.015625),
+    "granite's logits": granite(logits_scaling=8),
+    "granite's attention biases": granite(attention_bias=True),
+    "granite's MLP biases": granite(mlp_bias=True),
+    "granite's epsilon": granite(rms_norm_eps=0.3),
+    "granite's activation": granite(hidden_act="gelu"),
+    "granite's rope": granite(rope_parameters={"rope_type": "default", "rope_theta": 50.0}),
+    "granite's tied head": granite(
+        None, tie_word_embeddings=True, embedding_multiplier=12, residual_multiplier=0.22, logits_scaling=8
+    ),
 }
 
 
@@ -196,6 +215,15 @@ def test_gemma_as_it_was_published(tmp_path):
     config |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "cache_implementation": "hybrid"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_close(ours(tmp_path), model)
+
+
+def test_granites_defaults(tmp_path):
+    build("granite", {}).save_pretrained(tmp_path)
+    wanted, config = ours(tmp_path), json.loads((tmp_path / "config.json").read_text())
+    for name in ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"):
+        del config[name]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_same_bits(ours(tmp_path), wanted)
 
 
 @pytest.mark.parametrize("case", ["mixtral", "normalized scores"])
