@@ -15,7 +15,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--weights", help="what the decoder loads in its place, such as a GGUF file")
-    parser.add_argument("--activations", default="int8x2")
+    parser.add_argument("--activations", default="int8+")
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)

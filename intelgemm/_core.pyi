@@ -26,6 +26,7 @@ MAX_REPORTS: int
 FORMATS: dict[str, Traits]
 STORED_TYPES: tuple[str, ...]
 AMX_ROWS: int
+ROUNDINGS: dict[str, Rounding]
 KNOBS: dict[str, Sequence[Any]]
 FAMILIES: dict[str, Limits]
 DTYPES: tuple[str, ...]
@@ -62,7 +63,9 @@ def refusal(family: str) -> str: ...
 def assume_emulated_xeon() -> None: ...
 def bind_error(node: int) -> int: ...
 def address(array: NDArray[Any]) -> int: ...
-def quantize_rows(family: str, x: NDArray[Any], dtype: int, q: _Int8s, scales: _Floats) -> None: ...
+def quantize_rows(
+    family: str, x: NDArray[Any], dtype: int, rotates: bool, q: _Int8s, scales: _Floats
+) -> None: ...
 def shares(
     knobs: object, mb: int, planes: int, ic: int, oc: int, format: Format, node_ends: _Ints
 ) -> list[list[tuple[int, int, int, int]]]: ...
@@ -122,6 +125,7 @@ class Matrix:
         bias: _Floats | None,
         order: _Ints,
         only_node: int,
+        is_rotated: bool,
     ) -> None: ...
     def pack(
         self, weights: _Int8s, scale: _Floats, multipliers: _Int16s | None, offsets: _Int16s | None
@@ -144,21 +148,24 @@ class Matrix:
     def unpack(self) -> tuple[_Int8s, _Int16s, _Int16s]: ...
     def bias(self) -> _Floats | None: ...
 
+class Rounding: ...
 class Op: ...
 
 class Linear(Op):
-    def __init__(self, planes: int, matrices: Sequence[Matrix], knobs: KnobTable) -> None: ...
+    def __init__(self, rounding: Rounding, matrices: Sequence[Matrix], knobs: KnobTable) -> None: ...
 
 class MlpWeights:
     def __init__(self, gate: Matrix, up: Matrix, down: Matrix, activation: int) -> None: ...
 
 class GatedMlp(Op):
-    def __init__(self, planes: int, weights: MlpWeights, first: KnobTable, second: KnobTable) -> None: ...
+    def __init__(
+        self, rounding: Rounding, weights: MlpWeights, first: KnobTable, second: KnobTable
+    ) -> None: ...
 
 class Moe(Op):
     def __init__(
         self,
-        planes: int,
+        rounding: Rounding,
         experts: Sequence[MlpWeights],
         shared_first: KnobTable | None,
         first: Sequence[KnobTable],
@@ -220,7 +227,7 @@ class Attention(Step):
 class Headwise(Step):
     def __init__(
         self,
-        planes: int,
+        rounding: Rounding,
         matrices: Sequence[Matrix],
         knobs: KnobTable,
         factors: _Floats,

@@ -60,9 +60,9 @@ void add_steps(py::module_& m) {
   };
   StepClass<Attention>(m, "Attention").def(py::init(attention));
 
-  auto headwise = [](int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs, const Floats& factors,
-                     Place input, Place output) {
-    return Headwise(planes, matrices, knobs, as_vector(factors), input, output);
+  auto headwise = [](Rounding rounding, std::vector<MatrixPtr> matrices, KnobTablePtr knobs,
+                     const Floats& factors, Place input, Place output) {
+    return Headwise(rounding, matrices, knobs, as_vector(factors), input, output);
   };
   StepClass<Headwise>(m, "Headwise").def(py::init(headwise));
 

@@ -51,14 +51,15 @@ void add_formats(py::module_& m) {
 
 void add_quantizers(py::module_& m) {
   m.def("address", [](const py::array& array) { return uintptr_t(array.data()); });
-  m.def("quantize_rows",
-        [](const std::string& family, const py::array& x, int dtype, Int8s q, Floats scales) {
-          const Kernels& kernels = kernels_named(family);
-          const int64_t rows = q.shape(0), ic = q.shape(1);
-          without_gil([&, to = q.mutable_data(), each = scales.mutable_data()] {
-            quantize_rows(kernels, x.data(), Dtype(dtype), rows, ic, to, each);
-          });
-        });
+  m.def("quantize_rows", [](const std::string& family, const py::array& x, int dtype, bool rotates, Int8s q,
+                            Floats scales) {
+    const Kernels& kernels = kernels_named(family);
+    const int64_t rows = q.shape(0), ic = q.shape(1);
+    without_gil([&, to = q.mutable_data(), each = scales.mutable_data()] {
+      std::vector<float> rotated(rotates ? size_t(ic) : 0);
+      quantize_rows(kernels, x.data(), Dtype(dtype), rows, ic, to, each, rotates ? rotated.data() : nullptr);
+    });
+  });
   m.def("quantize_groups", [](const Floats& weights, int bits, int64_t size, Int8s q, Floats scales) {
     const int64_t rows = q.shape(0), ic = q.shape(1);
     without_gil([&, to = q.mutable_data(), scale = scales.mutable_data()]() mutable {
@@ -73,13 +74,13 @@ void add_quantizers(py::module_& m) {
 
 std::shared_ptr<Matrix> make_matrix(Executor& executor, const Format& format, int64_t oc, int64_t ic,
                                     const std::optional<Floats>& bias, std::vector<int32_t> order,
-                                    int only_node) {
+                                    int only_node, bool is_rotated) {
   std::shared_ptr<Matrix> matrix;
   const Placement placement{executor.config().node_ends, executor.homes(), executor.next_matrix_number(),
                             only_node};
   without_gil([&] {
-    matrix =
-        std::make_shared<Matrix>(format, oc, ic, bias ? bias->data() : nullptr, placement, std::move(order));
+    matrix = std::make_shared<Matrix>(format, oc, ic, bias ? bias->data() : nullptr, placement,
+                                      std::move(order), is_rotated);
   });
   return matrix;
 }

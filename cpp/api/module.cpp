@@ -111,17 +111,20 @@ void add_executor(py::module_& m) {
 }
 
 void add_ops(py::module_& m) {
+  py::class_<Rounding>(m, "Rounding");
+  m.attr("ROUNDINGS") = std::map<std::string, Rounding>{
+      {"int8", Rounding::int8}, {"int8x2", Rounding::int8x2}, {"int8+", Rounding::int8_plus}};
   py::class_<Op, std::shared_ptr<Op>>(m, "Op");
   py::class_<Linear, Op, std::shared_ptr<Linear>>(m, "Linear")
-      .def(py::init<int, std::vector<MatrixPtr>, KnobTablePtr>());
+      .def(py::init<Rounding, std::vector<MatrixPtr>, KnobTablePtr>());
   py::class_<MlpWeights>(m, "MlpWeights")
       .def(py::init([](MatrixPtr gate, MatrixPtr up, MatrixPtr down, int activation) {
         return MlpWeights(gate, up, down, Activation(activation));
       }));
   py::class_<GatedMlp, Op, std::shared_ptr<GatedMlp>>(m, "GatedMlp")
-      .def(py::init<int, MlpWeights, KnobTablePtr, KnobTablePtr>());
+      .def(py::init<Rounding, MlpWeights, KnobTablePtr, KnobTablePtr>());
   py::class_<Moe, Op, std::shared_ptr<Moe>>(m, "Moe").def(
-      py::init<int, std::vector<MlpWeights>, KnobTablePtr, std::vector<KnobTablePtr>,
+      py::init<Rounding, std::vector<MlpWeights>, KnobTablePtr, std::vector<KnobTablePtr>,
                std::vector<KnobTablePtr>>());
 }
 

@@ -48,7 +48,7 @@ void Formula::evaluate(const Kernels& kernels, const View* buffers, int row, int
         part_neighbours(part, operand.size / 2);
         [[fallthrough]];
       case Operation::Kind::rope:
-        kernels.attention.rotate(part, operand.in(buffers).floats(row), operand.size / 2);
+        kernels.attention.turn(part, operand.in(buffers).floats(row), operand.size / 2);
         break;
       case Operation::Kind::add:
         std::transform(out, out + size, operand.in(buffers, head).floats(row), out, std::plus());

@@ -46,9 +46,9 @@ class OutputHead final : public Step {
 class Headwise final : public Step {
  public:
   // `factors` is empty, or [heads][ic] to scale the input by.
-  Headwise(int planes, std::vector<MatrixPtr> matrices, KnobTablePtr knobs, std::vector<float> factors,
+  Headwise(Rounding rounding, std::vector<MatrixPtr> matrices, KnobTablePtr knobs, std::vector<float> factors,
            Place input, Place output)
-      : planes_(planes),
+      : rounding_(rounding),
         matrices_(matrices),
         knobs_(knobs),
         factors_(factors),
@@ -59,7 +59,7 @@ class Headwise final : public Step {
 
   void append(Program& program, Pass& pass) const override {
     const size_t heads = slabs_.size();
-    Multiply& multiply = Multiply::start(program, knobs_->for_rows(pass.rows()), planes_, heads, heads);
+    Multiply& multiply = Multiply::start(program, knobs_->for_rows(pass.rows()), rounding_, heads, heads);
     for (int head = 0; head < input_.heads; ++head) {
       const View x = pass.at(input_, head);
       multiply.take(factors_.empty() ? Rows(x.read_only())
@@ -70,7 +70,7 @@ class Headwise final : public Step {
   }
 
  private:
-  const int planes_;
+  const Rounding rounding_;
   const std::vector<MatrixPtr> matrices_;  // each lies on one node
   std::vector<Slab> slabs_;
   const KnobTablePtr knobs_;

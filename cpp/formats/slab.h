@@ -15,6 +15,7 @@ struct Slab {
   int oc;                   // of the whole matrix
   int node;                 // the index of the node within the team
   bool has_bias;
+  bool is_rotated;       // each channel's weights were, so the rows must be too
   const int32_t* order;  // unless null, the input that each packed column takes
 
   int64_t bytes_of(int some_quads) const { return format->bytes_of(some_quads); }

@@ -3,8 +3,8 @@
 //
 // The instructions are wrapped here because GCC's intrinsics hide their memory operands from the
 // optimizer, which then deletes the stores that feed them (GCC bug 114098).
-#include "kernels/avx512.h"
 #include "kernels/family.h"
+#include "kernels/vnni.h"
 
 namespace intelgemm {
 namespace {
@@ -154,7 +154,7 @@ class TileUnit {
         factors[panel].read(work.header + panel * work.panel_step, group);
         unroll<kQuads>([&](auto quad) INTELGEMM_LAMBDA {
           codes_[panel][quad] =
-              codes_of<Zmm, Id, group.value * kQuads + quad.value>(work.codes + panel * work.panel_step);
+              codes_of<Zmm, Id>(work.codes + panel * work.panel_step, group * kQuads + quad);
         });
         load_tile<kWeightTile + panel.value>(codes_[panel], kLine);
       });
@@ -188,7 +188,8 @@ class TileUnit {
   Zmm::Words sums_[kRunningLines];
 };
 
-struct Amx : Verbatim<Zmm> {
+// Outliers go through VNNI, beside the tiles.
+struct Amx : Vnni {
   static constexpr Limits kLimits = kAmxLimits;
 };
 
@@ -200,6 +201,6 @@ constexpr Kernels with_tiles(Kernels kernels) {
 
 }  // namespace
 
-constexpr Kernels kAmx = with_tiles(family<Amx, TileUnit>(multiply));
+constexpr Kernels kAmx = with_tiles(family<Amx, multiply, TileUnit>());
 
 }  // namespace intelgemm

@@ -30,7 +30,7 @@ INTELGEMM_INLINE typename V::Floats weight_of(typename V::Floats x) {
 }
 
 template <class V>
-void rotate(float* __restrict x, const float* __restrict turns, int pairs) {
+void turn(float* __restrict x, const float* __restrict turns, int pairs) {
   for (int i = 0; i < pairs; ++i) {
     const float first = x[i], second = x[i + pairs];
     x[i] = first * turns[i] - second * turns[i + pairs];

@@ -5,35 +5,42 @@
 #include "kernels/finish.h"
 #include "kernels/gate.h"
 #include "kernels/groups/dot.h"
+#include "kernels/int8/listed.h"
 #include "kernels/norm.h"
 #include "kernels/quantize.h"
+#include "kernels/rotate.h"
 
 namespace intelgemm {
 namespace {
 
-template <class V, template <FormatId, bool> class Unit, FormatId Id = kFirstGroupedId>
+template <class M, template <FormatId, bool> class Unit, FormatId Id = kFirstGroupedId>
 constexpr void add_grouped(Kernels& kernels) {
-  kernels.for_format[Id] = {kUnitsEncodedSize, encode_units<V, Id>, dot_groups<V, Unit, Id>,
-                            finish<V, double>};
-  if constexpr (Id + 1 < kFormatCount) add_grouped<V, Unit, FormatId(Id + 1)>(kernels);
+  kernels.for_format[Id] = {kUnitsEncodedSize, kUnitsEncodedSize + kListSize, encode_units<typename M::V, Id>,
+                            dot_groups<M, Unit, Id>, finish<typename M::V, double>};
+  if constexpr (Id + 1 < kFormatCount) add_grouped<M, Unit, FormatId(Id + 1)>(kernels);
 }
 
-// `Unit` multiplies weights with groups; see groups/dot.h.
-template <class M, template <FormatId, bool> class Unit = InVectors<M>::template Unit>
-constexpr Kernels family(void (*int8_dot)(const Dot&)) {
+// `Dense` multiplies int8 weights, without the rows' lists. `Unit` multiplies weights with groups; see
+// groups/dot.h.
+template <class M, void (*Dense)(const Dot&),
+          template <FormatId, bool> class Unit = InVectors<M>::template Unit>
+constexpr Kernels family() {
   using V = typename M::V;
   Kernels kernels{};
   kernels.limits = M::kLimits;
   kernels.amax = amax<V>;
+  kernels.sum_of_magnitudes = sum_of_magnitudes<V>;
   kernels.quantize = quantize<V>;
-  kernels.for_format[kInt8Id] = {M::kEncodedSize, M::encode, int8_dot, finish<V, int32_t>};
-  add_grouped<V, Unit>(kernels);
+  kernels.rotate = rotate<V, false>;
+  kernels.for_format[kInt8Id] = {M::kEncodedSize, M::kSizeWithOutliers, M::encode, dot_with_lists<M, Dense>,
+                                 finish<V, int32_t>};
+  add_grouped<M, Unit>(kernels);
   kernels.exponentials = exponentials<V>;
   kernels.gate = gate<V>;
   kernels.mix = mix<V>;
   kernels.norm = norm<V>;
   kernels.widen = widen<V>;
-  kernels.attention = {rotate<V>, prepare_query<V>, to_halves<V>, clear<V>, attend<V>, merge<V>, conclude<V>};
+  kernels.attention = {turn<V>, prepare_query<V>, to_halves<V>, clear<V>, attend<V>, merge<V>, conclude<V>};
   kernels.enter = [](int, ThreadState&) {};
   kernels.leave = [](const ThreadState&) { V::fence(); };
   return kernels;

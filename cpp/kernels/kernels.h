@@ -3,7 +3,8 @@
 //
 // A row of activations is *quantized* to int8, and then *encoded* into the form that the family's
 // multiply reads. It has one *plane*, or two if a *residual* follows it, which is its rounding error
-// quantized once more. A multiply takes each plane as a row.
+// quantized once more. A multiply takes each plane as a row. A row of one plane may have *outliers*, which
+// lists.h describes.
 //
 // Each family's file is compiled for its own instruction set. So it keeps all its code in an
 // anonymous namespace and uses no library template: the linker could hand that copy to other callers.
@@ -37,6 +38,7 @@ struct Dot {
   int x_lines;  // the lines of activations that an encoded row has room for
   int32_t* sums;
   int rows, panels, quads;
+  bool has_outliers = false;
   int fold;         // a lone panel or a bundle may be read as this many streams: 1, 2 or a multiple of 4
   bool accumulate;  // add to the sums that are there
   Hint hint;
@@ -47,6 +49,18 @@ struct Dot {
   void (*rows_done)(void* context, int rows) = nullptr;
   void* context = nullptr;
 };
+
+// The next whole lines of one plane, on their way into a row that has room for `lines`.
+struct Encode {
+  const int8_t* q;
+  const int8_t* high;  // null unless the row may have outliers
+  int first, count;    // of the activations
+  uint8_t* row;
+  int lines;
+};
+
+// What `quantize` writes beside a row's bytes.
+enum class Second : uint8_t { nothing, residual, high };
 
 struct RowScale {
   float scale;
@@ -98,7 +112,7 @@ struct Attend {
 
 struct AttentionKernels {
   // Turns the pairs (x[i], x[i + pairs]) in place. `turns` holds the cosines, and then the sines.
-  void (*rotate)(float* x, const float* turns, int pairs);
+  void (*turn)(float* x, const float* turns, int pairs);
   // Scales and rounds a query in place. `count` is a multiple of 16.
   void (*prepare_query)(float* x, int count, float scale);
   // Returns false, and writes zeros, if a value is not finite as float16. `count` is a multiple of 16.
@@ -118,10 +132,9 @@ struct alignas(kLine) ThreadState {
 
 // A family's multiply for one weight format.
 struct FormatKernels {
-  int encoded_size;  // bytes that an encoded row needs for each activation
-  // Writes the next whole lines of q into a row that has room for `lines`, from activation `first`
-  // on. Returns their part of the row's *offset*, which is added to each of its sums.
-  int32_t (*encode)(const int8_t* q, int first, int count, uint8_t* row, int lines);
+  int encoded_size, size_with_outliers;  // bytes that an encoded row needs for each activation
+  // Returns these activations' part of the row's *offset*, which is added to each of its sums.
+  int32_t (*encode)(const Encode&);
   void (*dot)(const Dot&);
   void (*finish)(const Finish&);
 };
@@ -131,8 +144,10 @@ struct Kernels {
 
   // The largest magnitude, or a non-finite value if there is one.
   float (*amax)(const void* x, Dtype dtype, int64_t count);
-  // round(x * factor), and its residual unless that is null. Pads both with zeros to a whole line.
-  void (*quantize)(const void* x, Dtype dtype, int count, float factor, int8_t* q, int8_t* residual);
+  float (*sum_of_magnitudes)(const float* x, int count);
+  // round(x * factor). It pads both results with zeros to a whole line.
+  void (*quantize)(const void* x, Dtype dtype, int count, float factor, Second, int8_t* q, int8_t* second);
+  void (*rotate)(float* x, int count);  // in place; see rotate.h
   FormatKernels for_format[kFormatCount];
   // out = activation(gate) * up
   void (*gate)(const float* gate, const float* up, int count, Activation activation, float* out);

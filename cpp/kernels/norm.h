@@ -18,23 +18,34 @@ INTELGEMM_INLINE float sum_by_halves(const float* values) {
   }
 }
 
+// Term i goes into sum i % 64, and those are added by halves.
+template <class V, class Term>
+INTELGEMM_INLINE float sum_of(const float* x, int count, Term&& term) {
+  constexpr int kSums = 64;
+  typename V::Floats parts[kSums / V::kLanes] = {};
+  int at = 0;
+  for (; at + kSums <= count; at += kSums) {
+    unroll<kSums / V::kLanes>(
+        [&](auto i) INTELGEMM_LAMBDA { parts[i] += term(load<typename V::Floats>(x + at + i * V::kLanes)); });
+  }
+  float sums[kSums];
+  unroll<kSums / V::kLanes>([&](auto i) INTELGEMM_LAMBDA { store(sums + i * V::kLanes, parts[i]); });
+  for (int i = 0; at + i < count; ++i) sums[i] += term(typename V::Floats{x[at + i]})[0];
+  return sum_by_halves<kSums>(sums);
+}
+
+template <class V>
+float sum_of_magnitudes(const float* x, int count) {
+  return sum_of<V>(x, count, [](auto some) { return decltype(some)(typename V::Words(some) & 0x7FFFFFFFu); });
+}
+
 template <class V>
 void norm(const float* x, const float* weights, int count, float epsilon, float* out) {
   using Floats = typename V::Floats;
-  constexpr int kSums = 64;  // value i goes into sum i % kSums
-  Floats squares[kSums / V::kLanes] = {};
+  const float squares = sum_of<V>(x, count, [](Floats some) { return some * some; });
+  const float factor = 1.0f / __builtin_sqrtf(squares / float(count) + epsilon);
   int at = 0;
-  for (; at + kSums <= count; at += kSums) {
-    unroll<kSums / V::kLanes>([&](auto i) INTELGEMM_LAMBDA {
-      const Floats values = load<Floats>(x + at + i * V::kLanes);
-      squares[i] += values * values;
-    });
-  }
-  float sums[kSums];
-  unroll<kSums / V::kLanes>([&](auto i) INTELGEMM_LAMBDA { store(sums + i * V::kLanes, squares[i]); });
-  for (int i = 0; at + i < count; ++i) sums[i] += x[at + i] * x[at + i];
-  const float factor = 1.0f / __builtin_sqrtf(sum_by_halves<kSums>(sums) / float(count) + epsilon);
-  for (at = 0; at + V::kLanes <= count; at += V::kLanes)
+  for (; at + V::kLanes <= count; at += V::kLanes)
     store(out + at, load<Floats>(x + at) * factor * load<Floats>(weights + at));
   for (; at < count; ++at) out[at] = x[at] * factor * weights[at];
 }

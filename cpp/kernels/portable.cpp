@@ -2,4 +2,4 @@
 
 #include "kernels/family.h"
 
-constexpr intelgemm::Kernels intelgemm::kPortable = family<Portable>(portable_dot<>);
+constexpr intelgemm::Kernels intelgemm::kPortable = family<Portable, portable_dot<>>();

@@ -60,6 +60,7 @@ struct Generic : Vectors<16> {
   }
   static Words add_halves(Shorts x) { return Words((Ints(Words(x) << 16) >> 16) + (Ints(x) >> 16)); }
   static void keep_in_order(Shorts&) {}
+  static uint32_t nonzero_words(Words x) { return sum_of_lanes(Words(x != 0) & Words{1, 2, 4, 8}); }
   static bool any(Ints holds) { return sum_of_lanes(holds) != 0; }
   // Beside 1.5 * 2^23, a float's last bit is worth 1.
   static Ints round(Floats x) { return Ints(x + 0x1.8p23f) - 0x4B400000; }
@@ -101,6 +102,9 @@ void portable_dot(const Dot& d) {
 struct Portable : Verbatim<Generic> {
   static constexpr Limits kLimits = kPortableLimits;
   static constexpr bool kHasVnni = false;
+  static V::Words accumulate(V::Words sums, V::Words weights, V::Words x) {
+    return sums + V::add_halves(V::multiply_pairs(weights, x));
+  }
 };
 
 }  // namespace

@@ -48,8 +48,8 @@ float amax(const void* x, Dtype dtype, int64_t count) {
   return (dtype == Dtype::bfloat16 ? V::from_bfloat16(bits) : V::from_float16(bits))[0];
 }
 
-template <class V, Dtype D, bool Residual>
-void quantize_as(const uint8_t* x, int count, float factor, int8_t* q, int8_t* residual) {
+template <class V, Dtype D, Second S>
+void quantize_as(const uint8_t* x, int count, float factor, int8_t* q, int8_t* second) {
   auto line = [&](const uint8_t* from, int at) INTELGEMM_LAMBDA {
     for (int part = 0; part < kLine; part += V::kBytes) {
       typename V::Floats values[4];
@@ -69,12 +69,15 @@ void quantize_as(const uint8_t* x, int count, float factor, int8_t* q, int8_t* r
       unroll<4>([&](auto i) INTELGEMM_LAMBDA {
         auto scaled = values[i] * factor;
         whole[i] = V::round(scaled);
-        if constexpr (Residual) {
+        if constexpr (S == Second::residual) {
           rest[i] = V::round((scaled - __builtin_convertvector(whole[i], typename V::Floats)) * 254.0f);
+        } else if constexpr (S == Second::high) {
+          rest[i] = (whole[i] + 128) >> 8;
+          whole[i] -= rest[i] * 256;
         }
       });
       V::store_bytes(q + at + part, whole, kShuffled);
-      if constexpr (Residual) V::store_bytes(residual + at + part, rest, kShuffled);
+      if constexpr (S != Second::nothing) V::store_bytes(second + at + part, rest, kShuffled);
     }
   };
   int at = 0;
@@ -87,10 +90,11 @@ void quantize_as(const uint8_t* x, int count, float factor, int8_t* q, int8_t* r
 }
 
 template <class V>
-void quantize(const void* x, Dtype dtype, int count, float factor, int8_t* q, int8_t* residual) {
+void quantize(const void* x, Dtype dtype, int count, float factor, Second kind, int8_t* q, int8_t* second) {
   specialize(dtype, [&](auto d) {
-    auto* kernel = residual ? quantize_as<V, d.value, true> : quantize_as<V, d.value, false>;
-    kernel(static_cast<const uint8_t*>(x), count, factor, q, residual);
+    specialize<Second::nothing, Second::residual, Second::high>(kind, [&](auto s) {
+      quantize_as<V, d.value, s.value>(static_cast<const uint8_t*>(x), count, factor, q, second);
+    });
   });
 }
 

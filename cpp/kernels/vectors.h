@@ -6,6 +6,7 @@
 //   to_float16, narrow            a vector's float16 bits; the low halves of its lanes
 //   round, store_bytes            to nearest even; four vectors of those as int8
 //   sum_bytes                     lanes that add up to the sum of the unsigned bytes
+//   nonzero_words                 a bit for each lane that is not zero
 //   any                           whether a comparison holds in some lane
 //   add_exact_product             a * b + c, fused or not, for products that need no rounding
 //   add_integer_product           a * b + c with one rounding, for integers whose result is below 2^53
@@ -88,6 +89,30 @@ INTELGEMM_INLINE void unroll(Body&& body) {
     body(Constant<Index>{});
     unroll<Count, Index + 1>(body);
   }
+}
+
+// Lane i of the result is lane Source::of(i).
+template <class Source, class Vector, int... Lanes>
+INTELGEMM_INLINE Vector permuted(Vector v) {
+  if constexpr (sizeof...(Lanes) < sizeof v / sizeof v[0]) {
+    return permuted<Source, Vector, Lanes..., int(sizeof...(Lanes))>(v);
+  } else {
+#if defined(__clang__)
+    return __builtin_shufflevector(v, v, Source::of(Lanes)...);
+#else
+    return __builtin_shuffle(v, decltype(v < v){Source::of(Lanes)...});
+#endif
+  }
+}
+
+template <int Apart>
+struct Partner {
+  static constexpr int of(int lane) { return lane ^ Apart; }
+};
+
+template <int Apart, class Vector>
+INTELGEMM_INLINE Vector swapped(Vector v) {
+  return permuted<Partner<Apart>>(v);
 }
 
 // Calls `body` with the one of Options that equals `value`, as a compile-time constant.

@@ -114,7 +114,8 @@ void Baseline::run(int64_t index, const void* x, Dtype dtype, int mb, void* out)
 
   auto quantize = [&](int first, int last) {
     Warmup none;
-    for (int row = first; row < last; ++row) encode_row(kernels_, rows, row, 1, nullptr, encoded, none);
+    for (int row = first; row < last; ++row)
+      encode_row(kernels_, rows, row, Rounding::int8, nullptr, encoded, none);
   };
   auto finish = [&](const Item& item, int row, int count, const int32_t* sums) {
     const int64_t panel_out = kPanelWidth * size_of(dtype);

@@ -1,7 +1,8 @@
 // The loops behind measure/kernels.h, at any vector width.
 #pragma once
 
-#include "kernels/int8/spill.h"
+#include "kernels/int8/dot.h"
+#include "kernels/int8/listed.h"
 #include "measure/kernels.h"
 
 namespace intelgemm {
@@ -48,7 +49,7 @@ void dot_paired(const Dot& whole) {
 template <class M>
 void dot_paired_with_spills(const Dot& d) {
   dot_paired<M>(d);
-  add_spills<M, 2, kPairedQuadStep>(d);
+  add_listed<M, 2, kPairedQuadStep>(d, 0, 0, d.rows);
 }
 
 }  // namespace

@@ -7,8 +7,8 @@ namespace intelgemm {
 
 class Linear final : public Op {
  public:
-  Linear(int planes, const std::vector<MatrixPtr>& matrices, KnobTablePtr knobs)
-      : Op(planes, matrices.at(0)->ic(), ocs_of(matrices)), knobs_(std::move(knobs)), matrices_(matrices) {
+  Linear(Rounding rounding, const std::vector<MatrixPtr>& matrices, KnobTablePtr knobs)
+      : Op(rounding, matrices.at(0)->ic(), ocs_of(matrices)), knobs_(std::move(knobs)), matrices_(matrices) {
     for (int index = 0; index < outputs(); ++index) {
       for (const Slab& slab : matrices_[size_t(index)]->slabs()) parts_.push_back({slab, index});
     }
@@ -18,7 +18,7 @@ class Linear final : public Op {
   }
 
   void append(Program& program, const Rows& x, const Output* outs, const Routing&) const override {
-    Multiply& multiply = Multiply::start(program, knobs_->for_rows(x.count()), planes_, 1, parts_.size());
+    Multiply& multiply = Multiply::start(program, knobs_->for_rows(x.count()), rounding_, 1, parts_.size());
     multiply.take(x);
     for (const Part& part : parts_) multiply.times(part.slab, outs[part.output]);
     multiply.append_to(program);

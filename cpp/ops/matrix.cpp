@@ -8,7 +8,7 @@
 namespace intelgemm {
 
 Matrix::Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, const Placement& placement,
-               std::vector<int32_t> order)
+               std::vector<int32_t> order, bool is_rotated)
     : ic_(int(ic)), order_(std::move(order)) {
   if (ic < 1 || ic > kMaxIc || oc < 1 || oc > kMaxOc) throw std::invalid_argument("matrix size out of range");
   const int quads = int(ceil_div(ic, kQuadInputs)), panels = int(ceil_div(oc, kPanelWidth));
@@ -17,9 +17,8 @@ Matrix::Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, 
         placement.only_node < 0 ? panels_of_node(panels, placement.node_ends, size_t(node), placement.number)
                                 : Range(0, node == placement.only_node ? panels : 0);
     if (first == last) continue;
-    Slab slab{nullptr,      &format,         first,
-              last - first, quads,           int(oc),
-              node,         bias != nullptr, order_.empty() ? nullptr : order_.data()};
+    Slab slab{nullptr, &format, first,           last - first, quads,
+              int(oc), node,    bias != nullptr, is_rotated,   order_.empty() ? nullptr : order_.data()};
     slab.data =
         memory_.emplace_back(size_t(slab.bytes() + slab.overhang_bytes()), placement.homes[size_t(node)])
             .data();

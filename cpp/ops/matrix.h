@@ -20,7 +20,7 @@ class Matrix {
  public:
   // Its weights are undefined until they are packed. `bias` may be null, and `order` empty; see Slab.
   Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, const Placement& placement,
-         std::vector<int32_t> order = {});
+         std::vector<int32_t> order = {}, bool is_rotated = false);
 
   void pack(const Plain& rows, const float* scale);
   // `rows` and `scale` start at the panel's first channel.
@@ -33,6 +33,7 @@ class Matrix {
   int ic() const { return ic_; }
   int oc() const { return slabs_[0].oc; }
   bool has_bias() const { return slabs_[0].has_bias; }
+  bool is_rotated() const { return slabs_[0].is_rotated; }
   const std::vector<Slab>& slabs() const { return slabs_; }
   const std::vector<Allocation>& memory() const { return memory_; }
 

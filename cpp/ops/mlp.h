@@ -51,13 +51,13 @@ class MlpWeights {
 
 class GatedMlp final : public Op {
  public:
-  GatedMlp(int planes, MlpWeights weights, KnobTablePtr first, KnobTablePtr second)
-      : Op(planes, weights.ic(), {weights.oc()}), first_(first), second_(second), weights_(weights) {}
+  GatedMlp(Rounding rounding, MlpWeights weights, KnobTablePtr first, KnobTablePtr second)
+      : Op(rounding, weights.ic(), {weights.oc()}), first_(first), second_(second), weights_(weights) {}
 
   void append(Program& program, const Rows& x, const Output* outs, const Routing&) const override {
     const size_t nodes = program.team().node_ends.size();
-    Multiply& first = Multiply::start(program, first_->for_rows(x.count()), planes_, 1, 2 * nodes);
-    Multiply& second = Multiply::start(program, second_->for_rows(x.count()), planes_, 1, nodes);
+    Multiply& first = Multiply::start(program, first_->for_rows(x.count()), rounding_, 1, 2 * nodes);
+    Multiply& second = Multiply::start(program, second_->for_rows(x.count()), rounding_, 1, nodes);
     weights_.add_second(second, weights_.add_first(program, first, x), outs[0]);
     first.append_to(program);
     second.append_to(program);

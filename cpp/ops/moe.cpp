@@ -49,9 +49,9 @@ const Knobs& knobs_for(const std::vector<KnobTablePtr>& by_experts, size_t exper
 
 }  // namespace
 
-Moe::Moe(int planes, std::vector<MlpWeights> experts, KnobTablePtr shared_first,
+Moe::Moe(Rounding rounding, std::vector<MlpWeights> experts, KnobTablePtr shared_first,
          std::vector<KnobTablePtr> first, std::vector<KnobTablePtr> second)
-    : Op(planes, experts.at(0).ic(), {experts.at(0).oc()}),
+    : Op(rounding, experts.at(0).ic(), {experts.at(0).oc()}),
       experts_(std::move(experts)),
       shared_first_(std::move(shared_first)),
       routed_(int(experts_.size()) - has_shared()),
@@ -80,7 +80,7 @@ int64_t Moe::scratch_per_row(const Routing& routing) const {
 
 Moe::Shared Moe::start_shared(Program& program, const Rows& x) const {
   if (!has_shared()) return {nullptr, x};
-  Multiply& first = Multiply::start(program, shared_first_->for_rows(x.count()), planes_, 1,
+  Multiply& first = Multiply::start(program, shared_first_->for_rows(x.count()), rounding_, 1,
                                     2 * program.team().node_ends.size());
   const Rows hidden = experts_.back().add_first(program, first, x);
   first.seal(program);
@@ -143,8 +143,8 @@ void Moe::append_all(Program& program, const Rows& x, const Output& out, const R
   const Knobs& second_knobs = knobs_for(second_, used, has_shared() ? std::max(tallest, x.count()) : tallest);
   if (used > 0) {
     Multiply& first =
-        Multiply::start(program, knobs_for(first_, used - has_shared(), tallest), planes_, used, 2 * slabs);
-    Multiply& second = Multiply::start(program, second_knobs, planes_, used, slabs);
+        Multiply::start(program, knobs_for(first_, used - has_shared(), tallest), rounding_, used, 2 * slabs);
+    Multiply& second = Multiply::start(program, second_knobs, rounding_, used, slabs);
     for (const auto& [begin, end] : by_expert) {
       const int index = visits[size_t(begin)].expert;
       const MlpWeights& expert = experts_[size_t(index)];

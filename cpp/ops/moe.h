@@ -13,8 +13,8 @@ class Moe final : public Op {
  public:
   // The shared expert, if there is one, comes last, and `shared_first` has the knobs for its gate and up.
   // `first[i]` and `second[i]` are the knobs for 2^i experts in use, and the last ones for any more.
-  Moe(int planes, std::vector<MlpWeights> experts, KnobTablePtr shared_first, std::vector<KnobTablePtr> first,
-      std::vector<KnobTablePtr> second);
+  Moe(Rounding rounding, std::vector<MlpWeights> experts, KnobTablePtr shared_first,
+      std::vector<KnobTablePtr> first, std::vector<KnobTablePtr> second);
 
   void append(Program& program, const Rows& x, const Output* outs, const Routing& routing) const override;
   // The same, for a routing that the stages so far will write.

@@ -5,17 +5,19 @@
 
 namespace intelgemm {
 
-Multiply::Multiply(Program& program, const Knobs& knobs, int planes)
+Multiply::Multiply(Program& program, const Knobs& knobs, Rounding rounding)
     : knobs_(knobs),
-      planes_(planes),
+      planes_(planes_of(rounding)),
+      rounding_(rounding),
       trace_(program.trace()),
       workspace_(program.workspace()),
       node_ends_(program.team().node_ends),
       products_(program.memory()),
       blocks_(program.memory()) {}
 
-Multiply& Multiply::start(Program& program, const Knobs& knobs, int planes, size_t takes, size_t slabs) {
-  Multiply& multiply = program.make<Multiply>(program, knobs, planes);
+Multiply& Multiply::start(Program& program, const Knobs& knobs, Rounding rounding, size_t takes,
+                          size_t slabs) {
+  Multiply& multiply = program.make<Multiply>(program, knobs, rounding);
   multiply.products_.reserve(slabs);
   multiply.blocks_.reserve(takes);
   return multiply;
@@ -44,7 +46,7 @@ void Multiply::times(const Slab& slab, const Output& out) {
   const Format& format = *slab.format;
   INTELGEMM_ASSERT(out.columns == slab.oc && slab.quads == ceil_div(taken_->ic(), kQuadInputs));
   sum_words_ = std::max(sum_words_, format.sum_words);
-  size_t block = first_block_for({format.id, slab.order});
+  size_t block = first_block_for({format.id, slab.is_rotated, slab.order});
   for (int first = 0, rows; first < taken_->count(); first += rows, ++block) {
     rows = blocks_[block].rows.count();
     const Workload workload{
@@ -63,7 +65,7 @@ void Multiply::seal(Program& program) {
   }
   for (const RowBlock& block : blocks_)
     encoded_stride_ =
-        std::max(encoded_stride_, encoded_stride(*knobs_.kernels, widest_, block.encoding.format));
+        std::max(encoded_stride_, encoded_stride(*knobs_.kernels, widest_, block.encoding.format, rounding_));
   lay_out(products_);
   list_weights(program);
   first_label_ = program.new_labels(blocks_.size());
@@ -140,7 +142,7 @@ void Multiply::Quantizer::run(int seat, Claim& claim) const {
     for (const RowBlock& block : multiply.blocks_) {
       const int end = std::min(last - block.first, block.rows.count());
       for (int row = std::max(first - block.first, 0); row < end; ++row) {
-        encode_row(*multiply.knobs_.kernels, block.rows, row, multiply.planes_, multiply.float_rows(seat),
+        encode_row(*multiply.knobs_.kernels, block.rows, row, multiply.rounding_, multiply.float_rows(seat),
                    multiply.shared_rows(block), none);
       }
     }
@@ -182,7 +184,7 @@ Encoded Multiply::rows_for(const Run& run, int seat) const {
   }
   if (knobs_.threads > 1) block.rows.prefetch_computed();
   for (int row = 0; row < block.rows.count(); ++row)
-    encode_row(*knobs_.kernels, block.rows, row, planes_, float_rows(seat), x, warmup);
+    encode_row(*knobs_.kernels, block.rows, row, rounding_, float_rows(seat), x, warmup);
   return x;
 }
 

@@ -20,9 +20,9 @@ struct Output : View {
 // The caller builds it, and from `append_to` on it is only read.
 class alignas(kLinePair) Multiply final : public Task {
  public:
-  Multiply(Program& program, const Knobs& knobs, int planes);
+  Multiply(Program& program, const Knobs& knobs, Rounding rounding);
   // One that lives in the program, with room for about this many calls of `take` and `times`.
-  static Multiply& start(Program& program, const Knobs& knobs, int planes, size_t takes, size_t slabs);
+  static Multiply& start(Program& program, const Knobs& knobs, Rounding rounding, size_t takes, size_t slabs);
 
   // The following calls of `times` use these rows.
   void take(const Rows& rows);
@@ -88,6 +88,7 @@ class alignas(kLinePair) Multiply final : public Task {
   // What workers read comes first, on as few lines as it fits.
   Knobs knobs_;
   int planes_;
+  Rounding rounding_;
   int rows_ = 0;
   int tallest_ = 0;  // the most rows in a block, counting each plane
   int widest_ = 0;   // the largest ic

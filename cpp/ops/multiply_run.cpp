@@ -28,6 +28,7 @@ void Multiply::multiply_run(const Run& run, int seat) const {
   dot.rows = product.out.rows * planes_;
   dot.x_stride = x.stride;
   dot.x_lines = x.lines;
+  dot.has_outliers = rounding_ == Rounding::int8_plus;
   dot.hint = knobs_.hint;
   knobs_.depth > 0 ? multiply_in_blocks(run, x, dot, seat) : stream(run, x, dot, seat);
 }

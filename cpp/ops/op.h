@@ -45,17 +45,19 @@ class Op {
   virtual void check(const Routing&, int64_t /* rows */) const {}
 
  protected:
-  Op(int planes, int64_t ic, const std::vector<int>& ocs)
-      : planes_(planes),
+  Op(Rounding rounding, int64_t ic, const std::vector<int>& ocs)
+      : rounding_(rounding),
         ic_(int(ic)),
         outputs_(int(ocs.size())),
         first_oc_(ocs.at(0)),
         other_ocs_(ocs.begin() + 1, ocs.end()) {}
 
   // The most that a row takes once it is encoded.
-  int64_t encoded_bytes(int64_t width) const { return 4 * planes_ * width; }
+  int64_t encoded_bytes(int64_t width) const {
+    return (rounding_ == Rounding::int8_plus ? 6 : 4 * planes_of(rounding_)) * width;
+  }
 
-  const int planes_;
+  const Rounding rounding_;
 
  private:
   const int ic_, outputs_;

@@ -81,11 +81,11 @@ class Reader final : public Task {
     if (const int failure =
             read_fully(from_.file, from_.offset + first * row_bytes_, raw, slab.channels(panel) * row_bytes_))
       return error.store(failure);
-    float scales[kPanelWidth];
+    float scales[kPanelWidth], *const rotated = slab.is_rotated ? floats : nullptr;
     for (int row = 0; row < slab.channels(panel); ++row) {
       const uint8_t* const values = raw + row * row_bytes_;
       if (from_.type < StoredType::e4m3) {
-        quantize_rows(kernels_, values, Dtype(from_.type), 1, ic_, q + row * ic_, scales + row);
+        quantize_rows(kernels_, values, Dtype(from_.type), 1, ic_, q + row * ic_, scales + row, rotated);
         continue;
       }
       const float* const stored = from_.scales + (first + row) / from_.height * blocks;
@@ -99,7 +99,7 @@ class Reader final : public Task {
         for (int i = block * from_.width, end = std::min(i + from_.width, ic_); i < end; ++i)
           floats[i] = floats[i] * exact * scale;
       }
-      quantize_rows(kernels_, floats, Dtype::float32, 1, ic_, q + row * ic_, scales + row);
+      quantize_rows(kernels_, floats, Dtype::float32, 1, ic_, q + row * ic_, scales + row, rotated);
     }
     matrix_.pack_panel(slab, panel, {q}, scales);
   }

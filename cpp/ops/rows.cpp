@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "runtime/float_mode.h"
 
@@ -12,45 +13,62 @@ namespace {
 constexpr int kPiece = 1024;           // values quantized between two bursts of prefetches
 constexpr int kValuesPerLine = 64;     // about as long to quantize as a line takes to arrive
 constexpr float kTiniest = 0x1p-110f;  // a little further down, 127 / amax overflows
+// In multiples of 127. High bytes then stay within 63, so that no pair of their products saturates.
+constexpr float kLargestOutlier = 126;
 
 struct Scaling {
   float scale;
   float factor;  // 0 if the row is to be all zeros
 };
 
-Scaling scaling_for(float amax) {
+// `top` is the magnitude that becomes 127.
+Scaling scaling_for(float amax, float top) {
   if (!(amax <= std::numeric_limits<float>::max())) return {std::numeric_limits<float>::quiet_NaN(), 0};
-  return amax < kTiniest ? Scaling{0, 0} : Scaling{amax / 127.0f, 127.0f / amax};
+  return amax < kTiniest ? Scaling{0, 0} : Scaling{top / 127.0f, 127.0f / top};
 }
 
-// Calls take(first value, values, q, residual) for each piece of the row, and returns its scale.
+// Calls take(first value, values, q and its second part) for each piece of the row, and returns its scale.
+// With outliers the row is float32, and `reach` is that of the weights' traits.
 template <class Take>
-float quantize_row(const Kernels& kernels, const uint8_t* x, Dtype dtype, int64_t ic, int planes,
-                   Take&& take) {
-  const Scaling scaling = scaling_for(kernels.amax(x, dtype, ic));
+float quantize_row(const Kernels& kernels, const uint8_t* x, Dtype dtype, int64_t ic, Second second,
+                   float reach, Take&& take) {
+  const float amax = kernels.amax(x, dtype, ic);
+  float top = amax;
+  if (second == Second::high) {
+    const float mean = kernels.sum_of_magnitudes(reinterpret_cast<const float*>(x), int(ic)) / float(ic);
+    top = std::min(amax, std::max(mean * reach, amax / kLargestOutlier));
+  }
+  const Scaling scaling = scaling_for(amax, top);
   alignas(kLine) int8_t q[2][kPiece];
   if (scaling.factor == 0) std::memset(q, 0, sizeof q);
   for (int64_t at = 0; at < ic; at += kPiece) {
     const int count = int(std::min<int64_t>(kPiece, ic - at));
     if (scaling.factor != 0)
-      kernels.quantize(x + at * size_of(dtype), dtype, count, scaling.factor, q[0],
-                       planes == 2 ? q[1] : nullptr);
+      kernels.quantize(x + at * size_of(dtype), dtype, count, scaling.factor, second, q[0], q[1]);
     take(at, count, q);
   }
   return scaling.scale;
 }
 
-// The same for a row that is int8 already, whose residual is zero.
+// The same for a row that is int8 already, whose second part is zero.
 template <class Take>
-void copy_row(const uint8_t* x, int64_t ic, int planes, Take&& take) {
+void copy_row(const uint8_t* x, int64_t ic, Second second, Take&& take) {
   alignas(kLine) int8_t q[2][kPiece];
-  if (planes == 2) std::memset(q[1], 0, kPiece);
+  if (second != Second::nothing) std::memset(q[1], 0, kPiece);
   for (int64_t at = 0; at < ic; at += kPiece) {
     const int count = int(std::min<int64_t>(kPiece, ic - at));
     std::memset(q[0] + (count - 1) / kLine * kLine, 0, kLine);
     std::memcpy(q[0], x + at, size_t(count));
     take(at, count, q);
   }
+}
+
+// The row as float32 in `floats`, where it may be already.
+const uint8_t* widened(const Kernels& kernels, const uint8_t* x, Dtype dtype, int ic, bool rotates,
+                       float* floats) {
+  if (x != reinterpret_cast<const uint8_t*>(floats)) kernels.widen(x, dtype, ic, floats);
+  if (rotates) kernels.rotate(floats, ic);
+  return reinterpret_cast<const uint8_t*>(floats);
 }
 
 const uint8_t* reorder(const uint8_t* x, Dtype dtype, int ic, const int32_t* order, float* scratch) {
@@ -151,8 +169,12 @@ void Warmup::fetch(int lines) {
   }
 }
 
-void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, float* scratch,
+void encode_row(const Kernels& kernels, const Rows& rows, int row, Rounding rounding, float* scratch,
                 const Encoded& to, Warmup& warmup) {
+  const int planes = planes_of(rounding);
+  const Second second = planes == 2                  ? Second::residual
+                        : rounding == Rounding::int8 ? Second::nothing
+                                                     : Second::high;
   // Other cores may hold these lines from the last call, and stores would win them back one by one.
   auto prefetch_piece = [&](int64_t at) {
     if (!to.is_shared) return;
@@ -166,6 +188,11 @@ void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, f
   const uint8_t* x = rows.values(kernels, row, scratch);
   if (to.encoding.order)
     x = reorder(x, rows.dtype(), rows.ic(), to.encoding.order, scratch + round_up(rows.ic(), kLineFloats));
+  Dtype dtype = rows.dtype();
+  if (to.encoding.is_rotated || (second == Second::high && size_of(dtype) == 2)) {
+    INTELGEMM_ASSERT(dtype != Dtype::int8);
+    x = widened(kernels, x, std::exchange(dtype, Dtype::float32), rows.ic(), to.encoding.is_rotated, scratch);
+  }
   const auto encode = kernels.for_format[to.encoding.format].encode;
   RowScale result{};
   auto take = [&](int64_t at, int count, auto& q) {
@@ -173,26 +200,30 @@ void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, f
     warmup.fetch(count / kValuesPerLine);
     for (int plane = 0; plane < planes; ++plane) {
       uint8_t* out = to.x + (row * planes + plane) * to.stride;
-      result.offset[plane] += encode(q[plane], int(at), int(round_up(count, kLine)), out, to.lines);
+      const int8_t* const high = second == Second::high ? q[1] : nullptr;
+      result.offset[plane] += encode({q[plane], high, int(at), int(round_up(count, kLine)), out, to.lines});
     }
   };
-  if (rows.dtype() == Dtype::int8) {
-    copy_row(x, rows.ic(), planes, take);
+  if (dtype == Dtype::int8) {
+    copy_row(x, rows.ic(), second, take);
     result.scale = rows.given_scale(row);
   } else {
-    result.scale = quantize_row(kernels, x, rows.dtype(), rows.ic(), planes, take);
+    result.scale =
+        quantize_row(kernels, x, dtype, rows.ic(), second, kTraits[to.encoding.format].reach, take);
   }
   to.scales[row] = result;
 }
 
 void quantize_rows(const Kernels& kernels, const void* x, Dtype dtype, int64_t count, int64_t ic, int8_t* q,
-                   float* scales) {
+                   float* scales, float* rotated) {
   const DefaultFloatMode mode;
   for (int64_t row = 0; row < count; ++row) {
     const uint8_t* from = static_cast<const uint8_t*>(x) + row * ic * size_of(dtype);
-    scales[row] = quantize_row(kernels, from, dtype, ic, 1, [&](int64_t at, int values, auto& piece) {
+    if (rotated) from = widened(kernels, from, dtype, int(ic), true, rotated);
+    auto copy = [&](int64_t at, int values, auto& piece) {
       std::memcpy(q + row * ic + at, piece[0], size_t(values));
-    });
+    };
+    scales[row] = quantize_row(kernels, from, rotated ? Dtype::float32 : dtype, ic, Second::nothing, 0, copy);
   }
 }
 

@@ -7,6 +7,10 @@
 
 namespace intelgemm {
 
+// The values of `activations`. docs/numerics.md has their arithmetic.
+enum class Rounding : uint8_t { int8, int8x2, int8_plus };
+constexpr int planes_of(Rounding rounding) { return rounding == Rounding::int8x2 ? 2 : 1; }
+
 // The weights of an RMSNorm, or none.
 struct Norm {
   std::vector<float> weights;
@@ -64,9 +68,12 @@ class Rows {
 // How a matrix wants its rows. Matrices that want the same share them.
 struct Encoding {
   FormatId format = kInt8Id;
-  const int32_t* order = nullptr;  // see Slab
+  bool is_rotated = false;  // see Slab for these two
+  const int32_t* order = nullptr;
 
-  bool operator==(const Encoding& other) const { return format == other.format && order == other.order; }
+  bool operator==(const Encoding& other) const {
+    return format == other.format && is_rotated == other.is_rotated && order == other.order;
+  }
 };
 
 // Rows as a family's `dot` reads them. A row's planes follow each other.
@@ -80,8 +87,11 @@ struct Encoded {
 };
 
 // An odd number of lines, so that the rows of a tile fall in different cache sets.
-inline int64_t encoded_stride(const Kernels& kernels, int64_t ic, FormatId format = kInt8Id) {
-  return (ceil_div(ic, kLine) * kernels.for_format[format].encoded_size | 1) * kLine;
+inline int64_t encoded_stride(const Kernels& kernels, int64_t ic, FormatId format = kInt8Id,
+                              Rounding rounding = {}) {
+  const FormatKernels& own = kernels.for_format[format];
+  const int size = rounding == Rounding::int8_plus ? own.size_with_outliers : own.encoded_size;
+  return (ceil_div(ic, kLine) * size | 1) * kLine;
 }
 
 // The start of a thread's weights, fetched bit by bit while it quantizes so that memory is never idle.
@@ -95,11 +105,12 @@ struct Warmup {
 };
 
 // `scratch` has room for two rows of floats.
-void encode_row(const Kernels& kernels, const Rows& rows, int row, int planes, float* scratch,
+void encode_row(const Kernels& kernels, const Rows& rows, int row, Rounding rounding, float* scratch,
                 const Encoded& to, Warmup& warmup);
 
-// The same arithmetic as plain int8: q is [count, ic].
+// The same arithmetic as plain int8: q is [count, ic]. Unless `rotated` is null, each row is first rotated
+// there.
 void quantize_rows(const Kernels& kernels, const void* x, Dtype dtype, int64_t count, int64_t ic, int8_t* q,
-                   float* scales);
+                   float* scales, float* rotated = nullptr);
 
 }  // namespace intelgemm

@@ -65,7 +65,7 @@ std::string x86_refusal(const std::string& family) {
     return has.saves_ymm ? "" : "the operating system has turned AVX off";
   }
   if (family == "amx" && !has.amx && !emulated) return "the CPU lacks AMX-INT8";
-  if (family == "vnni" && !has.vnni && !emulated) return "the CPU lacks AVX-512 VNNI";
+  if (family != "avx512" && !has.vnni && !emulated) return "the CPU lacks AVX-512 VNNI";
   if (!has.avx512) return "the CPU lacks AVX-512 (F, BW, DQ and VL)";
   if (!has.saves_zmm) return "the operating system has turned AVX-512 off";
   if (family != "amx") return "";

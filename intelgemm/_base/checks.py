@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from numbers import Real
 from typing import Any
 
-PLANES = {"int8": 1, "int8x2": 2}
+PLANES = {"int8": 1, "int8x2": 2, "int8+": 1}  # for each value of `activations`
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:

@@ -33,6 +33,7 @@ class Options:
     given_team: Team | None
     activations: str = "int8"
     precision: Precision = AS_STORED
+    rotates: bool = False  # float weights, before they become int8
 
     @classmethod
     def of(cls, team: Any, activations: Any, bits: Any, group_size: Any) -> "Options":
@@ -168,4 +169,6 @@ class Checkpoint(ABC):
 
     def linear_of(self, weight: Weight, bias: Array | None, options: Options) -> Linear:
         kept = self.keeps_groups(weight, options.precision)
-        return weight.linear(None if kept else options.precision, bias, options.team, options.activations)
+        return weight.linear(
+            None if kept else options.precision, bias, options.team, options.activations, options.rotates
+        )

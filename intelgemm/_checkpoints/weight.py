@@ -12,7 +12,7 @@ from intelgemm import _core
 from intelgemm._checkpoints.tensors import ALL, Tensor
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.groups import Groups, quantize_groups
-from intelgemm._layers.linear import Linear, empty_matrix, linear_of
+from intelgemm._layers.linear import Linear, empty_matrix, linear_of, rotated_linear
 from intelgemm._layers.quantize import Quantized, quantize_weight
 from intelgemm._layers.team import Team, workers_of
 from intelgemm._machine.cpu import candidate_isas
@@ -77,13 +77,15 @@ class Weight:
             end = min(at + step, stop)
             yield slice(at, end), slice(at - start, end - start)
 
-    def int8(self, rows: slice = ALL, columns: slice = ALL) -> Quantized:
+    def int8(self, rows: slice = ALL, columns: slice = ALL, *, rotates: bool = False) -> Quantized:
         q = np.empty((len(range(self.oc)[rows]), len(range(self.ic)[columns])), np.int8)
         scale = np.empty(len(q), np.float32)
         for there, here in self._blocks(rows):
             with _core.DefaultFloatMode(), np.errstate(all="ignore"):
                 block, scale[here] = (
-                    self.exact(there) if self.exact else quantize_weight(self.floats(there), checked=False)
+                    self.exact(there)
+                    if self.exact
+                    else quantize_weight(self.floats(there), checked=False, rotates=rotates)
                 )
             q[here] = block[:, columns]
         self._require_finite(scale, rows)
@@ -137,8 +139,15 @@ class Weight:
         floats, exact = within(self.floats), within(self.exact)
         return replace(self, oc=stop - start, floats=floats, exact=exact, grouped=grouped, direct=direct)
 
-    def linear(self, precision: Precision | None, bias: Array | None, team: Team, activations: str) -> Linear:
-        """With no precision, it keeps its own groups."""
+    def linear(
+        self,
+        precision: Precision | None,
+        bias: Array | None,
+        team: Team,
+        activations: str,
+        rotates: bool = False,
+    ) -> Linear:
+        """With no precision, it keeps its own groups. `rotates` applies where floats become int8 by channel."""
         own = self.grouped if precision is None else None
         if own and own.group_size and own.group_size % (step := own.traits.smallest_group):
             raise self.tensor.error(
@@ -146,9 +155,11 @@ class Weight:
             )
         if precision is None or precision.for_floats[1]:
             return linear_of(self.groups(precision, len(team.cpus)), bias, team, activations)
+        rotates = rotates and not self.exact
         if not (direct := self.direct):
-            return linear_of(self.int8(), bias, team, activations)
-        matrix, tensor = empty_matrix(team, self.oc, self.ic, bias), direct.tensor
+            make = rotated_linear if rotates else linear_of
+            return make(self.int8(rotates=rotates), bias, team, activations)
+        matrix, tensor = empty_matrix(team, self.oc, self.ic, bias, is_rotated=rotates), direct.tensor
         with tensor.opened() as file:
             os.posix_fadvise(file.fileno(), tensor.offset, tensor.nbytes, os.POSIX_FADV_WILLNEED)
             source = file.fileno(), tensor.offset, _core.STORED_TYPES.index(tensor.dtype)

@@ -14,6 +14,7 @@ from intelgemm._decoder.cache import Cache
 from intelgemm._decoder.declaration import Network
 from intelgemm._decoder.loading import ProgressBar, load_network, no_bar, stop_tokens
 from intelgemm._decoder.sampling import Drafter, Sampler
+from intelgemm._decoder.tensors import FAST
 from intelgemm._layers import arrays
 from intelgemm._layers.layer import placement_of
 from intelgemm._layers.team import Team, workers_of
@@ -45,7 +46,7 @@ class Decoder:
         source: Source,
         *,
         team: Team | None = None,
-        activations: str = "int8x2",
+        activations: str = FAST,
         bits: int | None = None,
         group_size: int | None = None,
         revision: str | None = None,

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from intelgemm import _core
-from intelgemm._base import checks
 from intelgemm._decoder.attention import Attention
 from intelgemm._decoder.rotary import Turns
 from intelgemm._decoder.settings import Settings
@@ -72,7 +71,7 @@ def _headwise(weights: Weights, wires: Wires, integers: Array, scales: Array, fa
         matrices[-1].pack(np.ascontiguousarray(integers[head]), scales[head], None, None)
     knobs = planner_of(team).table(ic, heads * (oc + -oc % _core.PANEL_WIDTH), activations).native
     places = wires.inputs[0].pieces[0], wires.outputs[0]
-    return Loaded(_core.Headwise(checks.PLANES[activations], matrices, knobs, factors, *places), matrices)
+    return Loaded(_core.Headwise(_core.ROUNDINGS[activations], matrices, knobs, factors, *places), matrices)
 
 
 class IntoLatents(Step):

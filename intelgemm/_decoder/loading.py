@@ -12,7 +12,7 @@ from intelgemm._checkpoints.gguf import Gguf
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._decoder.declaration import Declaration, Network, declare
 from intelgemm._decoder.settings import Settings, refusal
-from intelgemm._decoder.tensors import Matrix, Vector
+from intelgemm._decoder.tensors import FAST, Matrix, Vector
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
 from intelgemm._planning.precision import Precision
@@ -32,7 +32,8 @@ def _stored_as(checkpoint: Checkpoint, matrix: Matrix) -> str:
 
 class _StoredWeights:
     def __init__(self, checkpoint: Checkpoint, options: Options, progress: Progress) -> None:
-        self.options, self._checkpoint, self._progress = options, checkpoint, progress
+        self.options = replace(options, rotates=options.activations == FAST)
+        self._checkpoint, self._progress = checkpoint, progress
 
     def _begin(self, matrix: Matrix) -> str:
         self._progress(matrix.module)

@@ -8,11 +8,12 @@ from functools import partial
 from intelgemm import _core
 from intelgemm._checkpoints.names import MLP_PARTS
 from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.tensors import Matrix, Module, Tensor, Weights
+from intelgemm._decoder.tensors import FAST, PRECISE, Matrix, Module, Tensor, Weights
 from intelgemm._decoder.values import Node, Value
 from intelgemm._layers.dtypes import DTYPE_CODES
 from intelgemm._layers.fused import GatedMLP, MultiLinear
 from intelgemm._layers.layer import weight_bytes
+from intelgemm._layers.linear import with_activations
 
 _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
@@ -119,6 +120,8 @@ class Head(Step):
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         layer = weights.linear(self.matrix)
+        if layer.activations == FAST:  # its error goes straight into the logits, and most rows skip it
+            layer = with_activations(layer, PRECISE)
         return Loaded(_core.OutputHead(layer._op, wires.inputs[0]), layer._matrices)
 
 

@@ -9,6 +9,8 @@ from intelgemm._checkpoints.weight import Weight
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
 
+FAST, PRECISE = "int8+", "int8x2"  # values of `activations`; the first is a decoder's default
+
 
 class Module:
     """A name in a checkpoint, which is extended as in torch: `layer.mlp.experts[3].up_proj`."""

@@ -66,7 +66,7 @@ class MultiLinear(Layer):
         _require_same(parts, "ic")
         matrices = [layer._matrix for layer in parts.values()]
         ocs = [matrix.oc for matrix in matrices]
-        op = _core.Linear(checks.PLANES[activations], matrices, _knobs(list(parts.values())))
+        op = _core.Linear(_core.ROUNDINGS[activations], matrices, _knobs(list(parts.values())))
         self._bind(op, team, activations, matrices, ocs, returns_tuple=True)
         self._layers: list[Linear] = list(parts.values())
 
@@ -105,7 +105,7 @@ class GatedMLP(SingleLayer):
         code = _core.GATE_ACTIVATIONS.index(checks.choice("activation", activation, _core.GATE_ACTIVATIONS))
         weights = _core.MlpWeights(gate._matrix, up._matrix, down._matrix, code)
         first = _knobs([gate, up])
-        op = _core.GatedMlp(checks.PLANES[activations], weights, first, down._plans.native)
+        op = _core.GatedMlp(_core.ROUNDINGS[activations], weights, first, down._plans.native)
         self._bind(op, team, activations, matrices, [down.oc])
         self._weights, self._width, self._activation = weights, gate.oc, activation
         self._first_knobs = first
@@ -136,7 +136,7 @@ class MoE(Layer):
         ((width, _),) = Counter(expert._width for expert in routed).most_common(1)
         gate, up, down = next(expert for expert in routed if expert._width == width)._parts.values()
         op = _core.Moe(
-            checks.PLANES[activations],
+            _core.ROUNDINGS[activations],
             [part._weights for part in parts.values()],
             None if shared is None else shared._first_knobs,
             [_knobs([gate, up], count) for count in _PLANNED_EXPERTS],

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from intelgemm import _core
 from intelgemm._base import checks
 from intelgemm._layers import arrays, dtypes
+from intelgemm._layers.dtypes import Array
 from intelgemm._layers.groups import Groups, quantize_groups
 from intelgemm._layers.layer import PICKLE_VERSION, SingleLayer, check_pickle_version
 from intelgemm._layers.quantize import Quantized, quantize_weight
@@ -29,7 +30,8 @@ class Linear(SingleLayer):
         weight: floats [oc, ic], which are quantized here.
         bias: floats [oc], or None.
         team: the threads that run it and the nodes that hold it. None is one shared default.
-        activations: "int8", or "int8x2" to multiply each row's rounding error as well.
+        activations: "int8"; "int8+" to keep a row's few large values apart, so that the others get finer
+            steps; or "int8x2" to multiply each row's rounding error as well.
         bits: of a weight: 4, 5, 6 or 8, which is the default.
         group_size: the inputs that share a scale. The default is 32, or with 8 bits a whole row.
     """
@@ -99,7 +101,7 @@ class Linear(SingleLayer):
         self._adopt(matrix, team, plans)
 
     def _adopt(self, matrix: _core.Matrix, team: Team, plans: PlanTable) -> None:
-        op = _core.Linear(checks.PLANES[plans.activations], [matrix], plans.native)
+        op = _core.Linear(_core.ROUNDINGS[plans.activations], [matrix], plans.native)
         self._bind(op, team, plans.activations, [matrix], [matrix.oc])
         self._matrix, self._plans = matrix, plans
 
@@ -155,10 +157,17 @@ class Linear(SingleLayer):
 
 
 def empty_matrix(
-    team: Team, oc: int, ic: int, bias: Any = None, form: Form = INT8, order: Any = None, only_node: int = -1
+    team: Team,
+    oc: int,
+    ic: int,
+    bias: Any = None,
+    form: Form = INT8,
+    order: Any = None,
+    only_node: int = -1,
+    is_rotated: bool = False,
 ) -> _core.Matrix:
     columns = [] if order is None else order.tolist()
-    return _core.Matrix(workers_of(team).executor, form.native, oc, ic, bias, columns, only_node)
+    return _core.Matrix(workers_of(team).executor, form.native, oc, ic, bias, columns, only_node, is_rotated)
 
 
 def linear_of(weights: Quantized | Groups | _core.Matrix, bias: Any, team: Team, activations: str) -> Linear:
@@ -169,6 +178,22 @@ def linear_of(weights: Quantized | Groups | _core.Matrix, bias: Any, team: Team,
     else:
         layer._pack(weights, bias, team, activations)
     return layer
+
+
+def rotated_linear(weights: Quantized, bias: Array | None, team: Team, activations: str) -> Linear:
+    """From rotated weights. Only a decoder has such layers, since they cannot give their weights back."""
+    oc, ic = weights[0].shape
+    matrix = empty_matrix(team, oc, ic, bias, is_rotated=True)
+    matrix.pack(np.ascontiguousarray(weights[0]), weights[1], None, None)
+    return linear_of(matrix, None, team, activations)
+
+
+def with_activations(layer: Linear, activations: str) -> Linear:
+    """A layer on the same packed weights."""
+    twin = Linear.__new__(Linear)
+    plans = planner_of(layer.team).table(layer.ic, layer.oc, activations, layer._plans.form)
+    twin._adopt(layer._matrix, layer.team, plans)
+    return twin
 
 
 # Stored pickles name these two functions; see _pickles.py.

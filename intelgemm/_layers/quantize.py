@@ -26,12 +26,17 @@ def quantize_rows(x: Any) -> Quantized:
     q, scale = np.empty(x.shape, np.int8), np.empty(x.shape[:-1], np.float32)
     rows = prod(x.shape[:-1])
     _core.quantize_rows(
-        candidate_isas()[0], x, dtypes.DTYPE_CODES[x.dtype], q.reshape(rows, x.shape[-1]), scale.reshape(rows)
+        candidate_isas()[0],
+        x,
+        dtypes.DTYPE_CODES[x.dtype],
+        False,
+        q.reshape(rows, x.shape[-1]),
+        scale.reshape(rows),
     )
     return q, scale
 
 
-def quantize_weight(weight: dtypes.Array, *, checked: bool = True) -> Quantized:
+def quantize_weight(weight: dtypes.Array, *, checked: bool = True, rotates: bool = False) -> Quantized:
     """Unless `checked`, a row that is not finite only gets a scale of NaN."""
     oc, ic = weight.shape
     dtype = weight.dtype if weight.dtype in dtypes.DTYPE_CODES else np.dtype(np.float32)
@@ -41,7 +46,7 @@ def quantize_weight(weight: dtypes.Array, *, checked: bool = True) -> Quantized:
         rows = slice(start, start + step)
         with _core.DefaultFloatMode(), np.errstate(over="ignore"):
             block = np.ascontiguousarray(weight[rows], dtype)
-        _core.quantize_rows(isa, block, dtypes.DTYPE_CODES[dtype], q[rows], scale[rows])
+        _core.quantize_rows(isa, block, dtypes.DTYPE_CODES[dtype], rotates, q[rows], scale[rows])
     if checked and (bad := np.isnan(scale)).any():
         raise ValueError(f"weight must be finite in float32, got NaN or infinity in row {np.argmax(bad)}")
     return q, scale

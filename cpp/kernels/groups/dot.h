@@ -6,7 +6,7 @@
 // `Unit` multiplies one unit of up to kMaxPanels panels, as the one in unit.h does.
 #pragma once
 
-#include "kernels/groups/unit.h"
+#include "kernels/groups/listed.h"
 
 namespace intelgemm {
 namespace {
@@ -35,7 +35,7 @@ INTELGEMM_INLINE void end_segment(const Dot& d, int first_row, int rows, float* 
   }
 }
 
-template <class V, class Unit, FormatId Id>
+template <class M, class Unit, FormatId Id, bool Offsets>
 void dot_units(const Dot& d) {
   constexpr int kUnitBytes = kTraits[Id].bits * kLine, kWide = Unit::kMaxPanels;
   const int shift = d.format->header_shift, header_bytes = d.format->header_bytes, panels = d.panels;
@@ -93,16 +93,29 @@ void dot_units(const Dot& d) {
           }
         }
       }
-      for (int part = 0; part < parts; ++part)
-        end_segment<V, kWide>(d, first_row, rows, running + part * part_floats,
-                              !d.accumulate && round + part == 0);
+      for (int part = 0; part < parts; ++part) {
+        float* const own = running + part * part_floats;
+        auto running_of = [=](int row, int panel) INTELGEMM_LAMBDA {
+          const int first = panel / kWide * kWide;
+          return own + (first * rows + row * smaller(kWide, panels - first) + panel - first) * kPanelWidth;
+        };
+        const int segment = part * rounds + round;
+        for (int panel = 0, width; d.has_outliers && segment < segments && panel < panels; panel += width) {
+          specialize<1, kBundlePanels>(
+              width = panels - panel < kBundlePanels ? 1 : kBundlePanels, [&](auto w) {
+                add_outliers<M, Id, Offsets, w.value>(d, segment, panel, first_row, rows, running_of);
+              });
+        }
+        end_segment<typename M::V, kWide>(d, first_row, rows, own, !d.accumulate && round + part == 0);
+      }
     }
   }
 }
 
-template <class V, template <FormatId, bool> class Unit, FormatId Id>
+template <class M, template <FormatId, bool> class Unit, FormatId Id>
 void dot_groups(const Dot& d) {
-  d.format->has_offsets ? dot_units<V, Unit<Id, true>, Id>(d) : dot_units<V, Unit<Id, false>, Id>(d);
+  specialize<false, true>(d.format->has_offsets,
+                          [&](auto offsets) { dot_units<M, Unit<Id, offsets.value>, Id, offsets.value>(d); });
 }
 
 }  // namespace

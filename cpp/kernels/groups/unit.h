@@ -5,7 +5,7 @@
 #pragma once
 
 #include "formats/groups.h"
-#include "kernels/vectors.h"
+#include "kernels/lists.h"
 
 namespace intelgemm {
 namespace {
@@ -19,10 +19,15 @@ struct EncodedUnit {
 constexpr int kUnitsEncodedSize = 2;
 
 template <class V, FormatId Id>
-int32_t encode_units(const int8_t* q, int first, int count, uint8_t* row, int) {
+int32_t encode_units(const Encode& e) {
   constexpr int kGroup = kUnitInputs / groups_in_unit(Id);
-  EncodedUnit* unit = reinterpret_cast<EncodedUnit*>(row) + first / kUnitInputs;
-  for (const int8_t* end = q + count; q != end; q += kLine, unit += kLine / kUnitInputs) {
+  EncodedUnit* unit = reinterpret_cast<EncodedUnit*>(e.row) + e.first / kUnitInputs;
+  if (e.high) {
+    list_outliers<V>(e, e.row + e.lines * kUnitsEncodedSize * kLine, [](int, uint32_t values) {
+      return int8_t(values) + int8_t(values >> 8) + int8_t(values >> 16) + int8_t(values >> 24);
+    });
+  }
+  for (const int8_t *q = e.q, *end = q + e.count; q != end; q += kLine, unit += kLine / kUnitInputs) {
     int32_t parts[kLine / 4];
     for (int at = 0; at < kLine; at += V::kBytes)
       store(parts + at / 4, V::sum_bytes(load<typename V::Words>(q + at) ^ 0x80808080u));
@@ -40,15 +45,19 @@ int32_t encode_units(const int8_t* q, int first, int count, uint8_t* row, int) {
 }
 
 // The codes of one quad, for the channels whose bytes `codes` points to.
-template <class V, FormatId Id, int Quad>
-INTELGEMM_INLINE typename V::Words codes_of(const uint8_t* codes) {
+template <class V, FormatId Id>
+INTELGEMM_INLINE typename V::Words codes_of(const uint8_t* codes, unsigned quad) {
   using Words = typename V::Words;
   Words bits = {};
   unroll<field_count(Id)>([&](auto index) INTELGEMM_LAMBDA {
-    constexpr Field kField = field_of(Id, index.value, Quad);
-    constexpr int kUp = kField.first_bit - kField.shift;
-    const Words line = load<Words>(codes + kField.line * kLine);
-    bits |= line << (kUp > 0 ? kUp : 0) >> (kUp < 0 ? -kUp : 0) & kField.mask;
+    const Field field = field_of(Id, index.value, int(quad));
+    const Words line = load<Words>(codes + field.line * kLine);
+    if constexpr (index.value == 0) {
+      bits = line >> field.shift & field.mask;
+    } else {
+      const int up = field.first_bit - field.shift;
+      bits |= line << (up > 0 ? up : 0) >> (up < 0 ? -up : 0) & field.mask;
+    }
   });
   if constexpr (kTraits[Id].has_table) return V::look_up(kTraits[Id].table, bits);
   return bits;
@@ -64,13 +73,13 @@ struct Factors {
     multiplier = V::from_int16(header + group * (1 + Offsets) * kMultipliersBytes);
     if constexpr (Offsets) minus_offset = -V::from_int16(header + (2 * group + 1) * kMultipliersBytes);
   }
+  INTELGEMM_INLINE Floats added(typename V::Words sum, const float& start, Floats total) const {
+    total = V::add_integer_product(__builtin_convertvector(typename V::Ints(sum), Floats), multiplier, total);
+    if constexpr (!Offsets) return total;
+    return V::add_integer_product(Floats(typename V::Words{} + load<uint32_t>(&start)), minus_offset, total);
+  }
   INTELGEMM_INLINE void add(typename V::Words sum, const float& start, float* running) const {
-    Floats total = V::add_integer_product(__builtin_convertvector(typename V::Ints(sum), Floats), multiplier,
-                                          load<Floats>(running));
-    if constexpr (Offsets)
-      total =
-          V::add_integer_product(Floats(typename V::Words{} + load<uint32_t>(&start)), minus_offset, total);
-    store(running, total);
+    store(running, added(sum, start, load<Floats>(running)));
   }
 };
 
@@ -119,7 +128,7 @@ struct InVectors {
         factors[panel].read(work.header + panel * work.panel_step + 2 * lane, Group);
         unroll<kQuads>([&](auto quad) INTELGEMM_LAMBDA {
           const Words whole =
-              codes_of<V, Id, Group * kQuads + quad.value>(work.codes + panel * work.panel_step + 4 * lane);
+              codes_of<V, Id>(work.codes + panel * work.panel_step + 4 * lane, Group * kQuads + quad);
           unroll<kSlices>([&](auto slice) INTELGEMM_LAMBDA {
             codes[slice][panel][quad] = kSlices == 1 ? whole : whole >> 4 * slice.value & 0x0F0F0F0Fu;
           });

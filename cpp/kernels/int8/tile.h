@@ -3,13 +3,14 @@
 // A family describes its multiply with a struct M:
 //   V                      its vectors, as in vectors.h
 //   kLimits                the tiles that fit its registers
-//   kEncodedSize, encode   how it wants the activations
-//   kHasVnni               whether `accumulate` is exact for any activations
+//   encode                 how it wants the activations, in kEncodedSize or kSizeWithOutliers bytes each
+//   kHasVnni               whether `accumulate` is exact for any activations, and not only for outliers
+//   kSpills                whether its rows always have a list
 //   accumulate             sums += weights . four activations, which are in every lane
 #pragma once
 
 #include "formats/int8.h"
-#include "kernels/vectors.h"
+#include "kernels/lists.h"
 
 namespace intelgemm {
 namespace {
@@ -17,24 +18,30 @@ namespace {
 // The stored weights are 128 too large, so each sum is 128 * sum(q) too large. This is the offset
 // that undoes it. `take` gets each vector of q on the way.
 template <class V, class Take>
-INTELGEMM_INLINE int32_t shift_correction(const int8_t* q, int count, Take&& take) {
-  typename V::Words shifted_sum = {};
-  for (int at = 0; at < count; at += V::kBytes) {
-    const auto values = load<typename V::Words>(q + at);
-    take(at, values);
-    shifted_sum += V::sum_bytes(values ^ 0x80808080u);
-  }
-  return -128 * (int32_t(sum_of_lanes(shifted_sum)) - 128 * count);
+INTELGEMM_INLINE int32_t shift_correction(const Encode& e, Take&& take) {
+  auto sum = [count = e.count](const int8_t* q, auto&& visit) INTELGEMM_LAMBDA {
+    typename V::Words shifted = {};
+    for (int at = 0; at < count; at += V::kBytes) {
+      const auto values = load<typename V::Words>(q + at);
+      visit(at, values);
+      shifted += V::sum_bytes(values ^ 0x80808080u);
+    }
+    return sum_of_lanes(shifted) - 128u * uint32_t(count);
+  };
+  const uint32_t high = e.high ? sum(e.high, [](int, auto) {}) : 0;
+  return int32_t(-128u * (sum(e.q, take) + (high << kHighShift)));
 }
 
 // For multiplies that take the activations as they are.
 template <class Vec>
 struct Verbatim {
   using V = Vec;
-  static constexpr int kEncodedSize = 1;
-  static int32_t encode(const int8_t* q, int first, int count, uint8_t* row, int) {
+  static constexpr int kEncodedSize = 1, kSizeWithOutliers = 1 + kListSize;
+  static constexpr bool kSpills = false;
+  static int32_t encode(const Encode& e) {
+    if (e.high) list_outliers<V>(e, e.row + e.lines * kLine, [](int, uint32_t) { return 0; });
     return shift_correction<V>(
-        q, count, [&](int at, auto values) INTELGEMM_LAMBDA { store(row + first + at, values); });
+        e, [to = e.row + e.first](int at, auto values) INTELGEMM_LAMBDA { store(to + at, values); });
   }
 };
 

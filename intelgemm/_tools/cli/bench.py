@@ -12,6 +12,7 @@ from intelgemm._base import checks, files
 from intelgemm._base.progress import progress
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._decoder.decoder import decoder_of
+from intelgemm._decoder.tensors import FAST
 from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import FAMILIES, forced_isa, usable_isa
 from intelgemm._planning.plan import INT8
@@ -65,7 +66,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     known = ", ".join(presets.MODELS)
     add("--model", help=f"time a checkpoint's whole token, or a layer of {known} or a config.json")
     options.add_context_argument(parser)
-    add("--activations", choices=checks.PLANES, help="default: int8, and int8x2 for a whole token")
+    add("--activations", choices=checks.PLANES, help="default: int8, and int8+ for a whole token")
     options.add_precision_arguments(parser)
     options.add_revision_argument(parser)
     add("--tp", type=int, metavar="N", help="with --model: the tensor-parallel ranks (default: 1)")
@@ -108,7 +109,7 @@ def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
 def _whole(args: Namespace, config: Row, checkpoint: Checkpoint | None, team: Team, probe: Probe) -> Row:
     """A checkpoint's own token if the team can hold it, and else random layers of its sizes."""
     tp, (mb,) = args.tp or 1, args.mb or [1]
-    building = options.building(args, team, "int8x2")
+    building = options.building(args, team, FAST)
     if checkpoint and tp == 1:
         try:
             net = decoder_of(checkpoint, building, progress)

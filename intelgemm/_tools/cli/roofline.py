@@ -10,6 +10,7 @@ from intelgemm._base import checks, files
 from intelgemm._base.progress import progress
 from intelgemm._checkpoints.load import open_checkpoint
 from intelgemm._decoder.decoder import decoder_of
+from intelgemm._decoder.tensors import FAST
 from intelgemm._layers.team import Team
 from intelgemm._tools.cli import options
 from intelgemm._tools.measure import baseline, bench, survey, timing, token
@@ -33,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _token(args: Namespace, team: Team) -> dict[str, Any]:
-    net = decoder_of(open_checkpoint(args.model), options.building(args, team, "int8x2"), progress)
+    net = decoder_of(open_checkpoint(args.model), options.building(args, team, FAST), progress)
     with progress(1) as step, timing.caller_on(team):
         step("a whole token")
         return {"model": args.model} | token.measure(net, Probe(team), args.context, 1, args.seconds)

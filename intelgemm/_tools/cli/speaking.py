@@ -13,6 +13,7 @@ from intelgemm._checkpoints.load import open_checkpoint
 from intelgemm._decoder.cache import reuse_prefix
 from intelgemm._decoder.decoder import decoder_of
 from intelgemm._decoder.sampling import Sampler
+from intelgemm._decoder.tensors import FAST
 from intelgemm._layers.team import Team
 from intelgemm._tools.cli import options
 from intelgemm._tools.text import Message, Text
@@ -33,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="makes the draws repeatable")
     add("--draft", type=int, default=0, metavar="N", help="at temperature 0, guess N tokens from the text")
     add("--threads", type=int, metavar="N", help="default: one for each allowed core")
-    options.add_activations_argument(parser, "int8x2")
+    options.add_activations_argument(parser, FAST)
     options.add_precision_arguments(parser)
     options.add_revision_argument(parser)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from intelgemm._checkpoints.weight import Weight
 from intelgemm._decoder.declaration import declare
 from intelgemm._decoder.decoder import Decoder, decoder_around
 from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.tensors import Matrix, Vector
+from intelgemm._decoder.tensors import FAST, Matrix, Vector
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import workers_of
@@ -24,7 +25,8 @@ class RandomWeights:
     """With `share_experts`, all the layers have the same routed experts, of which a token reads few."""
 
     def __init__(self, options: Options, share_experts: bool = False) -> None:
-        self.options, self._share_experts = options, share_experts
+        self.options = replace(options, rotates=options.activations == FAST)
+        self._share_experts = share_experts
         self._random, self._experts = np.random.default_rng(0), dict[str, Linear]()
         self._pools: dict[tuple[int, int], Iterator[Linear]] = {}
 

@@ -14,7 +14,7 @@ import numpy as np
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.dtypes import BFLOAT16, Array
 from intelgemm._layers.groups import Groups
-from intelgemm._layers.linear import Linear, linear_of
+from intelgemm._layers.linear import Linear, linear_of, rotated_linear
 from intelgemm._layers.team import Team, workers_of
 from intelgemm._planning.precision import AS_STORED, Precision
 from intelgemm._tools.measure.probe import SLICE_SECONDS, cold_bytes
@@ -48,7 +48,9 @@ def random_layers(ic: int, oc: int, count: int, options: Options) -> Iterator[Li
 
     def layer(integers: Array, scale: Array) -> Linear:
         if size is None:
-            return linear_of((integers, scale), None, team, activations)
+            return (rotated_linear if options.rotates else linear_of)(
+                (integers, scale), None, team, activations
+            )
         scales = np.broadcast_to(scale[:, None] * (1 << 8 - bits), (oc, -(-ic // size)))
         return linear_of(Groups(f"{bits}-bit", size, integers >> 8 - bits, scales), None, team, activations)
 
