@@ -222,7 +222,12 @@ class OutputHead(Step):
     def __init__(self, op: Op, input: Formula) -> None: ...
 
 class Attention(Step):
-    def __init__(self, window: int, scale: float, inputs: Sequence[Formula], out: Place) -> None: ...
+    def __init__(
+        self, planes: int, window: int, scale: float, inputs: Sequence[Formula], out: Place
+    ) -> None: ...
+
+class Sample(Step):
+    def __init__(self, formula: Formula, out: _Floats) -> None: ...
 
 class Headwise(Step):
     def __init__(

@@ -54,11 +54,13 @@ void add_steps(py::module_& m) {
   };
   StepClass<TokenEmbedding>(m, "TokenEmbedding").def(py::init(embedding), py::keep_alive<1, 2>());
 
-  auto attention = [](int window, float scale, const std::vector<Formula>& inputs, Place out) {
-    if (inputs.size() == 2) return Attention({&kLatentHalves, window, scale, inputs[0], inputs[1], {}, out});
-    return Attention({&kHalves, window, scale, inputs[0], inputs[1], inputs[2], out});
+  auto attention = [](int planes, int window, float scale, std::vector<Formula> inputs, Place out) {
+    inputs.resize(3);
+    return Attention({planes, window, scale, inputs[0], inputs[1], inputs[2], out});
   };
   StepClass<Attention>(m, "Attention").def(py::init(attention));
+  auto sample = [](Formula formula, Floats out) { return Sample(formula, out.mutable_data()); };
+  StepClass<Sample>(m, "Sample").def(py::init(sample), py::keep_alive<1, 3>());
 
   auto headwise = [](Rounding rounding, std::vector<MatrixPtr> matrices, KnobTablePtr knobs,
                      const Floats& factors, Place input, Place output) {

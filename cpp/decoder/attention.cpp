@@ -10,45 +10,60 @@ constexpr float kLog2E = 1.44269504f;
 
 class alignas(kLinePair) AttentionTask final : public Task {
  public:
-  AttentionTask(Program& program, const Pass& pass, const AttentionSettings& settings, const HeadSizes& sizes,
-                const AttentionJobs& jobs)
+  AttentionTask(Program& program, const Pass& pass, const AttentionSettings& settings,
+                const KeyFormat& format, const AttentionJobs& jobs)
       : settings_(settings),
-        format_(*settings.format),
         jobs_(jobs),
         kernels_(*pass.knobs.kernels),
         workspace_(program.workspace()),
         buffers_(pass.buffers),
         step_(pass.step),
-        sizes_(sizes),
+        format_(format),
         shape_(jobs.shape),
         readers_(jobs.readers),
-        value_size_(sizes.padded_value()),
+        tallest_(jobs.tallest),
+        value_size_(format.padded_value()),
         state_size_(value_size_ + kStateExtra) {
-    const int floats =
-        kMaxBatchQueries * (2 * state_size_ + sizes.padded_key()) + sizes.padded_key() + value_size_;
-    program.workspace().reserve_own(int64_t(sizeof(float)) * floats + sizes.scratch_bytes());
+    program.workspace().reserve_own(int64_t(sizeof(float)) * (2 * tallest_ * state_size_ + head_floats()) +
+                                    format.repacked_bytes() + format.queries_bytes(kernels_, tallest_));
     program.workspace().reserve_shared(int64_t(sizeof(float)) * jobs.states * state_size_);
+    if (format.repacked_bytes() > 0 && !jobs.shared_blocks.empty())
+      repacked_ = program.floats(int(jobs.shared_blocks.size()), int(format.repacked_bytes() / 4)).data;
   }
 
   void run(int seat, Claim& claim) const override {
     const DefaultFloatMode mode;
     settings_.queries.prefetch();
+    const Scratch own = scratch(seat);
     int prepared = -1, positions[kMaxBatchQueries];
+    Attend work;
+    format_.start(kernels_, work, tallest_, own.queries);
+    work.positions = positions;
+    work.window = shape_.window;
+    ThreadState saved;
+    kernels_.enter(tallest_, saved);
     do {
       const auto [first, end] = jobs_.jobs_in(claim.share(), claim.chunk(), claim.chunks());
       for (const Job* job = first; job != end; ++job) {
         const QueryBatch& batch = jobs_.batches[size_t(job->batch)];
         if (prepared < 0) prefetch_block(block_of(*job, job->first_block));
-        if (std::exchange(prepared, job->batch) != job->batch)
-          prepare_queries(batch, scratch(seat), positions);
-        run_job(*job, batch, scratch(seat), positions);
+        if (std::exchange(prepared, job->batch) != job->batch) prepare_queries(batch, own, work, positions);
+        run_job(*job, batch, own, work);
       }
     } while (claim.next());
+    kernels_.leave(saved);
   }
 
   // Adds one row's key and value of one head to the state. `row` counts within the sequence.
   void store(int seat, const Sequence& sequence, int head, int row) const {
     store(scratch(seat), sequence, head, row);
+  }
+
+  bool repacks_first() const { return repacked_ != nullptr; }
+  void repack(int index) const {
+    const auto [batch, block] = jobs_.shared_blocks[size_t(index)];
+    format_.repack(kernels_, keys_of(jobs_.batches[size_t(batch)].sequence).block(0, block),
+                   repacked_ + index * format_.repacked_bytes());
   }
 
   void merge(int seat, int index) const {
@@ -66,17 +81,16 @@ class alignas(kLinePair) AttentionTask final : public Task {
  private:
   // A seat's own memory.
   struct Scratch {
-    float *states, *totals, *queries, *key, *value;
-    uint8_t* for_format;
+    float *states, *totals, *head;
+    uint8_t *repacked, *queries;
   };
 
+  int64_t head_floats() const { return round_up(format_.key_size() + format_.value_size(), kLineFloats); }
   Scratch scratch(int seat) const {
     float* const states = reinterpret_cast<float*>(workspace_.own(seat));
-    float* const totals = states + kMaxBatchQueries * state_size_;
-    float* const queries = totals + kMaxBatchQueries * state_size_;
-    float* const key = queries + kMaxBatchQueries * sizes_.padded_key();
-    float* const value = key + sizes_.padded_key();
-    return {states, totals, queries, key, value, reinterpret_cast<uint8_t*>(value + value_size_)};
+    float* const head = states + 2 * tallest_ * state_size_;
+    auto* const repacked = reinterpret_cast<uint8_t*>(head + head_floats());
+    return {states, states + tallest_ * state_size_, head, repacked, repacked + format_.repacked_bytes()};
   }
 
   float* split_states(const QueryBatch& batch, int section) const {
@@ -99,41 +113,39 @@ class alignas(kLinePair) AttentionTask final : public Task {
     for (int quarter = 0; quarter < 4; ++quarter) Lines(block + quarter * length, length).fetch();
   }
 
-  void prepare_queries(const QueryBatch& batch, const Scratch& own, int* positions) const {
+  void prepare_queries(const QueryBatch& batch, const Scratch& own, Attend& work, int* positions) const {
+    work.count = batch.count;
     for (int i = 0; i < batch.count; ++i) {
       const int query = batch.first + i, row = query / readers_;
       positions[i] = batch.sequence.position + row;
       settings_.queries.evaluate(kernels_, buffers_, batch.sequence.first_row + row,
-                                 batch.head * readers_ + query % readers_, own.queries + i * sizes_.key);
+                                 batch.head * readers_ + query % readers_, own.head);
+      format_.set_query(kernels_, work, i, own.head, settings_.scale * kLog2E);
     }
-    kernels_.attention.prepare_query(own.queries, int(round_up(batch.count * sizes_.key, kLineFloats)),
-                                     settings_.scale * kLog2E);
   }
 
   void store(const Scratch& own, const Sequence& sequence, int head, int index) const {
     const int row = sequence.first_row + index, position = sequence.position + index;
     settings_.keys.prefetch();
     settings_.values.prefetch();
-    std::fill(own.key + sizes_.key, own.value, 0.0f);
-    std::fill(own.value + sizes_.value, own.value + value_size_, 0.0f);
-    settings_.keys.evaluate(kernels_, buffers_, row, head, own.key);
-    settings_.values.evaluate(kernels_, buffers_, row, head, own.value);
-    format_.store(kernels_, sizes_, own.key, own.value, keys_of(sequence).block(head, position / kBlockKeys),
-                  position % kBlockKeys, own.for_format);
+    settings_.keys.evaluate(kernels_, buffers_, row, head, own.head);
+    settings_.values.evaluate(kernels_, buffers_, row, head, own.head + format_.key_size());
+    format_.store(kernels_, own.head, keys_of(sequence).block(head, position / kBlockKeys),
+                  position % kBlockKeys);
   }
 
-  void run_job(const Job& job, const QueryBatch& batch, const Scratch& own, const int* positions) const {
+  const uint8_t* repacked(const QueryBatch& batch, int index, const uint8_t* block,
+                          const Scratch& own) const {
+    if (repacked_ && batch.first_shared >= 0)
+      return repacked_ + (batch.first_shared + index) * format_.repacked_bytes();
+    format_.repack(kernels_, block, own.repacked);
+    return own.repacked;
+  }
+
+  void run_job(const Job& job, const QueryBatch& batch, const Scratch& own, Attend& work) const {
     const AttentionKernels& kernels = kernels_.attention;
     const Sequence& sequence = batch.sequence;
     const bool is_split = batch.first_state >= 0, is_last = &job == &jobs_.jobs.back();
-    Attend work{};
-    work.queries = own.queries;
-    work.positions = positions;
-    work.count = batch.count;
-    work.key_size = sizes_.key;
-    work.value_size = value_size_;
-    work.window = shape_.window;
-    work.next_bytes = int(shape_.block_bytes);
     if (!is_split) kernels.clear(own.totals, batch.count, value_size_);
     for (int index = job.first_block; index < job.end_block;) {
       const int section = section_of(index), end = std::min(job.end_block, first_block_of(section + 1));
@@ -146,33 +158,34 @@ class alignas(kLinePair) AttentionTask final : public Task {
         for (int row = std::max(first_row, 0); jobs_.jobs_store && row < end_row; ++row)
           store(own, sequence, batch.head, row);
         const uint8_t* const block = block_of(job, index);
-        work.next = index + 1 < job.end_block ? block_of(job, index + 1)
-                    : is_last                 ? block
-                                              : block_of((&job)[1], (&job)[1].first_block);
-        format_.attend(kernels_, sizes_, work, block, own.for_format);
+        const uint8_t* const next = index + 1 < job.end_block ? block_of(job, index + 1)
+                                    : is_last                 ? block
+                                                              : block_of((&job)[1], (&job)[1].first_block);
+        work.ahead = int64_t(uintptr_t(next) - uintptr_t(block));
+        format_.attend(kernels_, work, block, repacked(batch, index, block, own));
       }
       if (!is_split) kernels.merge(work.states, batch.count, value_size_, own.totals);
     }
     for (int i = 0; !is_split && i < batch.count; ++i) conclude(batch, i, own.totals + i * state_size_);
   }
 
-  void conclude(const QueryBatch& batch, int index, const float* total) const {
+  void conclude(const QueryBatch& batch, int index, float* total) const {
     const int query = batch.first + index;
     const View out = settings_.out.in(buffers_, batch.head * readers_ + query % readers_);
-    kernels_.attention.conclude(total, value_size_, sizes_.value,
+    kernels_.attention.conclude(total, value_size_, format_.value_size(),
                                 out.floats(batch.sequence.first_row + query / readers_));
   }
 
   const AttentionSettings& settings_;
-  const KeyFormat& format_;
   const AttentionJobs& jobs_;
   const Kernels& kernels_;
   const Workspace& workspace_;
   const View* const buffers_;
   const size_t step_;
-  const HeadSizes sizes_;
+  uint8_t* repacked_ = nullptr;  // the values of all the shared blocks
+  const KeyFormat format_;
   const KeysShape shape_;
-  const int readers_;
+  const int readers_, tallest_;
   const int value_size_;  // padded
   const int state_size_;
 };
@@ -184,30 +197,29 @@ const AttentionJobs& jobs_for(Program& program, Pass& pass, const KeysShape& sha
   return *pass.known_jobs.emplace_back(&program.make<AttentionJobs>(program, pass, shape, readers));
 }
 
-int size_of_a_head(const Formula& formula) {
-  int size = 0;
-  for (const Place& piece : formula.pieces) size += piece.size;
-  return size;
-}
-
 }  // namespace
 
 Attention::Attention(AttentionSettings settings)
     : settings_(std::move(settings)),
-      sizes_{size_of_a_head(settings_.keys), settings_.out.size},
-      shape_{settings_.keys.pieces.at(0).heads, settings_.window, settings_.format->block_bytes(sizes_)} {}
+      format_(settings_.keys.size(), settings_.out.size, settings_.values.pieces.empty(), settings_.planes),
+      shape_{settings_.keys.pieces.at(0).heads, settings_.window, format_.block_bytes()} {}
 
 void Attention::append(Program& program, Pass& pass) const {
   const AttentionJobs& jobs = jobs_for(program, pass, shape_, settings_.out.heads / shape_.heads);
-  const AttentionTask& task = program.make<AttentionTask>(program, pass, settings_, sizes_, jobs);
+  const AttentionTask& task = program.make<AttentionTask>(program, pass, settings_, format_, jobs);
   if (!jobs.jobs_store) {
     const int rows = pass.rows(), count = rows * shape_.heads;
-    // A key touches a line for each of its values.
-    append_loop(program, count, pass.knobs.threads_for(int64_t(count) * sizes_.key * kLine),
+    // A key and its value touch about one line for each three values of the key.
+    append_loop(program, count, pass.knobs.threads_for(int64_t(count) * format_.key_size() * kLine / 3),
                 [&task, &pass, rows](int seat, int index) {
                   const Sequence& sequence = pass.sequence_of(index % rows);
                   task.store(seat, sequence, index / rows, index % rows - sequence.first_row);
                 });
+  }
+  if (task.repacks_first()) {
+    const int count = int(jobs.shared_blocks.size());
+    append_loop(program, count, pass.knobs.threads_for(count * format_.repacked_bytes()),
+                [&task](int, int index) { task.repack(index); });
   }
   program.append({&task,
                   jobs.shares,
@@ -215,7 +227,8 @@ void Attention::append(Program& program, Pass& pass) const {
                   {Lines(&task, &task + 1), Lines(&settings_, &settings_ + 1), Lines(&jobs, &jobs + 1)},
                   Lines(pass.buffers, pass.buffer_count * int64_t(sizeof(View)))});
   if (jobs.merges.empty()) return;
-  const int64_t bytes = int64_t(jobs.states) * (sizes_.padded_value() + kStateExtra) * int64_t(sizeof(float));
+  const int64_t bytes =
+      int64_t(jobs.states) * (format_.padded_value() + kStateExtra) * int64_t(sizeof(float));
   append_loop(program, int(jobs.merges.size()), pass.knobs.threads_for(bytes),
               [&task](int seat, int index) { task.merge(seat, index); });
 }

@@ -1,6 +1,6 @@
 // Causal attention of one layer. It evaluates the queries and the new keys and values, adds those to each
 // sequence's state, and attends. For decode that is one stage, and a second if some head is split among
-// threads. A prompt first stores its keys, in a stage of its own.
+// threads. A prompt first stores its keys, in a stage of its own, and repacks latent values in another.
 #pragma once
 
 #include "decoder/formula.h"
@@ -9,11 +9,11 @@
 namespace intelgemm {
 
 struct AttentionSettings {
-  const KeyFormat* format;
+  int planes;
   int window;  // the positions that a query sees, its own included
   float scale;
   Formula queries, keys;
-  Formula values;  // it has no pieces if the format stores no values
+  Formula values;  // it has no pieces in latent attention
   Place out;
 };
 
@@ -24,10 +24,11 @@ class Attention final : public Step {
   std::unique_ptr<State> new_state(const std::shared_ptr<Executor>& executor) const override {
     return std::make_unique<Keys>(executor, shape_);
   }
+  int64_t scratch_per_position() const override { return format_.repacked_bytes() / kBlockKeys; }
 
  private:
   const AttentionSettings settings_;
-  const HeadSizes sizes_;
+  const KeyFormat format_;
   const KeysShape shape_;
 };
 

@@ -74,4 +74,12 @@ void Elementwise::append(Program& program, Pass& pass) const {
               });
 }
 
+void Sample::append(Program& program, Pass& pass) const {
+  const int heads = formula_.pieces.at(0).heads;
+  append_loop(program, pass.rows() * heads, 1, [this, &pass, heads](int, int index) {
+    formula_.evaluate(*pass.knobs.kernels, pass.buffers, index / heads, index % heads,
+                      out_ + index * formula_.size());
+  });
+}
+
 }  // namespace intelgemm

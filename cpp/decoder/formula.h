@@ -3,11 +3,10 @@
 // step.
 #pragma once
 
+#include "decoder/key_format.h"
 #include "decoder/step.h"
 
 namespace intelgemm {
-
-constexpr int kMaxHeadSize = 4096;  // of attention
 
 struct Operation {
   enum class Kind : uint8_t {
@@ -30,6 +29,11 @@ struct Formula {
   std::vector<Place> pieces;
   std::vector<Operation> operations = {};
 
+  int size() const {
+    int total = 0;
+    for (const Place& piece : pieces) total += piece.size;
+    return total;
+  }
   // `out` may be the only piece.
   void evaluate(const Kernels& kernels, const View* buffers, int row, int head, float* out) const;
   // Its lists, which the weights have pushed out of the caches since the last token.
@@ -63,6 +67,17 @@ class Elementwise final : public Step {
  private:
   const Formula formula_;
   const Place output_;
+};
+
+// Copies each row's heads out of the network, so that Python can look at them. It changes nothing.
+class Sample final : public Step {
+ public:
+  Sample(Formula formula, float* out) : formula_(std::move(formula)), out_(out) {}
+  void append(Program& program, Pass& pass) const override;
+
+ private:
+  const Formula formula_;
+  float* const out_;
 };
 
 }  // namespace intelgemm

@@ -16,6 +16,7 @@ AttentionJobs::AttentionJobs(Program& program, const Pass& pass, const KeysShape
       readers(key_readers),
       batches(program.memory()),
       jobs(program.memory()),
+      shared_blocks(program.memory()),
       merges(program.memory()),
       node_ends_(program.team().node_ends) {
   int64_t total = 0;
@@ -28,14 +29,20 @@ AttentionJobs::AttentionJobs(Program& program, const Pass& pass, const KeysShape
   for (const Sequence& sequence : pass.sequences) {
     const int64_t queries = int64_t(sequence.rows) * readers;
     const int64_t parts =
-        ceil_div(queries, shape.heads == 1 && sequence.rows == 1 ? height : kMaxBatchQueries);
+        ceil_div(queries, shape.heads == 1 && sequence.rows == 1 ? height : kUsualBatchQueries);
     jobs_store = jobs_store && parts == 1;
+    const bool shares_blocks =
+        parts > 1 && sequence.rows > 1 && shape.heads == 1 && shape.window >= kMaxPositions;
+    const int first_shared = shares_blocks ? int(shared_blocks.size()) : -1;
+    for (int block = 0; shares_blocks && block * kBlockKeys < sequence.position + sequence.rows; ++block)
+      shared_blocks.emplace_back(batches.size(), block);
     for (int head = 0; head < shape.heads; ++head) {
       for (int64_t part = 0; part < parts; ++part) {
         const int first = int(queries * part / parts), end = int(queries * (part + 1) / parts);
         const int first_block = shape.first_block_seen(sequence.position + first / readers);
         const int end_block = (sequence.position + (end - 1) / readers) / kBlockKeys + 1;
-        batches.push_back({sequence, head, first, end - first, first_block, end_block, -1});
+        batches.push_back({sequence, head, first, end - first, first_block, end_block, -1, first_shared});
+        tallest = std::max(tallest, end - first);
         total += cost_of(shape, end - first, end_block - first_block);
       }
     }
@@ -43,6 +50,7 @@ AttentionJobs::AttentionJobs(Program& program, const Pass& pass, const KeysShape
   shares = pass.knobs.threads_for(total);
 
   const int nodes = int(node_ends_.size());
+  int64_t start = 0;
   for (QueryBatch& batch : batches) {
     auto add_job = [&](int first_block, int end_block) {
       jobs.push_back({0, cost_of(shape, batch.count, end_block - first_block),
@@ -52,9 +60,12 @@ AttentionJobs::AttentionJobs(Program& program, const Pass& pass, const KeysShape
     // A prompt has batches enough, and its states would take much memory.
     const bool may_split = shares > 1 && batch.sequence.rows <= kMaxDecodeRows &&
                            batch.end_section() - batch.first_section() > 1;
-    const bool is_large =
-        8 * shares * cost_of(shape, batch.count, batch.end_block - batch.first_block) > total;
-    if (!may_split || (!is_large && shape.keeps_heads_whole(nodes))) {
+    const int64_t cost = cost_of(shape, batch.count, batch.end_block - batch.first_block);
+    // On one node it is known where each share ends, and only there do fine jobs help to balance.
+    const bool ends_share = nodes > 1 || (start + cost) * shares / total > start * shares / total;
+    const bool is_large = 8 * shares * cost > total;
+    start += cost;
+    if (!may_split || (!(is_large && ends_share) && shape.keeps_heads_whole(nodes))) {
       add_job(batch.first_block, batch.end_block);
       continue;
     }

@@ -12,7 +12,8 @@
 
 namespace intelgemm {
 
-constexpr int kMaxBatchQueries = 48;
+// One row's readers of a lone key head may be a batch of the first size, so that each block is repacked once.
+constexpr int kMaxBatchQueries = 128, kUsualBatchQueries = 64;
 
 struct QueryBatch {
   Sequence sequence;
@@ -20,6 +21,7 @@ struct QueryBatch {
   int first, count;            // of its queries
   int first_block, end_block;  // that any of them sees
   int first_state;             // if it is split, among the states of all such batches; else -1
+  int first_shared;            // if its sequence has several rows and batches, among `shared_blocks`; else -1
 
   int first_section() const { return section_of(first_block); }
   int end_section() const { return section_of(end_block - 1) + 1; }
@@ -41,11 +43,13 @@ class AttentionJobs {
   const KeysShape shape;
   const int readers;
   int shares = 1, chunks = 1;
-  int states = 0;
+  int states = 0, tallest = 0;
   // If each sequence has one batch for a key head, a job can store the new keys that only it will read.
   bool jobs_store = true;
   std::pmr::vector<QueryBatch> batches;
   std::pmr::vector<Job> jobs;
+  // With a lone key head, the batch and the index of each block that several batches of a prompt read.
+  std::pmr::vector<std::pair<int, int>> shared_blocks;
   std::pmr::vector<std::pair<int, int>> merges;  // the batch and the index in it, of each split query
 
  private:

@@ -82,8 +82,9 @@ void Keys::make_up() {
   std::minstd_rand random;
   for (size_t index = 0; index < addresses_.size(); ++index) {
     if (!owns(int(index) / shape_.heads)) continue;
+    // Each two bytes are a small, positive bfloat16, in case they are a scale.
     std::generate_n(reinterpret_cast<uint16_t*>(addresses_[index]), shape_.block_bytes / 2,
-                    [&] { return uint16_t((random() & 0x87FF) | 0x3000); });
+                    [&] { return uint16_t(0x3B80 + random() % 0x100); });
   }
 }
 

@@ -6,7 +6,7 @@
 // length. A section of one key head lies on the node whose threads read it.
 #pragma once
 
-#include "decoder/key_formats.h"
+#include "decoder/key_format.h"
 #include "decoder/state.h"
 #include "program/executor.h"
 

@@ -4,7 +4,10 @@ namespace intelgemm {
 
 Network::Network(std::shared_ptr<Executor> executor, NetworkParts parts)
     : executor_(std::move(executor)), parts_(std::move(parts)) {
-  for (const StepPtr& step : parts_.steps) row_bytes_ = std::max(row_bytes_, step->scratch_per_row());
+  for (const StepPtr& step : parts_.steps) {
+    row_bytes_ = std::max(row_bytes_, step->scratch_per_row());
+    position_bytes_ = std::max(position_bytes_, step->scratch_per_position());
+  }
   for (size_t buffer = kLogitsBuffer + 1; buffer < parts_.buffer_widths.size(); ++buffer)
     row_bytes_ += parts_.buffer_widths[buffer] * int64_t(sizeof(float));
 }
@@ -18,8 +21,10 @@ std::unique_ptr<Cache> Network::new_cache() const {
 int64_t Network::missing_bytes(const Request& request) const {
   int64_t bytes = 0, rows = 0;
   for (const Continuation& each : request.sequences) {
-    bytes += each.cache->missing_bytes(int(each.tokens.size()), parts_.pass_rows);
-    rows += int64_t(each.tokens.size());
+    const int count = int(each.tokens.size());
+    bytes += each.cache->missing_bytes(count, parts_.pass_rows);
+    if (count > 1) bytes += position_bytes_ * (each.cache->length() + count);
+    rows += count;
   }
   return bytes + row_bytes_ * std::max<int64_t>(std::min<int64_t>(rows, parts_.pass_rows) - most_rows_, 0);
 }

@@ -48,7 +48,8 @@ class Network {
 
   const std::shared_ptr<Executor> executor_;
   const NetworkParts parts_;
-  int64_t row_bytes_ = 0;                  // of buffers and scratch
+  int64_t row_bytes_ = 0;  // of buffers and scratch
+  int64_t position_bytes_ = 0;
   mutable std::atomic<int> most_rows_{0};  // of any pass so far, for which the team has that memory already
 };
 

@@ -58,6 +58,8 @@ class Step {
   virtual std::unique_ptr<State> new_state(const std::shared_ptr<Executor>&) const { return nullptr; }
   // The most memory that a row needs while it runs, beside the buffers.
   virtual int64_t scratch_per_row() const { return 0; }
+  // The same for each position of a sequence that has several rows in the pass.
+  virtual int64_t scratch_per_position() const { return 0; }
 };
 
 using StepPtr = std::shared_ptr<const Step>;

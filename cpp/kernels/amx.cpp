@@ -39,9 +39,14 @@ INTELGEMM_INLINE void zero_tile() {
   asm volatile("tilezero %%tmm%c0" : : "i"(Tile));
 }
 
-template <int Sums, int X, int Weights>
+// Either the rows are signed or the weights are.
+template <int Sums, int X, int Weights, bool SignedRows = true>
 INTELGEMM_INLINE void multiply_tiles() {
-  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(X), "i"(Weights));
+  if constexpr (SignedRows) {
+    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(X), "i"(Weights));
+  } else {
+    asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(X), "i"(Weights));
+  }
 }
 
 // Any library may have used the tiles since our last call, and may count on its configuration. Their
@@ -75,7 +80,7 @@ struct Pass {
 
 // Height x Panels tiles of sums. Each multiply is issued as soon as its operands are asked for, so
 // the next load runs beside it. Weights that several passes use are `Kept` in L1, and the rows stream by.
-template <int Height, int Panels, Hint H, bool Kept>
+template <int Height, int Panels, Hint H, bool Kept, bool SignedRows>
 void dot_tiles(const Dot& d, Pass pass) {
   constexpr int64_t kStride = kSumsStride * sizeof(int32_t), kTileBytes = kTileQuads * kInt8QuadBytes;
   auto sums = [&](int tile) {
@@ -95,7 +100,7 @@ void dot_tiles(const Dot& d, Pass pass) {
                     kWeights = kWeightTile + panel % 2;
       if constexpr (panel == 0) load_tile<kXTile + row, Kept>(x + row * kAmxRows * x_stride, x_stride);
       if constexpr (row == 0) load_tile<kWeights, !Kept>(weights + panel * panel_step, kInt8QuadBytes);
-      multiply_tiles<tile.value, kXTile + row, kWeights>();
+      multiply_tiles<tile.value, kXTile + row, kWeights, SignedRows>();
       if constexpr (row == Height - 1) {
         for (int line = 0; line < pass.lines; ++line)
           prefetch<H>(fetched + uintptr_t(panel * panel_step + line * kLine));
@@ -114,12 +119,14 @@ void dot_tiles(const Dot& d, Pass pass) {
   unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA { store_tile<tile.value>(sums(tile), kStride); });
 }
 
-template <Hint H, bool Kept>
+template <Hint H, bool Kept, bool SignedRows>
 void dot_pass(const Dot& d, bool tall, int width, Pass pass) {
-  if (tall) return specialize<1, 2>(width, [&](auto w) { dot_tiles<2, w.value, H, Kept>(d, pass); });
-  specialize<1, 2, 3, 4>(width, [&](auto w) { dot_tiles<1, w.value, H, Kept>(d, pass); });
+  if (tall)
+    return specialize<1, 2>(width, [&](auto w) { dot_tiles<2, w.value, H, Kept, SignedRows>(d, pass); });
+  specialize<1, 2, 3, 4>(width, [&](auto w) { dot_tiles<1, w.value, H, Kept, SignedRows>(d, pass); });
 }
 
+template <bool SignedRows>
 void multiply(const Dot& whole) {
   const int passes = int(ceil_div(whole.rows, 2 * kAmxRows)), lines = int(ceil_div(kTileQuads, passes));
   Dot d = whole;
@@ -133,7 +140,8 @@ void multiply(const Dot& whole) {
       d.weights = whole.weights + panel * whole.panel_step;
       d.sums = whole.sums + row * kSumsStride + panel * kPanelWidth;
       specialize(pass * lines < kTileQuads ? d.hint : Hint::none, [&](auto hint) {
-        (passes > 1 ? dot_pass<hint.value, true> : dot_pass<hint.value, false>)(d, tall, width, {lines, row});
+        (passes > 1 ? dot_pass<hint.value, true, SignedRows>
+                    : dot_pass<hint.value, false, SignedRows>)(d, tall, width, {lines, row});
       });
     }
   }
@@ -201,6 +209,6 @@ constexpr Kernels with_tiles(Kernels kernels) {
 
 }  // namespace
 
-constexpr Kernels kAmx = with_tiles(family<Amx, multiply, TileUnit>());
+constexpr Kernels kAmx = with_tiles(family<Amx, multiply<true>, multiply<false>, TileUnit>());
 
 }  // namespace intelgemm

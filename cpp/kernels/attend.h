@@ -1,30 +1,33 @@
-// Attention over float16 keys and values, at any vector width.
+// Attention as exact integer products, at any vector width. Scores are in powers of two.
 //
-// A float16 has 11 significant bits, and queries and softmax weights are rounded to 13. So every product is
-// exact in float32, and a fused multiply-add gives the same bits as a multiply and an add. Each sum runs down
-// one lane, in order, so the width of the vectors does not matter either. Scores are in powers of two.
+// Queries, keys and values are rotated and quantized, each head with a scale of its own. A block's keys are
+// four panels of int8 weights, which the family's multiply takes with the queries as its rows. Each value's
+// scale is folded into its softmax weight, and a query's 64 weights are quantized together. They are then the
+// rows for the block's values. With two planes, all but the product of the two second planes is added.
+//
+// The floats between the two products run down lanes in a fixed order, so the width of the vectors changes no
+// bit.
 #pragma once
 
 #include "kernels/gate.h"
 #include "kernels/norm.h"
+#include "kernels/quantize.h"
+#include "kernels/rotate.h"
 
 namespace intelgemm {
 namespace {
 
 constexpr float kLowestScore = -0x1.fffffep127f;
+constexpr int kPlaneShift = 7;  // a second plane's step is 2^-7 of the first's
+constexpr int kQueriesAtOnce = 2 * kAmxRows;
 
-template <class V>
-INTELGEMM_INLINE typename V::Floats to_13_bits(typename V::Floats x) {
-  return typename V::Floats((typename V::Words(x) + 0x400u) & 0xFFFFF800u);
-}
-
-// 2^x for x <= 0, to 13 bits. Below 2^-60 it is zero, so that no product with a value is denormal.
+// 2^x for x <= 0. Below 2^-60 it is zero, so that its product with a scale is not denormal.
 template <class V>
 INTELGEMM_INLINE typename V::Floats weight_of(typename V::Floats x) {
   using Floats = typename V::Floats;
   constexpr float kPowerOfTwo[] = {9.58285304e-3f, 5.59064247e-2f, 0.240240986f, 0.693124193f, 1.0f};
   const Floats shifted = x + 0x1.8p23f;  // its low bits are now the nearest integer
-  const Floats fraction = to_13_bits<V>(polynomial(x - (shifted - 0x1.8p23f), kPowerOfTwo));
+  const Floats fraction = polynomial(x - (shifted - 0x1.8p23f), kPowerOfTwo);
   const Floats power = Floats((typename V::Words(shifted) + 127u) << 23);
   return x < -60.0f ? Floats{} : fraction * power;
 }
@@ -38,28 +41,52 @@ void turn(float* __restrict x, const float* __restrict turns, int pairs) {
   }
 }
 
-// Outside these bounds a product with a key could be rounded, so the value becomes zero or NaN.
 template <class V>
-void prepare_query(float* x, int count, float scale) {
-  using Floats = typename V::Floats;
-  for (int at = 0; at < count; at += V::kLanes) {
-    const Floats scaled = load<Floats>(x + at) * scale, size = scaled < 0.0f ? -scaled : scaled;
-    const Floats rounded = size < 0x1p-80f ? Floats{} : to_13_bits<V>(scaled);
-    store(x + at, size < 0x1p80f ? rounded : Floats{} + __builtin_nanf(""));
+float quantize_head(float* x, int size, int planes, int8_t* q) {
+  const int room = (size + kLine - 1) / kLine * kLine;
+  rotate<V, false>(x, size);
+  const float top = amax<V>(x, Dtype::float32, size), least = top / 127.0f;
+  if (!(top >= 0x1p-110f && top < __builtin_inff())) {
+    __builtin_memset(q, 0, size_t(planes * room));
+    return top - top;  // 0 or NaN
   }
+  const uint32_t bits = (load<uint32_t>(&least) + 0xFFFFu) & 0xFFFF0000u;
+  const float scale = load<float>(&bits), factor = float(1 << (planes - 1) * kPlaneShift) / scale;
+  for (int at = 0; at < room; at += V::kBytes) {
+    typename V::Ints first[4], second[4];
+    unroll<4>([&](auto i) INTELGEMM_LAMBDA {
+      const auto whole = V::round(load<typename V::Floats>(x + at + i * V::kLanes) * factor);
+      first[i] = planes == 1 ? whole : (whole + (1 << kPlaneShift) / 2) >> kPlaneShift;
+      second[i] = whole - first[i] * (1 << kPlaneShift);
+    });
+    V::store_bytes(q + at, first, false);
+    if (planes == 2) V::store_bytes(q + room + at, second, false);
+  }
+  return scale;
 }
 
+struct AcrossQuads {  // it transposes each 4 x 4 bytes
+  static constexpr int of(int lane) { return lane / 16 * 16 + lane % 4 * 4 + lane % 16 / 4; }
+};
+
+// Each 16 bytes are four keys' quads of channels, and become those channels' quads of keys.
 template <class V>
-bool to_halves(const float* x, int count, uint16_t* out) {
-  typename V::Ints too_large = {};
-  for (int at = 0; at < count; at += V::kLanes) {
-    const auto values = load<typename V::Floats>(x + at);
-    too_large |= ~((values < 0.0f ? -values : values) < 65520.0f);
-    store(out + at, V::to_float16(values));
+void keys_to_values(const uint8_t* keys, int size, uint8_t* values) {
+  typedef int8_t Bytes __attribute__((vector_size(V::kBytes)));
+  constexpr int kPiece = 16, kPieces = V::kBytes / kPiece, kValuePanelBytes = kBlockKeys * kPanelWidth;
+  for (int panel = 0; panel < kBlockKeys / kPanelWidth; ++panel, values += 4 * kLine) {
+    for (uint8_t* to = values; to < values + size * kBlockKeys; to += kValuePanelBytes) {
+      unroll<4 * kLine / V::kBytes>([&](auto i) INTELGEMM_LAMBDA {
+        const Bytes turned = permuted<AcrossQuads>(load<Bytes>(keys + i * V::kBytes)) ^ int8_t(-128);
+        unroll<kPieces>([&](auto part) INTELGEMM_LAMBDA {
+          constexpr int kIndex = i.value * kPieces + part.value;
+          __builtin_memcpy(to + kIndex % 4 * kLine + kIndex / 4 * kPiece,
+                           reinterpret_cast<const char*>(&turned) + part * kPiece, kPiece);
+        });
+      });
+      keys += 4 * kLine;
+    }
   }
-  if (!V::any(too_large)) return true;
-  __builtin_memset(out, 0, size_t(count) * sizeof(uint16_t));
-  return false;
 }
 
 template <class V>
@@ -69,139 +96,207 @@ void clear(float* states, int count, int value_size) {
   for (int i = 0; i < count; ++i) states[i * size + value_size + kLineFloats] = kLowestScore;
 }
 
-// The next block is prefetched as four streams, evenly over all the arithmetic on this one.
-struct BlockFetch {
-  uintptr_t address;
-  int64_t quarter, advance;
-};
+// In every lane. There must be no NaN.
+template <class Floats, int Apart = sizeof(Floats) / sizeof(float) / 2>
+INTELGEMM_INLINE Floats largest_lane(Floats x) {
+  if constexpr (Apart == 0) {
+    return x;
+  } else {
+    const Floats other = swapped<Apart>(x);
+    return largest_lane<Floats, Apart / 2>(other > x ? other : x);
+  }
+}
 
-struct Product {
-  const float* a;     // [rows][depth]
-  const uint16_t* b;  // float16 [depth][columns]
-  float* c;           // [rows][columns]
-  int a_stride, columns, c_stride, depth;
-  bool accumulate;
-};
-
-// c = a x b, for Rows rows and Width vectors of columns from `column` on.
-template <class V, int Rows, int Width>
-INTELGEMM_INLINE void multiply_halves(const Product& p, int column, BlockFetch& fetch) {
+// Up to kQueriesAtOnce queries against a block. `Scores` multiplies unsigned weights by signed rows, and
+// `Values` signed weights by unsigned rows.
+template <class V, int Planes, void (*Scores)(const Dot&), void (*Values)(const Dot&)>
+class Attending {
   using Floats = typename V::Floats;
-  const int64_t a_stride = p.a_stride, b_stride = p.columns, c_stride = p.c_stride;
-  const int64_t quarter = fetch.quarter, advance = fetch.advance * Width;
-  uintptr_t ahead = fetch.address;
-  float* const c = p.c + column;
-  Floats sums[Rows][Width];
-  unroll<Rows * Width>([&](auto i) INTELGEMM_LAMBDA {
-    sums[i / Width][i % Width] =
-        p.accumulate ? load<Floats>(c + i / Width * c_stride + i % Width * V::kLanes) : Floats{};
-  });
-  const uint16_t* b = p.b + column;
-  auto step = [&](const float* a) INTELGEMM_LAMBDA {
-    Floats wide[Width];
-    unroll<Width>([&](auto i) INTELGEMM_LAMBDA { wide[i] = V::from_float16(b + i * V::kLanes); });
-    unroll<Rows>([&](auto row) INTELGEMM_LAMBDA {
-      const Floats factor = Floats(typename V::Words{} + load<uint32_t>(a + row * a_stride));
-      unroll<Width>([&](auto i) INTELGEMM_LAMBDA {
-        sums[row][i] = V::add_exact_product(factor, wide[i], sums[row][i]);
-      });
-    });
-    b += b_stride;
-  };
-  const float* a = p.a;
-  for (const float* const end = a + p.depth / 2 * 2; a != end; a += 2, ahead += uintptr_t(advance)) {
-    unroll<2>([&](auto i) INTELGEMM_LAMBDA {
-      prefetch<Hint::l2>(ahead + uintptr_t(2 * i * quarter));
-      prefetch<Hint::l2>(ahead + uintptr_t((2 * i + 1) * quarter));
-      step(a + i);
-    });
-  }
-  if (p.depth % 2) step(a);
-  fetch.address = ahead;
-  unroll<Rows * Width>([&](auto i) INTELGEMM_LAMBDA {
-    store(c + i / Width * c_stride + i % Width * V::kLanes, sums[i / Width][i % Width]);
-  });
-}
+  using Words = typename V::Words;
+  static constexpr int kVectors = kBlockKeys / V::kLanes;
 
-template <class V, int Rows>
-void multiply_halves(const Product& p, BlockFetch& fetch) {
-  constexpr int kWidth = V::kBytes == kLine || Rows <= 2 ? 4 : 2;
-  int column = 0;
-  for (; column + kWidth * V::kLanes <= p.columns; column += kWidth * V::kLanes)
-    multiply_halves<V, Rows, kWidth>(p, column, fetch);
-  for (; column < p.columns; column += kLineFloats)
-    multiply_halves<V, Rows, kLineFloats / V::kLanes>(p, column, fetch);
-}
-
-template <class V>
-INTELGEMM_INLINE float largest_lane(typename V::Floats x) {
-  float lanes[V::kLanes];
-  store(lanes, x);
-  for (int half = V::kLanes / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) lanes[i] = lanes[i + half] > lanes[i] ? lanes[i + half] : lanes[i];
-  }
-  return lanes[0];
-}
-
-// Turns a query's scores into weights. It sees the keys [begin, end) of the block.
-template <class V>
-INTELGEMM_INLINE void weigh(float* scores, int begin, int end, float* state, int value_size) {
-  using Floats = typename V::Floats;
-  for (int key = 0; key < smaller(begin, kBlockKeys); ++key) scores[key] = -__builtin_inff();
-  for (int key = end < 0 ? 0 : end; key < kBlockKeys; ++key) scores[key] = -__builtin_inff();
-  float* const totals = state + value_size;
-  float& top = totals[kLineFloats];
-  Floats best = Floats{} + top;
-  for (int at = 0; at < kBlockKeys; at += V::kLanes) {
-    const Floats some = load<Floats>(scores + at);
-    best = some > best ? some : best;
-  }
-  if (V::any(best > top)) {
-    const float higher = largest_lane<V>(best);
-    const Floats factor = weight_of<V>(Floats{} + (top - higher));
-    for (int at = 0; at < value_size + kLineFloats; at += V::kLanes)
-      store(state + at, load<Floats>(state + at) * factor);
-    top = higher;
-  }
-  const float highest = top;
-  for (int part = 0; part < kLineFloats; part += V::kLanes) {
-    Floats total = load<Floats>(totals + part);
-    for (int at = part; at < kBlockKeys; at += kLineFloats) {
-      const Floats weights = weight_of<V>(load<Floats>(scores + at) - highest);
-      store(scores + at, weights);
-      total += weights;
-    }
-    store(totals + part, total);
-  }
-}
-
-// A hidden key has a weight of zero, and stored values are finite. So a query's result does not depend on
-// the queries that it runs with.
-template <class V>
-void attend(const Attend& a) {
-  constexpr int kMaxRows = V::kBytes > 16 ? 6 : 2;
-  const int passes = int(ceil_div(a.count, kMaxRows)), state_size = a.value_size + kStateExtra;
-  const int64_t vectors = int64_t(passes) * (a.key_size + a.value_size) * kBlockKeys / V::kLanes;
-  BlockFetch fetch{uintptr_t(a.next), a.next_bytes / 4, ceil_div(a.next_bytes / 2, vectors)};
-  alignas(kLine) float scores[kMaxRows][kBlockKeys];
-  for (int pass = 0, first = 0, rows; pass < passes; ++pass, first += rows) {
-    rows = a.count / passes + (pass < a.count % passes);
-    const int keys = smaller(a.positions[first + rows - 1] + 1 - a.first_key, kBlockKeys);
-    if (keys <= 0) continue;
+ public:
+  // A hidden key has a weight of zero. So a query's result does not depend on the queries that it runs with.
+  INTELGEMM_INLINE void run(const Attend& a, int first, int rows, bool prefetches) {
+    for (int part = 0; part < a.parts; ++part) score(a, part, first, rows, prefetches);
+    const int size = a.values.size, state_size = size + kStateExtra;
     float* const states = a.states + first * state_size;
-    void (*multiply)(const Product&, BlockFetch&) = nullptr;
-    unroll<kMaxRows>([&](auto i) {
-      if (i + 1 == rows) multiply = multiply_halves<V, i.value + 1>;
-    });
-    multiply({a.queries + first * a.key_size, a.keys, scores[0], a.key_size, kBlockKeys, kBlockKeys,
-              a.key_size, false},
-             fetch);
+    widen_scales(a.values);
     for (int row = 0; row < rows; ++row) {
       const int end = a.positions[first + row] + 1 - a.first_key;
-      weigh<V>(scores[row], end - a.window, end, states + row * state_size, a.value_size);
+      weigh(scores_[row], end - a.window, end, states + row * state_size, size);
     }
-    multiply({scores[0], a.values, states, kBlockKeys, a.value_size, state_size, keys, true}, fetch);
+    for (int row = 0; row < rows; ++row) quantize_weights(row);
+    for (int channel = 0; channel < size; channel += kSumsStride)
+      add_values(a, channel, smaller(size - channel, kSumsStride), rows, states, prefetches && a.parts == 1);
   }
+
+ private:
+  // `d` has the first planes. A row's second plane follows its first.
+  template <void (*Multiply)(const Dot&)>
+  INTELGEMM_INLINE void multiply(Dot& d, const Attend& a, int size, bool prefetches) {
+    d.fold = 1;
+    d.are_adjacent = true;
+    d.ahead = a.ahead;
+    d.hint = prefetches ? Hint::l2 : Hint::none;
+    d.sums = sums_[0][0];
+    Multiply(d);
+    if constexpr (Planes == 2) {
+      Dot second = d;
+      second.sums = d.sums = sums_[1][0];
+      second.x += d.x_stride / 2;
+      second.hint = Hint::none;
+      Multiply(second);
+      d.weights += size * kBlockKeys;
+      d.accumulate = true;
+      Multiply(d);
+    }
+  }
+
+  INTELGEMM_INLINE Floats sum_at(int row, int at, uint32_t offset = 0, uint32_t second_offset = 0) const {
+    auto exact = [&](int plane, uint32_t more) INTELGEMM_LAMBDA {
+      return __builtin_convertvector(typename V::Ints(load<Words>(sums_[plane][row] + at) + more), Floats);
+    };
+    if constexpr (Planes == 1) return exact(0, offset);
+    return V::add_exact_product(exact(Planes - 1, offset + second_offset),
+                                Floats{} + 1.0f / (1 << kPlaneShift), exact(0, offset));
+  }
+
+  INTELGEMM_INLINE void widen_scales(const Stored& stored) {
+    unroll<kVectors>([&](auto i)
+                         INTELGEMM_LAMBDA { scales_[i] = V::from_bfloat16(stored.scales + i * V::kLanes); });
+  }
+
+  INTELGEMM_INLINE void score(const Attend& a, int part, int first, int rows, bool prefetches) {
+    const Stored& keys = a.keys[part];
+    const Queries& queries = a.queries[part];
+    Dot d{};
+    d.weights = keys.bytes;
+    d.panel_step = keys.size * kPanelWidth;
+    d.panels = kBlockKeys / kPanelWidth;
+    d.quads = keys.size / kQuadInputs;
+    d.x_stride = Planes * queries.stride;
+    d.x = queries.x + first * d.x_stride;
+    d.x_lines = (keys.size + kLine - 1) / kLine;
+    d.rows = rows;
+    multiply<Scores>(d, a, keys.size, prefetches);
+    widen_scales(keys);
+    for (int row = 0; row < rows; ++row) {
+      const RowScale query = queries.scales[first + row];
+      unroll<kVectors>([&](auto i) INTELGEMM_LAMBDA {
+        const Floats sum = sum_at(row, i * V::kLanes, uint32_t(query.offset[0]), uint32_t(query.offset[1]));
+        const Floats some = sum * query.scale * scales_[i];
+        float* const to = scores_[row] + i * V::kLanes;
+        store(to, part == 0 ? some : some + load<Floats>(to));
+      });
+    }
+  }
+
+  // Turns a query's scores into weights times the values' scales. It sees the keys [begin, end) of the block.
+  INTELGEMM_INLINE void weigh(float* scores, int begin, int end, float* state, int value_size) const {
+    for (int key = 0; key < smaller(begin, kBlockKeys); ++key) scores[key] = -__builtin_inff();
+    for (int key = end < 0 ? 0 : end; key < kBlockKeys; ++key) scores[key] = -__builtin_inff();
+    float* const totals = state + value_size;
+    Floats top = Floats{} + totals[kLineFloats], best = top;
+    unroll<kVectors>([&](auto i) INTELGEMM_LAMBDA {
+      const Floats some = load<Floats>(scores + i * V::kLanes);
+      best = some > best ? some : best;
+    });
+    if (V::any(best > top)) {
+      best = largest_lane(best);
+      if (top[0] != kLowestScore) {  // or else the state is zero
+        const Floats factor = weight_of<V>(top - best);
+        for (int at = 0; at < value_size + kLineFloats; at += V::kLanes)
+          store(state + at, load<Floats>(state + at) * factor);
+      }
+      top = best;
+      totals[kLineFloats] = best[0];
+    }
+    for (int part = 0; part < kLineFloats; part += V::kLanes) {
+      Floats total = load<Floats>(totals + part);
+      for (int at = part; at < kBlockKeys; at += kLineFloats) {
+        const Floats weights = weight_of<V>(load<Floats>(scores + at) - top),
+                     scaled = weights * scales_[at / V::kLanes];
+        total += weights;  // this keeps a NaN. The next line drops it, and that of an unwritten scale
+        store(scores + at, scaled > 0.0f ? scaled : Floats{});
+      }
+      store(totals + part, total);
+    }
+  }
+
+  // The heaviest two neighbours add up to 255. So no pair of products saturates, even without VNNI.
+  INTELGEMM_INLINE void quantize_weights(int row) {
+    const float* const weights = scores_[row];
+    Floats heaviest = Floats{} + 0x1p-100f;
+    unroll<kVectors>([&](auto i) INTELGEMM_LAMBDA {
+      const Floats some = load<Floats>(weights + i * V::kLanes), pairs = some + swapped<1>(some);
+      heaviest = pairs > heaviest ? pairs : heaviest;
+    });
+    heaviest = largest_lane(heaviest);
+    steps_[row] = heaviest[0] * (1.0f / 255);
+    const Floats factor = Floats{} + float(255 << (Planes - 1) * kPlaneShift) / heaviest[0];
+    for (int at = 0; at < kBlockKeys; at += V::kBytes) {
+      typename V::Ints planes[2][4];
+      unroll<4>([&](auto i) INTELGEMM_LAMBDA {
+        const auto whole = V::round(load<Floats>(weights + at + i * V::kLanes) * factor);
+        planes[0][i] = (whole >> (Planes - 1) * kPlaneShift) - 128;  // since store_bytes is signed
+        planes[1][i] = whole & ((1 << kPlaneShift) - 1);
+      });
+      unroll<Planes>([&](auto p)
+                         INTELGEMM_LAMBDA { V::store_bytes(weights_[row][p] + at, planes[p], false); });
+      store(weights_[row][0] + at, load<Words>(weights_[row][0] + at) ^ 0x80808080u);
+    }
+  }
+
+  INTELGEMM_INLINE void add_values(const Attend& a, int channel, int count, int rows, float* states,
+                                   bool prefetches) {
+    Dot d{};
+    d.weights = a.values.bytes + channel * kBlockKeys;
+    d.panel_step = kBlockKeys * kPanelWidth;
+    d.panels = count / kPanelWidth;
+    d.quads = kBlockKeys / kQuadInputs;
+    d.x = reinterpret_cast<const uint8_t*>(weights_);
+    d.x_stride = sizeof weights_[0];
+    d.rows = rows;
+    multiply<Values>(d, a, a.values.size, prefetches);
+    const int state_size = a.values.size + kStateExtra;
+    for (int row = 0; row < rows; ++row) {
+      float* const state = states + row * state_size + channel;
+      const float step = steps_[row];
+      auto add = [&](int at) INTELGEMM_LAMBDA {
+        store(state + at, load<Floats>(state + at) + sum_at(row, at) * step);
+      };
+      if (count == kSumsStride) {
+        unroll<kSumsStride / V::kLanes>([&](auto i) INTELGEMM_LAMBDA { add(i * V::kLanes); });
+      } else {
+        for (int at = 0; at < count; at += V::kLanes) add(at);
+      }
+    }
+  }
+
+  alignas(kLine) int32_t sums_[Planes][kQueriesAtOnce][kSumsStride];
+  float scores_[kQueriesAtOnce][kBlockKeys];
+  int8_t weights_[kQueriesAtOnce][Planes][kBlockKeys];
+  Floats scales_[kVectors];
+  float steps_[kQueriesAtOnce];
+};
+
+template <class V, void (*Scores)(const Dot&), void (*Values)(const Dot&)>
+void attend(const Attend& a) {
+  // The scales lie side by side. The multiplies prefetch the rest of the next block.
+  unroll<4>([&](auto i) INTELGEMM_LAMBDA {
+    prefetch<Hint::l2>(uintptr_t(a.scales) + uintptr_t(a.ahead + i * kLine));
+  });
+  specialize<1, 2>(a.planes, [&](auto planes) {
+    Attending<V, planes.value, Scores, Values> attending;
+    bool prefetches = a.ahead != 0;
+    for (int first = 0; first < a.count; first += kQueriesAtOnce) {
+      const int rows = smaller(a.count - first, kQueriesAtOnce);
+      if (a.positions[first + rows - 1] < a.first_key) continue;
+      attending.run(a, first, rows, prefetches);
+      prefetches = false;
+    }
+  });
 }
 
 template <class V>
@@ -219,8 +314,9 @@ void merge(const float* states, int count, int value_size, float* totals) {
 }
 
 template <class V>
-void conclude(const float* __restrict state, int value_size, int count, float* __restrict out) {
+void conclude(float* __restrict state, int value_size, int count, float* __restrict out) {
   const float factor = 1.0f / sum_by_halves<kLineFloats>(state + value_size);
+  rotate<V, true>(state, value_size);
   for (int i = 0; i < count; ++i) out[i] = state[i] * factor;
 }
 

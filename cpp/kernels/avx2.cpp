@@ -2,4 +2,4 @@
 
 #include "kernels/family.h"
 
-constexpr intelgemm::Kernels intelgemm::kAvx2 = family<Avx2, dot<Avx2>>();
+constexpr intelgemm::Kernels intelgemm::kAvx2 = family<Avx2>();

@@ -2,4 +2,4 @@
 
 #include "kernels/family.h"
 
-constexpr intelgemm::Kernels intelgemm::kAvx512 = family<Avx512, dot<Avx512>>();
+constexpr intelgemm::Kernels intelgemm::kAvx512 = family<Avx512>();

@@ -2,4 +2,4 @@
 
 #include "kernels/family.h"
 
-constexpr intelgemm::Kernels intelgemm::kAvxVnni = family<AvxVnni, dot<AvxVnni>>();
+constexpr intelgemm::Kernels intelgemm::kAvxVnni = family<AvxVnni>();

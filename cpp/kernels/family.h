@@ -5,6 +5,7 @@
 #include "kernels/finish.h"
 #include "kernels/gate.h"
 #include "kernels/groups/dot.h"
+#include "kernels/int8/dot.h"
 #include "kernels/int8/listed.h"
 #include "kernels/norm.h"
 #include "kernels/quantize.h"
@@ -20,9 +21,10 @@ constexpr void add_grouped(Kernels& kernels) {
   if constexpr (Id + 1 < kFormatCount) add_grouped<M, Unit, FormatId(Id + 1)>(kernels);
 }
 
-// `Dense` multiplies int8 weights, without the rows' lists. `Unit` multiplies weights with groups; see
-// groups/dot.h.
-template <class M, void (*Dense)(const Dot&),
+// `Dense` multiplies int8 weights, without the rows' lists. `Values` is attention's second product, which has
+// signed weights and unsigned rows. `Unit` multiplies weights with groups; see groups/dot.h.
+template <class M, void (*Dense)(const Dot&) = dot<M>,
+          void (*Values)(const Dot&) = dot<UnsignedRows<M>, false>,
           template <FormatId, bool> class Unit = InVectors<M>::template Unit>
 constexpr Kernels family() {
   using V = typename M::V;
@@ -40,7 +42,9 @@ constexpr Kernels family() {
   kernels.mix = mix<V>;
   kernels.norm = norm<V>;
   kernels.widen = widen<V>;
-  kernels.attention = {turn<V>, prepare_query<V>, to_halves<V>, clear<V>, attend<V>, merge<V>, conclude<V>};
+  kernels.attention = {
+      turn<V>,  quantize_head<V>, keys_to_values<V>, clear<V>, attend<V, dot_with_lists<M, Dense>, Values>,
+      merge<V>, conclude<V>};
   kernels.enter = [](int, ThreadState&) {};
   kernels.leave = [](const ThreadState&) { V::fence(); };
   return kernels;

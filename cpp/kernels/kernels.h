@@ -39,6 +39,7 @@ struct Dot {
   int32_t* sums;
   int rows, panels, quads;
   bool has_outliers = false;
+  bool are_adjacent = false;  // its panels are short and lie end to end, so they may be prefetched as one stream
   int fold;         // a lone panel or a bundle may be read as this many streams: 1, 2 or a multiple of 4
   bool accumulate;  // add to the sums that are there
   Hint hint;
@@ -95,34 +96,48 @@ constexpr int kBlockKeys = 64;
 // of the weights, then a line that starts with its largest score.
 constexpr int kStateExtra = 2 * kLineFloats;
 
+// A block's keys or values, or a part of its keys. decoder/key_format.h has their layout.
+struct Stored {
+  const uint8_t* bytes;
+  const uint16_t* scales;  // bfloat16, for each position
+  int size;                // a multiple of 16
+};
+
+// Encoded as rows for int8 weights. A query's planes follow each other.
+struct Queries {
+  uint8_t* x;
+  int64_t stride;
+  RowScale* scales;
+};
+
 // Some queries of one key head, against one block of its keys and values.
 struct Attend {
-  const float* queries;  // [count][key_size], from `prepare_query`
+  Queries queries[2];  // a score is the sum over `parts` of these times `keys`
+  Stored keys[2], values;
+  int parts, planes;
   const int* positions;  // of each query, in rising order
   int count;
-  int key_size, value_size;  // the second is a multiple of 16
-  int first_key;             // the position at which the block starts
-  int window;                // a query sees this many positions, up to its own
-  const uint16_t* keys;      // float16 [key_size][kBlockKeys]
-  const uint16_t* values;    // float16 [kBlockKeys][value_size]
-  const void* next;          // the block to prefetch
-  int next_bytes;
+  int first_key;           // the position at which the block starts
+  int window;              // a query sees this many positions, up to its own
+  const uint16_t* scales;  // all of the block's
+  int64_t ahead;           // bytes to the block to prefetch, or 0
   float* states;
 };
 
 struct AttentionKernels {
   // Turns the pairs (x[i], x[i + pairs]) in place. `turns` holds the cosines, and then the sines.
   void (*turn)(float* x, const float* turns, int pairs);
-  // Scales and rounds a query in place. `count` is a multiple of 16.
-  void (*prepare_query)(float* x, int count, float scale);
-  // Returns false, and writes zeros, if a value is not finite as float16. `count` is a multiple of 16.
-  bool (*to_halves)(const float* x, int count, uint16_t* out);
+  // Rotates a head in place, and quantizes it. `size` is a multiple of 16, and x and each plane of q reach to
+  // a multiple of 64. Returns the scale, which a bfloat16 holds, or NaN if a value is not finite.
+  float (*quantize)(float* x, int size, int planes, int8_t* q);
+  // From one plane in the layout of keys to the same in that of values.
+  void (*keys_to_values)(const uint8_t* keys, int size, uint8_t* values);
   void (*clear)(float* states, int count, int value_size);
-  void (*attend)(const Attend&);
+  void (*attend)(const Attend&);  // between `enter` and `leave`
   // Adds each state to its total.
   void (*merge)(const float* states, int count, int value_size, float* totals);
-  // Writes the first `count` values of a state's result.
-  void (*conclude)(const float* state, int value_size, int count, float* out);
+  // Writes the first `count` values of a state's result, and spoils the state.
+  void (*conclude)(float* state, int value_size, int count, float* out);
 };
 
 // What a family must put back on a thread that it borrowed.

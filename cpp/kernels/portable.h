@@ -75,8 +75,15 @@ struct Generic : Vectors<16> {
   static void fence() {}
 };
 
+template <int Byte, bool Signed>
+Generic::Shorts byte_of_pairs(Generic::Words x) {
+  using Shorts = Generic::Shorts;
+  if constexpr (Signed) return Shorts(Byte == 0 ? x << 8 & 0xFF00FF00u : x) >> 8;
+  return Shorts(x >> 8 * Byte) & 0xFF;
+}
+
 // A product fits 16 bits, which is the multiply that every vector unit has.
-template <int QuadStep = kInt8QuadBytes>
+template <int QuadStep = kInt8QuadBytes, bool UnsignedRows = false>
 void portable_dot(const Dot& d) {
   using Shorts = Generic::Shorts;
   using Words = Generic::Words;
@@ -88,10 +95,11 @@ void portable_dot(const Dot& d) {
       for (int64_t quad = 0; quad < d.quads; ++quad) {
         const uint8_t* line = d.weights + panel * d.panel_step + quad * QuadStep;
         const Words x = Words{} + load<uint32_t>(d.x + row * d.x_stride + quad * kQuadInputs);
-        const Shorts even = Shorts(x << 8 & 0xFF00FF00u) >> 8, odd = Shorts(x) >> 8;
+        const Shorts even = byte_of_pairs<0, !UnsignedRows>(x), odd = byte_of_pairs<1, !UnsignedRows>(x);
         unroll<4>([&](auto part) INTELGEMM_LAMBDA {
-          const Shorts w = load<Shorts>(line + part * Generic::kBytes);
-          totals[part] += Generic::add_halves((w & 0xFF) * even) + Generic::add_halves((w >> 8 & 0xFF) * odd);
+          const Words w = load<Words>(line + part * Generic::kBytes);
+          totals[part] += Generic::add_halves(byte_of_pairs<0, UnsignedRows>(w) * even) +
+                          Generic::add_halves(byte_of_pairs<1, UnsignedRows>(w) * odd);
         });
       }
       __builtin_memcpy(sums, totals, kLine);

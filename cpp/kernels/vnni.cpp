@@ -2,4 +2,4 @@
 
 #include "kernels/family.h"
 
-constexpr intelgemm::Kernels intelgemm::kVnni = family<Vnni, dot<Vnni>>();
+constexpr intelgemm::Kernels intelgemm::kVnni = family<Vnni>();

@@ -147,7 +147,7 @@ class Weight:
         activations: str,
         rotates: bool = False,
     ) -> Linear:
-        """With no precision, it keeps its own groups. `rotates` applies where floats become int8 by channel."""
+        """With no precision, it keeps its own groups. `rotates` is for floats that become plain int8."""
         own = self.grouped if precision is None else None
         if own and own.group_size and own.group_size % (step := own.traits.smallest_group):
             raise self.tensor.error(

@@ -7,7 +7,8 @@ from intelgemm import _core
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import Folds, Loaded, Step, Wires, linear
-from intelgemm._decoder.tensors import Module, Weights
+from intelgemm._decoder.tensors import FAST, Module, Weights
+from intelgemm._decoder.trial import Trial
 from intelgemm._decoder.values import Value
 
 Window = int | None  # the positions that a query sees, its own included; None for all
@@ -31,7 +32,17 @@ class Attention(Step):
         return None
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
-        return Loaded(_core.Attention(self._window, self._scale, wires.inputs, wires.outputs[0]))
+        fast, precise = (
+            _core.Attention(planes, self._window, self._scale, wires.inputs, wires.outputs[0])
+            for planes in (1, 2)
+        )
+        if weights.options.activations != FAST:
+            return Loaded(precise)
+        if weights.are_made_up:
+            return Loaded(fast)
+        return Loaded(
+            precise, fast=(fast, Trial(self.inputs, wires.inputs, self.outputs[0].size, self._scale))
+        )
 
 
 def attend(q: Value, k: Value, v: Value, *, scale: float | None = None, window: Window = None) -> Value:

@@ -4,13 +4,15 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from intelgemm import _core
+from intelgemm._decoder import trial
 from intelgemm._decoder.architectures import ARCHITECTURES
 from intelgemm._decoder.model import Architecture, Model
 from intelgemm._decoder.settings import Settings
+from intelgemm._decoder.steps import Loaded
 from intelgemm._decoder.tensors import Tensor, Weights
 from intelgemm._decoder.wiring import Wiring, nodes_behind
 from intelgemm._layers.layer import packed_bytes
-from intelgemm._layers.team import planner_of, workers_of
+from intelgemm._layers.team import Team, planner_of, workers_of
 from intelgemm._planning.planner import choose_light
 
 
@@ -30,6 +32,7 @@ class Network:
     nbytes: int
     vocab_size: int
     context: int
+    widened: int  # the layers in which a trial found that attention needs two planes
 
     @property
     def token_bytes(self) -> int:
@@ -47,16 +50,33 @@ class Declaration:
     def tensors(self) -> Iterator[Tensor]:
         return (tensor for node in self._nodes for tensor in node.tensors())
 
+    def _network(self, steps: list[_core.Step], team: Team) -> _core.Network:
+        knobs, pass_rows = (
+            choose_light(planner_of(team).machine()),
+            max(step.pass_rows for step in self.steps),
+        )
+        return _core.Network(workers_of(team).executor, steps, self._wiring.buffer_widths, knobs, pass_rows)
+
+    def _run_trials(self, loaded: list[Loaded], team: Team) -> None:
+        steps = [
+            step for each in loaded for step in [*(each.fast[1].samplers if each.fast else ()), each.native]
+        ]
+        network = self._network(steps, team)
+        tokens = [self.model.vocab_size * index // (trial.TOKENS + 1) for index in range(1, trial.TOKENS + 1)]
+        network.run([network.new_cache()], [tokens], [0], lambda size: None, None)
+
     def load(self, weights: Weights) -> Network:
         loaded = [self._wiring.load(each, weights) for each in self._wiring.wired]
-        team, steps = weights.options.team, [each.native for each in loaded]
-        knobs = choose_light(planner_of(team).machine())
-        pass_rows = max(step.pass_rows for step in self.steps)
-        native = _core.Network(workers_of(team).executor, steps, self._wiring.buffer_widths, knobs, pass_rows)
+        if trials := {index: each.fast for index, each in enumerate(loaded) if each.fast}:
+            self._run_trials(loaded, weights.options.team)
+        allowed = {index: fast for index, (fast, tried) in trials.items() if not tried.needs_two_planes()}
+        steps = [allowed.get(index, each.native) for index, each in enumerate(loaded)]
+        native = self._network(steps, weights.options.team)
         parts = [Part(step.kind, each.token_bytes) for step, each in zip(self.steps, loaded, strict=True)]
         matrices = [matrix for each in loaded for matrix in each.matrices]
         nbytes = packed_bytes(matrices) + sum(each.other_bytes for each in loaded)
-        return Network(native, parts, matrices, nbytes, self.model.vocab_size, self.model.context)
+        sizes = nbytes, self.model.vocab_size, self.model.context
+        return Network(native, parts, matrices, *sizes, widened=len(trials) - len(allowed))
 
 
 def architecture_of(settings: Settings) -> Architecture:

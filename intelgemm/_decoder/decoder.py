@@ -250,8 +250,7 @@ class Decoder:
             if failed:
                 whose = f" of {checks.listed([f'tokens[{index}]' for index in failed])}" * names_sequences
                 raise ValueError(
-                    f"the logits{whose} are NaN: the embedding holds one, or a value overflowed, such as a "
-                    "key beyond float16's 65504. intelgemm.torch can keep its cache in float32"
+                    f"the logits{whose} are NaN: the embedding holds one, or a value overflowed float32"
                 )
             for index, cache in enumerate(caches):
                 cache._tokens += sequences[index]
@@ -267,6 +266,8 @@ class Decoder:
 
     def __repr__(self) -> str:
         sizes = f"vocab_size={self.vocab_size} context={self.context}"
+        if widened := self._network.widened:
+            sizes += f", with 16-bit attention in {widened} layers whose heads are too large or uneven for 8"
         return f"<intelgemm.Decoder of {self.nbytes / 1e6:.0f} MB, {sizes}>"
 
     # A decoder never changes, so a copy can be the decoder itself.

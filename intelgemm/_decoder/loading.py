@@ -31,6 +31,8 @@ def _stored_as(checkpoint: Checkpoint, matrix: Matrix) -> str:
 
 
 class _StoredWeights:
+    are_made_up = False
+
     def __init__(self, checkpoint: Checkpoint, options: Options, progress: Progress) -> None:
         self.options = replace(options, rotates=options.activations == FAST)
         self._checkpoint, self._progress = checkpoint, progress

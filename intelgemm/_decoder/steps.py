@@ -9,6 +9,7 @@ from intelgemm import _core
 from intelgemm._checkpoints.names import MLP_PARTS
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.tensors import FAST, PRECISE, Matrix, Module, Tensor, Weights
+from intelgemm._decoder.trial import Trial
 from intelgemm._decoder.values import Node, Value
 from intelgemm._layers.dtypes import DTYPE_CODES
 from intelgemm._layers.fused import GatedMLP, MultiLinear
@@ -45,6 +46,7 @@ class Loaded:
     matrices: Sequence[_core.Matrix] = ()
     unread_bytes: int = 0  # of those matrices, that one token does not read
     other_bytes: int = 0  # that it holds beside them
+    fast: tuple[_core.Step, Trial] | None = None  # which takes the place of `native` if the trial allows it
 
     @property
     def token_bytes(self) -> int:

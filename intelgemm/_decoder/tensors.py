@@ -56,6 +56,7 @@ class Weights(Protocol):
     """A checkpoint, or a benchmark's random numbers."""
 
     options: Options
+    are_made_up: bool
 
     def vector(self, vector: Vector) -> Array: ...
 

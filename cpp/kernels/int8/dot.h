@@ -44,7 +44,8 @@ void dot_tile(const Dot& d, const Fetch& fetch) {
   tile.store_sums();
 }
 
-template <class M>
+// Unless it has `EveryHint`, all prefetches go to L2, which saves code.
+template <class M, bool EveryHint>
 struct TileTable {
   static constexpr int kHints = 5, kMaxRows = M::kLimits.tile_rows;
   void (*loops[kHints][kMaxRows][kBundlePanels])(const Dot&, const Fetch&) = {};  // by rows - 1, panels - 1
@@ -55,24 +56,24 @@ struct TileTable {
     if constexpr (kHint < kHints) {
       constexpr int kPanels = smaller(Index % kBundlePanels + 1, panels_in_registers(M::kLimits, kRows));
       loops[kHint][kRows - 1][Index % kBundlePanels] =
-          dot_tile<M, kRows, kPanels, INTELGEMM_HINT(Hint(kHint))>;
+          dot_tile<M, kRows, kPanels, INTELGEMM_HINT(EveryHint || kHint == 0 ? Hint(kHint) : Hint::l2)>;
       fill<Index + 1>();
     }
   }
   constexpr TileTable() { fill(); }
 };
 
-INTELGEMM_INLINE Fetch fetch_for(const Dot& d) {
+INTELGEMM_INLINE Fetch fetch_for(const Dot& d, bool as_one) {
   const uintptr_t address = uintptr_t(d.weights) + uintptr_t(d.ahead);
   const int64_t step = d.panel_step;
-  if (d.panels == 1) return {address, {kLine, 2 * kLine, 3 * kLine}, 4 * kLine};
+  if (d.panels == 1 || as_one) return {address, {kLine, 2 * kLine, 3 * kLine}, 4 * kLine};
   if (d.panels == 2) return {address, {step, kLine, step + kLine}, 2 * kLine};
   return {address, {step, 2 * step, (d.panels - 1) * step}, kLine};
 }
 
-template <class M>
+template <class M, bool EveryHint = true>
 void dot(const Dot& whole) {
-  static constexpr TileTable<M> kTiles;
+  static constexpr TileTable<M, EveryHint> kTiles;
   constexpr int kMaxRows = M::kLimits.tile_rows;
   if (const int done = dot_streams<M>(whole)) {
     if (done == whole.quads) return;
@@ -83,10 +84,11 @@ void dot(const Dot& whole) {
     rest.accumulate = true;
     rest.fold = 1;
     rest.hint = Hint::none;
-    return dot<M>(rest);
+    return dot<M, EveryHint>(rest);
   }
   const int hint = int(whole.hint);
-  Fetch fetch = fetch_for(whole);
+  const bool as_one = whole.are_adjacent && whole.rows <= kMaxRows && panels_in_registers(M::kLimits, whole.rows) == 1;
+  Fetch fetch = fetch_for(whole, as_one);
   if (whole.rows <= kMaxRows && whole.panels * whole.rows <= M::kLimits.tile_sums)
     return kTiles.loops[hint][whole.rows - 1][whole.panels - 1](whole, fetch);
 
@@ -95,7 +97,7 @@ void dot(const Dot& whole) {
   const int height = whole.rows / passes, taller = whole.rows % passes;
   // The tiles share the prefetching, so that memory stays busy through all of them.
   fetch.advance = (int(fetch.advance) + passes - 1) / passes;
-  const uintptr_t fetch_end = fetch.address + uintptr_t(whole.quads) * kInt8QuadBytes;
+  const uintptr_t fetch_end = fetch.address + uintptr_t(whole.quads * (as_one ? whole.panels : 1)) * kInt8QuadBytes;
   Dot d = whole;
   for (int pass = 0, row = 0; pass < passes; ++pass, row += d.rows) {
     d.rows = height + (pass < taller);

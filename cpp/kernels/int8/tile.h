@@ -45,6 +45,17 @@ struct Verbatim {
   }
 };
 
+// The same multiply for signed weights and unsigned rows, in which no two neighbours add up to more than 256.
+template <class M>
+struct UnsignedRows {
+  using V = typename M::V;
+  static constexpr Limits kLimits = {M::kLimits.tile_rows, M::kLimits.tile_sums, 0};
+  template <class Words>
+  static INTELGEMM_INLINE Words accumulate(Words sums, Words weights, Words x) {
+    return M::accumulate(sums, x, weights);
+  }
+};
+
 // A lone panel may keep several `Copies` of its sums, so that its additions do not wait for each other.
 template <class M, int Rows, int Panels, int Copies = 1>
 class Tile {

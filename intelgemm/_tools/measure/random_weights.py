@@ -24,6 +24,8 @@ from intelgemm._tools.measure import timing
 class RandomWeights:
     """With `share_experts`, all the layers have the same routed experts, of which a token reads few."""
 
+    are_made_up = True
+
     def __init__(self, options: Options, share_experts: bool = False) -> None:
         self.options = replace(options, rotates=options.activations == FAST)
         self._share_experts = share_experts

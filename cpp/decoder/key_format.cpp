@@ -1,0 +1,113 @@
+#include "decoder/key_format.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace intelgemm {
+namespace {
+
+constexpr uint16_t kBfloatNan = 0x7FC0;
+
+uint16_t bfloat_bits(float exact) {
+  uint32_t bits;
+  std::memcpy(&bits, &exact, sizeof bits);
+  return uint16_t(bits >> 16);
+}
+
+int64_t scales_bytes(int count) { return round_up(count * int64_t(sizeof(RowScale)), kLine); }
+
+}  // namespace
+
+KeyFormat::KeyFormat(int key, int value, bool is_latent, int planes)
+    : sizes_{is_latent ? value : key, is_latent ? key - value : value},
+      planes_(planes),
+      is_latent_(is_latent) {
+  // AMX reads on to the end of a tile of keys, which must still be in the block.
+  const int64_t overhang = is_latent ? (round_up(sizes_[1], kLine) - padded(1)) * kPanelWidth : 0;
+  scales_offset_ = int(part_bytes(0) + part_bytes(1) + overhang);
+}
+
+float KeyFormat::quantize(const Kernels& kernels, int part, const float* parts, int8_t* q) const {
+  alignas(kLine) float x[kMaxHeadSize];
+  std::fill(std::copy_n(parts + part * sizes_[0], sizes_[part], x), x + round_up(sizes_[part], kLine), 0.0f);
+  return kernels.attention.quantize(x, padded(part), planes_, q);
+}
+
+// Keys are int8 weights with a channel for each position. Values have the positions as their inputs, and no
+// offset.
+void KeyFormat::store(const Kernels& kernels, const float* parts, uint8_t* block, int slot) const {
+  auto* const scales = reinterpret_cast<uint16_t*>(block + scales_offset_);
+  alignas(kLine) int8_t q[2 * kMaxHeadSize];
+  for (int part = 0; part < 2; ++part) {
+    const float scale = quantize(kernels, part, parts, q);
+    scales[part * kBlockKeys + slot] = bfloat_bits(scale);
+    if (scale != scale) scales[slot] = kBfloatNan;
+    const int size = padded(part);
+    for (int plane = 0; plane < planes_; ++plane, block += size * kBlockKeys) {
+      const int8_t* const from = q + plane * round_up(size, kLine);
+      if (part == 1 && !is_latent_) {
+        uint8_t* to = block + slot / kQuadInputs * kLine + slot % kQuadInputs;
+        for (int first = 0; first < size; first += kPanelWidth, to += kPanelWidth * kBlockKeys) {
+          for (int i = 0; i < kPanelWidth; ++i) to[i * kQuadInputs] = uint8_t(from[first + i]);
+        }
+        continue;
+      }
+      uint8_t* to = block + slot / kPanelWidth * kPanelWidth * size + slot % kPanelWidth * kQuadInputs;
+      for (int first = 0; first < size; first += kQuadInputs, to += kLine) {
+        uint32_t quad;
+        std::memcpy(&quad, from + first, sizeof quad);
+        quad ^= 0x80808080;
+        std::memcpy(to, &quad, sizeof quad);
+      }
+    }
+  }
+}
+
+void KeyFormat::repack(const Kernels& kernels, const uint8_t* block, uint8_t* values) const {
+  for (int64_t at = 0; at < repacked_bytes(); at += padded(0) * kBlockKeys)
+    kernels.attention.keys_to_values(block + at, padded(0), values + at);
+}
+
+int64_t KeyFormat::query_part_bytes(const Kernels& kernels, int part, int count) const {
+  return scales_bytes(count) + (count + kAmxRows) * planes_ * encoded_stride(kernels, sizes_[part]);
+}
+
+int64_t KeyFormat::queries_bytes(const Kernels& kernels, int count) const {
+  return query_part_bytes(kernels, 0, count) + (is_latent_ ? query_part_bytes(kernels, 1, count) : 0);
+}
+
+void KeyFormat::start(const Kernels& kernels, Attend& work, int count, uint8_t* memory) const {
+  work.planes = planes_;
+  work.parts = 1 + is_latent_;
+  for (int part = 0; part < work.parts; memory += query_part_bytes(kernels, part++, count)) {
+    work.queries[part] = {memory + scales_bytes(count), encoded_stride(kernels, sizes_[part]),
+                          reinterpret_cast<RowScale*>(memory)};
+  }
+}
+
+void KeyFormat::set_query(const Kernels& kernels, Attend& work, int index, const float* query,
+                          float factor) const {
+  alignas(kLine) int8_t q[2 * kMaxHeadSize];
+  for (int part = 0; part < work.parts; ++part) {
+    const Queries& queries = work.queries[part];
+    const int lines = int(ceil_div(sizes_[part], kLine));
+    RowScale scale{quantize(kernels, part, query, q) * factor, {}};
+    for (int plane = 0; plane < planes_; ++plane) {
+      uint8_t* const row = queries.x + (index * planes_ + plane) * queries.stride;
+      scale.offset[plane] = kernels.for_format[kInt8Id].encode(
+          {q + plane * lines * kLine, nullptr, 0, lines * kLine, row, lines});
+    }
+    queries.scales[index] = scale;
+  }
+}
+
+void KeyFormat::attend(const Kernels& kernels, Attend& work, const uint8_t* block,
+                       const uint8_t* repacked) const {
+  work.scales = reinterpret_cast<const uint16_t*>(block + scales_offset_);
+  work.keys[0] = {block, work.scales, padded(0)};
+  work.keys[1] = {block + part_bytes(0), work.scales + kBlockKeys, padded(1)};
+  work.values = is_latent_ ? Stored{repacked, work.scales, padded(0)} : work.keys[1];
+  kernels.attention.attend(work);
+}
+
+}  // namespace intelgemm
