@@ -39,7 +39,8 @@ struct Dot {
   int32_t* sums;
   int rows, panels, quads;
   bool has_outliers = false;
-  bool are_adjacent = false;  // its panels are short and lie end to end, so they may be prefetched as one stream
+  bool are_adjacent =
+      false;        // its panels are short and lie end to end, so they may be prefetched as one stream
   int fold;         // a lone panel or a bundle may be read as this many streams: 1, 2 or a multiple of 4
   bool accumulate;  // add to the sums that are there
   Hint hint;

@@ -8,25 +8,26 @@
 namespace intelgemm {
 namespace {
 
-// Bit i is i0 i1 + i2 i3 + i4 i5 of the bits of i. With these signs, a run of equal values is spread evenly too.
+// Bit i is i0 i1 + i2 i3 + i4 i5 of the bits of i. With these signs, a run of equal values is spread evenly
+// too.
 constexpr uint64_t kRotationSigns = 0x8777788878887888;
 
-// Lane i is -size if bit i is set, and else size.
-template <class V>
-INTELGEMM_INLINE typename V::Floats signed_by(uint64_t bits, float size) {
-  typename V::Floats signs;
-  unroll<V::kLanes>([&](auto i) INTELGEMM_LAMBDA { signs[i.value] = bits >> i.value & 1 ? -size : size; });
-  return signs;
-}
+// Value i is negative if bit i is set. It is a table, or GCC would build each vector lane by lane.
+struct alignas(kLine) Signed {
+  float values[64] = {};
+  constexpr Signed(uint64_t bits, float size) {
+    for (int i = 0; i < 64; ++i) values[i] = bits >> i & 1 ? -size : size;
+  }
+};
 
 template <class V, int Size, bool Back>
 INTELGEMM_INLINE void rotate_block(float* x) {
   using Floats = typename V::Floats;
   constexpr int kCount = Size / V::kLanes;
-  constexpr uint64_t kUpperLanes[] = {0xAAAA, 0xCCCC, 0xF0F0, 0xFF00};
-  auto with_signs = [](int i, Floats values) INTELGEMM_LAMBDA {
-    return values * signed_by<V>(kRotationSigns >> i * V::kLanes, Size == 64 ? 0.125f : 0.25f);
-  };
+  static constexpr Signed kFactors{kRotationSigns, Size == 64 ? 0.125f : 0.25f};
+  static constexpr Signed kUpperLanes[] = {{0xAAAA, 1}, {0xCCCC, 1}, {0xF0F0, 1}, {0xFF00, 1}};
+  auto with_signs = [](int i, Floats values)
+                        INTELGEMM_LAMBDA { return values * load<Floats>(kFactors.values + i * V::kLanes); };
   Floats v[kCount];
   unroll<kCount>([&](auto i) INTELGEMM_LAMBDA {
     v[i] = load<Floats>(x + i * V::kLanes);
@@ -37,7 +38,7 @@ INTELGEMM_INLINE void rotate_block(float* x) {
     constexpr int kApart = 1 << level.value, kOther = kApart / V::kLanes;
     unroll<kCount>([&](auto i) INTELGEMM_LAMBDA {
       if constexpr (kOther == 0) {
-        v[i] = V::add_exact_product(v[i], signed_by<V>(kUpperLanes[level.value], 1), swapped<kApart>(v[i]));
+        v[i] = V::add_exact_product(v[i], load<Floats>(kUpperLanes + level.value), swapped<kApart>(v[i]));
       } else if constexpr ((i.value & kOther) == 0) {
         const Floats difference = v[i] - v[i + kOther];
         v[i] += v[i + kOther];

@@ -87,7 +87,8 @@ void dot(const Dot& whole) {
     return dot<M, EveryHint>(rest);
   }
   const int hint = int(whole.hint);
-  const bool as_one = whole.are_adjacent && whole.rows <= kMaxRows && panels_in_registers(M::kLimits, whole.rows) == 1;
+  const bool as_one =
+      whole.are_adjacent && whole.rows <= kMaxRows && panels_in_registers(M::kLimits, whole.rows) == 1;
   Fetch fetch = fetch_for(whole, as_one);
   if (whole.rows <= kMaxRows && whole.panels * whole.rows <= M::kLimits.tile_sums)
     return kTiles.loops[hint][whole.rows - 1][whole.panels - 1](whole, fetch);
@@ -97,7 +98,8 @@ void dot(const Dot& whole) {
   const int height = whole.rows / passes, taller = whole.rows % passes;
   // The tiles share the prefetching, so that memory stays busy through all of them.
   fetch.advance = (int(fetch.advance) + passes - 1) / passes;
-  const uintptr_t fetch_end = fetch.address + uintptr_t(whole.quads * (as_one ? whole.panels : 1)) * kInt8QuadBytes;
+  const uintptr_t fetch_end =
+      fetch.address + uintptr_t(whole.quads * (as_one ? whole.panels : 1)) * kInt8QuadBytes;
   Dot d = whole;
   for (int pass = 0, row = 0; pass < passes; ++pass, row += d.rows) {
     d.rows = height + (pass < taller);
