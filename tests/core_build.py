@@ -18,7 +18,7 @@ FLAGS = json.loads((CPP / "flags.json").read_text())
 
 
 def build(folder, compiler="g++", options=(), x86=ON_X86):
-    """Leaves `check`, `soak` and `stages` in the folder."""
+    """Leaves each of the programs in the folder."""
 
     def compile_one(source):
         own = FLAGS["x86_64"].get(source.stem, [])
@@ -70,4 +70,4 @@ def output(*line):
 
 def digests(said):
     """What `check` printed, by family."""
-    return dict(re.findall(r"^(\w+) ([0-9a-f ]{50})\s*$", said, re.MULTILINE))
+    return dict(re.findall(r"^(\w+) ([0-9a-f ]{67})\s*$", said, re.MULTILINE))

@@ -73,6 +73,7 @@ inline KnobTablePtr random_knobs(Random& random, const Kernels& kernels, int thr
 }
 
 constexpr uint64_t kFirstGroupedSeed = 1'000'000;  // from here on, most matrices have groups
+constexpr uint64_t kFirstOutlierSeed = 2'000'000;  // and from here half do, and rows have outliers
 
 constexpr int kReleasedGroupedFormats = 5;  // the digests stay when a format is added
 
@@ -103,7 +104,9 @@ struct Case {
 
   Case(uint64_t seed, const std::shared_ptr<Executor>& executor, const Kernels& kernels, Random& planner) {
     Random random(seed);
-    const int kind = random.below(8), planes = 1 + random.below(2);
+    const int kind = random.below(8);
+    const bool has_outliers = seed >= kFirstOutlierSeed;
+    const Rounding rounding = has_outliers ? Rounding::int8_plus : Rounding(random.below(2));
     const bool is_long = seed % 16 == 0;  // past the quantizer's first piece
     const int ic = 1 + random.below(kind < 6 ? 260 : 90) + (is_long ? 1024 : 0);
     const int oc = random.below(6) ? 1 + random.below(is_long ? 70 : 140) : 64;
@@ -119,9 +122,11 @@ struct Case {
       const Placement placement{executor->config().node_ends, executor->homes(),
                                 executor->next_matrix_number()};
       const float* const own_bias = random.below(2) ? bias.data() : nullptr;
-      if (seed >= kFirstGroupedSeed && random.below(5) > 0)
+      if (seed >= kFirstGroupedSeed && random.below(has_outliers ? 2 : 5) > 0)
         return grouped_matrix(random, values, scale, own_bias, placement);
-      auto made = std::make_shared<Matrix>(kInt8, out, in, own_bias, placement);
+      const bool is_rotated = has_outliers && random.below(2);
+      auto made =
+          std::make_shared<Matrix>(kInt8, out, in, own_bias, placement, std::vector<int32_t>{}, is_rotated);
       made->pack({values.data()}, scale.data());
       return made;
     };
@@ -134,19 +139,19 @@ struct Case {
     if (kind < 6) {
       std::vector<MatrixPtr> matrices = {matrix(ic, oc)};
       if (kind == 0) matrices.push_back(matrix(ic, 17));
-      op = std::make_shared<Linear>(planes, matrices, plans());
+      op = std::make_shared<Linear>(rounding, matrices, plans());
     } else if (kind == 6) {
-      op = std::make_shared<GatedMlp>(planes, expert(), plans(), plans());
+      op = std::make_shared<GatedMlp>(rounding, expert(), plans(), plans());
     } else {
       const bool has_shared = random.below(2);
       const std::vector<MlpWeights> experts = {expert(), expert(), expert()};
-      op = std::make_shared<Moe>(planes, experts, has_shared ? plans() : nullptr, std::vector{plans()},
+      op = std::make_shared<Moe>(rounding, experts, has_shared ? plans() : nullptr, std::vector{plans()},
                                  std::vector{plans()});
       top_k = random.below(3), weights = random.floats(rows * top_k, 0, 3);
       for (int i = 0; i < rows * top_k; ++i) ids.push_back(random.below(4 - has_shared) - 1);
     }
     layer = std::make_shared<Layer>(executor, op);
-    for (int row = 0; row < rows; ++row) add_row(random, ic);
+    for (int row = 0; row < rows; ++row) add_row(random, ic, has_outliers);
   }
 
   // A digest of the outputs, which start on a cache line so that streaming stores are used.
@@ -167,11 +172,12 @@ struct Case {
   }
 
  private:
-  void add_row(Random& random, int ic) {
+  void add_row(Random& random, int ic, bool has_outliers) {
     const int style = random.below(24), spread = 1 + random.below(6);
     for (int i = 0; i < ic; ++i) {
       uint32_t bits =
           style == 0 ? 0 : random.float_bits(style == 1 && dtype != Dtype::float16 ? -108 : 1, spread);
+      if (has_outliers && style > 4 && random.below(8 * style) == 0) bits = random.float_bits(14, 12);
       if (style == 2 && i == ic / 2) bits = 0x7F800000;
       if (dtype == Dtype::float16) bits = (bits & 0xC0000000) | (bits << 3 & 0x3FFFFFFF);
       for (int byte = 4 - size_of(dtype); byte < 4; ++byte) x.push_back(uint8_t(bits >> 8 * byte));

@@ -1,7 +1,8 @@
 // Runs the C++ core without Python, for CPUs that only an emulator has and for the sanitizers.
 //
 //   check CASES [FAMILY...]   prints digests of each family's results on the same random cases:
-//                             for int8 layers, for layers with groups, and for decoders
+//                             for int8 layers, for layers with groups, for rows with outliers, and for
+//                             decoders
 //
 // The cases depend on integer arithmetic alone, and the plans differ from family to family. So all
 // digests must be equal on every CPU, and equal to the portable family's, which NumPy vouches for.
@@ -40,17 +41,19 @@ int main(int argc, char** argv) {
   test::Random plans(1);
   for (const std::string& family : chosen) {
     unsigned long long digest = 0;
-    unsigned long long grouped = 0, decoded = 0;
+    unsigned long long grouped = 0, outliers = 0, decoded = 0;
     const Kernels& kernels = kernels_named(family);
     for (uint64_t seed = 0; seed < uint64_t(std::atoi(argv[1])); ++seed) {
       set_foreign_float_mode(int(seed));
       digest = digest * 31 + test::Case(seed, executor, kernels, plans).run();
       if (seed % 3 == 0)
         grouped = grouped * 31 + test::Case(test::kFirstGroupedSeed + seed, executor, kernels, plans).run();
-      if (seed % 41 == 0)
+      if (seed % 3 == 1)
+        outliers = outliers * 31 + test::Case(test::kFirstOutlierSeed + seed, executor, kernels, plans).run();
+      if (seed % 19 == 0)
         decoded = decoded * 31 + test::NetworkCase(seed, executor, kernels, plans).run(plans);
     }
-    std::printf("%s %016llx %016llx %016llx\n", family.c_str(), digest, grouped, decoded);
+    std::printf("%s %016llx %016llx %016llx %016llx\n", family.c_str(), digest, grouped, outliers, decoded);
     std::fflush(stdout);
   }
   tcdrain(1);  // as a guest's first process, we end the machine by returning

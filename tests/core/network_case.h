@@ -16,7 +16,8 @@ class NetworkCase {
               Random& planner) {
     constexpr int kHeads = 3, kKey = 20, kTurned = 8, kExperts = 4;
     Random random(seed);
-    const bool is_latent = seed % 2;
+    const bool is_latent = seed % 2, is_precise = seed % 4 < 2;
+    const Rounding rounding = is_precise ? Rounding::int8x2 : Rounding::int8_plus;
     const int threads = int(executor->config().cpus.size()), value = is_latent ? kKey - kTurned : kKey;
     auto plans = [&] { return random_knobs(planner, kernels, threads); };
     auto matrix = [&](int ic, int oc, int only_node = -1) -> MatrixPtr {
@@ -30,7 +31,7 @@ class NetworkCase {
     auto linear = [&](int ic, std::vector<int> ocs) {
       std::vector<MatrixPtr> matrices;
       for (int oc : ocs) matrices.push_back(matrix(ic, oc));
-      return std::make_shared<Linear>(2, matrices, plans());
+      return std::make_shared<Linear>(rounding, matrices, plans());
     };
     auto norm = [&](int size) {
       return Operation{Operation::Kind::norm, 0, 0, {}, {random.floats(size, 0, 1), 1e-5f}};
@@ -50,15 +51,14 @@ class NetworkCase {
         std::make_shared<OpStep>(qkv, Formula{{x}, {norm(kHidden)}}, std::vector{q, k, v}, false));
     const Operation rope{is_latent ? Operation::Kind::rope_neighbours : Operation::Kind::rope,
                          kKey - turns.size, 0, turns};
-    AttentionSettings attention{
-        &kHalves, 40, 0.5f, {{in_heads(q, kKey)}, {rope}}, {}, {{v}}, in_heads(attended, value)};
+    AttentionSettings attention{planes_of(rounding),      40, 0.5f, {{in_heads(q, kKey)}, {rope}}, {}, {{v}},
+                                in_heads(attended, value)};
     if (is_latent) {
       const std::vector<MatrixPtr> heads = {matrix(value, value, 0), matrix(value, value, 0),
                                             matrix(value, value, 0)};
       const Place plain{q.buffer, 0, value, kHeads, kKey}, turning{q.buffer, value, kTurned, kHeads, kKey};
-      parts.steps.push_back(std::make_shared<Headwise>(2, heads, plans(), random.floats(kHeads * value, 0, 2),
-                                                       plain, in_heads(v, value)));
-      attention.format = &kLatentHalves;
+      parts.steps.push_back(std::make_shared<Headwise>(
+          rounding, heads, plans(), random.floats(kHeads * value, 0, 2), plain, in_heads(v, value)));
       attention.window = kMaxPositions;
       attention.queries.pieces = {in_heads(v, value), turning};
       attention.values = {};
@@ -80,7 +80,8 @@ class NetworkCase {
                         2,
                         true,
                         1.5f};
-    const auto moe = std::make_shared<Moe>(2, experts, plans(), std::vector{plans()}, std::vector{plans()});
+    const auto moe =
+        std::make_shared<Moe>(rounding, experts, plans(), std::vector{plans()}, std::vector{plans()});
     parts.steps.push_back(std::make_shared<Experts>(router, moe, Formula{{x}, {norm(kHidden)}}, x, true));
     embedding_ = random.floats(kVocabulary * kHidden, 0, 3);
     const ConstView table{reinterpret_cast<const uint8_t*>(embedding_.data()), 4 * kHidden, kVocabulary,

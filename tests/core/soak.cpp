@@ -32,7 +32,7 @@ int main(int argc, char** argv) {
   std::vector<uint64_t> wanted;
   const auto alone = test::make_executor(1), shared = test::make_executor(2);
   test::Random first_plans(0);
-  auto seed_of = [](size_t index) { return index + index % 2 * test::kFirstGroupedSeed; };
+  auto seed_of = [](size_t index) { return index + index % 3 * test::kFirstGroupedSeed; };
   for (size_t index = 0; index < kSeeds; ++index)
     wanted.push_back(test::Case(seed_of(index), alone, kPortable, first_plans).run());
   for (uint64_t seed = 0; seed < kNetworks; ++seed)

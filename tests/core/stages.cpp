@@ -45,7 +45,7 @@ void chosen_by_an_earlier_stage(const std::shared_ptr<Executor>& executor, int t
     const auto matrix = std::make_shared<Matrix>(kInt8, kWidth, kWidth, nullptr,
                                                  Placement{executor->config().node_ends, executor->homes()});
     matrix->pack({values.data()}, scale.data());
-    ops.push_back(std::make_shared<Linear>(1, std::vector<MatrixPtr>{matrix},
+    ops.push_back(std::make_shared<Linear>(Rounding::int8, std::vector<MatrixPtr>{matrix},
                                            test::random_knobs(random, kPortable, threads)));
   }
   auto choose = [](const void* x) {

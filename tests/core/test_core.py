@@ -12,8 +12,8 @@ from helpers import TESTS
 import intelgemm as ig
 
 MISSING = [family for family in ("amx", "vnni", "avxvnni", "avx512") if ON_X86 and family not in ig.isas()]
-# Of the first 120 cases: int8 layers, whose digest is that of c2d67bd; layers with groups; decoders.
-RELEASED_DIGEST = "4111f2228b4acb9e b87b2384251319de 5f926afc16f20bee"
+# Of the first 120 cases: int8 layers, whose digest is that of c2d67bd; layers with groups; int8+; decoders.
+RELEASED_DIGEST = "4111f2228b4acb9e b87b2384251319de 705e71789af7d88e dadc53af5330ae90"
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +76,22 @@ def test_the_core_in_bochs(core, emulated):
     said = emulated(sys.executable, TESTS / "bochs-guest/run.py", core / "check", "60", *MISSING)
     want = digests(output(core / "check", "60", "portable"))["portable"]
     assert digests(said) == dict.fromkeys(MISSING, want)
+
+
+@pytest.mark.skipif("amx" not in MISSING, reason="only the emulator counts instructions")
+def test_tiles_do_a_prompts_attention(core, emulated, tmp_path):
+    if "avx512" in MISSING:
+        said = emulated(sys.executable, TESTS / "bochs-guest/run.py", core / "tiles", "/counts")
+    else:
+        said = emulated(TESTS / "xeon-emulator/run", core / "tiles", tmp_path / "counts")
+    counts = {tuple(words[:3]): int(words[3]) for words in map(str.split, said.splitlines()) if words}
+    # Half of 256 queries see one block of keys, and half see two. A tile takes 16 queries and 16 channels.
+    tiles = (128 + 2 * 128) // 16 * 4
+    for kind, key_parts in (("grouped", 1), ("latent", 2)):
+        for planes, products in (("1", 1), ("2", 3)):
+            assert counts[kind, planes, "tdpbsud"] == tiles * products * key_parts  # the scores
+            assert counts[kind, planes, "tdpbusd"] == tiles * products  # the values
+            assert counts.get((kind, planes, "vpdpbusd"), 0) == 0
 
 
 @pytest.mark.skipif(not ON_X86 or not shutil.which("qemu-x86_64"), reason="needs qemu-user on x86-64")

@@ -1,0 +1,75 @@
+// Counts the emulated instructions that AMX's kernels use for a prompt's attention, and for nothing else.
+//
+//   tiles FILE   prints the emulator's counts, which pass through FILE, for each kind of attention
+#include <sys/wait.h>
+#include <termios.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <iostream>
+
+#include "network_case.h"
+#include "runtime/cpu.h"
+
+namespace {
+
+using namespace intelgemm;
+
+// The queries, keys and values all come straight from the embedding.
+void attend_to_a_prompt(bool is_latent, int planes) {
+  constexpr int kTokens = 128, kHeads = 2, kValue = 64;
+  const int key = is_latent ? 2 * kValue : kValue, hidden = kHeads * key;
+  const auto executor = test::make_executor(1);
+  test::Random random(0);
+  const Place x{1, 0, hidden}, attended{2, 0, kHeads * kValue};
+  const std::vector<float> embedding = random.floats(hidden, 0, 3);
+  const ConstView table{reinterpret_cast<const uint8_t*>(embedding.data()), 4 * hidden, 1, hidden,
+                        Dtype::float32};
+  AttentionSettings attention{};
+  attention.planes = planes;
+  attention.window = kMaxPositions;
+  attention.scale = 1;
+  attention.queries.pieces = {{x.buffer, 0, key, kHeads, key}};
+  attention.keys.pieces = {{x.buffer, 0, key}};
+  if (!is_latent) attention.values.pieces = {{x.buffer, key, kValue}};
+  attention.out = {attended.buffer, 0, kValue, kHeads, kValue};
+
+  const auto matrix = std::make_shared<Matrix>(kInt8, 1, attended.size, nullptr,
+                                               Placement{executor->config().node_ends, executor->homes()});
+  std::vector<int8_t> ones(size_t(attended.size), 1);
+  matrix->pack({ones.data()}, embedding.data());
+  const auto head = std::make_shared<Linear>(Rounding::int8, std::vector<MatrixPtr>{matrix},
+                                             test::random_knobs(random, kPortable, 1));
+  NetworkParts parts{};
+  parts.steps = {std::make_shared<TokenEmbedding>(table, x), std::make_shared<Attention>(attention),
+                 std::make_shared<OutputHead>(head, Formula{{attended}})};
+  parts.buffer_widths = {1, hidden, attended.size};
+  parts.knobs = {&kernels_named("amx"), 1, 1};
+  parts.pass_rows = kTokens;
+  const Network network(executor, parts);
+  const std::unique_ptr<Cache> cache = network.new_cache();
+  float logit;
+  if (!network.run({{{cache.get(), std::vector<int32_t>(kTokens), 1}}, &logit}, [] {}).empty()) std::abort();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc != 2) return std::cerr << "usage: tiles FILE\n", 2;
+  for (const bool is_latent : {false, true}) {
+    for (const int planes : {1, 2}) {
+      unlink(argv[1]);
+      if (fork() == 0) {  // the emulator writes a process's counts as it ends
+        setenv("XEON_EMULATOR_COUNTS", argv[1], 1);
+        assume_emulated_xeon();
+        attend_to_a_prompt(is_latent, planes);
+        _exit(0);
+      }
+      if (int status; wait(&status) < 0 || status != 0) return 1;
+      std::ifstream counts(argv[1]);
+      for (std::string line; std::getline(counts, line);)
+        std::cout << (is_latent ? "latent " : "grouped ") << planes << ' ' << line << std::endl;
+    }
+  }
+  tcdrain(1);  // as a guest's first process, we end the machine by returning
+}
