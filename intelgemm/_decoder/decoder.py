@@ -267,7 +267,7 @@ class Decoder:
     def __repr__(self) -> str:
         sizes = f"vocab_size={self.vocab_size} context={self.context}"
         if widened := self._network.widened:
-            sizes += f", with 16-bit attention in {widened} layers whose heads are too large or uneven for 8"
+            sizes += f", with 16-bit attention in {widened} of its layers, whose heads are too uneven for 8"
         return f"<intelgemm.Decoder of {self.nbytes / 1e6:.0f} MB, {sizes}>"
 
     # A decoder never changes, so a copy can be the decoder itself.

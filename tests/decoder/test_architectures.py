@@ -148,9 +148,9 @@ def logits_of(model):
     return model(torch.tensor([TEXT])).logits[0].float().numpy()
 
 
-def ours(folder, **options):
+def ours(folder, activations="int8x2"):
     """A prompt, 60 tokens one at a time, and another prompt."""
-    return all_logits(ig.Decoder.load(folder, **options), TEXT, range(70, 131))
+    return all_logits(ig.Decoder.load(folder, activations=activations), TEXT, range(70, 131))
 
 
 def has_a_near_tie(model):
@@ -185,6 +185,27 @@ def test_each_setting(case, tmp_path):
     if others is not None:
         (other := build(kind, others)).load_state_dict(model.state_dict(), strict=False)
         assert relative_error(logits_of(other), logits_of(model)) > 0.04
+
+
+@pytest.mark.parametrize(
+    "case", ["biases", "one key head", "wide heads", "window", "raw scores", "latent yarn", "gemma's window"]
+)
+def test_the_default_arithmetic(case, tmp_path):
+    """Small random models magnify its rounding, so this finds only gross faults."""
+    (model := build(*CASES[case][:2])).save_pretrained(tmp_path)
+    assert np.median(list(map(relative_error, ours(tmp_path, "int8+"), logits_of(model)))) < 0.1
+
+
+@pytest.mark.parametrize("activations", ["int8+", "int8x2"])
+def test_large_key_biases(tmp_path, activations):
+    """Qwen2 has them in the channels that turn most slowly."""
+    model, errors = build("qwen2", {"head_dim": 64, "rope_parameters": {"rope_theta": 1e6}}), []
+    for bias in (0, 100):
+        for layer in model.model.layers:
+            layer.self_attn.k_proj.bias.data.view(-1, 64)[:, [30, 31, 62, 63]] = bias
+        model.save_pretrained(tmp_path)
+        errors.append(relative_error(ours(tmp_path, activations), logits_of(model)))
+    assert errors[1] < (1.5 * errors[0] if activations == "int8+" else 0.02)
 
 
 @pytest.mark.parametrize("key", ["type", "rope_type"])

@@ -11,7 +11,7 @@ from reference import assert_same_bits
 
 FULL = CONFIG | {"use_sliding_window": False, "max_position_embeddings": 9000}
 SLIDING = FULL | {"use_sliding_window": True, "sliding_window": 256, "max_window_layers": 0}
-TOKEN_BYTES = 2 * 2 * (24 + 32) * 2  # layers, key heads, a key and a padded value, float16
+TOKEN_BYTES = 2 * 2 * 2 * (32 + 2)  # layers, key heads, a key and a value, each padded and with its scale
 
 
 @pytest.fixture(scope="module")

@@ -137,15 +137,6 @@ def test_the_memory_of_a_whole_call(tmp_path, monkeypatch, changes, sequences, l
     assert net([1], caches[0]).shape == (net.vocab_size,)
 
 
-def test_a_key_beyond_float16(tmp_path):
-    tensors = networks.tensors_of(CONFIG)
-    tensors["model.layers.1.self_attn.k_norm.weight"] *= 1e6
-    net = load(networks.write(tmp_path, tensors=tensors))
-    with pytest.raises(ValueError, match="65504"):
-        net([1, 2], cache := net.new_cache())
-    assert len(cache) == 0
-
-
 def test_calls_from_several_threads(net):
     def decode(seed):
         return list(net.generate(tokens(9, seed), max_new_tokens=30))

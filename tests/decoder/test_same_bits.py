@@ -15,6 +15,8 @@ TEXT = tokens(8 if EMULATED else 300)
 MODELS = {
     "dense": (networks.CONFIG, {}),
     "latent": (networks.LATENT, {}),
+    "precise": (networks.CONFIG, {"activations": "int8x2"}),
+    "precise latent": (networks.LATENT, {"activations": "int8x2"}),
     "elementwise": (networks.GEMMA, {}),
     "4 bits": (networks.LATENT, {"bits": 4}),
 }

@@ -34,7 +34,7 @@ def test_closer_to_float32_than_llama_cpps_q8_0(folder):
         [sys.executable, ROOT / "bench/accuracy.py", folder], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert 0 < float(done.stdout.split()[-1]) <= 0.0039
+    assert 0 < float(done.stdout.split()[-1]) <= 0.0033
 
 
 def test_generate(folder):
@@ -45,7 +45,7 @@ def test_generate(folder):
 
 def test_the_first_command_of_the_readme():
     done = command("generate", "--max-new-tokens", 8)
-    assert (done.returncode, "The sky is blue" in done.stdout) == (0, True), done.stderr
+    assert (done.returncode, bool(re.match(r"The sky \w+ blue", done.stdout))) == (0, True), done.stderr
 
 
 def test_a_wrong_draft_is_refused_before_loading(folder):

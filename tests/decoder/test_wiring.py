@@ -174,7 +174,9 @@ def test_any_flow_of_values(body, tmp_path, monkeypatch):
     x = body(f, f.tensors["embedding.weight"][TEXT, None] * 7)
     wanted = f.soft_cap(f.linear(x, "head", 0)[:, 0], 3.0)
     got = all_logits(
-        networks.load(networks.write(tmp_path, config, tensors), 3), TEXT, [1, 2, 60, 61, 64, 65]
+        networks.load(networks.write(tmp_path, config, tensors), 3, activations="int8x2"),
+        TEXT,
+        [1, 2, 60, 61, 64, 65],
     )
     assert max(map(relative_error, got, wanted)) < 0.002
 

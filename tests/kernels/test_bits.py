@@ -8,11 +8,11 @@ import reference as ref
 from helpers import EMULATED, forced, guarded, team
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import BF16, DTYPES, F32, assert_same_bits, random_rows, random_weights
+from reference import BF16, DTYPES, F32, assert_same_bits, random_rows, random_weights, rows_for
 
 import intelgemm as ig
 
-ACTIVATIONS = ["int8", "int8x2"]
+ACTIVATIONS = ["int8", "int8x2", "int8+"]
 
 
 def check(x, weight, scale, bias=None, activations="int8", threads=2):
@@ -35,7 +35,7 @@ def check(x, weight, scale, bias=None, activations="int8", threads=2):
 )
 def test_any_shape(isa, mb, ic, oc, dtype, activations, threads, has_bias):
     weight, scale, bias = random_weights(oc, ic)
-    x = random_rows(mb, ic, dtype)
+    x = rows_for(activations, mb, ic, dtype)
     check(x, weight, scale, bias if has_bias else None, activations, threads)
 
 
@@ -66,7 +66,7 @@ KNOBS = st.fixed_dictionaries(
     knobs=KNOBS,
 )
 def test_any_plan(isa, mb, ic, oc, dtype, activations, threads, knobs):
-    weights, x = random_weights(oc, ic), random_rows(mb, ic, dtype)
+    weights, x = random_weights(oc, ic), rows_for(activations, mb, ic, dtype)
     layer = ig.Linear.from_int8(*weights, team=team(4), activations=activations)
     out = guarded(np.zeros((mb, oc), dtype))
     forced(layer, mb, threads=threads, **knobs)(guarded(x), out=out)
@@ -102,7 +102,7 @@ def test_every_loop_of_many_streams(isa, panels, fold, ic, oc):
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 def test_every_batch_to_300(isa, activations):
     ic, oc = (70, 17) if EMULATED else (1101, 83)
-    weights, x = random_weights(oc, ic), random_rows(300, ic)
+    weights, x = random_weights(oc, ic), rows_for(activations, 300, ic)
     layer = ig.Linear.from_int8(*weights, team=team(2), activations=activations)
     want = ref.linear(x, *weights, activations)
     for mb in range(0, 301, 1 if activations == "int8" or not EMULATED else 23):
@@ -130,6 +130,16 @@ def test_extremes_do_not_saturate_or_overflow(isa, value, ic):
     assert y[:, 0].tolist() == [127 * value * ic, -127 * value * ic]
 
 
+@pytest.mark.parametrize("value", [127, -128])
+@pytest.mark.parametrize("every", [1, 3, 4, 5, 16, 504, 1000])
+def test_outliers_do_not_overflow(isa, value, every):
+    """A row's whole numbers add up to the most when all its magnitude lies in the outliers."""
+    ic = 2000 if EMULATED else 131072
+    x = (np.arange(ic) % every == 0) * F32([[1], [-1], [3e38]])
+    y = check(x, np.full((1, ic), value, np.int8), np.ones(1, F32), activations="int8+")
+    assert y[:2, 0] == pytest.approx(value * x[:2].sum(axis=1), rel=0.01)
+
+
 def test_every_pair_of_neighbours_is_exact(isa):
     """Without VNNI, the kernels treat a pair by the size of its sum."""
     values = np.r_[-127:128] if not EMULATED else np.r_[-127, -65, -64, -63, -2, -1, 0, 1, 2, 63, 64, 65, 127]
@@ -151,12 +161,13 @@ def test_zeros_give_the_bias(isa, activations):
     np.testing.assert_array_equal(ig.Linear(np.zeros((20, 70), F32), bias)(x[2]), bias)
 
 
+@pytest.mark.parametrize("activations", ["int8", "int8+"])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_bad_row_is_nan_and_alone(isa, dtype):
+def test_a_bad_row_is_nan_and_alone(isa, dtype, activations):
     weights, x = random_weights(19, 150), random_rows(5, 150, dtype)
-    clean = check(x, *weights)
+    clean = check(x, *weights, activations)
     x[0, 0], x[2, 149], x[3, 77] = np.nan, np.inf, -np.inf
-    y = check(x, *weights)
+    y = check(x, *weights, activations)
     assert np.isnan(y[[0, 2, 3]].astype(F32)).all()
     assert_same_bits(y[[1, 4]], clean[[1, 4]])
 
@@ -209,13 +220,14 @@ def test_float_weights_are_quantized_as_rows_are(isa, dtype):
     assert_same_bits(got_scale, want_scale)
 
 
-def test_int8x2_removes_an_outliers_damage(isa):
+def test_an_outliers_damage_is_removed(isa):
     weight, scale, _ = random_weights(64, 512)
     x = random_rows(4, 512, F32)
     x[:, 7] = 100
     exact = x.astype(np.float64) @ (weight * scale[:, None].astype(np.float64)).T
     errors = [ref.relative_error(check(x, weight, scale, activations=name), exact) for name in ACTIVATIONS]
     assert errors[0] > 50 * errors[1]
+    assert errors[0] > 15 * errors[2]
 
 
 @pytest.mark.skipif(EMULATED, reason="too large to emulate")

@@ -9,7 +9,7 @@ from helpers import EMULATED, forced, guarded, team
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import DTYPES, F32, assert_same_bits, random_rows, relative_error
-from test_bits import KNOBS
+from test_bits import ACTIVATIONS, KNOBS
 
 import intelgemm as ig
 from intelgemm import _core
@@ -35,6 +35,7 @@ class Case:
         self.multipliers, self.offsets = factors[0], factors[1] if has_offsets else None
         shifts = (factors[1] * self.centre * SCALE).astype(F32) if has_offsets else None
         self.groups = Groups(name, self.size, integers, (factors[0] * SCALE).astype(F32), shifts, self.order)
+        self.reach = 6 if BITS[name] == 4 else 4
         self.bias = rng.standard_normal(oc).astype(F32)
 
     def layer(self, activations="int8"):
@@ -43,7 +44,7 @@ class Case:
     def wanted(self, x, activations="int8"):
         x, factors = x if self.order is None else x[:, self.order], (self.multipliers, self.offsets)
         return ref.grouped_linear(
-            x, self.values, *factors, SCALE, self.centre, self.size, self.bias, activations
+            x, self.values, *factors, SCALE, self.centre, self.size, self.bias, activations, self.reach
         )
 
 
@@ -55,12 +56,12 @@ class Case:
     oc=st.integers(1, 50 if EMULATED else 280),
     layout=st.tuples(st.sampled_from([32, 64, 96, 128, 512]), st.booleans(), st.booleans()),
     dtype=st.sampled_from(DTYPES),
-    activations=st.sampled_from(["int8", "int8x2"]),
+    activations=st.sampled_from(ACTIVATIONS),
     threads=st.integers(1, 4),
     knobs=KNOBS,
 )
 def test_any_plan(isa, name, mb, ic, oc, layout, dtype, activations, threads, knobs):
-    case, x = Case(name, oc, ic, *layout), random_rows(mb, ic, dtype)
+    case, x = Case(name, oc, ic, *layout), ref.rows_for(activations, mb, ic, dtype)
     layer, wanted = case.layer(activations), case.wanted(x, activations)
     assert_same_bits(layer(x), wanted)
     assert_same_bits(forced(layer, mb, threads=threads, **knobs)(guarded(x), out=guarded(wanted * 0)), wanted)

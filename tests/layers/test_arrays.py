@@ -163,7 +163,7 @@ def spoiled(array, value):
         (lambda: ig.Linear(spoiled(X, 1e300)), ValueError, "weight must be finite.*row 5"),
         (lambda: ig.Linear(X, BIAS), ValueError, r"bias must have shape \[6\].*got \[24\]"),
         (lambda: ig.Linear(X, team=2), TypeError, "team must be an intelgemm.Team"),
-        (lambda: ig.Linear(X, activations="int4"), ValueError, "'int8', 'int8x2', got 'int4'"),
+        (lambda: ig.Linear(X, activations="int4"), ValueError, "'int8', 'int8x2', 'int8\\+', got 'int4'"),
         (lambda: ig.Linear.from_int8(X, SCALE), TypeError, "weight must be int8, got float32"),
         (lambda: ig.Linear.from_int8(WEIGHT, SCALE[None]), ValueError, r"\[24\] or \[24, 1\].*got \[1, 24\]"),
         (lambda: ig.Linear.from_int8(WEIGHT, None), TypeError, "scale must be an array"),
@@ -201,8 +201,9 @@ def test_a_bad_family_is_refused(monkeypatch):
             ig.Linear(X)
 
 
-def test_copies_outlive_the_original_and_its_family(monkeypatch):
-    layer = ig.Linear.from_int8(WEIGHT, SCALE, BIAS, team=ig.Team(2), activations="int8x2")
+@pytest.mark.parametrize("activations", ["int8x2", "int8+"])
+def test_copies_outlive_the_original_and_its_family(monkeypatch, activations):
+    layer = ig.Linear.from_int8(WEIGHT, SCALE, BIAS, team=ig.Team(2), activations=activations)
     deep, stored = copy.deepcopy(layer), pickle.dumps(layer)
     del layer
     gc.collect()
@@ -210,7 +211,7 @@ def test_copies_outlive_the_original_and_its_family(monkeypatch):
     loaded = pickle.loads(stored)
     assert loaded.plan(1).isa == "portable"
     for each in (deep, loaded):
-        assert_same_bits(each(X), ref.linear(X, WEIGHT, SCALE, BIAS, "int8x2"))
+        assert_same_bits(each(X), ref.linear(X, WEIGHT, SCALE, BIAS, activations))
 
 
 def test_pickle_format_1_stays_readable():

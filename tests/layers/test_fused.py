@@ -56,7 +56,7 @@ def routing(mb, top_k=3):
     )  # expert 4 gets no row
 
 
-@pytest.mark.parametrize("activations", ["int8", "int8x2"])
+@pytest.mark.parametrize("activations", ["int8", "int8x2", "int8+"])
 def test_multilinear_is_its_parts(isa, activations):
     layers = [linear(oc, IC, oc, bias=oc != 17, threads=3, activations=activations) for oc in (100, 17, 1)]
     for mb, dtype in [(0, BF16), (1, BF16), (4, np.float16), (21, F32)]:
@@ -99,7 +99,8 @@ def test_activations_over_their_whole_range(isa, activation):
 
 
 @pytest.mark.parametrize(
-    ("threads", "shared", "activations"), [(1, False, "int8"), (3, True, "int8"), (4, True, "int8x2")]
+    ("threads", "shared", "activations"),
+    [(1, False, "int8"), (3, True, "int8"), (4, True, "int8x2"), (2, True, "int8+")],
 )
 def test_a_mixture_sums_its_experts_in_order(isa, threads, shared, activations):
     moe, experts, one = mixture(threads, shared, activations=activations)
