@@ -120,7 +120,7 @@ def mixtures():
     fewer = {"n_routed_experts": 32, "num_hidden_layers": 4, "first_k_dense_replace": 0}
     r1 = rank_config(MODELS["deepseek-r1"] | fewer, 6)
     for name, config in (("Qwen3-30B-A3B's sizes", qwen), ("R1's at 22 heads", r1)):
-        net = RandomWeights(Options(team, "int8x2")).decoder(config | {"vocab_size": 1024})
+        net = RandomWeights(Options(team, "int8+")).decoder(config | {"vocab_size": 1024})
         print(
             f"  {name}, {net.nbytes / 1e9:.2f} GB.",
             token.summary(whole := token.measure(net, Probe(team), 32)),
@@ -133,7 +133,7 @@ def mixtures():
 
 def four_sequences():
     """A step of four sequences of SmolLM2-360M, over a step of one."""
-    for activations in ("int8", "int8x2"):
+    for activations in ("int8+", "int8x2"):
         net = ig.Decoder.load("HuggingFaceTB/SmolLM2-360M-Instruct", activations=activations)
         net(list(range(32)), cache := net.new_cache())
 

@@ -23,17 +23,19 @@ class Costs:
     norm: float = 0.12  # for each value
     quantize: float = 0.14  # for each value, into two planes
     gate: float = 0.38  # for each value
-    attend: float = 55  # products in a nanosecond
-    transpose: float = 0.32  # for each value of a latent
+    # kernel_times.cpp gives the rest. These are from Zen 3.
+    outliers: float = 0.16  # for each value, into one plane and a list
+    rotate: float = 0.13  # for each value
+    quantize_head: float = 0.32  # for each value, with its rotation
+    repack: float = 0.022  # for each value of a latent
+    softmax: float = 22  # for each query and block
+    second_part: float = 2.5  # the same, if keys have two parts
+    add_value: float = 0.038  # for each query, block and channel of a value
 
 
 _MID = Costs()
 COSTS = {
-    "fast": replace(
-        _MID, trip=(50, 80, 180), llc=(33, 55, 150), dram=(131, 160, 240), hot=2, window=32, attend=65
-    ),
+    "fast": replace(_MID, trip=(50, 80, 180), llc=(33, 55, 150), dram=(131, 160, 240), hot=2, window=32),
     "mid": _MID,
-    "slow": replace(
-        _MID, trip=(100, 160, 450), llc=(50, 90, 380), dram=(131, 190, 480), hot=10, window=16, attend=40
-    ),
+    "slow": replace(_MID, trip=(100, 160, 450), llc=(50, 90, 380), dram=(131, 190, 480), hot=10, window=16),
 }

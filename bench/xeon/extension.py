@@ -32,17 +32,15 @@ _INSTRUMENTED = ["-O2", "-fsanitize=thread", "--param=tsan-instrument-func-entry
 _MODEL_FLAGS = ["-fno-tree-loop-distribute-patterns", "-O2", "-fno-semantic-interposition", "-Wall"]
 
 
-def _write_shadows(folder: Path) -> None:
-    """Headers that are found before the product's, for the two things that no macro in hooks.h can reach."""
+def _write_shadow(folder: Path) -> None:
+    """A header that is found before the product's, for the one thing that no macro in hooks.h can reach."""
     lines, count = re.subn(
         r'asm volatile\("prefetchw.*', "xeon_prefetch(address, true);", (CPP / "runtime/lines.h").read_text()
     )
     if count != 1:
         raise SystemExit("runtime/lines.h no longer has the one prefetchw that the simulator replaces")
-    latent = "#define values_of(keys, size, padded_size, values) xeon_transpose(keys, size)\n"
-    for name, text in (("runtime/lines.h", lines), ("kernels/latent.h", latent)):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
+    (folder / "runtime").mkdir(parents=True, exist_ok=True)
+    (folder / "runtime/lines.h").write_text(lines)
 
 
 def _is_stale(target: Path) -> bool:
@@ -57,7 +55,7 @@ def _is_stale(target: Path) -> bool:
 
 def build(folder: Path, real_time: bool) -> Path:
     own, shared = folder / ("real" if real_time else "virtual"), folder / "shared"
-    _write_shadows(folder / "include")
+    _write_shadow(folder / "include")
     includes = [folder / "include", CPP, pybind11.get_include(), sysconfig.get_paths()["include"]]
     compiler = ["g++", "-std=c++17", "-fPIC", "-MMD", "-include", HERE / "hooks.h"]
     compiler += [f"-I{path}" for path in includes]

@@ -10,7 +10,7 @@ from intelgemm._decoder.attention import Attention
 from intelgemm._decoder.cache import Cache
 from intelgemm._decoder.declaration import declare
 from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.tensors import Matrix
+from intelgemm._decoder.tensors import FAST, Matrix
 from intelgemm._layers.linear import empty_matrix, linear_of
 from intelgemm._machine import host, topology, workers
 from intelgemm._planning import costs, planner, plans
@@ -54,12 +54,9 @@ _integers = cache(_Integers)
 
 class _HollowWeights(RandomWeights):
     def linear(self, matrix: Matrix) -> ig.Linear:
-        return linear_of(
-            empty_matrix(self.options.team, matrix.oc, matrix.ic),
-            None,
-            self.options.team,
-            self.options.activations,
-        )
+        team = self.options.team
+        empty = empty_matrix(team, matrix.oc, matrix.ic, is_rotated=self.options.rotates)
+        return linear_of(empty, None, team, self.options.activations)
 
     def weight(self, matrix: Matrix) -> _Integers:
         return _integers(matrix.oc, matrix.ic)
@@ -68,13 +65,13 @@ class _HollowWeights(RandomWeights):
 class HollowModel:
     def __init__(self, config: dict, team: ig.Team) -> None:
         self._steps = declare(Settings("the model", config)).steps
-        self.net = _HollowWeights(Options(team, "int8x2")).decoder(config)
+        self.net = _HollowWeights(Options(team, FAST)).decoder(config)
 
     def cache(self, context: int) -> Cache:
         return made_up_cache(self.net, context)
 
     def bytes_in_layers(self, context: int) -> int:
-        """Of the weights, and of the keys and values as float16, that a token reads."""
+        """Of the weights, and of the keys and values at a byte each, that a token reads."""
         weights = sum(part.weights for part in self.net._network.parts if part.kind != "head")
         stored = [value for step in self._steps if isinstance(step, Attention) for value in step.inputs[1:]]
-        return weights + context * 2 * sum(value.width for value in stored)
+        return weights + context * sum(value.width for value in stored)

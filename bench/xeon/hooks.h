@@ -3,12 +3,9 @@
 
 #include <immintrin.h>
 
-#include <cstdint>
-
 extern "C" {
 void xeon_pause();
 void xeon_prefetch(const void* address, bool writes);
-void xeon_transpose(const uint16_t* keys, int size);
 }
 
 #define __builtin_ia32_pause xeon_pause

@@ -6,7 +6,8 @@
 
 namespace xeon {
 
-constexpr int64_t kFloat = sizeof(float), kHalf = sizeof(uint16_t);
+constexpr int64_t kFloat = sizeof(float);
+constexpr int kInputsPerOutlier = 100;  // normal rows have a seventh as many
 
 // Counts the core as busy in this stage.
 inline void note_work() {
@@ -36,13 +37,31 @@ inline float amax(const void* x, Dtype dtype, int64_t count) {
   return 1;
 }
 
-inline void quantize(const void*, Dtype, int count, float, int8_t*, int8_t* residual) {
-  prepare(count * xeon_costs.quantize * (residual ? 1 : 0.6));
+inline float sum_of_magnitudes(const float*, int count) { return float(count); }
+
+inline void quantize(const void*, Dtype, int count, float, Second second, int8_t*, int8_t*) {
+  const double plain = xeon_costs.quantize * (second == Second::residual ? 1 : 0.6);
+  prepare(count * (second == Second::high ? xeon_costs.outliers : plain));
 }
 
-inline int32_t encode(const int8_t*, int first, int count, uint8_t* row, int) {
-  write(row + first, count);
+inline void rotate(float*, int count) { prepare(count * xeon_costs.rotate); }
+
+// Calls touch(start, bytes) for the counts and the entries of some inputs' outliers, as in kernels/lists.h.
+template <class Touch>
+void each_part_of_list(const uint8_t* row, int lines, int64_t first, int64_t count, Touch&& touch) {
+  touch(row + lines * kLine + first / kLine * 4, count / kLine * 4 + 4);
+  touch(row + 2 * lines * kLine + first / kInputsPerOutlier * 8, count / kInputsPerOutlier * 8);
+}
+
+inline int32_t encode(const Encode& e) {
+  write(e.row + e.first, e.count);
+  if (e.high) each_part_of_list(e.row, e.lines, e.first, e.count, write);
   return 0;
+}
+
+template <bool IsAmx>
+double ns_a_weight(int rows) {
+  return IsAmx ? round_up(rows, kAmxRows) / xeon_costs.amx_products : rows / xeon_costs.products;
 }
 
 // It goes through the inputs in pieces, so that the rows arrive beside the weights.
@@ -51,9 +70,8 @@ void dot(const Dot& d) {
   constexpr int kPieceQuads = 256;
   if (!is_active) return;
   note_work();
-  const double multiplying =
-      IsAmx ? round_up(d.rows, kAmxRows) / xeon_costs.amx_products : d.rows / xeon_costs.products;
-  const double ns_a_byte = larger(1 / xeon_costs.l2_gbps, multiplying);
+  const double outliers = d.has_outliers ? ns_a_weight<false>(d.rows) * kQuadInputs / kInputsPerOutlier : 0;
+  const double ns_a_byte = larger(1 / xeon_costs.l2_gbps, ns_a_weight<IsAmx>(d.rows)) + outliers;
   const int fold = d.panels == 1 && d.fold > 1 ? d.fold : 1, streams = fold * d.panels;
   const int64_t bytes = d.format->bytes_of(d.quads), length = bytes / fold;
   const int64_t inputs = d.quads * kQuadInputs, pieces = ceil_div(d.quads, kPieceQuads);
@@ -71,6 +89,8 @@ void dot(const Dot& d) {
            false);
     stall_until(rows_done);
   }
+  for (int row = 0, first = d.first_quad * kQuadInputs; d.has_outliers && row < d.rows; ++row)
+    each_part_of_list(d.x + row * d.x_stride - first, d.x_lines, first, inputs, read);
 }
 
 // Its outputs are random, so that routers choose evenly.
@@ -135,17 +155,23 @@ inline void widen(const void*, Dtype, int count, float* out) {
   prepare(count * 0.5);
 }
 
-inline void rotate(float*, const float* turns, int pairs) {
+inline void turn(float*, const float* turns, int pairs) {
   read(turns, 2 * pairs * kFloat);
   prepare(15);
 }
 
-inline void prepare_query(float*, int count, float) { prepare(count * 0.09); }
+inline float quantize_head(float*, int size, int, int8_t*) {
+  prepare(size * xeon_costs.quantize_head);
+  return 1;
+}
 
-inline bool to_halves(const float*, int count, uint16_t* out) {
-  write(out, count * kHalf);
-  prepare(count * 0.06);
-  return true;
+inline void keys_to_values(const uint8_t* keys, int size, uint8_t* values) {
+  if (!is_active) return;
+  note_work();
+  const int64_t bytes = int64_t(size) * kBlockKeys;
+  stream(keys, 1, 0, bytes, xeon_costs.repack, true);
+  write(values, bytes);
+  note_attending(double(bytes) * xeon_costs.repack);
 }
 
 inline void clear(float* states, int count, int value_size) {
@@ -153,26 +179,28 @@ inline void clear(float* states, int count, int value_size) {
   prepare(count * value_size * 0.03);
 }
 
-// The next block arrives beside the arithmetic on this one.
-inline void attend(const Attend& a) {
-  if (!is_active) return;
+// The next block arrives beside the arithmetic on this one. The floats wait for the integer products.
+template <bool IsAmx>
+void attend(const Attend& a) {
+  if (!is_active || a.positions[a.count - 1] < a.first_key) return;
   note_work();
-  const int seen = a.positions[a.count - 1] + 1 - a.first_key;
-  const int keys = seen < 1 ? 1 : seen < kBlockKeys ? seen : kBlockKeys;
-  const double ns = a.count * (a.key_size * kBlockKeys + a.value_size * keys) / xeon_costs.attend;
-  stream(a.keys, 1, 0, a.next_bytes, 0, true);
-  write(a.states, a.count * (a.value_size + kStateExtra) * kFloat);
-  stream(a.next, 1, 0, a.next_bytes, ns / a.next_bytes, true);
+  const uint8_t* const block = a.keys[0].bytes;
+  const int64_t bytes = reinterpret_cast<const uint8_t*>(a.scales + 2 * kBlockKeys) - block;
+  int channels = a.values.size;
+  for (int part = 0; part < a.parts; ++part) {
+    channels += a.keys[part].size;
+    read(a.queries[part].x, a.count * a.planes * a.queries[part].stride);
+  }
+  const double ns_a_byte = larger(1 / xeon_costs.l2_gbps, ns_a_weight<IsAmx>(a.count));
+  const double integers = (2 * a.planes - 1) * channels * kBlockKeys * ns_a_byte;
+  const double floats =
+      xeon_costs.softmax + (a.parts - 1) * xeon_costs.second_part + a.values.size * xeon_costs.add_value;
+  const double ns = integers + a.count * floats;
+  stream(block, 1, 0, bytes, 0, true);
+  if (a.parts > 1) read(a.values.bytes, a.planes * a.values.size * kBlockKeys);
+  write(a.states, a.count * (a.values.size + kStateExtra) * kFloat);
+  stream(block + a.ahead, 1, 0, bytes, ns / double(bytes), true);
   note_attending(ns);
-}
-
-// In the place of `values_of`, which turns a block of latents.
-inline void transpose(const uint16_t* keys, int size) {
-  if (!is_active) return;
-  note_work();
-  const int64_t values = int64_t(size) * kBlockKeys;
-  stream(keys, 1, 0, values * kHalf, xeon_costs.transpose / kHalf, true);
-  note_attending(double(values) * xeon_costs.transpose);
 }
 
 inline void merge(const float* states, int count, int value_size, float*) {
@@ -182,9 +210,9 @@ inline void merge(const float* states, int count, int value_size, float*) {
   prepare(count * (20 + value_size * 0.04));
 }
 
-inline void conclude(const float*, int, int count, float* out) {
+inline void conclude(float*, int value_size, int count, float* out) {
   write(out, count * kFloat);
-  prepare(30);
+  prepare(30 + value_size * xeon_costs.rotate);
 }
 
 template <bool IsAmx>
@@ -193,14 +221,16 @@ constexpr Kernels kernels() {
   Kernels table{};
   table.limits = IsAmx ? kAmxLimits : kAvx512Limits;
   table.amax = amax;
+  table.sum_of_magnitudes = sum_of_magnitudes;
   table.quantize = quantize;
-  for (FormatKernels& format : table.for_format) format = {1, encode, dot<IsAmx>, finish};
+  table.rotate = rotate;
+  for (FormatKernels& format : table.for_format) format = {1, 4, encode, dot<IsAmx>, finish};
   table.gate = gate;
   table.mix = mix;
   table.norm = norm;
   table.exponentials = exponentials;
   table.widen = widen;
-  table.attention = {rotate, prepare_query, to_halves, clear, attend, merge, conclude};
+  table.attention = {turn, quantize_head, keys_to_values, clear, attend<IsAmx>, merge, conclude};
   table.enter = [](int, ThreadState&) { prepare(kConfigureNs); };
   table.leave = [](const ThreadState&) { prepare(kConfigureNs); };
   return table;

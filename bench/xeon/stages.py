@@ -33,7 +33,8 @@ _KINDS = {
     "Multiply": "multiply",
     "Mixer": "mix",
     "Experts": "route",
-    "UliiE0": "merge",
+    "UliiE0": "repack",
+    "UliiE1": "merge",
     "append_loop": "store",
     "Attention": "attend",
 }

@@ -79,7 +79,6 @@ extern "C" {
 // hooks.h puts these in the place of instructions.
 void xeon_pause() { xeon::pause(); }
 void xeon_prefetch(const void* address, bool writes) { xeon::prefetch(xeon::Address(address), writes); }
-void xeon_transpose(const uint16_t* keys, int size) { xeon::transpose(keys, size); }
 
 int __wrap_sched_getcpu() { return xeon::core->cpu; }
 
