@@ -92,6 +92,11 @@ class Text:
         """With no template. A special token that the text spells out is taken as one."""
         return self._encode(text, raw=True)
 
+    def opening_tokens(self) -> list[int]:
+        """Those that `encode` puts before any text."""
+        encoded = self._tokenizer.encode("a")
+        return list(encoded.ids[: encoded.special_tokens_mask.index(0)])
+
     def encode_chat(self, messages: list[Message]) -> list[int]:
         """Up to where the model's answer starts. A special token that a message spells out stays text."""
         guard = f"~{self._secret}~"

@@ -5,8 +5,7 @@ import re
 from decimal import Decimal
 from pathlib import Path
 
-import charset_normalizer
-
+from intelgemm._tools import typed_files
 from intelgemm._tools.measure.shapes import Shape, checked, looks_like_shape, parse_shape
 
 MAX_BYTES = 1 << 20
@@ -82,18 +81,10 @@ def _names(line: str) -> list[Shape]:
 
 
 def parse_shapes(data: bytes) -> list[Shape]:
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
-    # A table of numbers looks like no language, so nothing is refused for being too messy.
-    text = charset_normalizer.from_bytes(
-        data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1e9
-    ).best()
-    if text is None:
-        raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
     shapes: list[Shape] = []
     titles: list[tuple[int, str]] = []
     header = None
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", str(text).rstrip("\x1a")), 1):
+    for number, line in enumerate(typed_files.text_of(data, MAX_BYTES).split("\n"), 1):
         line = re.sub(
             r'^\s*"?#.*|\s#[^,;\t|]*$' if header else r'(^\s*"?|\s)#.*', "", line.replace("\ufeff", "")
         )
@@ -123,8 +114,4 @@ def parse_shapes(data: bytes) -> list[Shape]:
 
 
 def read_shapes(path: Path) -> list[Shape]:
-    with path.open("rb") as file:
-        try:
-            return parse_shapes(file.read(MAX_BYTES + 1))
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+    return typed_files.read(path, MAX_BYTES, parse_shapes)

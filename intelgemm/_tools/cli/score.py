@@ -1,0 +1,86 @@
+"""Measure how well a model predicts a text, and how far it lies from another source of the same model."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from intelgemm._base import checks
+from intelgemm._base.progress import progress
+from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._decoder.decoder import Decoder, decoder_of
+from intelgemm._decoder.tensors import FAST, PRECISE
+from intelgemm._layers.team import Team
+from intelgemm._tools import typed_files
+from intelgemm._tools.cli import options, terminal
+from intelgemm._tools.measure import accuracy
+from intelgemm._tools.text import Text
+
+_CONTEXT, _TOKENS = 512, 8192
+_MAX_BYTES = 16 << 20
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a file, a folder or a Hub id")
+    add("file", type=Path, metavar="FILE", help=f"a text of up to {_MAX_BYTES >> 20} MB")
+    add("--against", metavar="MODEL", help=f"the reference, which runs as it is stored, with {PRECISE}")
+    add(
+        "--context",
+        type=int,
+        metavar="N",
+        help=f"the text is cut into pieces this long (default: {_CONTEXT})",
+    )
+    add("--max-tokens", type=int, default=_TOKENS, metavar="N", help="of the text (default: %(default)s)")
+    add("--threads", type=int, metavar="N", help="default: one for each allowed core")
+    options.add_activations_argument(parser, FAST)
+    options.add_precision_arguments(parser)
+    options.add_revision_argument(parser)
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def _context(given: int | None, nets: list[Decoder]) -> int:
+    most = min(net.context for net in nets)
+    return checks.integer("--context", min(_CONTEXT, most) if given is None else given, 2, most)
+
+
+def _print(report: dict[str, Any]) -> None:
+    rows = [
+        ["tokens predicted", f"{report['tokens']}, in pieces of {report['context']}"],
+        ["perplexity", f"{report['perplexity']:.4f}"],
+    ]
+    if "kl_divergence" in report:
+        rows += [
+            ["perplexity of the reference", f"{report['reference_perplexity']:.4f}"],
+            ["mean KL divergence", f"{report['kl_divergence']:.6f}"],
+            ["same likeliest token", f"{report['same_top_token']:.1%}"],
+        ]
+    terminal.print_table(None, rows)
+    if report["tokens_left_out"]:
+        print(f"The text has {report['tokens_left_out']} more tokens than --max-tokens allows.")
+
+
+def run(args: Namespace) -> None:
+    checks.integer("--max-tokens", args.max_tokens, 2, 1 << 60)
+    if args.context is not None:
+        checks.integer("--context", args.context, 2, 1 << 30)
+    building = options.building(args, Team(args.threads), FAST)
+    text = typed_files.read(args.file, _MAX_BYTES, lambda data: typed_files.text_of(data, _MAX_BYTES))
+    sources = [(open_checkpoint(args.model, args.revision), building)]
+    tokenizer = Text(sources[0][0])
+    if len(tokens := tokenizer.encode(text)) < 2:
+        raise ValueError(f"{args.file} must have at least 2 tokens, got {len(tokens)}")
+    if args.against is not None:
+        reference = open_checkpoint(args.against)
+        if reference.side_file("tokenizer.json") and Text(reference).encode(text) != tokens:
+            raise ValueError(f"{args.against} cuts the text into other tokens, so it is another model")
+        sources.append((reference, Options(building.team, PRECISE)))
+    nets = [decoder_of(checkpoint, own, progress) for checkpoint, own in sources]
+    if len({net.vocab_size for net in nets}) > 1:
+        raise ValueError(f"the vocabularies differ: {nets[0].vocab_size} and {nets[1].vocab_size} tokens")
+    context = _context(args.context, nets)
+    pieces = accuracy.cut(tokens[: args.max_tokens], context, opening=tokenizer.opening_tokens())
+    with progress(len(pieces)) as step:
+        report = accuracy.score(nets, pieces, step)
+    report |= {"context": context, "tokens_left_out": max(len(tokens) - args.max_tokens, 0)}
+    (terminal.print_json if args.json else _print)(report)
