@@ -2,9 +2,12 @@
 
 import json
 
+import networks
 import pytest
-from helpers import command
+from helpers import command, team
 
+from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._tools.measure import layers, token
 from intelgemm._tools.measure.blocks import describe
 from intelgemm._tools.measure.models import decoder_blocks
 from intelgemm._tools.measure.presets import open_model
@@ -69,3 +72,26 @@ def test_tokens_a_second_come_from_all_the_layers(tmp_path):
     report = json.loads(done.stdout)
     assert [row["bytes"] for row in report["results"]] == [1024 * 1536, 512 * 1024, 3 * 3 * 1024 * 256]
     assert report["tokens_per_second"] == pytest.approx(1e6 / 5 / sum(row["us"] for row in report["results"]))
+
+
+def test_a_table_of_speeds(tmp_path):
+    model, table = networks.write(tmp_path / "model"), tmp_path / "results.csv"
+    flags = ["--threads", "1,2", "--context", "4990,0", "--prompt", 64, "--all-nodes", "--seconds", 0.05]
+    done = command("bench", "--model", model, *flags, "--csv", table, "--json")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    cases = [(row["threads"], row["context"], row["prompt"]) for row in report["speeds"]]
+    assert cases == [(1, 4990, 10), (1, 0, 64), (2, 4990, 10), (2, 0, 64)]
+    assert report["speeds"][2]["tokens_per_second"] == report["token"]["tokens_per_second"]
+    heading, first = (line.split(",") for line in table.read_text().splitlines()[:2])
+    assert heading[-2:] == ["prompt_threads2_context0", "decode_threads2_context0"]
+    assert float(first[-2]) == report["speeds"][3]["prompt_tokens_per_second"]
+
+
+def test_a_prompts_time_is_scaled_to_all_the_layers(monkeypatch):
+    monkeypatch.setattr(layers, "cold_bytes", lambda team: 1)
+    model = layers.RandomLayers(
+        networks.LATENT | {"num_hidden_layers": 31, "first_k_dense_replace": 3}, 1, Options(team(1))
+    )
+    monkeypatch.setattr(token, "prompt_parts", lambda *_: {"head": 1e6, "attention": 4000, "MLP": 1})
+    assert model.prompt_us(0, 8, 0) == 31 * 1000 + 3

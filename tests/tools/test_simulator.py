@@ -27,8 +27,8 @@ def simulate(tmp_path_factory):
 def test_one_node_reads_near_its_roofline(simulate):
     figures = json.loads(simulate("llama8", "43", "1536", "--json"))
     assert 0.9 < figures["fraction"] < 1
-    # 7.5 GB of weights and 0.2 of keys and values, at 233 GB/s.
-    assert figures["ms"] * figures["fraction"] == pytest.approx(33.07, abs=0.05)
+    # 7.5 GB of weights and 0.1 of keys and values, at 233 GB/s.
+    assert figures["ms"] * figures["fraction"] == pytest.approx(32.64, abs=0.05)
 
 
 def test_slower_lines_make_a_slower_token(simulate):

@@ -21,18 +21,20 @@ from intelgemm._tools.measure import (
     baseline,
     bench,
     blocks,
-    layers,
     models,
     presets,
     projection,
+    throughput,
     timing,
     token,
 )
 from intelgemm._tools.measure.facts import facts
+from intelgemm._tools.measure.layers import RandomLayers
 from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.shape_files import read_shapes
 from intelgemm._tools.measure.shapes import HEADLINE, Shape, checked, looks_like_shape, parse_shape
 from intelgemm._tools.measure.speed import STEADY, overall_note
+from intelgemm._tools.measure.throughput import WholeModel
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
@@ -65,7 +67,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--baseline", action="store_true", help="time the usual OpenMP kernel too")
     known = ", ".join(presets.MODELS)
     add("--model", help=f"time a checkpoint's whole token, or a layer of {known} or a config.json")
-    options.add_context_argument(parser)
+    contexts = ",".join(map(str, throughput.CONTEXTS))
+    add(
+        "--context",
+        type=options.lengths,
+        metavar="N",
+        help=f"with --model: cached tokens (default: {contexts})",
+    )
+    add(
+        "--prompt",
+        type=int,
+        metavar="N",
+        help=f"with --model: a prompt's tokens (default: {throughput.PROMPT})",
+    )
     add("--activations", choices=checks.PLANES, help="default: int8, and int8+ for a whole token")
     options.add_precision_arguments(parser)
     options.add_revision_argument(parser)
@@ -92,53 +106,67 @@ def _shapes(args: Namespace) -> list[Shape]:
     return list(dict.fromkeys(batched)) or shapes
 
 
+def _team(args: Namespace, threads: int | None) -> Team:
+    return options.measuring_team(threads, args.node, args.all_nodes)
+
+
 def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
     shapes, seconds = _shapes(args), args.seconds or bench.SECONDS_PER_SHAPE
     results: list[Row] = []
     if args.baseline:
         baseline.require_runtime()
     for threads in counts:
-        bench.require_room(shapes, options.measuring_team(threads, args.node), copies=1 + args.baseline)
+        bench.require_room(shapes, _team(args, threads), copies=1 + args.baseline)
     with progress(len(shapes) * len(counts)) as step:
         for threads in counts:
-            with timing.caller_on(team := options.measuring_team(threads, args.node)):
+            with timing.caller_on(team := _team(args, threads)):
                 results += bench.bench(shapes, options.building(args, team), step, seconds, args.baseline)
     return {"results": results}
 
 
-def _whole(args: Namespace, config: Row, checkpoint: Checkpoint | None, team: Team, probe: Probe) -> Row:
-    """A checkpoint's own token if the team can hold it, and else random layers of its sizes."""
-    tp, (mb,) = args.tp or 1, args.mb or [1]
-    building = options.building(args, team, FAST)
+def _timed_model(
+    args: Namespace, config: Row, checkpoint: Checkpoint | None, team: Team
+) -> WholeModel | RandomLayers:
+    """The checkpoint itself if the team can hold it, and else random layers of its sizes."""
+    tp, building = args.tp or 1, options.building(args, team, FAST)
     if checkpoint and tp == 1:
         try:
-            net = decoder_of(checkpoint, building, progress)
-            with timing.caller_on(team):
-                return {"token": token.measure(net, probe, args.context, mb, args.seconds)}
+            return WholeModel(decoder_of(checkpoint, building, progress))
         except MemoryError as error:
             print(f"Random layers are timed in the checkpoint's place: {error}", file=sys.stderr)
-    with progress(1) as step, timing.caller_on(team):
-        step("whole layers")
-        whole = layers.measure(config, tp, building, probe, args.context, mb, args.seconds)
-    if (args.model.lower(), tp, mb) == ("deepseek-r1", 6, 1):
+    return RandomLayers(config, tp, building)
+
+
+def _whole(args: Namespace, config: Row, checkpoint: Checkpoint | None, team: Team, probe: Probe) -> Row:
+    (mb,), model = args.mb or [1], _timed_model(args, config, checkpoint, team)
+    contexts, prompt = throughput.contexts_of(model.net, args.context), args.prompt or throughput.PROMPT
+    with progress(len(contexts)) as step, timing.caller_on(team):
+        speeds, whole = throughput.measure(
+            model, probe, contexts, prompt=prompt, mb=mb, seconds=args.seconds, step=step
+        )
+    if (args.model.lower(), args.tp, mb) == ("deepseek-r1", 6, 1):
         whole["modelled"]["sglang_ms"] = projection.SGLANG_R1_MS
-    return {"layers": whole}
+    return {model.key: whole, "speeds": speeds}
 
 
-def _bench_model(args: Namespace, team: Team) -> Row:
+def _bench_model(args: Namespace, counts: list[int | None]) -> Row:
+    """Each team gets its rows of `speeds`. All the other figures are the last team's."""
     tp, (mb,) = 1 if args.tp is None else args.tp, args.mb or [1]
     config, checkpoint = presets.open_model(args.model, args.revision)
-    parts, results = models.decoder_blocks(config, tp), []
+    parts, results, whole = models.decoder_blocks(config, tp), [], Row()
     checked(mb, 1, 1)
-    blocks.require_room(parts, team)
-    with timing.caller_on(team):
-        probe, whole = Probe(team), {}
-    try:
-        whole = _whole(args, config, checkpoint, team, probe)
-    except (ValueError, MemoryError) as error:
-        if args.context is not None:
-            raise
-        print(f"Only the matrices are timed: {error}", file=sys.stderr)
+    for threads in counts:
+        blocks.require_room(parts, _team(args, threads))
+    for threads in counts:
+        with timing.caller_on(team := _team(args, threads)):
+            probe = Probe(team)
+        try:
+            own = _whole(args, config, checkpoint, team, probe)
+            whole = own | {"speeds": whole.get("speeds", []) + own["speeds"]}
+        except (ValueError, MemoryError) as error:
+            if args.context or args.prompt or len(counts) > 1:
+                raise
+            print(f"Only the matrices are timed: {error}", file=sys.stderr)
     building, seconds = options.building(args, team), args.seconds or blocks.SECONDS_EACH
     with progress(len(parts)) as step, timing.caller_on(team):
         for part in parts:
@@ -155,18 +183,27 @@ def _check(args: Namespace) -> None:
         raise ValueError("--json and --csv cannot both be printed; give --csv a file")
     if args.csv not in (None, "-"):
         files.require_writable(Path(args.csv))
-    for flag in ("tp", "context"):
+    for flag in ("tp", "context", "prompt"):
         if args.model is None and getattr(args, flag) is not None:
             raise ValueError(f"--{flag} goes with --model")
     if args.model is not None and (args.names or args.shapes or args.baseline):
         raise ValueError("--model takes no shapes and no --baseline")
-    if args.model is not None and max(len(args.threads or ()), len(args.mb or ())) > 1:
-        raise ValueError("--model takes one --threads and one --mb")
+    if args.model is not None and len(args.mb or ()) > 1:
+        raise ValueError("--model takes one --mb")
+    if args.prompt is not None:
+        checks.integer("--prompt", args.prompt, 1, 1 << 20)
+    for context in args.context or ():
+        checks.integer("--context", context, 0, 1 << 30)
     if args.isa:
         os.environ["INTELGEMM_ISA"] = usable_isa("--isa", args.isa)
     if options.precision(args).form != INT8 and args.baseline:
         raise ValueError("the baseline has only int8 weights, so it takes no --bits or --group-size")
     forced_isa()
+
+
+def _print_rows(columns: list[tuple[str, str, str]], rows: list[Row]) -> None:
+    cells = ([format(row[key], form) for key, _, form in columns] for row in rows)
+    terminal.print_table([heading for _, heading, _ in columns], cells)
 
 
 def _print(report: Row) -> None:
@@ -179,8 +216,7 @@ def _print(report: Row) -> None:
     if not any(map(overall_note, rows)):
         columns = [column for column in columns if column[0] != "overall"]
     marked = [row if row.get("cold", True) else row | {"shape": f"{row['shape']}*"} for row in rows]
-    cells = ([format(row[key], form) for key, _, form in columns] for row in marked)
-    terminal.print_table([heading for _, heading, _ in columns], cells)
+    _print_rows(columns, marked)
     if marked != rows:
         print("* Too small to keep out of the caches, so the fraction says little.")
     if (kept := min(row["kept"] for row in rows)) < STEADY:
@@ -201,14 +237,19 @@ def _print(report: Row) -> None:
         )
         if "sglang_ms" in model:
             print(f"SGLang publishes {model['sglang_ms']} ms for a whole token on six such clusters.")
+    if whole:
+        print(
+            "\nTokens a second"
+            + (", without the output head and all-reduce:" if "modelled" in whole else ":")
+        )
+        _print_rows(throughput.COLUMNS, report["speeds"])
 
 
 def run(args: Namespace) -> None:
     _check(args)
     counts = args.threads or [None]
-    team = options.measuring_team(counts[-1], args.node)
-    report: Row = {"version": FORMAT_VERSION, "label": args.label, "machine": facts(team)}
-    report |= _bench_shapes(args, counts) if args.model is None else _bench_model(args, team)
+    report: Row = {"version": FORMAT_VERSION, "label": args.label, "machine": facts(_team(args, counts[-1]))}
+    report |= (_bench_shapes if args.model is None else _bench_model)(args, counts)
     if args.csv:
         rows = [row | {"cpu": report["machine"]["cpu"], "label": args.label} for row in report["results"]]
         for row in rows:  # a new column goes last, for readers that count them
@@ -218,6 +259,10 @@ def run(args: Namespace) -> None:
             row |= {
                 f"layers_{key}": report["layers"][key] for key in ("us", "fraction") if "layers" in report
             }
+            for speed in report.get("speeds", ()):
+                where = f"threads{speed['threads']}_context{speed['context']}"
+                row[f"prompt_{where}"] = speed["prompt_tokens_per_second"]
+                row[f"decode_{where}"] = speed["tokens_per_second"]
         text = as_csv(rows)
         if args.csv == "-":
             return print(text, end="")

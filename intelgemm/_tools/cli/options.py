@@ -12,11 +12,16 @@ from intelgemm._machine.topology import parse_list
 from intelgemm._planning.precision import BITS, Precision
 
 
-def add_team_arguments(parser: ArgumentParser, *, several: bool = False) -> None:
+def add_team_arguments(parser: ArgumentParser, *, several: bool = False, all_nodes: bool = True) -> None:
     kind, what = (numbers, "a list such as 1,2,8-11") if several else (int, "how many")
     default = "one for each allowed core of the node"
     parser.add_argument("--threads", type=kind, metavar="N", help=f"{what} (default: {default})")
-    parser.add_argument("--node", type=int, metavar="N", help="the NUMA node to measure (default: the first)")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--node", type=int, metavar="N", help="the NUMA node to measure (default: the first)")
+    if all_nodes:
+        where.add_argument(
+            "--all-nodes", action="store_true", help="take the whole machine, as a decoder does"
+        )
 
 
 def numbers(text: str) -> list[int]:
@@ -26,6 +31,12 @@ def numbers(text: str) -> list[int]:
     except ValueError:
         pass
     raise ArgumentTypeError(f"must be a number, or a list such as 1,2,8-11, got {text!r}")
+
+
+def lengths(text: str) -> list[int]:
+    with suppress(ValueError):
+        return list(dict.fromkeys(map(int, text.split(","))))
+    raise ArgumentTypeError(f"must be a number, or a list such as 32,4096, got {text!r}")
 
 
 def seconds(text: str) -> float:
@@ -61,14 +72,10 @@ def add_revision_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--revision", help="with a Hub id: a branch, a tag or a commit")
 
 
-def add_context_argument(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--context", type=int, metavar="N", help="with --model: the tokens in the cache (default: 32)"
-    )
-
-
-def measuring_team(threads: int | None, node: int | None) -> Team:
-    """One cluster is the unit of measurement."""
+def measuring_team(threads: int | None, node: int | None, all_nodes: bool = False) -> Team:
+    """One cluster is the usual unit of measurement."""
+    if all_nodes:
+        return Team(threads, runtime="native")
     if threads is None and (wanted := threads_from_environment()):
         threads = wanted[0]
     return Team(threads, nodes=[allowed_topology().cores[0].node if node is None else node], runtime="native")

@@ -24,9 +24,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("shapes", nargs="*", metavar="SHAPE", help="default: the four headline shapes")
     add("-o", "--output", type=Path, default="report.html", help="the page; its .json data goes beside it")
-    options.add_team_arguments(parser)
+    options.add_team_arguments(parser, all_nodes=False)
     add("--model", help="a checkpoint: also show where its whole token's time goes")
-    options.add_context_argument(parser)
+    add("--context", type=int, metavar="N", help="with --model: the tokens in the cache (default: 32)")
     options.add_precision_arguments(parser)
     add("--seconds", type=options.seconds, help=f"for each timing (default: {bench.SECONDS_PER_SHAPE:g})")
     add("--label", help="your own words, shown under the title")

@@ -32,37 +32,46 @@ def _fewer_layers(config: dict[str, Any], blocks: list[models.Block], options: O
     return config | changes
 
 
-def measure(
-    config: dict[str, Any],
-    tp: int,
-    options: Options,
-    probe: Probe,
-    context: int | None,
-    mb: int,
-    seconds: float | None,
-) -> dict[str, Any]:
-    """As `token.measure`. Some layers are run, and each kind's time is scaled to the model's number."""
-    blocks, config = models.decoder_blocks(config, tp), models.rank_config(config, tp)
-    declared = Counter(step.kind for step in declare(Settings("the model", config)).steps)
-    fewer = _fewer_layers(config, blocks, options)
-    net = RandomWeights(options, share_experts=True).decoder(fewer)
-    timed = token.measure(net, probe, context, mb, seconds)
-    built = Counter(part.kind for part in net._network.parts)
-    parts = []
-    for part in timed["parts"]:
-        kind = part["part"]
-        if kind not in _OUTSIDE_THE_LAYERS:
-            by_layers = config["num_hidden_layers"] / fewer["num_hidden_layers"]
-            factor = declared[kind] / built[kind] if kind in built else by_layers
-            parts.append({"part": kind, "us": part["us"] * factor, "bytes": round(part["bytes"] * factor)})
-    us, size = (sum(part[key] for part in parts) for key in ("us", "bytes"))
-    change = size / us / (timed["bytes"] / timed["us"])
-    return timed | {
-        **{key: timed[key] * change for key in ("gbps", "fraction", "overall")},
-        "us": us,
-        "bytes": size,
-        "tokens_per_second": mb * 1e6 / us,
-        "parts": parts,
-        "layers_run": fewer["num_hidden_layers"],
-        "modelled": projection.whole_layers(config, blocks, options, timed["context"], mb),
-    }
+class RandomLayers:
+    """Some of the layers are run, and each kind of step's time is scaled to the model's number of them."""
+
+    key = "layers"
+
+    def __init__(self, config: dict[str, Any], tp: int, options: Options) -> None:
+        self._blocks, self._options = models.decoder_blocks(config, tp), options
+        self._config = models.rank_config(config, tp)
+        self._declared = Counter(step.kind for step in declare(Settings("the model", self._config)).steps)
+        fewer = _fewer_layers(self._config, self._blocks, options)
+        self._layers_run = fewer["num_hidden_layers"]
+        self.net = RandomWeights(options, share_experts=True).decoder(fewer)
+        self._built = Counter(part.kind for part in self.net._network.parts)
+
+    def _factor(self, kind: str) -> float:
+        if kind in _OUTSIDE_THE_LAYERS:
+            return 0
+        if kind in self._built:
+            return self._declared[kind] / self._built[kind]
+        return float(self._config["num_hidden_layers"] / self._layers_run)
+
+    def prompt_us(self, context: int, count: int, seconds: float) -> float:
+        parts = token.prompt_parts(self.net, context, count, seconds)
+        return sum(us * self._factor(kind) for kind, us in parts.items())
+
+    def token(self, probe: Probe, context: int, mb: int, seconds: float | None) -> dict[str, Any]:
+        timed = token.measure(self.net, probe, context, mb, seconds)
+        parts = [
+            part | {"us": part["us"] * factor, "bytes": round(part["bytes"] * factor)}
+            for part in timed["parts"]
+            if (factor := self._factor(part["part"]))
+        ]
+        us, size = (sum(part[key] for part in parts) for key in ("us", "bytes"))
+        change = size / us / (timed["bytes"] / timed["us"])
+        return timed | {
+            **{key: timed[key] * change for key in ("gbps", "fraction", "overall")},
+            "us": us,
+            "bytes": size,
+            "tokens_per_second": mb * 1e6 / us,
+            "parts": parts,
+            "layers_run": self._layers_run,
+            "modelled": projection.whole_layers(self._config, self._blocks, self._options, context, mb),
+        }

@@ -1,6 +1,6 @@
 """Times a decoder's whole token against the roofline, and finds where that time goes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict
 from time import perf_counter
 from typing import Any
@@ -15,6 +15,7 @@ from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.speed import against_roofline, overall_note
 
 CONTEXT, SECONDS = 32, 10.0
+_OUTSIDE_THE_STEPS = "Python and planning"
 
 
 def made_up_cache(net: Decoder, context: int) -> Cache:
@@ -26,13 +27,37 @@ def made_up_cache(net: Decoder, context: int) -> Cache:
     return cache
 
 
+def checked_context(net: Decoder, context: int | None) -> int:
+    most = net.context - 1
+    return checks.integer("--context", min(CONTEXT, most) if context is None else context, 0, most)
+
+
+def prompt_parts(net: Decoder, context: int, count: int, seconds: float) -> dict[str, float]:
+    """The microseconds of each kind of step, for `count` tokens after `context`. It is the median run."""
+    cache, runs = made_up_cache(net, context), list[dict[str, float]]()
+    tokens = np.random.default_rng(0).integers(net.vocab_size, size=count).tolist()
+    stop = perf_counter() + seconds
+    try:
+        while not runs or perf_counter() < stop:
+            net._step_ns = ns = np.zeros(len(net._network.parts), np.int64)
+            start = perf_counter()
+            net(tokens, cache)
+            total, us = (perf_counter() - start) * 1e6, defaultdict[str, float](float)
+            for part, own in zip(net._network.parts, ns.tolist(), strict=True):
+                us[part.kind] += own / 1e3
+            us[_OUTSIDE_THE_STEPS] = total - sum(us.values())
+            runs.append(us)
+            cache.truncate(context)
+    finally:
+        net._step_ns = None
+    return sorted(runs, key=lambda us: sum(us.values()))[(len(runs) - 1) // 2]
+
+
 def measure(
     net: Decoder, probe: Probe, context: int | None, mb: int = 1, seconds: float | None = None
 ) -> dict[str, Any]:
     """One step of `mb` sequences that each have `context` tokens. Only the weights' bytes count."""
-    context = checks.integer(
-        "--context", min(CONTEXT, net.context - 1) if context is None else context, 0, net.context - 1
-    )
+    context = checked_context(net, context)
     network, rng = net._network, np.random.default_rng(0)
     caches = [made_up_cache(net, context) for _ in range(mb)]
     ns = np.zeros(len(network.parts), np.int64)
@@ -68,7 +93,7 @@ def measure(
         **asdict(speed),
         "tokens_per_second": mb * 1e6 / speed.us,
         "cold": network.token_bytes >= 4 * workers_of(net.team).llc_bytes,
-        "parts": [*parts, {"part": "Python and planning", "us": speed.us - us.total(), "bytes": 0}],
+        "parts": [*parts, {"part": _OUTSIDE_THE_STEPS, "us": speed.us - us.total(), "bytes": 0}],
     }
 
 
