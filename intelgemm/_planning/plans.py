@@ -59,8 +59,8 @@ class Planner:
             choices = {}
             for bound in planner.MB_BOUNDS:
                 knobs, reason = planner.choose(machine, bound, planes, ic, oc, form)
-                case = tuning.Case(bound, ic, oc, activations, ",".join(machine.isas))
-                if form == INT8 and (won := self._tuning.knobs.get(case)):
+                case = tuning.Case(bound, ic, oc, activations, ",".join(machine.isas), str(form))
+                if won := self._tuning.knobs.get(case):
                     knobs, reason = replace(knobs, **won), "measured to be the fastest"
                 choices[bound] = knobs, "forced by INTELGEMM_ISA" if forced else reason
             self._tables[key] = PlanTable(machine, ic, oc, activations, choices, self.source, form)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from functools import lru_cache
 from pathlib import Path
 from types import GenericAlias
-from typing import Annotated, Any, NamedTuple, get_type_hints
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct, defstruct, to_builtins
 
@@ -32,6 +32,7 @@ class Case(NamedTuple):
     oc: int
     activations: str
     among: str
+    weights: str = "int8"  # their format, in the words of `Form`
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,19 @@ _COST_TYPES = {field.name: _Constant for field in fields(Costs)} | {
     "rates": GenericAlias(dict, (str, _Rates))
 }
 _Costs = defstruct("costs", _COST_TYPES.items())
-_Plan = defstruct("plan", [*get_type_hints(Case).items(), ("knobs", dict)])
-_Entry = defstruct("entry", [("costs", _Costs), ("plans", GenericAlias(list, _Plan))])
+
+
+class _Plan(Struct):
+    max_mb: int
+    ic: int
+    oc: int
+    activations: str
+    among: str
+    knobs: dict[Any, Any]
+    weights: str = "int8"  # the first files lack it
+
+
+_Entry = defstruct("entry", [("costs", _Costs), ("plans", list[_Plan])])
 
 
 class _File(Struct):

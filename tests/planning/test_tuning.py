@@ -141,6 +141,30 @@ def test_tune_writes_what_plan_then_uses(file):
     assert "no entry for this team" in command("plan", "mb2ic1024oc1024", "--threads", 43).stdout
 
 
+def test_knobs_that_won_with_groups_serve_only_those_weights(file):
+    among = ",".join(candidate_isas())
+    case = tuning.Case(1, 512, 64, "int8+", among, "4-bit in groups of 32")
+    tuning.save(
+        this_cpu(),
+        (2,),
+        Costs(team_gbps=9.0),
+        {case: {"isa": candidate_isas()[0], "threads": 2, "distance": 64}},
+    )
+    for bits, is_tuned in ((4, True), (5, False), (8, False)):
+        plan = ig.plan(1, 512, 64, threads=2, activations="int8+", bits=bits)
+        assert (plan._knobs.distance == 64) == is_tuned
+
+
+def test_tuning_for_groups_keeps_the_constants(file):
+    tuning.save(this_cpu(), (2,), costs := Costs(team_gbps=9.0), {})
+    flags = ["--bits", 4, "--activations", "int8+", "--all-nodes", "--threads", 2]
+    done = command("tune", "mb1ic1024oc1024", "--seconds", 0.5, "--force", *flags)
+    assert done.returncode == 0, done.stderr
+    (saved,) = tuning.parse(file.read_bytes()).values()
+    assert saved.costs == costs
+    assert all(case.weights == "4-bit in groups of 32" for case in saved.knobs)
+
+
 def test_tune_saves_nothing_from_a_busy_machine(tmp_path):
     one_cpu, file = ["taskset", "-c", str(min(os.sched_getaffinity(0)))], tmp_path / "tuning.json"
     with subprocess.Popen([*one_cpu, "sh", "-c", "while :; do :; done"]) as neighbour:

@@ -8,10 +8,10 @@ from typing import Any
 
 from intelgemm._base import checks, files
 from intelgemm._base.progress import progress
-from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.team import Team, planner_of
 from intelgemm._planning import planner, tuning
 from intelgemm._planning.costs import estimate
+from intelgemm._planning.plan import INT8
 from intelgemm._tools.cli import options, terminal
 from intelgemm._tools.measure import bench, timing
 from intelgemm._tools.measure.calibrate import busy_shares, calibrate, fitted, typical
@@ -27,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help="default: the headline and short shapes")
     options.add_team_arguments(parser)
     options.add_activations_argument(parser)
+    options.add_precision_arguments(parser)
     each = "about this long for each shape (default: %(default)g)"
     parser.add_argument("--seconds", type=options.seconds, default=_USUAL_SECONDS, help=each)
     parser.add_argument("--force", action="store_true", help="save the result even if the machine is busy")
@@ -43,7 +44,9 @@ def _require_quiet(team: Team, force: bool) -> None:
 
 def run(args: Namespace) -> None:
     shapes = [parse_shape(text) for text in args.shapes] or HEADLINE + SHORT
-    team = options.measuring_team(args.threads, args.node)
+    team = options.measuring_team(args.threads, args.node, args.all_nodes)
+    building = options.building(args, team)
+    form = building.precision.form
     bench.require_room(shapes, team)
     tuning.path().parent.mkdir(parents=True, exist_ok=True)
     files.require_writable(tuning.path())
@@ -58,29 +61,32 @@ def run(args: Namespace) -> None:
         for shape in shapes:
             step(str(shape))
             machine = replace(planner_of(team).machine(), costs=typical(samples))
-            layers = timing.cold_layers(shape.ic, shape.oc, Options(team))
-            outcomes[shape] = search(machine, layers, shape.mb, args.activations, pace)
+            layers = timing.cold_layers(shape.ic, shape.oc, building)
+            outcomes[shape] = search(machine, layers, shape.mb, pace)
             layers.clear()
             samples.append(calibrate(team, 0.4 * pace))
         step("all shapes in turn")
         chosen = {shape: outcome.best for shape, outcome in outcomes.items()}
-        times = time_together(chosen, team, args.activations, pace)
+        times = time_together(chosen, building, pace)
     _require_quiet(team, args.force)
 
     rows, planes = [], checks.PLANES[args.activations]
     machine = replace(machine, costs=typical(samples))
-    machine = replace(
-        machine, costs=fitted(machine, planes, {shape: (chosen[shape], times[shape]) for shape in chosen})
-    )
+    earlier = tuning.load(machine.cpu, machine.node_ends)[0].costs
+    if form == INT8:
+        measured = {shape: (chosen[shape], times[shape]) for shape in chosen}
+        machine = replace(machine, costs=fitted(machine, planes, measured))
+    elif earlier.team_gbps:  # the constants describe int8 weights, so those that were fitted to them stay
+        machine = replace(machine, costs=earlier)
     won: dict[tuning.Case, dict[str, Any] | None] = {}
     for shape, outcome in outcomes.items():
         (mb, ic, oc), best = shape, asdict(outcome.best)
         changes = [
             f"{name}={value}" for name, value in best.items() if value != getattr(outcome.planned, name)
         ]
-        case = tuning.Case(planner.bound_for(mb), ic, oc, args.activations, ",".join(machine.isas))
+        case = tuning.Case(planner.bound_for(mb), ic, oc, args.activations, ",".join(machine.isas), str(form))
         won[case] = best if changes else None
-        predicted = estimate(machine, outcome.best, mb, planes, ic, oc).total
+        predicted = estimate(machine, outcome.best, mb, planes, ic, oc, form).total
         figures = f"{times[shape]:.1f}", f"{predicted:.1f}", f"{outcome.speedup:.2f}"
         rows.append([str(shape), *figures, " ".join(changes) or "none"])
 

@@ -8,10 +8,9 @@ from statistics import median
 from intelgemm._base import checks
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.linear import Linear
-from intelgemm._layers.team import Team
 from intelgemm._planning import planner
 from intelgemm._planning.costs import Machine
-from intelgemm._planning.plan import Knobs
+from intelgemm._planning.plan import Form, Knobs
 from intelgemm._planning.streaming import SHORTEST_FOLDED_IC
 from intelgemm._tools.measure import bench, timing
 from intelgemm._tools.measure.shapes import Shape
@@ -37,14 +36,14 @@ def beats_noise(standing: Sequence[float], challenger: Sequence[float]) -> bool:
 
 
 def _neighbours(
-    machine: Machine, mb: int, planes: int, ic: int, oc: int
+    machine: Machine, mb: int, planes: int, ic: int, oc: int, form: Form
 ) -> list[Callable[[Knobs], Iterator[Knobs]]]:
     def families(knobs: Knobs) -> Iterator[Knobs]:
         for isa in machine.isas:
-            yield planner.choose(replace(machine, isas=(isa,)), mb, planes, ic, oc)[0]
+            yield planner.choose(replace(machine, isas=(isa,)), mb, planes, ic, oc, form)[0]
 
     def splits(knobs: Knobs) -> Iterator[Knobs]:
-        for other in planner.candidates(replace(machine, isas=(knobs.isa,)), mb, planes, ic, oc):
+        for other in planner.candidates(replace(machine, isas=(knobs.isa,)), mb, planes, ic, oc, form):
             if other.threads * 2 >= knobs.threads:
                 yield replace(
                     other, panels=knobs.panels, fold=knobs.fold, hint=knobs.hint, distance=knobs.distance
@@ -68,9 +67,10 @@ def _neighbours(
     return [families, splits, streams, prefetches]
 
 
-def search(machine: Machine, layers: list[Linear], mb: int, activations: str, pace: float = 1.0) -> Outcome:
+def search(machine: Machine, layers: list[Linear], mb: int, pace: float = 1.0) -> Outcome:
     """`pace` scales the time that it takes."""
-    shape = planner.bound_for(mb), checks.PLANES[activations], layers[0].ic, layers[0].oc
+    activations, form = layers[0].activations, layers[0]._plans.form
+    shape = planner.bound_for(mb), checks.PLANES[activations], layers[0].ic, layers[0].oc, form
     turns, x = timing.shared_rotation(), timing.random_rows(mb, layers[0].ic)
 
     def race(entrants: list[Knobs], seconds_each: float) -> dict[Knobs, list[float]]:
@@ -94,17 +94,15 @@ def search(machine: Machine, layers: list[Linear], mb: int, activations: str, pa
     return Outcome(planned, planned, 1.0)
 
 
-def time_together(
-    chosen: dict[Shape, Knobs], team: Team, activations: str, pace: float = 1.0
-) -> dict[Shape, float]:
+def time_together(chosen: dict[Shape, Knobs], options: Options, pace: float = 1.0) -> dict[Shape, float]:
     """Microseconds for each shape, in turns, so that all of them see the host in the same state."""
     times: dict[Shape, float] = {}
-    for group in bench.groups(list(chosen), team):
+    for group in bench.groups(list(chosen), options.team):
         timers = {}
         for ic, oc, own in bench.by_matrix(sorted(group, key=lambda shape: shape[1:])):
-            layers, turns = timing.cold_layers(ic, oc, Options(team)), timing.shared_rotation()
+            layers, turns = timing.cold_layers(ic, oc, options), timing.shared_rotation()
             for shape in own:
-                variant = with_knobs(layers, chosen[shape], activations)
+                variant = with_knobs(layers, chosen[shape], options.activations)
                 timers[shape] = timing.call_timer(turns(variant), timing.random_rows(shape.mb, ic))
         times |= {shape: median(us) for shape, us in timing.alternate(timers, pace * len(timers)).items()}
     return times
