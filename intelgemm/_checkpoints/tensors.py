@@ -5,7 +5,7 @@ It is read and not mapped: a mapping would count as memory, and a file cut short
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from io import FileIO
 from math import prod
@@ -35,12 +35,19 @@ DTYPES: dict[str, np.dtype[Any]] = {
 FLOATS = ("F64", "F32", "F16", "BF16")
 MAX_DIMENSIONS = 8
 ALL = slice(None)
+_LARGEST_FOLIO = 2 << 20
 
 
 def stamp_of(file: BinaryIO) -> tuple[int, ...]:
     """It changes when the file does."""
     status = os.fstat(file.fileno())
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def drop_from_page_cache(path: Path, start: int = 0, size: int = 0) -> None:
+    """A size of 0 reaches to the end. It is only advice, so it cannot fail."""
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,11 @@ class Tensor:
             self._require_unchanged(file)
             yield file
             self._require_unchanged(file)
+
+    def leave_page_cache(self) -> None:
+        """Linux drops only whole folios, so this takes in the one that it shares with the tensor before."""
+        start = max(self.offset - _LARGEST_FOLIO, 0)
+        drop_from_page_cache(self.path, start, self.offset + self.nbytes - start)
 
     def _require_unchanged(self, file: BinaryIO) -> None:
         if (stamp := stamp_of(file)) != self.stamp:

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from intelgemm._base.checks import listed
 from intelgemm._checkpoints import audit, names
 from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.gguf import Gguf
+from intelgemm._checkpoints.tensors import Tensor, drop_from_page_cache
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._decoder.declaration import Declaration, Network, declare
 from intelgemm._decoder.settings import Settings, refusal
@@ -31,15 +33,28 @@ def _stored_as(checkpoint: Checkpoint, matrix: Matrix) -> str:
 
 
 class _StoredWeights:
+    """What has been read leaves the page cache, where it would take the memory that huge pages need."""
+
     are_made_up = False
 
     def __init__(self, checkpoint: Checkpoint, options: Options, progress: Progress) -> None:
         self.options = replace(options, rotates=options.activations == FAST)
         self._checkpoint, self._progress = checkpoint, progress
+        self._latest: Tensor | None = None
+        self._paths = set[Path]()
 
     def _begin(self, matrix: Matrix) -> str:
         self._progress(matrix.module)
-        return _stored_as(self._checkpoint, matrix)
+        if self._latest:
+            self._latest.leave_page_cache()
+        module = _stored_as(self._checkpoint, matrix)
+        self._latest = self._checkpoint.weight(module).tensor
+        self._paths.add(self._latest.path)
+        return module
+
+    def end(self) -> None:
+        for path in self._paths:
+            drop_from_page_cache(path)
 
     def vector(self, vector: Vector) -> Array:
         return self._checkpoint.vector(vector.name, vector.size)
@@ -124,7 +139,9 @@ def load_network(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no
     packed = _check_shapes(checkpoint, matrices, vectors, precision)
     checkpoint.require_room(team, _bytes_of(matrices, packed.__getitem__))
     with bar(len(matrices)) as progress:
-        return declaration.load(_StoredWeights(checkpoint, options, progress))
+        network = declaration.load(weights := _StoredWeights(checkpoint, options, progress))
+    weights.end()
+    return network
 
 
 def stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:

@@ -1,0 +1,45 @@
+"""Loading a decoder leaves its checkpoint out of the page cache."""
+
+import ctypes
+import mmap
+import os
+from contextlib import nullcontext
+
+import networks
+import numpy as np
+import pytest
+
+from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._checkpoints.tensors import drop_from_page_cache
+from intelgemm._decoder import loading
+
+
+def cached_share(path):
+    pages = np.memmap(path, np.uint8, "r")
+    resident = np.zeros(-(-len(pages) // mmap.PAGESIZE), np.uint8)
+    arguments = (
+        ctypes.c_void_p(pages.ctypes.data),
+        ctypes.c_size_t(len(pages)),
+        ctypes.c_void_p(resident.ctypes.data),
+    )
+    assert ctypes.CDLL(None).mincore(*arguments) == 0
+    return (resident & 1).mean()
+
+
+def test_during_and_after_loading(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 16}
+    file = networks.write(tmp_path, networks.CONFIG | sizes) / "model.safetensors"
+    with file.open("rb") as opened:
+        os.fsync(opened.fileno())
+    drop_from_page_cache(file)
+    if cached_share(file) > 0:
+        pytest.skip("this file system keeps its files in memory")
+    shares = []
+
+    def bar(total):
+        return nullcontext(lambda name: shares.append(cached_share(file)))
+
+    loading.load_network(open_checkpoint(tmp_path), Options(None), bar)
+    assert 0 < max(shares) < 0.5
+    assert cached_share(file) == 0
