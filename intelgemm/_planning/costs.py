@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from math import ceil
 
-from intelgemm._core import AMX_ROWS, BUNDLE_PANELS, MAX_REPORTS, PANEL_WIDTH
+from intelgemm._core import AMX_ROWS, BUNDLE_PANELS, MAX_DECODE_ROWS, MAX_REPORTS, PANEL_WIDTH
 from intelgemm._machine.cpu import Cpu
 from intelgemm._planning.plan import INT8, Estimate, Form, Knobs
 
@@ -110,19 +110,37 @@ def estimate(
     paid_rows = ceil(rows / AMX_ROWS) * AMX_ROWS if knobs.isa == "amx" else rows
     paid_rows += _UNPACKING_ROWS * (form != INT8)
 
-    quantize = (ceil(mb / threads) if knobs.share_rows else mb) * planes * ic / rates.quantized / 1e3
+    quantize = (
+        (ceil(mb * len(machine.node_ends) / threads) if knobs.share_rows else mb)
+        * planes
+        * ic
+        / rates.quantized
+        / 1e3
+    )
     # The rows come from another core's cache: as int8 if they are shared, else as two-byte floats.
     fetched = 1 if knobs.share_rows else 2 / planes
     if knobs.share_rows and knobs.split_ic:
         fetched = min(panels / cut_panels, 1)
-    fetch = 0.0 if threads == 1 else rows * ic * fetched / (4e3 * costs.core_gbps)
+    # Among several nodes, they come no faster than weights from memory do.
+    is_spread = len(machine.node_ends) > 1
+    fetch = 0.0 if threads == 1 else rows * ic * fetched / ((1e3 if is_spread else 4e3) * costs.core_gbps)
+    us_per_byte = costs.us_per_byte(threads, machine.node_ends)
+    if is_spread:  # the blocks of rows run side by side, so all but one find the weights in the cache
+        us_per_byte = max(us_per_byte / blocks, costs.us_per_byte(1, machine.node_ends))
+    queue = max(cut_panels / panels, 1) if is_spread else 1  # the threads that add to one bundle's sums
     setup = _TILE_SETUP_US * (knobs.isa == "amx") + REGION_US * (machine.borrowed and threads > 1)
+    if not knobs.share_rows:  # in a larger team, memory idles while each thread prepares the rows
+        setup += (quantize + fetch) * (threads > 2)
+    elif rows > MAX_DECODE_ROWS and not is_spread:  # they have a stage of their own
+        setup += costs.stage_us(threads)
+    else:  # a line tells the node that they are ready
+        setup += costs.dispatch_us / 3
     return Estimate(
-        dispatch=costs.call_us + costs.stage_us(threads) * (1 + knobs.share_rows) + setup,
-        quantize=quantize + fetch,
+        dispatch=costs.call_us + costs.stage_us(threads) + setup,
+        quantize=(quantize + fetch) * (knobs.share_rows or threads <= 2),
         multiply=(share * paid_rows / costs.products(knobs.isa, form) + share / ic * rows / rates.outputs)
         / 1e3,
-        memory=share * native.bytes_per_weight * costs.us_per_byte(threads, machine.node_ends),
+        memory=share * native.bytes_per_weight * us_per_byte,
         # Partial sums cross between cores about 64 lines to a trip.
-        reduce=costs.reduce_us * knobs.split_ic * max(rows * cut_panels / 64, 1),
+        reduce=costs.reduce_us * knobs.split_ic * max(rows * cut_panels / 64, 1) * queue,
     )

@@ -71,8 +71,12 @@ def _chunks(work: float) -> int:
     return levels if levels < 6 else min(2 * levels - 1, int(KNOBS["chunks"][-1]))
 
 
-def _thread_counts(team: int) -> list[int]:
-    return sorted({min(1 << power, team) for power in range(team.bit_length() + 1)})
+def _thread_counts(machine: Machine, oc: int, split_ic: bool) -> list[int]:
+    """On several nodes, at most two threads share a panel. More would queue for its lock."""
+    most = machine.node_ends[-1]
+    if split_ic and len(machine.node_ends) > 1:
+        most = min(most, 2 * ceil(oc / PANEL_WIDTH))
+    return sorted({min(1 << power, most) for power in range(most.bit_length() + 1)})
 
 
 def candidates(
@@ -80,11 +84,10 @@ def candidates(
 ) -> Iterator[Knobs]:
     rows = mb * planes
     decode = rows <= MAX_DECODE_ROWS
+    splits = sorted((count, split) for split in (False, True) for count in _thread_counts(machine, oc, split))
     for isa in machine.isas:
         base = _kernel_knobs(machine, isa, rows, ic, oc, form)
-        for threads, split_ic, share_rows in product(
-            _thread_counts(machine.node_ends[-1]), (False, True), (False, True)
-        ):
+        for (threads, split_ic), share_rows in product(splits, (False, True)):
             if split_ic and not (rows <= MAX_SPLIT_ROWS and threads > 1 and ic >= 2 * form.native.cut_inputs):
                 continue
             if not (share_rows or decode):
@@ -95,10 +98,12 @@ def candidates(
             if split_ic and knobs.depth and ic * oc < _SMALLEST_SHARE_OF_BUNDLES * threads:
                 knobs = replace(knobs, panels=2)
             yield knobs
-            # Too few panels for the threads: lower blocks of rows make more pieces.
+            # With few panels for each thread, lower blocks of rows make more pieces. On several nodes they
+            # also spare each thread most of the rows.
+            few = 8 * PANEL_WIDTH * threads * (4 if len(machine.node_ends) > 1 else 1)
             while (
                 knobs.block_rows > 32
-                and ceil(rows / knobs.block_rows) * oc < 8 * PANEL_WIDTH * threads
+                and ceil(rows / knobs.block_rows) * oc < few
                 and not (decode or split_ic)
             ):
                 knobs = replace(knobs, block_rows=max(knobs.block_rows // 64 * 32, 32))

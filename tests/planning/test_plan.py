@@ -75,6 +75,12 @@ def test_whole_sockets_are_balanced(isas, node_ends):
     assert {case: balance for case, balance in balances.items() if balance < 0.94} == {}
 
 
+@pytest.mark.parametrize("oc", [128, 256, 512, 1024])
+def test_on_several_nodes_about_two_threads_share_a_panel(oc):
+    plan = plan_on(replace(GRANITE_RAPIDS, node_ends=(43, 86, 128, 171, 214, 256)), 1, 7168, oc)
+    assert oc // 16 <= plan.threads <= 2 * oc // 16
+
+
 def test_borrowed_threads_are_kept_for_larger_layers():
     native = replace(GRANITE_RAPIDS, node_ends=(2,))
     assert [
