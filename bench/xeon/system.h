@@ -62,7 +62,7 @@ const Kernels& kernels_named(const std::string& family) {
   return family == "amx" ? xeon::kAmxKernels : xeon::kVnniKernels;
 }
 std::string refusal(const std::string&) { return ""; }
-bool has_umwait() { return false; }
+const char* umwait_refusal() { return "the model lacks UMWAIT"; }
 void assume_emulated_xeon() {}
 void try_threads(int) {}
 Affinity::Affinity() {}

@@ -79,6 +79,7 @@ void add_steps(py::module_& m) {
                   count("normalizes") != 0,
                   mixture.attr("scale").cast<float>()};
   };
+  m.attr("MAX_EXPERTS") = kMaxExperts;
   py::class_<Router>(m, "Router").def(py::init(router));
   StepClass<Experts>(m, "Experts").def(py::init<Router, std::shared_ptr<const Moe>, Formula, Place, bool>());
 }
@@ -105,7 +106,7 @@ void add_cache(py::module_& m) {
 // require_room(bytes), unless all that it needs is a few rows of logits.
 py::tuple run(const Network& network, const std::vector<Cache*>& caches,
               std::vector<std::vector<int32_t>> tokens, const std::vector<int>& wanted,
-              const py::function& require_room, std::optional<py::array_t<int64_t>> ns) {
+              const py::function& require_room, std::optional<py::array_t<int64_t>> ns, Profile* profile) {
   constexpr int64_t kUncheckedBytes = 4 << 20;
   Request request;
   int64_t rows = 0;
@@ -119,12 +120,19 @@ py::tuple run(const Network& network, const std::vector<Cache*>& caches,
   Floats logits({rows, int64_t(network.vocabulary())});
   request.logits = logits.mutable_data();
   request.ns = ns ? ns->mutable_data() : nullptr;
+  request.profile = profile;
   std::vector<size_t> failed;
   without_gil([&] { failed = network.run(request, check_signals); });
   return py::make_tuple(logits, failed);
 }
 
 void add_network(py::module_& m) {
+  py::class_<Profile>(m, "Profile").def(py::init()).def("times", [](const Profile& profile) {
+    py::list times;
+    for (const StageTime& time : profile.times())
+      times.append(py::make_tuple(time.part, time.name, time.shares, time.bytes, time.ns, time.busy_ns));
+    return times;
+  });
   auto make = [](std::shared_ptr<Executor> executor, std::vector<StepPtr> steps,
                  std::vector<int> buffer_widths, py::handle knobs, int pass_rows) {
     const LightKnobs light{&kernels_named(knobs.attr("isa").cast<std::string>()),

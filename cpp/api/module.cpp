@@ -52,7 +52,7 @@ void add_constants(py::module_& m) {
 void add_cpu(py::module_& m) {
   m.def("refusal", refusal);
   m.def("assume_emulated_xeon", assume_emulated_xeon);
-  m.def("has_umwait", has_umwait);
+  m.def("umwait_refusal", umwait_refusal);
   m.def("try_threads", try_threads);
   py::class_<FloatModeScope>(m, "DefaultFloatMode")
       .def(py::init())
@@ -104,8 +104,8 @@ void add_executor(py::module_& m) {
       .def("trace", [](Executor& executor, bool on) {
         py::list events;
         for (const Event& event : executor.trace(on))
-          events.append(
-              py::make_tuple(event.seat, int(event.activity), event.start_ns, event.end_ns, event.bytes));
+          events.append(py::make_tuple(event.seat, int(event.activity), event.start_ns, event.end_ns,
+                                       event.node, event.bytes));
         return events;
       });
 }

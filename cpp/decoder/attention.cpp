@@ -2,9 +2,12 @@
 
 #include "decoder/jobs.h"
 #include "program/loop.h"
+#include "runtime/chores.h"
 
 namespace intelgemm {
 namespace {
+
+using Storing = AttentionJobs::Storing;
 
 constexpr float kLog2E = 1.44269504f;
 
@@ -27,6 +30,7 @@ class alignas(kLinePair) AttentionTask final : public Task {
     program.workspace().reserve_own(int64_t(sizeof(float)) * (2 * tallest_ * state_size_ + head_floats()) +
                                     format.repacked_bytes() + format.queries_bytes(kernels_, tallest_));
     program.workspace().reserve_shared(int64_t(sizeof(float)) * jobs.states * state_size_);
+    program.workspace().chores.reserve((jobs.batches.back().stored + 1) * int64_t(sizeof(Chores)));
     if (format.repacked_bytes() > 0 && !jobs.shared_blocks.empty())
       repacked_ = program.floats(int(jobs.shared_blocks.size()), int(format.repacked_bytes() / 4)).data;
   }
@@ -47,12 +51,28 @@ class alignas(kLinePair) AttentionTask final : public Task {
       for (const Job* job = first; job != end; ++job) {
         const QueryBatch& batch = jobs_.batches[size_t(job->batch)];
         if (prepared < 0) prefetch_block(block_of(*job, job->first_block));
+        if (batch.first == 0) share_storing(batch, job->end_block, own, claim);
         if (std::exchange(prepared, job->batch) != job->batch) prepare_queries(batch, own, work, positions);
+        share_storing(batch, job->end_block, own, claim);
         run_job(*job, batch, own, work);
       }
     } while (claim.next());
     kernels_.leave(saved);
   }
+
+  void rehearse(int seat) const override {
+    const int seats = jobs_.seats();
+    if (!owns_a_share(seat, seats, jobs_.shares)) return;
+    const auto [first, end] = jobs_.jobs_in(first_share_from(seat, seats, jobs_.shares), 0, 1);
+    if (first == end) return;
+    Lines(this, this + 1).fetch();
+    Lines(&workspace_, &workspace_ + 1).fetch();
+    for (const Formula* formula : {&settings_.queries, &settings_.keys, &settings_.values})
+      formula->rehearse(buffers_);
+    const uint8_t* const block = block_of(*first, first->first_block);
+    if (jobs_.batches[size_t(first->batch)].first == 0) prefetch_range(block, shape_.block_bytes);
+  }
+  const char* name() const override { return "attend"; }
 
   // Adds one row's key and value of one head to the state. `row` counts within the sequence.
   void store(int seat, const Sequence& sequence, int head, int row) const {
@@ -70,7 +90,8 @@ class alignas(kLinePair) AttentionTask final : public Task {
     const auto [number, query] = jobs_.merges[size_t(index)];
     const QueryBatch& batch = jobs_.batches[size_t(number)];
     for (int section = batch.first_section(); section < batch.end_section(); ++section)
-      Lines(split_states(batch, section) + query * state_size_, state_size_ * int64_t(sizeof(float))).fetch();
+      prefetch_range(split_states(batch, section) + query * state_size_,
+                     state_size_ * int64_t(sizeof(float)));
     float* const total = scratch(seat).totals;
     kernels_.attention.clear(total, 1, value_size_);
     for (int section = batch.first_section(); section < batch.end_section(); ++section)
@@ -115,6 +136,10 @@ class alignas(kLinePair) AttentionTask final : public Task {
 
   void prepare_queries(const QueryBatch& batch, const Scratch& own, Attend& work, int* positions) const {
     work.count = batch.count;
+    for (int query = batch.first; query < batch.first + std::min(batch.count, kMaxDecodeRows); ++query) {
+      settings_.queries.prefetch_values(buffers_, batch.sequence.first_row + query / readers_,
+                                        batch.head * readers_ + query % readers_);
+    }
     for (int i = 0; i < batch.count; ++i) {
       const int query = batch.first + i, row = query / readers_;
       positions[i] = batch.sequence.position + row;
@@ -128,10 +153,19 @@ class alignas(kLinePair) AttentionTask final : public Task {
     const int row = sequence.first_row + index, position = sequence.position + index;
     settings_.keys.prefetch();
     settings_.values.prefetch();
+    settings_.keys.prefetch_values(buffers_, row, head);
+    settings_.values.prefetch_values(buffers_, row, head);
     settings_.keys.evaluate(kernels_, buffers_, row, head, own.head);
     settings_.values.evaluate(kernels_, buffers_, row, head, own.head + format_.key_size());
     format_.store(kernels_, own.head, keys_of(sequence).block(head, position / kBlockKeys),
                   position % kBlockKeys);
+  }
+
+  // The first batch comes here before it prepares its queries, so the others seldom wait.
+  void share_storing(const QueryBatch& batch, int end_block, const Scratch& own, Claim& claim) const {
+    if (jobs_.storing != Storing::as_chores || end_block * kBlockKeys <= batch.sequence.position) return;
+    workspace_.chores.of<Chores>(0)[batch.stored].complete(
+        claim, batch.sequence.rows, true, [&](int row) { store(own, batch.sequence, batch.head, row); });
   }
 
   const uint8_t* repacked(const QueryBatch& batch, int index, const uint8_t* block,
@@ -155,7 +189,7 @@ class alignas(kLinePair) AttentionTask final : public Task {
         work.first_key = index * kBlockKeys;
         const int first_row = work.first_key - sequence.position;
         const int end_row = std::min(sequence.rows, first_row + kBlockKeys);
-        for (int row = std::max(first_row, 0); jobs_.jobs_store && row < end_row; ++row)
+        for (int row = std::max(first_row, 0); jobs_.storing == Storing::in_job && row < end_row; ++row)
           store(own, sequence, batch.head, row);
         const uint8_t* const block = block_of(job, index);
         const uint8_t* const next = index + 1 < job.end_block ? block_of(job, index + 1)
@@ -207,10 +241,11 @@ Attention::Attention(AttentionSettings settings)
 void Attention::append(Program& program, Pass& pass) const {
   const AttentionJobs& jobs = jobs_for(program, pass, shape_, settings_.out.heads / shape_.heads);
   const AttentionTask& task = program.make<AttentionTask>(program, pass, settings_, format_, jobs);
-  if (!jobs.jobs_store) {
+  if (jobs.storing == Storing::in_stage) {
     const int rows = pass.rows(), count = rows * shape_.heads;
     // A key and its value touch about one line for each three values of the key.
-    append_loop(program, count, pass.knobs.threads_for(int64_t(count) * format_.key_size() * kLine / 3),
+    append_loop(program, "store", count,
+                pass.knobs.threads_for(int64_t(count) * format_.key_size() * kLine / 3),
                 [&task, &pass, rows](int seat, int index) {
                   const Sequence& sequence = pass.sequence_of(index % rows);
                   task.store(seat, sequence, index / rows, index % rows - sequence.first_row);
@@ -218,18 +253,20 @@ void Attention::append(Program& program, Pass& pass) const {
   }
   if (task.repacks_first()) {
     const int count = int(jobs.shared_blocks.size());
-    append_loop(program, count, pass.knobs.threads_for(count * format_.repacked_bytes()),
+    append_loop(program, "repack", count, pass.knobs.threads_for(count * format_.repacked_bytes()),
                 [&task](int, int index) { task.repack(index); });
   }
   program.append({&task,
                   jobs.shares,
                   jobs.chunks,
                   {Lines(&task, &task + 1), Lines(&settings_, &settings_ + 1), Lines(&jobs, &jobs + 1)},
-                  Lines(pass.buffers, pass.buffer_count * int64_t(sizeof(View)))});
+                  Lines(pass.buffers, pass.buffer_count * int64_t(sizeof(View))),
+                  0,
+                  jobs.bytes});
   if (jobs.merges.empty()) return;
   const int64_t bytes =
       int64_t(jobs.states) * (format_.padded_value() + kStateExtra) * int64_t(sizeof(float));
-  append_loop(program, int(jobs.merges.size()), pass.knobs.threads_for(bytes),
+  append_loop(program, "merge", int(jobs.merges.size()), pass.knobs.threads_for(bytes),
               [&task](int seat, int index) { task.merge(seat, index); });
 }
 

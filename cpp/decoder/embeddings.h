@@ -12,9 +12,10 @@ class TokenEmbedding final : public Step {
 
   void append(Program& program, Pass& pass) const override {
     const View out = pass.at(output_);
-    append_loop(program, out.rows, pass.knobs.threads_for(out.rows * out.stride),
-                [this, &kernels = *pass.knobs.kernels, tokens = pass.tokens, out](int, int row) {
-                  kernels.widen(table_.at(tokens[row]), table_.dtype, out.columns, out.floats(row));
+    append_loop(program, "embed", out.rows, pass.knobs.threads_for(out.rows * out.stride),
+                [this, &pass, out](int, int row) {
+                  pass.knobs.kernels->widen(table_.at(pass.tokens[row]), table_.dtype, out.columns,
+                                            out.floats(row));
                 });
   }
 
@@ -33,7 +34,7 @@ class RotaryEmbedding final : public Step {
   void append(Program& program, Pass& pass) const override {
     constexpr int64_t kBytesAPair = 256;  // that take as long to read as a pair takes to compute
     const View out = pass.at(output_);
-    append_loop(program, out.rows, pass.knobs.threads_for(out.rows * kBytesAPair * out.columns / 2),
+    append_loop(program, "turns", out.rows, pass.knobs.threads_for(out.rows * kBytesAPair * out.columns / 2),
                 [this, &pass, out](int, int row) {
                   const Sequence& sequence = pass.sequence_of(row);
                   turns_at(sequence.position + row - sequence.first_row, out.floats(row));

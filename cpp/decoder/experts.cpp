@@ -35,11 +35,36 @@ void exclude_sets(float* choice, int size, int sets, int kept, float* scores) {
   }
 }
 
+class RowChooser final : public Chooser {
+ public:
+  RowChooser(const Router& router, const View& logits, const View& errors)
+      : router_(router), logits_(logits), errors_(errors) {}
+
+  void choose(const Kernels& kernels, int row, int64_t* ids, float* weights) const {
+    alignas(kLine) float scores[kMaxExperts], scratch[2 * kMaxExperts];
+    const Term terms[] = {{logits_.floats(row), 1.0f}, {errors_.floats(row), 1.0f}};
+    kernels.mix(terms, 2, 0, logits_.columns, Dtype::float32, scores);
+    router_.route(kernels, scores, scratch, ids, weights);
+  }
+  void choose(const Kernels& kernels, int64_t* ids, float* weights) const override {
+    choose(kernels, 0, ids, weights);
+  }
+  void rehearse() const override {
+    Lines(this, this + 1).fetch();
+    Lines(&router_, &router_ + 1).fetch();
+    prefetch_range(router_.bias.data(), int64_t(router_.bias.size() * sizeof(float)));
+  }
+
+ private:
+  const Router& router_;
+  const View logits_, errors_;
+};
+
 }  // namespace
 
 void Router::route(const Kernels& kernels, float* scores, float* scratch, int64_t* ids,
                    float* weights) const {
-  const int count = logits->oc(0);
+  const int count = experts;
   const float top = *std::max_element(scores, scores + count);
   for (int i = 0; i < count; ++i) scores[i] = is_sigmoid ? -scores[i] : scores[i] - top;
   kernels.exponentials(scores, count);
@@ -59,22 +84,20 @@ void Router::route(const Kernels& kernels, float* scores, float* scratch, int64_
 
 void Experts::append(Program& program, Pass& pass) const {
   const Rows x = input_.in(pass);
-  const int rows = x.count(), count = router_.logits->oc(0);
-  const View logits = program.floats(rows, count), errors = program.floats(rows, count + router_.sets);
-  const Output outs[] = {logits, errors.column_range(0, count)};
+  const int rows = x.count(), count = router_.experts, top_k = router_.top_k;
+  const View logits = program.floats(rows, count), errors = program.floats(rows, count);
+  const Output outs[] = {logits, errors}, out{pass.at(output_), adds_};
   router_.logits->append(program, x, outs, {});
+  const RowChooser& chooser = program.make<RowChooser>(router_, logits, errors);
+  if (rows == 1) return experts_->append_chosen(program, x, out, chooser, top_k);
 
-  const size_t slots = size_t(rows * router_.top_k);
-  int64_t* const ids = std::pmr::polymorphic_allocator<int64_t>(program.memory()).allocate(slots);
-  float* const weights = std::pmr::polymorphic_allocator<float>(program.memory()).allocate(slots);
-  append_loop(
-      program, rows, pass.knobs.threads_for(rows * count * int64_t(kLine)),
-      [&router = router_, &kernels = *pass.knobs.kernels, logits, errors, ids, weights](int, int row) {
-        float *const scores = logits.floats(row), *const error = errors.floats(row);
-        for (int i = 0; i < logits.columns; ++i) scores[i] += error[i];
-        router.route(kernels, scores, error, ids + row * router.top_k, weights + row * router.top_k);
-      });
-  experts_->append_later(program, x, {pass.at(output_), adds_}, {ids, weights, router_.top_k});
+  int64_t* const ids = program.array<int64_t>(size_t(rows * top_k));
+  float* const weights = program.array<float>(size_t(rows * top_k));
+  append_loop(program, "route", rows, pass.knobs.threads_for(rows * count * int64_t(kLine)),
+              [&chooser, &kernels = *pass.knobs.kernels, ids, weights, top_k](int, int row) {
+                chooser.choose(kernels, row, ids + row * top_k, weights + row * top_k);
+              });
+  experts_->append_later(program, x, out, {ids, weights, top_k});
 }
 
 }  // namespace intelgemm

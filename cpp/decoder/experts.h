@@ -6,6 +6,8 @@
 
 namespace intelgemm {
 
+constexpr int kMaxExperts = 4096;
+
 struct Router {
   // Its two outputs add up to the logits: those of the int8 weights, and those of their rounding error.
   OpPtr logits;
@@ -16,6 +18,7 @@ struct Router {
   int top_k;
   bool normalizes;  // the chosen scores, to a sum of one
   float scale;
+  int experts = logits->oc(0);
 
   // `scores` holds the logits, and reaches to a multiple of 16. `scratch` has room for the experts and the
   // sets. Ties go to the lower index.

@@ -67,7 +67,7 @@ void Elementwise::append(Program& program, Pass& pass) const {
   const int count = pass.at(output_).rows * output_.heads;
   if (count == 0) return;
   const int64_t bytes = int64_t(count) * output_.size * int64_t(sizeof(float));
-  append_loop(program, count, pass.knobs.threads_for(bytes),
+  append_loop(program, "elementwise", count, pass.knobs.threads_for(bytes),
               [this, &kernels = *pass.knobs.kernels, buffers = pass.buffers](int, int index) {
                 const int row = index / output_.heads, head = index % output_.heads;
                 formula_.evaluate(kernels, buffers, row, head, output_.in(buffers, head).floats(row));
@@ -76,7 +76,7 @@ void Elementwise::append(Program& program, Pass& pass) const {
 
 void Sample::append(Program& program, Pass& pass) const {
   const int heads = formula_.pieces.at(0).heads;
-  append_loop(program, pass.rows() * heads, 1, [this, &pass, heads](int, int index) {
+  append_loop(program, "sample", pass.rows() * heads, 1, [this, &pass, heads](int, int index) {
     formula_.evaluate(*pass.knobs.kernels, pass.buffers, index / heads, index % heads,
                       out_ + index * formula_.size());
   });

@@ -41,6 +41,18 @@ struct Formula {
     Lines(pieces).fetch();
     Lines(operations).fetch();
   }
+  void prefetch_values(const View* buffers, int row, int head) const {
+    for (const Place& piece : pieces)
+      prefetch_range(piece.in(buffers, head).at(row), piece.size * int64_t(sizeof(float)));
+  }
+  // Its lists, and all that they lead to but the values.
+  void rehearse(const View* buffers) const {
+    for (const Place& piece : pieces) __builtin_prefetch(buffers + piece.buffer);
+    for (const Operation& operation : operations) {
+      __builtin_prefetch(buffers + operation.operand.buffer);
+      Lines(operation.norm.weights).fetch();
+    }
+  }
 };
 
 // The formulas that a multiply evaluates as it quantizes its rows: one piece, and at most a norm of all of

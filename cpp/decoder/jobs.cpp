@@ -3,6 +3,8 @@
 namespace intelgemm {
 namespace {
 
+constexpr int kLowestBatch = 4;
+
 // In bytes. Up to about this many queries, reading a block takes longer than the arithmetic on it.
 int64_t cost_of(const KeysShape& shape, int queries, int blocks) {
   constexpr int kRidgeQueries = 6;
@@ -20,28 +22,35 @@ AttentionJobs::AttentionJobs(Program& program, const Pass& pass, const KeysShape
       merges(program.memory()),
       node_ends_(program.team().node_ends) {
   int64_t total = 0;
-  // With one key head for many queries, as in latent attention, a short context needs low batches to fill a
-  // team.
-  int64_t sections = 0;
-  for (const Sequence& sequence : pass.sequences)
-    sections += shape.heads * (section_of((sequence.position + sequence.rows - 1) / kBlockKeys) + 1);
-  const int64_t height = std::clamp<int64_t>(readers * sections / pass.knobs.threads, 12, kMaxBatchQueries);
+  // With one key head for many queries, as in latent attention, batches are so low that none has more than an
+  // even share of work in its longest section.
+  int64_t blocks = 0, longest = 1;
+  for (const Sequence& sequence : pass.sequences) {
+    const int last = (sequence.position + sequence.rows - 1) / kBlockKeys, section = section_of(last);
+    blocks += last + 1;
+    longest = std::max<int64_t>(longest, first_block_of(section) - first_block_of(std::max(section - 1, 0)));
+  }
+  const int64_t height =
+      std::clamp<int64_t>(readers * blocks / longest / pass.knobs.threads, kLowestBatch, kMaxBatchQueries);
   for (const Sequence& sequence : pass.sequences) {
     const int64_t queries = int64_t(sequence.rows) * readers;
     const int64_t parts =
         ceil_div(queries, shape.heads == 1 && sequence.rows == 1 ? height : kUsualBatchQueries);
-    jobs_store = jobs_store && parts == 1;
+    const auto [first_seen, end_seen] = blocks_seen(sequence, 0, int(queries));
+    bytes += (end_seen - first_seen) * shape.heads * shape.block_bytes;
     const bool shares_blocks =
         parts > 1 && sequence.rows > 1 && shape.heads == 1 && shape.window >= kMaxPositions;
+    const bool needs_stage = shares_blocks || sequence.rows > kMaxDecodeRows;
+    if (parts > 1) storing = std::max(storing, needs_stage ? Storing::in_stage : Storing::as_chores);
     const int first_shared = shares_blocks ? int(shared_blocks.size()) : -1;
     for (int block = 0; shares_blocks && block * kBlockKeys < sequence.position + sequence.rows; ++block)
       shared_blocks.emplace_back(batches.size(), block);
     for (int head = 0; head < shape.heads; ++head) {
       for (int64_t part = 0; part < parts; ++part) {
         const int first = int(queries * part / parts), end = int(queries * (part + 1) / parts);
-        const int first_block = shape.first_block_seen(sequence.position + first / readers);
-        const int end_block = (sequence.position + (end - 1) / readers) / kBlockKeys + 1;
-        batches.push_back({sequence, head, first, end - first, first_block, end_block, -1, first_shared});
+        const auto [first_block, end_block] = blocks_seen(sequence, first, end);
+        batches.push_back({sequence, head, int(&sequence - pass.sequences.data()) * shape.heads + head, first,
+                           end - first, first_block, end_block, -1, first_shared});
         tallest = std::max(tallest, end - first);
         total += cost_of(shape, end - first, end_block - first_block);
       }
@@ -80,15 +89,37 @@ AttentionJobs::AttentionJobs(Program& program, const Pass& pass, const KeysShape
   if (nodes > 1)
     std::stable_sort(jobs.begin(), jobs.end(), [](const Job& a, const Job& b) { return a.node < b.node; });
   for (size_t i = 1; i < jobs.size(); ++i) jobs[i].start = jobs[i - 1].start + jobs[i - 1].cost;
-  shares = std::min(shares, int(jobs.size()));
+  // A node's jobs go to its own shares. So the busiest node says how many it takes, as if all had as much.
+  int64_t most_work = 0, most_jobs = 0;
+  for (int node = 0; node < nodes; ++node) {
+    most_work = std::max(most_work, node_start(node + 1) - node_start(node));
+    most_jobs = std::max<int64_t>(most_jobs, first_job_of(node + 1) - first_job_of(node));
+  }
+  shares = int(std::min<int64_t>(pass.knobs.threads_for(most_work * nodes), most_jobs * nodes + nodes - 1));
   // What is left of a share halves with each chunk, down to about one job.
   while (shares > 1 && chunks < 8 && size_t(shares) << chunks <= jobs.size()) ++chunks;
 }
 
+Range AttentionJobs::blocks_seen(const Sequence& sequence, int first_query, int end_query) const {
+  return {shape.first_block_seen(sequence.position + first_query / readers),
+          (sequence.position + (end_query - 1) / readers) / kBlockKeys + 1};
+}
+
+bool AttentionJobs::fit_their_sequences() const {
+  return std::all_of(batches.begin(), batches.end(), [this](const QueryBatch& batch) {
+    return blocks_seen(batch.sequence, batch.first, batch.first + batch.count) ==
+           Range(batch.first_block, batch.end_block);
+  });
+}
+
+const Job* AttentionJobs::first_job_of(int node) const {
+  return std::partition_point(jobs.data(), jobs.data() + jobs.size(),
+                              [=](const Job& job) { return job.node < node; });
+}
+
 int64_t AttentionJobs::node_start(int node) const {
-  const auto first =
-      std::partition_point(jobs.begin(), jobs.end(), [=](const Job& job) { return job.node < node; });
-  return first == jobs.end() ? jobs.back().start + jobs.back().cost : first->start;
+  const Job* const first = first_job_of(node);
+  return first > &jobs.back() ? jobs.back().start + jobs.back().cost : first->start;
 }
 
 std::pair<const Job*, const Job*> AttentionJobs::jobs_in(int share, int chunk, int of_chunks) const {

@@ -16,8 +16,9 @@ namespace intelgemm {
 constexpr int kMaxBatchQueries = 128, kUsualBatchQueries = 64;
 
 struct QueryBatch {
-  Sequence sequence;
+  const Sequence& sequence;
   int head;
+  int stored;                  // counts the sequences' key heads
   int first, count;            // of its queries
   int first_block, end_block;  // that any of them sees
   int first_state;             // if it is split, among the states of all such batches; else -1
@@ -40,12 +41,19 @@ class AttentionJobs {
   // The jobs whose middles lie in one chunk of a share.
   std::pair<const Job*, const Job*> jobs_in(int share, int chunk, int chunks) const;
 
+  int seats() const { return node_ends_.back(); }
+  // Whether they still do, now that the sequences have other positions.
+  bool fit_their_sequences() const;
+
   const KeysShape shape;
   const int readers;
   int shares = 1, chunks = 1;
+  int64_t bytes = 0;  // of the blocks, each counted once
   int states = 0, tallest = 0;
-  // If each sequence has one batch for a key head, a job can store the new keys that only it will read.
-  bool jobs_store = true;
+  // Who stores the new keys. If each sequence has one batch for a key head, the job that reads them can. A
+  // few keys that several batches read are chores. A prompt's have a stage of their own.
+  enum class Storing : uint8_t { in_job, as_chores, in_stage };
+  Storing storing = Storing::in_job;
   std::pmr::vector<QueryBatch> batches;
   std::pmr::vector<Job> jobs;
   // With a lone key head, the batch and the index of each block that several batches of a prompt read.
@@ -53,6 +61,8 @@ class AttentionJobs {
   std::pmr::vector<std::pair<int, int>> merges;  // the batch and the index in it, of each split query
 
  private:
+  Range blocks_seen(const Sequence& sequence, int first_query, int end_query) const;
+  const Job* first_job_of(int node) const;
   int64_t node_start(int node) const;
 
   const std::vector<int>& node_ends_;

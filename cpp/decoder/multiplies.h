@@ -33,8 +33,9 @@ class OutputHead final : public Step {
 
   void append(Program& program, Pass& pass) const override {
     const Output out(pass.buffers[kLogitsBuffer]);
-    if (out.rows > 0) op_->append(program, input_.in(pass).picked(pass.picks.data(), out.rows), &out, {});
+    if (out.rows > 0) op_->append(program, input_.in(pass).picked(pass.picks, out.rows), &out, {});
   }
+  bool writes_logits() const override { return true; }
 
  private:
   const OpPtr op_;
@@ -62,9 +63,9 @@ class Headwise final : public Step {
     Multiply& multiply = Multiply::start(program, knobs_->for_rows(pass.rows()), rounding_, heads, heads);
     for (int head = 0; head < input_.heads; ++head) {
       const View x = pass.at(input_, head);
-      multiply.take(factors_.empty() ? Rows(x.read_only())
-                                     : Rows::scaled(x, &factors_[size_t(head * x.columns)]));
-      multiply.times(slabs_[size_t(head)], pass.at(output_, head));
+      multiply.products().take(factors_.empty() ? Rows(x.read_only())
+                                                : Rows::scaled(x, &factors_[size_t(head * x.columns)]));
+      multiply.products().times(slabs_[size_t(head)], pass.at(output_, head));
     }
     multiply.append_to(program);
   }

@@ -1,9 +1,28 @@
 #include "decoder/network.h"
 
+#include "decoder/jobs.h"
+
 namespace intelgemm {
+namespace {
+
+std::atomic<uint64_t> networks{0};
+
+// Gives the pass these sequences, and returns whether its stages fit them.
+bool move_on(Pass& pass, const std::vector<Sequence>& sequences) {
+  auto has_same_rows = [](const Sequence& a, const Sequence& b) { return a.rows == b.rows; };
+  if (!std::equal(sequences.begin(), sequences.end(), pass.sequences.begin(), pass.sequences.end(),
+                  has_same_rows))
+    return false;
+  std::copy(sequences.begin(), sequences.end(), pass.sequences.begin());
+  return std::all_of(pass.known_jobs.begin(), pass.known_jobs.end(),
+                     [](const AttentionJobs* jobs) { return jobs->fit_their_sequences(); });
+}
+
+}  // namespace
 
 Network::Network(std::shared_ptr<Executor> executor, NetworkParts parts)
-    : executor_(std::move(executor)), parts_(std::move(parts)) {
+    : executor_(std::move(executor)), parts_(std::move(parts)), identity_(++networks) {
+  while (kept_steps_ < parts_.steps.size() && !parts_.steps[kept_steps_]->writes_logits()) ++kept_steps_;
   for (const StepPtr& step : parts_.steps) {
     row_bytes_ = std::max(row_bytes_, step->scratch_per_row());
     position_bytes_ = std::max(position_bytes_, step->scratch_per_position());
@@ -53,7 +72,7 @@ std::vector<size_t> Network::run(const Request& request, void (*between)()) cons
         picks.push_back(int(row - begin));
       owners.resize(picks.size(), size_t(&each - request.sequences.data()));
     }
-    run_pass(sequences, tokens.data() + begin, picks, logits, request.ns);
+    run_pass(sequences, tokens.data() + begin, picks, logits, request);
     for (const Sequence& sequence : sequences) sequence.cache->advance(sequence.rows);
 
     std::vector<size_t> failed;
@@ -72,24 +91,45 @@ std::vector<size_t> Network::run(const Request& request, void (*between)()) cons
 }
 
 void Network::run_pass(const std::vector<Sequence>& sequences, const int32_t* tokens,
-                       const std::vector<int32_t>& picks, float* logits, int64_t* ns) const {
-  Dispatch dispatch(*executor_);
+                       const std::vector<int32_t>& picks, float* logits, const Request& request) const {
+  Dispatch dispatch(*executor_, true);
   Program& program = dispatch.program();
-  std::vector<View> buffers = {{reinterpret_cast<uint8_t*>(logits), vocabulary() * int64_t(sizeof(float)),
-                                int(picks.size()), vocabulary(), Dtype::float32}};
-  Pass pass{parts_.knobs, sequences, tokens, picks, nullptr, int(parts_.buffer_widths.size())};
-  while (buffers.size() < parts_.buffer_widths.size())
-    buffers.push_back(program.floats(pass.rows(), parts_.buffer_widths[buffers.size()]));
-  pass.buffers = buffers.data();
-  if (pass.rows() > most_rows_) most_rows_ = pass.rows();
-
-  const Program::Mark mark = program.mark();
-  for (; pass.step < parts_.steps.size(); ++pass.step) {
-    program.rewind(mark);
-    program.time_into(ns ? ns + pass.step : nullptr);
-    parts_.steps[pass.step]->append(program, pass);
-  }
+  auto* pass = static_cast<Pass*>(program.kept_for(identity_));
+  if (!pass || !move_on(*pass, sequences)) pass = &start_pass(program, sequences);
+  pass->tokens = tokens;
+  pass->picks = picks.data();
+  pass->buffers[kLogitsBuffer] = {reinterpret_cast<uint8_t*>(logits), vocabulary() * int64_t(sizeof(float)),
+                                  int(picks.size()), vocabulary(), Dtype::float32};
+  append_steps(program, *pass, kept_steps_, parts_.steps.size());
+  program.time_into(request.ns);
+  program.profile_into(request.profile);
   dispatch.run_repeating();
+}
+
+Pass& Network::start_pass(Program& program, const std::vector<Sequence>& sequences) const {
+  program.start_keeping();
+  const size_t count = parts_.buffer_widths.size();
+  Pass& pass = program.make<Pass>(Pass{parts_.knobs,
+                                       {sequences.begin(), sequences.end(), program.memory()},
+                                       std::pmr::vector<const AttentionJobs*>(program.memory()),
+                                       program.array<View>(count),
+                                       int(count)});
+  for (size_t buffer = kLogitsBuffer + 1; buffer < count; ++buffer)
+    pass.buffers[buffer] = program.floats(pass.rows(), parts_.buffer_widths[buffer]);
+  if (pass.rows() > most_rows_) most_rows_ = pass.rows();
+  append_steps(program, pass, 0, kept_steps_);
+  program.keep(identity_, &pass);
+  return pass;
+}
+
+void Network::append_steps(Program& program, Pass& pass, size_t first, size_t end) const {
+  const Program::Mark mark = program.mark();
+  for (size_t step = first; step < end; ++step) {
+    pass.step = step;
+    program.start_part(step);
+    parts_.steps[step]->append(program, pass);
+    program.rewind(mark);
+  }
 }
 
 }  // namespace intelgemm

@@ -22,7 +22,8 @@ struct Continuation {
 struct Request {
   std::vector<Continuation> sequences;
   float* logits = nullptr;
-  int64_t* ns = nullptr;  // unless null, a counter for the time of each step
+  int64_t* ns = nullptr;       // unless null, a counter for the time of each step
+  Profile* profile = nullptr;  // unless null, it gets the stages of the last pass
 };
 
 class Network {
@@ -44,10 +45,14 @@ class Network {
  private:
   // Row i of `logits` gets those of row picks[i].
   void run_pass(const std::vector<Sequence>& sequences, const int32_t* tokens,
-                const std::vector<int32_t>& picks, float* logits, int64_t* ns) const;
+                const std::vector<int32_t>& picks, float* logits, const Request& request) const;
+  Pass& start_pass(Program& program, const std::vector<Sequence>& sequences) const;
+  void append_steps(Program& program, Pass& pass, size_t first, size_t end) const;
 
   const std::shared_ptr<Executor> executor_;
   const NetworkParts parts_;
+  const uint64_t identity_;
+  size_t kept_steps_ = 0;
   int64_t row_bytes_ = 0;  // of buffers and scratch
   int64_t position_bytes_ = 0;
   mutable std::atomic<int> most_rows_{0};  // of any pass so far, for which the team has that memory already

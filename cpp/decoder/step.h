@@ -31,15 +31,17 @@ struct Place {
 
 class AttentionJobs;
 
+// Its stages are kept for the next pass if they fit that too. So they must read the tokens, and each
+// sequence's cache and position, only when they run.
 struct Pass {
   const LightKnobs& knobs;
-  const std::vector<Sequence>& sequences;
-  const int32_t* tokens;
-  const std::vector<int32_t>& picks;  // the rows whose logits are wanted
-  const View* buffers;
+  std::pmr::vector<Sequence> sequences;
+  std::pmr::vector<const AttentionJobs*> known_jobs;  // which layers of the same shape share
+  View* buffers;
   int buffer_count;
-  size_t step = 0;                                    // the one that is being appended
-  std::vector<const AttentionJobs*> known_jobs = {};  // which layers of the same shape share
+  const int32_t* tokens = nullptr;
+  const int32_t* picks = nullptr;  // the rows whose logits are wanted
+  size_t step = 0;                 // the one that is being appended
 
   View at(const Place& place, int head = 0) const { return place.in(buffers, head); }
   int rows() const { return sequences.back().first_row + sequences.back().rows; }
@@ -54,6 +56,8 @@ class Step {
   virtual ~Step() = default;
   // The floats that it takes from the program are its own only until its stages have run.
   virtual void append(Program& program, Pass& pass) const = 0;
+  // Each pass has other logits, so this step and those after it are never kept.
+  virtual bool writes_logits() const { return false; }
   // What it remembers of a sequence, if anything. Each cache has one of these.
   virtual std::unique_ptr<State> new_state(const std::shared_ptr<Executor>&) const { return nullptr; }
   // The most memory that a row needs while it runs, beside the buffers.

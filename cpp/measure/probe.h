@@ -18,6 +18,7 @@ class ReadProbe final : private Task {
 
  private:
   void run(int seat, Claim& claim) const override;
+  const char* name() const override { return "probe"; }
 
   const std::shared_ptr<Executor> executor_;
   std::vector<Allocation> memory_;

@@ -19,8 +19,8 @@ class Linear final : public Op {
 
   void append(Program& program, const Rows& x, const Output* outs, const Routing&) const override {
     Multiply& multiply = Multiply::start(program, knobs_->for_rows(x.count()), rounding_, 1, parts_.size());
-    multiply.take(x);
-    for (const Part& part : parts_) multiply.times(part.slab, outs[part.output]);
+    multiply.products().take(x);
+    for (const Part& part : parts_) multiply.products().times(part.slab, outs[part.output]);
     multiply.append_to(program);
   }
   int64_t scratch_per_row(const Routing&) const override { return encoded_bytes(ic()); }

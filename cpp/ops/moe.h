@@ -1,13 +1,24 @@
-// A mixture of experts. Rows are sorted by expert, so each expert's weights are read once. All the experts
-// in use go into the same two multiplies, so any routing is balanced. A last stage adds up each row.
+// A mixture of experts. All the experts in use go into the same two multiplies, so any routing is balanced.
+// A last stage adds up each row.
 //
 // The shared expert's gate and up come first, in a stage of their own. They are known before the routing is,
-// so they can be loaded ahead, and the routed experts' first weights are loaded as that stage ends.
+// so they can be loaded ahead. Each thread lists the routed experts' products for itself, and only those on
+// its node, so nobody waits for the caller to do that.
 #pragma once
 
 #include "ops/mlp.h"
 
 namespace intelgemm {
+
+// Routes a lone row, on each thread that needs to know. All of them get the same answer.
+class Chooser {
+ public:
+  virtual void choose(const Kernels& kernels, int64_t* ids, float* weights) const = 0;
+  virtual void rehearse() const = 0;
+
+ protected:
+  ~Chooser() = default;
+};
 
 class Moe final : public Op {
  public:
@@ -19,6 +30,9 @@ class Moe final : public Op {
   void append(Program& program, const Rows& x, const Output* outs, const Routing& routing) const override;
   // The same, for a routing that the stages so far will write.
   void append_later(Program& program, const Rows& x, const Output& out, const Routing& routing) const;
+  // The same for one row, with stages that do not depend on which experts it gets.
+  void append_chosen(Program& program, const Rows& x, const Output& out, const Chooser& chooser,
+                     int top_k) const;
 
   int64_t scratch_per_row(const Routing& routing) const override;
   int64_t weights() const override { return weights_; }
@@ -28,21 +42,28 @@ class Moe final : public Op {
   void check(const Routing& routing, int64_t rows) const override;
 
  private:
-  struct Shared {
-    Multiply* first;  // null without a shared expert
-    Rows hidden;
-  };
+  struct Call;
+  class Routed;
+  class Mixer;
 
   bool has_shared() const { return shared_first_ != nullptr; }
-  Shared start_shared(Program& program, const Rows& x) const;
-  void append_all(Program& program, const Rows& x, const Output& out, const Routing& routing,
-                  const Shared& shared) const;
+  const MlpSlabs& slabs_of(int node, int expert) const {
+    return slabs_[size_t(node) * experts_.size() + size_t(expert)];
+  }
+  Call& start(Program& program, const Rows& x, const Output& out, int top_k) const;
+  void sort_and_append(Program& program, Call& call, const Routing& routing) const;
+  void append_routed(Program& program, const Call& call) const;
 
   const std::vector<MlpWeights> experts_;
   const KnobTablePtr shared_first_;
   const int routed_;
-  int64_t hidden_floats_ = 0;  // of the widest routed expert
+  int nodes_ = 0;
+  std::vector<MlpSlabs> slabs_;          // [node][expert], so that a thread finds its own with one miss
+  Extent first_extent_, second_extent_;  // the most of any one expert, for one block of rows
+  int hidden_floats_ = 0;                // of the widest routed expert
   int64_t weights_ = 0;
+  int64_t first_bytes_ = 0, second_bytes_ = 0,
+          shared_bytes_ = 0;  // of all the routed experts, and of the shared down
   const std::vector<KnobTablePtr> first_, second_;
 };
 

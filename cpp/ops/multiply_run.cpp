@@ -5,6 +5,8 @@
 namespace intelgemm {
 namespace {
 
+constexpr int kFewThreads = 2;
+
 void aim(Dot& dot, const Slab& slab, const Encoded& x, int panel, int first_quad, int end_quad) {
   dot.weights = slab.at(panel, first_quad);
   dot.x = x.x + first_quad * kQuadInputs;
@@ -14,11 +16,9 @@ void aim(Dot& dot, const Slab& slab, const Encoded& x, int panel, int first_quad
 
 }  // namespace
 
-void Multiply::multiply_run(const Run& run, int seat) const {
-  const Product& product = products_[size_t(run.workload)];
+void Multiplier::multiply_run(const Product& product, const Run& run, const Encoded& x, int seat) const {
   const Slab& slab = product.slab;
-  const Encoded x = rows_for(run, seat);
-  const Trace::Scope traced(trace_, seat, Activity::stream,
+  const Trace::Scope traced(trace_, seat, Activity::stream, slab.node,
                             slab.bytes_of(run.quad_end - run.quad_begin) * run.steps * run.width);
   Dot dot;
   dot.format = slab.format;
@@ -30,12 +30,11 @@ void Multiply::multiply_run(const Run& run, int seat) const {
   dot.x_lines = x.lines;
   dot.has_outliers = rounding_ == Rounding::int8_plus;
   dot.hint = knobs_.hint;
-  knobs_.depth > 0 ? multiply_in_blocks(run, x, dot, seat) : stream(run, x, dot, seat);
+  knobs_.depth > 0 ? multiply_in_blocks(product, run, x, dot, seat) : stream(product, run, x, dot, seat);
 }
 
 // For few rows, which take each weight as it arrives from memory.
-void Multiply::stream(const Run& run, const Encoded& x, Dot& dot, int seat) const {
-  const Product& product = products_[size_t(run.workload)];
+void Multiplier::stream(const Product& product, const Run& run, const Encoded& x, Dot& dot, int seat) const {
   const Slab& slab = product.slab;
   dot.sums = sums(seat);
   dot.ahead = knobs_.distance;
@@ -75,8 +74,8 @@ void Multiply::stream(const Run& run, const Encoded& x, Dot& dot, int seat) cons
 
 // For many rows, which pass over a block of weights while it is in L1 and the next one is prefetched. If the
 // rows do not fit L2, several steps pass over one span of them before any goes on to the next.
-void Multiply::multiply_in_blocks(const Run& run, const Encoded& x, Dot& dot, int seat) const {
-  const Product& product = products_[size_t(run.workload)];
+void Multiplier::multiply_in_blocks(const Product& product, const Run& run, const Encoded& x, Dot& dot,
+                                    int seat) const {
   const Slab& slab = product.slab;
   const int quads = run.quad_end - run.quad_begin, words = slab.format->sum_words;
   const int depth = int(round_up(ceil_div(knobs_.depth, kQuadInputs), product.cut_quads));
@@ -85,6 +84,11 @@ void Multiply::multiply_in_blocks(const Run& run, const Encoded& x, Dot& dot, in
   const int together = span < quads ? knobs_.span_panels() / kBundlePanels * side_by_side : 1;
   auto offset_of = [&](int step, int quad) {
     return int64_t(step) * run.width * slab.panel_bytes() + slab.bytes_of(quad);
+  };
+  // Threads that all began with the same inputs would queue for those lines of the rows.
+  auto start_of = [&](int begin) {
+    const int blocks = int(ceil_div(std::min(span, run.quad_end - begin), depth));
+    return begin + (node_ends_.back() > kFewThreads ? seat % blocks * depth : 0);
   };
   dot.following = 0;
 
@@ -99,23 +103,26 @@ void Multiply::multiply_in_blocks(const Run& run, const Encoded& x, Dot& dot, in
                                  slot % side_by_side * run.width * kPanelWidth) *
                                     words;
         Tile tile{product, run.panel + step * run.advance, run.width, 1, x, dot.sums};
-        std::pair<const Multiply*, Tile*> context(this, &tile);
+        std::pair<const Multiplier*, Tile*> context(this, &tile);
         dot.context = &context;
         auto finish_early = [](void* stored, int rows) {
           const auto [self, own] = *static_cast<decltype(context)*>(stored);
           self->finish(*own, rows / self->planes_);
         };
-        const int64_t after = step < last ? offset_of(step + 1, begin)
-                              : completes ? offset_of(step + 1, 0)
-                                          : offset_of(first, end);
-        for (int quad = begin; quad < end; quad += depth) {
-          const bool ends_span = quad + depth >= end;
+        const int64_t after = step < last ? offset_of(step + 1, start_of(begin))
+                              : completes ? offset_of(step + 1, start_of(run.quad_begin))
+                                          : offset_of(first, start_of(end));
+        const int start = start_of(begin);
+        int quad = start;
+        do {
+          const int next = quad + depth < end ? quad + depth : begin;
           aim(dot, slab, x, tile.panel, quad, std::min(quad + depth, end));
-          dot.accumulate = quad > run.quad_begin;
-          dot.ahead = ends_span ? after - offset_of(step, quad) : slab.bytes_of(depth);
-          dot.rows_done = ends_span && completes && quads == slab.quads ? +finish_early : nullptr;
+          dot.accumulate = begin > run.quad_begin || quad != start;
+          dot.ahead = (next == start ? after : offset_of(step, next)) - offset_of(step, quad);
+          dot.rows_done = next == start && completes && quads == slab.quads ? +finish_early : nullptr;
           knobs_.kernels->for_format[slab.format->id].dot(dot);
-        }
+          quad = next;
+        } while (quad != start);
         if (completes && (quads == slab.quads || add_partial_sums(tile, quads, seat)))
           finish(tile, product.out.rows);
       }
@@ -124,20 +131,20 @@ void Multiply::multiply_in_blocks(const Run& run, const Encoded& x, Dot& dot, in
 }
 
 // Returns whether the tile's sums are now complete.
-bool Multiply::add_partial_sums(const Tile& tile, int quads, int seat) const {
+bool Multiplier::add_partial_sums(const Tile& tile, int quads, int seat) const {
   INTELGEMM_ASSERT(knobs_.split_ic && tile.width <= knobs_.cut_panels());
   const Trace::Scope traced(trace_, seat, Activity::reduce);
   const Slab& slab = tile.product.slab;
   const int index = tile.product.first_panel + tile.panel;
-  const PartialSums partial(reinterpret_cast<PartialSums::Progress*>(workspace_.progress())[index],
-                            workspace_.partial_sums() + index * partial_sums_bytes(),
+  const PartialSums partial(workspace_.sum_counters.of<PartialSums::Progress>(slab.node)[index],
+                            workspace_.partial_sums.of(slab.node) + index * partial_sums_bytes(),
                             tile.product.out.rows * planes_, tile.width * slab.format->sum_words * kLine);
   return slab.format->sum_words == 1 ? partial.add(reinterpret_cast<uint32_t*>(tile.sums), quads, slab.quads)
                                      : partial.add(reinterpret_cast<double*>(tile.sums), quads, slab.quads);
 }
 
 // Writes the outputs of the rows before `end_row` that are not finished yet.
-void Multiply::finish(Tile& tile, int end_row) const {
+void Multiplier::finish(Tile& tile, int end_row) const {
   const Slab& slab = tile.product.slab;
   const Output& out = tile.product.out;
   const int64_t panel_out = kPanelWidth * size_of(out.dtype);

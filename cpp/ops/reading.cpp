@@ -68,6 +68,8 @@ class Reader final : public Task {
     } while (claim.next());
   }
 
+  const char* name() const override { return "read"; }
+
   mutable std::atomic<int> error{0};
 
  private:

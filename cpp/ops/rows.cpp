@@ -161,6 +161,10 @@ void Rows::prefetch_computed() const {
   }
 }
 
+void Rows::prefetch_factors() const {
+  if (kind_ == Kind::normed || kind_ == Kind::scaled) prefetch_range(factors_, ic() * int64_t(sizeof(float)));
+}
+
 void Warmup::fetch(int lines) {
   for (; lines > 0 && lines_left > 0; lines -= streams, --lines_left, address += kLine) {
     for (int stream = 0; stream < streams; ++stream) {

@@ -51,6 +51,8 @@ class Rows {
   // Rows that are computed come fresh from all the other cores, and a norm's weights from memory. The
   // arithmetic on them is too slow to overlap their misses.
   void prefetch_computed() const;
+  // A norm's weights or the scales of the columns, which are known before the rows are.
+  void prefetch_factors() const;
 
  private:
   enum class Kind : uint8_t { plain, gated, normed, scaled };

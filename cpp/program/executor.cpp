@@ -33,9 +33,8 @@ std::vector<Event> Executor::trace(bool on) {
 void Dispatch::run() { state_.team.run(program()); }
 
 void Dispatch::run(Prediction& own, const CallObjects& objects, bool fixed_weights) {
-  const bool knows_next =
-      executor_.lookahead_ &&
-      state_.predictor.visit(own, objects, fixed_weights ? program().next_weights() : nullptr);
+  const bool knows_next = executor_.lookahead_ &&
+                          state_.predictor.visit(own, objects, fixed_weights ? program().weights() : nullptr);
   if (knows_next && own.weights.count > 0) program().follow_with(&own.weights);
   run();
   // These arrive while the caller is away.
@@ -46,12 +45,12 @@ void Dispatch::run(Prediction& own, const CallObjects& objects, bool fixed_weigh
 }
 
 void Dispatch::run_repeating() {
-  if (executor_.lookahead_) program().follow_with(program().next_weights());
+  if (executor_.lookahead_) program().follow_with(program().weights());
   run();
 }
 
 void Dispatch::load_ahead() {
-  if (const Lookahead* weights = program().next_weights()) state_.team.suggest(*weights, true);
+  if (const Lookahead* weights = program().weights()) state_.team.suggest(*weights);
 }
 
 }  // namespace intelgemm

@@ -35,9 +35,9 @@ class Executor {
   friend class Dispatch;
   struct State {
     State(const TeamConfig& config, uint64_t forks_at_birth)
-        : team(config, fork_count() != forks_at_birth), program(config) {}
+        : team(config, fork_count() != forks_at_birth), program(config), decoders_program(config) {}
     Team team;
-    Program program;
+    Program program, decoders_program;  // two, so that other calls between tokens spoil nothing that is kept
     std::mutex mutex;
     Predictor predictor;
     std::unique_ptr<Trace> trace;
@@ -55,15 +55,16 @@ class Executor {
 // Holds the team while it lives. Append stages to its program, and then `run` them.
 class Dispatch {
  public:
-  explicit Dispatch(Executor& executor)
+  explicit Dispatch(Executor& executor, bool is_decoders = false)
       : executor_(executor),
         state_(executor.state()),
+        program_(is_decoders ? state_.decoders_program : state_.program),
         lock_(state_.mutex),
         traced_(state_.trace.get(), -1, Activity::call) {
-    state_.program.restart(state_.trace.get());
+    program_.restart(state_.trace.get());
   }
 
-  Program& program() { return state_.program; }
+  Program& program() { return program_; }
   void run();
   // The same for a layer, whose look-ahead goes on into the layer that is predicted to follow. It is
   // loaded ahead in its turn only if it has `fixed_weights`, which are the same in every call.
@@ -76,6 +77,7 @@ class Dispatch {
  private:
   Executor& executor_;
   Executor::State& state_;
+  Program& program_;
   std::lock_guard<std::mutex> lock_;
   const Trace::Scope traced_;
 };

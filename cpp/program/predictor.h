@@ -24,6 +24,7 @@ struct Prediction {
 
   void keep(const Lookahead& next_weights) {
     weights = next_weights;
+    weights.next = nullptr;
     if (size_t(weights.count) > std::size(few_spans)) many_spans.resize(size_t(weights.count));
     Span* const spans = size_t(weights.count) > std::size(few_spans) ? many_spans.data() : few_spans;
     weights.spans = spans;

@@ -3,27 +3,45 @@
 namespace intelgemm {
 
 void Program::restart(Trace* trace) {
-  trace_ = trace;
-  entries_.resize(1);
-  entries_[0].next = kEnd;
-  current_ = insert_after_ = 0;
-  weights_after_ = nullptr;
-  timed_into_ = nullptr;
-  memory_.release();
+  if (std::exchange(trace_, trace) != trace) kept_ = {};  // stages hold on to it
+  entries_.resize(kept_.entries);
+  late_.clear();
+  next_ = next_late_ = part_ = 0;
+  is_running_ = false;
+  totals_ = nullptr;
+  profile_ = nullptr;
+  chain_ = kept_.chain;
+  follow_with(nullptr);
+  passing_.resource.release();
+  memory_ = &passing_.resource;
   // Each block is over twice the one before, so the last alone is soon enough.
-  if (float_blocks_.size() > 1) float_blocks_.erase(float_blocks_.begin(), float_blocks_.end() - 1);
-  last_block_used_ = 0;
+  if (kept_.owner == 0 && float_blocks_.size() > 1)
+    float_blocks_.erase(float_blocks_.begin(), float_blocks_.end() - 1);
+  rewind(kept_.floats);
 }
 
-void Program::append(const Stage& stage, const Lookahead* weights) {
+void Program::start_keeping() {
+  kept_ = {};
+  restart(trace_);
+  lasting_.resource.release();
+  memory_ = &lasting_.resource;
+}
+
+void Program::keep(uint64_t owner, void* notes) {
+  for (size_t index = 1; index < entries_.size(); ++index)
+    entries_[index - 1].stage.rehearsed = entries_[index].stage.task;
+  kept_ = {owner, notes, entries_.size(), chain_, mark()};
+  memory_ = &passing_.resource;
+}
+
+void Program::append(const Stage& stage, Lookahead* weights) {
   INTELGEMM_ASSERT(stage.task && stage.shares >= 1 && stage.chunks >= 1);
-  insert({stage, weights, nullptr, nullptr, timed_into_, kEnd});
-}
-
-void Program::insert(const Entry& entry) {
-  entries_.push_back(entry);
-  entries_.back().next = std::exchange(entries_[insert_after_].next, int(entries_.size()) - 1);
-  insert_after_ = entries_.size() - 1;
+  if (is_running_) return late_.push_back(stage);
+  entries_.push_back({stage, nullptr, nullptr, part_});
+  if (!weights) return;
+  entries_.back().stage.has_weights = true;
+  follow_with(weights);
+  chain_.last = weights;
 }
 
 View Program::floats(int rows, int columns) {
@@ -38,34 +56,45 @@ View Program::floats(int rows, int columns) {
   return {data, stride, rows, columns, Dtype::float32};
 }
 
-const Lookahead* Program::next_weights() const {
-  for (int index = entries_[current_].next; index != kEnd; index = entries_[size_t(index)].next) {
-    const Entry& entry = entries_[size_t(index)];
-    if (entry.weights) return entry.weights;
-  }
-  return weights_after_;
+void Program::profile_into(Profile* profile) {
+  constexpr size_t kMostLateStages = 4;
+  profile_ = profile;
+  if (profile) profile->start(team_.node_ends.back(), entries_.size() * kMostLateStages);
 }
 
 const Stage* Program::next() {
+  if (profile_) profile_->end_stage();
   for (;;) {
-    if (int64_t* total = entries_[current_].timed_into) *total += now_ns();
-    if (entries_[current_].next == kEnd) return nullptr;
-    current_ = insert_after_ = size_t(entries_[current_].next);
-    Entry& entry = entries_[current_];
-    if ((timed_into_ = entry.timed_into)) *timed_into_ -= now_ns();
-    if (entry.call) {
-      entry.call(entry.describe, *this);
-      continue;
+    if (totals_) {
+      const int64_t now = now_ns(), start = std::exchange(part_start_ns_, now);
+      if (is_running_) totals_[part_] += now - start;
     }
-    entry.stage.then = next_weights();
-    entry.stage.last = entry.next == kEnd;
-    return &entry.stage;
+    is_running_ = true;
+    Stage* stage;
+    if (next_late_ < late_.size()) {
+      stage = &late_[next_late_++];
+    } else if (next_ == entries_.size()) {
+      return nullptr;
+    } else {
+      Entry& entry = entries_[next_++];
+      Lines(&entry + 1, &entry + 3).fetch();
+      part_ = entry.part;
+      stage = &entry.stage;
+      if (entry.call) {
+        late_.clear();
+        next_late_ = 0;
+        entry.call(entry.describe, *this);
+        continue;
+      }
+    }
+    stage->last = next_ == entries_.size() && next_late_ == late_.size();
+    return profile_ ? profile_->timed(*stage, part_) : stage;
   }
 }
 
 void Program::reclaim() const {
   constexpr size_t kFirstStages = 4;
-  for (size_t index = 1; index < entries_.size() && index <= kFirstStages; ++index) {
+  for (size_t index = 0; index < entries_.size() && index < kFirstStages; ++index) {
     if (entries_[index].stage.shares <= 1) continue;
     for (Lines lines : entries_[index].stage.description) lines.fetch_to_write();
   }

@@ -1,7 +1,8 @@
-// A program is the list of stages that one dispatch runs. Ops append stages to it, and it links each stage
-// to the weights of the next, so that threads load those while they wait.
+// A program is the list of stages that one dispatch runs. Ops append stages to it, and it chains their
+// weights, so that threads load those while they wait.
 //
-// It is built afresh for each call, in memory that is kept between calls.
+// A layer's program is built afresh for each call, in memory that is kept between calls. A decoder *keeps*
+// most of its stages from token to token.
 #pragma once
 
 #include <memory_resource>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "base/view.h"
+#include "program/profile.h"
 #include "program/trace.h"
 #include "program/workspace.h"
 #include "runtime/team.h"
@@ -17,31 +19,43 @@ namespace intelgemm {
 
 class Program final : public StageSource {
  public:
-  explicit Program(const TeamConfig& team) : team_(team), workspace_(int(team.cpus.size())) {}
+  explicit Program(const TeamConfig& team) : team_(team), workspace_(team.node_ends) {}
 
-  // Forgets the stages, and all that `make`, `memory` and `floats` gave.
+  // Forgets the stages that are not kept, and all that `make`, `memory` and `floats` gave for them.
   void restart(Trace* trace);
 
+  // Forgets everything. What is appended from now until `keep` will outlive a restart.
+  void start_keeping();
+  // `owner` is a number that nobody else uses, and `notes` is what `kept_for` gives back to that owner.
+  void keep(uint64_t owner, void* notes);
+  void* kept_for(uint64_t owner) const { return owner == kept_.owner ? kept_.notes : nullptr; }
+
   // `weights` is what the stage reads from memory, if it is worth loading ahead.
-  void append(const Stage& stage, const Lookahead* weights = nullptr);
+  void append(const Stage& stage, Lookahead* weights = nullptr);
 
   // Calls describe(program) once the stages before have ended, so it may read their results. What it
-  // appends runs next. Meanwhile the threads load `weights`, or else the next ones that are known.
+  // appends runs next. It cannot append later in its turn, and its weights are not loaded ahead.
   template <class Describe>
-  void append_later(Describe describe, const Lookahead* weights = nullptr) {
+  void append_later(Describe describe) {
     static_assert(std::is_trivially_destructible_v<Describe>);
+    INTELGEMM_ASSERT(!is_running_);
     auto call = [](const void* stored, Program& program) {
       (*static_cast<const Describe*>(stored))(program);
     };
-    insert({{}, weights, call, &make<Describe>(describe), timed_into_, kEnd});
+    entries_.push_back({{}, call, &make<Describe>(describe), part_});
   }
 
   // For what describes a stage. It is never destroyed, so its lists must take their room from `memory()`.
   template <class T, class... Arguments>
   T& make(Arguments&&... arguments) {
-    return *new (memory_.allocate(sizeof(T), alignof(T))) T(std::forward<Arguments>(arguments)...);
+    return *new (memory_->allocate(sizeof(T), alignof(T))) T(std::forward<Arguments>(arguments)...);
   }
-  std::pmr::memory_resource* memory() { return &memory_; }
+  // It starts on a line, and is not initialized.
+  template <class T>
+  T* array(size_t count) {
+    return static_cast<T*>(memory_->allocate(size_t(round_up(int64_t(count * sizeof(T)) + 1, kLine)), kLine));
+  }
+  std::pmr::memory_resource* memory() { return memory_; }
   // Room for values between stages. Each row starts on a line, and has room up to the next one.
   View floats(int rows, int columns);
   // Once the stages that use them are appended, the floats given since a mark may be given again.
@@ -50,48 +64,64 @@ class Program final : public StageSource {
   };
   Mark mark() const { return {float_blocks_.size(), last_block_used_}; }
   void rewind(Mark mark) { last_block_used_ = mark.blocks == float_blocks_.size() ? mark.used : 0; }
-  // The stages appended from now on add their nanoseconds to `total`, unless it is null.
-  void time_into(int64_t* total) { timed_into_ = total; }
-  // The first of `count` numbers, which no program of this team has had before, and none of which is 0.
-  uint64_t new_labels(size_t count) { return (labels_ += count) - count + 1; }
+
+  // The stages appended from now on belong to this part.
+  void start_part(size_t part) { part_ = part; }
+  // In this run, each part adds its nanoseconds to its total, unless these are null.
+  void time_into(int64_t* totals) { totals_ = totals; }
+
+  // In this run, each stage is timed there, unless it is null. All the stages must have been appended.
+  void profile_into(Profile* profile);
 
   const TeamConfig& team() const { return team_; }
   Workspace& workspace() { return workspace_; }
   Trace* trace() const { return trace_; }
 
-  // The weights of the next stage that has any, if they are known.
-  const Lookahead* next_weights() const;
+  const Lookahead* weights() const override { return chain_.first; }
   // What look-ahead goes on to after the last stage.
-  void follow_with(const Lookahead* weights) { weights_after_ = weights; }
+  void follow_with(const Lookahead* weights) { (chain_.last ? chain_.last->next : chain_.first) = weights; }
   const Stage* next() override;
   // Takes back from the workers' caches the lines that the next call will write first.
   void reclaim() const;
 
  private:
-  static constexpr int kEnd = -1;
   struct Entry {
     Stage stage;
-    const Lookahead* weights;
     void (*call)(const void* describe, Program&);  // set for an entry from append_later
     const void* describe;
-    int64_t* timed_into;
-    int next;
+    size_t part;
   };
-  void insert(const Entry& entry);
+  struct Chain {
+    const Lookahead* first = nullptr;
+    Lookahead* last = nullptr;
+  };
+  struct Kept {
+    uint64_t owner = 0;
+    void* notes = nullptr;
+    size_t entries = 0;
+    Chain chain;
+    Mark floats = {};
+  };
+  struct Memory {
+    Pages first{kHugePage, false};
+    std::pmr::monotonic_buffer_resource resource{first.data(), first.size()};
+  };
 
   const TeamConfig& team_;
   Trace* trace_ = nullptr;
-  // A linked list, since late stages go in the middle. Entry 0 only points to the first.
+  Profile* profile_ = nullptr;
   std::vector<Entry> entries_;
-  size_t current_ = 0, insert_after_ = 0;
-  const Lookahead* weights_after_ = nullptr;
-  uint64_t labels_ = 0;
-  int64_t* timed_into_ = nullptr;
+  std::vector<Stage> late_;  // those of the latest entry from append_later
+  size_t next_ = 0, next_late_ = 0, part_ = 0;
+  bool is_running_ = false;
+  Chain chain_;
+  Kept kept_;
+  int64_t *totals_ = nullptr, part_start_ns_ = 0;
 
   std::vector<Pages> float_blocks_;
   size_t last_block_used_ = 0;
-  Pages first_memory_{kHugePage, false};
-  std::pmr::monotonic_buffer_resource memory_{first_memory_.data(), first_memory_.size()};
+  Memory passing_, lasting_;
+  std::pmr::memory_resource* memory_ = &passing_.resource;
   Workspace workspace_;
 };
 

@@ -15,7 +15,8 @@ struct Event {
   int seat;  // -1 for the call as a whole
   Activity activity;
   int64_t start_ns, end_ns;
-  int64_t bytes;  // of weights that it read
+  int node;       // where the weights that it read lie, among the team's nodes
+  int64_t bytes;  // of those
 };
 
 class Trace {
@@ -25,8 +26,8 @@ class Trace {
   // Records its own lifetime.
   class Scope {
    public:
-    Scope(Trace* trace, int seat, Activity activity, int64_t bytes = 0)
-        : trace_(trace), event_{seat, activity, trace ? now_ns() : 0, 0, bytes} {}
+    Scope(Trace* trace, int seat, Activity activity, int node = 0, int64_t bytes = 0)
+        : trace_(trace), event_{seat, activity, trace ? now_ns() : 0, 0, node, bytes} {}
     ~Scope() {
       if (!trace_) return;
       Log& log = trace_->logs_[size_t(event_.seat + 1)];

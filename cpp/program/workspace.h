@@ -3,41 +3,77 @@
 // memory that grows moves and loses its contents.
 #pragma once
 
+#include <utility>
+#include <vector>
+
 #include "base/sizes.h"
 #include "runtime/pages.h"
 
 namespace intelgemm {
 
+// Equal parts of memory, one for each seat or node. Its own thread touches a part first, which puts it on
+// that thread's node. It starts as zeros.
+class Parts {
+ public:
+  explicit Parts(size_t count) : count_(int64_t(count)) {}
+
+  void reserve(int64_t bytes) {
+    if (bytes <= each_) return;
+    const int64_t each = round_up(2 * bytes, kPage);
+    pages_ = Pages(size_t(each * count_), false);
+    each_ = each;
+  }
+  template <class T = uint8_t>
+  T* of(int owner) const {
+    return reinterpret_cast<T*>(pages_.data() + owner * each_);
+  }
+
+ private:
+  int64_t count_, each_ = 0;
+  Pages pages_;
+};
+
+// Says what a seat's own memory holds, so that a stage need not fill it twice.
+struct Label {
+  uint64_t stage;
+  int64_t contents;
+
+  // Returns whether it said something else until now.
+  bool change_to(const Label& other) {
+    const Label before = std::exchange(*this, other);
+    return before.stage != other.stage || before.contents != other.contents;
+  }
+};
+
 class alignas(kLinePair) Workspace {
  public:
-  explicit Workspace(int seats) : seats_(seats) {}
+  explicit Workspace(const std::vector<int>& node_ends)
+      : node_rows(node_ends.size()),
+        lists(size_t(node_ends.back())),
+        chores(node_ends.size()),
+        partial_sums(node_ends.size()),
+        sum_counters(node_ends.size()),
+        own_(size_t(node_ends.back())) {}
 
-  // For each seat alone. Its own thread touches it first, which puts it on that thread's node.
-  void reserve_own(int64_t bytes) {
-    if (kLine + bytes <= own_bytes_) return;
-    const int64_t each = round_up(2 * (kLine + bytes), kPage);
-    own_ = Pages(size_t(each * seats_), false);
-    own_bytes_ = each;
-  }
-  uint8_t* own(int seat) const { return own_.data() + seat * own_bytes_ + kLine; }
-  // Says what the seat's memory holds, for a stage that would not fill it twice. See Program::new_labels.
-  uint64_t& label(int seat) const { return *reinterpret_cast<uint64_t*>(own(seat) - kLine); }
+  // For each seat alone.
+  void reserve_own(int64_t bytes) { own_.reserve(kLine + bytes); }
+  uint8_t* own(int seat) const { return own_.of(seat) + kLine; }
+  Label& label(int seat) const { return *own_.of<Label>(seat); }
 
   // For all seats. A stage may leave something here for the stage that its op appends next.
   void reserve_shared(int64_t bytes) { shared_.reserve(size_t(bytes), true); }
   uint8_t* shared() const { return shared_.data(); }
 
-  // For the multiply's partial sums. It counts on finding their progress as it left it, or else zeroed.
-  void reserve_partial_sums(int64_t progress_bytes, int64_t bytes) {
-    progress_.reserve(size_t(progress_bytes), false);
-    partial_sums_.reserve(size_t(bytes), false);
-  }
-  uint8_t* progress() const { return progress_.data(); }
-  uint8_t* partial_sums() const { return partial_sums_.data(); }
+  // For each node, its copy of a multiply's quantized rows.
+  Parts node_rows;
+  // The users of these count on finding them as they left them, or else zeroed.
+  Parts lists;                       // for each seat: the experts' products that it has listed
+  Parts chores;                      // for each node; see runtime/chores.h
+  Parts partial_sums, sum_counters;  // for each node; see ops/partial_sums.h
 
  private:
-  int64_t seats_, own_bytes_ = 0;
-  Pages own_, shared_, progress_, partial_sums_;
+  Parts own_;
+  Pages shared_;
 };
 
 }  // namespace intelgemm

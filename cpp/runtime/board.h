@@ -101,20 +101,26 @@ class Board {
   std::vector<Slot> cursors_, reports_;
 };
 
+class Loader;
+
 // The run of chunks that a thread takes from one share.
 class Claim {
  public:
   // The only chunk of a stage that needs no sharing out.
-  Claim() = default;
-  Claim(Board& board, Ticket ticket, int share, bool from_back)
-      : board_(&board), ticket_(ticket), share_(share), from_back_(from_back), taken_(0) {
+  Claim(Ticket ticket, Loader& loader) : loader_(loader), ticket_(ticket) {}
+  Claim(Board& board, Ticket ticket, Loader& loader, int share, bool from_back)
+      : board_(&board), loader_(loader), ticket_(ticket), share_(share), from_back_(from_back), taken_(0) {
     next();
   }
 
+  // No other stage that the team has run, or will run, has this number. It is never 0.
+  uint64_t serial() const { return ticket_.serial(); }
+  Loader& loader() const { return loader_; }
   int share() const { return share_; }
   int chunk() const { return chunk_; }
-  int chunks() const { return board_ ? ticket_.chunks() : 1; }
+  int chunks() const { return ticket_.chunks(); }
   int taken() const { return taken_; }
+  bool is_taken_over() const { return from_back_; }
   // The caller has no time to load its share between calls, so that share is the one most often taken over.
   bool is_callers() const { return is_callers_; }
   void mark_as_callers() { is_callers_ = true; }
@@ -126,6 +132,7 @@ class Claim {
 
  private:
   Board* board_ = nullptr;
+  Loader& loader_;
   Ticket ticket_;
   int share_ = 0, chunk_ = 0;
   bool from_back_ = false, is_callers_ = false;
@@ -144,6 +151,11 @@ class Task {
  public:
   // Does the claimed chunk, and every further one that `claim.next()` gives. Must not throw.
   virtual void run(int seat, Claim& claim) const = 0;
+  // Looks up what the seat will need first, so that it is in the cache. The stages before may still be
+  // running, and this one too. So it reads only what is fixed for the whole dispatch, and prefetches anything
+  // else.
+  virtual void rehearse(int /* seat */) const {}
+  virtual const char* name() const = 0;
 
  protected:
   ~Task() = default;

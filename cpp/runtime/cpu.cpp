@@ -5,6 +5,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "runtime/waiting.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <sys/syscall.h>
@@ -111,12 +113,17 @@ const Kernels& kernels_named(const std::string& family) {
                               " kernels: " + (why.empty() ? "no such family" : why));
 }
 
-bool has_umwait() {
+const char* umwait_refusal() {
 #if defined(__x86_64__)
-  static const bool has = read_features().umwait;
-  return has;
+  static const char* const refusal = []() -> const char* {
+    if (!read_features().umwait) return "the CPU lacks UMWAIT";
+    alignas(kLine) const char unwritten[kLine] = {};
+    const bool rests = really_rests([&] { rest_until_written(unwritten, [] { return false; }); });
+    return rests ? nullptr : "UMWAIT does not rest here, as when UMONITOR is turned off";
+  }();
+  return refusal;
 #else
-  return false;
+  return "the CPU lacks UMWAIT";
 #endif
 }
 

@@ -23,7 +23,8 @@ std::string refusal(const std::string& family);
 // Throws std::invalid_argument with the refusal, if there is one.
 const Kernels& kernels_named(const std::string& family);
 
-bool has_umwait();
+// Null if a waiting thread can rest in UMWAIT.
+const char* umwait_refusal();
 
 // For an emulator that runs VNNI and AMX on this host, but cannot make CPUID say so.
 void assume_emulated_xeon();

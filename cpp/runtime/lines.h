@@ -19,6 +19,12 @@ inline void prefetch_to_write(const void* address) {
 #endif
 }
 
+// Into L2, which takes more requests at once than L1 does.
+inline void prefetch_range(const void* start, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kLine)
+    __builtin_prefetch(static_cast<const char*>(start) + at, 0, 2);
+}
+
 // The first lines of an object, in one word. They are only ever prefetched, so the object may be gone.
 class Lines {
  public:

@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <exception>
+#include <utility>
 
 #include "runtime/cpu.h"
 #include "runtime/waiting.h"
@@ -17,9 +18,8 @@ constexpr int64_t kSpinNs = 2'000'000, kSpinBeforeRestNs = 100'000, kRestNs = 20
 constexpr int64_t kStuckProducts = 1'000'000'000;
 // Helping only the next few keeps the lines that cross cores in proportion to the team.
 constexpr int kNeighbours = 2;
-// How long the caller waits before it looks for work in every share, and the lines that it can load
-// meanwhile.
-constexpr int64_t kPatienceNs = 1000, kPatienceLines = 256;
+// How long the caller waits before it looks for work in every share.
+constexpr int64_t kPatienceNs = 20'000;
 
 // For each CPU, the team that last woke a worker there. Any other team's worker then stops spinning on it.
 std::atomic<const Team*>& latest_team_on(int cpu) {
@@ -38,10 +38,12 @@ Team::Team(const TeamConfig& config, bool forked)
       size_(int(config.cpus.size())),
       openmp_(forked ? OpenMp() : config.openmp),
       spin_ns_(config.crowded ? 0 : kSpinNs),
+      can_rest_(!openmp_ && !umwait_refusal()),
       borrowed_(config),
       board_(size_),
-      asleep_(size_t(size_)),
-      seats_(size_t(size_)) {
+      asleep_(size_t(size_)) {
+  for (int seat = 0; seat < size_; ++seat)
+    seats_.push_back(std::make_unique<Worker>(upcoming_, seat, config));
   if (openmp_) return;
   const Affinity inherited;
   try {
@@ -70,13 +72,26 @@ void Team::dismiss() {
 }
 
 void Team::run(StageSource& stages) {
+  if (const Lookahead* weights = stages.weights()) {
+    upcoming_.start(weights);
+  } else {
+    upcoming_.detach();  // a short dispatch between two tokens does not stop the loading
+  }
+  try {
+    run_stages(stages);
+  } catch (...) {
+    end_rehearsals();
+    throw;
+  }
+  end_rehearsals();
+}
+
+void Team::run_stages(StageSource& stages) {
   int64_t products = 0;
   while (const Stage* stage = stages.next()) {
     const int seat = openmp_ ? 0 : caller_seat();
-    if (seat >= 0 && stage->shares == 1) {  // no other thread needs to hear of it
-      if (stage->then && (stage->last || stage->then->shares > 1)) suggest(*stage->then, false);
-      Claim whole;
-      stage->task->run(seat, whole);
+    if (seat >= 0 && stage->shares == 1) {
+      run_unshared(seat, *stage);
     } else if (!openmp_) {
       lead(seat, *stage);
     } else if (borrowed_threads() == 1 ||
@@ -88,25 +103,57 @@ void Team::run(StageSource& stages) {
   }
 }
 
-void Team::run_alone(const Stage& stage) {
-  const Ticket ticket = post(0, stage);
-  for (int share = 0; share < stage.shares; ++share) work_on(ticket, 0, share, false);
+// No other thread needs to hear of it, unless there is something for them to load.
+void Team::run_unshared(int seat, const Stage& stage) {
+  if (stage.has_weights) upcoming_.pop();
+  const Lookahead* const next = upcoming_.front();
+  if (!openmp_ && next && (stage.last || next->shares > 1)) {
+    upcoming_.publish(1);
+    Stage empty;
+    empty.rehearsed = stage.rehearsed;
+    empty.last = stage.last;
+    post(seat, empty);
+  }
+  Claim whole(Ticket(++serial_, 1, 1, stage.last), callers_loader(seat));
+  stage.task->run(seat, whole);
 }
 
-void Team::suggest(const Lookahead& next, bool wake_sleepers) {
+void Team::run_alone(const Stage& stage) {
+  begin_weights(stage);
+  const Ticket ticket = post(0, stage);
+  for (int share = 0; share < stage.shares; ++share) work_on(ticket, 0, callers_loader(0), share, false);
+}
+
+void Team::suggest(const Lookahead& next) {
   if (openmp_) return;
-  post_nothing(caller_seat(), &next);
-  if (wake_sleepers) wake_some();
+  upcoming_.start(&next);
+  upcoming_.publish();
+  post_nothing(caller_seat());
+  wake_some();
+}
+
+// Publishes what threads need at once. The rest can wait until they are at work.
+void Team::begin_weights(const Stage& stage) {
+  if (stage.has_weights) {
+    if (stage.waits) upcoming_.publish(1);
+    upcoming_.pop();
+  }
+  upcoming_.publish(1);
 }
 
 Ticket Team::post(int seat, const Stage& stage) {
   INTELGEMM_ASSERT(stage.shares <= size_);
   const Ticket ticket(++serial_, stage.shares, stage.chunks, stage.last);
-  next_.store(stage.then);
+  if (stage.rehearsed || has_rehearsals_) {
+    notice_.rehearsed.store(stage.rehearsed, std::memory_order_release);
+    has_rehearsals_ = true;
+  }
   notice_.task.store(stage.task, std::memory_order_relaxed);
   for (size_t i = 0; i < stage.description.size(); ++i)
     notice_.reads[i].store(stage.description[i], std::memory_order_relaxed);
   notice_.reads[stage.description.size()].store(stage.input, std::memory_order_relaxed);
+  notice_.first_weights.store(upcoming_.first(), std::memory_order_relaxed);
+  notice_.has_weights.store(stage.has_weights, std::memory_order_relaxed);
   notice_.caller_seat.store(seat, std::memory_order_relaxed);
   // A caller with a seat finishes the stage alone if a worker falls asleep just now. One that only
   // waits needs the full fence between this store and its look at the sleepers.
@@ -114,101 +161,124 @@ Ticket Team::post(int seat, const Stage& stage) {
   return ticket;
 }
 
-// A stage with no work. It ends the dispatch, and replaces what the workers are loading.
-void Team::post_nothing(int seat, const Lookahead* then) {
+// A stage with no work. It ends the dispatch, and tells the workers what is upcoming now.
+void Team::post_nothing(int seat) {
   Stage empty;
-  empty.then = then;
   empty.last = true;
   post(seat, empty);
 }
 
+Loader& Team::callers_loader(int seat) {
+  if (seat != loaders_seat_) callers_loader_.emplace(upcoming_, seat, size_, config_.lookahead_bytes);
+  loaders_seat_ = seat;
+  return *callers_loader_;
+}
+
 void Team::lead(int seat, const Stage& stage) {
+  begin_weights(stage);
   const Ticket ticket = post(seat, stage);
   wake_some();
+  upcoming_.publish();
   if (seat >= 0) {
     const int shares = ticket.shares(), own = std::min(first_share_from(seat, size_, shares), shares - 1);
-    work_on(ticket, seat, own, false);
-    help_neighbours(ticket, seat, own);
-    join(ticket, seat, own, stage.then);
+    work_from(ticket, seat, callers_loader(seat), own);
+    if (stage.rehearsed && !board_.finished(ticket)) stage.rehearsed->rehearse(seat);
+    join(ticket, seat, own);
   }
   wait_until(spin_ns(), [&] { return board_.finished(ticket); });
 }
 
 // A caller that is out of work loads ahead as the others do, for as long as it would have waited.
-void Team::join(Ticket ticket, int seat, int own, const Lookahead* then) {
+void Team::join(Ticket ticket, int seat, int own) {
   auto finished = [&] { return board_.finished(ticket); };
-  auto load = [&](int64_t lines) {
-    const bool has_share = then && owns_a_share(seat, size_, then->shares);
-    return has_share ? then->load(first_share_from(seat, size_, then->shares), lines, false, finished)
-                     : lines;
-  };
+  if (finished()) return;
+  Loader& loader = callers_loader(seat);
+  loader.aim(ticket.serial() + 1, upcoming_.first(), spin_ns());
   // Looking at every share disturbs them all, so it is kept for a stage that is slow to end.
-  if (load(kPatienceLines) > 0) spin_until(kPatienceNs, finished);
-  for (int step = 1; step < ticket.shares(); ++step) {
-    if (step % 8 == 1 && finished()) return;
-    work_on(ticket, seat, (own + step) % ticket.shares(), true);
+  if (ticket.shares() > kNeighbours + 1 || config_.node_ends.size() > 1) {
+    const int64_t deadline = now_ns() + (spin_ns() > 0 ? kPatienceNs : 0);
+    loader.wait([&] { return finished() || now_ns() >= deadline; });
+    for (int step = 1; step < ticket.shares(); ++step) {
+      if (step % 8 == 1 && finished()) return;
+      work_on(ticket, seat, loader, (own + step) % ticket.shares(), true);
+    }
+    loader.aim(ticket.serial() + 1, upcoming_.first(), spin_ns());
   }
-  if (!finished()) load(config_.lookahead_bytes / kLine);
+  loader.wait(finished);
 }
 
-bool Team::work_on(Ticket ticket, int seat, int share, bool from_back) {
+bool Team::work_on(Ticket ticket, int seat, Loader& loader, int share, bool from_back) {
   const Task* task = notice_.task.load(std::memory_order_relaxed);
-  Claim claim(board_, ticket, share, from_back);
-  if (claim.taken() == 0) return false;
   const int caller = notice_.caller_seat.load(std::memory_order_relaxed);
+  const uint64_t first = notice_.first_weights.load(std::memory_order_relaxed) -
+                         notice_.has_weights.load(std::memory_order_relaxed);
+  Claim claim(board_, ticket, loader, share, from_back);
+  if (claim.taken() == 0) return false;
   if (!openmp_ && caller >= 0 && share == first_share_from(caller, size_, ticket.shares()))
     claim.mark_as_callers();
+  loader.aim(ticket.serial(), first, spin_ns());
   task->run(seat, claim);
   board_.report(ticket, seat, claim.taken());
   return true;
 }
 
-void Team::help_neighbours(Ticket ticket, int seat, int own) {
-  for (int step = 1, finished = 0; step < ticket.shares() && finished < kNeighbours; ++step) {
-    finished += !work_on(ticket, seat, (own + step) % ticket.shares(), true);
-  }
+// Its own share, and then what its neighbours on its node have not begun. With borrowed threads, a node may
+// have none, so those help on any node.
+void Team::work_from(Ticket ticket, int seat, Loader& loader, int own) {
+  work_on(ticket, seat, loader, own, false);
+  const auto [first_seat, end_seat] = openmp_ ? std::pair(0, size_) : seats_[size_t(seat)]->node_seats;
+  const int first = first_share_from(first_seat, size_, ticket.shares());
+  const int count = first_share_from(end_seat, size_, ticket.shares()) - first;
+  for (int step = 1, finished = 0; step < count && finished < kNeighbours; ++step)
+    finished += !work_on(ticket, seat, loader, first + (own - first + count + step) % count, true);
 }
 
 void Team::serve(Ticket ticket, int seat) {
   if (owns_a_share(seat, size_, ticket.shares())) {
-    const int own = first_share_from(seat, size_, ticket.shares());
     for (const auto& lines : notice_.reads) lines.load(std::memory_order_relaxed).fetch();
-    work_on(ticket, seat, own, false);
-    help_neighbours(ticket, seat, own);
+    work_from(ticket, seat, seats_[size_t(seat)]->loader, first_share_from(seat, size_, ticket.shares()));
   }
   load_ahead(ticket, seat);
 }
 
+// Either the caller sees an errand and waits for its end, or the worker sees that there is nothing to touch.
 void Team::load_ahead(Ticket ticket, int seat) {
-  Lookahead next;
-  Span spans[Lookahead::kMaxSpans];
-  if (!next_.load(seat, size_, next, spans)) return;
-  // Either `stop_loading` sees this flag and waits, or we see its ticket and touch nothing.
-  std::atomic<bool>& loading = seats_[size_t(seat)].loading;
-  loading.store(true);
+  Worker& worker = *seats_[size_t(seat)];
   auto superseded = [&] { return notice_.ticket.load().serial() != ticket.serial(); };
-  const int own = first_share_from(seat, size_, next.shares), neighbour = (own + 1) % next.shares;
-  const int64_t left = superseded() ? 0 : next.load(own, config_.lookahead_bytes / kLine, false, superseded);
-  // The caller has little time to load its share, so the thread that will take over its end does.
-  const int caller = notice_.caller_seat.load(std::memory_order_relaxed);
-  if (!openmp_ && caller >= 0 && neighbour != own &&
-      neighbour == first_share_from(caller, size_, next.shares)) {
-    next.load(neighbour, left, true, superseded);
+  if (!ticket.last() && notice_.rehearsed.load(std::memory_order_relaxed)) {
+    worker.errand.store(Errand::rehearsing);
+    if (const Task* task = notice_.rehearsed.load(); task && !superseded()) task->rehearse(seat);
   }
-  loading.store(false, std::memory_order_release);
+  worker.errand.store(Errand::loading);
+  const int caller = notice_.caller_seat.load(std::memory_order_relaxed);
+  // What a task expected is for the next stage of its own dispatch.
+  const uint64_t next_stage = ticket.last() ? ~uint64_t{0} : ticket.serial() + 1;
+  worker.loader.aim(next_stage, notice_.first_weights.load(std::memory_order_relaxed), 0);
+  if (!superseded() && worker.loader.load(superseded) && ticket.last() && !openmp_ && caller >= 0)
+    worker.loader.load_for_caller(caller, superseded);
+  worker.errand.store(Errand::none, std::memory_order_release);
+}
+
+void Team::end_rehearsals() {
+  if (!std::exchange(has_rehearsals_, false)) return;
+  notice_.rehearsed.store(nullptr);
+  for (const auto& worker : seats_)
+    wait_until(spin_ns(), [&] { return worker->errand.load() != Errand::rehearsing; });
 }
 
 void Team::stop_loading() {
+  upcoming_.start(nullptr);
   if (openmp_) return;
   post_nothing(-1);
-  for (Seat& seat : seats_) wait_until(spin_ns_, [&] { return !seat.loading.load(); });
+  for (const auto& worker : seats_)
+    wait_until(spin_ns_, [&] { return worker->errand.load() == Errand::none; });
 }
 
 bool Team::spin_for_ticket(int seat, Ticket seen) const {
   if (spin_ns() == 0) return is_superseded(seen);
   const std::atomic<const Team*>& latest = latest_team_on(config_.cpus[size_t(seat)]);
   auto ready = [&] { return is_superseded(seen) || latest.load(std::memory_order_relaxed) != this; };
-  if (!spin_until(has_umwait() ? kSpinBeforeRestNs : spin_ns_, ready) && has_umwait())
+  if (!spin_until(can_rest_ ? kSpinBeforeRestNs : spin_ns_, ready) && can_rest_)
     spin_until(kRestNs, ready, [&] { rest_until_written(&notice_, ready); });
   return is_superseded(seen);
 }
@@ -260,12 +330,13 @@ void Team::run_borrowed(const Stage& first, StageSource& rest) {
     try {
       for (const Stage* stage = &first; stage; stage = rest.next()) {
         lead(caller, *stage);
-        if (stage->last && !stage->then) return;
+        if (stage->last && upcoming_.is_empty()) return;
         if (stage->last) break;
       }
     } catch (...) {
       failure = std::current_exception();
     }
+    upcoming_.start(nullptr);
     post_nothing(caller);  // which also stops the threads that are loading ahead
   };
   auto region = [&] {

@@ -6,12 +6,14 @@
 #include <array>
 #include <atomic>
 #include <deque>
+#include <memory>
+#include <optional>
 #include <vector>
 
 #include "runtime/board.h"
 #include "runtime/borrowed.h"
 #include "runtime/lines.h"
-#include "runtime/lookahead.h"
+#include "runtime/loader.h"
 #include "runtime/thread.h"
 
 namespace intelgemm {
@@ -23,8 +25,12 @@ struct Stage {
   // describe the task, and the first of the task's data.
   std::array<Lines, 3> description = {};
   Lines input = {};
-  int64_t products = 0;             // about how many multiplications it takes, if they are many
-  const Lookahead* then = nullptr;  // what threads load once they have run out of work
+  int64_t products = 0;  // about how many multiplications it takes, if they are many
+  int64_t bytes = 0;     // of the weights or keys that it reads
+  bool waits = false;    // some of its threads wait for others, and load its weights meanwhile
+  // The program fills in the rest.
+  bool has_weights = false;         // they are the next in the chain
+  const Task* rehearsed = nullptr;  // by threads that have run out of work
   bool last = false;                // true only if no stage follows
 };
 
@@ -32,6 +38,8 @@ class StageSource {
  public:
   // Null at the end. It is called once the stage before has ended, so it may read that stage's results.
   virtual const Stage* next() = 0;
+  // The chain of the stages' weights, which may go on beyond the last stage.
+  virtual const Lookahead* weights() const = 0;
 
  protected:
   ~StageSource() = default;
@@ -50,20 +58,25 @@ class Team {
   bool is_pinned() const { return is_pinned_; }
   void run(StageSource& stages);
   // Replaces what idle workers are loading.
-  void suggest(const Lookahead& next, bool wake_sleepers);
+  void suggest(const Lookahead& next);
   // Returns once none of them can touch what was suggested, so that it may be freed.
   void stop_loading();
 
  private:
   int caller_seat() const { return config_.seat_at(sched_getcpu()); }
+  void run_stages(StageSource& stages);
+  void run_unshared(int seat, const Stage& stage);
   void lead(int seat, const Stage& stage);
-  void join(Ticket ticket, int seat, int own, const Lookahead* then);
+  void join(Ticket ticket, int seat, int own);
+  void begin_weights(const Stage& stage);
   Ticket post(int seat, const Stage& stage);
-  void post_nothing(int seat, const Lookahead* then = nullptr);
-  bool work_on(Ticket ticket, int seat, int share, bool from_back);
-  void help_neighbours(Ticket ticket, int seat, int own);
+  void post_nothing(int seat);
+  Loader& callers_loader(int seat);
+  bool work_on(Ticket ticket, int seat, Loader& loader, int share, bool from_back);
+  void work_from(Ticket ticket, int seat, Loader& loader, int own);
   void serve(Ticket ticket, int seat);
   void load_ahead(Ticket ticket, int seat);
+  void end_rehearsals();
   bool is_superseded(Ticket ticket) const {
     return notice_.ticket.load(std::memory_order_relaxed).serial() != ticket.serial();
   }
@@ -78,32 +91,45 @@ class Team {
   void run_alone(const Stage& stage);
   void run_borrowed(const Stage& first, StageSource& rest);
 
-  // All that a worker needs to start, on one line.
+  // All that a worker needs to start is on one line.
   struct alignas(kLinePair) Notice {
     std::atomic<Ticket> ticket{Ticket()};
     std::atomic<const Task*> task{nullptr};
-    std::atomic<Lines> reads[4] = {};  // the stage's description and input
+    std::atomic<Lines> reads[4] = {};        // the stage's description and input
+    std::atomic<uint64_t> first_weights{0};  // the number of the first that no stage has begun
     std::atomic<int> caller_seat{-1};
-    std::atomic<bool> dismissed{false};
+    std::atomic<bool> has_weights{false}, dismissed{false};
+    std::atomic<const Task*> rehearsed{nullptr};  // on the next line, since it can wait
   };
-  struct alignas(kLinePair) Seat {
-    std::atomic<bool> loading{false};
+  // What a worker does outside a claim, with memory that is not its own.
+  enum class Errand : uint8_t { none, rehearsing, loading };
+  struct alignas(kLinePair) Worker {
+    Worker(const Upcoming& upcoming, int seat, const TeamConfig& config)
+        : node_seats(config.seats_of_node_with(seat)),
+          loader(upcoming, seat, int(config.cpus.size()), config.lookahead_bytes) {}
+    const std::pair<int, int> node_seats;
+    alignas(kLine) std::atomic<Errand> errand{Errand::none};
+    Loader loader;
   };
 
   const TeamConfig& config_;
   const int size_;
   const OpenMp openmp_;
   const int64_t spin_ns_;
+  const bool can_rest_;
   bool is_pinned_ = true;
   std::atomic<int> displaced_{0};  // workers that the host has taken off their CPUs, so may share one
   BorrowedSeats borrowed_;
   Board board_;
   std::vector<std::atomic<uint32_t>> asleep_;  // packed, since they change only beside a system call
-  std::vector<Seat> seats_;
+  Upcoming upcoming_;
+  std::vector<std::unique_ptr<Worker>> seats_;
+  std::optional<Loader> callers_loader_;  // the worker whose seat it takes may still be on an errand
   std::deque<PinnedThread> workers_;
   Notice notice_;
-  SharedLookahead next_;
   alignas(kLinePair) uint64_t serial_ = 0;  // the caller's own: reading the notice back would miss
+  int loaders_seat_ = -1;
+  bool has_rehearsals_ = false;  // in this dispatch
 };
 
 }  // namespace intelgemm

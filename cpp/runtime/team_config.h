@@ -1,7 +1,9 @@
 // Where a team's threads sit, and whose they are.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "runtime/openmp.h"
@@ -19,6 +21,11 @@ struct TeamConfig {
   bool follows_host = false;     // a parallel region has as many threads as the host's have at the time
   bool binds = false;            // the weights are bound to the seats' nodes
 
+  // The first seat of a seat's node, and the one after its last.
+  std::pair<int, int> seats_of_node_with(int seat) const {
+    const auto end = std::upper_bound(node_ends.begin(), node_ends.end(), seat);
+    return {end == node_ends.begin() ? 0 : end[-1], *end};
+  }
   int seat_at(int cpu) const { return size_t(cpu) < seat_of_cpu.size() ? seat_of_cpu[size_t(cpu)] : -1; }
 };
 

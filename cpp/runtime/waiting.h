@@ -43,8 +43,8 @@ bool spin_until(int64_t limit_ns, Ready&& ready) {
   return spin_until(limit_ns, ready, relax);
 }
 
-// UMWAIT rests the core until a line is written, or for about 10 us. It needs `has_umwait`, and returns at
-// once if `ready` holds. It asks for the lighter of its two states, which wakes within about 0.1 us.
+// UMWAIT rests the core until a line is written, or for about 10 us. It needs a CPU that has it, and returns
+// at once if `ready` holds. It asks for the lighter of its two states, which wakes within about 0.1 us.
 template <class Ready>
 void rest_until_written([[maybe_unused]] const void* line, [[maybe_unused]] Ready&& ready) {
 #if defined(__x86_64__)
@@ -57,6 +57,21 @@ void rest_until_written([[maybe_unused]] const void* line, [[maybe_unused]] Read
                : "r"(1u), "a"(uint32_t(deadline)), "d"(uint32_t(deadline >> 32))
                : "cc", "memory");
 #endif
+}
+
+// Some CPUs have UMONITOR turned off, and their UMWAIT then returns at once. Most tries count, since an
+// interrupt can lengthen or shorten any one.
+template <class Rest>
+bool really_rests(Rest&& rest) {
+  constexpr int kTries = 15;
+  constexpr int64_t kShortestNs = 1000;
+  int rested = 0;
+  for (int i = 0; i < kTries; ++i) {
+    const int64_t start = now_ns();
+    rest();
+    rested += now_ns() - start >= kShortestNs;
+  }
+  return 2 * rested > kTries;
 }
 
 // For what another thread is about to finish, although it may need this very core to do so.

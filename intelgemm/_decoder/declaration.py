@@ -63,7 +63,7 @@ class Declaration:
         ]
         network = self._network(steps, team)
         tokens = [self.model.vocab_size * index // (trial.TOKENS + 1) for index in range(1, trial.TOKENS + 1)]
-        network.run([network.new_cache()], [tokens], [0], lambda size: None, None)
+        network.run([network.new_cache()], [tokens], [0], lambda size: None, None, None)
 
     def load(self, weights: Weights) -> Network:
         loaded = [self._wiring.load(each, weights) for each in self._wiring.wired]

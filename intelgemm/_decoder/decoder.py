@@ -6,6 +6,7 @@ from typing import Any, Literal, NoReturn, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from intelgemm import _core
 from intelgemm._base import checks
 from intelgemm._base.progress import progress as progress_bar
 from intelgemm._checkpoints.checkpoint import Checkpoint, Options
@@ -36,6 +37,7 @@ class Decoder:
     _identity: object  # its caches hold this, and so do not keep its weights alive
     _calls = 0
     _step_ns: NDArray[np.int64] | None = None  # if set, passes add the time of each of the network's parts
+    _profile: _core.Profile | None = None  # if set, it gets the stages of the latest pass
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         raise TypeError("a decoder comes from Decoder.load(source)")
@@ -245,7 +247,7 @@ class Decoder:
                 pending.append(cache._tokens[cache._native.truncate(length) :] + tokens)
                 wanted.append(len(tokens) if all_logits else 1)
             logits, failed = self._network.native.run(
-                natives, pending, wanted, self._require_room, self._step_ns
+                natives, pending, wanted, self._require_room, self._step_ns, self._profile
             )
             if failed:
                 whose = f" of {checks.listed([f'tokens[{index}]' for index in failed])}" * names_sequences

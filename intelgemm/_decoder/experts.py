@@ -16,8 +16,6 @@ from intelgemm._layers.linear import linear_of
 from intelgemm._layers.quantize import quantize_weight
 from intelgemm._layers.team import Team
 
-_MAX_EXPERTS = 4096
-
 
 @dataclass(frozen=True, kw_only=True)
 class Mixture:
@@ -72,8 +70,8 @@ class Experts(Step):
     def problem(self) -> str | None:
         mixture = self.mixture
         size, rest = divmod(mixture.experts, mixture.sets)
-        if mixture.experts > _MAX_EXPERTS:
-            return f"it has {mixture.experts} experts, and the limit is {_MAX_EXPERTS}"
+        if mixture.experts > _core.MAX_EXPERTS:
+            return f"it has {mixture.experts} experts, and the limit is {_core.MAX_EXPERTS}"
         if rest or mixture.kept_sets > mixture.sets or (size < 2 and mixture.kept_sets < mixture.sets):
             return (
                 f"n_group, {mixture.sets}, must cut {mixture.experts} experts into equal groups of two "

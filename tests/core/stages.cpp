@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "cases.h"
+#include "runtime/chores.h"
 
 namespace {
 
@@ -24,11 +25,12 @@ struct Doing final : Task {
     do body(claim);
     while (claim.next());
   }
+  const char* name() const override { return "test"; }
   Body body;
 };
 
 template <class Body>
-void append(Program& program, int shares, Body body, const Lookahead* weights = nullptr) {
+void append(Program& program, int shares, Body body, Lookahead* weights = nullptr) {
   program.append({&program.make<Doing<Body>>(body), shares, 1}, weights);
 }
 
@@ -100,11 +102,11 @@ bool is_touched(const Pages& pages) {
 }
 
 // No stage reads its weights, so only look-ahead can touch their pages. In each stage, one thread waits
-// until the next weights have been touched.
+// until the next weights have been touched. Those fill the threads' caches, so no later ones are.
 void loads_the_next_stage(const std::shared_ptr<Executor>& executor, int threads) {
   constexpr int kStages = 4;
   std::vector<Pages> weights;
-  for (int i = 0; i <= kStages; ++i) weights.emplace_back(kHugePage, false);
+  for (int i = 0; i <= kStages; ++i) weights.emplace_back(threads * kHugePage, false);
   std::vector<Lookahead> lists(weights.size());
   std::vector<Span> spans(weights.size());
   std::atomic<int> waiting{0};
@@ -112,7 +114,7 @@ void loads_the_next_stage(const std::shared_ptr<Executor>& executor, int threads
   for (size_t i = 0; i <= kStages; ++i) {
     lists[i].shares = threads, lists[i].count = 1;
     lists[i].spans = &spans[i];
-    spans[i] = {uintptr_t(weights[i].data()), kHugePage / kLine, 0, uint16_t(threads)};
+    spans[i] = {uintptr_t(weights[i].data()), uint32_t(threads * kHugePage / kLine), 0, uint16_t(threads)};
     append(
         dispatch->program(), threads,
         [&, i](Claim&) {
@@ -127,6 +129,60 @@ void loads_the_next_stage(const std::shared_ptr<Executor>& executor, int threads
   dispatch.reset();
   executor->forget();  // a late thread may still be loading
   INTELGEMM_ASSERT(!is_touched(weights[0]) && is_touched(weights[kStages]));
+}
+
+// Small weights are loaded several stages ahead, up to a stage whose own weights would push them out.
+void loads_several_stages(const std::shared_ptr<Executor>& executor, int threads) {
+  constexpr int kStages = 6, kLarge = 3;
+  constexpr size_t kBytes = 64 << 10;
+  std::vector<Pages> weights;
+  Lookahead lists[kStages];
+  Span spans[kStages];
+  std::atomic<bool> is_waiting{false};
+  auto check = [&](Claim&) {
+    if (is_waiting.exchange(true)) return;
+    for (const int64_t start = now_ns(); !is_touched(weights[kLarge]); usleep(100))
+      INTELGEMM_ASSERT(now_ns() - start < 30'000'000'000);
+    usleep(50'000);
+    INTELGEMM_ASSERT(is_touched(weights[1]) && is_touched(weights[2]) && !is_touched(weights[kLarge + 1]));
+  };
+  std::optional<Dispatch> dispatch(std::in_place, *executor);
+  for (int i = 0; i < kStages; ++i) {
+    spans[i] = {uintptr_t(weights.emplace_back(kBytes, false).data()), kBytes / kLine, 0, uint16_t(threads)};
+    lists[i].shares = threads;
+    lists[i].count = 1;
+    lists[i].spans = &spans[i];
+    lists[i].unknown = i == kLarge ? 1 << 20 : 0;
+    append(dispatch->program(), threads, check, &lists[i]);
+  }
+  dispatch->run();
+  dispatch.reset();
+  executor->forget();
+}
+
+// Each chore is done once, before any thread goes on, whether or not some thread is eager.
+void does_each_chore_once(const std::shared_ptr<Executor>& executor, int threads) {
+  static Chores chores;
+  for (int round = 0; round < 300; ++round) {
+    std::vector<int> done(size_t(1 + round % 7));
+    Dispatch dispatch(*executor);
+    append(dispatch.program(), threads, [&](Claim& claim) {
+      chores.complete(claim, int(done.size()), claim.share() < round % 3,
+                      [&](int index) { ++done[size_t(index)]; });
+      INTELGEMM_ASSERT(std::count(done.begin(), done.end(), 1) == int(done.size()));
+    });
+    dispatch.run();
+  }
+}
+
+void notices_a_rest_that_is_none(const std::shared_ptr<Executor>&, int) {
+  int calls = 0;
+  INTELGEMM_ASSERT(really_rests([&] {
+    if (++calls % 5 > 0) usleep(10);
+  }));
+  INTELGEMM_ASSERT(!really_rests([&] {
+    if (++calls % 5 == 0) usleep(10);
+  }));
 }
 
 // What a late description throws reaches the caller, and the team still works.
@@ -153,6 +209,9 @@ int main(int argc, char** argv) {
   const std::map<std::string, decltype(&loads_the_next_stage)> cases = {
       {"chosen_by_an_earlier_stage", chosen_by_an_earlier_stage},
       {"loads_the_next_stage", loads_the_next_stage},
+      {"loads_several_stages", loads_several_stages},
+      {"does_each_chore_once", does_each_chore_once},
+      {"notices_a_rest_that_is_none", notices_a_rest_that_is_none},
       {"survives_a_failed_description", survives_a_failed_description}};
   const int threads = std::atoi(argv[2]);
   cases.at(argv[1])(test::make_executor(threads), threads);

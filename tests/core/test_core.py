@@ -54,7 +54,15 @@ def test_the_released_bits(core, modes):
 
 @pytest.mark.parametrize("threads", ["2", "5"])
 @pytest.mark.parametrize(
-    "case", ["chosen_by_an_earlier_stage", "loads_the_next_stage", "survives_a_failed_description"]
+    "case",
+    [
+        "chosen_by_an_earlier_stage",
+        "loads_the_next_stage",
+        "loads_several_stages",
+        "does_each_chore_once",
+        "notices_a_rest_that_is_none",
+        "survives_a_failed_description",
+    ],
 )
 def test_a_program(core, case, threads):
     done = subprocess.run([core / "stages", case, threads], capture_output=True, text=True)

@@ -48,7 +48,7 @@ def _runtime(workers: Workers) -> str:
     kind = (
         "pinned threads" if workers.executor.is_pinned() else "threads, not pinned because Linux refuses that"
     )
-    waiting = "UMWAIT" if _core.has_umwait() else "PAUSE, as the CPU lacks UMWAIT"
+    waiting = f"PAUSE, as {refusal}" if (refusal := _core.umwait_refusal()) else "UMWAIT"
     return f"native {kind} ({workers.runtime_reason}); look-ahead is {lookahead}; they wait with {waiting}"
 
 

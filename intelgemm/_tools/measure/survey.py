@@ -77,7 +77,7 @@ def _timeline(shape: Shape, layers: list[Linear]) -> dict[str, Any]:
     for index in range(_TRACED_CALLS):
         layers[index % len(layers)](x)
     events = executor.trace(False)
-    _, start, end = sorted((end - start, start, end) for seat, _, start, end, _ in events if seat < 0)[
+    _, start, end = sorted((end - start, start, end) for seat, _, start, end, *_ in events if seat < 0)[
         _TRACED_CALLS // 2
     ]
     spans = [
@@ -87,7 +87,7 @@ def _timeline(shape: Shape, layers: list[Linear]) -> dict[str, Any]:
             "start": (begin - start) / 1e3,
             "end": (stop - start) / 1e3,
         }
-        for seat, activity, begin, stop, _ in events
+        for seat, activity, begin, stop, *_ in events
         if seat >= 0 and start <= begin < end
     ]
     return {"us": (end - start) / 1e3, "spans": spans}
