@@ -126,6 +126,18 @@ py::tuple run(const Network& network, const std::vector<Cache*>& caches,
   return py::make_tuple(logits, failed);
 }
 
+void add_sampler(py::module_& m) {
+  auto choose = [](Sampler& sampler, const Floats& logits) {
+    int token = 0;
+    without_gil([&] { token = sampler.choose(logits.data()); });
+    return token;
+  };
+  auto note = [](Sampler& sampler, const std::vector<int>& tokens) {
+    for (int token : tokens) sampler.note(token);
+  };
+  py::class_<Sampler>(m, "Sampler").def("choose", choose).def("note", note);
+}
+
 void add_network(py::module_& m) {
   py::class_<Profile>(m, "Profile").def(py::init()).def("times", [](const Profile& profile) {
     py::list times;
@@ -139,9 +151,16 @@ void add_network(py::module_& m) {
                            knobs.attr("threads").cast<int>(), knobs.attr("share_bytes").cast<int64_t>()};
     return std::make_unique<Network>(executor, NetworkParts{buffer_widths, steps, light, pass_rows});
   };
+  auto new_sampler = [](const Network& network, py::handle settings) {
+    auto real = [&](const char* name) { return settings.attr(name).cast<double>(); };
+    const int top_k = int(std::min<double>(real("top_k"), network.vocabulary()));
+    return network.new_sampler({float(real("repetition_penalty")), float(real("temperature")), top_k,
+                                real("top_p"), settings.attr("seed").cast<uint64_t>()});
+  };
   py::class_<Network>(m, "Network")
       .def(py::init(make), py::keep_alive<1, 3>())  // the steps' Python objects hold the embeddings
       .def("new_cache", &Network::new_cache)
+      .def("new_sampler", new_sampler)
       .def("run", run);
 }
 
@@ -151,6 +170,7 @@ void add_decoder(py::module_& m) {
   add_formulas(m);
   add_steps(m);
   add_cache(m);
+  add_sampler(m);
   add_network(m);
 }
 

@@ -1,6 +1,7 @@
 // A whole decoder, as a list of steps. step.h has the terms.
 #pragma once
 
+#include "decoder/sampler.h"
 #include "decoder/step.h"
 
 namespace intelgemm {
@@ -35,6 +36,9 @@ class Network {
 
   int vocabulary() const { return parts_.buffer_widths[kLogitsBuffer]; }
   std::unique_ptr<Cache> new_cache() const;
+  Sampler new_sampler(const SamplerSettings& settings) const {
+    return {executor_, parts_.knobs, vocabulary(), settings};
+  }
 
   // The most memory that a request adds, beside its logits.
   int64_t missing_bytes(const Request& request) const;

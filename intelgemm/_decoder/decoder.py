@@ -14,7 +14,7 @@ from intelgemm._checkpoints.load import Source, open_checkpoint
 from intelgemm._decoder.cache import Cache
 from intelgemm._decoder.declaration import Network
 from intelgemm._decoder.loading import ProgressBar, load_network, no_bar, stop_tokens
-from intelgemm._decoder.sampling import Drafter, Sampler
+from intelgemm._decoder.sampling import Drafter, Sampling
 from intelgemm._decoder.tensors import FAST
 from intelgemm._layers import arrays
 from intelgemm._layers.layer import placement_of
@@ -160,14 +160,15 @@ class Decoder:
             raise ValueError(
                 f"max_new_tokens is {count}, but the context of {self.context} has room for {room} more"
             )
-        sampler = Sampler(temperature, top_k, top_p, seed, repetition_penalty)
-        return self._generate(prompt, cache, count, sampler, sampler.checked_draft(draft))
+        sampling = Sampling(temperature, top_k, top_p, seed, repetition_penalty)
+        return self._generate(prompt, cache, count, sampling, sampling.checked_draft(draft))
 
     def _generate(
-        self, pending: list[int], cache: Cache, count: int, sampler: Sampler, draft: int
+        self, pending: list[int], cache: Cache, count: int, sampling: Sampling, draft: int
     ) -> Iterator[int]:
         start, drafter, guesses = len(cache), Drafter(), list[int]()
-        sampler.note(cache._tokens + pending)
+        sampler = self._network.native.new_sampler(sampling)
+        sampler.note(cache._tokens + pending if sampling.repetition_penalty != 1 else [])
         drafter.note(cache._tokens + pending if draft else [])
         with cache._lock:
             cache._native.snapshot(start)  # for undoing it all after an error

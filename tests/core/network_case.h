@@ -14,7 +14,7 @@ class NetworkCase {
  public:
   NetworkCase(uint64_t seed, const std::shared_ptr<Executor>& executor, const Kernels& kernels,
               Random& planner) {
-    constexpr int kHeads = 3, kKey = 20, kTurned = 8, kExperts = 4;
+    constexpr int kHeads = 5, kKey = 20, kTurned = 8, kExperts = 4;
     Random random(seed);
     const bool is_latent = seed % 2, is_precise = seed % 4 < 2;
     const Rounding rounding = is_precise ? Rounding::int8x2 : Rounding::int8_plus;
@@ -54,8 +54,8 @@ class NetworkCase {
     AttentionSettings attention{planes_of(rounding),      40, 0.5f, {{in_heads(q, kKey)}, {rope}}, {}, {{v}},
                                 in_heads(attended, value)};
     if (is_latent) {
-      const std::vector<MatrixPtr> heads = {matrix(value, value, 0), matrix(value, value, 0),
-                                            matrix(value, value, 0)};
+      std::vector<MatrixPtr> heads(kHeads);
+      for (MatrixPtr& head : heads) head = matrix(value, value, 0);
       const Place plain{q.buffer, 0, value, kHeads, kKey}, turning{q.buffer, value, kTurned, kHeads, kKey};
       parts.steps.push_back(std::make_shared<Headwise>(
           rounding, heads, plans(), random.floats(kHeads * value, 0, 2), plain, in_heads(v, value)));
@@ -93,10 +93,12 @@ class NetworkCase {
     parts.knobs = {&kernels, threads, 1 + planner.below(9000)};
     parts.pass_rows = 1 + planner.below(50);
     network_ = std::make_unique<Network>(executor, parts);
-    for (int i = 0; i < 70; ++i) tokens_.push_back(random.below(kVocabulary));
+    sampler_.emplace(executor, parts.knobs, kTokens * kVocabulary,
+                     SamplerSettings{1.2f, 0.8f, 500, 0.7, seed});
+    for (int i = 0; i < kTokens; ++i) tokens_.push_back(random.below(kVocabulary));
   }
 
-  // A digest of all the logits. `planner` cuts the tokens into calls.
+  // A digest of all the logits, and of some draws from them. `planner` cuts the tokens into calls.
   uint64_t run(Random& planner) const {
     const std::unique_ptr<Cache> cache = network_->new_cache();
     std::vector<float> logits(tokens_.size() * kVocabulary);
@@ -107,16 +109,19 @@ class NetworkCase {
       if (!network_->run(request, [] {}).empty()) std::abort();
     }
     uint64_t digest = 0;
+    Sampler sampler = *sampler_;
+    for (int i = 0; i < 8; ++i) digest = digest * 257 + uint64_t(sampler.choose(logits.data()));
     for (size_t at = 0; at < logits.size() * sizeof(float); ++at)
       digest = digest * 257 + reinterpret_cast<uint8_t*>(logits.data())[at];
     return digest;
   }
 
  private:
-  static constexpr int kHidden = 36, kVocabulary = 19;
+  static constexpr int kTokens = 70, kHidden = 36, kVocabulary = 19;
   std::vector<float> embedding_;
   std::vector<int32_t> tokens_;
   std::unique_ptr<Network> network_;
+  std::optional<Sampler> sampler_;
 };
 
 }  // namespace intelgemm::test

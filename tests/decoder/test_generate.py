@@ -1,12 +1,8 @@
 import json
-from collections import Counter
 
 import networks
-import numpy as np
 import pytest
 from networks import load, tokens
-
-from intelgemm._decoder.sampling import Sampler
 
 
 @pytest.fixture(scope="module")
@@ -53,29 +49,3 @@ def test_it_stops_where_the_generation_config_says(net, tmp_path):
     folder = networks.write(tmp_path, eos_token_id=text[0])
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [999, text[7]]}))
     assert list(load(folder).generate([1], temperature=1.0, seed=0)) == text[: text.index(text[7]) + 1]
-
-
-@pytest.mark.parametrize(
-    ("options", "weights"),
-    [
-        ({}, [1, 4, 2, 3]),
-        ({"temperature": 0.5}, [1, 16, 4, 9]),
-        ({"top_k": 2}, [0, 4, 0, 3]),
-        ({"top_p": 0.75}, [0, 4, 2, 3]),
-        ({"top_p": 0.0}, [0, 1, 0, 0]),
-        ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
-    ],
-)
-def test_the_distribution(options, weights):
-    defaults = {"temperature": 1.0, "top_k": None, "top_p": None, "seed": 0, "repetition_penalty": 1.0}
-    sampler, logits = Sampler(**defaults | options), np.log(np.float32([1, 4, 2, 3]))
-    counts = Counter(sampler.choose(logits.copy()) for _ in range(4000))
-    assert [counts[token] / 4000 for token in range(4)] == pytest.approx(
-        np.divide(weights, sum(weights)), abs=0.025
-    )
-
-
-@pytest.mark.parametrize("logits", [[3, 2, 1], [-2, -3, -9]])
-def test_the_repetition_penalty(logits):
-    sampler = Sampler(0.0, None, None, None, 2.0)
-    assert [sampler.choose(np.float32(logits)) for _ in range(2)] == [0, 1]

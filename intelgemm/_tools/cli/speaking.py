@@ -12,7 +12,7 @@ from intelgemm._base.progress import progress
 from intelgemm._checkpoints.load import open_checkpoint
 from intelgemm._decoder.cache import reuse_prefix
 from intelgemm._decoder.decoder import decoder_of
-from intelgemm._decoder.sampling import Sampler
+from intelgemm._decoder.sampling import Sampling
 from intelgemm._decoder.tensors import FAST
 from intelgemm._layers.team import Team
 from intelgemm._tools.cli import options
@@ -52,7 +52,7 @@ def _sampling(args: Namespace, config: dict[str, Any]) -> dict[str, Any]:
     chosen |= {name: config[name] for name in ("top_k", "top_p", "repetition_penalty") if config.get(name)}
     chosen |= {name: value for name in chosen if (value := getattr(args, name)) is not None}
     try:
-        Sampler(**chosen).checked_draft(args.draft)
+        Sampling(**chosen).checked_draft(args.draft)
     except TypeError as error:
         raise ValueError(f"in the model's generation config, {error}") from None
     return chosen
