@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from networks import CONFIG, load, tokens
 from reference import assert_same_bits
 
+import intelgemm as ig
+
 FULL = CONFIG | {"use_sliding_window": False, "max_position_embeddings": 9000}
 SLIDING = FULL | {"use_sliding_window": True, "sliding_window": 256, "max_window_layers": 0}
 TOKEN_BYTES = 2 * 2 * 2 * (32 + 2)  # layers, key heads, a key and a value, each padded and with its scale
@@ -141,3 +143,18 @@ def test_whatever_a_cache_went_through(mixed, actions):
     got = mixed.step([[5, 6]] * len(pairs), [cache for cache, _ in pairs], all_logits=True)
     for rows, (_, text) in zip(got, pairs, strict=True):
         assert_same_bits(rows, networks.all_logits(mixed, [*text, 5, 6])[-2:])
+
+
+def test_a_kept_program_serves_other_caches_and_positions(tmp_path):
+    """Calls of one shape follow each other, so each finds the stages of the one before."""
+    folder, text = networks.write(tmp_path), tokens(220)
+    net = load(folder, 3)
+    other = ig.Decoder.load(folder, team=net.team, activations="int8x2")
+    wanted = networks.all_logits(load(folder), text)
+    caches = [after(net, text[:length]) for length in (60, 61, 125, 190)]
+    for turn in range(12):
+        for cache in caches + caches[:2] * (turn % 2):
+            assert_same_bits(net([text[len(cache)]], cache), wanted[len(cache) - 1])
+        rows = net.step([[text[len(cache)]] for cache in caches[2:]], caches[2:])
+        assert_same_bits(rows, wanted[[len(cache) - 1 for cache in caches[2:]]])
+        other([1], other.new_cache())

@@ -43,7 +43,7 @@ def test_in_the_guest():
         [TESTS / "numa-guest/run", "--timeout", "600", "--", *inner], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
-    assert re.search(r"^15 passed", done.stdout, re.MULTILINE), done.stdout
+    assert re.search(r"^17 passed", done.stdout, re.MULTILINE), done.stdout
 
 
 def anonymous_megabytes():
@@ -109,6 +109,30 @@ class TestGuest:
         assert [size / whole for size in net.placement().values()] == pytest.approx(
             [3 / 8, 3 / 8, 2 / 8], abs=0.02
         )
+
+    @pytest.mark.parametrize("kind", ["dense", "latent mixture"])
+    def test_each_node_reads_only_its_own_weights(self, tmp_path, kind):
+        """The caller has no seat here. With one, it takes over any share that is late, on any node."""
+        sizes = {"hidden_size": 768, "intermediate_size": 768, "vocab_size": 768, "num_hidden_layers": 1}
+        dense = networks.CONFIG | {"head_dim": 128}
+        latent = networks.LATENT | {"first_k_dense_replace": 0, "moe_intermediate_size": 192}
+        latent |= {"kv_lora_rank": 256, "qk_nope_head_dim": 64, "v_head_dim": 64}
+        folder = networks.write(tmp_path, (dense if kind == "dense" else latent) | sizes)
+        net, text = ig.Decoder.load(folder, team=ig.Team(cpus=range(1, 8))), networks.tokens(4)
+        executor, node_of_seat = net.team._workers.executor, [0, 0, 1, 1, 1, 2, 2]
+
+        def from_outside():
+            os.sched_setaffinity(0, [0])
+            executor.trace(True)
+            return networks.all_logits(net, text, [1, 2]), executor.trace(False)
+
+        logits, events = in_a_thread(from_outside)
+        assert_same_bits(logits, networks.all_logits(networks.load(folder), text))
+        read = Counter()
+        for seat, *_, node, size in events:
+            read[node_of_seat[seat] == node] += size
+        # Only the router is too small to give every node a share.
+        assert read[False] <= (0 if kind == "dense" else 3 * 2 * 16 * 768) < read[True] / 50
 
     def test_a_memory_node(self):
         check_placement(ig.Team(nodes=[0, 2], memory_node=3), {3: 1})
