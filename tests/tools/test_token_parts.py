@@ -4,8 +4,9 @@ import networks
 import numpy as np
 import pytest
 
-from intelgemm._tools.measure import token
+from intelgemm._tools.measure import stages, token
 from intelgemm._tools.measure.probe import Probe
+from intelgemm._tools.report import page
 
 STEP_US = {"embedding": 1, "q, k, v": 20, "attention": 300, "o": 40, "MLP": 500, "head": 60}
 PYTHON_US = 7
@@ -36,3 +37,16 @@ def test_the_extension_times_every_step_once(tmp_path):
     net(networks.tokens(40), net.new_cache())
     assert net._step_ns.min() > 0
     assert net._step_ns.sum() < (token.perf_counter() - start) * 1e9
+
+
+def test_a_tokens_stages(tmp_path):
+    net = networks.load(networks.write(tmp_path, networks.LATENT | {"hidden_size": 1024}), 2)
+    rows = stages.measure(net, 100)
+    experts = [row["stage"] for row in rows if row["part"] == "experts"]
+    assert experts == ["multiply"] * 4 + ["mix"]  # the router, the shared gate and up, and the routed ones
+    assert {row["count"] for row in rows if row["part"] == "attention"} == {2}
+    (head,) = (row for row in rows if row["part"] == "head")
+    assert head["bytes"] == pytest.approx(224 * 1024, rel=0.01)  # its 211 channels fill 14 panels
+    assert all(0 < row["waited_us"] < row["us"] for row in rows)
+    assert all(row["waited_us"] >= row["us"] / 2 for row in rows if row["threads"] == 1)
+    assert "<td>mix</td>" in page._stages({"threads": 2, "stages": rows})

@@ -13,7 +13,7 @@ from intelgemm._decoder.decoder import decoder_of
 from intelgemm._decoder.tensors import FAST
 from intelgemm._layers.team import Team
 from intelgemm._tools.cli import options
-from intelgemm._tools.measure import baseline, bench, survey, timing, token
+from intelgemm._tools.measure import baseline, bench, stages, survey, timing, token
 from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.shapes import HEADLINE, parse_shape
 from intelgemm._tools.measure.speed import overall_note
@@ -26,6 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-o", "--output", type=Path, default="report.html", help="the page; its .json data goes beside it")
     options.add_team_arguments(parser, all_nodes=False)
     add("--model", help="a checkpoint: also show where its whole token's time goes")
+    add("--all-nodes", action="store_true", help="with --model: run its token on the whole machine")
     add("--context", type=int, metavar="N", help="with --model: the tokens in the cache (default: 32)")
     options.add_precision_arguments(parser)
     add("--seconds", type=options.seconds, help=f"for each timing (default: {bench.SECONDS_PER_SHAPE:g})")
@@ -37,7 +38,9 @@ def _token(args: Namespace, team: Team) -> dict[str, Any]:
     net = decoder_of(open_checkpoint(args.model), options.building(args, team, FAST), progress)
     with progress(1) as step, timing.caller_on(team):
         step("a whole token")
-        return {"model": args.model} | token.measure(net, Probe(team), args.context, 1, args.seconds)
+        whole = token.measure(net, Probe(team), args.context, 1, args.seconds)
+        whole |= {"threads": len(team.cpus), "stages": stages.measure(net, whole["context"])}
+    return {"model": args.model} | whole
 
 
 def run(args: Namespace) -> None:
@@ -50,6 +53,8 @@ def run(args: Namespace) -> None:
         raise ValueError(f"--from takes the page's data, such as {args.source.with_suffix('.json')}")
     if args.context is not None and not args.model:
         raise ValueError("--context goes with --model")
+    if args.all_nodes and not args.model:
+        raise ValueError("--all-nodes goes with --model")
     stored = args.output.with_suffix(".json")
     if args.source:
         flags = "threads", "node", "model", "bits", "group_size", "seconds"
@@ -62,7 +67,8 @@ def run(args: Namespace) -> None:
         baseline.require_runtime()
         team = options.measuring_team(args.threads, args.node)
         bench.require_room(shapes, team, copies=survey.COPIES)
-        whole = {"token": _token(args, team)} if args.model else {}
+        decoders_team = options.measuring_team(None, None, all_nodes=True) if args.all_nodes else team
+        whole = {"token": _token(args, decoders_team)} if args.model else {}
         with progress(survey.steps(shapes, team)) as step, timing.caller_on(team):
             seconds = args.seconds or bench.SECONDS_PER_SHAPE
             measured = survey.survey(shapes, options.building(args, team), step, seconds)

@@ -54,6 +54,8 @@ _TOKEN = _record(
     (_SIZE, "tokens_per_second"),
     (bool, "cold"),
     (_Some[_record((str, "part"), (_NUMBER, "us bytes"))], "parts"),
+    (_NUMBER, "threads?"),
+    (list[_record((str, "part stage"), (_NUMBER, "count threads bytes us waited_us"))], "stages?"),  # type: ignore[misc]
 )
 _REPORT = _record(
     (_TOKEN, "token?"),

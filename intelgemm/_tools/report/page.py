@@ -6,7 +6,7 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
-from intelgemm._tools.measure import token
+from intelgemm._tools.measure import stages, token
 from intelgemm._tools.measure.facts import describe
 from intelgemm._tools.measure.speed import overall_note
 from intelgemm._tools.report import plots, verdict
@@ -37,18 +37,33 @@ def _verdict(report: Report, row: dict[str, Any]) -> str:
     )
 
 
+def _table(headings: list[str], rows: list[list[str]]) -> str:
+    lines = [("th", headings), *(("td", row) for row in rows)]
+    cells = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in lines)
+    return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+
+
+def _stages(whole: dict[str, Any]) -> str:
+    explanation = (
+        f"On {whole.get('threads') or 0:g} threads. A stage is work that must all be done before the next "
+        "one starts. Waiting is the time in which a mean thread did not work in it, and loaded the next "
+        "weights or was idle. A stage with much waiting and few bytes is where more cores do not help."
+    )
+    table = _table(stages.HEADINGS, stages.table(whole["stages"]))
+    return _section("A token's stages (measured)", explanation, [table])
+
+
 def _token(whole: dict[str, Any] | None) -> str:
     if not whole:
         return ""
-    rows = "".join(
-        f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in row)}</tr>"
-        for tag, row in [("th", token.HEADINGS), *(("td", row) for row in token.table(whole))]
-    )
     explanation = (
         f"{whole['model']}. {token.summary(whole)} Each part is summed over the layers. "
         "A part's first weights load during the part before it, so its own fraction can pass 1."
     )
-    return _section("Where a token's time goes (measured)", explanation, [f"<table>{rows}</table>"])
+    parts = _section(
+        "Where a token's time goes (measured)", explanation, [_table(token.HEADINGS, token.table(whole))]
+    )
+    return parts + (_stages(whole) if whole.get("stages") else "")
 
 
 def page(report: Report) -> str:
