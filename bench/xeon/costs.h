@@ -13,11 +13,12 @@ struct Costs {
   double trip[kDistances], llc[kDistances], dram[kDistances];
   double hot, window, node_gbps, access, l2_gbps, products, amx_products;
   double norm, quantize, gate, outliers, rotate, quantize_head, repack, softmax, second_part, add_value;
+  double with_groups, amx_with_groups, unpacking_rows;
 };
 
 struct Record {
   char task[128];
-  double start, serial, end, shares, busy_seats;
+  double start, serial, end, shares, busy_seats, bytes, products;
   double weights, dram, remote_weights, lines[kDistances];
   double stall, prepare, longest_attend, first_weight;
 };

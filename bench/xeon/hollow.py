@@ -14,11 +14,13 @@ from intelgemm._decoder.tensors import FAST, Matrix
 from intelgemm._layers.linear import empty_matrix, linear_of
 from intelgemm._machine import host, topology, workers
 from intelgemm._planning import costs, planner, plans
+from intelgemm._planning.plan import INT8
+from intelgemm._planning.precision import Precision
 from intelgemm._tools.measure.random_weights import RandomWeights
 from intelgemm._tools.measure.token import made_up_cache
 
 
-def team_of(node_of_cpu: list[int], seats: int) -> ig.Team:
+def team_of(node_of_cpu: list[int], seats: int, rows: int) -> ig.Team:
     def socket_of(node: int) -> int:
         return node // 3
 
@@ -31,7 +33,8 @@ def team_of(node_of_cpu: list[int], seats: int) -> ig.Team:
     plans.this_cpu = lambda: costs.TARGET.cpu
     plans.candidate_isas = lambda: costs.TARGET.isas
     workers.Workers.require_room = lambda *_: None
-    planner.MB_BOUNDS = (1,)  # planning the other batches would take longer than all the rest
+    # Planning larger batches would take longer than all the rest.
+    planner.MB_BOUNDS = tuple(bound for bound in planner.MB_BOUNDS if bound <= planner.bound_for(rows))
     return ig.Team(cpus=range(seats), runtime="native")
 
 
@@ -55,7 +58,9 @@ _integers = cache(_Integers)
 class _HollowWeights(RandomWeights):
     def linear(self, matrix: Matrix) -> ig.Linear:
         team = self.options.team
-        empty = empty_matrix(team, matrix.oc, matrix.ic, is_rotated=self.options.rotates)
+        form = self.options.precision.form
+        is_rotated = self.options.rotates and form == INT8
+        empty = empty_matrix(team, matrix.oc, matrix.ic, form=form, is_rotated=is_rotated)
         return linear_of(empty, None, team, self.options.activations)
 
     def weight(self, matrix: Matrix) -> _Integers:
@@ -63,9 +68,9 @@ class _HollowWeights(RandomWeights):
 
 
 class HollowModel:
-    def __init__(self, config: dict, team: ig.Team) -> None:
+    def __init__(self, config: dict, team: ig.Team, bits: int) -> None:
         self._steps = declare(Settings("the model", config)).steps
-        self.net = _HollowWeights(Options(team, FAST)).decoder(config)
+        self.net = _HollowWeights(Options(team, FAST, Precision(bits))).decoder(config)
 
     def cache(self, context: int) -> Cache:
         return made_up_cache(self.net, context)

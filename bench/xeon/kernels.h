@@ -70,12 +70,19 @@ void dot(const Dot& d) {
   constexpr int kPieceQuads = 256;
   if (!is_active) return;
   note_work();
-  const double outliers = d.has_outliers ? ns_a_weight<false>(d.rows) * kQuadInputs / kInputsPerOutlier : 0;
-  const double ns_a_byte = larger(1 / xeon_costs.l2_gbps, ns_a_weight<IsAmx>(d.rows)) + outliers;
   const int fold = d.panels == 1 && d.fold > 1 ? d.fold : 1, streams = fold * d.panels;
   const int64_t bytes = d.format->bytes_of(d.quads), length = bytes / fold;
   const int64_t inputs = d.quads * kQuadInputs, pieces = ceil_div(d.quads, kPieceQuads);
+  const bool has_groups = d.format->id != kInt8Id;
+  double ns = ns_a_weight<IsAmx>(d.rows);
+  if (has_groups) {
+    ns += xeon_costs.unpacking_rows / (IsAmx ? xeon_costs.amx_products : xeon_costs.products);
+    ns /= IsAmx ? xeon_costs.amx_with_groups : xeon_costs.with_groups;
+  }
+  if (d.has_outliers) ns += ns_a_weight<false>(d.rows) * kQuadInputs / kInputsPerOutlier;
+  const double ns_a_byte = larger(1 / xeon_costs.l2_gbps, ns * double(inputs * kPanelWidth) / double(bytes));
   record->weights += double(bytes * d.panels);
+  record->products += double(inputs * kPanelWidth * d.panels * d.rows);
   for (int piece = 0; piece < pieces; ++piece) {
     const double start = core->now;
     double rows_done = 0;
@@ -124,6 +131,9 @@ inline void gate(const float* gates, const float* up, int count, Activation, flo
 }
 
 inline void mix(const Term* terms, int count, int64_t begin, int64_t end, Dtype, void* out) {
+  if (is_on_own_stack(Address(out))) {  // a router's logits, which must be there for it to choose
+    for (int64_t at = begin; at < end; ++at) static_cast<float*>(out)[at] = terms[0].values[at];
+  }
   if (!is_active) return;
   note_work();
   read(terms, count * int64_t(sizeof(Term)));

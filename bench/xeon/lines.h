@@ -9,7 +9,7 @@
 namespace xeon {
 
 constexpr int64_t kL2Lines = 30'000, kLlcLines = 2'000'000;
-constexpr size_t kDirectoryEntries = 1 << 21, kHugePages = 1 << 26;
+constexpr size_t kDirectoryEntries = 1 << 22, kHugePages = 1 << 26;
 
 // Who has a line.
 struct Entry {
@@ -69,6 +69,10 @@ inline Entry& entry_of(Address line, bool writes) {
   while (directory[at].line && directory[at].line != line) at = (at + 1) % kDirectoryEntries;
   Entry& entry = directory[at];
   if (entry.line) return entry;
+  if (static size_t used; ++used > kDirectoryEntries / 8 * 7) {
+    std::fputs("this run touches more lines than the model can follow; take fewer rows\n", stderr);
+    std::_Exit(1);
+  }
   const int bound = arena_of(line * kLine), first_toucher = writes ? core->node : cores[0].node;
   entry.line = line;
   entry.touched = -kLlcLines;

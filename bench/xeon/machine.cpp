@@ -3,7 +3,6 @@
 // With XEON_REAL_TIME nothing is instrumented. The caller then does every share of each stage itself, and the
 // records have the real clock.
 #include <cstring>
-#include <typeinfo>
 
 #include "system.h"
 #if !defined(XEON_REAL_TIME)
@@ -56,13 +55,15 @@ class Recorder final : public StageSource {
     record->serial = clock_ns() - start;
     if (stage) {
       record->shares = stage->shares;
-      std::snprintf(record->task, sizeof record->task, "%s", typeid(*stage->task).name());
+      record->bytes = double(stage->bytes);
+      std::snprintf(record->task, sizeof record->task, "%s", stage->task->name());
     } else {
       --xeon_record_count;
       record = &no_record;
     }
     return stage;
   }
+  const Lookahead* weights() const override { return stages_.weights(); }
 
  private:
   StageSource& stages_;
@@ -71,10 +72,12 @@ class Recorder final : public StageSource {
 void run_alone(int seats, StageSource& stages) {
   static Board board(seats);
   static uint64_t serial;
+  static Upcoming nothing;
+  static Loader loader(nothing, 0, seats, 0);
   while (const Stage* stage = stages.next()) {
     const Ticket ticket(++serial, stage->shares, stage->chunks, false);
     for (int share = 0; share < stage->shares; ++share) {
-      Claim claim(board, ticket, share, false);
+      Claim claim(board, ticket, loader, share, false);
       stage->task->run(share, claim);
     }
     if (stage->shares > 1) sweep(8 << 20);

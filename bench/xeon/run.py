@@ -16,79 +16,116 @@ from costs import COSTS, Costs
 from models import MODELS
 
 NODE_OF_CPU = np.repeat(range(6), (43, 43, 42, 43, 43, 42)).tolist()
-MAX_CONTEXT = 1 << 18
+MAX_CONTEXT, MAX_ROWS = 1 << 18, 256  # more rows would run in several passes
+_BLOCK_KEYS = 64
+_BYTES_A_WEIGHT = {8: 1, 4: 4.5 / 8}
 _BYTES_IN_FLIGHT = 2048  # of one core that streams weights
 
 
 class Simulation:
     """A few layers of a model stand for all of them."""
 
-    def __init__(self, library: ctypes.CDLL, model: str, cores: int, layers: int) -> None:
+    def __init__(self, library: ctypes.CDLL, args: argparse.Namespace) -> None:
         import hollow  # only now, since it imports the package
 
-        self._library = library
-        self.cores, self.nodes, self.layers = cores, NODE_OF_CPU[cores - 1] + 1, layers
+        self._library, self._context = library, args.context
+        self.sequences, self.tokens_each = args.rows, args.prompt or 1
+        self.cores, self.nodes = args.cores, NODE_OF_CPU[args.cores - 1] + 1
+        self.layers = 6 if args.real else 3 if args.prompt else 5
         self._variable(ctypes.c_int * len(NODE_OF_CPU), "node_of_cpu")[:] = NODE_OF_CPU
         self._variable(ctypes.c_int, "nodes").value = self.nodes
         library.xeon_start()
-        self.whole = MODELS[model]
-        changes = {"num_hidden_layers": layers, "vocab_size": 4096, "max_position_embeddings": MAX_CONTEXT}
-        self._model = hollow.HollowModel(self.whole | changes, hollow.team_of(NODE_OF_CPU, cores))
+        self.whole = MODELS[args.model]
+        changes = {
+            "num_hidden_layers": self.layers,
+            "vocab_size": 4096,
+            "max_position_embeddings": 2 * MAX_CONTEXT,
+        }
+        team = hollow.team_of(NODE_OF_CPU, self.cores, self.sequences * self.tokens_each)
+        self._model = hollow.HollowModel(self.whole | changes, team, args.bits)
         gc.collect()  # a layer that was freed later would wait for fibers that are not running
 
     def _variable(self, kind: type, name: str):
         return kind.in_dll(self._library, f"xeon_{name}")
 
-    def token(self, context: int, costs: Costs) -> tuple[np.ndarray, float]:
-        """The records as [layer, stage], and the nanoseconds that building a layer's program took."""
+    def _step(self, costs: Costs) -> tuple[np.ndarray, float]:
         values = np.hstack(astuple(costs)).tolist()
         self._variable(ctypes.c_double * len(values), "costs")[:] = values
-        cache = self._model.cache(context)
+        caches = [self._model.cache(self._context) for _ in range(self.sequences)]
         self._library.xeon_begin_token()
-        self._model.net([1], cache)
+        self._model.net.step([[1] * self.tokens_each] * self.sequences, caches)
         size = self._variable(ctypes.c_int, "record_count").value * stages.RECORD.itemsize
         records = np.frombuffer(self._variable(ctypes.c_char * size, "records"), stages.RECORD).copy()
         build_ns = self._variable(ctypes.c_double, "build_ns").value
         return stages.by_layer(records, self.layers), build_ns / self.layers
 
+    def steps(self, costs: Costs, count: int) -> tuple[np.ndarray, float]:
+        """The records as [layer, stage], and the nanoseconds that building the program took for each layer.
+
+        A first step builds the whole program, and the others find most of it kept. It is built again
+        whenever a sequence starts a block of keys, and for each prompt.
+        """
+        if self.tokens_each > 1:
+            return self._step(costs)
+        (_, first_ns), *others = [self._step(costs) for _ in range(1 + count)]
+        kept_ns = np.median([build_ns for _, build_ns in others])
+        rebuilt = 1 - (1 - 1 / _BLOCK_KEYS) ** self.sequences
+        return np.concatenate([layers for layers, _ in others]), kept_ns + rebuilt * (first_ns - kept_ns)
+
     def gbps(self, costs: Costs) -> float:
         return min(self.nodes * costs.node_gbps, self.cores * _BYTES_IN_FLIGHT / costs.dram[0])
 
-    def layer_bytes(self, context: int) -> float:
-        return self._model.bytes_in_layers(context) / self.layers
+    def layer_bytes(self) -> float:
+        return self._model.bytes_in_layers(self._context) / self.layers
 
 
 def modelled(simulation: Simulation, args: argparse.Namespace) -> tuple[dict, str]:
     costs, whole = COSTS[args.costs], simulation.whole
-    layers, build_ns = simulation.token(args.context, costs)
-    gbps = simulation.gbps(costs)
+    layers, build_ns = simulation.steps(costs, 1)
+    gbps, rows = simulation.gbps(costs), simulation.sequences * simulation.tokens_each
     if args.stages:
         stages.print_table(layers, simulation.cores, gbps)
-    layer_ns = (layers["end"] - layers["start"]).sum(axis=1).mean() + build_ns
-    memory_ns = simulation.layer_bytes(args.context) / gbps
-    head_ns = whole["vocab_size"] * whole["hidden_size"] / gbps
+
+    def per_layer(field: str) -> float:
+        return layers[field].sum(axis=1).mean()
+
+    # With several rows, the experts in use depend on the routing.
+    memory_ns = (simulation.layer_bytes() if rows == 1 else per_layer("bytes")) / gbps
+    limit_ns = max(memory_ns, per_layer("products") / simulation.cores / costs.amx_products)
+    # Look-ahead may have moved some of these layers' reading into the layer before. They are charged for it.
+    moved_ns = max(memory_ns - per_layer("dram") / gbps, 0)
+    layer_ns = per_layer("end") - per_layer("start") + moved_ns + build_ns
+    head_ns = whole["vocab_size"] * whole["hidden_size"] * _BYTES_A_WEIGHT[args.bits] / gbps
     token_ns = whole["num_hidden_layers"] * layer_ns + head_ns
+    busy = (layers["busy_seats"] * (layers["end"] - layers["start"])).sum() / (
+        layers["end"] - layers["start"]
+    ).sum()
     figures = {
         "costs": args.costs,
-        "fraction": (whole["num_hidden_layers"] * memory_ns + head_ns) / token_ns,
+        "fraction": (whole["num_hidden_layers"] * limit_ns + head_ns) / token_ns,
         "ms": token_ns / 1e6,
         "layer_us": layer_ns / 1e3,
         "memory_us": memory_ns / 1e3,
         "stages": layers.shape[1],
+        "busy_cores": busy,
+        "attending_cores": max(
+            stage["busy_seats"].mean() for stage in layers.T if stages.kind_of(stage[0]) == "attend"
+        ),
+        "far_lines": per_layer("far_lines"),
+        "remote_share": per_layer("remote_weights") / per_layer("bytes"),
     }
     words = (
-        "modelled with the {costs} costs: a token takes {ms:.2f} ms, or {fraction:.2f} of the roofline. "
+        "modelled with the {costs} costs: a step takes {ms:.2f} ms, or {fraction:.2f} of the roofline. "
         "A layer has {stages} stages and takes {layer_us:.0f} µs, of which memory needs {memory_us:.0f}."
     )
     return figures, words.format(**figures)
 
 
 def on_the_real_clock(simulation: Simulation, args: argparse.Namespace) -> tuple[dict, str]:
-    """Medians, since other processes may take the core. The first token only warms up."""
-    tokens = [simulation.token(args.context, COSTS[args.costs]) for _ in range(6)][1:]
-    layers = np.concatenate([layers for layers, _ in tokens])
+    """Medians, since other processes may take the core."""
+    layers, build_ns = simulation.steps(COSTS[args.costs], 5)
     alone_ns = np.where(layers["shares"] == 1, layers["end"] - layers["start"], layers["serial"])
-    build_us = np.median([build_ns for _, build_ns in tokens]) / 1e3
+    build_us = build_ns / 1e3
     figures = {"serial_us": build_us + np.median(alone_ns, axis=0).sum() / 1e3, "build_us": build_us}
     words = (
         "on this CPU's clock, with cold caches: one thread works alone for {serial_us:.1f} µs in a layer, "
@@ -102,6 +139,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("cores", type=int, help="43 are one node, 128 one socket, and 256 the machine")
     parser.add_argument("context", type=int, nargs="?", default=32, help="tokens in the cache (default: 32)")
+    parser.add_argument("--rows", type=int, default=1, help="sequences that decode together (default: 1)")
+    parser.add_argument("--prompt", type=int, metavar="N", help="run N tokens of one sequence")
+    parser.add_argument("--bits", type=int, choices=_BYTES_A_WEIGHT, default=8, help="4 has groups of 32")
     parser.add_argument("--costs", choices=COSTS, default="mid", help="default: mid")
     parser.add_argument("--real", action="store_true", help="time the caller's serial work on the real clock")
     parser.add_argument("--stages", action="store_true", help="print a table of one layer's stages")
@@ -112,6 +152,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"cores must be from 1 to {len(NODE_OF_CPU)}, got {args.cores}")
     if not 0 <= args.context < MAX_CONTEXT:
         parser.error(f"context must be from 0 to {MAX_CONTEXT - 1}, got {args.context}")
+    if not 1 <= args.rows <= MAX_ROWS or not 1 <= (1 if args.prompt is None else args.prompt) <= MAX_ROWS:
+        parser.error(f"--rows and --prompt must be from 1 to {MAX_ROWS}")
+    if args.prompt and args.rows > 1:
+        parser.error("--prompt runs one sequence, so it takes no --rows")
     if args.stages and (args.json or args.real):
         parser.error("--stages goes with neither --json nor --real")
     return args
@@ -121,7 +165,7 @@ def main() -> None:
     args = parse_arguments()
     os.environ.pop("INTELGEMM_ISA", None)
     library = extension.install(extension.build(args.build.resolve(), args.real))
-    simulation = Simulation(library, args.model, args.cores, layers=6 if args.real else 3)
+    simulation = Simulation(library, args)
     figures, words = (on_the_real_clock if args.real else modelled)(simulation, args)
     if args.json:
         print(json.dumps({"model": args.model, "cores": args.cores, "context": args.context} | figures))

@@ -12,6 +12,8 @@ _NUMBERS = (
     "end",
     "shares",
     "busy_seats",  # those that read weights or keys, or mixed experts
+    "bytes",  # of the weights or keys that it needs
+    "products",  # of rows and weights
     "weights",  # the bytes that were multiplied
     "dram",  # the bytes that came from memory, look-ahead included
     "remote_weights",  # the bytes that a core read from another node
@@ -25,31 +27,16 @@ _NUMBERS = (
 )
 RECORD = np.dtype([("task", "S128"), *((name, "f8") for name in _NUMBERS)])
 
-# By a part of the name of the task's C++ type. The first that fits counts.
-_KINDS = {
-    "Embedding": "embed",
-    "Elementwise": "elementwise",
-    "Quantizer": "quantize",
-    "Multiply": "multiply",
-    "Mixer": "mix",
-    "Experts": "route",
-    "UliiE0": "repack",
-    "UliiE1": "merge",
-    "append_loop": "store",
-    "Attention": "attend",
-}
-
 
 def kind_of(record: np.void) -> str:
-    task = record["task"].decode()
-    return next((kind for word, kind in _KINDS.items() if word in task), task)
+    return record["task"].decode()
 
 
 def by_layer(records: np.ndarray, layers: int) -> np.ndarray:
     """As [layer, stage]. The first and the last layer are left out, since their neighbours are no layers."""
     kinds = list(map(kind_of, records))
     head_stages = 2 if kinds[-2] == "quantize" else 1
-    return records[kinds.count("embed") : -head_stages].reshape(layers, -1)[1:-1]
+    return records[kinds.count("embed") + kinds.count("turns") : -head_stages].reshape(layers, -1)[1:-1]
 
 
 def print_table(layers: np.ndarray, seats: int, gbps: float) -> None:

@@ -8,6 +8,11 @@ import pytest
 from core_build import ON_X86
 from helpers import ROOT
 
+from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._tools.measure import projection
+from intelgemm._tools.measure.models import decoder_blocks, rank_config
+from intelgemm._tools.measure.presets import MODELS
+
 pytestmark = pytest.mark.skipif(not ON_X86, reason="its fibers are written for x86-64")
 
 
@@ -41,3 +46,41 @@ def test_slower_lines_make_a_slower_token(simulate):
 def test_the_stages_of_a_layer(simulate):
     kinds = [line.split()[0] for line in simulate("llama8", "43", "--stages").splitlines() if line.strip()]
     assert kinds[2:-1] == ["multiply", "attend", "multiply", "multiply", "multiply"]
+
+
+@pytest.mark.parametrize(
+    ("model", "context", "stages", "attending", "far_lines", "fraction"),
+    [
+        ("r1", "32", 11, 30, 25_000, 0.85),
+        ("r1", "1536", 12, 250, 140_000, 0.85),
+        ("qwen30", "1536", 8, 90, 15_000, 0.53),
+        ("llama8", "1536", 6, 190, 20_000, 0.85),
+    ],
+)
+def test_the_counts_of_a_layer_on_the_whole_machine(
+    simulate, model, context, stages, attending, far_lines, fraction
+):
+    """Each stage is a barrier of the whole machine."""
+    figures = json.loads(simulate(model, "256", context, "--json"))
+    assert figures["stages"] <= stages
+    assert figures["busy_cores"] > (170 if model == "qwen30" else 225)
+    assert figures["attending_cores"] > attending
+    assert figures["far_lines"] < far_lines
+    assert figures["remote_share"] < 0.01
+    assert fraction < figures["fraction"] < 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "fraction"),
+    [(["--rows", "4"], 0.8), (["--rows", "32"], 0.5), (["--prompt", "64"], 0.2), (["--bits", "4"], 0.75)],
+)
+def test_batches_prompts_and_groups(simulate, flags, fraction):
+    assert fraction < json.loads(simulate("llama8", "256", "1536", "--json", *flags))["fraction"] < 1
+
+
+@pytest.mark.parametrize(("model", "preset"), [("llama8", "llama-3.1-8b"), ("qwen30", "qwen3-30b-a3b")])
+def test_the_planners_costs_agree_with_it(simulate, model, preset):
+    config, figures = rank_config(MODELS[preset], 1), json.loads(simulate(model, "43", "1536", "--json"))
+    planned = projection.whole_layers(config, decoder_blocks(config, 1), Options(None, "int8+"), 1536, 1)
+    simulated = figures["layer_us"] * config["num_hidden_layers"] / 1e3
+    assert planned["ms"] == pytest.approx([simulated, simulated], rel=0.05)

@@ -5,14 +5,25 @@ from typing import Any
 
 from intelgemm._base.checks import PLANES
 from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._core import AMX_ROWS
+from intelgemm._decoder.tensors import FAST
 from intelgemm._planning import planner
-from intelgemm._planning.costs import CLUSTER_CORES, CLUSTER_GBPS, REGION_US, TARGET_RANGE, Machine, estimate
+from intelgemm._planning.costs import (
+    CLUSTER_CORES,
+    CLUSTER_GBPS,
+    DEFAULT_RATES,
+    REGION_US,
+    TARGET_RANGE,
+    Machine,
+    estimate,
+)
 from intelgemm._planning.plan import INT8, Form
 from intelgemm._tools.measure.models import Block, Projection
 from intelgemm._tools.measure.shapes import Shape
 
 SGLANG_R1_MS = 68  # as it publishes, for a token of int8 DeepSeek-R1 on the six clusters of two 6980Ps
-_ATTENTION_PRODUCTS = 40  # of one core in a nanosecond, in float32
+# For one query and 64 keys, in nanoseconds: the softmax, and each channel of a value. As in bench/xeon.
+_SOFTMAX_NS, _VALUE_NS = 22, 0.038
 
 
 def _baseline_us(machine: Machine, mb: int, ic: int, oc: int) -> float:
@@ -64,16 +75,26 @@ def projection(shapes: list[Shape]) -> dict[str, Any]:
     return {"cores": CLUSTER_CORES, "gbps": CLUSTER_GBPS, "assumptions": assumptions, "shapes": rows}
 
 
+def _attention_ns(config: dict[str, Any], activations: str) -> float:
+    """For each position of a sequence, in one layer."""
+    planes = 1 if activations == FAST else 2
+    heads, latent = config["num_attention_heads"], config.get("kv_lora_rank")
+    key = latent + config["qk_rope_head_dim"] if latent else config["head_dim"]
+    value, key_heads = (latent, 1) if latent else (key, config["num_key_value_heads"])
+    cached = planes * (key if latent else 2 * key * key_heads)
+    tile_rows = key_heads * ceil(heads / key_heads / AMX_ROWS) * AMX_ROWS
+    integers = (2 * planes - 1) * tile_rows * (key + value) / DEFAULT_RATES["amx"].products
+    floats = heads * (_SOFTMAX_NS + value * _VALUE_NS) / 64
+    return float(max(cached / CLUSTER_GBPS, (integers + floats) / CLUSTER_CORES))
+
+
 def whole_layers(
     config: dict[str, Any], blocks: list[Block], options: Options, context: int, mb: int
 ) -> dict[str, Any]:
-    """The milliseconds of one rank's layers, from fast to slow."""
-    heads, latent = config["num_attention_heads"], config.get("kv_lora_rank")
-    key = latent + config["qk_rope_head_dim"] if latent else config["head_dim"]
-    cached = key if latent else 2 * key * config["num_key_value_heads"]
-    products = heads * (key + (latent or key))
-    attention_ns = (
-        mb * context * max(2 * cached / CLUSTER_GBPS, products / CLUSTER_CORES / _ATTENTION_PRODUCTS)
+    """The milliseconds of one rank's layers, from fast to slow. A test holds them to the simulator's."""
+    latent, attention_ns = (
+        config.get("kv_lora_rank"),
+        mb * context * _attention_ns(config, options.activations),
     )
 
     def on(machine: Machine) -> float:
