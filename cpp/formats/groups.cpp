@@ -116,6 +116,7 @@ constexpr auto all_variants(std::index_sequence<Indices...>) {
 const Format* grouped_format(FormatId id, int64_t group_size, bool has_offsets) {
   static constexpr auto kFormats = all_variants(std::make_index_sequence<kFormatCount - kFirstGroupedId>());
   const Traits& traits = kTraits[id];
+  if (has_offsets && traits.has_table) return nullptr;
   for (int shift = kHeaderShifts - 1; shift >= 0; --shift) {
     const Format& format = kFormats.at(size_t(id - kFirstGroupedId))[size_t(2 * shift + has_offsets)];
     const int size = format.group_size;

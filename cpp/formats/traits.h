@@ -15,7 +15,7 @@ struct Traits {
   int centre;  // a power of two, and every code is below twice this
   // With `int8+`, a row's bytes reach this many times its mean magnitude. Coarser weights hide coarser rows.
   float reach;
-  bool has_table = false;
+  bool has_table = false;  // its groups then have no offsets
   uint8_t table[16] = {};  // the code for each value of 4 stored bits
 };
 
@@ -25,8 +25,20 @@ constexpr Traits kTraits[] = {
     {"5-bit", 5, 32, 128, 16, 4},   // Q5_0, Q5_1 and Q5_K
     {"6-bit", 6, 16, 16, 32, 4},    // Q6_K
     {"8-bit", 8, 32, 128, 128, 4},  // Q8_0
-    // MXFP4. Its integers are twice the values of the 4-bit float E2M1.
+    // MXFP4 and NVFP4. Their integers are twice the values of the 4-bit float E2M1.
     {"fp4", 4, 32, 128, 16, 6, true, {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4}},
+    {"nvfp4", 4, 16, 16, 16, 6, true, {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4}},
+    {"2-bit", 2, 16, 16, 2, 6},  // Q2_K
+    {"3-bit", 3, 16, 16, 4, 6},  // Q3_K
+    // IQ4_NL and IQ4_XS
+    {"iq4",
+     4,
+     32,
+     32,
+     128,
+     6,
+     true,
+     {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241}},
 };
 
 // An index into kTraits. Each kernel family has a multiply for each.

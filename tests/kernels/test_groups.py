@@ -16,26 +16,39 @@ from intelgemm import _core
 from intelgemm._layers.groups import Groups
 from intelgemm._layers.linear import linear_of
 
-BITS = {"4-bit": 4, "5-bit": 5, "6-bit": 6, "8-bit": 8, "fp4": 4}
+BITS = {
+    "4-bit": 4,
+    "5-bit": 5,
+    "6-bit": 6,
+    "8-bit": 8,
+    "fp4": 4,
+    "nvfp4": 4,
+    "iq4": 4,
+    "2-bit": 2,
+    "3-bit": 3,
+}
 FP4 = np.array([sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)])
+IQ4 = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+TABLES = {"fp4": FP4, "nvfp4": FP4, "iq4": IQ4}
 SCALE = F32(2**-24)
 
 
 class Case:
     def __init__(self, name, oc, ic, size=32, has_offsets=False, shuffled=False, integer=None):
         rng, half = np.random.default_rng([oc, ic]), 1 << BITS[name] - 1
-        self.size = 16 if name == "6-bit" else size
-        self.centre, self.order = 16 if name == "fp4" else half, rng.permutation(ic) if shuffled else None
+        self.size = 16 if name in ("6-bit", "nvfp4", "2-bit", "3-bit") else size
+        has_offsets &= name not in TABLES
+        self.centre, self.order = half, rng.permutation(ic) if shuffled else None
         integers = rng.integers(-half, half, (oc, ic), np.int8)
         factors = rng.integers(-32767, 32768, (2, oc, -(-ic // self.size)))
         if integer is not None:
             integers[:], factors[0], factors[1] = integer, 32767, np.sign(integer) * 32767
         integers[:, 0], factors[0, :, 0] = 1, 32767  # which makes SCALE the channels' scale
-        self.values = FP4[integers + 8] if name == "fp4" else integers
+        self.values = TABLES[name][integers + 8] if name in TABLES else integers
         self.multipliers, self.offsets = factors[0], factors[1] if has_offsets else None
         shifts = (factors[1] * self.centre * SCALE).astype(F32) if has_offsets else None
         self.groups = Groups(name, self.size, integers, (factors[0] * SCALE).astype(F32), shifts, self.order)
-        self.reach = 6 if BITS[name] == 4 else 4
+        self.reach = 6 if BITS[name] <= 4 else 4
         self.bias = rng.standard_normal(oc).astype(F32)
 
     def layer(self, activations="int8"):
@@ -71,7 +84,7 @@ def test_any_plan(isa, name, mb, ic, oc, layout, dtype, activations, threads, kn
 def test_no_sum_overflows(isa, name):
     ic, half = 1024 if EMULATED else 131072, 1 << BITS[name] - 1
     x = np.ones((2, ic), F32) * F32([[1], [-1]])
-    for integer in (-1 if name == "fp4" else -half, half - 1):
+    for integer in (-1 if "fp4" in name else -half, half - 1):
         case = Case(name, 1, ic, has_offsets=True, integer=integer)
         assert_same_bits(got := case.layer()(x), case.wanted(x))
         assert relative_error(got, x.astype(np.float64) @ case.groups.to_float().T + case.bias) < 1e-5

@@ -114,8 +114,10 @@ void dot_units(const Dot& d) {
 
 template <class M, template <FormatId, bool> class Unit, FormatId Id>
 void dot_groups(const Dot& d) {
-  specialize<false, true>(d.format->has_offsets,
-                          [&](auto offsets) { dot_units<M, Unit<Id, offsets.value>, Id, offsets.value>(d); });
+  if constexpr (!kTraits[Id].has_table) {
+    if (d.format->has_offsets) return dot_units<M, Unit<Id, true>, Id, true>(d);
+  }
+  dot_units<M, Unit<Id, false>, Id, false>(d);
 }
 
 }  // namespace

@@ -44,9 +44,9 @@ int32_t encode_units(const Encode& e) {
   return 0;
 }
 
-// The codes of one quad, for the channels whose bytes `codes` points to.
+// The stored bits of one quad, for the channels whose bytes `codes` points to.
 template <class V, FormatId Id>
-INTELGEMM_INLINE typename V::Words codes_of(const uint8_t* codes, unsigned quad) {
+INTELGEMM_INLINE typename V::Words bits_of(const uint8_t* codes, unsigned quad) {
   using Words = typename V::Words;
   Words bits = {};
   unroll<field_count(Id)>([&](auto index) INTELGEMM_LAMBDA {
@@ -59,9 +59,27 @@ INTELGEMM_INLINE typename V::Words codes_of(const uint8_t* codes, unsigned quad)
       bits |= line << (up > 0 ? up : 0) >> (up < 0 ? -up : 0) & field.mask;
     }
   });
-  if constexpr (kTraits[Id].has_table) return V::look_up(kTraits[Id].table, bits);
   return bits;
 }
+
+template <class V, FormatId Id>
+INTELGEMM_INLINE typename V::Words codes_of(const uint8_t* codes, unsigned quad) {
+  if constexpr (kTraits[Id].has_table) return V::look_up(kTraits[Id].table, bits_of<V, Id>(codes, quad));
+  return bits_of<V, Id>(codes, quad);
+}
+
+// A code as slope * high + low. Without a table, those are its nibbles. With one, `high` is the stored bits.
+struct Slices {
+  int slope = 16, largest_low = 15;
+  uint8_t lows[16] = {};
+  constexpr explicit Slices(const Traits& traits) {
+    for (int i = 1; traits.has_table && i < 16; ++i) slope = smaller(slope, traits.table[i] / i);
+    for (int i = 0; traits.has_table && i < 16; ++i) {
+      lows[i] = uint8_t(traits.table[i] - slope * i);
+      if (lows[i] > largest_low) largest_low = lows[i];
+    }
+  }
+};
 
 // The multiplier and the offset of one group, for a vector of channels.
 template <class V, bool Offsets>
@@ -103,10 +121,16 @@ struct InVectors {
 
   template <FormatId Id, bool Offsets>
   class Unit {
-    // Without VNNI, products are added as int16 for as long as they fit. Codes of 8 bits go as two nibbles.
+    // Without VNNI, products are added as int16 for as long as they fit. Codes of 8 bits go as two slices.
     static constexpr int kSlices = !M::kHasVnni && kTraits[Id].centre > 64 ? 2 : 1;
     static constexpr int kQuads = kUnitQuads / groups_in_unit(Id);
-    static constexpr int kRun = kSlices == 2 ? kQuads : smaller(64 / kTraits[Id].centre, kQuads);
+    static constexpr Slices kSliced{kTraits[Id]};
+    static constexpr int kRuns[] = {smaller(kSlices == 1               ? 64 / kTraits[Id].centre
+                                            : kSliced.largest_low < 16 ? 8
+                                                                       : 4,
+                                            kQuads),
+                                    kQuads};
+    static_assert(kSlices == 1 || kSliced.largest_low < 32);
 
    public:
     static constexpr int kMaxPanels = V::kBytes == kLine && kSlices == 1 ? 2 : 1;
@@ -122,20 +146,19 @@ struct InVectors {
    private:
     template <int Panels, int Group>
     static INTELGEMM_INLINE void multiply_group(const UnitWork& work, int lane) {
-      Words codes[kSlices][Panels][kQuads];
+      auto unpacked = [&](int slice, int panel, int quad) INTELGEMM_LAMBDA {
+        const uint8_t* const stored = work.codes + panel * work.panel_step + 4 * lane;
+        if constexpr (kSlices == 1) return codes_of<V, Id>(stored, unsigned(Group * kQuads + quad));
+        const Words bits = bits_of<V, Id>(stored, unsigned(Group * kQuads + quad));
+        if constexpr (kTraits[Id].has_table) return slice == 0 ? V::look_up(kSliced.lows, bits) : bits;
+        return bits >> 4 * slice & 0x0F0F0F0Fu;
+      };
       Factors<V, Offsets> factors[Panels];
       unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
         factors[panel].read(work.header + panel * work.panel_step + 2 * lane, Group);
-        unroll<kQuads>([&](auto quad) INTELGEMM_LAMBDA {
-          const Words whole =
-              codes_of<V, Id>(work.codes + panel * work.panel_step + 4 * lane, Group * kQuads + quad);
-          unroll<kSlices>([&](auto slice) INTELGEMM_LAMBDA {
-            codes[slice][panel][quad] = kSlices == 1 ? whole : whole >> 4 * slice.value & 0x0F0F0F0Fu;
-          });
-        });
       });
       UnitWork left = work;
-      auto take_rows = [&](auto count) INTELGEMM_LAMBDA {
+      auto take_rows = [&](auto count, auto&& codes) INTELGEMM_LAMBDA {
         Words sums[count.value][Panels];
         add_products<count.value, Panels, Group>(left, codes, sums);
         unroll<count.value * Panels>([&](auto i) INTELGEMM_LAMBDA {
@@ -147,18 +170,27 @@ struct InVectors {
         left.running += count * Panels * kPanelWidth;
         left.rows -= count;
       };
+      // Two slices would not stay in the registers, and one row needs each only once.
+      if (kSlices == 2 && left.rows == 1) return take_rows(Constant<1>{}, unpacked);
+      Words held[kSlices][Panels][kQuads];
+      auto codes = [&](int slice, int panel, int quad)
+                       INTELGEMM_LAMBDA -> Words& { return held[slice][panel][quad]; };
+      unroll<Panels * kQuads * kSlices>([&](auto i) INTELGEMM_LAMBDA {
+        constexpr int slice = i.value % kSlices, quad = i.value / kSlices % kQuads,
+                      panel = i.value / kSlices / kQuads;
+        codes(slice, panel, quad) = unpacked(slice, panel, quad);
+      });
       // Several rows at once, since each one's additions wait for each other.
       constexpr int kTallest = M::kHasVnni ? 4 : 2;
-      while (left.rows >= kTallest) take_rows(Constant<kTallest>{});
+      while (left.rows >= kTallest) take_rows(Constant<kTallest>{}, codes);
       if constexpr (kTallest > 2) {
-        if (left.rows >= 2) take_rows(Constant<2>{});
+        if (left.rows >= 2) take_rows(Constant<2>{}, codes);
       }
-      if (left.rows > 0) take_rows(Constant<1>{});
+      if (left.rows > 0) take_rows(Constant<1>{}, codes);
     }
 
-    template <int Rows, int Panels, int Group>
-    static INTELGEMM_INLINE void add_products(const UnitWork& work,
-                                              const Words (&codes)[kSlices][Panels][kQuads],
+    template <int Rows, int Panels, int Group, class Codes>
+    static INTELGEMM_INLINE void add_products(const UnitWork& work, const Codes& codes,
                                               Words (&sums)[Rows][Panels]) {
       [[maybe_unused]] typename V::Shorts narrow[kSlices][Rows][Panels];
       unroll<kQuads * Rows>([&](auto i) INTELGEMM_LAMBDA {
@@ -168,14 +200,16 @@ struct InVectors {
           Words& sum = sums[row][panel];
           if constexpr (quad == 0) sum = Words{} + uint32_t(work.row(row).start[Group]);
           if constexpr (M::kHasVnni) {
-            sum = M::accumulate(sum, codes[0][panel][quad], x);
+            sum = M::accumulate(sum, codes(0, panel, quad), x);
           } else {
             unroll<kSlices>([&](auto slice) INTELGEMM_LAMBDA {
+              constexpr int kRun = kRuns[slice.value];
               auto& part = narrow[slice][row][panel];
-              const auto products = V::multiply_pairs(codes[slice][panel][quad], x);
+              const auto products = V::multiply_pairs(codes(slice, panel, quad), x);
               part = quad % kRun == 0 ? products : part + products;
               V::keep_in_order(part);
-              if constexpr (quad % kRun == kRun - 1) sum += V::add_halves(part) << 4 * slice.value;
+              if constexpr (quad % kRun == kRun - 1)
+                sum += V::add_halves(part) * uint32_t(slice.value ? kSliced.slope : 1);
             });
           }
         });
