@@ -15,6 +15,7 @@ MAX_OC: int
 MAX_THREADS: int
 MAX_POSITIONS: int
 MAX_HEAD_SIZE: int
+MAX_INDEX_HEADS: int
 MAX_EXPERTS: int
 LOGITS_BUFFER: int
 OPERATIONS: tuple[str, ...]
@@ -141,6 +142,7 @@ class Matrix:
         scales: _Floats | None,
         height: int,
         width: int,
+        factors: _Floats | None,
     ) -> int: ...
     def order(self) -> list[int]: ...
     def scales(self) -> _Floats: ...
@@ -156,7 +158,9 @@ class Linear(Op):
     def __init__(self, rounding: Rounding, matrices: Sequence[Matrix], knobs: KnobTable) -> None: ...
 
 class MlpWeights:
-    def __init__(self, gate: Matrix, up: Matrix, down: Matrix, activation: int) -> None: ...
+    def __init__(
+        self, gate: Matrix, up: Matrix, down: Matrix, activation: int, steepness: float, limit: float
+    ) -> None: ...
 
 class GatedMlp(Op):
     def __init__(
@@ -224,7 +228,30 @@ class OutputHead(Step):
 
 class Attention(Step):
     def __init__(
-        self, planes: int, window: int, scale: float, inputs: Sequence[Formula], out: Place
+        self,
+        *,
+        planes: int,
+        window: int,
+        scale: float,
+        inputs: Sequence[Formula],
+        out: Place,
+        sinks: _Floats,
+        selection: Place | None,
+        lender: Step | None,
+    ) -> None: ...
+
+class Indexer(Step):
+    def __init__(self, planes: int, inputs: Sequence[Formula], out: Place) -> None: ...
+
+class DeltaRule(Step):
+    def __init__(
+        self,
+        *,
+        inputs: Sequence[Place],
+        out: Place,
+        key_size: int,
+        heads_alternate: bool,
+        **weights: _Floats | float,
     ) -> None: ...
 
 class Sample(Step):
@@ -242,10 +269,14 @@ class Headwise(Step):
     ) -> None: ...
 
 class Router:
-    def __init__(self, logits: Op, bias: Sequence[float], mixture: object) -> None: ...
+    def __init__(
+        self, logits: Op, bias: Sequence[float], scales: Sequence[float], mixture: object
+    ) -> None: ...
 
 class Experts(Step):
-    def __init__(self, router: Router, experts: Op, input: Formula, output: Place, adds: bool) -> None: ...
+    def __init__(
+        self, router: Router, experts: Op, input: Formula, routers_input: Formula, output: Place, adds: bool
+    ) -> None: ...
 
 class Cache:
     def __init__(self, other: Cache) -> None: ...

@@ -6,8 +6,11 @@
 #include "api/knobs.h"
 #include "api/parts.h"
 #include "decoder/attention.h"
+#include "decoder/delta_rule.h"
 #include "decoder/embeddings.h"
 #include "decoder/experts.h"
+#include "decoder/indexer.h"
+#include "decoder/jobs.h"
 #include "decoder/multiplies.h"
 #include "decoder/network.h"
 #include "runtime/cpu.h"
@@ -54,11 +57,42 @@ void add_steps(py::module_& m) {
   };
   StepClass<TokenEmbedding>(m, "TokenEmbedding").def(py::init(embedding), py::keep_alive<1, 2>());
 
-  auto attention = [](int planes, int window, float scale, std::vector<Formula> inputs, Place out) {
+  auto attention = [](int planes, int window, float scale, std::vector<Formula> inputs, Place out,
+                      const Floats& sinks, std::optional<Place> selection,
+                      std::shared_ptr<Attention> lender) {
     inputs.resize(3);
-    return Attention({planes, window, scale, inputs[0], inputs[1], inputs[2], out});
+    return Attention({planes, window, scale, inputs[0], inputs[1], inputs[2], out, as_vector(sinks),
+                      selection.value_or(Place{}), lender});
   };
-  StepClass<Attention>(m, "Attention").def(py::init(attention));
+  StepClass<Attention>(m, "Attention")
+      .def(py::init(attention), "planes"_a, "window"_a, "scale"_a, "inputs"_a, "out"_a, "sinks"_a,
+           "selection"_a, "lender"_a);
+  auto indexer = [](int planes, std::array<Formula, 3> inputs, Place out) {
+    return Indexer({planes, inputs[0], inputs[1], inputs[2], out});
+  };
+  m.attr("MAX_INDEX_HEADS") = kMaxBatchQueries;
+  StepClass<Indexer>(m, "Indexer").def(py::init(indexer));
+  auto delta_rule = [](std::array<Place, 6> in, Place out, int key_size, bool heads_alternate,
+                       const Floats& convolution, const Floats& decay_factors, const Floats& rate_biases,
+                       const Floats& norm, float epsilon) {
+    return DeltaRule({in[0],
+                      in[1],
+                      in[2],
+                      in[3],
+                      in[4],
+                      in[5],
+                      out,
+                      key_size,
+                      heads_alternate,
+                      int(convolution.shape(0)),
+                      as_vector(convolution),
+                      as_vector(decay_factors),
+                      as_vector(rate_biases),
+                      {as_vector(norm), epsilon}});
+  };
+  StepClass<DeltaRule>(m, "DeltaRule")
+      .def(py::init(delta_rule), "inputs"_a, "out"_a, "key_size"_a, "heads_alternate"_a, "convolution"_a,
+           "decay_factors"_a, "rate_biases"_a, "norm"_a, "epsilon"_a);
   auto sample = [](Formula formula, Floats out) { return Sample(formula, out.mutable_data()); };
   StepClass<Sample>(m, "Sample").def(py::init(sample), py::keep_alive<1, 3>());
 
@@ -68,20 +102,15 @@ void add_steps(py::module_& m) {
   };
   StepClass<Headwise>(m, "Headwise").def(py::init(headwise));
 
-  auto router = [](OpPtr logits, std::vector<float> bias, py::handle mixture) {
+  auto router = [](OpPtr logits, std::vector<float> bias, std::vector<float> scales, py::handle mixture) {
     auto count = [&](const char* name) { return mixture.attr(name).cast<int>(); };
-    return Router{logits,
-                  count("is_sigmoid") != 0,
-                  bias,
-                  count("sets"),
-                  count("kept_sets"),
-                  count("top_k"),
-                  count("normalizes") != 0,
-                  mixture.attr("scale").cast<float>()};
+    return Router{logits,         count("is_sigmoid") != 0, bias,  count("sets"), count("kept_sets"),
+                  count("top_k"), count("normalizes") != 0, scales};
   };
   m.attr("MAX_EXPERTS") = kMaxExperts;
   py::class_<Router>(m, "Router").def(py::init(router));
-  StepClass<Experts>(m, "Experts").def(py::init<Router, std::shared_ptr<const Moe>, Formula, Place, bool>());
+  StepClass<Experts>(m, "Experts")
+      .def(py::init<Router, std::shared_ptr<const Moe>, Formula, Formula, Place, bool>());
 }
 
 void add_cache(py::module_& m) {

@@ -95,8 +95,9 @@ void pack(Matrix& matrix, const Int8s& weights, const Floats& scale, const std::
 }
 
 int read(Matrix& matrix, Executor& executor, const std::string& family, int file, int64_t offset, int type,
-         const std::optional<Floats>& scales, int height, int width) {
-  const StoredRows from{file, offset, StoredType(type), scales ? scales->data() : nullptr, height, width};
+         const std::optional<Floats>& scales, int height, int width, const std::optional<Floats>& factors) {
+  auto data = [](const std::optional<Floats>& floats) { return floats ? floats->data() : nullptr; };
+  const StoredRows from{file, offset, StoredType(type), data(scales), height, width, data(factors)};
   int error = 0;
   without_gil([&] { error = read_matrix(executor, kernels_named(family), from, matrix); });
   return error;

@@ -118,9 +118,10 @@ void add_ops(py::module_& m) {
   py::class_<Linear, Op, std::shared_ptr<Linear>>(m, "Linear")
       .def(py::init<Rounding, std::vector<MatrixPtr>, KnobTablePtr>());
   py::class_<MlpWeights>(m, "MlpWeights")
-      .def(py::init([](MatrixPtr gate, MatrixPtr up, MatrixPtr down, int activation) {
-        return MlpWeights(gate, up, down, Activation(activation));
-      }));
+      .def(py::init(
+          [](MatrixPtr gate, MatrixPtr up, MatrixPtr down, int activation, float steepness, float limit) {
+            return MlpWeights(gate, up, down, {Activation(activation), steepness, limit});
+          }));
   py::class_<GatedMlp, Op, std::shared_ptr<GatedMlp>>(m, "GatedMlp")
       .def(py::init<Rounding, MlpWeights, KnobTablePtr, KnobTablePtr>());
   py::class_<Moe, Op, std::shared_ptr<Moe>>(m, "Moe").def(

@@ -11,6 +11,11 @@ using Storing = AttentionJobs::Storing;
 
 constexpr float kLog2E = 1.44269504f;
 
+size_t step_with_keys(const Pass& pass, const AttentionSettings& settings) {
+  if (!settings.lender) return pass.step;
+  return size_t(std::find(pass.steps.begin(), pass.steps.end(), settings.lender) - pass.steps.begin());
+}
+
 class alignas(kLinePair) AttentionTask final : public Task {
  public:
   AttentionTask(Program& program, const Pass& pass, const AttentionSettings& settings,
@@ -20,7 +25,8 @@ class alignas(kLinePair) AttentionTask final : public Task {
         kernels_(*pass.knobs.kernels),
         workspace_(program.workspace()),
         buffers_(pass.buffers),
-        step_(pass.step),
+        step_(step_with_keys(pass, settings)),
+        storing_(settings.lender ? Storing::by_lender : jobs.storing),
         format_(format),
         shape_(jobs.shape),
         readers_(jobs.readers),
@@ -28,7 +34,8 @@ class alignas(kLinePair) AttentionTask final : public Task {
         value_size_(format.padded_value()),
         state_size_(value_size_ + kStateExtra) {
     program.workspace().reserve_own(int64_t(sizeof(float)) * (2 * tallest_ * state_size_ + head_floats()) +
-                                    format.repacked_bytes() + format.queries_bytes(kernels_, tallest_));
+                                    format.repacked_bytes() + gathered_bytes() +
+                                    format.queries_bytes(kernels_, tallest_));
     program.workspace().reserve_shared(int64_t(sizeof(float)) * jobs.states * state_size_);
     program.workspace().chores.reserve((jobs.batches.back().stored + 1) * int64_t(sizeof(Chores)));
     if (format.repacked_bytes() > 0 && !jobs.shared_blocks.empty())
@@ -92,26 +99,29 @@ class alignas(kLinePair) AttentionTask final : public Task {
     for (int section = batch.first_section(); section < batch.end_section(); ++section)
       prefetch_range(split_states(batch, section) + query * state_size_,
                      state_size_ * int64_t(sizeof(float)));
-    float* const total = scratch(seat).totals;
+    const Scratch own = scratch(seat);
+    float* const total = own.totals;
     kernels_.attention.clear(total, 1, value_size_);
     for (int section = batch.first_section(); section < batch.end_section(); ++section)
       kernels_.attention.merge(split_states(batch, section) + query * state_size_, 1, value_size_, total);
-    conclude(batch, query, total);
+    conclude(batch, query, total, own);
   }
 
  private:
   // A seat's own memory.
   struct Scratch {
     float *states, *totals, *head;
-    uint8_t *repacked, *queries;
+    uint8_t *repacked, *gathered, *queries;
   };
 
   int64_t head_floats() const { return round_up(format_.key_size() + format_.value_size(), kLineFloats); }
+  int64_t gathered_bytes() const { return jobs_.selects() ? shape_.block_bytes : 0; }
   Scratch scratch(int seat) const {
     float* const states = reinterpret_cast<float*>(workspace_.own(seat));
     float* const head = states + 2 * tallest_ * state_size_;
     auto* const repacked = reinterpret_cast<uint8_t*>(head + head_floats());
-    return {states, states + tallest_ * state_size_, head, repacked, repacked + format_.repacked_bytes()};
+    uint8_t* const gathered = repacked + format_.repacked_bytes();
+    return {states, states + tallest_ * state_size_, head, repacked, gathered, gathered + gathered_bytes()};
   }
 
   float* split_states(const QueryBatch& batch, int section) const {
@@ -119,9 +129,7 @@ class alignas(kLinePair) AttentionTask final : public Task {
     return reinterpret_cast<float*>(workspace_.shared()) + first * state_size_;
   }
 
-  const Keys& keys_of(const Sequence& sequence) const {
-    return static_cast<const Keys&>(sequence.cache->state_of(step_));
-  }
+  const Keys& keys_of(const Sequence& sequence) const { return keys_in(sequence, step_); }
 
   const uint8_t* block_of(const Job& job, int index) const {
     const QueryBatch& batch = jobs_.batches[size_t(job.batch)];
@@ -142,7 +150,7 @@ class alignas(kLinePair) AttentionTask final : public Task {
     }
     for (int i = 0; i < batch.count; ++i) {
       const int query = batch.first + i, row = query / readers_;
-      positions[i] = batch.sequence.position + row;
+      positions[i] = jobs_.last_seen(batch.sequence, row);
       settings_.queries.evaluate(kernels_, buffers_, batch.sequence.first_row + row,
                                  batch.head * readers_ + query % readers_, own.head);
       format_.set_query(kernels_, work, i, own.head, settings_.scale * kLog2E);
@@ -163,7 +171,7 @@ class alignas(kLinePair) AttentionTask final : public Task {
 
   // The first batch comes here before it prepares its queries, so the others seldom wait.
   void share_storing(const QueryBatch& batch, int end_block, const Scratch& own, Claim& claim) const {
-    if (jobs_.storing != Storing::as_chores || end_block * kBlockKeys <= batch.sequence.position) return;
+    if (storing_ != Storing::as_chores || end_block * kBlockKeys <= batch.sequence.position) return;
     workspace_.chores.of<Chores>(0)[batch.stored].complete(
         claim, batch.sequence.rows, true, [&](int row) { store(own, batch.sequence, batch.head, row); });
   }
@@ -174,6 +182,19 @@ class alignas(kLinePair) AttentionTask final : public Task {
       return repacked_ + (batch.first_shared + index) * format_.repacked_bytes();
     format_.repack(kernels_, block, own.repacked);
     return own.repacked;
+  }
+
+  // A block of the keys that the batch's row has selected, which are numbered from 0 in their order.
+  const uint8_t* gather(const QueryBatch& batch, int index, const Scratch& own) const {
+    const int row = batch.first / readers_, first = index * kBlockKeys;
+    const auto* const positions =
+        reinterpret_cast<const int32_t*>(settings_.selection.in(buffers_).at(batch.sequence.first_row + row));
+    const Keys& keys = keys_of(batch.sequence);
+    for (int key = first; key <= std::min(jobs_.last_seen(batch.sequence, row), first + kBlockKeys - 1);
+         ++key)
+      format_.copy_latent(keys.block(0, positions[key] / kBlockKeys), positions[key] % kBlockKeys,
+                          own.gathered, key - first);
+    return own.gathered;
   }
 
   void run_job(const Job& job, const QueryBatch& batch, const Scratch& own, Attend& work) const {
@@ -189,23 +210,29 @@ class alignas(kLinePair) AttentionTask final : public Task {
         work.first_key = index * kBlockKeys;
         const int first_row = work.first_key - sequence.position;
         const int end_row = std::min(sequence.rows, first_row + kBlockKeys);
-        for (int row = std::max(first_row, 0); jobs_.storing == Storing::in_job && row < end_row; ++row)
+        for (int row = std::max(first_row, 0); storing_ == Storing::in_job && row < end_row; ++row)
           store(own, sequence, batch.head, row);
-        const uint8_t* const block = block_of(job, index);
+        const uint8_t* const block = jobs_.selects() ? gather(batch, index, own) : block_of(job, index);
         const uint8_t* const next = index + 1 < job.end_block ? block_of(job, index + 1)
                                     : is_last                 ? block
                                                               : block_of((&job)[1], (&job)[1].first_block);
-        work.ahead = int64_t(uintptr_t(next) - uintptr_t(block));
+        work.ahead = jobs_.selects() ? 0 : int64_t(uintptr_t(next) - uintptr_t(block));
         format_.attend(kernels_, work, block, repacked(batch, index, block, own));
       }
       if (!is_split) kernels.merge(work.states, batch.count, value_size_, own.totals);
     }
-    for (int i = 0; !is_split && i < batch.count; ++i) conclude(batch, i, own.totals + i * state_size_);
+    for (int i = 0; !is_split && i < batch.count; ++i) conclude(batch, i, own.totals + i * state_size_, own);
   }
 
-  void conclude(const QueryBatch& batch, int index, float* total) const {
-    const int query = batch.first + index;
-    const View out = settings_.out.in(buffers_, batch.head * readers_ + query % readers_);
+  void conclude(const QueryBatch& batch, int index, float* total, const Scratch& own) const {
+    const int query = batch.first + index, head = batch.head * readers_ + query % readers_;
+    if (!settings_.sinks.empty()) {  // the state of one key whose value is zero
+      kernels_.attention.clear(own.states, 1, value_size_);
+      own.states[value_size_] = 1;
+      own.states[value_size_ + kLineFloats] = settings_.sinks[size_t(head)] * kLog2E;
+      kernels_.attention.merge(own.states, 1, value_size_, total);
+    }
+    const View out = settings_.out.in(buffers_, head);
     kernels_.attention.conclude(total, value_size_, format_.value_size(),
                                 out.floats(batch.sequence.first_row + query / readers_));
   }
@@ -216,6 +243,7 @@ class alignas(kLinePair) AttentionTask final : public Task {
   const Workspace& workspace_;
   const View* const buffers_;
   const size_t step_;
+  const Storing storing_;
   uint8_t* repacked_ = nullptr;  // the values of all the shared blocks
   const KeyFormat format_;
   const KeysShape shape_;
@@ -224,24 +252,34 @@ class alignas(kLinePair) AttentionTask final : public Task {
   const int state_size_;
 };
 
-const AttentionJobs& jobs_for(Program& program, Pass& pass, const KeysShape& shape, int readers) {
+const AttentionJobs& jobs_for(Program& program, Pass& pass, const KeysShape& shape, int readers,
+                              int selected) {
   for (const AttentionJobs* jobs : pass.known_jobs) {
-    if (jobs->shape == shape && jobs->readers == readers) return *jobs;
+    if (jobs->shape == shape && jobs->readers == readers && jobs->selected == selected) return *jobs;
   }
-  return *pass.known_jobs.emplace_back(&program.make<AttentionJobs>(program, pass, shape, readers));
+  return *pass.known_jobs.emplace_back(&program.make<AttentionJobs>(program, pass, shape, readers, selected));
 }
 
 }  // namespace
 
 Attention::Attention(AttentionSettings settings)
     : settings_(std::move(settings)),
-      format_(settings_.keys.size(), settings_.out.size, settings_.values.pieces.empty(), settings_.planes),
-      shape_{settings_.keys.pieces.at(0).heads, settings_.window, format_.block_bytes()} {}
+      format_(settings_.lender ? settings_.lender->format_
+                               : KeyFormat(settings_.keys.size(), settings_.out.size,
+                                           settings_.values.pieces.empty(), settings_.planes)),
+      shape_(settings_.lender
+                 ? settings_.lender->shape_
+                 : KeysShape{settings_.keys.pieces.at(0).heads, settings_.window, format_.block_bytes()}) {}
 
 void Attention::append(Program& program, Pass& pass) const {
-  const AttentionJobs& jobs = jobs_for(program, pass, shape_, settings_.out.heads / shape_.heads);
+  // A short sequence selects all its keys. They need no gathering, which would give the same bits.
+  const int most = settings_.selection.size ? settings_.selection.size : kMaxPositions;
+  const bool selects = pass.longest() > most;
+  if (!selects) pass.most_positions = std::min(pass.most_positions, most);
+  const AttentionJobs& jobs =
+      jobs_for(program, pass, shape_, settings_.out.heads / shape_.heads, selects ? most : kMaxPositions);
   const AttentionTask& task = program.make<AttentionTask>(program, pass, settings_, format_, jobs);
-  if (jobs.storing == Storing::in_stage) {
+  if (jobs.storing == Storing::in_stage && !settings_.lender) {
     const int rows = pass.rows(), count = rows * shape_.heads;
     // A key and its value touch about one line for each three values of the key.
     append_loop(program, "store", count,

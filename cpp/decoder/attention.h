@@ -15,6 +15,11 @@ struct AttentionSettings {
   Formula queries, keys;
   Formula values;  // it has no pieces in latent attention
   Place out;
+  std::vector<float> sinks = {};  // for each query head, a score that joins the softmax and has no value
+  // If it has a size, each row sees only the positions that an Indexer has listed there.
+  Place selection = {};
+  // If set, this is an earlier step, whose keys and values are read in place of any of its own.
+  std::shared_ptr<const class Attention> lender = {};
 };
 
 class Attention final : public Step {
@@ -22,7 +27,7 @@ class Attention final : public Step {
   explicit Attention(AttentionSettings settings);
   void append(Program& program, Pass& pass) const override;
   std::unique_ptr<State> new_state(const std::shared_ptr<Executor>& executor) const override {
-    return std::make_unique<Keys>(executor, shape_);
+    return settings_.lender ? nullptr : std::make_unique<Keys>(executor, shape_);
   }
   int64_t scratch_per_position() const override { return format_.repacked_bytes() / kBlockKeys; }
 

@@ -35,10 +35,7 @@ class RotaryEmbedding final : public Step {
     constexpr int64_t kBytesAPair = 256;  // that take as long to read as a pair takes to compute
     const View out = pass.at(output_);
     append_loop(program, "turns", out.rows, pass.knobs.threads_for(out.rows * kBytesAPair * out.columns / 2),
-                [this, &pass, out](int, int row) {
-                  const Sequence& sequence = pass.sequence_of(row);
-                  turns_at(sequence.position + row - sequence.first_row, out.floats(row));
-                });
+                [this, &pass, out](int, int row) { turns_at(pass.position_of(row), out.floats(row)); });
   }
 
  private:

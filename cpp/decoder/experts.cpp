@@ -43,16 +43,24 @@ class RowChooser final : public Chooser {
   void choose(const Kernels& kernels, int row, int64_t* ids, float* weights) const {
     alignas(kLine) float scores[kMaxExperts], scratch[2 * kMaxExperts];
     const Term terms[] = {{logits_.floats(row), 1.0f}, {errors_.floats(row), 1.0f}};
-    kernels.mix(terms, 2, 0, logits_.columns, Dtype::float32, scores);
+    kernels.mix(terms, 2, 0, router_.experts, Dtype::float32, scores);
     router_.route(kernels, scores, scratch, ids, weights);
   }
   void choose(const Kernels& kernels, int64_t* ids, float* weights) const override {
     choose(kernels, 0, ids, weights);
   }
+  float shared_weight(const Kernels& kernels, int row) const override {
+    if (!router_.weighs_shared()) return 1;
+    alignas(kLine) float power[kLineFloats] = {
+        -(logits_.floats(row)[router_.experts] + errors_.floats(row)[router_.experts])};
+    kernels.exponentials(power, 1);
+    return 1 / (1 + power[0]);
+  }
   void rehearse() const override {
     Lines(this, this + 1).fetch();
     Lines(&router_, &router_ + 1).fetch();
-    prefetch_range(router_.bias.data(), int64_t(router_.bias.size() * sizeof(float)));
+    for (const std::vector<float>* values : {&router_.bias, &router_.scales})
+      prefetch_range(values->data(), int64_t(values->size() * sizeof(float)));
   }
 
  private:
@@ -79,15 +87,16 @@ void Router::route(const Kernels& kernels, float* scores, float* scratch, int64_
   find_highest(scratch, count, top_k, ids);
   float total = 1e-20f;
   for (int i = 0; i < top_k; ++i) total += weights[i] = scores[ids[i]];
-  for (int i = 0; i < top_k; ++i) weights[i] = (normalizes ? weights[i] / total : weights[i]) * scale;
+  for (int i = 0; i < top_k; ++i)
+    weights[i] = (normalizes ? weights[i] / total : weights[i]) * scales[size_t(ids[i])];
 }
 
 void Experts::append(Program& program, Pass& pass) const {
   const Rows x = input_.in(pass);
-  const int rows = x.count(), count = router_.experts, top_k = router_.top_k;
+  const int rows = x.count(), count = router_.logits->oc(0), top_k = router_.top_k;
   const View logits = program.floats(rows, count), errors = program.floats(rows, count);
   const Output outs[] = {logits, errors}, out{pass.at(output_), adds_};
-  router_.logits->append(program, x, outs, {});
+  router_.logits->append(program, routers_input_.in(pass), outs, {});
   const RowChooser& chooser = program.make<RowChooser>(router_, logits, errors);
   if (rows == 1) return experts_->append_chosen(program, x, out, chooser, top_k);
 
@@ -97,7 +106,7 @@ void Experts::append(Program& program, Pass& pass) const {
               [&chooser, &kernels = *pass.knobs.kernels, ids, weights, top_k](int, int row) {
                 chooser.choose(kernels, row, ids + row * top_k, weights + row * top_k);
               });
-  experts_->append_later(program, x, out, {ids, weights, top_k});
+  experts_->append_later(program, x, out, chooser, {ids, weights, top_k});
 }
 
 }  // namespace intelgemm

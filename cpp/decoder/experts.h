@@ -16,9 +16,12 @@ struct Router {
   // The experts are cut into equal *sets*. Only the `kept_sets` whose best two scores are the highest count.
   int sets, kept_sets;
   int top_k;
-  bool normalizes;  // the chosen scores, to a sum of one
-  float scale;
-  int experts = logits->oc(0);
+  bool normalizes;            // the chosen scores, to a sum of one
+  std::vector<float> scales;  // of each expert's weight
+  int experts = int(scales.size());
+
+  // A further logit is the shared expert's, whose sigmoid is its weight.
+  bool weighs_shared() const { return logits->oc(0) > experts; }
 
   // `scores` holds the logits, and reaches to a multiple of 16. `scratch` has room for the experts and the
   // sets. Ties go to the lower index.
@@ -28,10 +31,12 @@ struct Router {
 // With `adds`, the mixture's result is added to what its output holds.
 class Experts final : public Step {
  public:
-  Experts(Router router, std::shared_ptr<const Moe> experts, const Formula& input, Place output, bool adds)
+  Experts(Router router, std::shared_ptr<const Moe> experts, const Formula& input,
+          const Formula& routers_input, Place output, bool adds)
       : router_(std::move(router)),
         experts_(std::move(experts)),
         input_(input),
+        routers_input_(routers_input),
         output_(output),
         adds_(adds) {}
   void append(Program& program, Pass& pass) const override;
@@ -42,7 +47,7 @@ class Experts final : public Step {
  private:
   const Router router_;
   const std::shared_ptr<const Moe> experts_;
-  const NormedRows input_;
+  const NormedRows input_, routers_input_;
   const Place output_;
   const bool adds_;
 };

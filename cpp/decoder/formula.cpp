@@ -1,9 +1,13 @@
 #include "decoder/formula.h"
 
+#include <numeric>
+
 #include "program/loop.h"
 
 namespace intelgemm {
 namespace {
+
+constexpr int kPiece = 256;  // the kernels take whole vectors, so values go through arrays of this size
 
 void part_neighbours(float* x, int pairs) {
   float parted[kMaxHeadSize];
@@ -16,7 +20,6 @@ void part_neighbours(float* x, int pairs) {
 
 // tanh(y) = 1 - 2 / (e^2y + 1). A NaN stays one, which the exponential would not see to.
 void soft_cap(const Kernels& kernels, float* x, int count, float cap) {
-  constexpr int kPiece = 256;
   alignas(kLine) float powers[kPiece] = {};
   const float factor = 2 / cap;
   for (; count > 0; count -= kPiece, x += kPiece) {
@@ -25,6 +28,17 @@ void soft_cap(const Kernels& kernels, float* x, int count, float cap) {
     kernels.exponentials(powers, some);
     for (int i = 0; i < some; ++i) powers[i] = cap * (1 - 2 / (powers[i] + 1));
     for (int i = 0; i < some; ++i) x[i] = x[i] == x[i] ? powers[i] : x[i];
+  }
+}
+
+void gate(const Kernels& kernels, float* x, const float* gates, int count, Activation activation) {
+  alignas(kLine) float pieces[2][kPiece] = {};
+  for (int at = 0; at < count; at += kPiece) {
+    const int some = std::min(count - at, kPiece);
+    std::copy_n(gates + at, some, pieces[0]);
+    std::copy_n(x + at, some, pieces[1]);
+    kernels.gate(pieces[0], pieces[1], some, {activation}, pieces[1]);
+    std::copy_n(pieces[1], some, x + at);
   }
 }
 
@@ -58,6 +72,17 @@ void Formula::evaluate(const Kernels& kernels, const View* buffers, int row, int
         break;
       case Operation::Kind::soft_cap:
         soft_cap(kernels, out, size, operation.number);
+        break;
+      case Operation::Kind::gate:
+        gate(kernels, out, operand.in(buffers, head).floats(row), size, Activation(operation.first));
+        break;
+      case Operation::Kind::centre:
+        std::transform(
+            out, out + size, out,
+            [mean = std::accumulate(out, out + size, 0.0f) / float(size)](float x) { return x - mean; });
+        break;
+      case Operation::Kind::shift:
+        std::transform(out, out + size, operation.norm.weights.data(), out, std::plus());
         break;
     }
   }

@@ -16,6 +16,9 @@ struct Operation {
     add,              // `operand`
     scale,            // by `number`
     soft_cap,         // number * tanh(x / number)
+    gate,             // times activation(`operand`); `first` is the activation
+    centre,           // less the mean
+    shift,            // plus the weights in `norm`
   };
   Kind kind;
   int first = 0;  // the head's first value that a norm or RoPE applies to
@@ -23,7 +26,8 @@ struct Operation {
   Place operand = {};
   Norm norm = {};
 };
-constexpr const char* kOperationNames[] = {"norm", "rope", "rope_neighbours", "add", "scale", "soft_cap"};
+constexpr const char* kOperationNames[] = {"norm",     "rope", "rope_neighbours", "add",  "scale",
+                                           "soft_cap", "gate", "centre",          "shift"};
 
 struct Formula {
   std::vector<Place> pieces;

@@ -13,9 +13,11 @@ int64_t cost_of(const KeysShape& shape, int queries, int blocks) {
 
 }  // namespace
 
-AttentionJobs::AttentionJobs(Program& program, const Pass& pass, const KeysShape& keys_shape, int key_readers)
+AttentionJobs::AttentionJobs(Program& program, const Pass& pass, const KeysShape& keys_shape, int key_readers,
+                             int most_keys)
     : shape(keys_shape),
       readers(key_readers),
+      selected(most_keys),
       batches(program.memory()),
       jobs(program.memory()),
       shared_blocks(program.memory()),
@@ -26,7 +28,7 @@ AttentionJobs::AttentionJobs(Program& program, const Pass& pass, const KeysShape
   // even share of work in its longest section.
   int64_t blocks = 0, longest = 1;
   for (const Sequence& sequence : pass.sequences) {
-    const int last = (sequence.position + sequence.rows - 1) / kBlockKeys, section = section_of(last);
+    const int last = last_seen(sequence, sequence.rows - 1) / kBlockKeys, section = section_of(last);
     blocks += last + 1;
     longest = std::max<int64_t>(longest, first_block_of(section) - first_block_of(std::max(section - 1, 0)));
   }
@@ -34,14 +36,18 @@ AttentionJobs::AttentionJobs(Program& program, const Pass& pass, const KeysShape
       std::clamp<int64_t>(readers * blocks / longest / pass.knobs.threads, kLowestBatch, kMaxBatchQueries);
   for (const Sequence& sequence : pass.sequences) {
     const int64_t queries = int64_t(sequence.rows) * readers;
+    // Each row selects keys of its own, so its batches are its own too.
+    const int64_t most = shape.heads == 1 && sequence.rows == 1 ? height : kUsualBatchQueries;
     const int64_t parts =
-        ceil_div(queries, shape.heads == 1 && sequence.rows == 1 ? height : kUsualBatchQueries);
+        selects() ? sequence.rows * ceil_div(readers, sequence.rows == 1 ? most : kMaxBatchQueries)
+                  : ceil_div(queries, most);
     const auto [first_seen, end_seen] = blocks_seen(sequence, 0, int(queries));
     bytes += (end_seen - first_seen) * shape.heads * shape.block_bytes;
     const bool shares_blocks =
-        parts > 1 && sequence.rows > 1 && shape.heads == 1 && shape.window >= kMaxPositions;
+        parts > 1 && sequence.rows > 1 && shape.heads == 1 && shape.window >= kMaxPositions && !selects();
     const bool needs_stage = shares_blocks || sequence.rows > kMaxDecodeRows;
     if (parts > 1) storing = std::max(storing, needs_stage ? Storing::in_stage : Storing::as_chores);
+    if (selects()) storing = Storing::in_stage;
     const int first_shared = shares_blocks ? int(shared_blocks.size()) : -1;
     for (int block = 0; shares_blocks && block * kBlockKeys < sequence.position + sequence.rows; ++block)
       shared_blocks.emplace_back(batches.size(), block);
@@ -102,7 +108,7 @@ AttentionJobs::AttentionJobs(Program& program, const Pass& pass, const KeysShape
 
 Range AttentionJobs::blocks_seen(const Sequence& sequence, int first_query, int end_query) const {
   return {shape.first_block_seen(sequence.position + first_query / readers),
-          (sequence.position + (end_query - 1) / readers) / kBlockKeys + 1};
+          last_seen(sequence, (end_query - 1) / readers) / kBlockKeys + 1};
 }
 
 bool AttentionJobs::fit_their_sequences() const {

@@ -36,23 +36,29 @@ struct Job {
 
 class AttentionJobs {
  public:
-  AttentionJobs(Program& program, const Pass& pass, const KeysShape& shape, int readers);
+  AttentionJobs(Program& program, const Pass& pass, const KeysShape& shape, int readers, int selected);
 
   // The jobs whose middles lie in one chunk of a share.
   std::pair<const Job*, const Job*> jobs_in(int share, int chunk, int chunks) const;
 
   int seats() const { return node_ends_.back(); }
-  // Whether they still do, now that the sequences have other positions.
+  bool selects() const { return selected < kMaxPositions; }
+  // The position of the last key that a row sees, or its number among the selected ones.
+  int last_seen(const Sequence& sequence, int row) const {
+    return std::min(sequence.position + row, selected - 1);
+  }
+  // Whether the jobs still do, now that the sequences have other positions.
   bool fit_their_sequences() const;
 
   const KeysShape shape;
   const int readers;
+  const int selected;  // the most keys that a row selects, or kMaxPositions if it sees them all
   int shares = 1, chunks = 1;
   int64_t bytes = 0;  // of the blocks, each counted once
   int states = 0, tallest = 0;
   // Who stores the new keys. If each sequence has one batch for a key head, the job that reads them can. A
   // few keys that several batches read are chores. A prompt's have a stage of their own.
-  enum class Storing : uint8_t { in_job, as_chores, in_stage };
+  enum class Storing : uint8_t { in_job, as_chores, in_stage, by_lender };
   Storing storing = Storing::in_job;
   std::pmr::vector<QueryBatch> batches;
   std::pmr::vector<Job> jobs;

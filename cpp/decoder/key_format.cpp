@@ -14,6 +14,11 @@ uint16_t bfloat_bits(float exact) {
   return uint16_t(bits >> 16);
 }
 
+// Where a position's first quad lies in a plane of keys. Its other quads follow a line apart.
+int key_offset(int slot, int size) {
+  return slot / kPanelWidth * kPanelWidth * size + slot % kPanelWidth * kQuadInputs;
+}
+
 int64_t scales_bytes(int count) { return round_up(count * int64_t(sizeof(RowScale)), kLine); }
 
 }  // namespace
@@ -23,7 +28,8 @@ KeyFormat::KeyFormat(int key, int value, bool is_latent, int planes)
       planes_(planes),
       is_latent_(is_latent) {
   // AMX reads on to the end of a tile of keys, which must still be in the block.
-  const int64_t overhang = is_latent ? (round_up(sizes_[1], kLine) - padded(1)) * kPanelWidth : 0;
+  const int64_t overhang =
+      is_latent || value == 0 ? (round_up(sizes_[is_latent], kLine) - padded(is_latent)) * kPanelWidth : 0;
   scales_offset_ = int(part_bytes(0) + part_bytes(1) + overhang);
 }
 
@@ -52,13 +58,26 @@ void KeyFormat::store(const Kernels& kernels, const float* parts, uint8_t* block
         }
         continue;
       }
-      uint8_t* to = block + slot / kPanelWidth * kPanelWidth * size + slot % kPanelWidth * kQuadInputs;
+      uint8_t* to = block + key_offset(slot, size);
       for (int first = 0; first < size; first += kQuadInputs, to += kLine) {
         uint32_t quad;
         std::memcpy(&quad, from + first, sizeof quad);
         quad ^= 0x80808080;
         std::memcpy(to, &quad, sizeof quad);
       }
+    }
+  }
+}
+
+void KeyFormat::copy_latent(const uint8_t* from, int from_slot, uint8_t* to, int to_slot) const {
+  for (int part = 0, start = 0; part < 2; ++part) {
+    const int size = padded(part), scales = scales_offset_ + 2 * part * kBlockKeys;
+    std::memcpy(to + scales + 2 * to_slot, from + scales + 2 * from_slot, 2);
+    for (int plane = 0; plane < planes_; ++plane, start += size * kBlockKeys) {
+      const uint8_t* const source = from + start + key_offset(from_slot, size);
+      uint8_t* const target = to + start + key_offset(to_slot, size);
+      for (int at = 0; at < size * kPanelWidth; at += kLine)
+        std::memcpy(target + at, source + at, kQuadInputs);
     }
   }
 }

@@ -27,6 +27,8 @@ class KeyFormat {
   // `parts` has the floats of both, end to end. If some are not finite, the scores of that position become
   // NaN. So that reaches the queries that see it, and no others.
   void store(const Kernels&, const float* parts, uint8_t* block, int slot) const;
+  // One position of a block, in latent attention.
+  void copy_latent(const uint8_t* from, int from_slot, uint8_t* to, int to_slot) const;
   void repack(const Kernels&, const uint8_t* block, uint8_t* values) const;
 
   // Makes `work` ready for up to `count` queries, which will take `queries_bytes` of `memory`.

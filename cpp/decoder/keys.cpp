@@ -35,7 +35,11 @@ void Keys::reserve(int begin, int end) {
   addresses_.resize(count * size_t(shape_.heads));
   blocks_.resize(count);
   for (int index = begin / kBlockKeys; index < blocks_for(end); ++index) {
-    if (!owns(index)) make_own(index);
+    if (skips(index, begin, end)) {
+      blocks_[size_t(index)].reset();
+    } else if (!owns(index)) {
+      make_own(index);
+    }
   }
 }
 
@@ -62,7 +66,8 @@ void Keys::make_own(int index) {
 int64_t Keys::missing_bytes(int begin, int end, int at_once) const {
   int missing = 0;
   for (int index = begin / kBlockKeys; index < blocks_for(end); ++index) missing += !owns(index);
-  const int most_at_once = blocks_for(shape_.window + kUndoTokens + at_once) + 1;
+  // A recurrent state has the last blocks of the pass before, and those of this one.
+  const int most_at_once = shape_.is_recurrent ? 5 : blocks_for(shape_.window + kUndoTokens + at_once) + 1;
   return std::min(missing, most_at_once) * shape_.block_bytes * shape_.heads;
 }
 

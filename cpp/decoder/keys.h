@@ -7,8 +7,7 @@
 #pragma once
 
 #include "decoder/key_format.h"
-#include "decoder/state.h"
-#include "program/executor.h"
+#include "decoder/step.h"
 
 namespace intelgemm {
 
@@ -25,10 +24,13 @@ struct KeysShape {
   int heads;
   int window;           // the positions that a query sees, its own included
   int64_t block_bytes;  // of one head
+  // Each block then starts with a summary of all the blocks before it, as in delta_rule.h. So a long pass
+  // stores only its first and last blocks, and a head stays on one node.
+  bool is_recurrent = false;
 
   int first_block_seen(int position) const { return std::max(position + 1 - window, 0) / kBlockKeys; }
   // Nodes take whole heads if that is even. Otherwise a head's sections go round the nodes.
-  bool keeps_heads_whole(int nodes) const { return heads % nodes == 0; }
+  bool keeps_heads_whole(int nodes) const { return is_recurrent || heads % nodes == 0; }
   int node_of(int head, int section, int nodes) const {
     return keeps_heads_whole(nodes) ? head * nodes / heads : (head + section) % nodes;
   }
@@ -52,6 +54,7 @@ class Keys final : public State {
   void count_placement(std::map<int, int64_t>& totals) const override;
   void make_up() override;
 
+  bool holds(int index) const { return blocks_[size_t(index)] != nullptr; }
   uint8_t* block(int head, int index) const {
     INTELGEMM_ASSERT(blocks_.at(size_t(index)));
     return addresses_[size_t(index) * size_t(shape_.heads) + size_t(head)];
@@ -63,6 +66,10 @@ class Keys final : public State {
   bool owns(int index) const {
     return size_t(index) < blocks_.size() && blocks_[size_t(index)].use_count() == 1;
   }
+  bool skips(int index, int begin, int end) const {
+    return shape_.is_recurrent && begin <= index * kBlockKeys &&
+           index < shape_.first_block_seen(end - kUndoTokens);
+  }
   void make_own(int index);
 
   std::vector<std::shared_ptr<Block>> blocks_;  // null where a window has dropped one
@@ -70,5 +77,9 @@ class Keys final : public State {
   const KeysShape shape_;
   const std::shared_ptr<const Executor> executor_;
 };
+
+inline const Keys& keys_in(const Sequence& sequence, size_t step) {
+  return static_cast<const Keys&>(sequence.cache->state_of(step));
+}
 
 }  // namespace intelgemm

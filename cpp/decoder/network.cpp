@@ -14,7 +14,8 @@ bool move_on(Pass& pass, const std::vector<Sequence>& sequences) {
                   has_same_rows))
     return false;
   std::copy(sequences.begin(), sequences.end(), pass.sequences.begin());
-  return std::all_of(pass.known_jobs.begin(), pass.known_jobs.end(),
+  return pass.longest() <= pass.most_positions &&
+         std::all_of(pass.known_jobs.begin(), pass.known_jobs.end(),
                      [](const AttentionJobs* jobs) { return jobs->fit_their_sequences(); });
 }
 
@@ -110,6 +111,7 @@ Pass& Network::start_pass(Program& program, const std::vector<Sequence>& sequenc
   program.start_keeping();
   const size_t count = parts_.buffer_widths.size();
   Pass& pass = program.make<Pass>(Pass{parts_.knobs,
+                                       parts_.steps,
                                        {sequences.begin(), sequences.end(), program.memory()},
                                        std::pmr::vector<const AttentionJobs*>(program.memory()),
                                        program.array<View>(count),

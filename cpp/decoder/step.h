@@ -30,24 +30,38 @@ struct Place {
 };
 
 class AttentionJobs;
+class Step;
+using StepPtr = std::shared_ptr<const Step>;
 
 // Its stages are kept for the next pass if they fit that too. So they must read the tokens, and each
 // sequence's cache and position, only when they run.
 struct Pass {
   const LightKnobs& knobs;
+  const std::vector<StepPtr>& steps;
   std::pmr::vector<Sequence> sequences;
   std::pmr::vector<const AttentionJobs*> known_jobs;  // which layers of the same shape share
   View* buffers;
   int buffer_count;
   const int32_t* tokens = nullptr;
-  const int32_t* picks = nullptr;  // the rows whose logits are wanted
-  size_t step = 0;                 // the one that is being appended
+  const int32_t* picks = nullptr;      // the rows whose logits are wanted
+  size_t step = 0;                     // the one that is being appended
+  int most_positions = kMaxPositions;  // of a sequence, that the stages fit
 
   View at(const Place& place, int head = 0) const { return place.in(buffers, head); }
   int rows() const { return sequences.back().first_row + sequences.back().rows; }
+  // The length that the longest sequence will have.
+  int longest() const {
+    int most = 0;
+    for (const Sequence& each : sequences) most = std::max(most, each.position + each.rows);
+    return most;
+  }
   const Sequence& sequence_of(int row) const {
     return *std::partition_point(sequences.begin(), sequences.end(),
                                  [=](const Sequence& each) { return each.first_row + each.rows <= row; });
+  }
+  int position_of(int row) const {
+    const Sequence& sequence = sequence_of(row);
+    return sequence.position + row - sequence.first_row;
   }
 };
 
@@ -65,7 +79,5 @@ class Step {
   // The same for each position of a sequence that has several rows in the pass.
   virtual int64_t scratch_per_position() const { return 0; }
 };
-
-using StepPtr = std::shared_ptr<const Step>;
 
 }  // namespace intelgemm

@@ -119,6 +119,7 @@ class Attending {
   // A hidden key has a weight of zero. So a query's result does not depend on the queries that it runs with.
   INTELGEMM_INLINE void run(const Attend& a, int first, int rows, bool prefetches) {
     for (int part = 0; part < a.parts; ++part) score(a, part, first, rows, prefetches);
+    if (a.index_weights) return add_to_index(a.index_weights + first, rows, a.states);
     const int size = a.values.size, state_size = size + kStateExtra;
     float* const states = a.states + first * state_size;
     widen_scales(a.values);
@@ -189,6 +190,15 @@ class Attending {
         float* const to = scores_[row] + i * V::kLanes;
         store(to, part == 0 ? some : some + load<Floats>(to));
       });
+    }
+  }
+
+  INTELGEMM_INLINE void add_to_index(const float* weights, int rows, float* sums) const {
+    for (int row = 0; row < rows; ++row) {
+      for (int at = 0; at < kBlockKeys; at += V::kLanes) {
+        const Floats some = load<Floats>(scores_[row] + at);
+        store(sums + at, load<Floats>(sums + at) + (some > 0.0f ? some : Floats{}) * weights[row]);
+      }
     }
   }
 

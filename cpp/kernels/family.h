@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attend.h"
+#include "kernels/combine.h"
 #include "kernels/finish.h"
 #include "kernels/gate.h"
 #include "kernels/groups/dot.h"
@@ -39,6 +40,7 @@ constexpr Kernels family() {
   add_grouped<M, Unit>(kernels);
   kernels.exponentials = exponentials<V>;
   kernels.gate = gate<V>;
+  kernels.combine = combine<V>;
   kernels.mix = mix<V>;
   kernels.norm = norm<V>;
   kernels.widen = widen<V>;

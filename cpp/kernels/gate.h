@@ -31,6 +31,8 @@ template <class V, Activation A>
 INTELGEMM_INLINE typename V::Floats activate(typename V::Floats x) {
   if constexpr (A == Activation::silu) {
     return x / (1.0f + exponential<V>(-x));
+  } else if constexpr (A == Activation::sigmoid) {
+    return 1.0f / (1.0f + exponential<V>(-x));
   } else if constexpr (A == Activation::gelu_tanh) {
     return x / (1.0f + exponential<V>(x * (x * x * -0.0713548163f - 1.59576912f)));
   } else {
@@ -50,13 +52,21 @@ void exponentials(float* x, int count) {
 
 // All three arrays reach to the next multiple of 16 after `count`.
 template <class V>
-void gate(const float* gates, const float* up, int count, Activation activation, float* out) {
+void gate(const float* gates, const float* up, int count, Gating gating, float* out) {
   using Floats = typename V::Floats;
-  specialize<Activation::silu, Activation::gelu, Activation::gelu_tanh>(activation, [&](auto a) {
-    for (int at = 0; at < count; at += V::kLanes) {
-      store(out + at, activate<V, a.value>(load<Floats>(gates + at)) * load<Floats>(up + at));
-    }
-  });
+  const Floats limit = Floats{} + gating.limit;
+  for (int at = 0; gating.activation == Activation::clamped && at < count; at += V::kLanes) {
+    Floats x = load<Floats>(gates + at), y = load<Floats>(up + at);
+    x = x > limit ? limit : x;
+    y = y > limit ? limit : y < -limit ? -limit : y;
+    store(out + at, x / (1.0f + exponential<V>(x * -gating.steepness)) * (y + 1.0f));
+  }
+  specialize<Activation::silu, Activation::gelu, Activation::gelu_tanh, Activation::sigmoid>(
+      gating.activation, [&](auto a) {
+        for (int at = 0; at < count; at += V::kLanes) {
+          store(out + at, activate<V, a.value>(load<Floats>(gates + at)) * load<Floats>(up + at));
+        }
+      });
 }
 
 }  // namespace

@@ -22,8 +22,15 @@ constexpr int kSumsStride = kBundlePanels * kPanelWidth;  // sums from one row t
 constexpr int kFarAhead = 3072;
 enum class Hint : uint8_t { none, l1, l2, nta, both };
 constexpr const char* kHintNames[] = {"none", "l1", "l2", "nta", "both"};
-enum class Activation : uint8_t { silu, gelu, gelu_tanh };
-constexpr const char* kActivationNames[] = {"silu", "gelu", "gelu_tanh"};
+enum class Activation : uint8_t { silu, gelu, gelu_tanh, sigmoid, clamped };
+constexpr const char* kActivationNames[] = {"silu", "gelu", "gelu_tanh", "sigmoid", "clamped"};
+
+// activation(gate) * up. `clamped` is gate * sigmoid(steepness * gate) * (up + 1), after the gate has been
+// limited from above, and up on both sides.
+struct Gating {
+  Activation activation;
+  float steepness = 0, limit = 0;
+};
 
 // One step of a multiply: sums[row][panel][channel] = x[row] . weights[panel][channel]. The sums wrap
 // around, and still lack the row's offset. Each further bundle has its sums after those of the one before.
@@ -91,6 +98,15 @@ struct Term {
   float weight;
 };
 
+// Two weighted sums of the same rows of floats, each in the order of the rows.
+struct Combine {
+  const float* rows;
+  int stride, count, columns;  // `columns` is a multiple of 16
+  const float* weights[2];
+  float* out[2];
+  const float* following = nullptr;  // unless null, as many floats are prefetched from here on
+};
+
 // Attention takes keys in *blocks* of this many positions. attend.h has its arithmetic.
 constexpr int kBlockKeys = 64;
 // A query's *state* is the weighted sum of the values that it has seen so far, then a line of partial sums
@@ -123,6 +139,9 @@ struct Attend {
   const uint16_t* scales;  // all of the block's
   int64_t ahead;           // bytes to the block to prefetch, or 0
   float* states;
+  // If set, there are no values. `states` then gets each key's sum, over the queries, of these weights times
+  // the positive scores.
+  const float* index_weights = nullptr;
 };
 
 struct AttentionKernels {
@@ -165,14 +184,14 @@ struct Kernels {
   void (*quantize)(const void* x, Dtype dtype, int count, float factor, Second, int8_t* q, int8_t* second);
   void (*rotate)(float* x, int count);  // in place; see rotate.h
   FormatKernels for_format[kFormatCount];
-  // out = activation(gate) * up
-  void (*gate)(const float* gate, const float* up, int count, Activation activation, float* out);
+  void (*gate)(const float* gate, const float* up, int count, Gating gating, float* out);
   // out = the weighted sum of the terms, in their order, over [begin, end)
   void (*mix)(const Term* terms, int count, int64_t begin, int64_t end, Dtype dtype, void* out);
   // out = x / sqrt(mean(x * x) + epsilon) * weights. It may run in place.
   void (*norm)(const float* x, const float* weights, int count, float epsilon, float* out);
   // e^x in place, up to the next multiple of 16 after `count`.
   void (*exponentials)(float* x, int count);
+  void (*combine)(const Combine&);
   void (*widen)(const void* x, Dtype dtype, int count, float* out);
   AttentionKernels attention;
   // A thread calls these before and after it uses `dot` and `finish` on at most `rows` rows.

@@ -10,7 +10,7 @@ namespace intelgemm {
 struct MlpSlabs {
   Slab gate, up, down;
   int width;
-  Activation activation;
+  Gating gating;
 
   // The floats that one row needs between the multiplies: gate's outputs, and then up's.
   int hidden_floats() const { return 2 * int(round_up(width, kPanelWidth)); }
@@ -22,18 +22,17 @@ struct MlpSlabs {
     first.times(up, ups_in(hidden));
   }
   Rows rows_for_second(const View& hidden) const {
-    return Rows::gated(gates_in(hidden), ups_in(hidden), activation);
+    return Rows::gated(gates_in(hidden), ups_in(hidden), gating);
   }
 };
 
 // The weights of a gated MLP, which may be one expert of many.
 class MlpWeights {
  public:
-  MlpWeights(MatrixPtr gate, MatrixPtr up, MatrixPtr down, Activation activation)
-      : matrices_{gate, up, down} {
+  MlpWeights(MatrixPtr gate, MatrixPtr up, MatrixPtr down, Gating gating) : matrices_{gate, up, down} {
     auto add = [&](const MatrixPtr& matrix, Slab MlpSlabs::* role) {
       for (const Slab& slab : matrix->slabs()) {
-        while (int(nodes_.size()) <= slab.node) nodes_.push_back({{}, {}, {}, gate->oc(), activation});
+        while (int(nodes_.size()) <= slab.node) nodes_.push_back({{}, {}, {}, gate->oc(), gating});
         nodes_[size_t(slab.node)].*role = slab;
       }
     };

@@ -49,7 +49,7 @@ Moe::Moe(Rounding rounding, std::vector<MlpWeights> experts, KnobTablePtr shared
   for (size_t node = 0; node < size_t(nodes_); ++node) {
     for (int expert = 0; expert < int(experts_.size()); ++expert) {
       const std::vector<MlpSlabs>& all = experts_[size_t(expert)].nodes();
-      const MlpSlabs none{{}, {}, {}, all[0].width, all[0].activation};
+      const MlpSlabs none{{}, {}, {}, all[0].width, all[0].gating};
       const MlpSlabs& own = slabs_.emplace_back(node < all.size() ? all[node] : none);
       take_in(second_extent_, of_second, {own.down}, own.width);
       (expert == routed_ ? shared_bytes_ : second_bytes_) += bytes_of(own.down);
@@ -77,7 +77,8 @@ int64_t Moe::scratch_per_row(const Routing& routing) const {
          encoded_bytes(ic());
 }
 
-Moe::Call& Moe::start(Program& program, const Rows& x, const Output& out, int top_k) const {
+Moe::Call& Moe::start(Program& program, const Rows& x, const Output& out, int top_k,
+                      const Chooser* chooser) const {
   const int rows = x.count(), slots = rows * top_k;
   View shared_hidden{};
   if (has_shared())
@@ -86,22 +87,23 @@ Moe::Call& Moe::start(Program& program, const Rows& x, const Output& out, int to
   const View results = program.floats(slots + shared_hidden.rows, oc(0));
   const Visits visits(program.array<uint8_t>(size_t(Visits::bytes(slots))), slots);
   return *new (program.memory()->allocate(sizeof(Call), alignof(Call)))
-      Call{*this, x, out, hidden, shared_hidden, results, top_k, nullptr, visits};
+      Call{*this, x, out, hidden, shared_hidden, results, top_k, chooser, false, visits};
 }
 
 void Moe::append(Program& program, const Rows& x, const Output* outs, const Routing& routing) const {
-  sort_and_append(program, start(program, x, outs[0], int(routing.top_k)), routing);
+  sort_and_append(program, start(program, x, outs[0], int(routing.top_k), nullptr), routing);
 }
 
-void Moe::append_later(Program& program, const Rows& x, const Output& out, const Routing& routing) const {
-  Call& call = start(program, x, out, int(routing.top_k));
+void Moe::append_later(Program& program, const Rows& x, const Output& out, const Chooser& chooser,
+                       const Routing& routing) const {
+  Call& call = start(program, x, out, int(routing.top_k), &chooser);
   program.append_later([this, &call, routing](Program& later) { sort_and_append(later, call, routing); });
 }
 
 void Moe::append_chosen(Program& program, const Rows& x, const Output& out, const Chooser& chooser,
                         int top_k) const {
-  Call& call = start(program, x, out, top_k);
-  call.chooser = &chooser;
+  Call& call = start(program, x, out, top_k, &chooser);
+  call.is_chosen = true;
   call.visits.used = call.visits.count = top_k;
   call.visits.tallest = 1;
   append_routed(program, call);

@@ -14,6 +14,7 @@ namespace intelgemm {
 class Chooser {
  public:
   virtual void choose(const Kernels& kernels, int64_t* ids, float* weights) const = 0;
+  virtual float shared_weight(const Kernels& kernels, int row) const = 0;  // for any row
   virtual void rehearse() const = 0;
 
  protected:
@@ -29,7 +30,8 @@ class Moe final : public Op {
 
   void append(Program& program, const Rows& x, const Output* outs, const Routing& routing) const override;
   // The same, for a routing that the stages so far will write.
-  void append_later(Program& program, const Rows& x, const Output& out, const Routing& routing) const;
+  void append_later(Program& program, const Rows& x, const Output& out, const Chooser& chooser,
+                    const Routing& routing) const;
   // The same for one row, with stages that do not depend on which experts it gets.
   void append_chosen(Program& program, const Rows& x, const Output& out, const Chooser& chooser,
                      int top_k) const;
@@ -50,7 +52,7 @@ class Moe final : public Op {
   const MlpSlabs& slabs_of(int node, int expert) const {
     return slabs_[size_t(node) * experts_.size() + size_t(expert)];
   }
-  Call& start(Program& program, const Rows& x, const Output& out, int top_k) const;
+  Call& start(Program& program, const Rows& x, const Output& out, int top_k, const Chooser* chooser) const;
   void sort_and_append(Program& program, Call& call, const Routing& routing) const;
   void append_routed(Program& program, const Call& call) const;
 

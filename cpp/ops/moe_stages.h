@@ -15,7 +15,8 @@ struct Moe::Call {
   View hidden, shared_hidden;  // a row for each visit, and for each row of x
   View results;                // a row for each visit, and then the shared expert's
   int top_k;
-  const Chooser* chooser;  // if set, the first multiply writes `visits`
+  const Chooser* chooser;  // may be null
+  bool is_chosen;          // by it, in the first multiply, which then writes `visits`
   mutable Visits visits;
   alignas(kLinePair) mutable std::atomic<uint64_t> written_in{
       0};  // the stage, so that only one thread writes
@@ -99,7 +100,7 @@ class alignas(kLinePair) Moe::Routed final : public Task {
     Products products;
   };
 
-  bool chooses() const { return second_ && call_.chooser; }
+  bool chooses() const { return second_ && call_.is_chosen; }
 
   // Whose weights the share reads: its own node's, or all if some node has no share.
   Range nodes_of(int share) const {
@@ -215,6 +216,7 @@ class alignas(kLinePair) Moe::Mixer final : public Task {
   void rehearse(int) const override {
     Lines(this, this + 1).fetch();
     call_.lines().fetch();
+    if (call_.chooser && call_.shared_hidden.rows > 0) call_.chooser->rehearse();
   }
   const char* name() const override { return "mix"; }
 
@@ -228,7 +230,9 @@ class alignas(kLinePair) Moe::Mixer final : public Task {
       const int place = call_.visits.places[slot];
       if (place >= 0) terms[count++] = {call_.results.floats(place), call_.visits.weights[slot]};
     }
-    if (call_.shared_hidden.rows > 0) terms[count++] = {call_.results.floats(call_.slots() + row), 1.0f};
+    if (call_.shared_hidden.rows == 0) return count;
+    const float weight = call_.chooser ? call_.chooser->shared_weight(kernels_, row) : 1.0f;
+    terms[count++] = {call_.results.floats(call_.slots() + row), weight};
     return count;
   }
 

@@ -73,34 +73,44 @@ class Reader final : public Task {
   mutable std::atomic<int> error{0};
 
  private:
+  const float* scales_of(int64_t row) const {
+    return from_.scales + row / from_.height * ceil_div(ic_, from_.width);
+  }
+
+  void widen(const uint8_t* values, int64_t row, uint16_t* halves, float* floats) const {
+    if (from_.type < StoredType::e4m3) return kernels_.widen(values, Dtype(from_.type), ic_, floats);
+    fp8_to_halves(values, ic_, from_.type, halves);
+    kernels_.widen(halves, Dtype::float16, ic_, floats);
+    const float exact = from_.type == StoredType::e4m3 ? 256.0f : 1.0f, *scale = scales_of(row);
+    for (int start = 0; start < ic_; start += from_.width, ++scale) {
+      for (int i = start, end = std::min(start + from_.width, ic_); i < end; ++i)
+        floats[i] = floats[i] * exact * *scale;
+    }
+  }
+
   void read_panel(const Slab& slab, int panel, uint8_t* scratch) const {
     auto* const floats = reinterpret_cast<float*>(scratch);
     auto* const halves = reinterpret_cast<uint16_t*>(floats + room_);
     auto* const q = reinterpret_cast<int8_t*>(halves + room_);
     auto* const raw =
         reinterpret_cast<uint8_t*>(from_.type == StoredType::int8 ? q : q + kPanelWidth * room_);
-    const int64_t first = slab.first_channel(panel), blocks = ceil_div(ic_, from_.width);
+    const int64_t first = slab.first_channel(panel);
     if (const int failure =
             read_fully(from_.file, from_.offset + first * row_bytes_, raw, slab.channels(panel) * row_bytes_))
       return error.store(failure);
     float scales[kPanelWidth], *const rotated = slab.is_rotated ? floats : nullptr;
     for (int row = 0; row < slab.channels(panel); ++row) {
       const uint8_t* const values = raw + row * row_bytes_;
-      if (from_.type < StoredType::e4m3) {
+      if (from_.type < StoredType::e4m3 && !from_.factors) {
         quantize_rows(kernels_, values, Dtype(from_.type), 1, ic_, q + row * ic_, scales + row, rotated);
         continue;
       }
-      const float* const stored = from_.scales + (first + row) / from_.height * blocks;
-      scales[row] = stored[0];
-      if (from_.type == StoredType::int8) continue;
-      fp8_to_halves(values, ic_, from_.type, halves);
-      kernels_.widen(halves, Dtype::float16, ic_, floats);
-      const float exact = from_.type == StoredType::e4m3 ? 256.0f : 1.0f;
-      for (int block = 0; block < blocks; ++block) {
-        const float scale = stored[block];
-        for (int i = block * from_.width, end = std::min(i + from_.width, ic_); i < end; ++i)
-          floats[i] = floats[i] * exact * scale;
+      if (from_.type == StoredType::int8) {
+        scales[row] = *scales_of(first + row);
+        continue;
       }
+      widen(values, first + row, halves, floats);
+      if (from_.factors) std::transform(floats, floats + ic_, from_.factors, floats, std::multiplies());
       quantize_rows(kernels_, floats, Dtype::float32, 1, ic_, q + row * ic_, scales + row, rotated);
     }
     matrix_.pack_panel(slab, panel, {q}, scales);

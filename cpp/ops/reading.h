@@ -19,6 +19,7 @@ struct StoredRows {
   // For the types of one byte: a scale for each block of height x width. int8's blocks span whole rows.
   const float* scales;
   int height, width;
+  const float* factors;  // unless null, one for each input
 };
 
 // A row that is not finite gets a scale of NaN. Returns 0, an errno, or -1 if the file ends too soon.

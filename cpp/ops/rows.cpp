@@ -82,11 +82,11 @@ const uint8_t* reorder(const uint8_t* x, Dtype dtype, int ic, const int32_t* ord
 
 }  // namespace
 
-Rows Rows::gated(const View& gate, const View& up, Activation activation) {
+Rows Rows::gated(const View& gate, const View& up, Gating gating) {
   INTELGEMM_ASSERT(gate.dtype == Dtype::float32 && gate.stride == up.stride && gate.data != up.data);
   Rows rows(gate.read_only());
   rows.up_offset_ = int(up.data - gate.data);
-  rows.activation_ = activation;
+  rows.gating_ = gating;
   rows.kind_ = Kind::gated;
   return rows;
 }
@@ -141,7 +141,7 @@ const uint8_t* Rows::values(const Kernels& kernels, int row, float* scratch) con
   } else if (kind_ == Kind::normed) {
     kernels.norm(floats, factors_, ic(), norm_epsilon_, scratch);
   } else if (kind_ == Kind::gated) {
-    kernels.gate(floats, reinterpret_cast<const float*>(x + up_offset_), ic(), activation_, scratch);
+    kernels.gate(floats, reinterpret_cast<const float*>(x + up_offset_), ic(), gating_, scratch);
   } else {
     return x;
   }

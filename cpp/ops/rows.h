@@ -26,8 +26,8 @@ struct Norm {
 class Rows {
  public:
   explicit Rows(const ConstView& view) : view_(view), count_(view.rows) {}
-  // activation(gate) * up. Both are float32, in the same rows of memory.
-  static Rows gated(const View& gate, const View& up, Activation activation);
+  // Both are float32, in the same rows of memory.
+  static Rows gated(const View& gate, const View& up, Gating gating);
 
   // RMSNorm of float32 rows. An empty norm leaves them as they are.
   static Rows normed(const View& view, const Norm& norm);
@@ -64,7 +64,7 @@ class Rows {
   float norm_epsilon_ = 0;
   int up_offset_ = 0;  // if gated, the bytes from a row of gate to its row of up
   Kind kind_ = Kind::plain;
-  Activation activation_ = Activation::silu;
+  Gating gating_ = {};
 };
 
 // How a matrix wants its rows. Matrices that want the same share them.

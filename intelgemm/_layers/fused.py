@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,14 @@ from intelgemm._layers.team import Team, planner_of
 _Part = TypeVar("_Part", bound=Layer)
 
 _PLANNED_EXPERTS = (1, 2, 4, 8, 16)
+ACTIVATIONS = "silu", "gelu", "gelu_tanh"
+
+
+class Clamped(NamedTuple):
+    """gpt-oss's activation, which only the decoder gives. It is `Gating` in cpp/kernels/kernels.h."""
+
+    steepness: float
+    limit: float
 
 
 def _listed(name: str, parts: Any) -> dict[str, Any]:
@@ -96,14 +104,18 @@ class GatedMLP(SingleLayer):
     `activation` is "silu", "gelu" or "gelu_tanh".
     """
 
-    def __init__(self, gate: Linear, up: Linear, down: Linear, *, activation: str = "silu") -> None:
+    def __init__(self, gate: Linear, up: Linear, down: Linear, *, activation: str | Clamped = "silu") -> None:
         team, activations = _common({"gate": gate, "up": up, "down": down}, Linear)
         _require_same({"gate": gate, "up": up}, "ic", "oc")
         if down.ic != gate.oc:
             raise ValueError(f"down's ic must be gate's oc, {gate.oc}, got {down.ic}")
         matrices = [gate._matrix, up._matrix, down._matrix]
-        code = _core.GATE_ACTIVATIONS.index(checks.choice("activation", activation, _core.GATE_ACTIVATIONS))
-        weights = _core.MlpWeights(gate._matrix, up._matrix, down._matrix, code)
+        if isinstance(activation, Clamped):
+            name, numbers = "clamped", activation
+        else:
+            name, numbers = checks.choice("activation", activation, ACTIVATIONS), Clamped(0, 0)
+        code = _core.GATE_ACTIVATIONS.index(name)
+        weights = _core.MlpWeights(gate._matrix, up._matrix, down._matrix, code, *numbers)
         first = _knobs([gate, up])
         op = _core.GatedMlp(_core.ROUNDINGS[activations], weights, first, down._plans.native)
         self._bind(op, team, activations, matrices, [down.oc])

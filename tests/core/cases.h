@@ -133,7 +133,7 @@ struct Case {
     auto expert = [&] {
       const int width = 1 + random.below(40);
       const auto gate = matrix(ic, width), up = matrix(ic, width), down = matrix(width, oc);
-      return MlpWeights(gate, up, down, Activation(random.below(3)));
+      return MlpWeights(gate, up, down, {Activation(random.below(5)), 1.7f, 3.0f});
     };
     OpPtr op;
     if (kind < 6) {

@@ -1,10 +1,13 @@
-// A random decoder of one layer, with latent or grouped-query attention and a mixture of experts.
+// A random decoder of one layer with a mixture of experts. It has latent attention with an indexer, or a
+// delta rule and then grouped-query attention with sinks.
 #pragma once
 
 #include "cases.h"
 #include "decoder/attention.h"
+#include "decoder/delta_rule.h"
 #include "decoder/embeddings.h"
 #include "decoder/experts.h"
+#include "decoder/indexer.h"
 #include "decoder/multiplies.h"
 #include "decoder/network.h"
 
@@ -42,7 +45,7 @@ class NetworkCase {
 
     const Place x{1, 0, kHidden}, q{2, 0, kHeads * kKey}, k{3, 0, kKey};
     const Place v{4, 0, is_latent ? kHeads * value : value}, attended{5, 0, kHeads * value};
-    const Place turns{6, 0, is_latent ? kTurned : kKey};
+    const Place turns{6, 0, is_latent ? kTurned : kKey}, selection{7, 0, 30}, each_head{q.buffer, 0, kHeads};
     NetworkParts parts{};
     parts.steps.push_back(
         std::make_shared<RotaryEmbedding>(std::vector<float>(size_t(turns.size / 2), 0.25f), 1.0f, turns));
@@ -62,6 +65,29 @@ class NetworkCase {
       attention.window = kMaxPositions;
       attention.queries.pieces = {in_heads(v, value), turning};
       attention.values = {};
+      attention.selection = selection;
+      parts.steps.push_back(std::make_shared<Indexer>(
+          IndexerSettings{attention.planes, {{in_heads(q, kKey)}}, {{k}}, {{each_head}}, selection}));
+    } else {
+      constexpr int kTaps = 3;
+      attention.sinks = random.floats(kHeads, 0, 1);
+      parts.steps.push_back(
+          std::make_shared<DeltaRule>(DeltaSettings{k,
+                                                    v,
+                                                    q,
+                                                    q,
+                                                    each_head,
+                                                    each_head,
+                                                    in_heads(attended, value),
+                                                    kKey,
+                                                    false,
+                                                    kTaps,
+                                                    random.floats(kTaps * (2 * kKey + q.size), -2, 1),
+                                                    std::vector(kHeads, -0.05f),
+                                                    random.floats(kHeads, -2, 1),
+                                                    {random.floats(value, 0, 1), 1e-5f}}));
+      parts.steps.push_back(std::make_shared<OpStep>(linear(attended.size, {kHidden}), Formula{{attended}},
+                                                     std::vector{x}, true));
     }
     attention.keys = {{k}, {norm(value), rope}};
     parts.steps.push_back(std::make_shared<Attention>(attention));
@@ -70,26 +96,28 @@ class NetworkCase {
     std::vector<MlpWeights> experts;
     for (int i = 0; i <= kExperts; ++i) {
       const MatrixPtr gate = matrix(kHidden, 20), up = matrix(kHidden, 20), down = matrix(20, kHidden);
-      experts.emplace_back(gate, up, down, Activation::silu);
+      experts.emplace_back(gate, up, down, Gating{Activation::silu});
     }
-    const Router router{linear(kHidden, {kExperts, kExperts}),
+    const Router router{linear(kHidden, {kExperts + is_precise, kExperts + is_precise}),
                         is_latent,
                         random.floats(kExperts, -3, 2),
                         2,
                         1 + !is_latent,
                         2,
                         true,
-                        1.5f};
+                        random.floats(kExperts, 0, 1)};
     const auto moe =
         std::make_shared<Moe>(rounding, experts, plans(), std::vector{plans()}, std::vector{plans()});
-    parts.steps.push_back(std::make_shared<Experts>(router, moe, Formula{{x}, {norm(kHidden)}}, x, true));
+    parts.steps.push_back(
+        std::make_shared<Experts>(router, moe, Formula{{x}, {norm(kHidden)}}, Formula{{x}}, x, true));
     embedding_ = random.floats(kVocabulary * kHidden, 0, 3);
     const ConstView table{reinterpret_cast<const uint8_t*>(embedding_.data()), 4 * kHidden, kVocabulary,
                           kHidden, Dtype::float32};
     parts.steps.insert(parts.steps.begin(), std::make_shared<TokenEmbedding>(table, x));
     const Formula last{{x}, {norm(kHidden)}};
     parts.steps.push_back(std::make_shared<OutputHead>(linear(kHidden, {kVocabulary}), last));
-    parts.buffer_widths = {kVocabulary, kHidden, q.size, k.size, v.size, attended.size, turns.size};
+    parts.buffer_widths = {kVocabulary, kHidden,       q.size,     k.size,
+                           v.size,      attended.size, turns.size, selection.size};
     parts.knobs = {&kernels, threads, 1 + planner.below(9000)};
     parts.pass_rows = 1 + planner.below(50);
     network_ = std::make_unique<Network>(executor, parts);
