@@ -58,9 +58,19 @@ def lively(model):
     """Weights under which attention is sharp and every part counts. int8 holds the matrices exactly."""
     torch.manual_seed(0)
     for name, value in model.state_dict().items():
-        if value.ndim == 1:
+        is_transposed = model.config.model_type == "gpt_oss" and name.endswith("_proj")
+        if name.endswith(
+            "A_log"
+        ):  # from heads that forget at once to those that remember for hundreds of tokens
+            value.copy_(torch.linspace(-6, 3, len(value)))
+        elif (
+            name.endswith("_norm.weight") and "self_attn" in name and model.config.model_type == "gemma4_text"
+        ):
+            value.normal_(0.5, 0.15)  # it does not scale its scores
+        elif value.ndim == 1 or name.endswith("bias"):
             value.normal_(0 if name.endswith("bias") else 1, 0.3)
         else:
+            value = value.mT if is_transposed else value
             steps = torch.randint(-127, 128, value.shape).index_fill(-1, torch.tensor(0), 127)
             value.copy_(steps * 2.0 ** round(np.log2(1 / 60 / value.shape[-1] ** 0.5)))
     return model

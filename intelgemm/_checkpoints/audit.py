@@ -15,16 +15,16 @@ from intelgemm._checkpoints import names
 # Buffers that follow from the settings, and scales for engines whose activations or cache have fixed ranges.
 _HARMLESS_TENSOR = re.compile(
     r"(.*\.)?(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|_extra_state)"
-    r"|.*\.(k|v|kv|q|prob|input|output|activation)_(scale|zero_point)|.*_proj_activation_scale"
+    r"|.*\.(k|v|kv|q|prob|input|output|activation)_(scale|zero_point)|.*_proj_activation_scale|.*\.input_global_scale"
 )
 _METHODS = {
     *(None, "compressed-tensors", "fp8", "fbgemm_fp8", "bitsandbytes"),
-    *("gptq", "awq", "auto-round", "w8a8_int8"),
+    *("gptq", "awq", "auto-round", "w8a8_int8", "mxfp4", "modelopt"),
 }
 _USED_SETTINGS = {
     *("quant_method", "config_groups", "weight_block_size", "bits", "group_size", "checkpoint_format"),
     *("version", "packing_format", "is_marlin_format", "meta", "dynamic", "transform_config", "load_in_4bit"),
-    "format",
+    *("format", "quant_algo"),
 }
 # The tensors say the same, or these concern the writing program, another engine's kernels or its activations.
 _HARMLESS_SETTING = re.compile(
@@ -32,7 +32,7 @@ _HARMLESS_SETTING = re.compile(
     r"|activation_\w+|dequantize|_?load_in_[48]bit|llm_int8_\w+|bnb_4bit_\w+|sym|desc_act|static_groups|lm_head"
     r"|zero_point|true_sequential|damp_\w+|pack_dtype|model_\w+|backend|\w*exllama\w*|use_cuda_fp16|do_fuse|fuse_\w+"
     r"|dataset|tokenizer|batch_size|pad_token_id|\w*block\w*|max_input_length|act_group_aware|method|data_type"
-    r"|autoround_version|iters|nsamples|seqlen|extra_config|quant_ver\w*"
+    r"|autoround_version|iters|nsamples|seqlen|extra_config|quant_ver\w*|producer"
 )
 
 
@@ -89,7 +89,6 @@ def check_quantization(place: object, settings: dict[str, Any]) -> None:
         f"the rotation {settings.get('rotation')!r:.40}": settings.get("rotation"),
         "an adapter": settings.get("adapter"),
         "bitsandbytes' 4-bit format": settings.get("load_in_4bit") or settings.get("_load_in_4bit"),
-        "MXFP4 in safetensors; use a GGUF file": method == "mxfp4",
     }
     for what, is_there in refused.items():
         if is_there:

@@ -66,6 +66,13 @@ class Checkpoint(ABC):
         """Whether some weights have under 8 bits."""
         return False
 
+    def for_decoder(self) -> "Checkpoint":
+        """The same, with all that the decoder's architectures need under their names.
+
+        Users of `load`, `convert` and `from_pretrained` count on fewer tensors being taken apart or renamed.
+        """
+        return self
+
     def check_settings(self) -> None:  # noqa: B027
         """Raises or warns now of quantization settings that reading a weight would."""
 
@@ -112,14 +119,14 @@ class Checkpoint(ABC):
     def canonical(self, module: str) -> str:
         return module
 
-    def vector(self, name: str, size: int) -> Array:
+    def vector(self, name: str, *shape: int) -> Array:
         """One of `others`, as float32."""
         if (stored := self.read(name)) is None or not is_float(stored.dtype):
             raise self.tensor(name).error(f"must be floats, got {self.tensor(name).dtype}")
         with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-            if stored.shape != (size,) or not np.isfinite(values := stored.astype(np.float32)).all():
+            if stored.shape != shape or not np.isfinite(values := stored.astype(np.float32)).all():
                 raise self.tensor(name).error(
-                    f"must be {size} finite values, and has shape {list(stored.shape)}"
+                    f"must be {' x '.join(map(str, shape))} finite values, and has shape {list(stored.shape)}"
                 )
         return values
 

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from intelgemm import _core
-from intelgemm._checkpoints import gptq
+from intelgemm._checkpoints import fp4, gptq
 from intelgemm._checkpoints.gptq import fields_of, groups_of
 from intelgemm._checkpoints.tensors import FLOATS, Tensor
 from intelgemm._checkpoints.weight import Direct, Grouped, Weight
@@ -25,6 +26,7 @@ MAIN_PARTS = ("weight", "weight_packed", "qweight", "compressed")
 SIDE_PARTS = (
     *("weight_scale", "weight_scale_inv", "weight_zero_point", "weight_shape", "weight_g_idx"),
     *("input_scale", "input_zero_point", "SCB", "weight_format", "qzeros", "scales", "g_idx"),
+    *("weight_global_scale", "weight_scale_2", "input_global_scale"),
 )
 
 
@@ -78,13 +80,9 @@ def _scale_grid(scale: Tensor, oc: int) -> Array:
     """Two-dimensional float32, with a row for each row or block of rows."""
     if len(scale.shape) > 2 or 0 in scale.shape:
         raise scale.error(f"cannot have shape {list(scale.shape)}")
-    if scale.dtype in ("U8", "F8_E8M0"):
-        exponents = scale.read().astype(np.int32)
-        values = np.where(exponents == 255, np.nan, np.ldexp(1.0, np.minimum(exponents, 254) - 127))
-    elif scale.dtype in FLOATS:
-        values = scale.read()
-    else:
+    if scale.dtype not in (*FLOATS, "U8", "F8_E8M0"):
         raise scale.error(f"must be floats, got {scale.dtype}")
+    values = fp4.as_scales(scale.dtype, scale.read())
     if values.ndim < 2 and values.size not in (1, oc):
         raise scale.error(f"must have 1 or {oc} values, got {values.size}")
     with np.errstate(all="ignore"):
@@ -178,6 +176,12 @@ def _scaled(
     return Weight(main, oc, ic, name, floats, exact if is_exact else None, grouped, direct)
 
 
+def from_columns(main: Tensor, first: int = 0, step: int = 1) -> Weight:
+    """Its rows are every `step`-th of the file's columns, so the tensor is read once and kept."""
+    whole, (ic, oc) = cache(lambda: main.read().T[first::step]), main.shape
+    return Weight(main, oc // step, ic, f"{main.dtype}, stored as [ic, oc]", lambda rows: whole()[rows])
+
+
 def decode(
     main: Tensor, part: str, module: str, parts: Parts, settings: Settings, transposed: Callable[[], bool]
 ) -> Weight:
@@ -189,22 +193,14 @@ def decode(
         return gptq.decode(main, parts, settings)
     oc, ic = main.shape
     if main.dtype in FLOATS and part == "weight":
-        if not transposed():
-            return Weight(
-                main, oc, ic, main.dtype, main.read, direct=None if main.dtype == "F64" else Direct(main)
-            )
-        whole: list[Array] = []  # its rows are the file's columns, so it is read once and kept
-
-        def columns(rows: slice) -> Array:
-            whole[:] = whole or [main.read().T]
-            return whole[0][rows]
-
-        return Weight(main, ic, oc, f"{main.dtype}, stored as [ic, oc]", columns)
-    scheme = next(iter(_schemes(module, settings)), {})
-    if part == "weight_packed" and scheme.get("type") == "float":
-        raise main.error(
-            "is packed 4-bit floats, as in NVFP4 or MXFP4, which intelgemm reads only from GGUF's MXFP4"
+        if transposed():
+            return from_columns(main)
+        return Weight(
+            main, oc, ic, main.dtype, main.read, direct=None if main.dtype == "F64" else Direct(main)
         )
+    scheme = next(iter(_schemes(module, settings)), {})
+    if (part == "weight_packed" and scheme.get("type") == "float") or parts("weight_scale_2"):
+        return fp4.decode(main, parts)
     if part == "weight_packed":
         ic, bits, values = _packed_values(main, parts, scheme.get("num_bits"))
     elif main.dtype in ("I8", "F8_E4M3", "F8_E5M2"):

@@ -49,6 +49,29 @@ def _q6_k(blocks: Array) -> Fields:
     return codes, blocks["factors"] * blocks["scale"].astype(np.float32)[..., None], None
 
 
+def _q2_k(blocks: Array) -> Fields:
+    scale, minimum = (blocks[name].astype(np.float32)[..., None] for name in ("scale", "minimum"))
+    return (
+        _fields_of(blocks["low"], 2, 32),
+        (blocks["factors"] & 15) * scale,
+        (blocks["factors"] >> 4) * -minimum,
+    )
+
+
+def _six_bit_scales(blocks: Array, low_run: int, high_run: int) -> Array:
+    factors = _fields_of(blocks["factors"], 4, low_run) | _fields_of(blocks["top"], 2, high_run) << 4
+    return np.asarray((factors.astype(np.float32) - 32) * blocks["scale"].astype(np.float32)[..., None])
+
+
+def _q3_k(blocks: Array) -> Fields:
+    codes = _fields_of(blocks["low"], 2, 32) | _fields_of(blocks["high"], 1, 32) << 2
+    return codes, _six_bit_scales(blocks, 8, 4), None
+
+
+def _iq4_xs(blocks: Array) -> Fields:
+    return _fields_of(blocks["low"], 4, 16), _six_bit_scales(blocks, 1, 1), None
+
+
 class BlockType(NamedTuple):
     number: int
     weights: int
@@ -61,6 +84,9 @@ class BlockType(NamedTuple):
     def traits(self) -> _core.Traits:
         return _core.FORMATS[self.format]
 
+    def floats(self, blocks: Array) -> Array:
+        return self.groups(blocks).to_float()
+
     def groups(self, blocks: Array) -> Groups:
         """Of [rows, blocks]."""
         rows, ic, centre = len(blocks), blocks.shape[1] * self.weights, 1 << self.traits.bits - 1
@@ -70,6 +96,20 @@ class BlockType(NamedTuple):
             offsets = None if minimums is None else minimums.reshape(scales.shape) + centre * scales
         integers = (codes - np.uint8(centre)).view(np.int8).reshape(rows, ic)
         return Groups(self.format, self.group_size, integers, scales, offsets)
+
+
+class WidenedType(NamedTuple):
+    """No kernel takes its weights, so the `gguf` package turns them into floats."""
+
+    number: int
+    weights: int
+    dtype: np.dtype[Any]
+
+    def floats(self, blocks: Array) -> Array:
+        import gguf
+
+        with _core.DefaultFloatMode(), np.errstate(all="ignore"):
+            return np.asarray(gguf.dequantize(blocks.view(np.uint8), gguf.GGMLQuantizationType(self.number)))
 
 
 def _layout(**fields: int | str | tuple[str, int]) -> np.dtype[Any]:
@@ -96,4 +136,22 @@ BLOCK_TYPES = {
         14, 256, "6-bit", 16, _q6_k, _layout(low=128, high=64, factors=("i1", 16), scale=_HALF)
     ),
     "MXFP4": BlockType(39, 32, "fp4", 32, _small, _layout(exponent="u1", low=16)),
+    "Q2_K": BlockType(10, 256, "2-bit", 16, _q2_k, _layout(factors=16, low=64, scale=_HALF, minimum=_HALF)),
+    "Q3_K": BlockType(11, 256, "3-bit", 16, _q3_k, _layout(high=32, low=64, factors=8, top=4, scale=_HALF)),
+    "IQ4_NL": BlockType(20, 32, "iq4", 32, _small, _layout(scale=_HALF, low=16)),
+    "IQ4_XS": BlockType(23, 256, "iq4", 32, _iq4_xs, _layout(scale=_HALF, top=2, factors=4, low=128)),
 }
+WIDENED_TYPES = {
+    name: WidenedType(number, weights, _layout(data=size))
+    for name, number, weights, size in [
+        *(
+            ("IQ2_XXS", 16, 256, 66),
+            ("IQ2_XS", 17, 256, 74),
+            ("IQ3_XXS", 18, 256, 98),
+            ("IQ1_S", 19, 256, 50),
+        ),
+        *(("IQ3_S", 21, 256, 110), ("IQ2_S", 22, 256, 82), ("IQ1_M", 29, 256, 56), ("TQ1_0", 34, 256, 54)),
+        *(("TQ2_0", 35, 256, 66), ("NVFP4", 40, 64, 36)),
+    ]
+}
+QUANTIZED_TYPES: dict[str, BlockType | WidenedType] = {**BLOCK_TYPES, **WIDENED_TYPES}

@@ -6,28 +6,16 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from intelgemm._checkpoints.files import refuse_placeholder
-from intelgemm._checkpoints.gguf_blocks import BLOCK_TYPES
+from intelgemm._checkpoints.gguf_blocks import QUANTIZED_TYPES
 from intelgemm._checkpoints.tensors import DTYPES, MAX_DIMENSIONS, Tensor, stamp_of
 
 MAGIC = b"GGUF"
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _TENSOR_TYPES = {0: "F32", 1: "F16", 28: "F64", 30: "BF16"} | {
-    kind.number: name for name, kind in BLOCK_TYPES.items()
+    kind.number: name for name, kind in QUANTIZED_TYPES.items()
 }
-_UNREAD_TYPES = {
-    9: "Q8_1",
-    10: "Q2_K",
-    11: "Q3_K",
-    15: "Q8_K",
-    29: "IQ1_M",
-    34: "TQ1_0",
-    35: "TQ2_0",
-    40: "NVFP4",
-}
-_UNREAD_TYPES |= enumerate(
-    ("IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS"), 16
-)
+_UNREAD_TYPES = {9: "Q8_1", 15: "Q8_K"}
 _MAX_ENTRIES, _MAX_ITEMS, _MAX_STRING_BYTES, _MAX_EXPERTS = 1 << 20, 1 << 24, 1 << 27, 1 << 16
 
 
@@ -107,10 +95,10 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if (
             not shape
             or 0 in shape
-            or (dtype in BLOCK_TYPES and shape[-1] % BLOCK_TYPES[dtype].weights)
+            or (dtype in QUANTIZED_TYPES and shape[-1] % QUANTIZED_TYPES[dtype].weights)
             or (len(shape) == 3 and shape[0] > _MAX_EXPERTS)
         ):
             raise tensor.error(f"cannot be {dtype} of shape {list(shape)}")
-        if dtype in (*DTYPES, *BLOCK_TYPES) and (end := tensor.offset + tensor.nbytes) > reader.size:
+        if dtype in (*DTYPES, *QUANTIZED_TYPES) and (end := tensor.offset + tensor.nbytes) > reader.size:
             raise ValueError(f"{path} is cut short: it has {reader.size} bytes, and {name} ends at {end}")
     return metadata, tensors

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from intelgemm._checkpoints.files import parse_json, refuse_placeholder
-from intelgemm._checkpoints.gguf_blocks import BLOCK_TYPES
+from intelgemm._checkpoints.gguf_blocks import QUANTIZED_TYPES
 from intelgemm._checkpoints.tensors import DTYPES, MAX_DIMENSIONS, Tensor, stamp_of
 
 MAX_HEADER_BYTES = 100_000_000
@@ -48,7 +48,7 @@ def read_header(path: Path) -> dict[str, Tensor]:
                 f"{path}: the header's entry for {name} needs a dtype, a shape and two data_offsets"
             )
         tensors[name] = tensor = Tensor(path, name, dtype, tuple(shape), 8 + length + offsets[0], stamp)
-        if dtype in BLOCK_TYPES or (dtype in DTYPES and tensor.nbytes != offsets[1] - offsets[0]):
+        if dtype in QUANTIZED_TYPES or (dtype in DTYPES and tensor.nbytes != offsets[1] - offsets[0]):
             raise tensor.error(
                 f"has {offsets[1] - offsets[0]} bytes, which do not make {dtype} of shape {shape}"
             )

@@ -1,16 +1,17 @@
 """A safetensors checkpoint, in one file or many. A shard is opened only for a tensor that is in it."""
 
+import copy
 import re
 from pathlib import PurePosixPath
 from typing import Any
 
 from intelgemm._base.checks import listed
 from intelgemm._base.once import once
-from intelgemm._checkpoints import audit, encodings, names, safetensors
+from intelgemm._checkpoints import audit, encodings, fp4, names, safetensors
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.files import Folder, MissingPartError, read_json
-from intelgemm._checkpoints.stacks import Stacked, find_stacks
-from intelgemm._checkpoints.tensors import Tensor
+from intelgemm._checkpoints.stacks import Stacked, find_alternating_stacks, find_stacks
+from intelgemm._checkpoints.tensors import FLOATS, Tensor
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._layers.dtypes import Array
 
@@ -52,7 +53,22 @@ class Shards(Checkpoint):
             self._headers[file] = safetensors.read_header(path)
         return self._headers[file]
 
+    def for_decoder(self) -> "Shards":
+        twin = copy.copy(self)
+        vars(twin).pop("_strangers", None)
+        vars(twin)["stacked"] = self.stacked | find_alternating_stacks(
+            self._file_of, lambda name: self.tensor(name).shape
+        )
+        return twin
+
+    def _stack_with_bias(self, name: str) -> Stacked | None:
+        module, _, part = name.rpartition(".")
+        stacked = self.stacked.get(module) if part == "bias" and name not in self._file_of else None
+        return stacked if stacked and stacked.alternates else None
+
     def tensor(self, name: str) -> Tensor:
+        if (stacked := self._stack_with_bias(name)) and (bias := stacked.side("bias", self.tensor)):
+            return bias
         if (found := self._header(file := self._file_of[name], name).get(name)) is None:
             raise ValueError(f"{self.place}: the index puts {name} in {file}, which does not hold it")
         return found
@@ -90,19 +106,24 @@ class Shards(Checkpoint):
         owned = (*encodings.MAIN_PARTS, *encodings.SIDE_PARTS)
         in_stacks = {name for each in self.stacked.values() for name in (each.stack, *each.sides.values())}
         split = ((name, *name.rpartition(".")) for name in self._file_of if name not in in_stacks)
-        return [
+        own = [
             name for name, module, _, part in split if module not in self._main_tensors or part not in owned
         ]
+        return own + [f"{module}.bias" for module, each in self.stacked.items() if each.alternates]
 
     def shape_at_hand(self, name: str) -> tuple[int, ...] | None:
         return self.tensor(name).shape if self._opens(self._file_of[name]) else None
 
     def read(self, name: str) -> Array | None:
+        if stacked := self._stack_with_bias(name):
+            return self.tensor(name).read().reshape(-1)[stacked.rows]
         return found.read() if (found := self._find(name)) else None
 
     @once
     def _quantization(self) -> dict[str, Any]:
         settings = audit.quantization_settings(self.config)
+        if not settings and any(name.endswith(".weight_scale_2") for name in self._file_of):
+            settings = {"quant_method": "modelopt", "quant_algo": "NVFP4"}  # older files say so elsewhere
         if not settings and any(name.endswith(".qweight") for name in self._file_of):
             settings = (own := self.side_file("quantize_config.json")) and {"quant_method": "gptq"} | own
         audit.check_quantization(self.place, settings)
@@ -113,7 +134,7 @@ class Shards(Checkpoint):
 
     @once
     def is_low_bit(self) -> bool:
-        return bool(re.search(r"""'(num_)?bits': [1-7]\b""", str(self._quantization)))
+        return bool(re.search(r"""'(num_)?bits': [1-7]\b|(?i:fp4)""", str(self._quantization)))
 
     def weight(self, module: str) -> Weight:
         settings = self._quantization
@@ -128,6 +149,10 @@ class Shards(Checkpoint):
             asked.add(name)
             return stacked.side(name, self.tensor) if stacked else self._find(f"{module}.{name}")
 
+        if stacked and stacked.alternates:
+            if main.dtype in FLOATS and len(main.shape) == 2:
+                return encodings.from_columns(main, stacked.rows.start, stacked.rows.step)
+            return fp4.decode(main, parts, stacked.rows.start, stacked.rows.step)
         weight = encodings.decode(main, part, module, parts, settings, lambda: self.is_conv1d(module))
         known = (*encodings.MAIN_PARTS, *encodings.SIDE_PARTS)
         named = [name for name in known if f"{module}.{name}" in self._file_of]

@@ -1,5 +1,6 @@
 """Routed experts that a safetensors file stacks in two tensors, seen as a matrix for each."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -17,6 +18,12 @@ class Stacked:
     sides: Mapping[str, str]  # the stack's scales and zero points, by the names that a lone matrix's have
     expert: int
     half: int | None  # 0 for gate and 1 for up, which share a stack
+    alternates: bool = False  # as in gpt-oss: floats are transposed, and the rows of gate and up take turns
+
+    @property
+    def rows(self) -> slice:
+        """Its rows of a stack that alternates."""
+        return slice(self.half or 0, None, 1 if self.half is None else 2)
 
     def side(self, part: str, tensor: Callable[[str], Tensor]) -> Tensor | None:
         if part not in self.sides:
@@ -52,6 +59,34 @@ def find_stacks(stored: Mapping[str, str], shape: Callable[[str], tuple[int, ...
             }
             found |= {
                 f"{prefix}.{index}.{matrix}_proj": Stacked(stack, sides, index, half)
+                for index in range(sizes[0])
+            }
+    return found
+
+
+def find_alternating_stacks(
+    stored: Mapping[str, str], shape: Callable[[str], tuple[int, ...]]
+) -> dict[str, Stacked]:
+    """By module. Each has a bias, and holds floats or MXFP4's blocks."""
+    found: dict[str, Stacked] = {}
+    for name in stored:
+        if not (match := re.fullmatch(r"((.*\.experts)\.(gate_up|down)_proj)(_blocks)?", name)):
+            continue
+        base, prefix, kind, blocks = match.groups()
+        if (
+            f"{base}_bias" not in stored
+            or len(sizes := shape(name)) != 3 + bool(blocks)
+            or sizes[0] > _MAX_EXPERTS
+        ):
+            continue
+        sides = {
+            own: side
+            for own, side in (("bias", f"{base}_bias"), ("weight_scale", f"{base}_scales"))
+            if side in stored
+        }
+        for matrix, half in [("down", None)] if kind == "down" else [("gate", 0), ("up", 1)]:
+            found |= {
+                f"{prefix}.{index}.{matrix}_proj": Stacked(name, sides, index, half, True)
                 for index in range(sizes[0])
             }
     return found

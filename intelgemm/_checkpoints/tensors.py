@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import ml_dtypes
 import numpy as np
 
-from intelgemm._checkpoints.gguf_blocks import BLOCK_TYPES
+from intelgemm._checkpoints.gguf_blocks import QUANTIZED_TYPES
 from intelgemm._layers.dtypes import Array
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -63,7 +63,7 @@ class Tensor:
         return ValueError(f"{self.path}: {self.name} {problem}")
 
     def _stored(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
-        if kind := BLOCK_TYPES.get(self.dtype):
+        if kind := QUANTIZED_TYPES.get(self.dtype):
             return kind.dtype, (*self.shape[:-1], self.shape[-1] // kind.weights)
         if self.dtype not in DTYPES:
             raise self.error(f"is of type {self.dtype}, which intelgemm does not read")
@@ -108,17 +108,18 @@ class Tensor:
 
     def decoded(self, stored: Array) -> Array:
         """GGUF's blocks become float32."""
-        if not (kind := BLOCK_TYPES.get(self.dtype)):
+        if not (kind := QUANTIZED_TYPES.get(self.dtype)):
             return stored
-        values = kind.groups(stored.reshape(prod(stored.shape[:-1]), stored.shape[-1])).to_float()
-        return values.reshape(*stored.shape[:-1], values.shape[-1])
+        if not stored.size:
+            return np.empty((*stored.shape[:-1], self.shape[-1]), np.float32)
+        return kind.floats(stored.reshape(-1, stored.shape[-1])).reshape(*stored.shape[:-1], -1)
 
     def read(self, rows: slice = ALL) -> Array:
         return self.decoded(self.stored(rows))
 
     def rows(self, start: int, stop: int) -> "Tensor":
         """A range of the first axis."""
-        step = self.nbytes // self.shape[0] if self.dtype in (*DTYPES, *BLOCK_TYPES) else 0
+        step = self.nbytes // self.shape[0] if self.dtype in (*DTYPES, *QUANTIZED_TYPES) else 0
         return replace(self, shape=(stop - start, *self.shape[1:]), offset=self.offset + start * step)
 
     def part(self, index: int) -> "Tensor":

@@ -33,7 +33,7 @@ class Grouped:
     @property
     def form(self) -> Form:
         """The largest that it may need."""
-        return form_of(self.traits.name, self.traits.smallest_group, True)
+        return form_of(self.traits.name, self.traits.smallest_group, not self.traits.table)
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,11 @@ class Direct:
     scales: Array | None = None
     height: int = 1
     width: int = 1
+    factors: Array | None = None  # one for each input
 
     def rows(self, start: int, stop: int) -> "Direct":
         scales = None if self.scales is None else self.scales[np.arange(start, stop) // self.height]
-        return Direct(self.tensor.rows(start, stop), scales, 1, self.width)
+        return replace(self, tensor=self.tensor.rows(start, stop), scales=scales, height=1)
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,19 @@ class Weight:
         floats, exact = within(self.floats), within(self.exact)
         return replace(self, oc=stop - start, floats=floats, exact=exact, grouped=grouped, direct=direct)
 
+    def times(self, factors: Array) -> "Weight":
+        """Floats, with a factor for each input."""
+        direct = self.direct and replace(self.direct, factors=factors)
+        return replace(
+            self, floats=lambda rows: self.floats(rows).astype(np.float32) * factors, direct=direct
+        )
+
+    def over(self, divisors: Array) -> "Weight":
+        """Floats, with a divisor for each output."""
+        return replace(
+            self, floats=lambda rows: self.floats(rows).astype(np.float32) / divisors[rows, None], direct=None
+        )
+
     def linear(
         self,
         precision: Precision | None,
@@ -164,7 +178,9 @@ class Weight:
             os.posix_fadvise(file.fileno(), tensor.offset, tensor.nbytes, os.POSIX_FADV_WILLNEED)
             source = file.fileno(), tensor.offset, _core.STORED_TYPES.index(tensor.dtype)
             blocks = direct.scales, direct.height, direct.width
-            error = matrix.read(workers_of(team).executor, candidate_isas()[0], *source, *blocks)
+            error = matrix.read(
+                workers_of(team).executor, candidate_isas()[0], *source, *blocks, direct.factors
+            )
         if error:
             raise (
                 OSError(error, os.strerror(error), str(tensor.path))

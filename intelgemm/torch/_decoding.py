@@ -80,6 +80,11 @@ class _Modules(Checkpoint):
             )
         return layer
 
+    def usable_weight(self, module: str) -> Weight:
+        raise ValueError(
+            f"use_decoder needs gate and up as two layers, and {module} joins them; use ig.Decoder.load"
+        )
+
     def require_room(self, team: Team, size: int) -> None:
         pass
 

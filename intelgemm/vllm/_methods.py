@@ -14,8 +14,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_
 from vllm.model_executor.utils import set_weight_attrs
 
 from intelgemm._checkpoints.checkpoint import Options
-from intelgemm._core import GATE_ACTIVATIONS
-from intelgemm._layers.fused import GatedMLP, MoE
+from intelgemm._layers.fused import ACTIVATIONS, GatedMLP, MoE
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import Team
 from intelgemm._machine.host import allowed_topology
@@ -131,7 +130,7 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
         stored, width = self._stored, intermediate_size_per_partition
         self._activation = layer.activation.value
         lacking = {
-            f"the activation {self._activation}": self._activation not in GATE_ACTIVATIONS,
+            f"the activation {self._activation}": self._activation not in ACTIVATIONS,
             "a limit on the gate": layer.swiglu_limit is not None,
             "biases": self.moe.has_bias,
             "the router's weight on the input": layer.apply_router_weight_on_input,

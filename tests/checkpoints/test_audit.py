@@ -49,7 +49,6 @@ def test_a_scale_beside_floats(read, tmp_path):
     [
         ({"transform_config": {"config_groups": {"a": {}}}}, "rotations"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "4-bit"),
-        ({"quant_method": "mxfp4"}, "MXFP4"),
     ],
 )
 def test_a_setting_that_changes_the_weights(read, settings, words, tmp_path):

@@ -7,6 +7,7 @@ import gguf
 import models
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from helpers import command
@@ -15,6 +16,7 @@ from safetensors.numpy import save_file
 
 import intelgemm as ig
 import intelgemm.torch
+from intelgemm._checkpoints.gguf_blocks import WIDENED_TYPES
 
 OC, IC = 48, 512
 UP = "model.layers.0.mlp.up_proj"
@@ -28,25 +30,32 @@ HALVES = {
     "Q5_K": [0, 2],
     "Q6_K": [208],
     "MXFP4": [],
+    "Q2_K": [80, 82],
+    "Q3_K": [108],
+    "IQ4_NL": [0],
+    "IQ4_XS": [0],
 }
+WIDENED_HALVES = {"TQ1_0": [52], "TQ2_0": [64], "IQ1_M": [], "NVFP4": []}
 
 
 def check(layer, wanted, stored_bytes):
     x = random_rows(3, layer.ic, F32)
     assert relative_error(layer.to_float(), wanted) < 3e-4
     assert relative_error(layer(x), x @ wanted.T) < 5e-4
-    assert layer.nbytes <= stored_bytes * (1.3 if layer.bits in (5, 6) else 1.15)
+    assert layer.nbytes <= stored_bytes * {2: 1.56, 3: 1.2, 5: 1.3, 6: 1.3}.get(layer.bits, 1.15)
 
 
 def random_blocks(kind):
     rng, (weights, size) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     blocks = rng.integers(0, 256, (OC, IC // weights, size), np.uint8)
-    for at in HALVES.get(kind, [0]):
+    for at in (HALVES | WIDENED_HALVES).get(kind, [0]):
         blocks[..., at : at + 2] = (
             (rng.standard_normal((OC, IC // weights, 1)) / 50).astype(np.float16).view(np.uint8)
         )
     if kind == "MXFP4":
         blocks[..., 0] = 120 + blocks[..., 0] % 6
+    if kind == "IQ1_M":  # its float16 is spread over the top nibbles of its last four words
+        blocks[..., -1] = blocks[..., -1] & 15 | 0x20
     return blocks.reshape(OC, -1)
 
 
@@ -76,6 +85,62 @@ def test_gguf(kind, tmp_path):
     check(layers[UP], wanted, random_blocks(kind).size)
     by_halves = wanted.reshape(2, -1, 2, IC).swapaxes(1, 2).reshape(OC, IC)
     check(layers["blk.0.attn_q"], by_halves, random_blocks(kind).size)
+    assert not layers.requantized(UP)
+
+
+@pytest.mark.parametrize("kind", WIDENED_TYPES)
+def test_other_types_are_widened_with_one_warning(kind, tmp_path):
+    layers = ig.load(write_gguf(tmp_path / "m.gguf", ffn_up=kind, ffn_gate=kind, ffn_down="Q4_0"))
+    assert layers["blk.0.ffn_down"].bits == 4
+    with pytest.warns(
+        RuntimeWarning, match=f"{kind}, so 2 of its tensors are widened to 8 bits.*MB of memory"
+    ) as caught:
+        up, _ = layers[UP], layers["blk.0.ffn_gate"]
+    assert len(caught) == 1
+    assert (
+        relative_error(up.to_float(), gguf.dequantize(random_blocks(kind), gguf.GGMLQuantizationType[kind]))
+        < 0.02
+    )
+
+
+@pytest.mark.parametrize("writer", ["nvfp4", "mxfp4", "modelopt"])
+def test_four_bit_floats_in_safetensors(tmp_path, writer):
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+
+    generator, size = torch.Generator().manual_seed(0), 32 if writer == "mxfp4" else 16
+    packed = torch.randint(256, (OC, IC // 2), dtype=torch.uint8, generator=generator)
+    exponents = torch.randint(120, 126, (OC, IC // size), dtype=torch.uint8, generator=generator)
+    fp8, whole = (
+        (torch.rand(exponents.shape, generator=generator) * 448).to(torch.float8_e4m3fn),
+        torch.tensor([900.0]),
+    )
+    tensors = {
+        "nvfp4": {
+            "weight_packed": packed,
+            "weight_scale": fp8,
+            "weight_global_scale": whole,
+            "input_global_scale": whole + 1,
+        },
+        "mxfp4": {"weight_packed": packed, "weight_scale": exponents},
+        "modelopt": {
+            "weight": packed,
+            "weight_scale": fp8,
+            "weight_scale_2": 1 / whole[0],
+            "input_scale": whole + 1,
+        },
+    }[writer]
+    safetensors.torch.save_file(
+        {f"{UP}.{name}": each for name, each in tensors.items()}, tmp_path / "model.safetensors"
+    )
+    scheme = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 4, "group_size": size}}
+    settings = {"quant_method": "compressed-tensors", "config_groups": {"all": scheme}}
+    (tmp_path / "config.json").write_text(
+        json.dumps({} if writer == "modelopt" else {"quantization_config": settings})
+    )
+    scales = 2.0 ** (exponents - 127.0) if writer == "mxfp4" else fp8.float() / whole
+    wanted = unpack_fp4_from_uint8(packed, OC, IC, torch.float32) * scales.repeat_interleave(size, 1)
+    layers = ig.load(tmp_path, activations="int8x2")
+    check(layers[UP], wanted.numpy(), packed.numel() + exponents.numel())
     assert not layers.requantized(UP)
 
 
@@ -196,7 +261,7 @@ def test_compressed_tensors_w4a16(tmp_path, symmetric):
         320 * 192 * 4.5 / 8,
     )
     assert relative_error(models.logits(intelgemm.torch.from_pretrained(tmp_path)), wanted) < 0.01
-    net = ig.Decoder.load(tmp_path)
+    net = ig.Decoder.load(tmp_path, activations="int8x2")
     assert relative_error(net(models.TOKENS[0], net.new_cache(), all_logits=True), wanted[0]) < 0.01
 
 
