@@ -1,20 +1,24 @@
 """From a checkpoint to a network. All that can be wrong with it is found before the long work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from intelgemm import _core
 from intelgemm._base.checks import listed
 from intelgemm._checkpoints import audit, names
 from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.gguf import Gguf
 from intelgemm._checkpoints.tensors import Tensor, drop_from_page_cache
 from intelgemm._checkpoints.weight import Weight
+from intelgemm._decoder.balance import column_factors, unit_factors
 from intelgemm._decoder.declaration import Declaration, Network, declare
-from intelgemm._decoder.settings import Settings, refusal
+from intelgemm._decoder.settings import refusal
 from intelgemm._decoder.tensors import FAST, Matrix, Vector
+from intelgemm._decoder.wrappers import is_beside_the_text_model, text_settings
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
 from intelgemm._planning.precision import Precision
@@ -41,7 +45,7 @@ class _StoredWeights:
         self.options = replace(options, rotates=options.activations == FAST)
         self._checkpoint, self._progress = checkpoint, progress
         self._latest: Tensor | None = None
-        self._paths = set[Path]()
+        self._paths, self._factors = set[Path](), dict[Matrix, Array]()
 
     def _begin(self, matrix: Matrix) -> str:
         self._progress(matrix.module)
@@ -57,10 +61,43 @@ class _StoredWeights:
             drop_from_page_cache(path)
 
     def vector(self, vector: Vector) -> Array:
-        return self._checkpoint.vector(vector.name, vector.size)
+        return self._checkpoint.vector(vector.name, *vector.shape)
+
+    def _is_quantized_here(self, weight: Weight) -> bool:
+        """And to plain int8, for a decoder that may change the numbers."""
+        precision = self.options.precision
+        is_kept = weight.exact or self._checkpoint.keeps_groups(weight, precision)
+        return self.options.rotates and not (is_kept or precision.for_floats[1])
+
+    def balanced(self, norm: Array, readers: Sequence[Matrix], sizes: Array | None) -> Array:
+        weights = [self._checkpoint.weight(matrix.module) for matrix in readers]
+        if not all(map(self._is_quantized_here, weights)):
+            return norm
+        factors = column_factors(weights, sizes)
+        self._factors |= dict.fromkeys(readers, factors)
+        with _core.DefaultFloatMode():
+            return norm / factors
+
+    def _parts(self, matrix: Matrix) -> tuple[Weight, Array | None]:
+        weight = self._checkpoint.usable_weight(module := self._begin(matrix))
+        if matrix.half is not None:
+            weight = weight.rows(matrix.half * matrix.oc, (matrix.half + 1) * matrix.oc)
+        if matrix in self._factors:
+            weight = weight.times(self._factors.pop(matrix))
+        return weight, self._checkpoint.bias(module, weight.oc)
 
     def linear(self, matrix: Matrix) -> Linear:
-        return self._checkpoint.linear(self._begin(matrix), self.options)
+        return self._checkpoint.linear_of(*self._parts(matrix), self.options)
+
+    def mlp(self, matrices: Sequence[Matrix]) -> list[Linear]:
+        make = partial(self._checkpoint.linear_of, options=self.options)
+        gate = self.linear(matrices[0])
+        up = make(*(parts := self._parts(matrices[1])))
+        (up_weight, up_bias), (down, down_bias) = parts, self._parts(matrices[2])
+        may_change = up_bias is None and all(map(self._is_quantized_here, (up_weight, down)))
+        if may_change and (factors := unit_factors(gate, up)) is not None:
+            up, down = make(up_weight.over(factors), None), down.times(factors)
+        return [gate, up, make(down, down_bias)]
 
     def weight(self, matrix: Matrix) -> Weight:
         return self._checkpoint.weight(self._begin(matrix))
@@ -89,11 +126,16 @@ def _match_names(
         require(f"{matrix.module}.weight")
         bias = f"{matrix.module}.bias"
         # GGUF has no setting for biases: a layer has one if it is there.
-        if matrix.use == "linear" and (bias in stored if isinstance(checkpoint, Gguf) else matrix.bias):
+        if (
+            matrix.use == "linear"
+            and matrix.half is None
+            and (bias in stored if isinstance(checkpoint, Gguf) else matrix.bias)
+        ):
             require(bias)
             vectors.append(Vector(bias, matrix.oc))
     skipped = tuple(f"{module}." for module in declaration.model.skipped)
-    if unused := audit.unused((name for name in stored if not name.startswith(skipped)), wanted):
+    left = (name for name in stored if not (name.startswith(skipped) or is_beside_the_text_model(name)))
+    if unused := audit.unused(left, wanted):
         raise refusal(checkpoint.place, f"the decoder has no use for the tensor {listed(unused)}")
     return matrices, vectors
 
@@ -114,22 +156,24 @@ def _check_shapes(
         if matrix.module not in two_dimensional:
             raise checkpoint.tensor(f"{matrix.module}.weight").error("must be a matrix")
         weight = checkpoint.weight(matrix.module)
-        if (weight.oc, weight.ic) != (matrix.oc, matrix.ic):
+        parts = 1 if matrix.half is None else 2
+        if (weight.oc, weight.ic) != (parts * matrix.oc, matrix.ic):
             raise weight.tensor.error(
-                f"is {weight.oc} x {weight.ic}, and the settings call for {matrix.oc} x {matrix.ic}"
+                f"is {weight.oc} x {weight.ic}, and the settings call for {parts * matrix.oc} x {matrix.ic}"
             )
-        packed[matrix] = checkpoint.packed_bytes(weight, precision)
+        packed[matrix] = checkpoint.packed_bytes(weight, precision) // parts
     for vector in vectors:
-        checkpoint.vector(vector.name, vector.size)
+        checkpoint.vector(vector.name, *vector.shape)
     return packed
 
 
 def load_network(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no_bar) -> Network:
+    checkpoint = checkpoint.for_decoder()
     if not checkpoint.settings:
         raise ValueError(f"{checkpoint.place} has no config.json, which a decoder needs beside the weights")
     checkpoint.check_settings()
     stored = {f"{module}.weight" for module in checkpoint.matrices()} | set(checkpoint.others())
-    declaration = declare(Settings(checkpoint.place, checkpoint.settings), stored)
+    declaration = declare(text_settings(checkpoint.place, checkpoint.settings), stored)
     matrices, vectors = _match_names(declaration, checkpoint, stored)
 
     # The shapes may take a download, so the least that it could need is asked for first.
@@ -146,7 +190,8 @@ def load_network(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no
 
 def stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:
     stops: Any = checkpoint.side_file("generation_config.json").get("eos_token_id")
-    stops = checkpoint.config.get("eos_token_id") if stops is None else stops
+    for config in (checkpoint.config, checkpoint.config.get("text_config")):
+        stops = config.get("eos_token_id") if stops is None and isinstance(config, dict) else stops
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
     if not all(type(token) is int for token in stops):
         raise ValueError(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from typing import Any
 
 from intelgemm import _core
 from intelgemm._checkpoints.names import MLP_PARTS
@@ -11,8 +12,8 @@ from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.tensors import FAST, PRECISE, Matrix, Module, Tensor, Weights
 from intelgemm._decoder.trial import Trial
 from intelgemm._decoder.values import Node, Value
-from intelgemm._layers.dtypes import DTYPE_CODES
-from intelgemm._layers.fused import GatedMLP, MultiLinear
+from intelgemm._layers.dtypes import DTYPE_CODES, Array
+from intelgemm._layers.fused import Clamped, GatedMLP, MultiLinear
 from intelgemm._layers.layer import weight_bytes
 from intelgemm._layers.linear import with_activations
 
@@ -72,6 +73,10 @@ class Step(Node):
         """Why it cannot run, if its settings contradict each other."""
         return None
 
+    def adjusted(self, weights: Weights, norm: Array) -> Array:
+        """The weights of a norm that it folds. This comes before `load`."""
+        return norm
+
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         raise NotImplementedError
 
@@ -106,6 +111,9 @@ class Projection(Step):
     def tensors(self) -> Iterable[Tensor]:
         return self.matrices
 
+    def adjusted(self, weights: Weights, norm: Array) -> Array:
+        return weights.balanced(norm, self.matrices, sizes=norm)
+
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         layer = MultiLinear(map(weights.linear, self.matrices))
         return Loaded(_core.OpStep(layer._op, wires.inputs[0], wires.outputs, wires.adds), layer._matrices)
@@ -131,26 +139,32 @@ class Head(Step):
 class MlpSizes:
     hidden: int
     width: int
-    activation: str
+    activation: str | Clamped
     bias: bool = False
 
     def matrices(self, module: Module, parts: Sequence[str] = MLP_PARTS) -> list[Matrix]:
-        """`parts` names the gate, up and down."""
+        """`parts` names the gate, up and down. If the first two are the same, each is half of that matrix."""
+        halves = (0, 1, None) if parts[0] == parts[1] else (None,) * 3
         shapes = (self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)
         return [
-            Matrix(str(module[part]), *shape, self.bias) for part, shape in zip(parts, shapes, strict=True)
+            Matrix(str(module[part]), *shape, self.bias, half=half)
+            for part, shape, half in zip(parts, shapes, halves, strict=True)
         ]
 
     def load(self, weights: Weights, matrices: Sequence[Matrix]) -> GatedMLP:
-        return GatedMLP(*map(weights.linear, matrices), activation=self.activation)
+        return GatedMLP(*weights.mlp(matrices), activation=self.activation)
 
 
 class Mlp(Step):
     kind, folds, can_add, reads_before_writing = "MLP", Folds.NORM, True, True
 
-    def __init__(self, x: Value, module: Module, sizes: MlpSizes) -> None:
-        self.sizes, self._matrices = sizes, sizes.matrices(module)
+    def __init__(self, x: Value, module: Module, sizes: MlpSizes, parts: Sequence[str]) -> None:
+        self.sizes, self._matrices = sizes, sizes.matrices(module, parts)
         super().__init__(x, tensors=self._matrices)
+
+    def adjusted(self, weights: Weights, norm: Array) -> Array:
+        # In the models that were measured, this norm's weights say little about the size of its results.
+        return weights.balanced(norm, self._matrices[:2], sizes=None)
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         layer = self.sizes.load(weights, self._matrices)
@@ -164,9 +178,19 @@ def linear(x: Value, module: Module, width: int, bias: bool = False) -> Value:
     return x.projection.add(Matrix(str(module), width, x.width, bias))
 
 
-def gated_mlp(x: Value, module: Module, *, width: int, activation: str, bias: bool = False) -> Value:
+def gated_mlp(
+    x: Value,
+    module: Module,
+    *,
+    width: int,
+    activation: str,
+    bias: bool = False,
+    parts: Sequence[str] = MLP_PARTS,
+) -> Value:
     """down_proj(activation(gate_proj(x)) * up_proj(x))"""
-    return Mlp(x.in_heads(1), module, MlpSizes(x.width, width, activation, bias)).new_output(1, x.width)
+    return Mlp(x.in_heads(1), module, MlpSizes(x.width, width, activation, bias), parts).new_output(
+        1, x.width
+    )
 
 
 def read_activation(settings: Settings, name: str = "hidden_act", default: str = "silu") -> str:
@@ -174,8 +198,8 @@ def read_activation(settings: Settings, name: str = "hidden_act", default: str =
 
 
 def read_mlp(
-    settings: Settings, *, activation: str = "", bias: bool = False
-) -> Callable[[Value, Module], Value]:
-    """`gated_mlp` with the model's width and activation."""
+    settings: Settings, *, activation: str = "", width: str = "intermediate_size", **options: Any
+) -> Callable[..., Value]:
+    """`gated_mlp` with the model's activation, and the width that this setting gives."""
     activation = activation or read_activation(settings)
-    return partial(gated_mlp, width=settings.size("intermediate_size"), activation=activation, bias=bias)
+    return partial(gated_mlp, width=settings.size(width), activation=activation, **options)

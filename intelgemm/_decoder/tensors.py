@@ -1,6 +1,6 @@
 """The tensors that an architecture names, and what gives their values when it is loaded."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -15,14 +15,16 @@ FAST, PRECISE = "int8+", "int8x2"  # values of `activations`; the first is a dec
 class Module:
     """A name in a checkpoint, which is extended as in torch: `layer.mlp.experts[3].up_proj`."""
 
-    def __init__(self, name: str, stored: Container[str]) -> None:
-        self._name, self._stored = name, stored
+    def __init__(self, name: str, stored: Container[str], renamed: Mapping[str, str]) -> None:
+        """`renamed` has the checkpoint's own names for some modules."""
+        self._name, self._stored, self._renamed = name, stored, renamed
 
     def __str__(self) -> str:
         return self._name
 
     def __getitem__(self, child: str | int) -> "Module":
-        return Module(f"{self._name}.{child}".removeprefix("."), self._stored)
+        name = f"{self._name}.{child}".removeprefix(".")
+        return Module(self._renamed.get(name, name), self._stored, self._renamed)
 
     def __getattr__(self, child: str) -> "Module":
         if child.startswith("_"):
@@ -38,6 +40,11 @@ class Module:
 class Vector:
     name: str
     size: int
+    inner: tuple[int, ...] = ()  # further dimensions, as a convolution's weights have
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.size, *self.inner
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Matrix:
     ic: int
     bias: bool = False
     use: Literal["linear", "weight", "embedding"] = "linear"  # the method of `Weights` that loads it
+    half: int | None = None  # if the module has twice `oc` rows, 0 for the first and 1 for the second half
 
 
 Tensor = Vector | Matrix
@@ -60,7 +68,13 @@ class Weights(Protocol):
 
     def vector(self, vector: Vector) -> Array: ...
 
+    def balanced(self, norm: Array, readers: Sequence[Matrix], sizes: Array | None) -> Array:
+        """Other weights for a norm, which `linear` makes up for in these matrices. See balance.py."""
+
     def linear(self, matrix: Matrix) -> Linear: ...
+
+    def mlp(self, matrices: Sequence[Matrix]) -> list[Linear]:
+        """The gate, up and down matrices, which may be balanced among themselves."""
 
     def weight(self, matrix: Matrix) -> Weight:
         """For a matrix that its step packs in a way of its own."""

@@ -5,8 +5,8 @@ made of, and wiring.py later decides where it lies and which stage computes it.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
-from itertools import count
+from dataclasses import dataclass
+from itertools import accumulate, count, pairwise
 
 import numpy as np
 
@@ -46,9 +46,10 @@ class Value(Node):
         has_gaps = isinstance(self, Part) and self.heads > 1
         return Recut(join(self) if has_gaps else self, heads)
 
-    def split(self, size: int) -> tuple["Value", "Value"]:
-        """The first `size` floats of each head, and the rest."""
-        return Part(self, 0, size), Part(self, size, self.size - size)
+    def split(self, *sizes: int) -> list["Value"]:
+        """Each head in parts of these sizes, and the rest of it."""
+        bounds = [0, *accumulate(sizes), self.size]
+        return [Part(self, first, end - first) for first, end in pairwise(bounds)]
 
     def __add__(self, other: "Value") -> "Value":
         if (self.heads, self.size) != (other.heads, other.size):
@@ -57,8 +58,11 @@ class Value(Node):
         older, newer = sorted((self, other), key=lambda value: value.serial)
         return Operation("add", newer, older)
 
-    def __mul__(self, factor: float) -> "Value":
-        return Operation("scale", self, number=factor)
+    def __mul__(self, factor: "float | Module") -> "Value":
+        """A module is a tensor with one number."""
+        if isinstance(factor, Module):
+            return Operation("scale", self, vector=Vector(str(factor), 1))
+        return self if factor == 1 else Operation("scale", self, number=factor)
 
 
 class Recut(Value):
@@ -85,30 +89,44 @@ class Operation(Value):
     """cpp/decoder/formula.h says what each kind does."""
 
     def __init__(
-        self, kind: str, x: Value, operand: Value | None = None, *, first: int = 0, number: float = 0.0
+        self,
+        kind: str,
+        x: Value,
+        operand: Value | None = None,
+        *,
+        first: int = 0,
+        number: float = 0.0,
+        vector: Vector | None = None,
     ) -> None:
         super().__init__(x.heads, x.size, *filter(None, (x, operand)))
         self.kind, self.x, self.operand, self.first, self.number = kind, x, operand, first, number
+        self._vector = vector
+        self._tensors += filter(None, [vector])
 
     def _floats(self, weights: Weights) -> Array:
-        return np.empty(0, np.float32)
+        return weights.vector(self._vector) if self._vector else np.empty(0, np.float32)
 
-    def load(self, weights: Weights, operand: _core.Place | None) -> _core.Operation:
-        kind = _core.OPERATIONS.index(self.kind)
-        return _core.Operation(
-            kind=kind, first=self.first, number=self.number, operand=operand, weights=self._floats(weights)
-        )
+    def load(
+        self, weights: Weights, operand: _core.Place | None, adjust: Callable[[Array], Array]
+    ) -> _core.Operation:
+        kind, floats = _core.OPERATIONS.index(self.kind), adjust(self._floats(weights))
+        number = floats.item() if self.kind == "scale" and self._vector else self.number
+        return _core.Operation(kind=kind, first=self.first, number=number, operand=operand, weights=floats)
 
 
 class Norm(Operation):
-    def __init__(self, x: Value, vector: Vector, epsilon: float, offset: float) -> None:
-        super().__init__("norm", x, number=epsilon)
-        self.vector, self._offset = vector, offset
-        self._tensors.append(vector)
+    """It multiplies by factor * (weights + offset). Without a vector, the weights are one."""
+
+    def __init__(
+        self, x: Value, vector: Vector | None, epsilon: float, offset: float = 0.0, factor: float = 1.0
+    ) -> None:
+        super().__init__("norm", x, number=epsilon, vector=vector)
+        self.count, self._offset, self._factor = (vector or x).size, offset, factor
 
     def _floats(self, weights: Weights) -> Array:
+        own = weights.vector(self._vector) if self._vector else np.ones(self.count, np.float32)
         with _core.DefaultFloatMode():
-            return weights.vector(self.vector) + np.float32(self._offset)
+            return (own + np.float32(self._offset)) * np.float32(self._factor)
 
 
 def join(*pieces: Value) -> Value:
@@ -121,11 +139,24 @@ def rms_norm(x: Value, module: Module, *, epsilon: float, offset: float = 0.0, s
     return Norm(x, Vector(str(module.weight), size or x.size), epsilon, offset)
 
 
-def read_norm(
-    settings: Settings, epsilon: float = 1e-6, offset: float = 0.0
-) -> Callable[[Value, Module], Value]:
-    """`rms_norm` with the model's epsilon."""
-    return partial(rms_norm, epsilon=settings.number("rms_norm_eps", epsilon, low=0), offset=offset)
+def layer_norm(x: Value, module: Module, epsilon: float) -> Value:
+    normed = rms_norm(Operation("centre", x), module, epsilon=epsilon)
+    return Operation("shift", normed, vector=Vector(str(module.bias), x.size))
+
+
+@dataclass(frozen=True)
+class Normer:
+    """`rms_norm` with a model's numbers."""
+
+    epsilon: float
+    offset: float
+
+    def __call__(self, x: Value, module: Module) -> Value:
+        return rms_norm(x, module, epsilon=self.epsilon, offset=self.offset)
+
+
+def read_norm(settings: Settings, epsilon: float = 1e-6, offset: float = 0.0) -> Normer:
+    return Normer(settings.number("rms_norm_eps", epsilon, low=0), offset)
 
 
 def rope(x: Value, turns: Value, *, first: int = 0, neighbours: bool = False) -> Value:
@@ -136,6 +167,11 @@ def rope(x: Value, turns: Value, *, first: int = 0, neighbours: bool = False) ->
     if first + turns.width > x.size:
         raise ValueError(f"a head of {x.size} has no {turns.width} values to turn from {first} on")
     return Operation("rope_neighbours" if neighbours else "rope", x, turns, first=first)
+
+
+def gate(x: Value, by: Value, activation: str) -> Value:
+    """x * activation(by)"""
+    return Operation("gate", x, by, first=_core.GATE_ACTIVATIONS.index(activation))
 
 
 def soft_cap(x: Value, cap: float) -> Value:

@@ -7,6 +7,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from intelgemm import _core
@@ -98,7 +99,7 @@ class _Folder:
         return _all_of(value)
 
     def _formula(self, value: Value, folds: Folds) -> Formula:
-        if folds is Folds.NORM and isinstance(value, Norm) and value.vector.size == value.width:
+        if folds is Folds.NORM and isinstance(value, Norm) and value.count == value.width:
             return Formula([self._spot(value.x)], [(value, None)])
         if folds is not Folds.ALL:
             return Formula([self._spot(value)], [])
@@ -184,8 +185,12 @@ class Wiring:
         )
 
     def load(self, wired: Wired, weights: Weights) -> Loaded:
+        adjust = partial(wired.step.adjusted, weights)
+
         def formula(pieces: list[Spot], operations: list[tuple[Operation, Spot | None]]) -> _core.Formula:
-            loaded = [each.load(weights, operand and self._place(operand)) for each, operand in operations]
+            loaded = [
+                each.load(weights, operand and self._place(operand), adjust) for each, operand in operations
+            ]
             return _core.Formula(list(map(self._place, pieces)), loaded)
 
         inputs = [formula(*each) for each in wired.inputs]

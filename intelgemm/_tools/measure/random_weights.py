@@ -1,7 +1,7 @@
 """Random weights for any declaration, so that a model can be timed without its checkpoint."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,10 @@ class RandomWeights:
         self._pools: dict[tuple[int, int], Iterator[Linear]] = {}
 
     def vector(self, vector: Vector) -> Array:
-        return np.full(vector.size, vector.name.endswith("weight"), np.float32)
+        return np.full(vector.shape, not vector.name.endswith("bias"), np.float32)
+
+    def balanced(self, norm: Array, readers: Sequence[Matrix], sizes: Array | None) -> Array:
+        return norm
 
     def _next_layer(self, oc: int, ic: int) -> Linear:
         workers_of(self.options.team).require_room(oc * ic, "the model's layers")
@@ -48,6 +51,9 @@ class RandomWeights:
         if expert[0] not in self._experts:
             self._experts[expert[0]] = self._next_layer(matrix.oc, matrix.ic)
         return self._experts[expert[0]]
+
+    def mlp(self, matrices: Sequence[Matrix]) -> list[Linear]:
+        return list(map(self.linear, matrices))
 
     def _floats(self, matrix: Matrix, variance: float) -> Array:
         uniform = self._random.random((matrix.oc, matrix.ic), np.float32) - 0.5
