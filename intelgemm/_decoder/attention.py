@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from intelgemm import _core
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import Folds, Loaded, Step, Wires, linear
-from intelgemm._decoder.tensors import FAST, Module, Weights
+from intelgemm._decoder.tensors import FAST, Module, Vector, Weights
 from intelgemm._decoder.trial import Trial
 from intelgemm._decoder.values import Value
 
@@ -15,39 +17,81 @@ Window = int | None  # the positions that a query sees, its own included; None f
 
 
 class Attention(Step):
-    """Its state is the keys and values. Without `v`, a value is the start of its key."""
+    """Its state is the keys and values. Without `v`, a value is the start of its key.
+
+    With a `lender`, it reads that step's state, and has only queries. A `selection` comes from an indexer.
+    """
 
     kind, folds = "attention", Folds.ALL
 
-    def __init__(self, q: Value, k: Value, v: Value | None, scale: float, window: Window) -> None:
-        if q.size != k.size or (v and v.heads != k.heads):
+    def __init__(
+        self,
+        *inputs: Value,
+        scale: float,
+        window: Window = None,
+        sinks: Module | None = None,
+        selection: Value | None = None,
+        lender: "Attention | None" = None,
+    ) -> None:
+        self._stored: tuple[Value, ...] = lender._stored if lender else inputs[1:]
+        if inputs[0].size != self._stored[0].size or self._stored[0].heads != self._stored[-1].heads:
             raise ValueError("keys must have the size of the queries, and as many heads as the values")
-        super().__init__(*filter(None, (q, k, v)))
+        self._sinks = [Vector(str(sinks), inputs[0].heads)] if sinks else []
+        super().__init__(*inputs, *filter(None, [selection]), tensors=self._sinks)
         self._scale, self._window = scale, min(window or _core.MAX_POSITIONS, _core.MAX_POSITIONS)
+        self._selects, self._lender = bool(selection), lender
+        self._natives: dict[int, _core.Step] = {}  # by their planes
+        self._trial: Trial | None = None
 
     def problem(self) -> str | None:
-        queries, keys = self.inputs[0].heads, self.inputs[1].heads
+        queries, keys = self.inputs[0].heads, self._stored[0].heads
         if queries % keys:
             return f"num_attention_heads, {queries}, must be a multiple of num_key_value_heads, {keys}"
         return None
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
-        fast, precise = (
-            _core.Attention(planes, self._window, self._scale, wires.inputs, wires.outputs[0])
-            for planes in (1, 2)
-        )
-        if weights.options.activations != FAST:
-            return Loaded(precise)
-        if weights.are_made_up:
-            return Loaded(fast)
-        return Loaded(
-            precise, fast=(fast, Trial(self.inputs, wires.inputs, self.outputs[0].size, self._scale))
-        )
+        count, lender = len(self.inputs) - self._selects, self._lender
+        for planes in (1, 2):
+            self._natives[planes] = _core.Attention(
+                planes=planes,
+                window=self._window,
+                scale=self._scale,
+                inputs=wires.inputs[:count],
+                out=wires.outputs[0],
+                sinks=weights.vector(self._sinks[0]) if self._sinks else np.empty(0, np.float32),
+                selection=wires.inputs[-1].pieces[0] if self._selects else None,
+                lender=lender._natives[planes] if lender else None,
+            )
+        if weights.options.activations != FAST or weights.are_made_up:
+            return Loaded(self._natives[1 if weights.options.activations == FAST else 2])
+        if lender and lender._trial:
+            return Loaded(self._natives[2], fast=(self._natives[1], lender._trial))
+        self._trial = Trial(self.inputs[:count], wires.inputs[:count], self.outputs[0].size, self._scale)
+        return Loaded(self._natives[2], fast=(self._natives[1], self._trial))
 
 
-def attend(q: Value, k: Value, v: Value, *, scale: float | None = None, window: Window = None) -> Value:
-    """`scale` multiplies the scores, and is one over the root of a head's size by default."""
-    return Attention(q, k, v, scale or q.size**-0.5, window).new_output(q.heads, v.size)
+def attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    *,
+    scale: float | None = None,
+    window: Window = None,
+    sinks: Module | None = None,
+) -> Value:
+    """`scale` multiplies the scores, and is one over the root of a head's size by default.
+
+    `sinks` has a score for each head, which joins the softmax and has no value.
+    """
+    step = Attention(q, k, v, scale=scale or q.size**-0.5, window=window, sinks=sinks)
+    return step.new_output(q.heads, v.size)
+
+
+def attend_like(q: Value, earlier: Value) -> Value:
+    """Attends to the keys and values of the `attend` that gave `earlier`, with its scale and window."""
+    (lender,) = earlier.sources
+    assert isinstance(lender, Attention)
+    return Attention(q, scale=lender._scale, lender=lender).new_output(q.heads, earlier.size)
 
 
 @dataclass(frozen=True)
@@ -84,15 +128,7 @@ def read_windows(
     model: Model, window: Window, slides: Callable[[int], bool] = lambda layer: True
 ) -> list[Window]:
     """For each layer. `layer_types` says which ones have the window, or where that is not given, `slides`."""
-    settings = model.settings
-    if "layer_types" not in settings:
-        return [window if slides(layer) else None for layer in range(model.layer_count)]
-    kinds = settings.items("layer_types")
     allowed = ["full_attention", "sliding_attention"] if window else ["full_attention"]
-    if wrong := [kind for kind in kinds if kind not in allowed]:
-        raise settings.error(
-            f"with this sliding_window, layer_types can hold {' or '.join(allowed)}, got {wrong[0]!r:.60}"
-        )
-    if len(kinds) != model.layer_count:
-        raise settings.error(f"layer_types must name {model.layer_count} layers, got {len(kinds)}")
+    defaults = [allowed[bool(window) and slides(layer)] for layer in range(model.layer_count)]
+    kinds = model.settings.per_layer("layer_types", allowed, defaults)
     return [window if kind == "sliding_attention" else None for kind in kinds]

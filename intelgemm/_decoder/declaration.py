@@ -11,6 +11,7 @@ from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import Loaded
 from intelgemm._decoder.tensors import Tensor, Weights
 from intelgemm._decoder.wiring import Wiring, nodes_behind
+from intelgemm._decoder.wrappers import WRAPPERS
 from intelgemm._layers.layer import packed_bytes
 from intelgemm._layers.team import Team, planner_of, workers_of
 from intelgemm._planning.planner import choose_light
@@ -58,9 +59,10 @@ class Declaration:
         return _core.Network(workers_of(team).executor, steps, self._wiring.buffer_widths, knobs, pass_rows)
 
     def _run_trials(self, loaded: list[Loaded], team: Team) -> None:
-        steps = [
-            step for each in loaded for step in [*(each.fast[1].samplers if each.fast else ()), each.native]
-        ]
+        steps = list[_core.Step]()
+        for each in loaded:  # steps that share their keys share a trial, which looks at the first
+            samplers = each.fast[1].samplers if each.fast else []
+            steps += [*(sampler for sampler in samplers if sampler not in steps), each.native]
         network = self._network(steps, team)
         tokens = [self.model.vocab_size * index // (trial.TOKENS + 1) for index in range(1, trial.TOKENS + 1)]
         network.run([network.new_cache()], [tokens], [0], lambda size: None, None, None)
@@ -80,6 +82,9 @@ class Declaration:
 
 
 def architecture_of(settings: Settings) -> Architecture:
+    if isinstance(kind := settings.values.get("model_type"), str) and kind not in ARCHITECTURES:
+        known = ", ".join(sorted({name.removesuffix("_text") for name in [*ARCHITECTURES, *WRAPPERS]}))
+        raise settings.error(f"its model_type is {kind!r:.60}, and the decoder runs {known}")
     return ARCHITECTURES[settings.choice("model_type", ARCHITECTURES)]
 
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from intelgemm import _core
 from intelgemm._checkpoints.names import MIXTRAL_PARTS, MLP_PARTS
@@ -10,7 +13,8 @@ from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import Folds, Loaded, MlpSizes, Step, Wires
 from intelgemm._decoder.tensors import Matrix, Module, Tensor, Vector, Weights
 from intelgemm._decoder.values import Value
-from intelgemm._layers.fused import MoE, MultiLinear
+from intelgemm._layers.dtypes import Array
+from intelgemm._layers.fused import Clamped, MoE, MultiLinear
 from intelgemm._layers.layer import weight_bytes
 from intelgemm._layers.linear import linear_of
 from intelgemm._layers.quantize import quantize_weight
@@ -23,7 +27,7 @@ class Mixture:
 
     experts: int
     width: int
-    activation: str
+    activation: str | Clamped
     top_k: int
     normalizes: bool
     is_sigmoid: bool = False  # it then has a bias for choosing too
@@ -31,28 +35,48 @@ class Mixture:
     kept_sets: int = 1
     scale: float = 1.0
     shared_width: int = 0
+    weighs_shared: bool = False  # by the sigmoid of a logit of its own
+    bias: bool = False  # of every matrix, the router's too
 
 
-def _router_logits(weight: Weight, team: Team) -> MultiLinear:
+class Routing(NamedTuple):
+    """For a router that is not the module's `gate`, or that does not read the experts' own input."""
+
+    router: Module | None = None
+    x: Value | None = None
+    scales: Module | None = None  # a tensor with a factor for each expert
+
+
+def _router_logits(weights: list[Weight], bias: Array | None, team: Team) -> MultiLinear:
     """A wrong choice of expert costs much, so a second matrix holds the rounding error of the first."""
-    q, scale = weight.int8()
+    q, scale = map(np.concatenate, zip(*(weight.int8() for weight in weights), strict=True))
     with _core.DefaultFloatMode():
-        error = quantize_weight(weight.dense() - q * scale[:, None])
-    return MultiLinear(linear_of(part, None, team, "int8x2") for part in ((q, scale), error))
+        error = quantize_weight(np.concatenate([weight.dense() for weight in weights]) - q * scale[:, None])
+    return MultiLinear([linear_of((q, scale), bias, team, "int8x2"), linear_of(error, None, team, "int8x2")])
 
 
 class Experts(Step):
     kind, folds, can_add, reads_before_writing = "experts", Folds.NORM, True, True
     pass_rows = 1024  # each pass of a prompt reads nearly all the experts
 
-    def __init__(self, x: Value, module: Module, mixture: Mixture) -> None:
-        super().__init__(x)
-        self.mixture, self._module = mixture, module
-        self._gate = Matrix(str(module.gate), mixture.experts, x.width, use="weight")
-        self._bias = Vector(str(module.gate.e_score_correction_bias), mixture.experts)
-        self._sizes = MlpSizes(x.width, mixture.width, mixture.activation)
-        shared = replace(self._sizes, width=mixture.shared_width)
-        self._shared = shared.matrices(module.shared_experts) if shared.width else []
+    def __init__(self, x: Value, module: Module, mixture: Mixture, routing: Routing) -> None:
+        super().__init__(x, *filter(None, [routing.x]))
+        self.mixture, self._module, router = mixture, module, routing.router or module.gate
+        self._routers = [Matrix(str(router), mixture.experts, x.width, use="weight")]
+        if mixture.weighs_shared:
+            self._routers.append(Matrix(str(module.shared_expert_gate), 1, x.width, use="weight"))
+        chooser = module if "e_score_correction_bias" in module else router
+        vectors = {
+            "logits": mixture.bias and router.bias,
+            "choice": mixture.is_sigmoid and chooser.e_score_correction_bias,
+            "scales": routing.scales,
+        }
+        self._vectors = {use: Vector(str(name), mixture.experts) for use, name in vectors.items() if name}
+        self._sizes = MlpSizes(x.width, mixture.width, mixture.activation, mixture.bias)
+        shared = module.shared_expert if mixture.weighs_shared else module.shared_experts
+        self._shared = (
+            replace(self._sizes, width=mixture.shared_width).matrices(shared) if mixture.shared_width else []
+        )
 
     def _routed(self) -> Iterator[list[Matrix]]:
         experts = self._module.experts
@@ -63,9 +87,8 @@ class Experts(Step):
         for matrices in self._routed():
             yield from matrices
         yield from self._shared
-        yield self._gate
-        if self.mixture.is_sigmoid:
-            yield self._bias
+        yield from self._routers
+        yield from self._vectors.values()
 
     def problem(self) -> str | None:
         mixture = self.mixture
@@ -82,21 +105,26 @@ class Experts(Step):
         return None
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
-        mixture, logits = self.mixture, _router_logits(weights.weight(self._gate), weights.options.team)
-        bias = weights.vector(self._bias).tolist() if mixture.is_sigmoid else []
-        router = _core.Router(logits._op, bias, mixture)
+        mixture, vectors = self.mixture, {use: weights.vector(each) for use, each in self._vectors.items()}
+        logits = _router_logits(
+            list(map(weights.weight, self._routers)), vectors.get("logits"), weights.options.team
+        )
+        scales = vectors.get("scales", np.full(mixture.experts, mixture.scale))
+        router = _core.Router(logits._op, list(vectors.get("choice", ())), list(scales), mixture)
         routed = [self._sizes.load(weights, matrices) for matrices in self._routed()]
         moe = MoE(routed, self._sizes.load(weights, self._shared) if self._shared else None)
         routed_bytes = weight_bytes(matrix for expert in routed for matrix in expert._matrices)
         unread = routed_bytes - routed_bytes * mixture.top_k // mixture.experts
         unread += weight_bytes(logits._matrices) // 2  # the router's weights count once, as in a file of int8
-        native = _core.Experts(router, moe._op, wires.inputs[0], wires.outputs[0], wires.adds)
+        native = _core.Experts(
+            router, moe._op, wires.inputs[0], wires.inputs[-1], wires.outputs[0], wires.adds
+        )
         return Loaded(native, [*moe._matrices, *logits._matrices], unread)
 
 
-def mix_experts(x: Value, module: Module, mixture: Mixture) -> Value:
-    """The module has the router `gate`, a list of `experts`, and perhaps `shared_experts`."""
-    return Experts(x.in_heads(1), module, mixture).new_output(1, x.width)
+def mix_experts(x: Value, module: Module, mixture: Mixture, routing: Routing | None = None) -> Value:
+    """The module has the router `gate`, a list of `experts`, and perhaps a shared one."""
+    return Experts(x.in_heads(1), module, mixture, routing or Routing()).new_output(1, x.width)
 
 
 def read_expert_count(settings: Settings, name: str, default: int) -> int:

@@ -5,6 +5,7 @@ goes through the transpose of its key matrix instead, attention runs on the late
 through the value matrix. Prompts do the same, so that the bits do not depend on how they are cut.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +38,8 @@ class Latent:
 
 
 def read_latent(settings: Settings) -> Latent:
+    """The defaults are DeepSeek-V3's."""
+
     def head_size(name: str, default: int) -> int:
         return settings.size(name, default, high=_core.MAX_HEAD_SIZE)
 
@@ -104,13 +107,17 @@ class _IntoValues(Step):
         return _headwise(weights, wires, *self._reader.value_halves.pop(), np.empty(0, np.float32))
 
 
-def latent_attention(x: Value, module: Module, sizes: Latent, turns: Turns) -> Value:
-    """Up to `o_proj`."""
+def latent_attention(
+    x: Value, module: Module, sizes: Latent, turns: Turns, select: Callable[[Value], Value] | None = None
+) -> Value:
+    """Up to `o_proj`. `select` takes the compressed query, and gives the positions that a token sees."""
+    selection = None
     heads, rank, query_size = sizes.heads, sizes.rank, sizes.plain_size + sizes.rotary_size
     if sizes.query_rank:
         short = linear(x, module.q_a_proj, sizes.query_rank, sizes.bias)
         short = rms_norm(short, module.q_a_layernorm, epsilon=_INNER_EPSILON)
         q = linear(short, module.q_b_proj, heads * query_size)
+        selection = select(short) if select else None
     else:
         q = linear(x, module.q_proj, heads * query_size)
     plain, rotary = q.in_heads(heads).split(sizes.plain_size)
@@ -122,5 +129,7 @@ def latent_attention(x: Value, module: Module, sizes: Latent, turns: Turns) -> V
     k = rms_norm(k, module.kv_a_layernorm, epsilon=_INNER_EPSILON, size=rank)
 
     q, k = (rope(each, turns, first=rank, neighbours=sizes.turns_neighbours) for each in (q, k))
-    attended = Attention(q, k, None, query_size**-0.5 * turns.latent_factor, None).new_output(heads, rank)
+    attended = Attention(q, k, scale=query_size**-0.5 * turns.latent_factor, selection=selection).new_output(
+        heads, rank
+    )
     return _IntoValues(attended, into_latents).new_output(heads, sizes.value_size)

@@ -6,13 +6,14 @@ from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import Embedding, Head
 from intelgemm._decoder.tensors import Matrix, Module
 from intelgemm._decoder.values import Value
+from intelgemm._decoder.wrappers import renamed_modules
 
 
 class Model:
     """`root` leads to every tensor. `stored` holds their names, where there is a checkpoint."""
 
     def __init__(self, settings: Settings, stored: Container[str] = ()) -> None:
-        self.settings, self.root = settings, Module("", stored)
+        self.settings, self.root = settings, Module("", stored, renamed_modules(stored))
         self.hidden = settings.size("hidden_size")
         self.vocab_size = settings.size("vocab_size", high=1 << 24)
         self.layer_count = settings.size("num_hidden_layers", high=4096)
@@ -23,9 +24,15 @@ class Model:
     def layers(self) -> list[Module]:
         return [self.root.model.layers[index] for index in range(self.layer_count)]
 
-    def embed(self, module: Module) -> Value:
-        matrix = Matrix(str(module), self.vocab_size, self.hidden, use="embedding")
-        return Embedding(matrix).new_output(1, self.hidden)
+    def skip_prediction_layers(self, default: int = 1) -> None:
+        """Some models have layers after the last, which guess tokens further ahead."""
+        count = self.settings.size("num_mtp_layers", default, low=0, high=64)
+        count = self.settings.size("num_nextn_predict_layers", count, low=0, high=64)
+        self.skipped += [self.root.model.layers[self.layer_count + index] for index in range(count)]
+
+    def embed(self, module: Module, width: int = 0) -> Value:
+        matrix = Matrix(str(module), self.vocab_size, width or self.hidden, use="embedding")
+        return Embedding(matrix).new_output(1, matrix.ic)
 
     def head(self, x: Value, module: Module) -> Value:
         """Where the checkpoint ties it to the embedding, that is loaded in its place."""

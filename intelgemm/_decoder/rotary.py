@@ -58,16 +58,33 @@ def _yarn(plain: Rotary, scaling: Settings, trained: int, base: float) -> Rotary
     )
 
 
+def _long(plain: Rotary, scaling: Settings, trained: int) -> Rotary:
+    """transformers takes the long factors for any call that ends past `trained`. Here the context decides."""
+    name = "long_factor" if plain.context > trained else "short_factor"
+    divisors, pairs = scaling.items(name), len(plain.frequencies)
+    if len(divisors) != pairs or not all(type(each) in (int, float) and each >= 0.1 for each in divisors):
+        raise scaling.error(f"{name} must be {pairs} numbers from 0.1 on, got {divisors!r:.60}")
+    scaling.skip("long_factor", "short_factor")
+    stretch = max(scaling.number("factor", plain.context / trained), 1)
+    factor = scaling.number("attention_factor", (1 + log(stretch) / log(max(trained, 2))) ** 0.5)
+    return Rotary(plain.frequencies / divisors, plain.context, factor)
+
+
 def _scaled(plain: Rotary, settings: Settings, scaling: Settings, base: float) -> Rotary:
-    kind = scaling.choice(
-        "rope_type" if "rope_type" in scaling else "type", ("default", "linear", "llama3", "yarn"), "default"
-    )
+    kinds = "default", "linear", "llama3", "yarn", "longrope", "su", "proportional"
+    kind = scaling.choice("rope_type" if "rope_type" in scaling else "type", kinds, "default")
     scaling.skip("type")
     trained = plain.context
     for source in (scaling, settings):
         trained = source.size("original_max_position_embeddings", trained, high=1 << 40)
     if kind == "linear":
         return replace(plain, frequencies=plain.frequencies / scaling.number("factor", low=0.1))
+    if kind == "proportional":  # only the first pairs turn
+        pairs = np.arange(len(plain.frequencies))
+        turns = pairs < int(scaling.number("partial_rotary_factor", 1) * len(pairs))
+        return replace(plain, frequencies=plain.frequencies * turns / scaling.number("factor", 1, low=0.1))
+    if kind in ("longrope", "su") or (kind == "yarn" and "long_factor" in scaling):  # Phi-3's older names
+        return _long(plain, scaling, trained)
     if kind == "llama3":
         return _llama3(plain, scaling, trained)
     return _yarn(plain, scaling, trained, base) if kind == "yarn" else plain
@@ -86,10 +103,10 @@ def _scaling(settings: Settings, layer_type: str | None) -> Settings:
 class _RotaryEmbedding(Step):
     kind = "embedding"
 
-    def __init__(self, model: Model, rotary: Rotary) -> None:
+    def __init__(self, model: Model, rotary: Rotary, slides: bool) -> None:
         self._settings, self._rotary = model.settings, rotary
-        divisors = Vector("rope_freqs.weight", len(rotary.frequencies))  # how GGUF stores Llama 3's scaling
-        self._divisors = [divisors] if divisors.name in model.root else []
+        divisors = Vector("rope_freqs.weight", len(rotary.frequencies))  # how GGUF stores some scalings
+        self._divisors = [divisors] if divisors.name in model.root and not slides else []
         super().__init__(tensors=self._divisors)
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
@@ -106,8 +123,8 @@ class _RotaryEmbedding(Step):
 class Turns(Value):
     """The cosines and sines of each token's position, for `rope`."""
 
-    def __init__(self, model: Model, rotary: Rotary) -> None:
-        super().__init__(1, 2 * len(rotary.frequencies), step := _RotaryEmbedding(model, rotary))
+    def __init__(self, model: Model, rotary: Rotary, slides: bool = False) -> None:
+        super().__init__(1, 2 * len(rotary.frequencies), step := _RotaryEmbedding(model, rotary, slides))
         step.outputs.append(self)
         self.latent_factor = rotary.latent_factor
 
@@ -120,18 +137,27 @@ def read_rotary(
     base: float = 10000.0,
     layer_type: str | None = None,
     base_name: str = "rope_theta",
+    part: float | None = None,
 ) -> Turns:
-    """For heads of which `size` values turn. `context` and `base` are defaults.
+    """For heads of `size` values. `context` and `base` are defaults.
+
+    `part` is the default share of those values that turn, for a model that has a setting for it.
 
     `layer_type` is for a model whose kinds of layers differ in their RoPE, and `base_name` is where older
     files have that kind's base.
     """
     settings = model.settings
-    if size % 2:
-        raise settings.error(f"RoPE turns pairs of values, so a head cannot have {size}")
-    scaling = _scaling(settings, layer_type)
+    scaling, whole = _scaling(settings, layer_type), size
+    scaling.skip("mrope_section", "mrope_interleaved")  # they tell an image's rows from its columns
+    if part:
+        size = settings.size("rotary_dim", int(whole * part))
+        for source in (settings, scaling):
+            if "partial_rotary_factor" in source:
+                size = int(whole * source.number("partial_rotary_factor"))
+    if size % 2 or not 0 < size <= whole:
+        raise settings.error(f"RoPE turns pairs of values, so a head of {whole} cannot have {size} that turn")
     base = scaling.number("rope_theta", settings.number(base_name, base), low=1.001)
     context = settings.size("max_position_embeddings", context, high=1 << 40)
     rotary = _scaled(Rotary(base ** (-np.arange(0, size, 2) / size), context), settings, scaling, base)
     model.context = min(max(model.context, rotary.context), _core.MAX_POSITIONS)
-    return Turns(model, rotary)
+    return Turns(model, rotary, layer_type == "sliding_attention")

@@ -1,6 +1,6 @@
 """A model's settings. Each must be read or known to be harmless, so that none is ignored by mistake."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from intelgemm import _core
@@ -18,7 +18,8 @@ _HARMLESS = {
     *("output_attentions", "output_hidden_states", "output_scores", "return_dict", "return_dict_in_generate"),
     *("id2label", "label2id", "problem_type", "chunk_size_feed_forward", "torchscript", "use_bfloat16"),
     *("tf_legacy_loss", "tokenizer_class", "finetuning_task", "task_specific_params", "prefix"),
-    *("cache_implementation", "remove_invalid_values"),
+    *("cache_implementation", "remove_invalid_values", "resid_pdrop", "embd_pdrop", "init_method"),
+    *("mamba_ssm_dtype", "moe_router_dtype"),  # the decoder has float32 for both
     *("max_length", "min_length", "do_sample", "early_stopping", "num_beams", "num_beam_groups", "top_k"),
     *("top_p", "typical_p", "temperature", "diversity_penalty", "repetition_penalty", "length_penalty"),
     *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_return_sequences"),
@@ -33,11 +34,15 @@ _NEUTRAL: dict[str, list[Any]] = {
     "is_causal": [True],
     "pruned_heads": [{}],
     "partial_rotary_factor": [1],
+    "mlp_only_layers": [[]],
 }
 
 
 def refusal(place: object, problem: str) -> ValueError:
-    return ValueError(f"{place}: {problem}. intelgemm.torch runs more models than ig.Decoder does")
+    return ValueError(
+        f"{place}: {problem}. Models that ig.Decoder refuses may run with intelgemm.torch, "
+        "which uses transformers, or with llama.cpp"
+    )
 
 
 class Settings:
@@ -61,6 +66,14 @@ class Settings:
     def skip(self, *names: str) -> None:
         for name in names:
             self.unread.pop(name, None)
+
+    def expect(self, **only: Any) -> None:
+        """For settings that only spell out what an architecture always does. Another value stays unread."""
+        self.skip(*(name for name, value in only.items() if self.values.get(name) == value))
+
+    def assume(self, **defaults: Any) -> None:
+        """Gives an architecture other defaults than those of the functions that read for it."""
+        self.values = defaults | self.values
 
     def _read(self, name: str, default: Any, check: Callable[[str, Any], _Value]) -> _Value:
         self.skip(name)
@@ -96,6 +109,15 @@ class Settings:
 
     def items(self, name: str) -> list[Any]:
         return self._of_type(name, list, "a list")
+
+    def per_layer(self, name: str, options: Sequence[_Value], defaults: list[_Value]) -> list[_Value]:
+        """A list with one of the options for each layer, as `defaults` is."""
+        given = self.items(name) if name in self else defaults
+        if wrong := [each for each in given if each not in options]:
+            raise self.error(f"{name} can hold {' or '.join(map(str, options))} here, got {wrong[0]!r:.60}")
+        if len(given) != len(defaults):
+            raise self.error(f"{name} must name {len(defaults)} layers, got {len(given)}")
+        return given
 
     def group(self, name: str) -> "Settings":
         values = self._of_type(name, dict, "a JSON object")
