@@ -9,4 +9,5 @@ from intelgemm._decoder.model import Architecture
 ARCHITECTURES: dict[str, Architecture] = {
     name: getattr(import_module(f"{__name__}.{name}"), name) for _, name, _ in iter_modules(__path__)
 }
-ARCHITECTURES["ministral"] = ARCHITECTURES["mistral"]  # transformers' name for it when it has layer_types
+_OTHER_NAMES = {"ministral": "mistral", "kimi_k2": "deepseek_v3"}
+ARCHITECTURES |= {other: ARCHITECTURES[name] for other, name in _OTHER_NAMES.items()}

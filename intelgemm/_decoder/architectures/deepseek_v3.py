@@ -1,20 +1,29 @@
 """DeepSeek-V3 and R1: latent attention, and after the first layers a mixture with a shared expert."""
 
+from collections.abc import Callable, Sequence
+
 from intelgemm._decoder.experts import Mixture, mix_experts, read_expert_count
+from intelgemm._decoder.indexer import read_indexer
 from intelgemm._decoder.latent import latent_attention, read_latent
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
-from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import linear, read_activation, read_mlp
+from intelgemm._decoder.tensors import Module
 from intelgemm._decoder.values import Value, read_norm
 
 
-def _read_mixture(settings: Settings) -> Mixture:
+def read_deepseek_mixture(model: Model) -> Callable[[Value, Module, int], Value]:
+    """A layer's mixture or MLP. The result takes its input, its module and the layer's index."""
+    settings = model.settings
     settings.choice("scoring_func", ["sigmoid"], "sigmoid")
     settings.choice("topk_method", ["noaux_tc"], "noaux_tc")
     settings.size("moe_layer_freq", 1, high=1)
+    settings.skip("intermediate_size")  # for where no layer is dense
+    first_sparse = settings.size("first_k_dense_replace", 3, low=0)
+    kinds = ["dense" if index < first_sparse else "sparse" for index in range(model.layer_count)]
+    kinds = settings.per_layer("mlp_layer_types", ["dense", "sparse"], kinds)
     width = settings.size("moe_intermediate_size", 2048)
-    return Mixture(
+    mixture = Mixture(
         experts=read_expert_count(settings, "n_routed_experts", 256),
         width=width,
         activation=read_activation(settings),
@@ -26,27 +35,27 @@ def _read_mixture(settings: Settings) -> Mixture:
         scale=settings.number("routed_scaling_factor", 2.5),
         shared_width=width * settings.size("n_shared_experts", 1, low=0),
     )
+    model.skip_prediction_layers()
+
+    def feed_forward(x: Value, module: Module, index: int) -> Value:
+        return read_mlp(settings)(x, module) if kinds[index] == "dense" else mix_experts(x, module, mixture)
+
+    return feed_forward
 
 
-def deepseek_v3(model: Model) -> Value:
+def deepseek_v3(model: Model, indexers: Sequence[str] = (), index_neighbours: bool = False) -> Value:
+    """For sparse attention, `indexers` says of each layer whether its selection is `full` or `shared`."""
     settings, root = model.settings, model.root
-    latent, mixture, norm = read_latent(settings), _read_mixture(settings), read_norm(settings)
+    latent, feed_forward, norm = read_latent(settings), read_deepseek_mixture(model), read_norm(settings)
     turns = read_rotary(model, latent.rotary_size, context=4096)
-    dense_layers = settings.size("first_k_dense_replace", 3, low=0)
-    settings.skip("intermediate_size")  # for where no layer is dense
-    # The layers after the last guess tokens further ahead.
-    extra = settings.size(
-        "num_nextn_predict_layers", settings.size("num_mtp_layers", 1, low=0), low=0, high=64
-    )
-    model.skipped += [root.model.layers[model.layer_count + index] for index in range(extra)]
+    select = None
 
     x = model.embed(root.model.embed_tokens)
     for index, layer in enumerate(model.layers):
-        attended = latent_attention(norm(x, layer.input_layernorm), layer.self_attn, latent, turns)
+        normed = norm(x, layer.input_layernorm)
+        if indexers and indexers[index] == "full":
+            select = read_indexer(settings, normed, layer.self_attn.indexer, turns, index_neighbours)
+        attended = latent_attention(normed, layer.self_attn, latent, turns, select)
         x = x + linear(attended, layer.self_attn.o_proj, x.width, latent.bias)
-        normed = norm(x, layer.post_attention_layernorm)
-        if index < dense_layers:
-            x = x + read_mlp(settings)(normed, layer.mlp)
-        else:
-            x = x + mix_experts(normed, layer.mlp, mixture)
+        x = x + feed_forward(norm(x, layer.post_attention_layernorm), layer.mlp, index)
     return model.head(norm(x, root.model.norm), root.lm_head)
