@@ -1,0 +1,57 @@
+"""Qwen3-Next: a gated delta rule in most layers, and attention with a gate in the others."""
+
+from collections.abc import Callable
+
+from intelgemm._decoder.architectures.qwen3_moe import read_qwen_mixture
+from intelgemm._decoder.attention import (
+    attend,
+    read_heads,
+)
+from intelgemm._decoder.delta_rule import delta_rule, read_delta
+from intelgemm._decoder.model import Model
+from intelgemm._decoder.rotary import read_rotary
+from intelgemm._decoder.steps import linear
+from intelgemm._decoder.tensors import Module
+from intelgemm._decoder.values import Value, gate, read_norm, rope
+
+
+def hybrid_layers(model: Model, feed_forward: Callable[[Value, Module, int], Value]) -> Value:
+    settings, root = model.settings, model.root
+    heads, bias = read_heads(model, keys=2, size=256), settings.flag("attention_bias", False)
+    norm, delta = read_norm(settings, offset=1), read_delta(settings)
+    turns = read_rotary(model, heads.size, context=32768, part=0.25)
+    period, options = settings.size("full_attention_interval", 4), ["full_attention", "linear_attention"]
+    kinds = [options[(index + 1) % period > 0] for index in range(model.layer_count)]
+    kinds = settings.per_layer("layer_types", options, kinds)
+    settings.expect(attn_output_gate=True)
+    settings.skip("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+    model.skip_prediction_layers(default=0)
+
+    def gated_attention(x: Value, module: Module) -> Value:
+        q, gates = (
+            linear(x, module.q_proj, 2 * heads.queries * heads.size, bias)
+            .in_heads(heads.queries)
+            .split(heads.size)
+        )
+        k, v = (
+            linear(x, module[name], heads.keys * heads.size, bias).in_heads(heads.keys)
+            for name in ("k_proj", "v_proj")
+        )
+        attended = attend(rope(norm(q, module.q_norm), turns), rope(norm(k, module.k_norm), turns), v)
+        return linear(gate(attended, gates, "sigmoid"), module.o_proj, x.width, bias)
+
+    x = model.embed(root.model.embed_tokens)
+    for index, layer in enumerate(model.layers):
+        normed = norm(x, layer.input_layernorm)
+        if kinds[index] == "full_attention":
+            x = x + gated_attention(normed, layer.self_attn)
+        else:
+            x = x + linear(delta_rule(normed, layer.linear_attn, delta), layer.linear_attn.out_proj, x.width)
+        x = x + feed_forward(norm(x, layer.post_attention_layernorm), layer.mlp, index)
+    return model.head(norm(x, root.model.norm), root.lm_head)
+
+
+def qwen3_next(model: Model) -> Value:
+    model.settings.assume(num_experts=512, num_experts_per_tok=10, norm_topk_prob=True)
+    model.settings.assume(moe_intermediate_size=512, shared_expert_intermediate_size=512)
+    return hybrid_layers(model, read_qwen_mixture(model.settings, has_shared=True))
