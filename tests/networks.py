@@ -63,18 +63,59 @@ GEMMA = {
 }
 
 
+SIZES = {name: value for name, value in CONFIG.items() if "window" not in name}
+HYBRID = SIZES | {
+    "model_type": "qwen3_5_moe_text",
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 40,
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 24,
+}
+INDEXED = LATENT | {
+    "model_type": "glm_moe_dsa",
+    "q_lora_rank": 20,
+    "index_n_heads": 5,
+    "index_head_dim": 24,
+    "index_topk": 100,
+    "indexer_types": ["full", "shared"],
+}
+SINKS = SIZES | {
+    "model_type": "gpt_oss",
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 1.0,
+}
+SHARED_KEYS = SIZES | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 70,
+    "global_head_dim": 40,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 10,
+}
+
+
 def tensors_of(config, seed=0):
     """The decoder's own list of tensors, which test_architectures.py checks against transformers."""
     rng, shapes = np.random.default_rng(seed), {}
     for tensor in declare(Settings("a test", config)).tensors():
         if isinstance(tensor, Vector):
-            shapes[tensor.name] = (tensor.size,)
+            shapes[tensor.name] = tensor.shape
         else:
-            shapes[f"{tensor.module}.weight"] = tensor.oc, tensor.ic
+            shapes[f"{tensor.module}.weight"] = tensor.oc * (1 if tensor.half is None else 2), tensor.ic
             shapes |= {f"{tensor.module}.bias": (tensor.oc,)} if tensor.bias else {}
     if config.get("tie_word_embeddings"):
         del shapes["lm_head.weight"]
-    return {name: random_tensor(rng, shapes[name]) for name in sorted(shapes)}
+    tensors = {name: random_tensor(rng, shapes[name]) for name in sorted(shapes)}
+    return tensors | {
+        name: 8 * tensors[name] - 16 for name in tensors if name.endswith("A_log")
+    }  # long memories
 
 
 def random_tensor(rng, shape):

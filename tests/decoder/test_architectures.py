@@ -7,36 +7,14 @@ import models
 import numpy as np
 import pytest
 import torch
-import transformers
-from networks import all_logits, tokens
+from families import DEEPSEEK, QWEN, YARN, assert_close, build, logits_of, ours
 from reference import assert_same_bits, relative_error
 from safetensors.torch import load_file, save_file
 
-import intelgemm as ig
 import intelgemm.torch
 
-TEXT = tokens(150)
-SIZES = models.SIZES | {"num_key_value_heads": 2, "max_position_embeddings": 256}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 WINDOW = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 0}
-
-
-QWEN = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
-DEEPSEEK = {
-    "n_routed_experts": 12,
-    "num_experts_per_tok": 3,
-    "n_group": 3,
-    "topk_group": 2,
-    "moe_intermediate_size": 40,
-    "q_lora_rank": 56,
-    "kv_lora_rank": 44,
-    "qk_rope_head_dim": 10,
-    "qk_nope_head_dim": 24,
-    "v_head_dim": 20,
-    "first_k_dense_replace": 1,
-    "num_key_value_heads": 4,
-}
 
 
 def deepseek(others=DEEPSEEK, **changes):
@@ -136,45 +114,6 @@ CASES = {
         None, tie_word_embeddings=True, embedding_multiplier=12, residual_multiplier=0.22, logits_scaling=8
     ),
 }
-
-
-def build(kind, settings):
-    config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(SIZES | settings)))
-    return models.lively(transformers.AutoModelForCausalLM.from_config(config).eval())
-
-
-@torch.no_grad()
-def logits_of(model):
-    return model(torch.tensor([TEXT])).logits[0].float().numpy()
-
-
-def ours(folder, activations="int8x2"):
-    """A prompt, 60 tokens one at a time, and another prompt."""
-    return all_logits(ig.Decoder.load(folder, activations=activations), TEXT, range(70, 131))
-
-
-def has_a_near_tie(model):
-    """For each token, whether a slight change of a router's input would give it other experts."""
-    ties = [torch.zeros(len(TEXT), dtype=torch.bool)]
-
-    def shake(router, inputs, outputs):
-        noise = torch.randn(30, *inputs[0].shape, generator=torch.Generator().manual_seed(0))
-        for each in noise * inputs[0].std() * 0.003:
-            ties.append((router.forward(inputs[0] + each)[2].sort()[0] != outputs[2].sort()[0]).any(1))
-
-    routers = [module for name, module in model.named_modules() if name.endswith(".gate")]
-    hooks = [router.register_forward_hook(shake) for router in routers]
-    logits_of(model)
-    for hook in hooks:
-        hook.remove()
-    return torch.stack(ties).any(0).numpy()
-
-
-def assert_close(got, model):
-    """Every row counts, but for the few at which a router has a near tie."""
-    errors, ties = np.array(list(map(relative_error, got, logits_of(model)))), has_a_near_tie(model)
-    assert errors[~ties].max() < 0.005
-    assert (errors >= 0.005).sum() <= 3
 
 
 @pytest.mark.parametrize("case", CASES)

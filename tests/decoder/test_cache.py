@@ -13,6 +13,7 @@ import intelgemm as ig
 
 FULL = CONFIG | {"use_sliding_window": False, "max_position_embeddings": 9000}
 SLIDING = FULL | {"use_sliding_window": True, "sliding_window": 256, "max_window_layers": 0}
+RECURRENT = networks.HYBRID | {"full_attention_interval": 9}
 TOKEN_BYTES = 2 * 2 * 2 * (32 + 2)  # layers, key heads, a key and a value, each padded and with its scale
 
 
@@ -27,8 +28,18 @@ def sliding(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def mixed(tmp_path_factory):
-    return load(networks.write(tmp_path_factory.mktemp("mixed")), 2)
+def recurrent(tmp_path_factory):
+    return load(networks.write(tmp_path_factory.mktemp("recurrent"), RECURRENT), 2)
+
+
+@pytest.fixture(scope="module", params=["sliding", "recurrent"])
+def forgetful(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module", params=["CONFIG", "HYBRID", "INDEXED"])
+def mixed(request, tmp_path_factory):
+    return load(networks.write(tmp_path_factory.mktemp("mixed"), getattr(networks, request.param)), 2)
 
 
 def after(net, text, piece=10**6):
@@ -71,6 +82,20 @@ def test_a_window_frees_what_it_cannot_see(sliding, piece):
     assert after(sliding, tokens(8000), piece).nbytes < 8000 * TOKEN_BYTES / 4
 
 
+def test_a_recurrent_state_keeps_a_bounded_number_of_blocks(recurrent):
+    block, cache = after(recurrent, tokens(1)).nbytes, recurrent.new_cache()
+    for count in [1000, *[1] * 200, 1000, 70, 1000, *[1] * 200]:
+        recurrent(tokens(count), cache)
+        assert cache.nbytes <= 8 * block
+
+
+def test_drafts_give_the_same_tokens(mixed):
+    plain, drafted = (
+        list(mixed.generate(tokens(9) * 7, max_new_tokens=150, draft=draft)) for draft in (0, 15)
+    )
+    assert plain == drafted
+
+
 def test_a_window_frees_during_a_prompt(sliding, monkeypatch):
     asked = []
     monkeypatch.setattr(sliding, "_require_room", asked.append)
@@ -78,33 +103,34 @@ def test_a_window_frees_during_a_prompt(sliding, monkeypatch):
     assert 256 * TOKEN_BYTES < asked[0] < 8000 * TOKEN_BYTES / 2
 
 
-@pytest.mark.parametrize("piece", [1, 16, 50])
-def test_going_back_16_tokens_runs_nothing_again(sliding, piece):
-    cache = after(sliding, tokens(600))
+@pytest.mark.parametrize("piece", [1, 16, 50, 200])
+def test_going_back_16_tokens_runs_nothing_again(forgetful, piece):
+    cache = after(forgetful, tokens(600))
     for _ in range(0, 400, piece):
-        sliding(tokens(piece), cache)
+        forgetful(tokens(piece), cache)
         (twin := cache.copy()).truncate(len(cache) - 16)
         assert to_run_again(twin) == 0
 
 
-def test_going_further_back_starts_from_the_nearest_snapshot(sliding):
+def test_going_further_back_starts_from_the_nearest_snapshot(forgetful):
     text = tokens(3000)
-    cache = after(sliding, text[:1000])
+    cache = after(forgetful, text[:1000])
     for token in text[1000:2000]:
-        sliding([token], cache)
+        forgetful([token], cache)
     cache.truncate(1400)
     assert 0 < to_run_again(cache) <= 400
     assert_same_bits(
-        sliding(text[1400:1403], cache, all_logits=True), networks.all_logits(sliding, text[:1403])[-3:]
+        forgetful(text[1400:1403], cache, all_logits=True), networks.all_logits(forgetful, text[:1403])[-3:]
     )
     assert to_run_again(cache) == 0
 
 
+@pytest.mark.parametrize("config", [SLIDING, RECURRENT], ids=["sliding", "recurrent"])
 @pytest.mark.parametrize("call", ["step", "generate"])
-def test_undoing_a_failed_call_runs_nothing_again(tmp_path, call):
-    tensors = networks.tensors_of(SLIDING)
+def test_undoing_a_failed_call_runs_nothing_again(tmp_path, call, config):
+    tensors = networks.tensors_of(config)
     tensors["model.embed_tokens.weight"][0] = np.nan
-    net, text = load(networks.write(tmp_path, SLIDING, tensors)), [max(token, 1) for token in tokens(900)]
+    net, text = load(networks.write(tmp_path, config, tensors)), [max(token, 1) for token in tokens(900)]
     cache = after(net, text, 9)
     if call == "step":
         with pytest.raises(ValueError, match="NaN"):
@@ -125,7 +151,7 @@ ACTIONS = st.tuples(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(actions=st.lists(ACTIONS, min_size=8, max_size=25))
 def test_whatever_a_cache_went_through(mixed, actions):
     """Each is a cache beside the tokens that it should hold."""

@@ -18,6 +18,11 @@ MODELS = {
     "precise": (networks.CONFIG, {"activations": "int8x2"}),
     "precise latent": (networks.LATENT, {"activations": "int8x2"}),
     "elementwise": (networks.GEMMA, {}),
+    "delta rule": (networks.HYBRID, {}),
+    "indexer": (networks.INDEXED, {}),
+    "precise indexer": (networks.INDEXED, {"activations": "int8x2"}),
+    "sinks": (networks.SINKS, {}),
+    "shared keys": (networks.SHARED_KEYS, {}),
     "4 bits": (networks.LATENT, {"bits": 4}),
 }
 
