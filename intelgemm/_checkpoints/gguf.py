@@ -1,34 +1,30 @@
 """A GGUF checkpoint, under transformers' names and in its order of rows where the architecture is known."""
 
+import copy
 import re
 from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from intelgemm import _core
 from intelgemm._base.once import once
-from intelgemm._checkpoints import gguf_config, gguf_header
+from intelgemm._checkpoints import audit, gguf_config, gguf_header
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.files import Folder, MissingPartError
-from intelgemm._checkpoints.gguf_blocks import BLOCK_TYPES
+from intelgemm._checkpoints.gguf_blocks import BLOCK_TYPES, WIDENED_TYPES
+from intelgemm._checkpoints.gguf_names import Names
 from intelgemm._checkpoints.gguf_vocabulary import Vocabulary
 from intelgemm._checkpoints.tensors import ALL, Tensor
 from intelgemm._checkpoints.weight import Direct, Grouped, Weight
 from intelgemm._layers.dtypes import Array
 
-_TOP = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_IN_BLOCK = {
-    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
-    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
-    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-    **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
-    "attn_output": "self_attn.o_proj",
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate_inp": "mlp.gate",
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-}
+_INTERLEAVED = "llama", "granite", "smollm3", "mistral3"  # the halves of each head of q and k
+_ADDS_ONE_TO_NORMS = "gemma3", "qwen3next", "qwen35", "qwen35moe"
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -50,21 +46,40 @@ class Gguf(Checkpoint):
             metadata, tensors = gguf_header.read_header(Path(path))
             self._metadata, stored = metadata | self._metadata, stored | tensors
         self._architecture = str(self._metadata.get("general.architecture"))
+        self._in_file = stored
+        self._index(self._architecture in gguf_config.PLAIN)
+
+    def for_decoder(self) -> "Gguf":
+        twin = copy.copy(self)
+        vars(twin).pop("_strangers", None)
+        twin._index(self._architecture in gguf_config.MODEL_TYPES)
+        return twin
+
+    def _index(self, translates: bool) -> None:
+        self._names = Names(self._architecture) if translates else None
         self._tensors: dict[str, Tensor] = {}
-        for name, tensor in stored.items():
+        count, extra = self._setting("block_count"), self._setting("nextn_predict_layers")
+        # Those layers guess tokens further ahead.
+        skipped = range(count - extra, count) if translates and type(count) is type(extra) is int else ()
+        for name, tensor in self._in_file.items():
             module, _, part = name.rpartition(".")
+            if (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) in skipped:
+                continue
             if module.endswith("ffn_gate_inp_shexp") and len(tensor.shape) == 1:  # a matrix of one row
                 tensor = replace(tensor, shape=(1, *tensor.shape))
-            if part == "weight" and len(tensor.shape) == 3 and module.endswith("_exps"):
-                self._add_experts(module, tensor, f"{module}.bias" in stored)
+            if translates and module.endswith("ssm_conv1d"):
+                tensor = replace(tensor, shape=(tensor.shape[0], 1, *tensor.shape[1:]))
+            if module.endswith("_exps") and (part, len(tensor.shape)) in (("weight", 3), ("bias", 2)):
+                self._add_experts(module, part, tensor)
             else:
-                self._tensors[f"{self.canonical(module)}.{part}" if module else name] = tensor
+                self._tensors[self._names.tensor(name) if self._names else name] = tensor
+        self._key_halves: dict[str, Tensor] = {}
+        for name in [name for name in self._tensors if name.endswith(".k_b_proj.weight")]:
+            self._join_latent_halves(name.removesuffix("k_b_proj.weight"))
 
-    def _add_experts(self, module: str, stack: Tensor, has_bias: bool) -> None:
-        if has_bias:
-            raise stack.error("has a bias for each expert, which intelgemm does not read from GGUF")
+    def _add_experts(self, module: str, part: str, stack: Tensor) -> None:
         if module.endswith("ffn_gate_up_exps") and stack.shape[1] % 2 == 0:
-            halves = replace(stack, shape=(2 * stack.shape[0], stack.shape[1] // 2, stack.shape[2]))
+            halves = replace(stack, shape=(2 * stack.shape[0], stack.shape[1] // 2, *stack.shape[2:]))
             parts = {
                 (module.replace("gate_up", ("gate", "up")[i % 2]), i // 2): halves.part(i)
                 for i in range(halves.shape[0])
@@ -72,33 +87,41 @@ class Gguf(Checkpoint):
         else:
             parts = {(module, index): stack.part(index) for index in range(stack.shape[0])}
         self._tensors |= {
-            f"{self.canonical(f'{name}.{index}')}.weight": part for (name, index), part in parts.items()
+            f"{self.canonical(f'{name}.{index}')}.{part}": each for (name, index), each in parts.items()
         }
 
+    def _join_latent_halves(self, prefix: str) -> None:
+        """The file has each head's two halves of `kv_b_proj` apart, and that for keys transposed."""
+        keys, values = (self._tensors.pop(f"{prefix}{half}_b_proj.weight", None) for half in "kv")
+        if keys and f"{prefix}kv_b_proj.weight" not in self._tensors:
+            if not (
+                values and len(keys.shape) == len(values.shape) == 3 and keys.shape[:2] == values.shape[::2]
+            ):
+                raise keys.error("must be [heads, rank, size], beside an attn_v_b of [heads, size, rank]")
+            self._tensors[f"{prefix}kv_b_proj.weight"], self._key_halves[f"{prefix}kv_b_proj"] = values, keys
+
     def canonical(self, module: str) -> str:
-        if self._architecture not in gguf_config.MODEL_TYPES:
-            return module
-        if expert := re.fullmatch(r"blk\.(\d+)\.ffn_(gate|up|down)_exps\.(\d+)", module):
-            return f"model.layers.{expert[1]}.mlp.experts.{expert[3]}.{expert[2]}_proj"
-        if (block := re.fullmatch(r"blk\.(\d+)\.(\w+)", module)) and block[2] in _IN_BLOCK:
-            return f"model.layers.{block[1]}.{_IN_BLOCK[block[2]]}"
-        return _TOP.get(module, module)
+        return self._names.module(module) if self._names else module
 
     def _setting(self, key: str) -> Any:
         return self._metadata.get(f"{self._architecture}.{key}")
 
     def _heads(self, tensor: Tensor) -> int:
         """How many heads have their rows interleaved in this tensor, or 0."""
-        if self._architecture != "llama" or not (
-            found := re.search(r"\.attn_([qk])\.(weight|bias)$", tensor.name)
+        if (
+            not self._names
+            or self._architecture not in _INTERLEAVED
+            or not (found := re.search(r"\.attn_([qk])\.(weight|bias)$", tensor.name))
         ):
             return 0
         heads = (found[1] == "k" and self._setting("attention.head_count_kv")) or self._setting(
             "attention.head_count"
         )
+        heads = gguf_config.same_in_all(heads)
         if type(heads) is not int or heads < 1 or tensor.shape[0] % (2 * heads):
             raise tensor.error(
-                f"needs a llama.attention.head_count that fits its {tensor.shape[0]} rows, got {heads!r}"
+                f"needs a {self._architecture}.attention.head_count that fits its {tensor.shape[0]} rows, "
+                f"got {heads!r}"
             )
         return heads
 
@@ -118,17 +141,65 @@ class Gguf(Checkpoint):
         return [name.removesuffix(".weight") for name in self._tensors if self._is_matrix(name)]
 
     def others(self) -> list[str]:
-        return [name for name in self._tensors if not self._is_matrix(name)]
+        in_settings = gguf_config.ROPE_FACTORS.values() if self._names else ()
+        return [name for name in self._tensors if not self._is_matrix(name) and name not in in_settings]
 
     def _is_matrix(self, name: str) -> bool:
-        return name.endswith(".weight") and len(self._tensors[name].shape) == 2
+        module = name.removesuffix(".weight")
+        return module != name and (len(self._tensors[name].shape) == 2 or module in self._key_halves)
 
     def read(self, name: str) -> Array | None:
-        return tensor.decoded(self._stored(tensor)) if (tensor := self._tensors.get(name)) else None
+        if not (tensor := self._tensors.get(name)):
+            return None
+        values = self._readable(tensor).decoded(self._stored(tensor))
+        if (
+            self._names
+            and self._architecture in _ADDS_ONE_TO_NORMS
+            and re.search(r"(?<!linear_attn\.)norm\.weight$", name)
+        ):
+            with _core.DefaultFloatMode():
+                return values.astype(np.float32) - np.float32(1)
+        return values
+
+    def _readable(self, tensor: Tensor) -> Tensor:
+        tensor.stored(slice(0))  # refuses a type that we cannot read
+        if tensor.dtype in WIDENED_TYPES:
+            if not find_spec("gguf"):
+                raise tensor.error(f"is {tensor.dtype}, which needs the gguf package: pip install gguf")
+            self._widening_is_announced  # noqa: B018
+        return tensor
+
+    @once
+    def _widening_is_announced(self) -> bool:
+        widened = [tensor for tensor in self._in_file.values() if tensor.dtype in WIDENED_TYPES]
+        before, after = (
+            sum(tensor.nbytes for tensor in widened),
+            sum(prod(tensor.shape) for tensor in widened),
+        )
+        kinds = ", ".join(sorted({tensor.dtype for tensor in widened}))
+        audit.warn(
+            self.place,
+            f"no kernel takes {kinds}, so {len(widened)} of its tensors are widened to 8 bits, "
+            f"and take {after / 1e6:.1f} MB of memory in place of {before / 1e6:.1f} MB",
+        )
+        return True
 
     def weight(self, module: str) -> Weight:
-        tensor = self._tensors[f"{module}.weight"]
-        tensor.read(slice(0))  # refuses a type that we cannot read
+        tensor = self._readable(self._tensors[f"{module}.weight"])
+        if module in self._key_halves:
+            keys, (heads, size, rank) = self._readable(self._key_halves[module]), tensor.shape
+            whole = cache(
+                lambda: np.hstack([keys.read().swapaxes(1, 2), tensor.read()], dtype=np.float32).reshape(
+                    -1, rank
+                )
+            )
+            return Weight(
+                tensor,
+                heads * (keys.shape[2] + size),
+                rank,
+                f"GGUF {tensor.dtype}",
+                lambda rows: whole()[rows],
+            )
         (oc, ic), is_in_order = tensor.shape, not self._heads(tensor)
         weight = Weight(
             tensor, oc, ic, f"GGUF {tensor.dtype}", lambda rows: tensor.decoded(self._stored(tensor, rows))
@@ -136,12 +207,16 @@ class Gguf(Checkpoint):
         if kind := BLOCK_TYPES.get(tensor.dtype):
             own = Grouped(kind.traits, kind.group_size, lambda rows: kind.groups(self._stored(tensor, rows)))
             return replace(weight, grouped=own)
-        return replace(weight, direct=Direct(tensor)) if is_in_order and tensor.dtype != "F64" else weight
+        return (
+            replace(weight, direct=Direct(tensor))
+            if is_in_order and tensor.dtype in ("F32", "F16", "BF16")
+            else weight
+        )
 
     @once
     def is_low_bit(self) -> bool:
-        kinds = (BLOCK_TYPES.get(tensor.dtype) for tensor in self._tensors.values())
-        return any(kind and kind.traits.bits < 8 for kind in kinds)
+        low = {*WIDENED_TYPES, *(name for name, kind in BLOCK_TYPES.items() if kind.traits.bits < 8)}
+        return any(tensor.dtype in low for tensor in self._tensors.values())
 
     @property
     def config(self) -> dict[str, Any]:
@@ -154,8 +229,9 @@ class Gguf(Checkpoint):
 
     @property
     def settings(self) -> dict[str, Any]:
-        config, unknown = gguf_config.translate(self._metadata, self._tensors)
-        return self.config | config | unknown
+        twin = self.for_decoder()
+        config, unknown = gguf_config.translate(self._metadata, twin._tensors)
+        return twin.config | config | unknown
 
     def side_file(self, name: str) -> dict[str, Any]:
         make = getattr(Vocabulary(self._metadata), name.removesuffix(".json"), dict)

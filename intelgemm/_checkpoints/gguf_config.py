@@ -3,16 +3,33 @@
 from collections.abc import Mapping
 from typing import Any
 
+from intelgemm._checkpoints import gguf_families
 from intelgemm._checkpoints.tensors import Tensor
 
-# The architectures whose tensors differ from transformers' only by name, and by llama's order of q and k.
-MODEL_TYPES = {
+# These differ from transformers' models only by their names, and by llama's order of q and k.
+PLAIN = {
     "llama": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen2moe": "qwen2_moe",
     "qwen3moe": "qwen3_moe",
 }
+MODEL_TYPES = PLAIN | {
+    **{name: name for name in ("phi3", "granite", "smollm3", "olmo2")},
+    "mistral3": "mistral",
+    "glm4moe": "glm4_moe",
+    "minimax-m2": "minimax_m2",
+    "gpt-oss": "gpt_oss",
+    "deepseek2": "deepseek_v3",
+    "deepseek32": "deepseek_v32",
+    "glm-dsa": "glm_moe_dsa",
+    "qwen3next": "qwen3_next",
+    "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+}
+ROPE_FACTORS = {f"{kind}_factor": f"rope_factors_{kind}.weight" for kind in ("long", "short")}
 _SETTINGS = {
     "block_count": "num_hidden_layers",
     "embedding_length": "hidden_size",
@@ -55,6 +72,11 @@ _NEUTRAL = {
 }
 
 
+def same_in_all(value: Any) -> Any:
+    """A setting may be a list with a value for each layer."""
+    return value[0] if isinstance(value, list) and value and value.count(value[0]) == len(value) else value
+
+
 def _rope_scaling(own: dict[str, Any]) -> dict[str, Any]:
     scaling = {
         theirs: own.pop(key) for ours, theirs in _SCALING.items() if (key := f"rope.scaling.{ours}") in own
@@ -76,12 +98,14 @@ def translate(
         return {}, {"model_type": architecture}
     prefix = f"{architecture}."
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    config = {theirs: own.pop(ours) for ours, theirs in _SETTINGS.items() if ours in own} | _rope_scaling(own)
+    config = {theirs: same_in_all(own.pop(ours)) for ours, theirs in _SETTINGS.items() if ours in own}
+    if architecture not in gguf_families.WITH_OWN_ROPE_KEYS:
+        config |= _rope_scaling(own)
     heads, hidden = config.get("num_attention_heads"), config.get("hidden_size")
     if type(heads) is type(hidden) is int and heads:
         config = {"num_key_value_heads": heads, "head_dim": hidden // heads} | config
-    if kind == "llama" and own.get("attention.sliding_window"):
-        kind, config["sliding_window"] = "mistral", own.pop("attention.sliding_window")
+    if kind == "mistral" or (kind == "llama" and own.get("attention.sliding_window")):
+        kind, config["sliding_window"] = "mistral", own.pop("attention.sliding_window", None) or None
     if own.get("expert_count") and kind in ("llama", "mistral"):
         kind = "mixtral"
     if own.get("expert_count") and kind in _EXPERT_SETTINGS:
@@ -98,6 +122,16 @@ def translate(
     }
     if "model.layers.0.mlp.up_proj.bias" in tensors:
         config["mlp_bias"] = True
+    if architecture not in PLAIN:
+        config.setdefault("rope_theta", 1e4)  # llama.cpp's default for every architecture
+    if complete := gguf_families.COMPLETIONS.get(architecture):
+        config |= {name: tensors[own].read().tolist() for name, own in ROPE_FACTORS.items() if own in tensors}
+        try:
+            complete(gguf_families.File(own, config, tensors))
+        except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+            raise ValueError(
+                f"{embedding.path}: a setting of {architecture} is missing or wrong: {error!s:.100}"
+            ) from None
     implied = _NEUTRAL | dict.fromkeys(
         ("attention.value_length", "rope.dimension_count"), config.get("head_dim")
     )

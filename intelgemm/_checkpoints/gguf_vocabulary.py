@@ -2,33 +2,12 @@
 
 from typing import Any
 
+from intelgemm._checkpoints import splitters
+
 Json = dict[str, Any]
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # types of token
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
-_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-
-
-def _split(pattern: str) -> list[Json]:
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    return [split, _BYTES | {"use_regex": False}]
-
-
-def _words_and_digits(digits: str) -> list[Json]:
-    return _split(
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*"
-        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-# How text is cut up before merging, by the name in tokenizer.ggml.pre.
-_LLAMA3, _QWEN = ("llama3", "llama-v3", "llama-bpe"), ("qwen2", "deepseek-r1-qwen")
-_SPLITTERS = {
-    "gpt-2": [_BYTES],
-    "smollm": [{"type": "Digits", "individual_digits": True}, _BYTES],
-    **dict.fromkeys(_LLAMA3, _words_and_digits(r"\p{N}{1,3}")),
-    **dict.fromkeys(_QWEN, _words_and_digits(r"\p{N}")),
-}
 
 
 class Vocabulary:
@@ -65,8 +44,10 @@ class Vocabulary:
     def tokenizer(self) -> Json:
         if not (tokens := self._list("tokens", str)):
             return {}
-        if (kind := self._get("model")) not in ("gpt2", "llama"):
-            raise ValueError(f"its tokenizer is of the kind {kind!r:.40}, and intelgemm reads gpt2 and llama")
+        if (kind := self._get("model")) not in ("gpt2", "llama", "gemma4"):
+            raise ValueError(
+                f"its tokenizer is of the kind {kind!r:.40}, and intelgemm reads gpt2, llama and gemma4"
+            )
         ids = {token: index for index, token in enumerate(tokens)}
         parts = self._byte_pairs() if kind == "gpt2" else self._sentence_pieces(ids)
         parts["model"] |= {"type": "BPE", "vocab": ids}
@@ -76,9 +57,9 @@ class Vocabulary:
             for index, (token, role) in enumerate(zip(tokens, self._list("token_type", int), strict=False))
             if role in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
-        if self._get("add_bos_token", kind == "llama" or self._get("pre") in _LLAMA3) and (
-            bos := self._token("bos")
-        ):
+        if self._get(
+            "add_bos_token", kind != "gpt2" or self._get("pre") in (*splitters.LIKE_LLAMA3, "tekken")
+        ) and (bos := self._token("bos")):
             start, text = {"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
             parts["post_processor"] = {
                 "type": "TemplateProcessing",
@@ -89,29 +70,33 @@ class Vocabulary:
         return {"version": "1.0"} | parts
 
     def _byte_pairs(self) -> Json:
-        if (pre := str(self._get("pre"))) not in _SPLITTERS:
+        if (pre := str(self._get("pre", "default"))) not in splitters.PATTERNS:
             raise ValueError(
-                f"its tokenizer.ggml.pre is {pre!r:.40}, and intelgemm reads {', '.join(_SPLITTERS)}"
+                f"its tokenizer.ggml.pre is {pre!r:.40}, and intelgemm reads {', '.join(splitters.PATTERNS)}"
             )
-        return {
-            "normalizer": {"type": "NFC"} if pre in _QWEN else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": _SPLITTERS[pre]},
-            "model": {"merges": self._list("merges", str), "ignore_merges": pre in _LLAMA3},
-            "decoder": _BYTES,
-        }
+        parts = splitters.byte_pair_parts(pre)
+        parts["model"]["merges"] = self._listed_merges()
+        return parts
 
-    def _sentence_pieces(self, ids: dict[str, int]) -> Json:
+    def _listed_merges(self) -> list[list[str]]:
+        return [merge.split(" ", 1) for merge in self._list("merges", str)]
+
+    def _scored_merges(self, ids: dict[str, int]) -> list[list[str]]:
         """SentencePiece merges the neighbours that make the piece with the highest score."""
         scores = self._list("scores", float)
         if len(scores) <= max(ids.values()):
             raise ValueError("tokenizer.ggml.scores must have a score for each token")
-        merges = [
+        return [
             [piece[:cut], piece[cut:]]
             for piece in sorted(ids, key=lambda piece: -scores[ids[piece]])
             for cut in range(1, len(piece))
             if piece[:cut] in ids and piece[cut:] in ids
         ]
-        prefixed = self._get("add_space_prefix", True)
+
+    def _sentence_pieces(self, ids: dict[str, int]) -> Json:
+        is_scored = self._get("model") == "llama"
+        merges = self._scored_merges(ids) if is_scored else self._listed_merges()
+        prefixed = self._get("add_space_prefix", is_scored)
 
         def replace(old: str, new: str) -> Json:
             return {"type": "Replace", "pattern": {"String": old}, "content": new}
