@@ -43,6 +43,8 @@ def theirs(path, flash, threads):
     model = Llama(path, n_ctx=len(TEXT), flash_attn=flash, **options)
 
     def append(kept, tokens):
+        if not kept:
+            model._ctx.kv_cache_clear()
         model.n_tokens = kept
         model.eval(tokens)
 
@@ -55,7 +57,9 @@ def serve(engine, source, threads):
 
     def microseconds(request):
         context, width, calls, _ = CASES[request.strip()]
-        if context and context not in filled:
+        if context and (
+            context not in filled or context < 512
+        ):  # llama.cpp cannot cut a recurrent state back
             append(0, TEXT[:context])
             filled.add(context)
         times = []

@@ -12,7 +12,8 @@ constexpr int kDistances = 3, kNodesInSocket = 3, kSockets = 2;
 struct Costs {
   double trip[kDistances], llc[kDistances], dram[kDistances];
   double hot, window, node_gbps, access, l2_gbps, products, amx_products;
-  double norm, quantize, gate, outliers, rotate, quantize_head, repack, softmax, second_part, add_value;
+  double norm, quantize, gate, outliers, rotate, quantize_head, repack, softmax, second_part, add_value,
+      combine;
   double with_groups, amx_with_groups, unpacking_rows;
 };
 

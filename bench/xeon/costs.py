@@ -31,6 +31,7 @@ class Costs:
     softmax: float = 22  # for each query and block
     second_part: float = 2.5  # the same, if keys have two parts
     add_value: float = 0.038  # for each query, block and channel of a value
+    combine: float = 0.033  # for each value of a delta rule's state
     # With groups, as the planner has them: the part of each rate that is left, and what unpacking adds.
     with_groups: float = 0.7
     amx_with_groups: float = 0.18  # a guess

@@ -9,6 +9,7 @@ from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._decoder.attention import Attention
 from intelgemm._decoder.cache import Cache
 from intelgemm._decoder.declaration import declare
+from intelgemm._decoder.delta_rule import DeltaRule
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.tensors import FAST, Matrix
 from intelgemm._layers.linear import empty_matrix, linear_of
@@ -76,7 +77,9 @@ class HollowModel:
         return made_up_cache(self.net, context)
 
     def bytes_in_layers(self, context: int) -> int:
-        """Of the weights, and of the keys and values at a byte each, that a token reads."""
+        """That a token reads: weights, keys and values at a byte each, and the delta rules' matrices."""
         weights = sum(part.weights for part in self.net._network.parts if part.kind != "head")
-        stored = [value for step in self._steps if isinstance(step, Attention) for value in step.inputs[1:]]
-        return weights + context * sum(value.width for value in stored)
+        stored = [value for step in self._steps if isinstance(step, Attention) for value in step._stored]
+        rules = [step.sizes for step in self._steps if isinstance(step, DeltaRule)]
+        remembered = sum(4 * rule.heads * rule.key_size * rule.size for rule in rules)
+        return weights + context * sum(value.width for value in stored) + remembered

@@ -87,7 +87,7 @@ int main() {
   std::mt19937 random;
   for (float& value : x) value = std::normal_distribution<float>()(random);
   const double rows = kQuantizeNs * kCount / quantizing_ns(Second::residual);
-  const double floats = kGateNs * kCount / best_ns([] { gate<V>(x, x, kCount, Activation::silu, y); });
+  const double floats = kGateNs * kCount / best_ns([] { gate<V>(x, x, kCount, {Activation::silu}, y); });
   auto say = [](const char* name, double ns) { std::printf("%s %.3g\n", name, ns); };
   say("outliers", rows * quantizing_ns(Second::high) / kCount);
   say("rotate", rows * best_ns([] { rotate<V, false>(x, kCount); }) / kCount);
@@ -99,4 +99,6 @@ int main() {
   say("softmax", floats * (narrow - 128 * value));
   say("second_part", floats * (attending_ns(2, 128) - narrow));
   say("add_value", floats * value);
+  const Combine sums{x, 128, kCount / 128, 128, {x, x}, {y, y + 128}};
+  say("combine", floats * best_ns([&] { combine<V>(sums); }) / kCount);
 }

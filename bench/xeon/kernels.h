@@ -118,7 +118,7 @@ inline void finish(const Finish& f) {
   }
 }
 
-inline void gate(const float* gates, const float* up, int count, Activation, float* out) {
+inline void gate(const float* gates, const float* up, int count, Gating, float* out) {
   constexpr int kPiece = 4096;
   const double start = core->now;
   for (int at = 0; at < count; at += kPiece) {
@@ -158,6 +158,13 @@ inline void norm(const float* x, const float* weights, int count, float, float* 
 inline void exponentials(float* x, int count) {
   for (int i = 0; i < count; ++i) x[i] = 1 + x[i] * 0.25f;
   prepare(count * 0.25);
+}
+
+inline void combine(const Combine& c) {
+  if (!is_active || c.count == 0) return;
+  note_work();
+  const int64_t bytes = c.columns * kFloat;
+  stream(reinterpret_cast<const uint8_t*>(c.rows), 1, 0, c.count * bytes, xeon_costs.combine / kFloat, true);
 }
 
 inline void widen(const void*, Dtype, int count, float* out) {
@@ -239,6 +246,7 @@ constexpr Kernels kernels() {
   table.mix = mix;
   table.norm = norm;
   table.exponentials = exponentials;
+  table.combine = combine;
   table.widen = widen;
   table.attention = {turn, quantize_head, keys_to_values, clear, attend<IsAmx>, merge, conclude};
   table.enter = [](int, ThreadState&) { prepare(kConfigureNs); };

@@ -109,7 +109,9 @@ def modelled(simulation: Simulation, args: argparse.Namespace) -> tuple[dict, st
         "stages": layers.shape[1],
         "busy_cores": busy,
         "attending_cores": max(
-            stage["busy_seats"].mean() for stage in layers.T if stages.kind_of(stage[0]) == "attend"
+            stage["busy_seats"].mean()
+            for stage in layers.T
+            if stages.kind_of(stage[0]) in ("attend", "delta rule")
         ),
         "far_lines": per_layer("far_lines"),
         "remote_share": per_layer("remote_weights") / per_layer("bytes"),

@@ -95,3 +95,16 @@ def test_a_prompts_time_is_scaled_to_all_the_layers(monkeypatch):
     )
     monkeypatch.setattr(token, "prompt_parts", lambda *_: {"head": 1e6, "attention": 4000, "MLP": 1})
     assert model.prompt_us(0, 8, 0) == 31 * 1000 + 3
+
+
+@pytest.mark.parametrize("name", ["HYBRID", "INDEXED", "SINKS", "SHARED_KEYS"])
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_few_layers_of_any_family_stand_for_all(name, tp, monkeypatch):
+    monkeypatch.setattr(layers, "cold_bytes", lambda team: 1)
+    config = getattr(networks, name)
+    lists = {key: 6 * value for key, value in config.items() if isinstance(value, list)}
+    config = config | lists | {"num_hidden_layers": 6 * config["num_hidden_layers"]}
+    model = layers.RandomLayers(config, tp, Options(team(1)))
+    assert model._built.keys() == model._declared.keys()
+    assert 4 <= model._layers_run < config["num_hidden_layers"]
+    assert model.prompt_us(0, 8, 0) > 0

@@ -1,6 +1,7 @@
 """Times a model's whole layers, attention included, as one rank holds them. The weights are random."""
 
 from collections import Counter
+from contextlib import suppress
 from math import ceil
 from typing import Any
 
@@ -12,10 +13,27 @@ from intelgemm._tools.measure.probe import Probe, cold_bytes
 from intelgemm._tools.measure.random_weights import RandomWeights
 
 _OUTSIDE_THE_LAYERS = "embedding", "head"
+_BY_LAYER = "layer_types", "mlp_layer_types", "indexer_types", "no_rope_layers", "attn_type_list"
+
+
+def _kinds(config: dict[str, Any]) -> Counter[str]:
+    return Counter(step.kind for step in declare(Settings("the model", config)).steps)
+
+
+def _first_layers(config: dict[str, Any], count: int) -> dict[str, Any]:
+    total = config["num_hidden_layers"]
+    changes: dict[str, Any] = {name: config[name][:count] for name in _BY_LAYER if config.get(name)}
+    if layers := config.get("per_layer_config"):
+        changes["per_layer_config"] = {name: own for name, own in layers.items() if int(name) < count}
+    if shared := config.get("num_kv_shared_layers"):
+        changes["num_kv_shared_layers"] = round(shared * count / total)
+    if config.get("kv_lora_rank"):
+        changes["first_k_dense_replace"] = min(config.get("first_k_dense_replace", 3), 1)
+    return config | changes | {"num_hidden_layers": count}
 
 
 def _fewer_layers(config: dict[str, Any], blocks: list[models.Block], options: Options) -> dict[str, Any]:
-    """Just enough that the weights which every token reads are cold."""
+    """Just enough that the weights which every token reads are cold, and that each kind of step is there."""
     fixed = sum(block.ic * sum(block.ocs) for block in blocks if isinstance(block, models.Projection))
     fixed += min(
         3 * block.hidden * (block.shared_width if block.experts else block.width)
@@ -23,13 +41,12 @@ def _fewer_layers(config: dict[str, Any], blocks: list[models.Block], options: O
         if isinstance(block, models.FeedForward)
     )
     wanted = ceil(cold_bytes(options.team) / timing.weight_bytes(fixed, 1, options.precision))
-    layers = min(config["num_hidden_layers"], max(wanted, 4))
-    changes: dict[str, Any] = {"num_hidden_layers": layers}
-    if isinstance(kinds := config.get("layer_types"), list):
-        changes["layer_types"] = kinds[:layers]
-    if config.get("kv_lora_rank"):
-        changes["first_k_dense_replace"] = min(config.get("first_k_dense_replace", 3), 1)
-    return config | changes
+    kinds = _kinds(config).keys()
+    for count in range(max(wanted, 4), config["num_hidden_layers"]):
+        with suppress(ValueError):
+            if _kinds(fewer := _first_layers(config, count)).keys() == kinds:
+                return fewer
+    return config
 
 
 class RandomLayers:
@@ -40,7 +57,7 @@ class RandomLayers:
     def __init__(self, config: dict[str, Any], tp: int, options: Options) -> None:
         self._blocks, self._options = models.decoder_blocks(config, tp), options
         self._config = models.rank_config(config, tp)
-        self._declared = Counter(step.kind for step in declare(Settings("the model", self._config)).steps)
+        self._declared = _kinds(self._config)
         fewer = _fewer_layers(self._config, self._blocks, options)
         self._layers_run = fewer["num_hidden_layers"]
         self.net = RandomWeights(options, share_experts=True).decoder(fewer)

@@ -1,7 +1,7 @@
 """For a model that the decoder cannot run: one with the same matrices, so that those can be timed."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -35,8 +35,8 @@ _STRUCTURE = re.compile(
 _NO_MATRIX = re.compile(r".*(loss|coef|dropout|bias|norm|eps|_act|activation|scal|jitter|cache|impl).*")
 
 
-def require_known_matrices(config: dict[str, Any], unread: Iterable[str]) -> None:
-    kinds = config["layer_types"] if isinstance(config.get("layer_types"), list) else []
+def require_known_matrices(config: dict[str, Any], unread: Collection[str]) -> None:
+    kinds = config["layer_types"] if "layer_types" in unread and type(config["layer_types"]) is list else []
     unknown = {
         f"layers of {kind}"
         for kind in kinds

@@ -16,6 +16,7 @@ from intelgemm._tools.measure import lookalike
 
 Config = dict[str, Any]
 _HEADS = "num_attention_heads", "num_key_value_heads"
+_OTHER_HEADS = "num_global_key_value_heads", "linear_num_key_heads"
 _WIDTHS = "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"
 _VOCABULARY = 1024  # the head is not timed
 
@@ -61,10 +62,18 @@ def _understood(config: Config) -> tuple[Architecture, Config]:
     return lookalike.architecture, lookalike.usual_sizes(config)
 
 
+def _with_fewer_heads(config: Config, tp: int) -> Config:
+    return config | {name: -(-config[name] // tp) for name in (*_HEADS, *_OTHER_HEADS) if config.get(name)}
+
+
 def _one_rank(config: Config, tp: int) -> tuple[Architecture, Config]:
     tp = checks.integer("tp", tp, 1, 4096)
     architecture, config = _understood(config)
-    config |= {name: -(-config[name] // tp) for name in _HEADS}
+    if keys := config.get("linear_num_key_heads"):
+        config["linear_num_value_heads"] = config["linear_num_value_heads"] // keys * -(-keys // tp)
+    config = _with_fewer_heads(config, tp)
+    if isinstance(layers := config.get("per_layer_config"), dict):
+        config["per_layer_config"] = {name: _with_fewer_heads(own, tp) for name, own in layers.items()}
     for name in _WIDTHS:
         if type(config.get(name)) is int:
             config[name] = -(-config[name] // (32 * tp)) * 32

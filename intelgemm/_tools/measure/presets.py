@@ -7,6 +7,7 @@ from typing import Any
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.files import read_json
 from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._decoder.wrappers import WRAPPERS
 
 MODELS: dict[str, dict[str, Any]] = {
     "deepseek-r1": {
@@ -71,6 +72,6 @@ def open_model(model: str, revision: str | None = None) -> tuple[dict[str, Any],
             f"the model must be one of {', '.join(MODELS)}, a checkpoint or a config.json; "
             f"{path} does not exist"
         )
-    if not isinstance(config := config.get("text_config") or config, dict):
+    if not isinstance(inner := config.get("text_config") or config, dict):
         raise ValueError(f"{path}: text_config must be a JSON object")
-    return config, checkpoint
+    return WRAPPERS.get(str(config.get("model_type")), {}) | inner, checkpoint
