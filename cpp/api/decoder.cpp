@@ -184,7 +184,8 @@ void add_network(py::module_& m) {
     auto real = [&](const char* name) { return settings.attr(name).cast<double>(); };
     const int top_k = int(std::min<double>(real("top_k"), network.vocabulary()));
     return network.new_sampler({float(real("repetition_penalty")), float(real("temperature")), top_k,
-                                real("top_p"), settings.attr("seed").cast<uint64_t>()});
+                                real("top_p"), settings.attr("seed").cast<uint64_t>(),
+                                float(real("log_min_p"))});
   };
   py::class_<Network>(m, "Network")
       .def(py::init(make), py::keep_alive<1, 3>())  // the steps' Python objects hold the embeddings

@@ -224,6 +224,11 @@ int Sampler::draw_from_nucleus(int likeliest) {
   double weight = total();
   const double nucleus = settings_.top_p * weight;
   if (nucleus <= 1) return likeliest;
+  if (settings_.log_min_p > -100) {
+    ahead.logit = std::max(ahead.logit, top + settings_.log_min_p * settings_.temperature);
+    for_each_piece([&](int piece) { sums_[size_t(piece)] = weight_in(piece, ahead); });
+    weight = total();
+  }
   for (;;) {
     const int token = draw(ahead, weight);
     if (settings_.top_p >= 1) return token;

@@ -18,6 +18,7 @@ struct SamplerSettings {
   int top_k;          // all the tokens that tie with the last one stay too
   double top_p;
   uint64_t seed;
+  float log_min_p = -100;  // of the least weight that stays, where the likeliest token weighs 1
 };
 
 class Sampler {

@@ -49,6 +49,8 @@ class Options:
 class Checkpoint(ABC):
     """Matrices by module name, and all other tensors by their own."""
 
+    names_all_its_stops = False  # in its generation config, with no need of its tokenizer
+
     def __init__(self, place: Folder) -> None:
         self.place = place
 

@@ -36,6 +36,8 @@ def split_files(name: str) -> list[str]:
 
 
 class Gguf(Checkpoint):
+    names_all_its_stops = True
+
     def __init__(self, place: Folder, file: str) -> None:
         super().__init__(place)
         self._metadata: dict[str, Any] = {}

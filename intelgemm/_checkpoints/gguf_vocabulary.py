@@ -6,7 +6,14 @@ from intelgemm._checkpoints import splitters
 
 Json = dict[str, Any]
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # types of token
+_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token
+# A file names one token that ends an answer. llama.cpp also ends at these.
+_STOPS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<|endoftext|>", "</s>"),
+    *("<|end_of_text|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<EOT>", "[EOT]", "[EOS]"),
+    *("[e~[", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+}
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 
 
@@ -29,9 +36,30 @@ class Vocabulary:
         index, tokens = self._get(f"{name}_token_id"), self._list("tokens", str)
         return tokens[index] if type(index) is int and 0 <= index < len(tokens) else None
 
+    def _stops(self) -> list[Any]:
+        stops = [
+            self._get(f"{name}_token_id") for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+        ]
+        named = {token: index for index, token in enumerate(self._list("tokens", str)) if token in _STOPS}
+        if "<|call|>" in named:  # there it ends one part of an answer
+            named.pop("<|end|>", None)
+        if "<eos>" in named or (
+            self._get("model") == "gpt2" and self._token("eos") != "</s>"
+        ):  # a tag of HTML
+            named.pop("</s>", None)
+        return [stop for stop in stops if stop is not None] + [
+            each for each in named.values() if each not in stops
+        ]
+
     def generation_config(self) -> Json:
-        stops = [self._get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
-        return {"eos_token_id": stops} if (stops := [stop for stop in stops if stop is not None]) else {}
+        prefix = "general.sampling."
+        own = {
+            key.removeprefix(prefix): value for key, value in self._metadata.items() if key.startswith(prefix)
+        }
+        config = {_SAMPLING.get(name, name): value for name, value in own.items()}
+        if config.get("temperature", bool(config.keys() & {"top_k", "top_p", "min_p"})):
+            config = {"do_sample": True, "temperature": 0.8} | config  # llama.cpp's default
+        return config | ({"eos_token_id": stops} if (stops := self._stops()) else {})
 
     def tokenizer_config(self) -> Json:
         named = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -55,7 +83,7 @@ class Vocabulary:
         parts["added_tokens"] = [
             {"id": index, "content": token, "special": role != _USER_DEFINED, **exact}
             for index, (token, role) in enumerate(zip(tokens, self._list("token_type", int), strict=False))
-            if role in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if role in (_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED)
         ]
         if self._get(
             "add_bos_token", kind != "gpt2" or self._get("pre") in (*splitters.LIKE_LLAMA3, "tekken")

@@ -51,10 +51,19 @@ class Cache:
         return f"<intelgemm cache of {len(self)} tokens>"
 
 
+def common_length(cache: Cache, tokens: list[int]) -> int:
+    """How many tokens the two start with alike. Comparing slices is much faster than a loop."""
+    own, length, step = cache._tokens, 0, 512
+    while step:
+        some = own[length : length + step]
+        if len(some) == step and some == tokens[length : length + step]:
+            length += step
+        else:
+            step //= 8
+    return length
+
+
 def reuse_prefix(cache: Cache, tokens: list[int]) -> list[int]:
     """Keeps what the cache has in common with `tokens`. Returns the rest of them, which is at least one."""
-    kept = min(len(cache), len(tokens) - 1)
-    if cache._tokens[:kept] != tokens[:kept]:
-        kept = next(index for index in range(kept) if cache._tokens[index] != tokens[index])
-    cache.truncate(kept)
-    return tokens[kept:]
+    cache.truncate(min(common_length(cache, tokens), len(tokens) - 1))
+    return tokens[len(cache) :]

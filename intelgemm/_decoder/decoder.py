@@ -13,7 +13,8 @@ from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.load import Source, open_checkpoint
 from intelgemm._decoder.cache import Cache
 from intelgemm._decoder.declaration import Network
-from intelgemm._decoder.loading import ProgressBar, load_network, no_bar, stop_tokens
+from intelgemm._decoder.generation import stop_tokens
+from intelgemm._decoder.loading import ProgressBar, load_network, no_bar
 from intelgemm._decoder.sampling import Drafter, Sampling
 from intelgemm._decoder.tensors import FAST
 from intelgemm._layers import arrays
@@ -96,7 +97,8 @@ class Decoder:
     def __call__(self, tokens: Tokens, cache: Cache, *, all_logits: bool = False) -> Logits:
         """Appends the tokens to the cache. Returns the last one's logits, or [len(tokens), vocab_size]."""
         checks.flag("all_logits", all_logits)
-        logits = self._run([self._checked("tokens", tokens)], [self._own("cache", cache)], all_logits)
+        own = self._checked("tokens", tokens)
+        logits = self._run([own], [self._own("cache", cache)], [len(own) if all_logits else 1])
         return logits if all_logits else logits[0]
 
     @overload
@@ -126,7 +128,9 @@ class Decoder:
         if len(set(map(id, caches))) < len(caches):
             raise ValueError("caches must all differ, and one cache is given twice; use cache.copy()")
         lists = [self._checked(f"tokens[{index}]", each) for index, each in enumerate(tokens)]
-        logits = self._run(lists, caches, all_logits, names_sequences=True)
+        logits = self._run(
+            lists, caches, [len(each) if all_logits else 1 for each in lists], names_sequences=True
+        )
         return np.split(logits, np.cumsum(list(map(len, lists))))[:-1] if all_logits else logits
 
     def generate(
@@ -174,7 +178,7 @@ class Decoder:
             cache._native.snapshot(start)  # for undoing it all after an error
         try:
             while count > 0:
-                rows = self._run([pending + guesses], [cache], bool(guesses))
+                rows = self._run([pending + guesses], [cache], [1 + len(guesses)])
                 del cache._tokens[len(cache) - len(guesses) :]
                 for logits, guess in zip(rows, [*guesses, None], strict=True):
                     token, length, count = sampler.choose(logits), len(cache), count - 1
@@ -232,10 +236,17 @@ class Decoder:
         workers_of(self._team).require_room(size, "the keys, values and logits of these tokens")
 
     def _run(
-        self, sequences: list[list[int]], caches: list[Cache], all_logits: bool, names_sequences: bool = False
+        self,
+        sequences: list[list[int]],
+        caches: list[Cache],
+        wanted: list[int],
+        names_sequences: bool = False,
     ) -> Logits:
-        """It is kept plain: the weights have pushed Python out of the caches, so each line is slow."""
-        held, lengths, natives, pending, wanted = [], [], [], [], []
+        """Returns the logits of each sequence's last `wanted` tokens.
+
+        It is kept plain: the weights have pushed Python out of the caches, so each line is slow.
+        """
+        held, lengths, natives, pending = [], [], [], []
         try:
             for cache in sorted(caches, key=id):
                 cache._lock.acquire()
@@ -246,7 +257,6 @@ class Decoder:
                 lengths.append(length)
                 natives.append(cache._native)
                 pending.append(cache._tokens[cache._native.truncate(length) :] + tokens)
-                wanted.append(len(tokens) if all_logits else 1)
             logits, failed = self._network.native.run(
                 natives, pending, wanted, self._require_room, self._step_ns, self._profile
             )

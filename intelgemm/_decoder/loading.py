@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from intelgemm import _core
 from intelgemm._base.checks import listed
@@ -167,13 +166,21 @@ def _check_shapes(
     return packed
 
 
-def load_network(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no_bar) -> Network:
-    checkpoint = checkpoint.for_decoder()
+def _names_in(checkpoint: Checkpoint) -> set[str]:
+    return {f"{module}.weight" for module in checkpoint.matrices()} | set(checkpoint.others())
+
+
+def declaration_of(checkpoint: Checkpoint) -> Declaration:
+    """Of a checkpoint from `for_decoder`."""
     if not checkpoint.settings:
         raise ValueError(f"{checkpoint.place} has no config.json, which a decoder needs beside the weights")
     checkpoint.check_settings()
-    stored = {f"{module}.weight" for module in checkpoint.matrices()} | set(checkpoint.others())
-    declaration = declare(text_settings(checkpoint.place, checkpoint.settings), stored)
+    return declare(text_settings(checkpoint.place, checkpoint.settings), _names_in(checkpoint))
+
+
+def load_network(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no_bar) -> Network:
+    checkpoint = checkpoint.for_decoder()
+    declaration, stored = declaration_of(checkpoint), _names_in(checkpoint)
     matrices, vectors = _match_names(declaration, checkpoint, stored)
 
     # The shapes may take a download, so the least that it could need is asked for first.
@@ -186,15 +193,3 @@ def load_network(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no
         network = declaration.load(weights := _StoredWeights(checkpoint, options, progress))
     weights.end()
     return network
-
-
-def stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:
-    stops: Any = checkpoint.side_file("generation_config.json").get("eos_token_id")
-    for config in (checkpoint.config, checkpoint.config.get("text_config")):
-        stops = config.get("eos_token_id") if stops is None and isinstance(config, dict) else stops
-    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-    if not all(type(token) is int for token in stops):
-        raise ValueError(
-            f"{checkpoint.place}: eos_token_id must be a token or a list of them, got {stops!r:.80}"
-        )
-    return frozenset(stops)

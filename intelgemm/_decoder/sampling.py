@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable
+from math import log
 
 from intelgemm._base import checks
 
@@ -18,11 +19,13 @@ class Sampling:
         top_p: float | None,
         seed: int | None,
         repetition_penalty: float,
+        min_p: float = 0.0,
     ) -> None:
         self.temperature = checks.real("temperature", temperature, 0, 1e6)
         self.top_k = _MAX_TOP_K if top_k is None else checks.integer("top_k", top_k, 1, _MAX_TOP_K)
         self.top_p = 1.0 if top_p is None else checks.real("top_p", top_p, 0, 1)
         self.repetition_penalty = checks.real("repetition_penalty", repetition_penalty, 1e-6, 1e6)
+        self.log_min_p = log(checks.real("min_p", min_p, 0, 1) or 1e-100)
         self.seed = secrets.randbits(64) if seed is None else checks.integer("seed", seed, 0, (1 << 64) - 1)
 
     def checked_draft(self, draft: int) -> int:

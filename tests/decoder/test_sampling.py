@@ -54,6 +54,10 @@ def random_logits(kind, size):
         ({"top_p": 0.75}, [0, 4, 2, 3]),
         ({"top_p": 0.0}, [0, 1, 0, 0]),
         ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
+        ({"min_p": 0.4}, [0, 4, 2, 3]),
+        ({"min_p": 0.4, "temperature": 0.5}, [0, 16, 0, 9]),
+        ({"min_p": 0.4, "top_p": 0.72}, [0, 4, 2, 3]),
+        ({"min_p": 1.0}, [0, 1, 0, 0]),
     ],
 )
 def test_four_tokens(options, weights):
