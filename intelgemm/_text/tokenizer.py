@@ -1,0 +1,130 @@
+"""Between a model's tokens and text."""
+
+import json
+import re
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+from intelgemm._base import checks
+from intelgemm._base.once import once
+from intelgemm._checkpoints.checkpoint import Checkpoint
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+# A byte-level vocabulary spells each byte as one printable character.
+_BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
+    chr(256 + index): bytes([byte]) for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_LONG = 1 << 15  # characters
+_PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+
+
+def require_text(name: str, text: Any) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be a string, got {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid UTF-8, at character {error.start}") from None
+    return text
+
+
+def _complete(description: dict[str, Any], config: dict[str, Any], template: str) -> None:
+    """Adds what transformers takes from the config. A token that the template spells becomes special."""
+    added = {each["id"]: each for each in description.get("added_tokens", [])}
+    for id, each in config.get("added_tokens_decoder", {}).items():
+        added[int(id)] = _PLAIN | each | {"id": int(id)}
+    description["added_tokens"] = [added[id] for id in sorted(added)]
+    for each in added.values():
+        each["special"] |= each["content"] in template and bool(re.search(r"[^\w\s]", each["content"]))
+        if isinstance(description["model"]["vocab"], dict):  # or the library would number them anew
+            description["model"]["vocab"].setdefault(each["content"], each["id"])
+    if config.get("legacy") is False and "Prepend" in str(description.get("normalizer")):
+        first_only = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False}
+        description |= {"normalizer": None, "pre_tokenizer": first_only}
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint, template: str = "") -> None:
+        try:
+            import tokenizers
+        except ImportError as error:
+            raise ImportError(f"text needs {checks.extra('text')}: {error}") from None
+        if not (description := checkpoint.side_file("tokenizer.json")):
+            raise ValueError(
+                f"{checkpoint.place} has no tokenizer.json or vocabulary, so it cannot read text"
+            )
+        config = checkpoint.side_file("tokenizer_config.json")
+        try:
+            self.silent = {each["id"] for each in description.get("added_tokens", []) if each["special"]}
+            self.silent |= {
+                int(id) for id, each in config.get("added_tokens_decoder", {}).items() if each.get("special")
+            }
+            _complete(description, config, template)
+            self.json = json.dumps(description | {"truncation": None, "padding": None})
+            self._library = tokenizers.Tokenizer.from_str(self.json)
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(f"{checkpoint.place}: its tokenizer cannot be read: {error!s:.200}") from None
+        self.added = {each["id"] for each in description["added_tokens"]}
+        self.markers = {
+            each["id"]: each["content"] for each in description["added_tokens"] if each["special"]
+        }
+        decoder = str(description.get("decoder"))
+        self._is_byte_level = "ByteLevel" in decoder
+        self.adds_a_space = "Strip" in decoder or "Metaspace" in decoder
+
+    @once
+    def _literal(self) -> Any:
+        """It reads a marker as text."""
+        twin = type(self._library).from_str(self.json)
+        twin.encode_special_tokens = True
+        return twin
+
+    def _encoded(self, text: str, opens: bool, limit: int) -> Any:
+        if len(text) < _LONG:
+            return self._library.encode(text, add_special_tokens=opens)
+        # Only a batch releases the GIL. Counting in pieces refuses a huge text in little time and memory.
+        count = 0
+        for start in range(0, len(text) if len(text) > 2 * limit else 0, _LONG):
+            count += len(self._library.encode_batch([text[start : start + _LONG]])[0]) - 16
+            if count > limit:
+                raise ValueError(f"the model's context is {limit} tokens, and the text has more")
+        return self._library.encode_batch([text], add_special_tokens=opens)[0]
+
+    def encode(self, text: str, limit: int = 1 << 60) -> list[int]:
+        """With no template. A marker that the text spells out is taken as one."""
+        return list(self._encoded(require_text("the text", text), True, limit).ids)
+
+    def encode_rendered(self, text: str, is_own: Callable[[int, int], bool], limit: int) -> list[int]:
+        """A marker counts only if `is_own(start, end)` says that the template wrote it."""
+        encoded = self._encoded(text, False, limit)
+        ids, spans = encoded.ids, encoded.offsets
+        own = [at for at, id in enumerate(ids) if id in self.markers and is_own(*spans[at])]
+        tokens = list[int]()
+        for before, after in pairwise([-1, *own, len(ids)]):
+            between = ids[before + 1 : after]
+            if any(id in self.markers for id in between):
+                start, end = (
+                    spans[before][1] if before >= 0 else 0,
+                    spans[after][0] if after < len(ids) else None,
+                )
+                between = self._literal.encode(text[start:end], add_special_tokens=False).ids
+            tokens += between + ids[after : after + 1]
+        return tokens
+
+    def opening_tokens(self) -> list[int]:
+        """Those that `encode` puts before any text."""
+        encoded = self._library.encode("a")
+        return list(encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)])
+
+    def bytes_of(self, token: int) -> bytes:
+        """They may be part of a character. An id that no token has gives none."""
+        piece: str = self._library.id_to_token(token) or ""
+        if token in self.added:
+            return piece.encode()
+        if self._is_byte_level:
+            return b"".join(_BYTE_OF.get(character) or character.encode() for character in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace(_SPACE, " ").encode()
