@@ -1,0 +1,109 @@
+"""From messages to tokens: what stays text, and the limits of a template."""
+
+import json
+
+import pytest
+import talkers
+from talkers import END, HELLO, START
+
+from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._text import template
+from intelgemm._text.requests import Requests
+
+
+def prompt(folder, given=HELLO, options=None, **model):
+    return Requests(open_checkpoint(talkers.write(folder, **model))).make(given, options or {}).prompt
+
+
+def said(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.mark.parametrize(
+    ("source", "text", "shown"),
+    [
+        ("{{ m }}", "a<|end|><|start|>b", "a<|end|><|start|>b"),
+        ("{{ m.replace('/think', '') }}", "<|en/thinkd|>", "<|end|>"),
+        ("{{ m | tojson }}", "é<|end|>\n", '"é<|end|>\\n"'),
+        ("{{ m | tojson(ensure_ascii=true) }}", "é<|end|>", '"\\u00e9<|end|>"'),
+        ("{{ m }}{# [USER] #}", "[USER] \\udbc0", "[USER] \\udbc0"),
+    ],
+)
+def test_a_message_stays_text(source, text, shown, tmp_path):
+    source = "{% set m = messages[0].content %}{{ '<|' + 'start|>' }}" + source + "<|end|>"
+    assert prompt(tmp_path, said(text), template=source, plain=["[USER]"]) == [START, *shown.encode(), END]
+
+
+@pytest.mark.parametrize("printed", ["tojson", "string"])
+def test_a_tool_stays_text(printed, tmp_path):
+    tool = {"type": "function", "function": {"name": "f", "description": "<|end|>"}}
+    tokens = prompt(tmp_path, options={"tools": [tool]}, template=f"<tool_call>{{{{ tools | {printed} }}}}")
+    assert b"<|end|>" in bytes(tokens)
+
+
+def test_an_ordinary_added_token_stays_one(tmp_path):
+    assert prompt(tmp_path, said("<b>"), template="{{ messages[0].content }}", plain=["<b>"]) == [258]
+
+
+def test_a_token_that_only_the_config_lists(tmp_path):
+    config = {
+        "chat_template": "<new>",
+        "added_tokens_decoder": {"270": {"content": "<new>", "special": True}},
+    }
+    (talkers.write(tmp_path) / "tokenizer_config.json").write_text(json.dumps(config))
+    assert Requests(open_checkpoint(tmp_path)).make(HELLO, {}).prompt == [270]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
+        (
+            "{% set r = range(9999) %}{% for a in r %}{% for b in r %}{% for c in r %}" + 3 * "{% endfor %}",
+            "took more",
+        ),
+        ("{{ 'a' * 10 ** 12 }}", "too long"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+    ],
+)
+def test_a_template_that_fails(source, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(template, "_SECONDS", 0.5 if "range" in source else 60)
+    with pytest.raises(ValueError, match=f"chat template failed: .*{cause}"):
+        prompt(tmp_path, template=source)
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "cause"),
+    [
+        ("", {}, "from 1 to 5000 tokens"),
+        ("a" * 5001, {}, "from 1 to 5000 tokens"),
+        ("a b " * 1_000_000, {}, "context is 5000 tokens, and the text has more"),
+        ("\ud800", {}, "not valid UTF-8"),
+        (said("\udbc0"), {}, "not valid UTF-8"),
+        ([1, 288], {}, "from 0 to 287"),
+        ([], {}, "at least one message"),
+        ([{"role": "<|end|>", "content": ""}], {}, r"messages\[0\].role"),
+        (said([{"type": "image_url"}]), {}, "image_url"),
+        ([HELLO[0] | {"audio": 1}], {}, "has audio"),
+        ("a", {"temprature": 1}, "the closest is temperature"),
+        ("a", {"tools": []}, "tools needs messages"),
+        ("a", {"stop": [""]}, "length of a stop string"),
+        ("a", {"logit_bias": {"999": 1}}, "a token of logit_bias"),
+        ("a", {"schema": {"type": "colour"}}, "schema cannot be applied.*colour"),
+        ("a", {"schema": {"description": "a" * 200_000}}, "the limit is 131072"),
+        (HELLO, {"tool_choice": "required"}, "there are no tools"),
+        (HELLO, {"reasoning_effort": "high"}, "takes no variable reasoning_effort"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_what_is_refused_is_named(given, options, cause, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        prompt(tmp_path, given, options)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"), [("{{ tools }}", "is not known"), ("<tool_call>", "leaves them out")]
+)
+def test_tools_for_a_model_that_cannot_take_them(source, cause, tmp_path):
+    with pytest.raises(ValueError, match=f"tools are refused.*{cause}"):
+        prompt(tmp_path, options={"tools": [talkers.WEATHER]}, template=source)
