@@ -21,9 +21,11 @@ from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import isas
 from intelgemm._planning.plan import Plan
 from intelgemm._planning.plans import plan
+from intelgemm._text.llm import LLM
 
 __version__ = "0.1.0"
 __all__ = [
+    "LLM",
     "Decoder",
     "GatedMLP",
     "Linear",

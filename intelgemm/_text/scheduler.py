@@ -1,0 +1,179 @@
+"""Runs the jobs of all threads together, in steps that each read the weights once.
+
+A step has one token of each job that is answering, and pieces of the prompts that are being read. Its thread
+lives only while there are jobs.
+"""
+
+import os
+import threading
+from collections import deque
+from time import perf_counter
+from typing import NamedTuple
+
+from intelgemm._decoder.cache import Cache
+from intelgemm._decoder.decoder import Decoder, Logits
+from intelgemm._text.job import Job
+from intelgemm._text.prefixes import Prefixes
+
+MAX_RUNNING = 64
+# A step with a prompt aims to last so many usual steps, or if nobody waits for a token, so many seconds.
+_STEPS_A_PIECE, _SECONDS_A_PIECE = 6, 0.5
+_LEAST_PIECE, _MOST_PIECE = 16, 1024
+_BLOCK = 64  # tokens
+
+
+class _Turn(NamedTuple):
+    """One job's part of a step."""
+
+    job: Job
+    cache: Cache
+    tokens: list[int]
+    wanted: int  # the logits of so many of the last ones
+
+
+class Scheduler:
+    """`cache_bytes` bounds the caches of running and finished jobs together."""
+
+    def __init__(self, net: Decoder, cache_bytes: int) -> None:
+        self._net, self.cache_bytes, self._sizes = net, cache_bytes, dict[int, int]()
+        self._step_seconds, self._piece_seconds, self._piece = 0.0, 1e9, _LEAST_PIECE
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process, self._lock, self._is_active = os.getpid(), threading.Lock(), False
+        self.waiting, self.running, self.prefixes = deque[Job](), list[Job](), Prefixes()
+
+    def bytes_for(self, tokens: int) -> int:
+        blocks = tokens // _BLOCK + 1
+        if blocks not in self._sizes:
+            self._sizes[blocks] = self._net.new_cache()._native.missing_bytes(blocks * _BLOCK, _MOST_PIECE)
+        return self._sizes[blocks]
+
+    def submit(self, jobs: list[Job]) -> None:
+        if (size := max(self.bytes_for(len(job.tokens)) for job in jobs)) > self.cache_bytes:
+            raise ValueError(
+                f"the prompt's cache needs {size / 1e6:.1f} MB, "
+                f"and the limit is {self.cache_bytes / 1e6:.1f} MB"
+            )
+        if self._process != os.getpid():  # a forked child has neither the thread nor its jobs' callers
+            self._reset()
+        with self._lock:
+            if not self._is_active:
+                threading.Thread(target=self._work, name="intelgemm scheduler", daemon=True).start()
+                self._is_active = True
+            self.waiting += jobs
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                self.waiting = deque(job for job in self.waiting if not job.is_cancelled)
+                if not (self.waiting or self.running):
+                    self._is_active = False
+                    return
+                self._admit()
+            try:
+                self._step()
+            except Exception as error:  # nobody must be left waiting
+                for job in self.running:
+                    job.fail(error)
+            self._retire()
+
+    def _used(self) -> int:
+        return sum(self.bytes_for(len(job.tokens)) for job in self.running)
+
+    def _admit(self) -> None:
+        used = self._used()
+        while self.waiting and len(self.running) < MAX_RUNNING:
+            if used + (size := self.bytes_for(len(self.waiting[0].tokens))) > self.cache_bytes:
+                break
+            self.running.append(self.waiting.popleft())
+            used += size
+        self.prefixes.shrink(self.cache_bytes - used)
+
+    def _retire(self) -> None:
+        for job in [job for job in self.running if job.is_done or job.is_cancelled]:
+            self.running.remove(job)
+            if job.cache:
+                self.prefixes.keep(job.cache)
+            job.cache = None
+        while self.running and self._used() > self.cache_bytes:
+            newest = self.running.pop()
+            newest.cache = None
+            if self.running:  # it starts again when there is room, and its tokens so far give the same logits
+                with self._lock:
+                    self.waiting.appendleft(newest)
+            else:
+                newest.fail(
+                    MemoryError(f"the answer's cache outgrew the limit of {self.cache_bytes / 1e6:.1f} MB")
+                )
+        self.prefixes.shrink(self.cache_bytes - self._used())
+
+    def _prompt_turns(self, jobs: list[Job], seconds: float) -> list[_Turn]:
+        """The shortest prompt goes first. A job looks for a prefix only when its turn comes."""
+        left = int(min(max(seconds / self._piece_seconds, _LEAST_PIECE), 2 * self._piece, _MOST_PIECE))
+        self._piece, turns = left, []
+        for job in sorted(jobs, key=lambda job: len(job.tokens) - len(job.cache or ())):
+            if left <= 0:
+                break
+            if job.cache is None:
+                found = self.prefixes.longest(job.tokens, (each.cache for each in self.running if each.cache))
+                job.cache = self._net.new_cache() if found is None else found
+                if not job.answer.tokens:
+                    job.answer.cached_tokens = len(job.cache)
+            tokens = job.tokens[len(job.cache) : len(job.cache) + left]
+            turns.append(_Turn(job, job.cache, tokens, int(len(job.cache) + len(tokens) == len(job.tokens))))
+            left -= len(tokens)
+        return turns
+
+    def _step(self) -> None:
+        turns, reading = list[_Turn](), list[Job]()
+        for job in self.running:
+            if job.cache and job.answer.tokens and len(job.cache) + 1 == len(job.tokens):
+                tokens = job.tokens[-1:] + job.guesses()
+                turns.append(_Turn(job, job.cache, tokens, len(tokens)))
+            else:
+                reading.append(job)
+        seconds = _STEPS_A_PIECE * self._step_seconds if turns else _SECONDS_A_PIECE
+        pieces = self._prompt_turns(reading, seconds) if reading else []
+        start = perf_counter()
+        self._run(turns + pieces)
+        took, read = perf_counter() - start, sum(len(turn.tokens) for turn in pieces)
+        if not read:  # it rises slowly, so that one late step does not count
+            self._step_seconds = min(took, 1.1 * self._step_seconds or took)
+        elif read >= _LEAST_PIECE:
+            self._piece_seconds = took / read
+
+    def _run(self, turns: list[_Turn]) -> None:
+        """A failed step changes no cache. Each job then runs alone, so that only the one at fault fails."""
+        try:
+            logits = self._net._run(
+                [turn.tokens for turn in turns],
+                [turn.cache for turn in turns],
+                [turn.wanted for turn in turns],
+            )
+        except (ValueError, MemoryError) as error:
+            if isinstance(error, MemoryError) and self.prefixes.nbytes:
+                self.prefixes.shrink(0)
+            elif len(turns) == 1:
+                turns[0].job.cache = None
+                return turns[0].job.fail(error)
+            for turn in turns:
+                self._run([turn])
+            return None
+        row = 0
+        for turn in turns:
+            self._take(turn, logits[row : row + turn.wanted])
+            row += turn.wanted
+        return None
+
+    def _take(self, turn: _Turn, rows: Logits) -> None:
+        job, guesses = turn.job, turn.tokens[len(turn.tokens) - turn.wanted + 1 :]
+        job.passes += bool(job.answer.tokens)
+        try:
+            for logits, guess in zip(rows, [*guesses, None], strict=False):
+                if job.take(logits) != guess or job.is_done:
+                    break
+        except Exception as error:
+            job.fail(error)
+        if guesses:
+            turn.cache.truncate(len(job.tokens) - 1)

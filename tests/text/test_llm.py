@@ -1,0 +1,155 @@
+"""`ig.LLM`: its options, and answers that do not depend on the load."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import networks
+import numpy as np
+import pytest
+import talkers
+from talkers import CONFIG, END, HELLO
+
+import intelgemm as ig
+
+ENDLESS = {"logit_bias": {END: -100}}
+
+
+@pytest.fixture
+def llm(tmp_path):
+    return ig.LLM(talkers.write(tmp_path))
+
+
+def steps_of(llm, monkeypatch):
+    """A list that gets the sizes of each step's sequences."""
+    steps, run = [], llm.decoder._run
+    monkeypatch.setattr(
+        llm.decoder, "_run", lambda lists, *rest: steps.append(list(map(len, lists))) or run(lists, *rest)
+    )
+    return steps
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"draft": 4}, {"temperature": 0.9, "seed": 3, "top_k": 30, "repetition_penalty": 1.2}]
+)
+def test_the_tokens_are_the_decoders(llm, options):
+    wanted = list(llm.decoder.generate(list(b"abcabcab"), max_new_tokens=40, **options))
+    assert llm.generate("abcabcab", max_tokens=40, **options).tokens == wanted
+
+
+def test_text_stop_strings_and_limits(tmp_path):
+    llm = ig.LLM(talkers.reciting(tmp_path, [*"a🙂 b!".encode(), 256, 280, *b"cd"]))
+    for options, wanted in [
+        ({}, ("a🙂 b!cd", "stop")),
+        ({"stop": ["!x", " b!c"]}, ("a🙂", "stop")),
+        ({"stop": "b!x", "max_tokens": 8}, ("a🙂 b!", "length")),
+        ({"max_tokens": 3}, ("a\ufffd", "length")),
+    ]:
+        answer = llm.generate("Z", **options)
+        assert (answer.text, answer.finish_reason) == wanted
+        assert "".join(llm.stream("Z", **options)) == answer.text
+
+
+def test_reasoning_comes_apart_and_before_a_schema(tmp_path):
+    llm = ig.LLM(talkers.reciting(tmp_path, [*b"Hm", 258, *b"ok"], special=["</think>"]))
+    thinking = {"chat_template_kwargs": {"think": True}}
+    answers = [llm.generate(HELLO, **thinking, schema=schema) for schema in (None, {"const": 7})]
+    assert [(each.reasoning, each.text) for each in answers] == [("Hm", "ok"), ("Hm", "7")]
+
+
+def test_penalties_and_logprobs(llm):
+    options = {"presence_penalty": 0.4, "frequency_penalty": 0.3, "logit_bias": {"7": 2.5, END: -100}}
+    answer = llm.generate("Hi", max_tokens=60, logprobs=True, top_logprobs=3, **options)
+    rows = llm.decoder([*b"Hi", *answer.tokens], llm.decoder.new_cache(), all_logits=True)[1:-1].astype(float)
+    offsets = np.zeros(288)
+    offsets[[7, END]] = 2.5, -100
+    for at, (row, got) in enumerate(zip(rows, answer.logprobs, strict=True)):
+        counts = np.bincount(answer.tokens[:at], minlength=288)
+        assert answer.tokens[at] == got.token == np.argmax(row + offsets - 0.4 * (counts > 0) - 0.3 * counts)
+        assert got.logprob == pytest.approx(row[got.token] - np.logaddexp.reduce(row), abs=1e-5)
+        assert [each.token for each in got.top] == np.argsort(-row)[:3].tolist()
+
+
+def test_the_defaults_are_the_models_own(llm, tmp_path):
+    own = {"temperature": 0.7, "top_k": 9, "min_p": 0.2}
+    with pytest.warns(RuntimeWarning, match="num_beams = 4 is not applied"):
+        other = ig.LLM(talkers.write(tmp_path, do_sample=True, max_new_tokens=20, num_beams=4, **own))
+    assert other.generate("Hi", seed=1) == llm.generate("Hi", seed=1, max_tokens=20, **own)
+    assert other.generate("Hi", temperature=0).tokens == llm.generate("Hi", max_tokens=20).tokens
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_answer_fits_its_schema(llm, seed):
+    fields = {"name": {"type": "string", "pattern": "^[a-zé]{1,5}$"}, "sure": {"type": "boolean"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    jsonschema.validate(json.loads(llm.generate(HELLO, schema=schema, temperature=1, seed=seed).text), schema)
+
+
+@pytest.mark.parametrize("config", [CONFIG, networks.HYBRID | {"vocab_size": 288}], ids=["keys", "recurrent"])
+def test_the_same_answer_alone_among_others_and_from_a_prefix(config, tmp_path, monkeypatch):
+    folder = talkers.write(tmp_path, config)
+
+    def ask(llm, index):
+        text = "A long text. " * 30 + str(index) * index
+        answer = llm.generate(text, temperature=1, seed=index, top_logprobs=2, max_tokens=60, **ENDLESS)
+        return (answer.text, answer.logprobs), answer.cached_tokens
+
+    alone, llm = [ask(ig.LLM(folder), index)[0] for index in (0, 5, 15)], ig.LLM(folder)
+    steps, run, gate = steps_of(llm, monkeypatch), llm._scheduler._step, threading.Barrier(17)
+    submit = llm._scheduler.submit
+    with monkeypatch.context() as patch, ThreadPoolExecutor(16) as pool:
+        ready = threading.Event()
+        patch.setattr(llm._scheduler, "submit", lambda jobs: (submit(jobs), gate.wait()))
+        patch.setattr(llm._scheduler, "_step", lambda: (ready.wait(), run()))
+        futures = [pool.submit(ask, llm, index) for index in range(16)]
+        gate.wait()
+        ready.set()
+        assert [futures[index].result()[0] for index in (0, 5, 15)] == alone
+    assert [1] * 16 in steps
+    again, cached = ask(llm, 5)
+    assert (again, cached > 300) == (alone[1], True)
+
+
+def test_a_long_prompt_goes_in_pieces_beside_another_answer(llm, monkeypatch):
+    steps, other = steps_of(llm, monkeypatch), llm.stream("Hi", **ENDLESS)
+    next(other)
+    llm.generate("a" * 4000, max_tokens=1)
+    other.close()
+    pieces = [step for step in steps if step[-1] > 2]
+    assert len(pieces) >= 4
+    assert pieces[0][0] == 1
+
+
+def test_a_closed_stream_costs_no_more(llm, monkeypatch):
+    steps, run, go = steps_of(llm, monkeypatch), llm._scheduler._retire, threading.Semaphore(0)
+    monkeypatch.setattr(llm._scheduler, "_retire", lambda: (go.acquire(), run()))
+    pieces = llm.stream("Hi", logit_bias={65: 100})
+    assert next(pieces) == "A"
+    pieces.close()
+    go.release(5000)
+    llm.generate("Other", max_tokens=1)
+    assert steps == [[2], [5]]
+
+
+def test_one_bad_request_fails_alone(tmp_path):
+    tensors = networks.tensors_of(CONFIG)
+    tensors["model.embed_tokens.weight"][ord("!")] = np.nan
+    llm = ig.LLM(talkers.write(tmp_path, tensors=tensors))
+    good = llm.stream("Hi", max_tokens=2000, logit_bias={65: 100})
+    first = next(good)
+    with pytest.raises(ValueError, match="NaN"):
+        llm.generate("Hi!")
+    assert first + "".join(good) == "A" * 2000
+
+
+def test_caches_stay_within_their_budget(llm, tmp_path):
+    budget = llm._scheduler.bytes_for(400)
+    small, options = ig.LLM(tmp_path, cache_bytes=budget), {"max_tokens": 250, **ENDLESS}
+    with ThreadPoolExecutor(4) as pool:
+        texts = list(pool.map(lambda text: small.generate(text, **options).text, "abcd"))
+    assert texts == [llm.generate(text, **options).text for text in "abcd"]
+    with pytest.raises(ValueError, match="the prompt's cache needs"):
+        small.generate("a" * 500)
+    with pytest.raises(MemoryError, match="outgrew"):
+        small.generate("a" * 300, **options)
