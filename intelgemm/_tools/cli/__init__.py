@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import intelgemm
-from intelgemm._tools.cli import bench, chat, convert, generate, info, plan, roofline, score, tune
+from intelgemm._tools.cli import bench, chat, convert, generate, info, plan, roofline, score, serve, tune
 
-_MODULES = generate, chat, score, info, bench, plan, tune, roofline, convert
+_MODULES = generate, chat, serve, score, info, bench, plan, tune, roofline, convert
 _COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 

@@ -10,7 +10,7 @@ from intelgemm._tools.cli.speaking import add_arguments as add_arguments
 
 def run(args: Namespace) -> None:
     speaker, is_terminal = speaking.Speaker(args), sys.stdin.isatty()
-    if not speaker.text.template:
+    if not speaker.has_template:
         raise ValueError(f"{args.model} has no chat template; `intelgemm generate` continues a text with it")
     speaker.load()
     if is_terminal:
@@ -24,7 +24,7 @@ def run(args: Namespace) -> None:
                 continue
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                answer = speaker.answer(speaker.text.encode_chat(asked))
+                answer = speaker.answer(speaker.request(asked))
                 messages = [*asked, {"role": "assistant", "content": answer}]
             except (KeyboardInterrupt, ValueError) as error:
                 if not is_terminal:

@@ -21,13 +21,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     text = sys.stdin.read() if args.text == "-" else args.text
     speaker = speaking.Speaker(args)
-    if speaker.text.template and not args.raw:
-        prompt = speaker.text.encode_chat([*speaker.opening, {"role": "user", "content": text}])
+    if speaker.has_template and not args.raw:
+        request = speaker.request([*speaker.opening, {"role": "user", "content": text}])
     elif speaker.opening:
         raise ValueError("--system needs a model with a chat template, and no --raw")
     else:
-        prompt = speaker.text.encode(text)
+        request = speaker.request(text)
     speaker.load()
     if text is _DEFAULT_TEXT:
         print(f"> {text}", file=sys.stderr)
-    speaker.answer(prompt)
+    speaker.answer(request)

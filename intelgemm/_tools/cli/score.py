@@ -11,10 +11,10 @@ from intelgemm._checkpoints.load import open_checkpoint
 from intelgemm._decoder.decoder import Decoder, decoder_of
 from intelgemm._decoder.tensors import FAST, PRECISE
 from intelgemm._layers.team import Team
+from intelgemm._text.tokenizer import Tokenizer
 from intelgemm._tools import typed_files
 from intelgemm._tools.cli import options, terminal
 from intelgemm._tools.measure import accuracy
-from intelgemm._tools.text import Text
 
 _CONTEXT, _TOKENS = 512, 8192
 _MAX_BYTES = 16 << 20
@@ -67,12 +67,12 @@ def run(args: Namespace) -> None:
     building = options.building(args, Team(args.threads), FAST)
     text = typed_files.read(args.file, _MAX_BYTES, lambda data: typed_files.text_of(data, _MAX_BYTES))
     sources = [(open_checkpoint(args.model, args.revision), building)]
-    tokenizer = Text(sources[0][0])
+    tokenizer = Tokenizer(sources[0][0])
     if len(tokens := tokenizer.encode(text)) < 2:
         raise ValueError(f"{args.file} must have at least 2 tokens, got {len(tokens)}")
     if args.against is not None:
         reference = open_checkpoint(args.against)
-        if reference.side_file("tokenizer.json") and Text(reference).encode(text) != tokens:
+        if reference.side_file("tokenizer.json") and Tokenizer(reference).encode(text) != tokens:
             raise ValueError(f"{args.against} cuts the text into other tokens, so it is another model")
         sources.append((reference, Options(building.team, PRECISE)))
     nets = [decoder_of(checkpoint, own, progress) for checkpoint, own in sources]
