@@ -14,15 +14,17 @@ from intelgemm._checkpoints.checkpoint import Options
 from intelgemm.vllm._stored import Stored, stored_by
 
 NAME = "intelgemm"
-FITTING_VERSION = "0.30."  # vLLM's internal classes change from one minor version to the next
+FITTING_VERSIONS = "0.30.", "0.36."  # vLLM's internal classes change from one minor version to the next
 
 
 # It is at the top of a module because vLLM pickles it for its workers.
 class Config(QuantizationConfig):  # type: ignore[misc]
     def __init__(self, settings: dict[str, Any] | None = None) -> None:
         super().__init__()
-        if not (installed := version("vllm")).startswith(FITTING_VERSION):
-            raise ValueError(f"intelgemm's plugin needs vLLM {FITTING_VERSION}x, and this is {installed}")
+        if not (installed := version("vllm")).startswith(FITTING_VERSIONS):
+            raise ValueError(
+                f"intelgemm's plugin needs vLLM {'x or '.join(FITTING_VERSIONS)}x, and this is {installed}"
+            )
         if not current_platform.is_cpu():
             raise ValueError(
                 f"intelgemm's plugin needs vLLM's CPU backend, and this is {current_platform.device_name}"

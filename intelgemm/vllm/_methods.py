@@ -4,7 +4,7 @@ vLLM loads each rank's shard into parameters that are made here. Those are then 
 """
 
 import ctypes
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -49,7 +49,25 @@ def _free(layer: torch.nn.Module, *names: str) -> None:
     """An empty parameter stays, since vLLM asks weights for their dtype. A tied embedding keeps its own."""
     for name in names:
         setattr(layer, name, torch.nn.Parameter(getattr(layer, name).new_empty(0), requires_grad=False))
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: None)(0)
+    # Both glibc and tcmalloc, which vLLM's CPU build preloads, keep freed memory until they are asked.
+    for name, arguments in (("malloc_trim", [0]), ("MallocExtension_ReleaseFreeMemory", [])):
+        if release := getattr(ctypes.CDLL(None), name, None):
+            release(*arguments)
+
+
+def _for_floats(loader: Any) -> Any:
+    """vLLM would cast bytes to floats, and lose their scales. DeepSeek's channel INT8 has no setting."""
+
+    @wraps(loader)
+    def load(param: Any, loaded_weight: torch.Tensor, *others: Any, **options: Any) -> Any:
+        if loaded_weight.element_size() == 1:
+            raise ValueError(
+                f"this checkpoint holds {loaded_weight.dtype}, and intelgemm's plugin takes floats, "
+                "or W8A8 as compressed-tensors. `intelgemm convert` writes that"
+            )
+        return loader(param, loaded_weight, *others, **options)
+
+    return load
 
 
 @register_weight_loader_v2_supported_method
@@ -68,7 +86,8 @@ class IntelgemmLinearMethod(LinearMethodBase):  # type: ignore[misc]
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        stored, loader = self._stored, {"weight_loader": attributes["weight_loader"]}
+        stored, own = self._stored, attributes["weight_loader"]
+        loader = {"weight_loader": own if stored else _for_floats(own)}
         self._ocs = output_partition_sizes
         weight = _empty(stored, sum(self._ocs), input_size_per_partition, dtype=params_dtype)
         layer.register_parameter(
@@ -139,6 +158,9 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
         }
         if causes := [what for what, is_there in lacking.items() if is_there]:
             raise ValueError(f"intelgemm's plugin cannot run experts with {' and '.join(causes)}")
+
+        if not stored:
+            attributes["weight_loader"] = _for_floats(attributes["weight_loader"])
 
         def add(name: str, values: torch.Tensor, **own: Any) -> None:
             layer.register_parameter(name, made := torch.nn.Parameter(values, requires_grad=False))

@@ -14,16 +14,19 @@ import openai
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-VENV = Path(os.environ.get("INTELGEMM_VLLM_VENV") or ROOT / ".venv-vllm")
-VERSION = "0.30.0"
+VERSION = os.environ.get("INTELGEMM_VLLM_VERSION") or "0.36.0"
+VENV = Path(os.environ.get("INTELGEMM_VLLM_VENV") or ROOT / ".venv-vllm" / VERSION)
 VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_USE_V2_MODEL_RUNNER": "0",
 }
+
+
+if VERSION.startswith("0.30."):
+    VARIABLES["VLLM_USE_V2_MODEL_RUNNER"] = "0"
 
 
 def set_up():

@@ -4,7 +4,10 @@ It is a plugin of the tests alone. Attention here is slow, and right.
 """
 
 import os
+from importlib import import_module
+from importlib.util import find_spec
 
+import runner_stand_ins
 import torch
 
 
@@ -66,14 +69,15 @@ def log_our_multiplies(path):
 
 
 def register():
-    from vllm import _custom_ops
-
     if path := os.environ.get("MULTIPLIES_LOG"):
         log_our_multiplies(path)
+    if find_spec("vllm._cpu_ops"):
+        runner_stand_ins.register()
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
     torch.ops._C.silu_and_mul = silu_and_mul
-    _custom_ops.topk_softmax = topk_softmax
-    _custom_ops.cpu_attn_get_scheduler_metadata = lambda *arguments, **options: torch.empty(0)
-    _custom_ops.cpu_attn_reshape_and_cache = store
-    _custom_ops.cpu_attention_with_kv_cache = attend
+    for ops in map(import_module, filter(find_spec, ["vllm._custom_ops", "vllm._cpu_ops"])):
+        ops.topk_softmax = topk_softmax
+        ops.cpu_attn_get_scheduler_metadata = lambda *arguments, **options: torch.empty(0)
+        ops.cpu_attn_reshape_and_cache = store
+        ops.cpu_attention_with_kv_cache = attend

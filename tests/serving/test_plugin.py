@@ -1,11 +1,13 @@
 """The plugin in a real vLLM server: `./run test -m vllm`."""
 
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import models
 import pytest
+import safetensors.torch
 import servers
 import torch
 import transformers
@@ -90,4 +92,40 @@ def test_a_mixture_of_experts(smollm2, tmp_path, kind, w8a8, ranks):
 def test_a_version_that_does_not_fit():
     code = "from intelgemm.vllm import _config; _config.version = lambda name: '0.99.0'; _config.Config()"
     done = subprocess.run([servers.VENV / "bin/python", "-c", code], capture_output=True, text=True, cwd="/")
-    assert "needs vLLM 0.30.x, and this is 0.99.0" in done.stderr
+    assert "needs vLLM 0.30.x or 0.36.x, and this is 0.99.0" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "settings", [None, {"quant_method": "fp8", "weight_block_size": [128, 128]}], ids=str
+)
+def test_channel_int8_and_fp8_are_refused(smollm2, tmp_path, settings):
+    config = transformers.AutoConfig.for_model("llama", **models.SIZES | {"hidden_size": 256})
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder := tmp_path / "model")
+    if settings:
+        config.quantization_config = settings
+        config.save_pretrained(folder)
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors |= {name: tensors[name].to(torch.int8), f"{name}_scale": torch.ones(len(tensors[name]), 1)}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    server = servers.serving(folder, tmp_path / "log", *PLUGIN, f"--tokenizer={smollm2}")
+    with pytest.raises(RuntimeError, match="`intelgemm convert` writes that"), server:
+        pass
+
+
+def test_the_original_weights_are_given_back_under_tcmalloc():
+    code = """if True:
+        import psutil, torch
+        from intelgemm.vllm._methods import _free
+        layer = torch.nn.Linear(8192, 8192)
+        before = psutil.Process().memory_info().rss
+        _free(layer, "weight")
+        print((before - psutil.Process().memory_info().rss) >> 20)
+    """
+    variables = os.environ | {"LD_PRELOAD": "libtcmalloc_minimal.so.4"}
+    done = subprocess.run(
+        [servers.VENV / "bin/python", "-c", code], capture_output=True, text=True, env=variables
+    )
+    if "cannot be preloaded" in done.stderr:
+        pytest.skip("it needs libtcmalloc-minimal4")
+    assert int(done.stdout.split()[-1]) > 230
