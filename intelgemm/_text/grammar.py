@@ -21,11 +21,17 @@ _COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 class Constraint:
     """Of one answer."""
 
-    def __init__(self, matcher: Any) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: Any, vocabulary: Any, is_lazy: bool) -> None:
+        """A lazy one applies only if the model begins a tool call by itself."""
+        self._matcher, self._vocabulary, self.is_lazy = matcher, vocabulary, is_lazy
+
+    def wake(self, text: str) -> bool:
+        """Takes the start of a call. Returns whether it fits."""
+        tokens, self.is_lazy = self._vocabulary.tokenize_str(text, parse_special=True), False
+        return bool(self._matcher.try_consume_tokens(tokens) == len(tokens))
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy())
+        return Constraint(self._matcher.deep_copy(), self._vocabulary, self.is_lazy)
 
     def mask(self, logits: Array) -> None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -80,7 +86,7 @@ class Grammars:
             if part
         )
 
-    def _constraint(self, start: str, schemas: list[str]) -> Constraint:
+    def _constraint(self, start: str, schemas: list[str], is_lazy: bool = False) -> Constraint:
         """`start` refers to the schemas as json0, json1 and so on."""
         vocabulary = self._vocabulary
         import llguidance
@@ -88,14 +94,16 @@ class Grammars:
         if (size := sum(map(len, schemas))) > MAX_SCHEMA_BYTES:
             raise ValueError(f"the schema has {size} bytes, and the limit is {MAX_SCHEMA_BYTES}")
         rules = [f"start: {start}", *(f"json{index}: {schema}" for index, schema in enumerate(schemas))]
-        constraint = Constraint(llguidance.LLMatcher(vocabulary, "\n".join(rules), log_level=0))
+        constraint = Constraint(
+            llguidance.LLMatcher(vocabulary, "\n".join(rules), log_level=0), vocabulary, is_lazy
+        )
         constraint.require_no_error()
         return constraint
 
     def for_schema(self, schema: Any, opening: str) -> Constraint:
         return self._constraint(f"{self._literal(opening)} json0", [_json(schema)])
 
-    def for_one_call(self, calls: Calls, tools: dict[str, Json]) -> Constraint:
+    def for_one_call(self, calls: Calls, tools: dict[str, Json], is_lazy: bool) -> Constraint:
         schemas = list[str]()
 
         def value(schema: Any) -> str:
@@ -122,5 +130,7 @@ class Grammars:
             f"{self._literal(name + calls.between)} {arguments(schema)}" for name, schema in tools.items()
         ]
         return self._constraint(
-            f"{self._literal(calls.before)} ({' | '.join(choices)}) {self._literal(calls.after)}", schemas
+            f"{self._literal(calls.before)} ({' | '.join(choices)}) {self._literal(calls.after)}",
+            schemas,
+            is_lazy,
         )

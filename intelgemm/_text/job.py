@@ -60,7 +60,8 @@ class Job:
             [perf_counter()],
             0,
         )  # when it was made, and when it got its first and last token
-        self._constraint = request.constraint and request.constraint.copy()
+        own = request.constraint.copy() if request.constraint else None
+        self._constraint, self._lazy = (None, own) if own and own.is_lazy else (own, None)
         self._splitter, self._frames = (
             Splitter(request.framing, bool(self._constraint)),
             request.framing.frames(),
@@ -81,6 +82,8 @@ class Job:
     def _choose(self, logits: Logits) -> tuple[int, bool]:
         """The token, and whether the answer ends with it."""
         self._chooser = self._chooser or Chooser(self._net, self._request.choosing, self._request.prompt)
+        if self._lazy and (begun := self._splitter.calls_so_far):
+            self._constraint, self._lazy = self._lazy if self._lazy.wake(begun) else None, None
         stops, constraint = self._net._stop_tokens, self._constraint
         if constraint and self._splitter.part == "reasoning":
             logits[[stop for stop in stops if 0 <= stop < len(logits)]], constraint = -np.inf, None

@@ -53,7 +53,9 @@ def _call(name: str, given: Any) -> Json:
 
 
 def _message(name: str, given: Any, template: str) -> Json:
-    message = object_with(name, given, "role", "content", "name", "tool_calls", "tool_call_id", *_REASONING)
+    message = object_with(
+        name, given, "role", "content", "name", "tool_calls", "tool_call_id", "parsed", *_REASONING
+    )
     role = checks.choice(f"{name}.role", message.get("role"), _ROLES)
     message["role"] = "system" if role == "developer" and role not in template else role
     message["content"] = _content(

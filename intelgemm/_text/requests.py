@@ -161,4 +161,7 @@ class Requests:
             if checks.flag("parallel_tool_calls", options.get("parallel_tool_calls", True))
             else 1,
         )
-        return tokens, framing, self._grammars.for_one_call(calls, forced) if calls and forced else None
+        is_strict = any(tool["function"].get("strict") for tool in options.get("tools", []))
+        if not calls or not (forced or is_strict):
+            return tokens, framing, None
+        return tokens, framing, self._grammars.for_one_call(calls, forced or tools, is_lazy=not forced)

@@ -79,6 +79,10 @@ class Splitter:
                 self._held = self._held[len(sign) :]
         return out
 
+    @property
+    def calls_so_far(self) -> str:
+        return self._held if self.part == "calls" else ""
+
     def end(self) -> tuple[list[tuple[str, formats.Json]], str]:
         """The tool calls. If they cannot be read, their text."""
         framing = self._framing

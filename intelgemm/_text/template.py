@@ -89,7 +89,8 @@ class Template:
         # llama.cpp adds them, so a GGUF file's template may leave them out.
         self._opening = tokenizer.opening_tokens() if isinstance(checkpoint, Gguf) else []
         found = (re.search(r"[^\w\s]", marker) for marker in tokenizer.markers.values())
-        signs = sorted({sign[0] for sign in found if sign})[:64]
+        # A template may put its own < and > around a name, so bars are hidden too.
+        signs = sorted({sign[0] for sign in found if sign} | {"|", "\uff5c"})[:64]
         self._hiding = {ord(sign): _FIRST_STAND_IN + index for index, sign in enumerate(signs)}
         self._showing = {hidden: sign for sign, hidden in self._hiding.items()}
 

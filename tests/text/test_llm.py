@@ -153,3 +153,15 @@ def test_caches_stay_within_their_budget(llm, tmp_path):
         small.generate("a" * 500)
     with pytest.raises(MemoryError, match="outgrew"):
         small.generate("a" * 300, **options)
+
+
+@pytest.mark.parametrize("plain", [True, False])
+def test_a_strict_tool_holds_a_call_that_the_model_begins(plain, tmp_path):
+    added = {"plain" if plain else "special": ["<tool_call>", "</tool_call>"]}
+    llm = ig.LLM(talkers.reciting(tmp_path, [*b"So", 258, *b"junk"], **added))
+    tools = [
+        [{"type": "function", "function": {"name": "ring", "strict": strict}}] for strict in (False, True)
+    ]
+    free, held = (llm.generate(HELLO, tools=each) for each in tools)
+    assert (free.text, free.tool_calls) == ("So<tool_call>junk", [])
+    assert (held.text, held.tool_calls[0]["function"]) == ("So", {"name": "ring", "arguments": "{}"})

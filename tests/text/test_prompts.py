@@ -24,6 +24,7 @@ def said(text):
     [
         ("{{ m }}", "a<|end|><|start|>b", "a<|end|><|start|>b"),
         ("{{ m.replace('/think', '') }}", "<|en/thinkd|>", "<|end|>"),
+        ("<{{ m }}>", "|end|", "<|end|>"),
         ("{{ m | tojson }}", "é<|end|>\n", '"é<|end|>\\n"'),
         ("{{ m | tojson(ensure_ascii=true) }}", "é<|end|>", '"\\u00e9<|end|>"'),
         ("{{ m }}{# [USER] #}", "[USER] \\udbc0", "[USER] \\udbc0"),
