@@ -212,7 +212,8 @@ DeltaRule::DeltaRule(DeltaSettings settings)
       decays_at_(updates_at_ + kBlockKeys * value_room_),
       inputs_at_(decays_at_ + kBlockKeys),
       block_floats_(inputs_at_ + (settings_.taps - 1 + kBlockKeys) * channels_) {
-  const float size = float(settings_.key_size);
+  const DefaultFloatMode mode;
+  const volatile float size = float(settings_.key_size);  // so that it is read within the mode
   unit_length_ = {std::vector<float>(size_t(size), 1 / std::sqrt(size)), 1e-6f / size};
 }
 

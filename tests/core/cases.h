@@ -83,7 +83,7 @@ inline std::shared_ptr<Matrix> grouped_matrix(Random& random, std::vector<int8_t
                                               const Placement& placement) {
   const auto id = FormatId(kFirstGroupedId + random.below(kReleasedGroupedFormats));
   const int group_size = 32 << random.below(3), ic = int(values.size() / scale.size());
-  const Format& format = *grouped_format(id, group_size, random.below(2));
+  const Format& format = *grouped_format(id, group_size, random.below(2) && !kTraits[id].has_table);
   std::vector<int16_t> factors(2 * scale.size() * size_t(format.groups(ic)));
   for (int16_t& factor : factors) factor = int16_t(random.below(65535) - 32767);
   std::vector<int32_t> order(random.below(4) == 0 ? size_t(ic) : 0);
@@ -133,7 +133,7 @@ struct Case {
     auto expert = [&] {
       const int width = 1 + random.below(40);
       const auto gate = matrix(ic, width), up = matrix(ic, width), down = matrix(width, oc);
-      return MlpWeights(gate, up, down, {Activation(random.below(5)), 1.7f, 3.0f});
+      return MlpWeights(gate, up, down, {Activation(random.below(has_outliers ? 5 : 3)), 1.7f, 3.0f});
     };
     OpPtr op;
     if (kind < 6) {

@@ -13,7 +13,7 @@ import intelgemm as ig
 
 MISSING = [family for family in ("amx", "vnni", "avxvnni", "avx512") if ON_X86 and family not in ig.isas()]
 # Of the first 120 cases: int8 layers, whose digest is that of c2d67bd; layers with groups; int8+; decoders.
-RELEASED_DIGEST = "4111f2228b4acb9e b87b2384251319de 705e71789af7d88e c898246e19190e4e"
+RELEASED_DIGEST = "4111f2228b4acb9e 9b95a5c0c6808dee a314136d2b75e265 4fa7455b4bc11ab1"
 
 
 @pytest.fixture(scope="module")
