@@ -11,6 +11,7 @@ from intelgemm.torch import from_pretrained
 @pytest.mark.parametrize(
     ("name", "limits"), [(models.SMOLLM2, {(): 1.01}), (models.GPT2, {("lm_head",): 1.01, (): 1.07})]
 )
+@pytest.mark.slow
 def test_perplexity(name, limits):
     """In a process of its own, since the float model and its logits take over 1 GB."""
     code = f"""

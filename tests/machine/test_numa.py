@@ -29,6 +29,7 @@ MBIND, MOVE_PAGES = 237, 279
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not shutil.which("qemu-system-x86_64"), reason="needs qemu-system-x86"
 )
+@pytest.mark.slow
 def test_in_the_guest():
     inner = [
         sys.executable,

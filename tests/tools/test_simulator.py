@@ -36,6 +36,7 @@ def test_one_node_reads_near_its_roofline(simulate):
     assert figures["ms"] * figures["fraction"] == pytest.approx(32.64, abs=0.05)
 
 
+@pytest.mark.slow
 def test_slower_lines_make_a_slower_token(simulate):
     fast, slow = (
         json.loads(simulate("qwen30", "256", "--json", "--costs", each)) for each in ("fast", "slow")
@@ -74,11 +75,13 @@ def test_the_counts_of_a_layer_on_the_whole_machine(
     ("flags", "fraction"),
     [(["--rows", "4"], 0.8), (["--rows", "32"], 0.5), (["--prompt", "64"], 0.2), (["--bits", "4"], 0.75)],
 )
+@pytest.mark.slow
 def test_batches_prompts_and_groups(simulate, flags, fraction):
     assert fraction < json.loads(simulate("llama8", "256", "1536", "--json", *flags))["fraction"] < 1
 
 
 @pytest.mark.parametrize(("model", "preset"), [("llama8", "llama-3.1-8b"), ("qwen30", "qwen3-30b-a3b")])
+@pytest.mark.slow
 def test_the_planners_costs_agree_with_it(simulate, model, preset):
     config, figures = rank_config(MODELS[preset], 1), json.loads(simulate(model, "43", "1536", "--json"))
     planned = projection.whole_layers(config, decoder_blocks(config, 1), Options(None, "int8+"), 1536, 1)
