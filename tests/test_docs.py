@@ -22,6 +22,7 @@ def test_links(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         text = (page.parent / file if file else page).read_text()
         headings = [
-            heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-"))
+            for heading in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         ]
         assert not anchor or anchor in headings

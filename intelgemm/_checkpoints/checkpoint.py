@@ -49,6 +49,7 @@ class Options:
 class Checkpoint(ABC):
     """Matrices by module name, and all other tensors by their own."""
 
+    holds_layers = False  # which `linear` gives as they are
     names_all_its_stops = False  # in its generation config, with no need of its tokenizer
 
     def __init__(self, place: Folder) -> None:
@@ -110,13 +111,23 @@ class Checkpoint(ABC):
         embeddings = list(filter(names.is_token_embedding, modules))
         if not embeddings or any(map(names.is_head, modules)):
             return None
+        return embeddings[0] if self._is_tied() else None
+
+    def tied_head(self) -> str | None:
+        """The head that serves as the embedding. Of two tied tensors, safetensors keeps the first by name."""
+        modules = list(self.matrices())
+        if any(map(names.is_token_embedding, modules)) or not self._is_tied():
+            return None
+        return next(filter(names.is_head, modules), None)
+
+    def _is_tied(self) -> bool:
         config = self.config.get("text_config") if "tie_word_embeddings" not in self.config else None
         config = config if isinstance(config, dict) else self.config
         # Older files leave out a default. Then a language model with no head of its own is tied.
         classes = str(self.config.get("architectures") or "")
         is_language_model = bool(re.search("CausalLM|LMHead|ConditionalGeneration", classes))
         by_default = is_language_model or str(self.config.get("model_type")).startswith(_TIED_BY_DEFAULT)
-        return embeddings[0] if config.get("tie_word_embeddings", by_default) else None
+        return bool(config.get("tie_word_embeddings", by_default))
 
     def canonical(self, module: str) -> str:
         return module

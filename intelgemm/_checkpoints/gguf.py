@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
+from itertools import pairwise
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,23 @@ def split_files(name: str) -> list[str]:
     return [f"{split[1]}-{index + 1:05}-of-{split[2]}.gguf" for index in range(int(split[2]))]
 
 
+def _with_qkv_apart(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The converter may join them. The output matrix shows how many of the rows are queries."""
+    apart = dict(stored)
+    for name, joined in stored.items():
+        block, found, part = name.partition(".attn_qkv.")
+        if found and (output := stored.get(f"{block}.attn_output.weight")):
+            queries, rows = output.shape[-1], joined.shape[0]
+            if queries < rows and (rows - queries) % 2 == 0:
+                del apart[name]
+                for letter, bounds in zip(
+                    "qkv", pairwise([0, queries, (queries + rows) // 2, rows]), strict=True
+                ):
+                    own = f"{block}.attn_{letter}.{part}"
+                    apart[own] = replace(joined.rows(*bounds), name=own)
+    return apart
+
+
 class Gguf(Checkpoint):
     names_all_its_stops = True
 
@@ -54,6 +72,8 @@ class Gguf(Checkpoint):
     def for_decoder(self) -> "Gguf":
         twin = copy.copy(self)
         vars(twin).pop("_strangers", None)
+        if self._architecture != "phi3":  # whose own checkpoints have them joined
+            twin._in_file = _with_qkv_apart(self._in_file)
         twin._index(self._architecture in gguf_config.MODEL_TYPES)
         return twin
 

@@ -55,7 +55,6 @@ _SCALING = {
     "type": "rope_type",
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
-    "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
 }
@@ -63,6 +62,7 @@ _SCALING = {
 _NEUTRAL = {
     "expert_count": 0,
     "expert_used_count": 0,
+    "expert_shared_feed_forward_length": 0,
     "attention.causal": True,
     "pooling_type": 0,
     "rope.scaling.attn_factor": 1,
@@ -81,7 +81,8 @@ def _rope_scaling(own: dict[str, Any]) -> dict[str, Any]:
     scaling = {
         theirs: own.pop(key) for ours, theirs in _SCALING.items() if (key := f"rope.scaling.{ours}") in own
     }
-    own.pop("rope.scaling.finetuned", None)
+    for unread in ("finetuned", "yarn_attn_factor"):  # by llama.cpp too
+        own.pop(f"rope.scaling.{unread}", None)
     factor = scaling.pop("factor", None) or own.pop("rope.scale_linear", None)  # its older key
     if scaling.get("rope_type") == "none" or (not factor and "rope_type" not in scaling):
         return {}
@@ -122,8 +123,7 @@ def translate(
     }
     if "model.layers.0.mlp.up_proj.bias" in tensors:
         config["mlp_bias"] = True
-    if architecture not in PLAIN:
-        config.setdefault("rope_theta", 1e4)  # llama.cpp's default for every architecture
+    config.setdefault("rope_theta", 1e4)  # llama.cpp's default for every architecture
     if complete := gguf_families.COMPLETIONS.get(architecture):
         config |= {name: tensors[own].read().tolist() for name, own in ROPE_FACTORS.items() if own in tensors}
         try:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from intelgemm import _core
 from intelgemm._base.checks import listed
 from intelgemm._checkpoints import audit, names
@@ -32,6 +34,8 @@ def no_bar(total: int) -> AbstractContextManager[Progress]:
 
 
 def _stored_as(checkpoint: Checkpoint, matrix: Matrix) -> str:
+    if matrix.use == "embedding" and names.is_token_embedding(matrix.module):
+        return checkpoint.tied_head() or matrix.module
     return (names.is_head(matrix.module) and checkpoint.tied_embedding()) or matrix.module
 
 
@@ -65,7 +69,9 @@ class _StoredWeights:
     def _is_quantized_here(self, weight: Weight) -> bool:
         """And to plain int8, for a decoder that may change the numbers."""
         precision = self.options.precision
-        is_kept = weight.exact or self._checkpoint.keeps_groups(weight, precision)
+        is_kept = (
+            self._checkpoint.holds_layers or weight.exact or self._checkpoint.keeps_groups(weight, precision)
+        )
         return self.options.rotates and not (is_kept or precision.for_floats[1])
 
     def balanced(self, norm: Array, readers: Sequence[Matrix], sizes: Array | None) -> Array:
@@ -86,14 +92,18 @@ class _StoredWeights:
         return weight, self._checkpoint.bias(module, weight.oc)
 
     def linear(self, matrix: Matrix) -> Linear:
+        if matrix.half is None and matrix not in self._factors:  # the checkpoint may hold the layer already
+            return self._checkpoint.linear(self._begin(matrix), self.options)
         return self._checkpoint.linear_of(*self._parts(matrix), self.options)
 
     def mlp(self, matrices: Sequence[Matrix]) -> list[Linear]:
+        if not self._is_quantized_here(self._checkpoint.weight(matrices[1].module)):
+            return list(map(self.linear, matrices))
         make = partial(self._checkpoint.linear_of, options=self.options)
         gate = self.linear(matrices[0])
         up = make(*(parts := self._parts(matrices[1])))
         (up_weight, up_bias), (down, down_bias) = parts, self._parts(matrices[2])
-        may_change = up_bias is None and all(map(self._is_quantized_here, (up_weight, down)))
+        may_change = up_bias is None and self._is_quantized_here(down)
         if may_change and (factors := unit_factors(gate, up)) is not None:
             up, down = make(up_weight.over(factors), None), down.times(factors)
         return [gate, up, make(down, down_bias)]
@@ -132,6 +142,8 @@ def _match_names(
         ):
             require(bias)
             vectors.append(Vector(bias, matrix.oc))
+        elif matrix.half is None and bias in stored and not np.any(checkpoint.read(bias)):  # type: ignore[arg-type]
+            wanted.add(bias)  # AutoGPTQ gave every layer one, of zeros where the model has none
     skipped = tuple(f"{module}." for module in declaration.model.skipped)
     left = (name for name in stored if not (name.startswith(skipped) or is_beside_the_text_model(name)))
     if unused := audit.unused(left, wanted):

@@ -49,7 +49,7 @@ def _yarn(plain: Rotary, scaling: Settings, trained: int, base: float) -> Rotary
     slowed = np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
     own, overall = scaling.number("mscale", 0, low=0), scaling.number("mscale_all_dim", 0, low=0)
     factor = magnitude(own) / magnitude(overall) if own and overall else magnitude(1)
-    scaling.skip("finetuned")
+    scaling.skip("finetuned", "attn_factor")  # R1-0528-Qwen3-8B has the second, which no engine reads
     return Rotary(
         plain.frequencies * (1 - slowed + slowed / stretch),
         max(plain.context, int(stretch * trained)),
@@ -78,7 +78,12 @@ def _scaled(plain: Rotary, settings: Settings, scaling: Settings, base: float) -
     for source in (scaling, settings):
         trained = source.size("original_max_position_embeddings", trained, high=1 << 40)
     if kind == "linear":
-        return replace(plain, frequencies=plain.frequencies / scaling.number("factor", low=0.1))
+        factor = scaling.number("factor", low=0.1)
+        # Llama's fine-tunes leave the context as it was trained. Gemma's files give the longer one.
+        is_final = "gemma" in str(settings.values.get("model_type"))
+        return Rotary(
+            plain.frequencies / factor, max(plain.context, 0 if is_final else int(trained * factor))
+        )
     if kind == "proportional":  # only the first pairs turn
         pairs = np.arange(len(plain.frequencies))
         turns = pairs < int(scaling.number("partial_rotary_factor", 1) * len(pairs))
@@ -160,4 +165,9 @@ def read_rotary(
     context = settings.size("max_position_embeddings", context, high=1 << 40)
     rotary = _scaled(Rotary(base ** (-np.arange(0, size, 2) / size), context), settings, scaling, base)
     model.context = min(max(model.context, rotary.context), _core.MAX_POSITIONS)
+    if "dual_chunk_attention_config" in settings:  # within one chunk, such attention is plain
+        chunks = settings.group("dual_chunk_attention_config")
+        chunks.skip("local_size", "sparse_attention_config")
+        for name in ("chunk_size", "original_max_position_embeddings"):
+            model.context = min(model.context, chunks.size(name, model.context, high=1 << 40))
     return Turns(model, rotary, layer_type == "sliding_attention")

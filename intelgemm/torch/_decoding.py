@@ -29,6 +29,8 @@ _NOT_GIVEN = ("inputs_embeds", "output_attentions", "output_hidden_states", "pas
 class _Modules(Checkpoint):
     """A converted model, seen as a checkpoint. Nothing is copied."""
 
+    holds_layers = True
+
     def __init__(self, model: Any) -> None:
         super().__init__(Folder(Path(type(model).__name__)))
         self._config: dict[str, Any] = model.config.to_dict()

@@ -257,7 +257,8 @@ def test_a_bad_file(tmp_path, data, words):
         ig.load(tmp_path / "weights")
 
 
-def test_gguf_that_we_cannot_read(tmp_path):
+def test_gguf_that_we_cannot_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("intelgemm._checkpoints.gguf.find_spec", lambda name: None)
     models.gguf_file(
         path := tmp_path / "m.gguf", "llama", {"blk.0.ffn_up.weight": FLOATS.reshape(2, 256)}, "TQ2_0"
     )

@@ -1,0 +1,80 @@
+"""Files as their makers publish them give the bits of the clean ones."""
+
+import gguf
+import models
+import networks
+import numpy as np
+import pytest
+from networks import SIZES, all_logits, load, tokens
+from reference import assert_same_bits
+
+TEXT, LLAMA = tokens(40), SIZES | {"model_type": "llama"}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1250}
+
+
+def assert_same_model(one, other):
+    assert_same_bits(all_logits(load(one), TEXT), all_logits(load(other), TEXT))
+
+
+@pytest.mark.parametrize(
+    ("clean", "published", "context"),
+    [
+        ({"rope_scaling": YARN}, {"rope_scaling": YARN | {"attn_factor": 0.878}}, 5000),
+        ({}, {"dual_chunk_attention_config": {"chunk_size": 512, "local_size": 64}}, 512),
+        (
+            {"rope_scaling": {"type": "linear", "factor": 4.0}},
+            {"rope_scaling": {"type": "linear", "factor": 4.0}, "max_position_embeddings": 16},
+            64,
+        ),
+    ],
+)
+def test_settings(clean, published, context, tmp_path):
+    folders = [networks.write(tmp_path / name, LLAMA | own) for name, own in (("a", clean), ("b", published))]
+    assert_same_model(*folders)
+    assert load(folders[1]).context == context
+
+
+def test_biases_of_zero_that_the_model_does_not_have(tmp_path):
+    tensors = networks.tensors_of(LLAMA)
+    zeros = {
+        name.replace("weight", "bias"): 0 * each[:, 0] for name, each in tensors.items() if "_proj" in name
+    }
+    assert_same_model(
+        networks.write(tmp_path / "a", LLAMA), networks.write(tmp_path / "b", LLAMA, tensors | zeros)
+    )
+    with pytest.raises(ValueError, match="no use for the tensor"):
+        load(
+            networks.write(tmp_path / "c", LLAMA, tensors | {name: each + 1 for name, each in zeros.items()})
+        )
+
+
+def test_a_tied_model_that_stores_only_its_head(tmp_path):
+    config = LLAMA | {"tie_word_embeddings": True}
+    tensors = networks.tensors_of(config)
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    assert_same_model(networks.write(tmp_path / "a", config), networks.write(tmp_path / "b", config, tensors))
+    with pytest.raises(ValueError, match="lacks model"):
+        load(networks.write(tmp_path / "c", LLAMA, tensors))
+
+
+@pytest.mark.parametrize(
+    ("joins", "settings"),
+    [
+        (True, {}),
+        (False, {"rope_scaling_yarn_attn_factor": 0.878}),
+        (False, {"expert_shared_feed_forward_length": 0, "rope_freq_base": 1e4}),
+    ],
+)
+def test_gguf_files(joins, settings, tmp_path):
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+    tensors = {names.get_name(name, [".weight"]): each for name, each in networks.tensors_of(LLAMA).items()}
+    sizes = {"block_count": 2, "embedding_length": 80, "feed_forward_length": 100, "context_length": 256}
+    sizes |= {"head_count": 6, "head_count_kv": 2, "key_length": 24}
+    sizes |= {"rope_scaling_type": gguf.RopeScalingType.YARN, "rope_scaling_factor": 4.0}
+    models.gguf_file(tmp_path / "a.gguf", "llama", tensors, "F32", **sizes)
+    for block in ("blk.0", "blk.1")[: 2 * joins]:
+        tensors[f"{block}.attn_qkv.weight"] = np.vstack(
+            [tensors.pop(f"{block}.attn_{part}.weight") for part in "qkv"]
+        )
+    models.gguf_file(tmp_path / "b.gguf", "llama", tensors, "F32", **sizes | settings)
+    assert_same_model(tmp_path / "a.gguf", tmp_path / "b.gguf")
