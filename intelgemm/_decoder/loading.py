@@ -142,7 +142,7 @@ def _match_names(
         ):
             require(bias)
             vectors.append(Vector(bias, matrix.oc))
-        elif matrix.half is None and bias in stored and not np.any(checkpoint.read(bias)):  # type: ignore[arg-type]
+        elif matrix.half is None and bias in stored and not np.any(checkpoint.read(bias)):
             wanted.add(bias)  # AutoGPTQ gave every layer one, of zeros where the model has none
     skipped = tuple(f"{module}." for module in declaration.model.skipped)
     left = (name for name in stored if not (name.startswith(skipped) or is_beside_the_text_model(name)))

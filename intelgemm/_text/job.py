@@ -61,7 +61,8 @@ class Job:
             0,
         )  # when it was made, and when it got its first and last token
         own = request.constraint.copy() if request.constraint else None
-        self._constraint, self._lazy = (None, own) if own and own.is_lazy else (own, None)
+        self._lazy = own if own and own.is_lazy else None
+        self._constraint = None if self._lazy else own
         self._splitter, self._frames = (
             Splitter(request.framing, bool(self._constraint)),
             request.framing.frames(),
