@@ -78,7 +78,10 @@ int run(uint64_t handle, const ig_rows& x, const ig_rows& out, const GivenRoutin
   for (int i = 1; i < op.outputs(); ++i)
     outputs[i] = static_cast<uint8_t*>(outputs[i - 1]) + int64_t(op.oc(i - 1)) * size_of(Dtype(out.dtype));
   Batch batch{x.data, Dtype(x.dtype), x.rows, outputs, Dtype(out.dtype)};
-  batch.scales = x.dtype == IG_INT8 ? x.scales : nullptr;
+  // Any input may overlap `out`, which an earlier pass would write before a later one had read it.
+  std::vector<float> scales, weights;
+  if (x.dtype == IG_INT8) scales.assign(x.scales, x.scales + x.rows);
+  batch.scales = scales.data();
   batch.x_stride = x.rows > 1 ? x.stride : x.columns;
   batch.out_stride = x.rows > 1 ? out.stride : out.columns;
   std::vector<uint8_t> copy;
@@ -92,7 +95,8 @@ int run(uint64_t handle, const ig_rows& x, const ig_rows& out, const GivenRoutin
       return fail(IG_BAD_ARGUMENT, "top_k must not be negative, nor ids or weights null; top_k is %d",
                   routing->top_k);
     ids.assign(routing->ids, routing->ids + x.rows * routing->top_k);
-    batch.routing = {ids.data(), routing->weights, routing->top_k};
+    weights.assign(routing->weights, routing->weights + x.rows * routing->top_k);
+    batch.routing = {ids.data(), weights.data(), routing->top_k};
   }
   layer->run(batch);
   return IG_OK;

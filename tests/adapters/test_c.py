@@ -151,3 +151,11 @@ def test_the_torch_extension(tmp_path):
         print(same, layer.team.runtime)
     """
     assert run_python(code, timeout=600) == "True openmp"
+
+
+def test_out_may_overlap_the_scales_in_a_call_of_several_passes(call):
+    layer, out = linear(32, 64), np.ones((1100, 32), F32)
+    x, scales = random_weights(1100, 64)[0], out.reshape(-1)[:1100]
+    wanted = layer(x, scales=scales)
+    assert call(layer.handle, rows_of(x, scales), rows_of(out)) is None
+    assert_same_bits(out, wanted)
