@@ -58,6 +58,15 @@ def test_a_bad_config(tmp_path, text, words):
         decoder_blocks(open_model(str(tmp_path))[0], 1)
 
 
+def test_an_mlp_that_may_lack_a_gate_is_counted_right_or_refused():
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes |= {"hidden_act": "relu2"}
+    blocks = decoder_blocks(sizes | {"model_type": "arcee"}, 1)
+    assert sum(block.ic * sum(block.ocs) for block in blocks) == 4 * 64 * 64 + 2 * 64 * 256
+    with pytest.raises(ValueError, match="may lack a gate"):
+        decoder_blocks(sizes | {"model_type": "other"}, 1)
+
+
 def test_tokens_a_second_come_from_all_the_layers(tmp_path):
     config = {
         "num_hidden_layers": 5,

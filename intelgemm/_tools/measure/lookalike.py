@@ -18,10 +18,8 @@ from intelgemm._decoder.steps import gated_mlp, linear
 from intelgemm._decoder.tensors import Module
 from intelgemm._decoder.values import Value
 
-_UNGATED = (
-    *("gpt2", "gptj", "gpt_neo", "gpt_neox", "gpt_bigcode"),
-    *("opt", "bloom", "falcon", "phi", "starcoder2"),
-)
+_UNGATED = {"gpt2", "gptj", "gpt_neo", "gpt_neox", "gpt_bigcode", "opt", "bloom", "falcon", "phi"}
+_UNGATED |= {"starcoder2", "arcee", "apertus", "nemotron", "persimmon"}
 _LATENT = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _EXPERTS = ("num_local_experts", "n_routed_experts", "num_experts")
 _MIXTURE = (
@@ -63,7 +61,7 @@ def _names_of_sizes(config: dict[str, Any]) -> dict[str, list[str]]:
         "intermediate_size": [],
         "moe_layer_freq": [],
     }
-    if config.get("model_type") in _UNGATED:
+    if str(config.get("model_type")) in _UNGATED:
         names["intermediate_size"] = ["n_inner", "ffn_dim", "ffn_hidden_size"]
     if config.get("kv_lora_rank"):
         names |= {name: [] for name in (*_LATENT, "q_lora_rank", "qk_head_dim")}
@@ -92,7 +90,7 @@ def usual_sizes(config: dict[str, Any]) -> dict[str, Any]:
     sizes = {"num_key_value_heads": heads, "head_dim": max(hidden // heads, 1)} | sizes
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         sizes["num_key_value_heads"] = 1
-    if config.get("model_type") in _UNGATED:
+    if (kind := str(config.get("model_type"))) in _UNGATED:
         sizes.setdefault("intermediate_size", 4 * hidden)
     if "num_local_experts" in sizes:
         if "intermediate_size" in sizes:
@@ -102,6 +100,9 @@ def usual_sizes(config: dict[str, Any]) -> dict[str, Any]:
         sizes.setdefault("shared_expert_intermediate_size", shared)
     known = {name for usual, others in names.items() for name in (usual, *others)}
     require_known_matrices(config, set(config) - known)
+    activation = config.get("hidden_act") or config.get("activation_function") or "silu"
+    if not (kind in _UNGATED or "gemma" in kind or re.fullmatch("silu|swish|.*glu", str(activation))):
+        raise ValueError(f"the architecture {kind!r:.40} has {activation!r:.20}, so its MLP may lack a gate")
     return {name: value for name, value in config.items() if name not in known} | sizes
 
 
@@ -132,7 +133,7 @@ def _feed_forward(x: Value, module: Module, settings: Settings, index: int) -> V
         )
         return mix_experts(x, module, mixture)
     width = settings.size("intermediate_size")
-    if sizes.get("model_type") in _UNGATED:
+    if str(sizes.get("model_type")) in _UNGATED:
         return linear(linear(x, module.up_proj, width), module.down_proj, x.width)
     return gated_mlp(x, module, width=width, activation="silu")
 
