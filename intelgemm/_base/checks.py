@@ -1,7 +1,9 @@
 """Checks of plain arguments. Each error names the argument, what was given and what is needed."""
 
 import operator
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
@@ -48,6 +50,17 @@ def members(name: str, values: Any, options: Collection[int], meaning: str) -> l
     return numbers
 
 
+@contextmanager
+def starting_threads() -> Iterator[None]:
+    """Python reports a limit on threads as a RuntimeError, which would pass for a bug of ours."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "start new thread" not in str(error):
+            raise
+        raise OSError("cannot start a thread; raise the limit on processes or on memory") from None
+
+
 def extra(name: str) -> str:
     """An optional dependency, and how to get it."""
     return f'the `{name}` extra (run pip install ".[{name}]" in intelgemm\'s checkout)'
@@ -67,3 +80,8 @@ def spans(numbers: Iterable[int]) -> str:
 def listed(names: Iterable[str], most: int = 6) -> str:
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def printable(text: object) -> str:
+    """Control characters are spelled out, so that no model and no file can command a terminal."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", str(text))

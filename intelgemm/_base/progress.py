@@ -1,8 +1,9 @@
-"""Progress on standard error."""
+"""Progress on standard error, if that is a terminal."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from intelgemm._base.checks import printable
 
 
 @contextmanager
@@ -19,11 +20,9 @@ def progress(total: int) -> Iterator[Callable[[str], None]]:
     ) as bar:
         task, started, every = bar.add_task("", total=total), 0, total // 500 + 1
 
-        def step(description: str) -> None:
+        def step(name: str) -> None:
             nonlocal started
-            bar.update(task, description=description, completed=started, refresh=started % every == 0)
+            bar.update(task, description=printable(name), completed=started, refresh=started % every == 0)
             started += 1
-            if not console.is_terminal and (started - 1) % max(total // 20, 1) == 0:
-                print(f"[{started}/{total}] {description}", file=sys.stderr, flush=True)
 
         yield step

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from intelgemm._base.checks import listed
+from intelgemm._base.checks import listed, printable
 from intelgemm._checkpoints import names
 
 # Buffers that follow from the settings, and scales for engines whose activations or cache have fixed ranges.
@@ -45,7 +45,7 @@ def unused(stored: Iterable[str], used: Iterable[str]) -> list[str]:
 
 
 def warn(place: object, problem: str) -> None:
-    warnings.warn(f"{place}: {problem}", RuntimeWarning, stacklevel=4)
+    warnings.warn(printable(f"{place}: {problem}"), RuntimeWarning, stacklevel=4)
 
 
 def strangers(matrices: Iterable[str], others: Iterable[str]) -> dict[str, list[str]]:

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+# A byte-level vocabulary spells each byte as one printable character.
+LETTERS = {byte: chr(byte) for byte in _PRINTABLE}
+LETTERS |= {byte: chr(256 + index) for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 
 _ENDINGS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"

@@ -14,7 +14,7 @@ from intelgemm._text.choosing import Choosing
 from intelgemm._text.grammar import Constraint, Grammars
 from intelgemm._text.splitting import Framing
 from intelgemm._text.template import Template, source_of
-from intelgemm._text.tokenizer import Tokenizer, require_text
+from intelgemm._text.tokenizer import ContextError, Tokenizer, require_text
 
 OPTIONS = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "logit_bias", "draft"),
@@ -98,9 +98,8 @@ class Requests:
         else:
             tokens, framing, constraint = self._continuation(prompt, options), Framing(), None
         if not 0 < len(tokens) <= self.context:
-            raise ValueError(
-                f"the text must have from 1 to {self.context} tokens (the model's context), got {len(tokens)}"
-            )
+            limits = f"from 1 to {self.context} tokens (the model's context)"
+            raise (ContextError if tokens else ValueError)(f"the text must have {limits}, got {len(tokens)}")
         for token in (min(tokens), max(tokens)):
             checks.integer("each token of the prompt", token, 0, self._vocab_size - 1)
         if "schema" in options and not constraint:

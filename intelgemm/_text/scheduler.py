@@ -10,6 +10,7 @@ from collections import deque
 from time import perf_counter
 from typing import NamedTuple
 
+from intelgemm._base import checks
 from intelgemm._decoder.cache import Cache
 from intelgemm._decoder.decoder import Decoder, Logits
 from intelgemm._text.job import Job
@@ -40,7 +41,8 @@ class Scheduler:
         self._reset()
 
     def _reset(self) -> None:
-        self._process, self._lock, self._is_active = os.getpid(), threading.Lock(), False
+        self._process, self._lock = os.getpid(), threading.Lock()
+        self._thread: threading.Thread | None = None
         self.waiting, self.running, self.prefixes = deque[Job](), list[Job](), Prefixes()
 
     def bytes_for(self, tokens: int) -> int:
@@ -58,17 +60,21 @@ class Scheduler:
         if self._process != os.getpid():  # a forked child has neither the thread nor its jobs' callers
             self._reset()
         with self._lock:
-            if not self._is_active:
-                threading.Thread(target=self._work, name="intelgemm scheduler", daemon=True).start()
-                self._is_active = True
+            if not self._thread:
+                thread = threading.Thread(target=self._work, name="intelgemm scheduler", daemon=True)
+                with checks.starting_threads():
+                    thread.start()
+                self._thread = thread
             self.waiting += jobs
 
     def _work(self) -> None:
         while True:
             with self._lock:
+                if self._thread is not threading.current_thread():  # Ctrl-C came while it was being started
+                    return
                 self.waiting = deque(job for job in self.waiting if not job.is_cancelled)
                 if not (self.waiting or self.running):
-                    self._is_active = False
+                    self._thread = None
                     return
                 self._admit()
             try:

@@ -9,15 +9,16 @@ from typing import Any
 from intelgemm._base import checks
 from intelgemm._base.once import once
 from intelgemm._checkpoints.checkpoint import Checkpoint
+from intelgemm._checkpoints.splitters import LETTERS
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-# A byte-level vocabulary spells each byte as one printable character.
-_BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
-    chr(256 + index): bytes([byte]) for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+_BYTE_OF = {letter: bytes([byte]) for byte, letter in LETTERS.items()}
 _LONG = 1 << 15  # characters
 _PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+
+
+class ContextError(ValueError):
+    """A text has more tokens than the model takes."""
 
 
 def require_text(name: str, text: Any) -> str:
@@ -32,7 +33,7 @@ def require_text(name: str, text: Any) -> str:
 
 def _complete(description: dict[str, Any], config: dict[str, Any], template: str) -> None:
     """Adds what transformers takes from the config. A token that the template spells becomes special."""
-    added = {each["id"]: each for each in description.get("added_tokens", [])}
+    added = {each["id"]: _PLAIN | each for each in description.get("added_tokens", [])}
     for id, each in config.get("added_tokens_decoder", {}).items():
         added[int(id)] = _PLAIN | each | {"id": int(id)}
     description["added_tokens"] = [added[id] for id in sorted(added)]
@@ -89,7 +90,7 @@ class Tokenizer:
         for start in range(0, len(text) if len(text) > 2 * limit else 0, _LONG):
             count += len(self._library.encode_batch([text[start : start + _LONG]])[0]) - 16
             if count > limit:
-                raise ValueError(f"the model's context is {limit} tokens, and the text has more")
+                raise ContextError(f"the model's context is {limit} tokens, and the text has more")
         return self._library.encode_batch([text], add_special_tokens=opens)[0]
 
     def encode(self, text: str, limit: int = 1 << 60) -> list[int]:

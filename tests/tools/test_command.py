@@ -33,7 +33,7 @@ def test_bench_figures_agree_with_each_other():
     assert row["isa"] in ig.isas()
     assert row["gbps"] == pytest.approx(1024 * 512 / row["us"] / 1e3, rel=0.02)
     assert row["roofline_gbps"] > 0 < row["fraction"]
-    assert "mb2ic1024oc512" in done.stderr
+    assert done.stderr == ""  # a pipe gets no progress
 
 
 @pytest.mark.parametrize(

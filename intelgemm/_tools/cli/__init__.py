@@ -5,14 +5,16 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 import intelgemm
-from intelgemm._tools.cli import bench, chat, convert, generate, info, plan, roofline, score, serve, tune
+from intelgemm._tools.cli import terminal
 
-_MODULES = generate, chat, serve, score, info, bench, plan, tune, roofline, convert
-_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
+_NAMES = "generate", "chat", "serve", "score", "info", "bench", "plan", "tune", "roofline", "convert"
+_COMMANDS = {name: import_module(f"{__name__}.{name}") for name in _NAMES}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,30 +22,43 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parse(words: list[str]) -> tuple[str, argparse.Namespace]:
     parser = _Parser(prog="intelgemm", description=intelgemm.__doc__)
     parser.add_argument("--version", action="version", version=intelgemm.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         # Abbreviations would become part of the interface, and break when a flag is added.
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        )
-    args = parser.parse_args(argv)
+        own = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(own)
+    name = next((word for word in words if word in _COMMANDS), "")
+    if not name or "--" in words or "--version" in words:  # the intermixed parser would drop `--`
+        return name, parser.parse_args(words)
+    words.remove(name)
+    return name, commands.choices[name].parse_intermixed_args(words)
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise terminal.Terminated
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, args = _parse(list(sys.argv[1:] if argv is None else argv))
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGHUP):  # so that partial files are removed
             if signal.getsignal(number) is not signal.SIG_IGN:
-                signal.signal(number, signal.default_int_handler)
+                signal.signal(number, _terminate)
     try:
-        _COMMANDS[args.command].run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: terminal.note(f"Warning: {message}")
+            _COMMANDS[name].run(args)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
         return 141
     except (ValueError, OSError, MemoryError, ImportError) as error:
-        print(f"intelgemm {args.command}: {error}", file=sys.stderr)
+        terminal.note(f"intelgemm {name}: {error}")
         return 2
     except KeyboardInterrupt:
-        print(f"intelgemm {args.command}: interrupted", file=sys.stderr)
+        terminal.note(f"intelgemm {name}: interrupted")
         return 130
     return 0

@@ -3,7 +3,6 @@
 import csv
 import io
 import os
-import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
@@ -133,7 +132,7 @@ def _timed_model(
         try:
             return WholeModel(decoder_of(checkpoint, building, progress))
         except MemoryError as error:
-            print(f"Random layers are timed in the checkpoint's place: {error}", file=sys.stderr)
+            terminal.note(f"Random layers are timed in the checkpoint's place: {error}")
     return RandomLayers(config, tp, building)
 
 
@@ -166,7 +165,7 @@ def _bench_model(args: Namespace, counts: list[int | None]) -> Row:
         except (ValueError, MemoryError) as error:
             if args.context or args.prompt or len(counts) > 1:
                 raise
-            print(f"Only the matrices are timed: {error}", file=sys.stderr)
+            terminal.note(f"Only the matrices are timed: {error}")
     building, seconds = options.building(args, team), args.seconds or blocks.SECONDS_EACH
     with progress(len(parts)) as step, timing.caller_on(team):
         for part in parts:

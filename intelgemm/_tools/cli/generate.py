@@ -1,26 +1,49 @@
-"""Stream a model's answer to one text."""
+"""Stream a model's answer to one text. What is piped in comes before the text."""
 
+import os
+import select
+import stat
 import sys
 from argparse import ArgumentParser, Namespace
 
-from intelgemm._tools.cli import speaking
+from intelgemm._tools import typed_files
+from intelgemm._tools.cli import speaking, terminal
 
 _DEFAULT_TEXT = "Explain in three sentences why the sky is blue."
+_PIPE_SECONDS, _BYTES_A_TOKEN = 5, 256
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     speaking.add_arguments(parser)
-    parser.add_argument(
-        "text", nargs="?", default=_DEFAULT_TEXT, metavar="TEXT", help="or - to read standard input"
-    )
-    parser.add_argument(
-        "--raw", action="store_true", help="continue the text as it is, with no chat template"
-    )
+    parser.add_argument("text", nargs="?", metavar="TEXT", help="or - to wait for standard input")
+    parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+
+
+def _is_piped() -> bool:
+    """A parent process may hand down a pipe that nobody ever writes to."""
+    if not sys.stdin or stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFREG):
+        return False
+    if not (ready := select.select([0], [], [], _PIPE_SECONDS)[0]):
+        terminal.note(f"Standard input gave nothing in {_PIPE_SECONDS} s, so it is left out; - waits for it.")
+    return bool(ready)
+
+
+def _read_input(context: int) -> str:
+    most = max(context * _BYTES_A_TOKEN, 1 << 20)
+    if len(data := sys.stdin.buffer.read(most + 1)) > most:
+        raise ValueError(f"the model's context is {context} tokens, and standard input has far more")
+    try:
+        return typed_files.text_of(data, most)
+    except ValueError as error:
+        raise ValueError(f"standard input: {error}") from None
 
 
 def run(args: Namespace) -> None:
-    text = sys.stdin.read() if args.text == "-" else args.text
     speaker = speaking.Speaker(args)
+    piped = _read_input(speaker.context) if args.text == "-" or _is_piped() else ""
+    text = piped if args.text in ("-", None) else f"{piped.rstrip()}\n\n" * bool(piped.strip()) + args.text
+    if not text and args.text is None:
+        terminal.note(f"> {(text := _DEFAULT_TEXT)}")
     if speaker.has_template and not args.raw:
         request = speaker.request([*speaker.opening, {"role": "user", "content": text}])
     elif speaker.opening:
@@ -28,6 +51,4 @@ def run(args: Namespace) -> None:
     else:
         request = speaker.request(text)
     speaker.load()
-    if text is _DEFAULT_TEXT:
-        print(f"> {text}", file=sys.stderr)
     speaker.answer(request)

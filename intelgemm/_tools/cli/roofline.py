@@ -81,10 +81,11 @@ def run(args: Namespace) -> None:
     from intelgemm._tools.report.page import page  # loads matplotlib
 
     files.write_atomically(args.output, page(report))
+    lines = verdict.noise(report)
     for row in report["results"]:
-        limit = verdict.limit(report, row)
-        print(f"{row['shape']}: {row['fraction']:.2f} of the roofline{overall_note(row)}. {limit}")
-    if report.get("token"):
-        print(token.summary(report["token"]))
+        fraction = f"{row['fraction']:.2f} of the roofline{overall_note(row)}"
+        lines.append(f"{row['shape']}: {fraction}. {verdict.limit(report, row)}")
+    lines += [token.summary(report["token"])] if report.get("token") else []
     also = "" if args.source else f" and its data, {stored}"
-    print(*verdict.changes(report), f"Wrote the HTML page {args.output}{also}", sep="\n")
+    lines += [*verdict.changes(report), f"Wrote the HTML page {args.output}{also}"]
+    print(checks.printable("\n".join(lines)))

@@ -15,7 +15,7 @@ from intelgemm._layers.team import Team
 from intelgemm._text.job import Job
 from intelgemm._text.llm import llm_around
 from intelgemm._text.requests import Request, Requests
-from intelgemm._tools.cli import options
+from intelgemm._tools.cli import options, terminal
 
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "draft"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,19 +61,20 @@ class Speaker:
 
     def __init__(self, args: Namespace) -> None:
         self._building = options.building(args, Team(args.threads))
-        self._most = checks.integer("--max-new-tokens", args.max_new_tokens, 1, 1 << 60)
-        print(f"Opening {args.model}", file=sys.stderr, flush=True)
+        self.most_tokens = checks.integer("--max-new-tokens", args.max_new_tokens, 1, 1 << 60)
+        if sys.stderr.isatty():
+            terminal.note(f"Opening {args.model}")
         self._checkpoint = open_checkpoint(args.model, args.revision)
         self._requests = Requests(self._checkpoint)
         self._options = {name: getattr(args, name) for name in _SAMPLING}
         self._requests.choosing(self._options)
-        self.has_template = "default" in self._requests.templates
+        self.has_template, self.context = "default" in self._requests.templates, self._requests.context
         self.opening = [] if args.system is None else [{"role": "system", "content": args.system}]
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
 
     def request(self, prompt: Any) -> Request:
-        return self._requests.make(prompt, self._options | {"max_tokens": self._most})
+        return self._requests.make(prompt, self._options | {"max_tokens": self.most_tokens})
 
     def load(self) -> None:
         self._llm = llm_around(self._requests, decoder_of(self._checkpoint, self._building, progress))
@@ -84,14 +85,17 @@ class Speaker:
         try:
             with closing(pieces):
                 for piece in pieces:
-                    print(piece.reasoning, end="", file=sys.stderr, flush=True)
-                    print(piece.text, end="", flush=True)
+                    terminal.note(piece.reasoning, end="")
+                    print(
+                        checks.printable(piece.text) if sys.stdout.isatty() else piece.text,
+                        end="",
+                        flush=True,
+                    )
         finally:
             print(flush=True)
         summary = _summary(job, self._llm.decoder._network.token_bytes)
         if job.answer.finish_reason == "length":
-            summary += ", cut off by " + (
-                "--max-new-tokens" if request.max_tokens == self._most else "the context"
-            )
-        print(f"{summary}.", file=sys.stderr, flush=True)
+            limit = "--max-new-tokens" if request.max_tokens == self.most_tokens else "the context"
+            summary += f", cut off by {limit}"
+        terminal.note(f"{summary}.")
         return job.answer.text

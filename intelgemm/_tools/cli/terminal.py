@@ -1,4 +1,4 @@
-"""Tables on standard output."""
+"""What the commands print. Text from a model or a file is made printable first."""
 
 import json
 import sys
@@ -8,6 +8,17 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from intelgemm._base.checks import printable
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM or SIGHUP. Unlike Ctrl-C, it always ends the command."""
+
+
+def note(text: object, end: str = "\n") -> None:
+    """On standard error."""
+    print(printable(text), end=end, file=sys.stderr, flush=True)
+
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> None:
     """With a header, all columns but the first are figures."""
@@ -15,7 +26,7 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> 
     for index, name in enumerate(header or ("", "")):
         table.add_column(name, justify="right" if header and index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     # No markup, so that brackets in a name stay text. A pipe gets whole lines.
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
     with console.capture() as captured:

@@ -1,6 +1,5 @@
 """Measure the cost model's constants and the best knobs on this machine, and store them."""
 
-import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 from statistics import mean
@@ -39,7 +38,7 @@ def _require_quiet(team: Team, force: bool) -> None:
     if mean(shares) > _BUSY and not force:
         raise ValueError(f"{problem}. Nothing is saved; tune when it is quiet, or give --force")
     if max(shares) > _BUSY / 2:
-        print(f"Warning: {problem}", file=sys.stderr)
+        terminal.note(f"Warning: {problem}")
 
 
 def run(args: Namespace) -> None:

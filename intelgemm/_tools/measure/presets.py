@@ -1,9 +1,9 @@
 """What `bench --model` takes: the name of a well-known model, a checkpoint or a config.json."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
+from intelgemm._checkpoints import audit
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.files import read_json
 from intelgemm._checkpoints.load import open_checkpoint
@@ -62,7 +62,7 @@ def open_model(model: str, revision: str | None = None) -> tuple[dict[str, Any],
         try:
             checkpoint = open_checkpoint(model)
         except (OSError, ValueError) as error:  # the config is enough for timing its layers
-            print(f"Random weights are timed in the checkpoint's place: {error}", file=sys.stderr)
+            audit.warn("Random weights are timed in the checkpoint's place", str(error))
     elif path.is_file() and path.suffix not in (".gguf", ".safetensors"):
         config = read_json(path)
     elif path.exists() or "/" in model:

@@ -12,6 +12,21 @@ from intelgemm._tools.measure.speed import overall_note
 from intelgemm._tools.report import plots, verdict
 from intelgemm._tools.report.data import Report
 
+_TERMS = {
+    "Shape": "mb rows times an int8 matrix of ic inputs and oc outputs, whose weights are in no cache.",
+    "Roofline": "The fastest that the same cores read memory while they do nothing else.",
+    "Fraction": "Our speed over the roofline. The two are timed in turns, and this is the median ratio.",
+    "Spread": "The range that holds the middle half of those ratios.",
+    "GOPS": "Billions of integer operations a second. A multiplication and an addition are two.",
+    "Kernel family": "Our code for one instruction set, such as avx2, vnni or amx.",
+    "Look-ahead": "A thread that must wait loads the weights that it will need next.",
+}
+_VERDICT = "Each shape is called from Python. The sentence under it names what limits it."
+
+
+def _terms(entries: Iterable[tuple[str, str]]) -> str:
+    return "".join(f"<dt>{escape(name)}</dt><dd>{_prose(text)}</dd>" for name, text in entries)
+
 
 def _prose(text: str) -> str:
     """Our own words, in which backticks mark a command."""
@@ -68,23 +83,15 @@ def _token(whole: dict[str, Any] | None) -> str:
 
 def page(report: Report) -> str:
     results, model = report["results"], report["projection"]
-    facts = "".join(
-        f"<dt>{escape(name)}</dt><dd>{_prose(text)}</dd>" for name, text in describe(report["machine"])
-    )
+    facts = _terms(describe(report["machine"]))
     origin = " · ".join(
         filter(None, [report["label"], report["host"], report["machine"]["cpu"], report["date"][:10]])
     )
     body = [
         f"<h1>Where the bandwidth goes</h1><p class='quiet'>{escape(origin)}</p>",
-        _section(
-            "Verdict",
-            "A shape is mb rows times an int8 matrix of ic inputs and oc outputs, called from Python on "
-            "weights that are in no cache. "
-            "The roofline is the best plain read by the same cores, taken in turns with it. The spread "
-            "is the interquartile range of the fraction. The fraction is the median of the turns' ratios, so "
-            "on a busy machine it can differ from the ratio of the medians.",
-            (_verdict(report, row) for row in results),
-        ),
+        f"<h2>Terms</h2><dl>{_terms(_TERMS.items())}</dl>",
+        f"<h2>These timings are noisy</h2>{_list(noise)}" if (noise := verdict.noise(report)) else "",
+        _section("Verdict", _VERDICT, (_verdict(report, row) for row in results)),
         _token(report.get("token")),
         f"<h2>What to change</h2>{_list(verdict.changes(report))}<h2>The machine</h2><dl>{facts}</dl>",
         _section(

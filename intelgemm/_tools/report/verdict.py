@@ -59,13 +59,16 @@ def changes(report: Report) -> list[str]:
         advice.append(f"AMX is there but unused: {amx}.")
     if any("INTELGEMM_ISA" in state for state in machine["kernels"].values()):
         advice.append("INTELGEMM_ISA forces a kernel family: unset it to let the planner choose.")
-    if (spread := max(row["spread"] for row in report["results"])) > 0.15:
-        advice.append(
-            f"The fractions spread by up to {spread:.2f}: measure again when nothing else is running."
-        )
-    if (kept := min(row["kept"] or 1 for row in report["results"])) < STEADY:
-        advice.append(
-            f"The bandwidth varied, as a shared host's does. The fractions are from the {kept:.0%} of "
-            "the run when it was highest."
-        )
     return advice or ["Nothing is amiss with huge pages, placement, the CPU quota or the kernel family."]
+
+
+def noise(report: Report) -> list[str]:
+    """What to know before trusting any figure."""
+    rows, warnings = report["results"], []
+    if (spread := max(row["spread"] for row in rows)) > 0.15:
+        warnings.append(f"The fractions spread by up to {spread:.2f}: measure again when nothing else runs.")
+    if (kept := min(row["kept"] or 1 for row in rows)) < STEADY:
+        warnings.append(
+            f"The bandwidth varied. The fractions are from the {kept:.0%} of the run with the most."
+        )
+    return warnings

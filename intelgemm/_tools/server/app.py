@@ -24,6 +24,7 @@ from starlette.types import Receive, Scope, Send
 
 from intelgemm._text.job import Job, Piece
 from intelgemm._text.llm import LLM
+from intelgemm._text.tokenizer import ContextError
 from intelgemm._tools.server.metrics import Metrics
 from intelgemm._tools.server.protocol import Exchange, HttpError
 
@@ -47,9 +48,8 @@ def _as_http(error: Exception) -> HttpError:
     if isinstance(error, RecursionError):
         return HttpError(400, "the request is nested too deeply")
     if isinstance(error, TypeError | ValueError):
-        return HttpError(
-            400, f"{error!s:.500}", code="context_length_exceeded" if "context" in str(error) else None
-        )
+        code = "context_length_exceeded" if isinstance(error, ContextError) else None
+        return HttpError(400, f"{error!s:.500}", code=code)
     if isinstance(error, MemoryError):
         return HttpError(503, str(error) or "the server is out of memory")
     logging.getLogger("intelgemm").error("A request failed", exc_info=error)

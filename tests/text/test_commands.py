@@ -1,0 +1,137 @@
+"""`generate` and `chat` on pipes and on a terminal."""
+
+import json
+import os
+import pty
+import re
+import select
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+import talkers
+from helpers import environment
+
+ECHO = "{{ messages[-1].content }}"  # so that a prompt has a token for each byte of the message
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return talkers.reciting(tmp_path_factory.mktemp("model"), list(b"ok"), template=ECHO)
+
+
+def line_of(*arguments):
+    return [sys.executable, "-m", "intelgemm", *map(str, arguments)]
+
+
+def piped(*arguments, data=b""):
+    return subprocess.run(
+        line_of(*arguments), env=environment(), input=data, capture_output=True, timeout=120
+    )
+
+
+def prompts(log):
+    return [int(count) for count in re.findall(rb"Prompt: (\d+)", log)]
+
+
+class Terminal:
+    def __init__(self, child, port):
+        self.child, self._port, self.screen, self._seen = child, port, b"", 0
+
+    def wait_for(self, text):
+        deadline = time.monotonic() + 120
+        while text not in self.screen[self._seen :]:
+            assert time.monotonic() < deadline, self.screen
+            if select.select([self._port], [], [], 0.1)[0]:
+                self.screen += os.read(self._port, 1 << 16)
+            elif self.child.poll() is not None:
+                deadline = min(deadline, time.monotonic() + 1)
+        self._seen = self.screen.index(text, self._seen) + len(text)
+
+    def type(self, keys):
+        self.wait_for(b"> ")
+        os.write(self._port, keys)
+
+
+@contextmanager
+def terminal(*arguments, **variables):
+    ours, theirs = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with subprocess.Popen(
+        line_of(*arguments), env=environment(TERM="xterm", **variables), **streams
+    ) as child:
+        try:
+            yield Terminal(child, ours)
+        finally:
+            child.kill()
+            os.close(ours)
+            os.close(theirs)
+
+
+def test_flags_may_stand_anywhere(model):
+    done = piped("--seed", 1, "generate", model, "--raw", "Hallé", "--threads", 1)
+    assert (done.stdout, prompts(done.stderr), done.stderr.count(b"\n")) == (b"ok\n", [6], 1)
+
+
+def test_a_text_after_two_dashes_may_look_like_a_flag(model):
+    assert prompts(piped("generate", "--", model, "--raw").stderr) == [5]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "wanted"),
+    [(["-"], "utf-8-sig", "Grüße\n"), ([], "utf-16", "Grüße\n"), (["Why?"], "utf-8", "Grüße\n\nWhy?")],
+)
+def test_piped_text(model, text, encoding, wanted):
+    done = piped("generate", model, *text, data="Grüße\r\n".encode(encoding))
+    assert prompts(done.stderr) == [len(wanted.encode())]
+
+
+def test_endless_input_is_refused(model):
+    with open("/dev/zero", "rb") as zeros:
+        done = subprocess.run(line_of("generate", model, "-"), stdin=zeros, capture_output=True, timeout=120)
+    assert (done.returncode, b"context" in done.stderr) == (2, True)
+
+
+def test_a_full_context_drops_the_oldest_turns_and_clear_drops_all(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    model = talkers.reciting(tmp_path, list(b"ok"), template=template)
+    (model / "config.json").write_text(json.dumps(talkers.CONFIG | {"max_position_embeddings": 100}))
+    lines = [letter * 30 for letter in "abc"] + ["/help", "/clear", "d" * 30]
+    done = piped("chat", model, data="\n".join(lines).encode())
+    assert (done.returncode, done.stdout.split(), done.stderr.count(b"is full")) == (0, [b"ok"] * 4, 1)
+    assert prompts(done.stderr) == [30, 30, 62, 30]
+
+
+def test_a_paste_is_one_message_and_a_wrong_byte_spoils_only_its_own(model):
+    with terminal("chat", model, LC_ALL="xx_XX.UTF-8") as chat:
+        chat.type(b"\x1b[200~one\rtwo\x1b[201~\r")
+        chat.type("Déjà vu\r".encode("latin-1"))
+        chat.type("你好\r".encode())
+        chat.type(b"\x04")
+        assert (chat.child.wait(60), prompts(chat.screen), chat.screen.count(b"dropped")) == (0, [7, 6], 1)
+
+
+def test_sigterm_ends_a_chat(model):
+    with terminal("chat", model) as chat:
+        chat.wait_for(b"> ")
+        chat.child.terminate()
+        chat.wait_for(b"interrupted")
+        assert chat.child.wait(60) == 130
+
+
+def test_only_a_pipe_gets_an_answers_control_characters(tmp_path):
+    model = talkers.reciting(tmp_path, list(b"\x1b]52;\x07"))
+    with terminal("generate", model, "Hi") as shown:
+        shown.wait_for(rb"\x1b]52;\x07")
+    assert piped("generate", model, "Hi").stdout == b"\x1b]52;\x07\n"
+
+
+@pytest.mark.parametrize("is_error", [False, True])
+def test_a_files_control_characters_are_spelled_out(tmp_path, is_error):
+    odd = {"\x1b[2J": 1}
+    model = talkers.write(tmp_path, **odd)
+    (model / "config.json").write_text(json.dumps(talkers.CONFIG | (odd if is_error else {})))
+    said = piped("generate", model, "Hi", "--max-new-tokens", 1).stderr
+    assert (b"\x1b" in said, rb"\x1b[2J" in said) == (False, True)
