@@ -77,7 +77,7 @@ class Vocabulary:
                 f"its tokenizer is of the kind {kind!r:.40}, and intelgemm reads gpt2, llama and gemma4"
             )
         ids = {token: index for index, token in enumerate(tokens)}
-        parts = self._byte_pairs() if kind == "gpt2" else self._sentence_pieces(ids)
+        parts = self._byte_pairs(ids) if kind == "gpt2" else self._sentence_pieces(ids)
         parts["model"] |= {"type": "BPE", "vocab": ids}
         exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         parts["added_tokens"] = [
@@ -97,13 +97,15 @@ class Vocabulary:
             }
         return {"version": "1.0"} | parts
 
-    def _byte_pairs(self) -> Json:
+    def _byte_pairs(self, ids: dict[str, int]) -> Json:
         if (pre := str(self._get("pre", "default"))) not in splitters.PATTERNS:
             raise ValueError(
                 f"its tokenizer.ggml.pre is {pre!r:.40}, and intelgemm reads {', '.join(splitters.PATTERNS)}"
             )
         parts = splitters.byte_pair_parts(pre)
         parts["model"]["merges"] = self._listed_merges()
+        if self._get("scores") and not self._get("merges"):
+            parts["model"]["merges"] = self._scored_merges(ids)
         return parts
 
     def _listed_merges(self) -> list[list[str]]:

@@ -10,6 +10,7 @@ from intelgemm._base.once import once
 from intelgemm._checkpoints import audit, encodings, fp4, names, safetensors
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.files import Folder, MissingPartError, read_json
+from intelgemm._checkpoints.older_vocabularies import from_older_files
 from intelgemm._checkpoints.stacks import Stacked, find_alternating_stacks, find_stacks
 from intelgemm._checkpoints.tensors import FLOATS, Tensor
 from intelgemm._checkpoints.weight import Weight
@@ -60,6 +61,18 @@ class Shards(Checkpoint):
             self._file_of, lambda name: self.tensor(name).shape
         )
         return twin
+
+    def side_file(self, name: str) -> dict[str, Any]:
+        if (found := super().side_file(name)) or name != "tokenizer.json":
+            return found
+        config = self.side_file("special_tokens_map.json") | self.side_file("tokenizer_config.json")
+        config = {key: each.get("content") if type(each) is dict else each for key, each in config.items()}
+        try:
+            return from_older_files(self.place, config)
+        except (ImportError, OSError):
+            raise
+        except Exception as error:  # protobuf has errors of its own
+            raise ValueError(f"{self.place} lacks tokenizer.json, and {error!s:.200}") from None
 
     def _stack_with_bias(self, name: str) -> Stacked | None:
         module, _, part = name.rpartition(".")

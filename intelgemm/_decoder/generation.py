@@ -23,7 +23,7 @@ def _named_stop(checkpoint: Checkpoint) -> list[int]:
         return []
     try:
         known = {each["content"]: int(id) for id, each in config.get("added_tokens_decoder", {}).items()}
-        if name not in known:
+        if name not in known and checkpoint.place.fetch("tokenizer.json"):
             added = checkpoint.side_file("tokenizer.json").get("added_tokens", [])
             known = {each["content"]: int(each["id"]) for each in added}
         return [known[name]] if name in known else []

@@ -1,0 +1,70 @@
+"""Folders with no tokenizer.json give the tokens that their own libraries do."""
+
+import base64
+import io
+import json
+from pydoc_data.topics import topics
+
+import networks
+import pytest
+import sentencepiece
+import tokenizers
+import transformers
+
+from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._text.tokenizer import _BYTE_OF, Tokenizer
+
+LINES = topics["execmodel"].splitlines()
+TEXT = "A name's 1234 bindings,\n  in Köln 你好"
+
+
+def ours(folder, **config):
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return Tokenizer(open_checkpoint(networks.write(folder)))
+
+
+@pytest.fixture(scope="module")
+def pairs():
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator(LINES, 500, show_progress=False)
+    return trained
+
+
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer"])
+def test_a_vocabulary_and_merges(tmp_path, pairs, kind):
+    pairs.save_model(str(tmp_path))
+    (tmp_path / "added_tokens.json").write_text('{"<|endoftext|>": 500}')
+    got = ours(tmp_path, tokenizer_class=kind, eos_token="<|endoftext|>")
+    text = TEXT + "<|endoftext|>"
+    assert got.encode(text) == getattr(transformers, kind).from_pretrained(tmp_path).encode(text)
+    assert got.markers == {500: "<|endoftext|>"}
+
+
+def test_a_class_that_is_not_known_is_named(tmp_path, pairs):
+    pairs.save_model(str(tmp_path))
+    with pytest.raises(ValueError, match="CodeGenTokenizer"):
+        ours(tmp_path, tokenizer_class="CodeGenTokenizer")
+
+
+def test_tiktokens_ranks(tmp_path, pairs):
+    spelled = {rank: b"".join(map(_BYTE_OF.get, token)) for token, rank in pairs.get_vocab().items()}
+    lines = (f"{base64.b64encode(data).decode()} {rank}\n" for rank, data in sorted(spelled.items()))
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    text = "names are bound in enclosing scopes"
+    assert ours(tmp_path, tokenizer_class="TikTokenTokenizer").encode(text) == pairs.encode(text).ids
+
+
+def test_a_sentencepiece_model(tmp_path):
+    options = {"model_type": "bpe", "vocab_size": 600, "byte_fallback": True, "minloglevel": 2}
+    options |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    stored = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(LINES), model_writer=stored, **options)
+    (tmp_path / "tokenizer.model").write_bytes(stored.getvalue())
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=stored.getvalue())
+    assert ours(tmp_path).encode(TEXT) == theirs.encode(TEXT, add_bos=True)
+
+
+def test_a_damaged_file_is_a_clear_error(tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(b"\xff" * 20)
+    with pytest.raises(ValueError, match=r"lacks tokenizer\.json"):
+        ours(tmp_path)
