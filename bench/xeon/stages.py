@@ -35,7 +35,7 @@ def kind_of(record: np.void) -> str:
 def by_layer(records: np.ndarray, layers: int) -> np.ndarray:
     """As [layer, stage]. The first and the last layer are left out, since their neighbours are no layers."""
     kinds = list(map(kind_of, records))
-    head_stages = 2 if kinds[-2] == "quantize" else 1
+    head_stages = 3 if kinds[-3] == "quantize" else 2  # the last one checks the logits
     return records[kinds.count("embed") + kinds.count("turns") : -head_stages].reshape(layers, -1)[1:-1]
 
 

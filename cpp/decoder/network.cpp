@@ -1,6 +1,9 @@
 #include "decoder/network.h"
 
+#include <cmath>
+
 #include "decoder/jobs.h"
+#include "program/loop.h"
 
 namespace intelgemm {
 namespace {
@@ -17,6 +20,16 @@ bool move_on(Pass& pass, const std::vector<Sequence>& sequences) {
   return pass.longest() <= pass.most_positions &&
          std::all_of(pass.known_jobs.begin(), pass.known_jobs.end(),
                      [](const AttentionJobs* jobs) { return jobs->fit_their_sequences(); });
+}
+
+void append_check(Program& program, const LightKnobs& knobs, const View& logits, std::atomic<bool>* are_bad) {
+  constexpr int kPiece = 512;
+  const int rows = logits.rows, count = rows * int(ceil_div(logits.columns, kPiece));
+  append_loop(program, "check", count, knobs.threads_for(rows * logits.stride), [=](int, int index) {
+    const int first = index / rows * kPiece, size = std::min(kPiece, logits.columns - first);
+    if (!std::isfinite(knobs.kernels->amax(logits.at(index % rows, first), Dtype::float32, size)))
+      are_bad[index % rows] = true;
+  });
 }
 
 }  // namespace
@@ -73,14 +86,13 @@ std::vector<size_t> Network::run(const Request& request, void (*between)()) cons
         picks.push_back(int(row - begin));
       owners.resize(picks.size(), size_t(&each - request.sequences.data()));
     }
-    run_pass(sequences, tokens.data() + begin, picks, logits, request);
+    std::vector<std::atomic<bool>> are_bad(picks.size());
+    run_pass(sequences, tokens.data() + begin, picks, logits, are_bad.data(), request);
+    logits += int64_t(picks.size()) * vocabulary();
     for (const Sequence& sequence : sequences) sequence.cache->advance(sequence.rows);
-
     std::vector<size_t> failed;
-    for (size_t owner : owners) {
-      const bool is_nan = logits[0] != logits[0];  // one anywhere in a token's pass spreads to all its logits
-      if (is_nan && (failed.empty() || failed.back() != owner)) failed.push_back(owner);
-      logits += vocabulary();
+    for (size_t row = 0; row < owners.size(); ++row) {
+      if (are_bad[row] && (failed.empty() || failed.back() != owners[row])) failed.push_back(owners[row]);
     }
     if (!failed.empty()) return failed;
   }
@@ -92,7 +104,8 @@ std::vector<size_t> Network::run(const Request& request, void (*between)()) cons
 }
 
 void Network::run_pass(const std::vector<Sequence>& sequences, const int32_t* tokens,
-                       const std::vector<int32_t>& picks, float* logits, const Request& request) const {
+                       const std::vector<int32_t>& picks, float* logits, std::atomic<bool>* are_bad,
+                       const Request& request) const {
   Dispatch dispatch(*executor_, true);
   Program& program = dispatch.program();
   auto* pass = static_cast<Pass*>(program.kept_for(identity_));
@@ -102,6 +115,7 @@ void Network::run_pass(const std::vector<Sequence>& sequences, const int32_t* to
   pass->buffers[kLogitsBuffer] = {reinterpret_cast<uint8_t*>(logits), vocabulary() * int64_t(sizeof(float)),
                                   int(picks.size()), vocabulary(), Dtype::float32};
   append_steps(program, *pass, kept_steps_, parts_.steps.size());
+  if (!picks.empty()) append_check(program, parts_.knobs, pass->buffers[kLogitsBuffer], are_bad);
   program.time_into(request.ns);
   program.profile_into(request.profile);
   dispatch.run_repeating();

@@ -42,14 +42,15 @@ class Network {
 
   // The most memory that a request adds, beside its logits.
   int64_t missing_bytes(const Request& request) const;
-  // `between` is called between passes, and may throw. It stops after a pass in which some logits are NaN,
-  // and returns the indices of their sequences.
+  // `between` is called between passes, and may throw. It stops after a pass in which some logits are not
+  // finite, and returns the indices of their sequences.
   std::vector<size_t> run(const Request& request, void (*between)()) const;
 
  private:
-  // Row i of `logits` gets those of row picks[i].
+  // Row i of `logits` gets those of row picks[i], and are_bad[i] is set unless they are all finite.
   void run_pass(const std::vector<Sequence>& sequences, const int32_t* tokens,
-                const std::vector<int32_t>& picks, float* logits, const Request& request) const;
+                const std::vector<int32_t>& picks, float* logits, std::atomic<bool>* are_bad,
+                const Request& request) const;
   Pass& start_pass(Program& program, const std::vector<Sequence>& sequences) const;
   void append_steps(Program& program, Pass& pass, size_t first, size_t end) const;
 

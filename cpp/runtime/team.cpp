@@ -325,6 +325,12 @@ void Team::run_borrowed(const Stage& first, StageSource& rest) {
   const uint64_t before = serial_, dispatch = before + 1;
   // Always the host's number: libgomp ends the threads that a smaller region leaves out.
   const int threads = borrowed_threads(), caller = borrowed_.take(dispatch, 0, threads).seat;
+  // The runtime has a pool for each caller, and ends the process if it cannot start a thread for it.
+  thread_local int known_to_start = 1;
+  if (threads > known_to_start) {
+    try_threads(threads - 1);
+    known_to_start = threads;
+  }
   std::exception_ptr failure;  // which must not unwind through the OpenMP runtime
   auto lead_all = [&] {
     try {

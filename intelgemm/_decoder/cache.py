@@ -1,5 +1,6 @@
 """What a decoder remembers of one sequence."""
 
+import os
 import threading
 from typing import Any, NoReturn
 
@@ -14,7 +15,16 @@ class Cache:
         # Only `_tokens` says how long the sequence is. So a call that fails has changed nothing. The native
         # cache may hold fewer of them, and the next call then runs the others again.
         self._owner, self._native, self._tokens = owner, native, tokens
-        self._lock = threading.RLock()
+        self._own_lock, self._process = threading.RLock(), os.getpid()
+
+    @property
+    def _lock(self) -> Any:
+        if self._process != os.getpid():  # whoever held it at the fork is not in this process
+            if not self._own_lock.acquire(blocking=False):
+                raise ValueError("another thread was changing this cache when the process forked")
+            self._own_lock.release()
+            self._process = os.getpid()
+        return self._own_lock
 
     def __len__(self) -> int:
         return len(self._tokens)

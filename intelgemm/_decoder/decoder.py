@@ -1,5 +1,6 @@
 """A whole language model, which decodes a token in one dispatch."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn, overload
 
@@ -22,6 +23,7 @@ from intelgemm._layers.layer import placement_of
 from intelgemm._layers.team import Team, workers_of
 
 Logits = NDArray[np.float32]
+_RLock: Any = type(threading.RLock())
 Tokens = Sequence[int] | NDArray[Any]
 
 
@@ -159,7 +161,7 @@ class Decoder:
         prompt = self._checked("tokens", tokens)
         cache = self.new_cache() if cache is None else self._own("cache", cache)
         count = checks.integer("max_new_tokens", max_new_tokens, 0, 1 << 60)
-        self._require_context(cache, len(prompt))
+        self._require_context(len(cache), len(prompt))
         if (room := self.context + 1 - len(cache) - len(prompt)) < count:
             raise ValueError(
                 f"max_new_tokens is {count}, but the context of {self.context} has room for {room} more"
@@ -207,6 +209,10 @@ class Decoder:
         return cache
 
     def _checked(self, name: str, tokens: Any) -> list[int]:
+        if isinstance(tokens, (list, tuple, range)) or getattr(
+            tokens, "ndim", 0
+        ):  # before anything is copied
+            self._require_context(0, len(tokens))
         if type(tokens) is list and set(map(type, tokens)) == {int}:
             values = tokens.copy()
         else:
@@ -225,12 +231,10 @@ class Decoder:
                 raise ValueError(f"{name} must be from 0 to {self.vocab_size - 1}, got the token {token}")
         return values
 
-    def _require_context(self, cache: Cache, more: int) -> None:
-        if len(cache) + more > self._network.context:
-            raise ValueError(
-                f"the model's context is {self.context} tokens, and this would make {len(cache) + more}: "
-                f"{len(cache)} in the cache and {more} new"
-            )
+    def _require_context(self, cached: int, more: int) -> None:
+        if cached + more > self._network.context:
+            counts = f"{cached + more}: {cached} in the cache and {more} new" if cached else more
+            raise ValueError(f"the model's context is {self.context} tokens, and this would make {counts}")
 
     def _require_room(self, size: int) -> None:
         workers_of(self._team).require_room(size, "the keys, values and logits of these tokens")
@@ -246,14 +250,15 @@ class Decoder:
 
         It is kept plain: the weights have pushed Python out of the caches, so each line is slow.
         """
-        held, lengths, natives, pending = [], [], [], []
+        locks, held = [cache._lock for cache in sorted(caches, key=id)], list[Any]()
+        lengths, natives, pending = [], [], []
+        # The locks are taken in one call of C, and released in another, so Ctrl-C cannot fall between two.
+        releasing = map(_RLock.release, held)
         try:
-            for cache in sorted(caches, key=id):
-                cache._lock.acquire()
-                held.append(cache)
+            held.extend(filter(_RLock.acquire, locks))
             for index, cache in enumerate(caches):
                 tokens, length = sequences[index], len(cache._tokens)
-                self._require_context(cache, len(tokens))
+                self._require_context(length, len(tokens))
                 lengths.append(length)
                 natives.append(cache._native)
                 pending.append(cache._tokens[cache._native.truncate(length) :] + tokens)
@@ -262,9 +267,7 @@ class Decoder:
             )
             if failed:
                 whose = f" of {checks.listed([f'tokens[{index}]' for index in failed])}" * names_sequences
-                raise ValueError(
-                    f"the logits{whose} are NaN: the embedding holds one, or a value overflowed float32"
-                )
+                raise ValueError(f"the logits{whose} are NaN or infinite: a weight is, or a value overflowed")
             for index, cache in enumerate(caches):
                 cache._tokens += sequences[index]
             self._calls += 1
@@ -274,8 +277,7 @@ class Decoder:
                 cache.truncate(length)
             raise
         finally:
-            for cache in held:
-                cache._lock.release()
+            list(releasing)
 
     def __repr__(self) -> str:
         sizes = f"vocab_size={self.vocab_size} context={self.context}"

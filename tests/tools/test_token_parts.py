@@ -45,7 +45,8 @@ def test_a_tokens_stages(tmp_path):
     experts = [row["stage"] for row in rows if row["part"] == "experts"]
     assert experts == ["multiply"] * 4 + ["mix"]  # the router, the shared gate and up, and the routed ones
     assert {row["count"] for row in rows if row["part"] == "attention"} == {2}
-    (head,) = (row for row in rows if row["part"] == "head")
+    head, check = (row for row in rows if row["part"] == "head")
+    assert check["stage"] == "check"
     assert head["bytes"] == pytest.approx(224 * 1024, rel=0.01)  # its 211 channels fill 14 panels
     assert all(0 < row["waited_us"] < row["us"] for row in rows)
     assert all(row["waited_us"] >= row["us"] / 2 for row in rows if row["threads"] == 1)
