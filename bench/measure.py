@@ -30,7 +30,7 @@ from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.random_weights import RandomWeights
 from intelgemm._tools.measure.shapes import HEADLINE
 from intelgemm._tools.measure.speed import against_roofline
-from intelgemm._tools.measure.variants import with_knobs
+from intelgemm._tools.measure.timing import with_knobs
 
 
 def compare(label, above, below, seconds=3.0, middle=median):

@@ -17,6 +17,7 @@ MAX_POSITIONS: int
 MAX_HEAD_SIZE: int
 MAX_INDEX_HEADS: int
 MAX_EXPERTS: int
+EMBEDDING_GROUP: int
 LOGITS_BUFFER: int
 OPERATIONS: tuple[str, ...]
 MAX_OUTPUTS: int
@@ -118,20 +119,8 @@ class Matrix:
     format: Format
     ic: int
     oc: int
-    def __init__(
-        self,
-        executor: Executor,
-        format: Format,
-        oc: int,
-        ic: int,
-        bias: _Floats | None,
-        order: _Ints,
-        only_node: int,
-        is_rotated: bool,
-    ) -> None: ...
-    def pack(
-        self, weights: _Int8s, scale: _Floats, multipliers: _Int16s | None, offsets: _Int16s | None
-    ) -> None: ...
+    def __init__(self, executor: Executor, format: Format, oc: int, ic: int, *rest: Any, **where: Any): ...
+    def pack(self, weights: _Int8s, scale: _Floats, *factors: _Int16s, first: int = 0) -> None: ...
     def read(
         self,
         executor: Executor,
@@ -215,7 +204,7 @@ class Elementwise(Step):
     def __init__(self, formula: Formula, output: Place) -> None: ...
 
 class TokenEmbedding(Step):
-    def __init__(self, table: NDArray[Any], dtype: int, output: Place) -> None: ...
+    def __init__(self, table: NDArray[Any], scales: _Floats | None, dtype: int, output: Place) -> None: ...
 
 class RotaryEmbedding(Step):
     def __init__(self, frequencies: Sequence[float], factor: float, output: Place) -> None: ...

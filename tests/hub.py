@@ -2,16 +2,17 @@
 
 import hashlib
 import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def serving(branches, failing=(), is_mirror=False):
+def serving(branches, failing=(), is_mirror=False, is_gated=False):
     """Gives the environment for a client. `branches/main` may be a link. `failing` files get status 503.
 
-    A mirror gives no cause with its 404.
+    A mirror gives no cause with its 404. All of it is down while there is a file `down` beside `branches`.
     """
 
     def commit_of(folder):
@@ -22,14 +23,18 @@ def serving(branches, failing=(), is_mirror=False):
 
     class Handler(BaseHTTPRequestHandler):
         def reply(self):
+            if branches.with_name("down").exists():
+                return 503, {}, b""
             if "/resolve/" not in self.path:
-                revision = self.path.partition("/revision/")[2].partition("?")[0] or "main"
-                answer = (
-                    []
-                    if "/tree/" in self.path
-                    else {"id": "owner/name", "sha": commit_of(folder_of(revision))}
+                folder = folder_of(
+                    found[1] if (found := re.search(r"/(?:revision|tree)/(\w+)", self.path)) else "main"
                 )
+                names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+                listing = [{"type": "file", "path": name, "size": 0, "oid": ""} for name in names]
+                answer = listing if "/tree/" in self.path else {"id": "owner/name", "sha": commit_of(folder)}
                 return 200, {}, json.dumps(answer).encode()
+            if is_gated:
+                return 401, {"X-Error-Code": "GatedRepo"}, b""
             revision, name = self.path.partition("/resolve/")[2].split("/", 1)
             folder = folder_of(revision)
             headers = {"X-Repo-Commit": commit_of(folder)}

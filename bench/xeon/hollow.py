@@ -12,7 +12,7 @@ from intelgemm._decoder.declaration import declare
 from intelgemm._decoder.delta_rule import DeltaRule
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.tensors import FAST, Matrix
-from intelgemm._layers.linear import empty_matrix, linear_of
+from intelgemm._layers.linear import empty_matrix, linear_on
 from intelgemm._machine import host, topology, workers
 from intelgemm._planning import costs, planner, plans
 from intelgemm._planning.plan import INT8
@@ -62,7 +62,7 @@ class _HollowWeights(RandomWeights):
         form = self.options.precision.form
         is_rotated = self.options.rotates and form == INT8
         empty = empty_matrix(team, matrix.oc, matrix.ic, form=form, is_rotated=is_rotated)
-        return linear_of(empty, None, team, self.options.activations)
+        return linear_on(empty, team, self.options.activations)
 
     def weight(self, matrix: Matrix) -> _Integers:
         return _integers(matrix.oc, matrix.ic)

@@ -50,12 +50,14 @@ void add_steps(py::module_& m) {
   StepClass<OutputHead>(m, "OutputHead").def(py::init<OpPtr, Formula>());
   StepClass<RotaryEmbedding>(m, "RotaryEmbedding").def(py::init<std::vector<float>, float, Place>());
 
-  auto embedding = [](const py::array& table, int dtype, Place output) {
-    return TokenEmbedding({static_cast<const uint8_t*>(table.data()), table.strides(0), int(table.shape(0)),
-                           int(table.shape(1)), Dtype(dtype)},
-                          output);
+  auto embedding = [](const py::array& table, std::optional<Floats> scales, int dtype, Place output) {
+    const auto* const data = static_cast<const uint8_t*>(table.data());
+    const ConstView view{data, table.strides(0), int(table.shape(0)), int(table.shape(1)), Dtype(dtype)};
+    return TokenEmbedding(view, output, scales ? scales->data() : nullptr);
   };
-  StepClass<TokenEmbedding>(m, "TokenEmbedding").def(py::init(embedding), py::keep_alive<1, 2>());
+  m.attr("EMBEDDING_GROUP") = kEmbeddingGroup;
+  StepClass<TokenEmbedding>(m, "TokenEmbedding")
+      .def(py::init(embedding), py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
 
   auto attention = [](int planes, int window, float scale, std::vector<Formula> inputs, Place out,
                       const Floats& sinks, std::optional<Place> selection,
@@ -131,7 +133,7 @@ void add_cache(py::module_& m) {
       .def("placement", placement);
 }
 
-// Returns the logits, and the indices of the sequences in which those are NaN. It first calls
+// Returns the logits, and the indices of the sequences in which some are not finite. It first calls
 // require_room(bytes), unless all that it needs is a few rows of logits.
 py::tuple run(const Network& network, const std::vector<Cache*>& caches,
               std::vector<std::vector<int32_t>> tokens, const std::vector<int>& wanted,

@@ -14,6 +14,7 @@
 namespace intelgemm {
 namespace {
 
+using namespace py::literals;
 using Int16s = py::array_t<int16_t, py::array::c_style>;
 
 void add_formats(py::module_& m) {
@@ -86,12 +87,12 @@ std::shared_ptr<Matrix> make_matrix(Executor& executor, const Format& format, in
 }
 
 void pack(Matrix& matrix, const Int8s& weights, const Floats& scale, const std::optional<Int16s>& multipliers,
-          const std::optional<Int16s>& offsets) {
+          const std::optional<Int16s>& offsets, int64_t first) {
   auto writable = [](const std::optional<Int16s>& values) {
     return values ? const_cast<int16_t*>(values->data()) : nullptr;
   };
   const Plain rows{const_cast<int8_t*>(weights.data()), writable(multipliers), writable(offsets)};
-  without_gil([&] { matrix.pack(rows, scale.data()); });
+  without_gil([&] { matrix.pack(rows, scale.data(), first, first + scale.size()); });
 }
 
 int read(Matrix& matrix, Executor& executor, const std::string& family, int file, int64_t offset, int type,
@@ -118,8 +119,10 @@ void add_matrix(py::module_& m) {
   add_formats(m);
   add_quantizers(m);
   py::class_<Matrix, std::shared_ptr<Matrix>>(m, "Matrix")
-      .def(py::init(&make_matrix))
-      .def("pack", pack)
+      .def(py::init(&make_matrix), "executor"_a, "format"_a, "oc"_a, "ic"_a, "bias"_a, "order"_a,
+           "only_node"_a = -1, "is_rotated"_a = false)
+      .def("pack", pack, "weights"_a, "scale"_a, "multipliers"_a = py::none(), "offsets"_a = py::none(),
+           "first"_a = 0)
       .def("read", read)
       .def("unpack", unpack)
       .def_property_readonly("ic", &Matrix::ic)

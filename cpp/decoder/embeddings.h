@@ -6,22 +6,29 @@
 
 namespace intelgemm {
 
+// A table of int8 has a scale for each kEmbeddingGroup values.
+constexpr int kEmbeddingGroup = 32;
 class TokenEmbedding final : public Step {
  public:
-  TokenEmbedding(ConstView table, Place output) : table_(table), output_(output) {}
+  TokenEmbedding(ConstView table, Place output, const float* scales = nullptr)
+      : table_(table), output_(output), scales_(scales) {}
 
   void append(Program& program, Pass& pass) const override {
     const View out = pass.at(output_);
-    append_loop(program, "embed", out.rows, pass.knobs.threads_for(out.rows * out.stride),
-                [this, &pass, out](int, int row) {
-                  pass.knobs.kernels->widen(table_.at(pass.tokens[row]), table_.dtype, out.columns,
-                                            out.floats(row));
-                });
+    auto embed = [this, &pass, out](int, int row) {
+      const uint8_t* const values = table_.at(pass.tokens[row]);
+      if (!scales_) return pass.knobs.kernels->widen(values, table_.dtype, out.columns, out.floats(row));
+      const float* const scales = scales_ + (values - table_.data) / kEmbeddingGroup;
+      float* const to = out.floats(row);
+      for (int i = 0; i < out.columns; ++i) to[i] = int8_t(values[i]) * scales[i / kEmbeddingGroup];
+    };
+    append_loop(program, "embed", out.rows, pass.knobs.threads_for(out.rows * out.stride), embed);
   }
 
  private:
   const ConstView table_;
   const Place output_;
+  const float* const scales_;
 };
 
 // Rotary position embedding, or RoPE: pair i of a query or a key is turned by its position times frequency i.

@@ -32,11 +32,12 @@ Matrix::Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, 
   }
 }
 
-void Matrix::pack(const Plain& rows, const float* scale) {
+void Matrix::pack(const Plain& rows, const float* scale, int64_t first, int64_t end) {
   for (const Slab& slab : slabs_) {
     for (int panel = 0; panel < slab.panels; ++panel) {
-      const int64_t row = slab.first_channel(panel);
-      pack_panel(slab, panel, format().rows_from(rows, row, ic_), scale + row);
+      const int64_t row = slab.first_channel(panel) - first;
+      if (row >= 0 && first + row < end)
+        pack_panel(slab, panel, format().rows_from(rows, row, ic_), scale + row);
     }
   }
 }

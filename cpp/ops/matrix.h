@@ -22,7 +22,8 @@ class Matrix {
   Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, const Placement& placement,
          std::vector<int32_t> order = {}, bool is_rotated = false);
 
-  void pack(const Plain& rows, const float* scale);
+  // The channels [first, end), where `first` starts a panel. `rows` and `scale` start at that channel.
+  void pack(const Plain& rows, const float* scale, int64_t first = 0, int64_t end = kMaxOc);
   // `rows` and `scale` start at the panel's first channel.
   void pack_panel(const Slab& slab, int panel, const Plain& rows, const float* scale);
   // Any of the three may be null.

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,11 @@ class Options:
     def team(self) -> Team:
         """The default one starts only when it is needed."""
         return team_or_default(self.given_team)
+
+    def for_module(self, module: str) -> "Options":
+        """Within a whole model, some matrices never get under 8 bits."""
+        is_spared = names.needs_8_bits(module) and self.precision.for_floats[0] < 8
+        return replace(self, precision=AS_STORED) if is_spared else self
 
 
 class Checkpoint(ABC):
@@ -188,7 +193,9 @@ class Checkpoint(ABC):
         return self.linear_of(weight, self.bias(module, weight.oc), options)
 
     def linear_of(self, weight: Weight, bias: Array | None, options: Options) -> Linear:
-        kept = self.keeps_groups(weight, options.precision)
-        return weight.linear(
-            None if kept else options.precision, bias, options.team, options.activations, options.rotates
-        )
+        rest = bias, options.team, options.activations
+        if self.keeps_groups(weight, options.precision):
+            return weight.grouped_linear(None, *rest)
+        if options.precision.for_floats[1]:
+            return weight.grouped_linear(options.precision, *rest)
+        return weight.int8_linear(options.rotates, *rest)

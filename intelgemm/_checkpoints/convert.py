@@ -3,9 +3,9 @@
 import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -20,18 +20,18 @@ from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.gguf import Gguf
 from intelgemm._checkpoints.shards import Shards
 from intelgemm._checkpoints.tensors import DTYPES, FLOATS
+from intelgemm._checkpoints.weight import Weight
 from intelgemm._layers.dtypes import BFLOAT16, Array
 from intelgemm._planning.precision import AS_STORED, Precision
 
 SHARD_BYTES = 4 << 30
-_COMPANIONS = (
-    *("generation_config.json", "preprocessor_config.json", "processor_config.json", "LICENSE"),
-    *("video_preprocessor_config.json", "audio_tokenizer_config.json", "tekken.json", "normalizer.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
-    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
+# Weights in any format, what describes their files, and hidden files. A numbered folder is a further module.
+_NO_SIDE_FILE = re.compile(
+    r"(?!\d+_\w+/).*\.(safetensors|gguf|bin|pth?|h5|msgpack|onnx|onnx_data|ot|tflite|mlmodel|index\.json)"
+    r"|(hf_)?(quant(ize)?_)?config\.json|(.*/)?\..*"
 )
-_CHAT_TEMPLATES = "additional_chat_templates"
+_USUAL_SIDE_FILES = """LICENSE chat_template.jinja chat_template.json special_tokens_map.json merges.txt
+vocab.json added_tokens.json tokenizer.model tiktoken.model preprocessor_config.json processor_config.json"""
 _FROM_GGUF = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 _INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
 _W8A8 = {
@@ -100,7 +100,7 @@ class Conversion:
         matrices = [module for module in checkpoint.matrices() if module not in stacks]
         copied = [*checkpoint.others(), *dict.fromkeys(stacks.values())]
         self.items = [*map(self._matrix, matrices), *map(self._copy, copied)]
-        self._side_files = self._read_side_files()
+        self._side_files = self._find_side_files()
         if not any(not names.is_embedding(module) for module in checkpoint.matrices()):
             raise ValueError(f"{checkpoint.place} has no linear layer to convert")
         if (size := sum(item.nbytes for item in self.items)) > (
@@ -108,28 +108,24 @@ class Conversion:
         ):
             raise OSError(f"{out} needs {size / 1e6:.0f} MB, and its disk has {free / 1e6:.0f} MB free")
 
-    def _read_side_files(self) -> dict[str, bytes]:
-        checkpoint, place = self._checkpoint, self._checkpoint.place
-        wanted = list(_COMPANIONS)
-        if "auto_map" in checkpoint.config | (
-            checkpoint.side_file("tokenizer_config.json") if isinstance(checkpoint, Shards) else {}
-        ):
-            wanted += [name for name in place.names() if name.endswith(".py")]
-        with suppress(FileNotFoundError):  # a mirror of the Hub may have no listing
-            wanted += place.names(_CHAT_TEMPLATES)
-        found = {name: path.read_bytes() for name in wanted if (path := place.fetch(name))}
-        if isinstance(checkpoint, Gguf) and "tokenizer.json" not in found:
+    def _find_side_files(self) -> dict[str, Path | bytes]:
+        """A GGUF file holds its own. What lies beside it may belong to other models."""
+        checkpoint = self._checkpoint
+        if not isinstance(checkpoint, Gguf):
             try:
-                made = {name: checkpoint.side_file(name) for name in _FROM_GGUF}
-            except ValueError as error:
-                audit.warn("the tokenizer is not converted", str(error))
-            else:
-                found |= {
-                    name: json.dumps(own).encode()
-                    for name, own in made.items()
-                    if own and made["tokenizer.json"]
-                }
-        return found
+                wanted = [name for name in checkpoint.place.names(4) if not _NO_SIDE_FILE.fullmatch(name)]
+            except FileNotFoundError:
+                audit.warn(
+                    checkpoint.place, "the Hub does not list its files, so only the usual ones are kept"
+                )
+                wanted = [*_FROM_GGUF, *_USUAL_SIDE_FILES.split()]
+            return {name: path for name in wanted if (path := checkpoint.place.fetch(name))}
+        try:
+            made = {name: checkpoint.side_file(name) for name in _FROM_GGUF}
+        except ValueError as error:
+            audit.warn("the tokenizer is not converted", str(error))
+            return {}
+        return {name: json.dumps(own).encode() for name, own in made.items() if own and made[_FROM_GGUF[0]]}
 
     def _copy(self, name: str) -> Item:
         tensor = self._checkpoint.tensor(name)
@@ -159,7 +155,8 @@ class Conversion:
             raise weight.tensor.error(
                 f"has {weight.ic} columns, which groups of {self._group_size} do not fill"
             )
-        if is_embedding or is_conv1d or is_ragged or (names.is_head_or_router(module) and not is_exact):
+        is_spared = names.needs_8_bits(module) if self._bits < 8 else names.is_head_or_router(module)
+        if is_embedding or is_conv1d or is_ragged or (is_spared and not is_exact):
             self.conv1d += is_conv1d
             self.left_float.append(module)
             if is_float:
@@ -178,8 +175,14 @@ class Conversion:
         def make() -> tuple[Array, ...]:
             if not self._group_size:
                 return _packed(*checkpoint.weight(module).int8(), 8)
-            groups = checkpoint.weight(module).groups(self._precision, len(os.sched_getaffinity(0)))
-            return _packed(groups.integers, groups.scales.astype(BFLOAT16), self._bits)
+            parts = (own := checkpoint.weight(module)).in_blocks(
+                partial(some, own), len(os.sched_getaffinity(0))
+            )
+            return *map(np.concatenate, zip(*parts, strict=True)), np.array(shape, np.int64)
+
+        def some(own: Weight, rows: slice) -> tuple[Array, ...]:
+            groups = own.groups(self._precision, rows)
+            return _packed(groups.integers, groups.scales.astype(BFLOAT16), self._bits)[:2]
 
         words = f"{module}.weight_packed", "I32", (weight.oc, -(-weight.ic * self._bits // 32))
         scale = scale[0], "BF16" if self._group_size else "F32", scale[2]
@@ -239,8 +242,8 @@ class Conversion:
             for name, items in shards.items():
                 _write_shard(folder / name, items, step)
             for name, data in self._side_files.items():
-                (folder / name).parent.mkdir(exist_ok=True)
-                (folder / name).write_bytes(data)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(data.read_bytes() if isinstance(data, Path) else data)
             files.write_atomically(folder / "config.json", dump(self.config()))
             self._publish(folder)
         finally:

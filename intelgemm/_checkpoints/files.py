@@ -3,12 +3,13 @@
 import json
 import os
 import re
-from http import HTTPStatus
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from intelgemm._base.checks import extra
 from intelgemm._base.once import once
+from intelgemm._checkpoints import audit
 
 _MAX_JSON_BYTES = 100 << 20
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -58,11 +59,10 @@ class Folder:
     def fetch(self, name: str) -> Path | None:
         return self.at_hand(name)
 
-    def names(self, folder: str = "") -> list[str]:
-        """The files that lie directly in it, or in one of its folders."""
-        return sorted(
-            str(path.relative_to(self.path)) for path in (self.path / folder).glob("*") if path.is_file()
-        )
+    def names(self, depth: int = 1) -> list[str]:
+        """Its files, down to so many levels of folders."""
+        paths = (path for level in range(depth) for path in self.path.glob("*/" * level + "*"))
+        return sorted(str(path.relative_to(self.path)) for path in paths if path.is_file())
 
     @once
     def config(self) -> dict[str, Any]:
@@ -71,7 +71,10 @@ class Folder:
 
 
 class Hub(Folder):
-    """All its files come from one commit: the one that the revision names when the first is fetched."""
+    """All its files come from one commit: the one that the revision names when the first is fetched.
+
+    `path` is that commit's folder in the cache. While the Hub is away, it stands for the repository.
+    """
 
     def __init__(self, repository: str, revision: str | None, **options: Any) -> None:
         try:
@@ -80,65 +83,75 @@ class Hub(Folder):
         except ImportError:
             message = f"{repository} is no file or folder, and the Hub needs {extra('hub')}"
             raise FileNotFoundError(message) from None
-        self._repository, self._revision = repository, revision
-        self._options, self._hub = options, huggingface_hub
-        self._fetched: dict[str, Path | None] = {}
+        self._repository, self._revision = repository, revision or "main"
+        self._options, self._hub, self._fetched = options, huggingface_hub, dict[str, Path | None]()
+        self._is_offline = huggingface_hub.constants.HF_HUB_OFFLINE or options.get("local_files_only")
+        cache = Path(options.get("cache_dir") or huggingface_hub.constants.HF_HUB_CACHE)
+        self._cache = cache / "--".join(["models", *repository.split("/")])
+
+    @property
+    def path(self) -> Path:  # type: ignore[override]
+        reference = self._cache / "refs" / self._revision
+        return self._cache / "snapshots" / (reference.read_text() if reference.is_file() else self._revision)
 
     def __str__(self) -> str:
         return self._repository
 
-    def _missing(self, error: Exception) -> OSError:
+    def _refusal(self, error: Exception) -> OSError:
+        if isinstance(error, self._hub.errors.GatedRepoError):
+            return PermissionError(f"{self} is gated: accept its licence on the Hub, and run `hf auth login`")
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        return FileNotFoundError(
-            f"{self._repository} is no file or folder, and the Hub did not give it: {reason}"
-        )
-
-    def _cached(self, name: str) -> Any:
-        return self._hub.try_to_load_from_cache(
-            self._repository, name, self._options.get("cache_dir"), self._revision
-        )
-
-    def at_hand(self, name: str) -> Path | None:
-        return Path(cached) if isinstance(cached := self._cached(name), str) else None
+        if isinstance(error, self._hub.errors.RepositoryNotFoundError):
+            reason = "it does not exist there, or it is private and needs `hf auth login`"
+        return FileNotFoundError(f"{self} is no file or folder, and the Hub did not give it: {reason}")
 
     def fetch(self, name: str) -> Path | None:
         if name not in self._fetched:
-            self._fetched[name] = self._download(name)
+            self._fetched[name] = self.at_hand(name) if self._is_offline else self._download(name)
         return self._fetched[name]
 
     def _download(self, name: str) -> Path | None:
-        errors = self._hub.errors
         try:
-            path = Path(
-                self._hub.hf_hub_download(self._repository, name, revision=self._revision, **self._options)
-            )
-        except errors.LocalEntryNotFoundError as error:
-            # The file is absent only if a mirror says 404 without the Hub's error code, if the Hub said so
-            # before, or if we are not to ask.
-            response = getattr(error.__cause__, "response", None)
+            path = self._hub.hf_hub_download(self._repository, name, revision=self._revision, **self._options)
+        except self._hub.errors.LocalEntryNotFoundError as error:
+            # It is absent if a mirror says 404 without the Hub's error code, or if the Hub said so before.
             if (
-                getattr(response, "status_code", None) == HTTPStatus.NOT_FOUND
-                or self._cached(name) is not None
-                or self._hub.constants.HF_HUB_OFFLINE
-                or self._options.get("local_files_only")
+                _status(error.__cause__) == 404
+                or (self._cache / ".no_exist" / self.path.name / name).exists()
             ):
                 return None
-            raise self._missing(error) from None
-        except errors.EntryNotFoundError:
+            with suppress(OSError):
+                self.names()  # which finds out whether all of the Hub is away
+            if self._is_offline:
+                return None
+            raise self._refusal(error) from None
+        except self._hub.errors.EntryNotFoundError:
             return None
         except Exception as error:  # the HTTP client's own errors differ between versions
-            raise self._missing(error) from None
-        self._revision = path.parents[name.count("/")].name  # the cache's folder is named after the commit
-        return path
+            raise self._refusal(error) from None
+        self._revision = Path(path).parents[name.count("/")].name
+        return Path(path)
 
-    def names(self, folder: str = "") -> list[str]:
+    def names(self, depth: int = 1) -> list[str]:
+        if self._is_offline and not self.path.is_dir():
+            raise FileNotFoundError(f"{self} is no file or folder, and in offline mode it is not downloaded")
+        if self._is_offline:
+            return super().names(depth)
         try:
-            listed = self._hub.list_repo_files(
-                self._repository, revision=self._revision, token=self._options.get("token")
-            )
+            asked = {"revision": self._revision, "token": self._options.get("token")}
+            listed = self._hub.list_repo_files(self._repository, **asked)
         except Exception as error:
-            raise self._missing(error) from None
-        return sorted(name for name in listed if name.rpartition("/")[0] == folder)
+            if _status(error) < 500 or not self.path.is_dir():
+                raise self._refusal(error) from None
+            audit.warn(self, "the Hub is away, so only the files that were downloaded before are used")
+            self._is_offline = True
+            return super().names(depth)
+        return sorted(name for name in listed if name.count("/") < depth)
+
+
+def _status(error: object) -> int:
+    """Of an HTTP error. No answer at all counts as that of a server which is down."""
+    return int(getattr(getattr(error, "response", None), "status_code", 503))
 
 
 def locate(source: Any, revision: str | None = None, **hub_options: Any) -> tuple[Folder, str | None]:

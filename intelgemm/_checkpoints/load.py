@@ -1,6 +1,7 @@
 """From a source to its layers."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from intelgemm._base import checks
 from intelgemm._checkpoints import audit, gguf_header, names
 from intelgemm._checkpoints.checkpoint import Checkpoint, Options
-from intelgemm._checkpoints.files import locate
+from intelgemm._checkpoints.files import Folder, locate
 from intelgemm._checkpoints.gguf import Gguf, split_files
 from intelgemm._checkpoints.shards import Shards
 from intelgemm._layers.linear import Linear
@@ -19,10 +20,26 @@ Source = str | os.PathLike[str]
 _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 
+def _gguf_sets(listed: list[str]) -> list[str]:
+    """The first file of each model. `mmproj` is a model's image encoder."""
+    sets = sorted({split_files(name)[0] for name in listed if name.endswith(".gguf")})
+    return [name for name in sets if "mmproj" not in name.lower()] or sets
+
+
+def _of_type(place: Folder, kind: str) -> str:
+    sets, pattern = _gguf_sets(place.names(3)), rf"(?i)(^|[-._/]){re.escape(kind)}([-./]|$)"
+    if len(found := [name for name in sets if re.search(pattern, name)]) != 1:
+        raise ValueError(f"{place} must have one GGUF file for {kind}, and has {', '.join(sets) or 'none'}")
+    return found[0]
+
+
 def open_checkpoint(
     source: Source, revision: str | None = None, gguf_file: str | None = None, **hub_options: Any
 ) -> Checkpoint:
-    place, file = locate(source, revision, **hub_options)
+    kind = re.fullmatch(r"(.+):([\w.-]+)", source) if isinstance(source, str) else None
+    kind = None if kind and os.path.exists(kind[0]) else kind
+    place, file = locate(kind[1] if kind else source, revision, **hub_options)
+    file = _of_type(place, kind[2]) if kind else file
     if gguf_file is not None and (file or not isinstance(gguf_file, str)):
         raise ValueError(
             f"gguf_file must name a file in the source, which must be a folder or a Hub id; got {gguf_file!r}"
@@ -38,12 +55,16 @@ def open_checkpoint(
     for suffix in (".safetensors.index.json", ".safetensors"):
         if files := [name for name in listed if name.endswith(suffix)]:
             return Shards(place, files)
-    sets = sorted({split_files(name)[0] for name in listed if name.endswith(".gguf")})
-    sets = [name for name in sets if "mmproj" not in name.lower()] or sets  # that is a model's image encoder
-    if len(sets := [name for name in sets if "q8_0" in name.lower()] or sets) == 1:
+    sets = _gguf_sets(listed)
+    if (
+        len(sets := [name for name in sets if "q8_0" in name.lower()] or sets or _gguf_sets(place.names(3)))
+        == 1
+    ):
         return Gguf(place, sets[0])
     if sets:
-        raise ValueError(f"{place} has several GGUF files, so name one: {', '.join(sets)}")
+        raise ValueError(
+            f"{place} has several GGUF files, so name one, as in {place}:Q8_0: {', '.join(sets)}"
+        )
     if pickles := [name for name in listed if name.endswith((".bin", ".pt", ".pth"))]:
         raise ValueError(
             f"{place} has only pickles such as {pickles[0]}, which are never loaded: use safetensors"

@@ -36,5 +36,10 @@ def is_head_or_router(module: str) -> bool:
     return bool(_HEAD_OR_ROUTER.search(module))
 
 
+def needs_8_bits(module: str) -> bool:
+    """With fewer, a head or a router costs much accuracy. The decoder runs `kv_b_proj` only as int8."""
+    return is_head_or_router(module) or module.endswith("kv_b_proj")
+
+
 def is_routed_expert(module: str) -> bool:
     return bool(re.search(r"\.experts\.\d+\.", module))

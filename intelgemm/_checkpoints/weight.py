@@ -4,22 +4,24 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._base.checks import starting_threads
 from intelgemm._checkpoints.tensors import ALL, Tensor
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.groups import Groups, quantize_groups
-from intelgemm._layers.linear import Linear, empty_matrix, linear_of, rotated_linear
+from intelgemm._layers.linear import Linear, empty_matrix, linear_of, linear_on
 from intelgemm._layers.quantize import Quantized, quantize_weight
 from intelgemm._layers.team import Team, workers_of
 from intelgemm._machine.cpu import candidate_isas
 from intelgemm._planning.plan import Form
 from intelgemm._planning.precision import Precision, form_of
 
-_BLOCK_VALUES = 1 << 20
+_Result = TypeVar("_Result")
+_BLOCK_VALUES, _PANEL = 1 << 20, _core.PANEL_WIDTH
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,8 @@ class Weight:
             )
 
     def _blocks(self, rows: slice) -> Iterable[tuple[slice, slice]]:
-        """A few rows at a time: where they are in the file, and in the result."""
-        (start, stop, _), step = rows.indices(self.oc), max(_BLOCK_VALUES // self.ic, 1)
+        """A few panels at a time: where they are in the file, and in the result."""
+        (start, stop, _), step = rows.indices(self.oc), max(_BLOCK_VALUES // self.ic // _PANEL, 1) * _PANEL
         for at in range(start, stop, step):
             end = min(at + step, stop)
             yield slice(at, end), slice(at - start, end - start)
@@ -99,24 +101,21 @@ class Weight:
     def _not_finite(self, row: int) -> ValueError:
         return self.tensor.error(f"has NaN or infinity in row {row} or its scale")
 
-    def groups(self, precision: Precision | None, threads: int = 1) -> Groups:
+    def groups(self, precision: Precision | None, rows: slice = ALL) -> Groups:
         """Its own, or else quantized to `precision`, which must have groups."""
         bits, size = (precision or Precision()).for_floats
-
-        def some(rows: slice) -> Groups:
-            with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-                if precision is None and self.grouped:
-                    return self.grouped.read(rows)
-                return quantize_groups(self.floats(rows), bits, size or self.ic)
-
-        first, *rest = (rows for rows, _ in self._blocks(ALL))
-        groups = some(first)  # alone, since some encodings read the whole matrix now
-        if rest:
-            with ThreadPoolExecutor(threads) as pool:
-                groups = Groups.stacked([groups, *pool.map(some, rest)])
+        with _core.DefaultFloatMode(), np.errstate(all="ignore"):
+            own = self.grouped if precision is None else None
+            groups = own.read(rows) if own else quantize_groups(self.floats(rows), bits, size or self.ic)
         if (row := groups.first_bad_row()) is not None:
-            raise self._not_finite(row)
+            raise self._not_finite(range(self.oc)[rows][row])
         return groups
+
+    def in_blocks(self, work: Callable[[slice], _Result], threads: int) -> list[_Result]:
+        """Calls `work` for a few panels at a time, so that the whole matrix is never held unpacked."""
+        first, *rest = (rows for rows, _ in self._blocks(ALL))
+        with starting_threads(), ThreadPoolExecutor(threads) as pool:
+            return [work(first), *pool.map(work, rest)]  # some encodings read it all for the first
 
     def dense(self, dtype: Any = np.float32) -> Array:
         values = np.empty((self.oc, self.ic), dtype)
@@ -153,39 +152,34 @@ class Weight:
             self, floats=lambda rows: self.floats(rows).astype(np.float32) / divisors[rows, None], direct=None
         )
 
-    def linear(
-        self,
-        precision: Precision | None,
-        bias: Array | None,
-        team: Team,
-        activations: str,
-        rotates: bool = False,
-    ) -> Linear:
-        """With no precision, it keeps its own groups. `rotates` is for floats that become plain int8."""
+    def grouped_linear(self, precision: Precision | None, bias: Any, team: Team, activations: str) -> Linear:
+        """With no precision, it keeps its own groups."""
         own = self.grouped if precision is None else None
-        if own and own.group_size and own.group_size % (step := own.traits.smallest_group):
+        if own and (size := own.group_size) and size % (step := own.traits.smallest_group):
             raise self.tensor.error(
-                f"has groups of {own.group_size}, and intelgemm runs multiples of {step}; pass bits=8"
+                f"has groups of {size}, and intelgemm runs multiples of {step}; pass bits=8"
             )
-        if precision is None or precision.for_floats[1]:
-            return linear_of(self.groups(precision, len(team.cpus)), bias, team, activations)
+        sample, path = self.groups(precision, slice(1)), self.tensor.path
+        matrix = empty_matrix(team, self.oc, self.ic, bias, sample.form, sample.order)
+        self.in_blocks(
+            lambda at: self.groups(precision, at).pack_into(matrix, at.start, path), len(team.cpus)
+        )
+        return linear_on(matrix, team, activations, sample.group_size)
+
+    def int8_linear(self, rotates: bool, bias: Any, team: Team, activations: str) -> Linear:
+        """Only floats are rotated."""
         rotates = rotates and not self.exact
         if not (direct := self.direct):
-            make = rotated_linear if rotates else linear_of
-            return make(self.int8(rotates=rotates), bias, team, activations)
+            return linear_of(self.int8(rotates=rotates), bias, team, activations, rotates)
         matrix, tensor = empty_matrix(team, self.oc, self.ic, bias, is_rotated=rotates), direct.tensor
         with tensor.opened() as file:
             os.posix_fadvise(file.fileno(), tensor.offset, tensor.nbytes, os.POSIX_FADV_WILLNEED)
             source = file.fileno(), tensor.offset, _core.STORED_TYPES.index(tensor.dtype)
-            blocks = direct.scales, direct.height, direct.width
-            error = matrix.read(
-                workers_of(team).executor, candidate_isas()[0], *source, *blocks, direct.factors
-            )
+            scaling = direct.scales, direct.height, direct.width, direct.factors
+            error = matrix.read(workers_of(team).executor, candidate_isas()[0], *source, *scaling)
+        if error < 0:
+            raise tensor.error("is cut short")
         if error:
-            raise (
-                OSError(error, os.strerror(error), str(tensor.path))
-                if error > 0
-                else tensor.error("is cut short")
-            )
+            raise OSError(error, os.strerror(error), str(tensor.path))
         self._require_finite(matrix.scales())
-        return linear_of(matrix, None, team, activations)
+        return linear_on(matrix, team, activations)

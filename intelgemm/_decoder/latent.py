@@ -71,7 +71,7 @@ def _headwise(weights: Weights, wires: Wires, integers: Array, scales: Array, fa
     for head in range(heads):
         node = int(np.searchsorted(ends, (head + 0.5) * ends[-1] / heads))
         matrices.append(empty_matrix(team, oc, ic, only_node=node))
-        matrices[-1].pack(np.ascontiguousarray(integers[head]), scales[head], None, None)
+        matrices[-1].pack(np.ascontiguousarray(integers[head]), scales[head])
     knobs = planner_of(team).table(ic, heads * (oc + -oc % _core.PANEL_WIDTH), activations).native
     places = wires.inputs[0].pieces[0], wires.outputs[0]
     return Loaded(_core.Headwise(_core.ROUNDINGS[activations], matrices, knobs, factors, *places), matrices)

@@ -22,7 +22,7 @@ from intelgemm._decoder.tensors import FAST, Matrix, Vector
 from intelgemm._decoder.wrappers import is_beside_the_text_model, text_settings
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
-from intelgemm._planning.precision import Precision
+from intelgemm._layers.quantize import quantize_weight
 
 Progress = Callable[[str], None]
 # Takes the number of matrices, and gives what to call as each one starts to load.
@@ -92,9 +92,10 @@ class _StoredWeights:
         return weight, self._checkpoint.bias(module, weight.oc)
 
     def linear(self, matrix: Matrix) -> Linear:
+        options = self.options.for_module(matrix.module)
         if matrix.half is None and matrix not in self._factors:  # the checkpoint may hold the layer already
-            return self._checkpoint.linear(self._begin(matrix), self.options)
-        return self._checkpoint.linear_of(*self._parts(matrix), self.options)
+            return self._checkpoint.linear(self._begin(matrix), options)
+        return self._checkpoint.linear_of(*self._parts(matrix), options)
 
     def mlp(self, matrices: Sequence[Matrix]) -> list[Linear]:
         if not self._is_quantized_here(self._checkpoint.weight(matrices[1].module)):
@@ -111,8 +112,21 @@ class _StoredWeights:
     def weight(self, matrix: Matrix) -> Weight:
         return self._checkpoint.weight(self._begin(matrix))
 
-    def embedding(self, matrix: Matrix) -> Array:
-        return self._checkpoint.embedding(self._begin(matrix))
+    def embedding(self, matrix: Matrix) -> tuple[Array, Array | None]:
+        """Beside weights of a few bits, a fast decoder loses next to nothing by an embedding of 8."""
+        module, bits, size = self._begin(matrix), self.options.precision.bits, _core.EMBEDDING_GROUP
+        is_low_bit = bits < 8 if bits else self._checkpoint.is_low_bit
+        if not (is_low_bit and self.options.rotates) or matrix.ic % size:
+            return self._checkpoint.embedding(module), None
+        weight, table = self._checkpoint.weight(module), np.empty((matrix.oc, matrix.ic), np.int8)
+        scales = np.empty((matrix.oc, matrix.ic // size), np.float32)
+
+        def fill(rows: slice) -> None:
+            own, each = quantize_weight(weight.floats(rows).reshape(-1, size), checked=False)
+            table[rows], scales[rows] = own.reshape(-1, matrix.ic), each.reshape(-1, scales.shape[1])
+
+        weight.in_blocks(fill, len(self.options.team.cpus))
+        return table, scales
 
 
 def _match_names(
@@ -159,7 +173,7 @@ def _bytes_of(matrices: list[Matrix], packed_bytes: Callable[[Matrix], float]) -
 
 
 def _check_shapes(
-    checkpoint: Checkpoint, matrices: list[Matrix], vectors: list[Vector], precision: Precision
+    checkpoint: Checkpoint, matrices: list[Matrix], vectors: list[Vector], options: Options
 ) -> dict[Matrix, int]:
     """Returns what each matrix would take as a layer."""
     packed, two_dimensional = {}, set(checkpoint.matrices())
@@ -172,7 +186,7 @@ def _check_shapes(
             raise weight.tensor.error(
                 f"is {weight.oc} x {weight.ic}, and the settings call for {parts * matrix.oc} x {matrix.ic}"
             )
-        packed[matrix] = checkpoint.packed_bytes(weight, precision) // parts
+        packed[matrix] = checkpoint.packed_bytes(weight, options.for_module(matrix.module).precision) // parts
     for vector in vectors:
         checkpoint.vector(vector.name, *vector.shape)
     return packed
@@ -199,7 +213,7 @@ def load_network(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no
     team, precision = options.team, options.precision
     least = 0.5 if checkpoint.is_low_bit and not precision.bits else precision.form.native.bytes_per_weight
     checkpoint.require_room(team, _bytes_of(matrices, lambda matrix: least * matrix.oc * matrix.ic))
-    packed = _check_shapes(checkpoint, matrices, vectors, precision)
+    packed = _check_shapes(checkpoint, matrices, vectors, options)
     checkpoint.require_room(team, _bytes_of(matrices, packed.__getitem__))
     with bar(len(matrices)) as progress:
         network = declaration.load(weights := _StoredWeights(checkpoint, options, progress))

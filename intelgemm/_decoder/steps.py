@@ -15,7 +15,7 @@ from intelgemm._decoder.values import Node, Value
 from intelgemm._layers.dtypes import DTYPE_CODES, Array
 from intelgemm._layers.fused import Clamped, GatedMLP, MultiLinear
 from intelgemm._layers.layer import weight_bytes
-from intelgemm._layers.linear import with_activations
+from intelgemm._layers.linear import linear_on
 
 _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
@@ -89,9 +89,10 @@ class Embedding(Step):
         self.matrix = matrix
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
-        table = weights.embedding(self.matrix)
-        native = _core.TokenEmbedding(table, DTYPE_CODES[table.dtype], wires.outputs[0])
-        return Loaded(native, other_bytes=table.nbytes)
+        table, scales = weights.embedding(self.matrix)
+        dtype = DTYPE_CODES.get(table.dtype, _core.INT8_CODE)
+        size = table.nbytes + (0 if scales is None else scales.nbytes)
+        return Loaded(_core.TokenEmbedding(table, scales, dtype, wires.outputs[0]), other_bytes=size)
 
 
 class Projection(Step):
@@ -131,7 +132,7 @@ class Head(Step):
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         layer = weights.linear(self.matrix)
         if layer.activations == FAST:  # its error goes straight into the logits, and most rows skip it
-            layer = with_activations(layer, PRECISE)
+            layer = linear_on(layer._matrix, layer.team, PRECISE)
         return Loaded(_core.OutputHead(layer._op, wires.inputs[0]), layer._matrices)
 
 

@@ -79,4 +79,5 @@ class Weights(Protocol):
     def weight(self, matrix: Matrix) -> Weight:
         """For a matrix that its step packs in a way of its own."""
 
-    def embedding(self, matrix: Matrix) -> Array: ...
+    def embedding(self, matrix: Matrix) -> tuple[Array, Array | None]:
+        """Floats, or int8 with its groups' scales."""

@@ -1,8 +1,7 @@
 """Weights of a few bits, with a scale for each group of inputs. docs/numerics.md has their arithmetic."""
 
-from collections.abc import Sequence
+import warnings
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from intelgemm._planning.plan import Form
 from intelgemm._planning.precision import form_of, integers_of
 
 _LARGEST_MULTIPLIER = 32767
+_FAR_APART = "some groups' scales are so far below the largest of their row that they are rounded coarsely"
 
 
 @dataclass(frozen=True)
@@ -84,21 +84,23 @@ class Groups:
             groups = groups[~differs]
         return zero
 
-    def pack_into(self, matrix: _core.Matrix) -> None:
-        """A row's scales and offsets become int16 multiples of one power of two."""
-        ic, stored = matrix.ic, matrix.format.group_size
+    def pack_into(self, matrix: _core.Matrix, first_row: int = 0, source: object = "the weights") -> None:
+        """A row's scales and offsets become int16 multiples of one power of two. It warns if that shows."""
+        ic, centre = matrix.ic, np.float32(matrix.format.traits.centre)
         with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-            tables = [self.scales] + (
-                [] if self.offsets is None else [self.offsets / np.float32(matrix.format.traits.centre)]
-            )
+            tables = [self.scales] if self.offsets is None else [self.scales, self.offsets / centre]
             factors = np.where(self._zero_groups(), np.float32(0), np.stack(tables))
             largest = np.abs(factors).max(axis=(0, 2)).astype(np.float64)
             exponents = np.maximum(np.ceil(np.log2(largest / _LARGEST_MULTIPLIER)), -149).astype(np.int32)
-            whole = np.rint(np.ldexp(factors, -exponents[:, None])).astype(np.int16)
-            scale = np.ldexp(np.float32(1), exponents)
-        whole = np.ascontiguousarray(whole[..., np.arange(0, ic, stored) // (self.group_size or ic)])
+            exact = np.ldexp(factors, -exponents[:, None])
+            whole, scale = np.rint(exact), np.ldexp(np.float32(1), exponents)
+            steps = 2**matrix.format.traits.bits  # in the range of a group's weights
+            is_lossy = (np.abs(whole - exact).max(axis=0) * steps > 2 * np.abs(exact).max(axis=0)).any()
+        if is_lossy:
+            warnings.warn(f"{source}: {_FAR_APART}", RuntimeWarning, stacklevel=1)
+        stored = whole[..., np.arange(0, ic, matrix.format.group_size) // (self.group_size or ic)]
         matrix.pack(
-            np.ascontiguousarray(self.integers), scale, whole[0], None if self.offsets is None else whole[1]
+            np.ascontiguousarray(self.integers), scale, *stored.astype(np.int16, "C"), first=first_row
         )
 
     @classmethod
@@ -112,15 +114,6 @@ class Groups:
             shifts = offsets[:, firsts] * centre * scale if format.has_offsets else None
         order = np.array(matrix.order(), np.int32)
         return cls(format.traits.name, group_size, integers, scales, shifts, order if len(order) else None)
-
-    @staticmethod
-    def stacked(parts: Sequence["Groups"]) -> "Groups":
-        """The rows of several, one under the other."""
-        names = ["integers", "scales"] + ["offsets"] * (parts[0].offsets is not None)
-        joined: dict[str, Any] = {
-            name: np.concatenate([getattr(part, name) for part in parts]) for name in names
-        }
-        return replace(parts[0], **joined)
 
 
 def quantize_groups(weight: Array, bits: int, group_size: int) -> Groups:

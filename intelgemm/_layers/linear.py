@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from intelgemm import _core
 from intelgemm._base import checks
 from intelgemm._layers import arrays, dtypes
-from intelgemm._layers.dtypes import Array
 from intelgemm._layers.groups import Groups, quantize_groups
 from intelgemm._layers.layer import PICKLE_VERSION, SingleLayer, check_pickle_version
 from intelgemm._layers.quantize import Quantized, quantize_weight
@@ -17,6 +16,7 @@ from intelgemm._planning.plan import INT8, Form, Plan
 from intelgemm._planning.plans import PlanTable
 from intelgemm._planning.precision import Precision
 
+_Weights = Quantized | Groups
 _Linear = TypeVar("_Linear", bound="Linear")
 
 
@@ -58,9 +58,9 @@ class Linear(SingleLayer):
         arrays.check_weight_shape(weight)
         workers_of(team_or_default(team)).require_room(weight.size, "the weights")
         if group_size is None:
-            self._pack(quantize_weight(weight), bias, team, activations)
+            self._pack(quantize_weight(weight), bias, team, activations, False)
         elif (row := (groups := quantize_groups(weight, bits, group_size)).first_bad_row()) is None:
-            self._pack(groups, bias, team, activations)
+            self._pack(groups, bias, team, activations, False)
         else:
             raise ValueError(f"weight must be finite in float32, got NaN or infinity in row {row}")
 
@@ -81,10 +81,12 @@ class Linear(SingleLayer):
         arrays.check_weight_shape(weight)
         layer = cls.__new__(cls)
         scale = arrays.per_channel("scale", scale, (len(weight),), (len(weight), 1))
-        layer._pack((weight, scale), bias, team, activations)
+        layer._pack((weight, scale), bias, team, activations, False)
         return layer
 
-    def _pack(self, weights: Quantized | Groups, bias: Any, team: Team | None, activations: str) -> None:
+    def _pack(
+        self, weights: _Weights, bias: Any, team: Team | None, activations: str, is_rotated: bool
+    ) -> None:
         oc, ic = (weights.integers if isinstance(weights, Groups) else weights[0]).shape
         checks.choice("activations", activations, checks.PLANES)
         bias = None if bias is None else arrays.per_channel("bias", bias, (oc,))
@@ -95,9 +97,8 @@ class Linear(SingleLayer):
             weights.pack_into(matrix := empty_matrix(team, oc, ic, bias, form, weights.order))
             self._group_size = weights.group_size
         else:
-            (matrix := empty_matrix(team, oc, ic, bias)).pack(
-                np.ascontiguousarray(weights[0]), weights[1], None, None
-            )
+            matrix = empty_matrix(team, oc, ic, bias, is_rotated=is_rotated)
+            matrix.pack(np.ascontiguousarray(weights[0]), weights[1])
         self._adopt(matrix, team, plans)
 
     def _adopt(self, matrix: _core.Matrix, team: Team, plans: PlanTable) -> None:
@@ -157,43 +158,31 @@ class Linear(SingleLayer):
 
 
 def empty_matrix(
-    team: Team,
-    oc: int,
-    ic: int,
-    bias: Any = None,
-    form: Form = INT8,
-    order: Any = None,
-    only_node: int = -1,
-    is_rotated: bool = False,
+    team: Team, oc: int, ic: int, bias: Any = None, form: Form = INT8, order: Any = None, **where: Any
 ) -> _core.Matrix:
+    """`where` may have `only_node` and `is_rotated`."""
     columns = [] if order is None else order.tolist()
-    return _core.Matrix(workers_of(team).executor, form.native, oc, ic, bias, columns, only_node, is_rotated)
+    return _core.Matrix(workers_of(team).executor, form.native, oc, ic, bias, columns, **where)
 
 
-def linear_of(weights: Quantized | Groups | _core.Matrix, bias: Any, team: Team, activations: str) -> Linear:
-    """From weights that have been checked. A matrix is int8, and holds its bias already."""
+def linear_of(weights: _Weights, bias: Any, team: Team, activations: str, is_rotated: bool = False) -> Linear:
+    """From weights that have been checked. Only a decoder has rotated ones, which cannot be given back."""
     layer = Linear.__new__(Linear)
-    if isinstance(weights, _core.Matrix):
-        layer._adopt(weights, team, planner_of(team).table(weights.ic, weights.oc, activations))
-    else:
-        layer._pack(weights, bias, team, activations)
+    layer._pack(weights, bias, team, activations, is_rotated)
     return layer
 
 
-def rotated_linear(weights: Quantized, bias: Array | None, team: Team, activations: str) -> Linear:
-    """From rotated weights. Only a decoder has such layers, since they cannot give their weights back."""
-    oc, ic = weights[0].shape
-    matrix = empty_matrix(team, oc, ic, bias, is_rotated=True)
-    matrix.pack(np.ascontiguousarray(weights[0]), weights[1], None, None)
-    return linear_of(matrix, None, team, activations)
-
-
-def with_activations(layer: Linear, activations: str) -> Linear:
-    """A layer on the same packed weights."""
-    twin = Linear.__new__(Linear)
-    plans = planner_of(layer.team).table(layer.ic, layer.oc, activations, layer._plans.form)
-    twin._adopt(layer._matrix, layer.team, plans)
-    return twin
+def linear_on(
+    matrix: _core.Matrix, team: Team, plans: PlanTable | str, group_size: int | None = None
+) -> Linear:
+    """From packed weights. In the place of `plans`, a value of `activations` takes the planner's."""
+    if isinstance(plans, str):
+        form = Form(matrix.format.traits.name, matrix.format.group_size, matrix.format.has_offsets)
+        plans = planner_of(team).table(matrix.ic, matrix.oc, plans, form)
+    layer = Linear.__new__(Linear)
+    layer._adopt(matrix, team, plans)
+    layer._group_size = group_size
+    return layer
 
 
 # Stored pickles name these two functions; see _pickles.py.

@@ -1,10 +1,10 @@
 """Builds a transformers model around int8 layers, straight from a checkpoint."""
 
+import copy
 import re
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -41,16 +41,24 @@ class _Loader:
 
     def __init__(self, checkpoint: Shards, model: Any) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming
+        from transformers.core_model_loading import WeightRenaming, dot_natural_key
 
         self._checkpoint, self._model = checkpoint, model
         self._matrices = {f"{module}.weight": module for module in checkpoint.matrices()}
-        renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
+        steps = get_model_conversion_mapping(model)
         self._stored: dict[str, str] = {}
-        for stored in chain(self._matrices, checkpoint.others()):
+        # For tensors that transformers joins, splits or reorders: the step, its first result and its sources.
+        self._converted: dict[str, tuple[Any, str, list[tuple[str, str]]]] = {}
+        for stored in sorted([*self._matrices, *checkpoint.others()], key=dot_natural_key):
             name = stored
-            for renaming in renamings:
-                name = renaming.rename_source_key(name)[0]
+            for step in sorted(steps, key=lambda step: not isinstance(step, WeightRenaming)):
+                result, pattern = step.rename_source_key(name)
+                if pattern is not None and not isinstance(step, WeightRenaming):
+                    for target in step.target_patterns:
+                        key = result.replace(step.target_patterns[0], target)
+                        self._converted.setdefault(key, (step, result, []))[2].append((pattern, stored))
+                    break
+                name = result
             for spelling in (name, stored):
                 self._stored.setdefault(spelling, stored)
         self._used: set[str] = set()
@@ -58,12 +66,15 @@ class _Loader:
         for name, value in model.named_parameters(remove_duplicate=False):
             self._aliases.setdefault(id(value), []).append(name)
 
-    def find(self, *names: str) -> str | None:
+    def _spellings(self, *names: str) -> list[str]:
         prefix = f"{self._model.base_model_prefix}."
-        spellings = (
-            spelling for name in names for spelling in (name, name.removeprefix(prefix), prefix + name)
-        )
-        return next((self._stored[spelling] for spelling in spellings if spelling in self._stored), None)
+        return [each for name in names for each in (name, name.removeprefix(prefix), prefix + name)]
+
+    def find(self, *names: str) -> str | None:
+        return next(filter(None, map(self._stored.get, self._spellings(*names))), None)
+
+    def _conversion(self, name: str) -> str | None:
+        return next(filter(self._converted.__contains__, self._spellings(name)), None)
 
     def require(self, *names: str) -> str:
         if (stored := self.find(*names)) is None:
@@ -98,35 +109,35 @@ class _Loader:
             for part in parts
         ]
 
+    def _read(self, stored: str, dtype: torch.dtype) -> torch.Tensor:
+        self._used.add(stored)
+        if module := self._matrices.get(stored):
+            values = tensors.from_numpy(self._checkpoint.weight(module).dense(_NUMPY_DTYPES[dtype]))
+            return values.T.contiguous() if self._checkpoint.is_conv1d(module) else values
+        tensor = self._checkpoint.tensor(stored)
+        if tensor.dtype.startswith(("F8", "I8", "U8")) and dtype.is_floating_point:
+            raise tensor.error(f"is {tensor.dtype} with {len(tensor.shape)} dimensions, which we do not read")
+        return tensors.from_numpy(tensor.read()).to(dtype)
+
     def floats(self, name: str, like: torch.Tensor) -> torch.Tensor:
         module, _, leaf = name.rpartition(".")
-        dtype = like.dtype
-        if leaf in _EXPERT_PARTS and like.dim() == 3 and not self.find(name):
-            matrices = [
-                tensors.from_numpy(weight.dense()).to(dtype)
-                for weight in self.expert_weights(module, leaf, tuple(like.shape))
-            ]
-            return torch.stack(matrices).reshape(like.shape)
-        stored = self.require(name, *self._aliases.get(id(like), ()))
-        if stored in self._matrices:
-            values = tensors.from_numpy(
-                self._checkpoint.weight(self._matrices[stored]).dense(_NUMPY_DTYPES[dtype])
-            )
-            values = values.T.contiguous() if self._checkpoint.is_conv1d(self._matrices[stored]) else values
-        elif (tensor := self._checkpoint.tensor(stored)).dtype.startswith(
-            ("F8", "I8", "U8")
-        ) and like.is_floating_point():
-            raise tensor.error(
-                f"is {tensor.dtype} with {len(tensor.shape)} dimensions, which intelgemm does not read"
-            )
+        if key := self._conversion(name):
+            step, first, sources = self._converted[key]
+            step = copy.deepcopy(step)
+            for pattern, stored in sources:
+                step.add_tensor(first, stored, pattern, self._read(stored, like.dtype))
+            values = step.convert(first, model=self._model, config=self._model.config)[key]
+            values = values[0] if isinstance(values, list) else values
+        elif leaf in _EXPERT_PARTS and like.dim() == 3 and not self.find(name):
+            weights = self.expert_weights(module, leaf, tuple(like.shape))
+            values = torch.stack([tensors.from_numpy(each.dense()).to(like.dtype) for each in weights])
+            values = values.reshape(like.shape)
         else:
-            values = tensors.from_numpy(tensor.read())
+            values = self._read(self.require(name, *self._aliases.get(id(like), ())), like.dtype)
         if values.shape != like.shape:
-            raise ValueError(
-                f"{self._checkpoint.place}: {stored} is {list(values.shape)}, and config.json calls for "
-                f"{list(like.shape)}"
-            )
-        return values.to(dtype)
+            problem = f"is {list(values.shape)}, and config.json calls for {list(like.shape)}"
+            raise ValueError(f"{self._checkpoint.place}: {name} {problem}")
+        return values.contiguous()
 
     def fill_floats(self, targets: list[Target]) -> None:
         """Everything but the weights that are about to be packed. Tied parameters stay tied."""
@@ -153,7 +164,8 @@ class _Loader:
     def pack(self, target: Target, name: str, options: Options) -> Stack:
         stack, full_name = target.stacks[name], f"{target.name}.{name}"
         bias, value = target.module._parameters.get(stack.bias_name), getattr(target.module, name)
-        if target.kind is Int8Experts and self.find(full_name):
+        first_expert = (f"{target.name}.0.{spelling}.weight" for spelling in _SPELLINGS[0])
+        if not self.find(*first_expert) if target.kind is Int8Experts else self._conversion(full_name):
             return stack.packed(self.floats(full_name, value), bias, options)
         shape = (*stack.shape[:-2], *stack.shape[:-3:-1]) if stack.transposed else stack.shape
         if target.kind is Int8Experts:
@@ -219,6 +231,6 @@ def from_pretrained(
     _warn_if_slow(model.dtype)
     targets, loader = find_targets(model, skip), _Loader(checkpoint, model)
     loader.fill_floats(targets)
-    convert(model, targets, lambda target, name: loader.pack(target, name, options))
+    convert(model, targets, lambda target, name: loader.pack(target, name, options.for_module(target.name)))
     loader.warn_of_unused()
     return model

@@ -182,9 +182,9 @@ def quantize(
                 raise ValueError(f"{name} must be finite, and has NaN or infinity")
 
     def pack(target: Target, name: str) -> Stack:
-        stack = target.stacks[name]
+        stack, own = target.stacks[name], target.module._parameters
         return stack.packed(
-            getattr(target.module, name), target.module._parameters.get(stack.bias_name), options
+            getattr(target.module, name), own.get(stack.bias_name), options.for_module(target.name)
         )
 
     convert(model, targets, pack)

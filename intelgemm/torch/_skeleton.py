@@ -67,15 +67,15 @@ def empty_model(checkpoint: Shards, dtype: torch.dtype | None, **options: Any) -
         )
     settings = audit.without_quantization(transformers.PreTrainedConfig.get_config_dict(path.parent)[0])
     config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
-    factory: Any = (
-        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    )
-    others = list(filter(_OTHER_HEADS.search, config.architectures or ()))
-    if others or type(config) not in factory._model_mapping:
+    factories: list[Any] = [transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText]
+    if config.is_encoder_decoder:
+        factories[0] = transformers.AutoModelForSeq2SeqLM
+    elif any(name.endswith("ConditionalGeneration") for name in config.architectures or ()):
+        factories.reverse()  # or the first would leave out its encoder of images
+    factory = next((each for each in factories if type(config) in each._model_mapping), None)
+    if (others := list(filter(_OTHER_HEADS.search, config.architectures or ()))) or not factory:
         kind = others[0] if others else f"{model_type} model"
-        raise ValueError(
-            f"{place} is a {kind}, and no language model: load it with transformers, and call quantize"
-        )
+        raise ValueError(f"{place} is a {kind}, and no language model: use transformers, and then quantize")
     dtype = dtype or (config.dtype if config.dtype in tensors.DTYPE_CODES else torch.float32)
     with _parameters_without_memory():
         model = factory.from_config(config, dtype=dtype, **options)

@@ -61,6 +61,29 @@ def test_a_named_gguf_file(branches):
         assert run_python(START + code, **variables).split() == ["model.layers.7.mlp.up_proj"] * 2
 
 
+def test_a_gated_model(branches):
+    code = "try:\n    ig.load('owner/name')\nexcept PermissionError as error:\n    print(error)"
+    with hub.serving(branches, is_gated=True) as variables:
+        assert "gated" in run_python(START + code, **variables)
+
+
+def test_a_type_names_a_gguf_file_which_then_runs_without_the_hub(branches):
+    for layer, kind in enumerate(["Q4_K", "Q4_K_M"]):
+        (folder := branches / "gguf" / kind).mkdir(parents=True)
+        tensors = {f"blk.{layer}.ffn_up.weight": random_rows(4, 32, F32)}
+        models.gguf_file(folder / f"m-{kind}-00001-of-00001.gguf", "any", tensors)
+    code = START + "print(*ig.load('owner/name:q4_k_m', revision='gguf'))\n"
+    unnamed = (
+        "try:\n    ig.load('owner/name', revision='gguf')\nexcept ValueError as error:\n    print(error)"
+    )
+    with hub.serving(branches) as variables:
+        name, refusal = run_python(code + unnamed, **variables).split("\n")
+        assert (name, "Q4_K_M/m-Q4_K_M" in refusal) == ("blk.1.ffn_up", True)
+        branches.with_name("down").touch()
+        for offline in "01":
+            assert run_python(code, **variables | {"HF_HUB_OFFLINE": offline}) == name
+
+
 @pytest.mark.parametrize("exists", [False, True])
 def test_a_conversion_that_cannot_be_named_is_kept(tmp_path, exists):
     out = tmp_path / "results/out"

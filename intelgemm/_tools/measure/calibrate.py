@@ -10,6 +10,7 @@ from statistics import median
 from time import perf_counter, thread_time
 from typing import Any
 
+from intelgemm._base import checks
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.team import Team, planner_of
 from intelgemm._planning import planner
@@ -17,7 +18,6 @@ from intelgemm._planning.costs import DEFAULT_RATES, Costs, Machine, Rates, esti
 from intelgemm._planning.plan import Knobs
 from intelgemm._tools.measure import timing
 from intelgemm._tools.measure.shapes import Shape
-from intelgemm._tools.measure.variants import with_knobs
 
 _LEAST_US = 0.01  # a difference of two timings can come out below zero
 
@@ -30,7 +30,8 @@ class _Trial:
         planned = replace(planner.choose(machine, *self._shape)[0], split_ic=False, share_rows=False)
         self.knobs: Knobs = replace(planned, **changes)
         self.timer = timing.call_timer(
-            with_knobs(timing.random_layers(ic, oc, 1, Options(team)), self.knobs), timing.random_rows(mb, ic)
+            timing.with_knobs(timing.random_layers(ic, oc, 1, Options(team)), self.knobs),
+            timing.random_rows(mb, ic),
         )
 
     def busy_us(self, machine: Machine) -> tuple[float, float]:
@@ -86,7 +87,7 @@ def _bandwidths(team: Team, machine: Machine, seconds: float) -> Costs:
     knobs, _ = planner.choose(machine, 1, 1, ic, oc)
     turns, x = timing.shared_rotation(), timing.random_rows(1, ic)
     timers = {
-        count: timing.call_timer(turns(with_knobs(layers, replace(knobs, threads=count))), x)
+        count: timing.call_timer(turns(timing.with_knobs(layers, replace(knobs, threads=count))), x)
         for count in (1, threads)
     }
     gbps = {count: ic * oc / median(us) / 1e3 for count, us in timing.alternate(timers, 2 * seconds).items()}
@@ -149,5 +150,5 @@ def busy_shares(cpus: list[int], seconds: float = 0.3) -> list[float]:
         return 1 - (thread_time() - own) / (perf_counter() - start)
 
     block = bytes(4 << 20)
-    with ThreadPoolExecutor(len(set(cpus))) as pool:
+    with checks.starting_threads(), ThreadPoolExecutor(len(set(cpus))) as pool:
         return list(pool.map(on, set(cpus)))

@@ -63,8 +63,8 @@ class RandomWeights:
         tensor = Tensor(Path(), matrix.module, "F32", (matrix.oc, matrix.ic), 0)
         return Weight(tensor, matrix.oc, matrix.ic, "F32", self._floats(matrix, 1 / matrix.ic).__getitem__)
 
-    def embedding(self, matrix: Matrix) -> Array:
-        return self._floats(matrix, 1)
+    def embedding(self, matrix: Matrix) -> tuple[Array, None]:
+        return self._floats(matrix, 1), None
 
     def decoder(self, config: dict[str, Any]) -> Decoder:
         return decoder_around(declare(Settings("the model", config)).load(self), self.options)

@@ -14,7 +14,6 @@ from intelgemm._planning.plan import Form, Knobs
 from intelgemm._planning.streaming import SHORTEST_FOLDED_IC
 from intelgemm._tools.measure import bench, timing
 from intelgemm._tools.measure.shapes import Shape
-from intelgemm._tools.measure.variants import with_knobs
 
 _SMALLEST_WIN = 0.02
 _SECONDS_EACH = 0.08
@@ -75,7 +74,7 @@ def search(machine: Machine, layers: list[Linear], mb: int, pace: float = 1.0) -
 
     def race(entrants: list[Knobs], seconds_each: float) -> dict[Knobs, list[float]]:
         timers = {
-            knobs: timing.call_timer(turns(with_knobs(layers, knobs, activations)), x)
+            knobs: timing.call_timer(turns(timing.with_knobs(layers, knobs, activations)), x)
             for knobs in dict.fromkeys(entrants)
         }
         return timing.alternate(timers, pace * seconds_each * len(timers))
@@ -102,7 +101,7 @@ def time_together(chosen: dict[Shape, Knobs], options: Options, pace: float = 1.
         for ic, oc, own in bench.by_matrix(sorted(group, key=lambda shape: shape[1:])):
             layers, turns = timing.cold_layers(ic, oc, options), timing.shared_rotation()
             for shape in own:
-                variant = with_knobs(layers, chosen[shape], options.activations)
+                variant = timing.with_knobs(layers, chosen[shape], options.activations)
                 timers[shape] = timing.call_timer(turns(variant), timing.random_rows(shape.mb, ic))
         times |= {shape: median(us) for shape, us in timing.alternate(timers, pace * len(timers)).items()}
     return times

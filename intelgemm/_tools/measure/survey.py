@@ -19,7 +19,6 @@ from intelgemm._tools.measure.facts import facts
 from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.projection import projection
 from intelgemm._tools.measure.shapes import Shape
-from intelgemm._tools.measure.variants import with_knobs
 
 COPIES = 4  # of the cold weights: ours, and three in the baseline's process
 _BATCHES = [1 << power for power in range(9)]
@@ -59,8 +58,8 @@ def _ladder(
     timers = {variant: theirs(variant, shape.mb) for variant in baseline.VARIANTS}
     # More streams than the steps before have count as prefetching.
     unprefetched = replace(knobs, hint="none", panels=min(knobs.panels, 4), fold=min(knobs.fold, 4))
-    timers["single dispatch"] = ours(with_knobs(layers, unprefetched), False)
-    timers["prefetch"] = ours(with_knobs(layers, knobs), False)
+    timers["single dispatch"] = ours(timing.with_knobs(layers, unprefetched), False)
+    timers["prefetch"] = ours(timing.with_knobs(layers, knobs), False)
     timers["look-ahead"] = ours(layers, True)
     timed = speed.against_roofline(timers, probe, seconds)
     ours_bytes = weight_bytes(layers[0]._matrices)

@@ -2,8 +2,9 @@
 
 import itertools
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from math import ceil
 from statistics import quantiles
 from time import perf_counter
@@ -14,8 +15,9 @@ import numpy as np
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.dtypes import BFLOAT16, Array
 from intelgemm._layers.groups import Groups
-from intelgemm._layers.linear import Linear, linear_of, rotated_linear
+from intelgemm._layers.linear import Linear, linear_of, linear_on
 from intelgemm._layers.team import Team, workers_of
+from intelgemm._planning.plan import Knobs
 from intelgemm._planning.precision import AS_STORED, Precision
 from intelgemm._tools.measure.probe import SLICE_SECONDS, cold_bytes
 
@@ -48,13 +50,19 @@ def random_layers(ic: int, oc: int, count: int, options: Options) -> Iterator[Li
 
     def layer(integers: Array, scale: Array) -> Linear:
         if size is None:
-            return (rotated_linear if options.rotates else linear_of)(
-                (integers, scale), None, team, activations
-            )
+            return linear_of((integers, scale), None, team, activations, options.rotates)
         scales = np.broadcast_to(scale[:, None] * (1 << 8 - bits), (oc, -(-ic // size)))
         return linear_of(Groups(f"{bits}-bit", size, integers >> 8 - bits, scales), None, team, activations)
 
     return itertools.starmap(layer, random_weights(ic, oc, count))
+
+
+def with_knobs(layers: Iterable[Linear], knobs: Knobs, activations: str = "int8") -> list[Linear]:
+    """The same packed weights, of one shape, which run every batch with these knobs."""
+    first, *rest = layers
+    choices = dict.fromkeys(first._plans.choices, (knobs, "given"))
+    plans = replace(first._plans, activations=activations, choices=choices)
+    return [linear_on(layer._matrix, layer.team, plans, layer.group_size) for layer in (first, *rest)]
 
 
 def cold_count(size: int, team: Team) -> int:

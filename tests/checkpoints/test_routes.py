@@ -1,0 +1,121 @@
+"""Loading a model with some `bits`, and converting it to them first, give one model."""
+
+import json
+import tracemalloc
+import warnings
+
+import gguf
+import models
+import networks
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import command
+from reference import F32, assert_same_bits, random_rows, relative_error
+
+import intelgemm as ig
+import intelgemm.torch
+
+SIZES = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+SIZES |= {"num_key_value_heads": 4, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def test_a_latent_model_at_4_bits(tmp_path):
+    models.small("deepseek_v3").save_pretrained(source := tmp_path / "source")
+    assert command("convert", source, out := tmp_path / "out", "--bits", 4).returncode == 0
+    loaded, converted = (
+        networks.load(source, bits=4, activations="int8x2"),
+        networks.load(out, activations="int8x2"),
+    )
+    assert_same_bits(*(networks.all_logits(net, networks.tokens(20)) for net in (loaded, converted)))
+    loaded, converted = intelgemm.torch.from_pretrained(source, bits=4), intelgemm.torch.from_pretrained(out)
+    assert np.array_equal(models.logits(loaded), models.logits(converted))
+    assert loaded.lm_head.first_layer().bits == 8
+
+
+def test_the_embedding_of_a_fast_4_bit_decoder_takes_a_byte(tmp_path):
+    config = networks.CONFIG | {"hidden_size": 96, "vocab_size": 30000}
+    tensors = networks.tensors_of(config)
+    for name in [name for name in tensors if name.endswith(("o_proj.weight", "down_proj.weight"))]:
+        tensors[name][:] = 0  # so that the logits show the embedding alone
+    networks.write(tmp_path, config, tensors)
+    four, eight = (networks.load(tmp_path, bits=bits) for bits in (4, 8))
+    assert eight.nbytes - four.nbytes == pytest.approx(30000 * 96 * (4 - 1.125), rel=0.02)
+    assert 0 < relative_error(*(networks.all_logits(net, [0, 7, 29999]) for net in (four, eight))) < 0.01
+
+
+def test_convert_keeps_all_but_other_weights(tmp_path):
+    source = networks.write(tmp_path / "source")
+    kept = ["README.md", "tekken.json", "1_Pooling/config.json", "2_Dense/model.safetensors", "code/model.py"]
+    for name in [
+        *kept,
+        "pytorch_model.bin",
+        "original/consolidated.pth",
+        ".git/HEAD",
+        "quantize_config.json",
+    ]:
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(name)
+    assert command("convert", source, out := tmp_path / "out").returncode == 0
+    found = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
+    assert found == {*kept, "config.json", "model.safetensors"}
+
+
+def test_a_gguf_files_neighbours_are_not_its_own(tmp_path):
+    tensors = {"blk.0.ffn_up.weight": random_rows(4, 32, F32)}
+    vocabulary = {"tokenizer_model": "llama", "token_list": ["a", "b"], "token_scores": [0.0, 1.0]}
+    models.gguf_file(tmp_path / "m.gguf", "llama", tensors, **vocabulary)
+    (tmp_path / "tokenizer.json").write_text("{}")
+    assert command("convert", tmp_path / "m.gguf", tmp_path / "out").returncode == 0
+    assert json.loads((tmp_path / "out/tokenizer.json").read_text())["model"]["vocab"] == {"a": 0, "b": 1}
+
+
+def test_groups_are_packed_a_few_panels_at_a_time(tmp_path):
+    weight = random_rows(40_000, 1024, np.float16)
+    layers = ig.load(networks.write(tmp_path, tensors={"a.weight": weight}), team=ig.Team(1), bits=4)
+    tracemalloc.start()
+    layer = layers["a"]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < weight.size / 4
+    assert_same_bits(layer.to_float()[-2000:], ig.Linear(weight[-2000:], bits=4).to_float())
+
+
+@pytest.mark.parametrize(("kind", "ratio", "warns"), [("Q8_0", 30, 0), ("Q8_0", 1e3, 1), ("Q4_0", 1e4, 1)])
+def test_a_scale_that_is_rounded_coarsely_is_announced(tmp_path, kind, ratio, warns):
+    weight = random_rows(32, 512, F32)
+    weight[:, 0] = 2.5 * ratio
+    models.gguf_file(tmp_path / "m.gguf", "any", {"a.weight": weight}, kind)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        got = ig.load(tmp_path / "m.gguf", group_size=32)["a"].to_float()
+    assert sum("rounded coarsely" in str(each.message) for each in caught) == warns
+    stored = gguf.dequantize(gguf.quantize(weight, kind := gguf.GGMLQuantizationType[kind]), kind)
+    assert (relative_error(got[:, 32:], stored[:, 32:]) > 0.003) == warns
+
+
+def with_images():
+    vision = {"model_type": "pixtral", "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    text = SIZES | {"model_type": "mistral", "num_hidden_layers": 1}
+    config = transformers.Mistral3Config(text_config=text, vision_config=vision | {"num_hidden_layers": 1})
+    return transformers.Mistral3ForConditionalGeneration(config)
+
+
+def with_joined_tensors():
+    experts = {"moe_intermediate_size": 32, "num_experts_per_tok": 2, "num_local_experts": 12}
+    heads = {"kv_lora_rank": 32, "linear_head_dim": 16, "linear_num_heads": 4, "num_hidden_layers": 2}
+    return transformers.KimiLinearForCausalLM(transformers.KimiLinearConfig(**SIZES, **experts, **heads))
+
+
+@pytest.mark.parametrize("skip", [(), "lm_head"])
+@pytest.mark.parametrize("make", [with_images, with_joined_tensors])
+@torch.no_grad()
+def test_from_pretrained_loads_what_transformers_saved(tmp_path, make, skip):
+    torch.manual_seed(0)
+    model, ids = make().eval(), torch.tensor([[5, 9, 100, 7]])
+    model.save_pretrained(tmp_path)
+    loaded = intelgemm.torch.from_pretrained(tmp_path, skip=skip)
+    want = intelgemm.torch.quantize(model, skip=skip)(input_ids=ids, use_cache=False).logits
+    assert type(loaded) is type(model)
+    assert torch.equal(loaded(input_ids=ids, use_cache=False).logits, want)
