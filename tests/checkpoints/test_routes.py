@@ -23,7 +23,8 @@ SIZES |= {"num_key_value_heads": 4, "pad_token_id": 0, "bos_token_id": 1, "eos_t
 
 def test_a_latent_model_at_4_bits(tmp_path):
     models.small("deepseek_v3").save_pretrained(source := tmp_path / "source")
-    assert command("convert", source, out := tmp_path / "out", "--bits", 4).returncode == 0
+    out = tmp_path / "out"
+    assert command("convert", source, out, "--bits", 4).returncode == 0
     loaded, converted = (
         networks.load(source, bits=4, activations="int8x2"),
         networks.load(out, activations="int8x2"),
@@ -57,7 +58,8 @@ def test_convert_keeps_all_but_other_weights(tmp_path):
     ]:
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
-    assert command("convert", source, out := tmp_path / "out").returncode == 0
+    out = tmp_path / "out"
+    assert command("convert", source, out).returncode == 0
     found = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
     assert found == {*kept, "config.json", "model.safetensors"}
 

@@ -107,7 +107,7 @@ def test_a_full_context_drops_the_oldest_turns_and_clear_drops_all(tmp_path):
 def test_a_paste_is_one_message_and_a_wrong_byte_spoils_only_its_own(model):
     with terminal("chat", model, LC_ALL="xx_XX.UTF-8") as chat:
         chat.type(b"\x1b[200~one\rtwo\x1b[201~\r")
-        chat.type("Déjà vu\r".encode("latin-1"))
+        chat.type(b"\xff\r")
         chat.type("你好\r".encode())
         chat.type(b"\x04")
         assert (chat.child.wait(60), prompts(chat.screen), chat.screen.count(b"dropped")) == (0, [7, 6], 1)

@@ -1,10 +1,7 @@
 """GLM-4.5 to 4.7: DeepSeek-V3's mixture with ordinary attention, and RoPE on half of each head."""
 
 from intelgemm._decoder.architectures.deepseek_v3 import read_deepseek_mixture
-from intelgemm._decoder.attention import (
-    attend,
-    read_heads,
-)
+from intelgemm._decoder.attention import attend, read_heads
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.steps import linear

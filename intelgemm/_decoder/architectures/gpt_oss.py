@@ -1,11 +1,6 @@
 """gpt-oss: attention with sinks, a window in every other layer, and experts with biases and clamped gates."""
 
-from intelgemm._decoder.attention import (
-    attend,
-    read_heads,
-    read_window,
-    read_windows,
-)
+from intelgemm._decoder.attention import attend, read_heads, read_window, read_windows
 from intelgemm._decoder.experts import Mixture, Routing, mix_experts, read_expert_count
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary

@@ -1,9 +1,6 @@
 """MiniMax-M2: q and k normed over all their heads, RoPE on a part of each, and a sigmoid router."""
 
-from intelgemm._decoder.attention import (
-    attend,
-    read_heads,
-)
+from intelgemm._decoder.attention import attend, read_heads
 from intelgemm._decoder.experts import Mixture, mix_experts, read_expert_count
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary

@@ -2,11 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from intelgemm._decoder.attention import (
-    Window,
-    attend,
-    read_heads,
-)
+from intelgemm._decoder.attention import Window, attend, read_heads
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.steps import linear, read_mlp

@@ -3,11 +3,7 @@
 from functools import partial
 
 from intelgemm._decoder.architectures.olmo2 import olmo_layers
-from intelgemm._decoder.attention import (
-    read_heads,
-    read_window,
-    read_windows,
-)
+from intelgemm._decoder.attention import read_heads, read_window, read_windows
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.values import Value

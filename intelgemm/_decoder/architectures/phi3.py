@@ -1,10 +1,6 @@
 """Phi-3 and Phi-4: Llama with joined matrices, and with RoPE on a part of each head."""
 
-from intelgemm._decoder.attention import (
-    attend,
-    read_heads,
-    read_window,
-)
+from intelgemm._decoder.attention import attend, read_heads, read_window
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.steps import linear, read_mlp

@@ -1,12 +1,7 @@
 """Qwen2 with a mixture of experts, whose shared expert has a weight for each token."""
 
 from intelgemm._decoder.architectures.qwen3_moe import read_qwen_mixture
-from intelgemm._decoder.attention import (
-    attend,
-    read_heads,
-    read_window,
-    read_windows,
-)
+from intelgemm._decoder.attention import attend, read_heads, read_window, read_windows
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.steps import linear

@@ -2,12 +2,7 @@
 
 from collections.abc import Callable
 
-from intelgemm._decoder.attention import (
-    attend,
-    read_heads,
-    read_window,
-    read_windows,
-)
+from intelgemm._decoder.attention import attend, read_heads, read_window, read_windows
 from intelgemm._decoder.experts import Mixture, mix_experts, read_expert_count
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary

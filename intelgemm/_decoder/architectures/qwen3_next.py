@@ -3,10 +3,7 @@
 from collections.abc import Callable
 
 from intelgemm._decoder.architectures.qwen3_moe import read_qwen_mixture
-from intelgemm._decoder.attention import (
-    attend,
-    read_heads,
-)
+from intelgemm._decoder.attention import attend, read_heads
 from intelgemm._decoder.delta_rule import delta_rule, read_delta
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary

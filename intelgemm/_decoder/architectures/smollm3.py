@@ -1,11 +1,6 @@
 """SmolLM3: Llama in which some layers have no RoPE."""
 
-from intelgemm._decoder.attention import (
-    attend,
-    read_heads,
-    read_window,
-    read_windows,
-)
+from intelgemm._decoder.attention import attend, read_heads, read_window, read_windows
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.steps import linear, read_mlp
