@@ -74,7 +74,8 @@ def build(folder: Path, real_time: bool) -> Path:
     hidden = "-fvisibility=hidden"
     tracing = [hidden, *(["-O3"] if real_time else _INSTRUMENTED)]
     # The traced files come first, so that the linker keeps their copies of inline functions.
-    jobs = [(path, own, tracing) for path in [*traced, HERE / "inline_parts.cpp"]]
+    jobs = [(path, own, tracing) for path in traced]
+    jobs += [(HERE / "inline_parts.cpp", own, [*tracing, "-fkeep-inline-functions"])]
     jobs += [(path, shared, [hidden, "-O0" if path.parent.name != "formats" else "-O2"]) for path in plain]
     jobs += [(HERE / "machine.cpp", own, _MODEL_FLAGS + ["-DXEON_REAL_TIME"] * real_time)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

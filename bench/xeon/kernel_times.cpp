@@ -8,7 +8,7 @@
 #include <random>
 
 #if defined(__AVX512VNNI__)
-#include "kernels/vnni.h"
+#include "kernels/avx512.h"
 #else
 #include "kernels/avx2.h"
 #endif

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <unistd.h>
 
+#include <exception>
 #include <optional>
 #include <vector>
 
-#include "base/dtype.h"
 #include "base/sizes.h"
 
 namespace intelgemm {
@@ -39,9 +41,8 @@ inline ArrayStruct* as_dense(PyObject* object) {
 }
 
 inline std::optional<Dtype> dtype_of(const ArrayStruct& array) {
-  for (size_t index = 0; index < std::size(kDtypeNames); ++index) {
+  for (size_t index = 0; index < std::size(kDtypeNames); ++index)
     if (array.descr == float_descriptors()[index]) return Dtype(index);
-  }
   return std::nullopt;
 }
 
@@ -66,6 +67,39 @@ inline py::object new_output(const ArrayStruct& x, int64_t width, int64_t bytes)
   if (!out || (owner && numpy.PyArray_SetBaseObject_(out.ptr(), owner.release().ptr()) != 0))
     throw py::error_already_set();
   return out;
+}
+
+// Python ends a daemon thread that asks for the GIL during shutdown, by unwinding it. That would
+// abort in a guard's destructor, or drop references without the GIL, so the thread parks instead.
+inline void take_gil(PyThreadState* state) {
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+// Runs `body` with the GIL released.
+template <class Body>
+void without_gil(Body&& body) {
+  std::exception_ptr failure;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    body();
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  take_gil(state);
+  if (failure) std::rethrow_exception(failure);
+}
+
+// For long work within `without_gil`. Throws what a signal's handler raises, such as KeyboardInterrupt.
+inline void check_signals() {
+  take_gil(PyGILState_GetThisThreadState());
+  std::exception_ptr raised;
+  if (PyErr_CheckSignals() != 0) raised = std::make_exception_ptr(pybind11::error_already_set());
+  PyEval_SaveThread();
+  if (raised) std::rethrow_exception(raised);
 }
 
 }  // namespace intelgemm

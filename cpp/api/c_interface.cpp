@@ -2,10 +2,11 @@
 #include <intelgemm.h>
 
 #include <cstdarg>
-#include <cstdio>
+#include <random>
+#include <unordered_map>
 
-#include "api/handles.h"
 #include "api/parts.h"
+#include "ops/layer.h"
 
 namespace intelgemm {
 namespace {
@@ -13,6 +14,36 @@ namespace {
 namespace py = pybind11;
 static_assert(IG_FLOAT32 == int(Dtype::float32) && IG_BFLOAT16 == int(Dtype::bfloat16) &&
               IG_FLOAT16 == int(Dtype::float16) && IG_INT8 == int(Dtype::int8));
+
+// Layers by number. A number is never reused, so a stale one is an error and not a crash.
+struct Registry {
+  std::mutex mutex;
+  std::unordered_map<int64_t, LayerPtr> layers;
+  // A random start, so that a number frozen into code that another process cached names no layer here.
+  int64_t next = int64_t(std::random_device()() >> 2) << 32 | 1;
+};
+
+LayerPtr find_layer(int64_t number) {
+  Registry& registry = fork_safe_global<Registry>();
+  std::lock_guard lock(registry.mutex);
+  const auto found = registry.layers.find(number);
+  return found == registry.layers.end() ? nullptr : found->second;
+}
+
+// Keeps the layer reachable by `number` while it lives. It holds the layer, so that none ends under the lock.
+struct Handle : Uncopyable {
+  explicit Handle(LayerPtr own) : layer(std::move(own)) {
+    std::lock_guard lock(registry.mutex);
+    registry.layers.emplace(number = registry.next++, layer);
+  }
+  ~Handle() {
+    std::lock_guard lock(registry.mutex);
+    registry.layers.erase(number);
+  }
+  Registry& registry = fork_safe_global<Registry>();
+  const LayerPtr layer;
+  int64_t number;
+};
 
 thread_local char last_error[200] = "";
 
@@ -35,8 +66,7 @@ int64_t bytes_spanned(const ig_rows& a) {
 }
 
 int check(const Op& op, const ig_rows& x, const ig_rows& out) {
-  if (x.dtype < IG_FLOAT32 || x.dtype > IG_INT8)
-    return fail(IG_BAD_ARGUMENT, "x's dtype cannot be %d", x.dtype);
+  if (x.dtype < IG_FLOAT32 || x.dtype > IG_INT8) return fail(IG_BAD_ARGUMENT, "x has no dtype %d", x.dtype);
   if (out.dtype < IG_FLOAT32 || out.dtype > IG_FLOAT16)
     return fail(IG_BAD_ARGUMENT, "out's dtype must be a float type, got %d", out.dtype);
   if (x.columns != op.ic())
@@ -64,9 +94,8 @@ struct GivenRouting {
 };
 
 int run(uint64_t handle, const ig_rows& x, const ig_rows& out, const GivenRouting* routing) noexcept try {
-  const std::shared_ptr<Layer> layer = find_layer(int64_t(handle));
-  if (!layer)
-    return fail(IG_STALE_HANDLE, "handle must be that of a layer which is still alive in this process");
+  const LayerPtr layer = find_layer(int64_t(handle));
+  if (!layer) return fail(IG_STALE_HANDLE, "handle must be that of a layer that is alive in this process");
   const Op& op = layer->op();
   if (op.takes_routing() != bool(routing))
     return fail(IG_BAD_ARGUMENT, routing ? "handle is not that of an MoE, so it takes no ids"
@@ -119,9 +148,7 @@ constexpr ig_table kTable = {
 
 const ig_table* table_of_version(int version) {
   if (version <= IG_VERSION) return &kTable;
-  PyErr_Format(PyExc_ImportError,
-               "this was compiled for version %d of intelgemm.h, and the installed one is %d", version,
-               IG_VERSION);
+  PyErr_Format(PyExc_ImportError, "this needs version %d of intelgemm.h, not %d", version, IG_VERSION);
   return nullptr;
 }
 
@@ -139,9 +166,7 @@ int64_t call_by_handle_v1(int64_t handle, void* x, void* out, int64_t dtype, int
 }  // namespace
 
 void add_c_interface(py::module_& m) {
-  py::class_<Handle>(m, "Handle")
-      .def(py::init<std::shared_ptr<Layer>>())
-      .def_property_readonly("number", &Handle::number);
+  py::class_<Handle>(m, "Handle").def(py::init<LayerPtr>()).def_readonly("number", &Handle::number);
   static auto* find = &table_of_version;
   m.attr("C_API") = py::capsule(&find, "intelgemm._core.C_API");
   // For Numba, by the names under which its caches know them.

@@ -1,5 +1,4 @@
 #include "api/arrays.h"
-#include "api/gil.h"
 #include "api/parts.h"
 #include "ops/layer.h"
 
@@ -12,12 +11,12 @@ struct Callable {
 };
 
 // Whether `out` can be written as it is: dense, of the result's shape and dtype, and clear of x.
-bool fits(PyObject* out, const ArrayStruct& x, int64_t x_bytes, int64_t width, int64_t bytes) {
+bool fits(PyObject* out, const ArrayStruct& x, int64_t column_bytes, const Op& op) {
   const ArrayStruct* y = as_dense(out);
   return y && y->descr == x.descr && y->nd == x.nd && (y->flags & NumPy::NPY_ARRAY_WRITEABLE_) &&
-         y->dimensions[y->nd - 1] == width &&
+         y->dimensions[y->nd - 1] == op.oc(0) &&
          std::equal(x.dimensions, x.dimensions + x.nd - 1, y->dimensions) &&
-         !overlap(x.data, x_bytes, y->data, bytes);
+         !overlap(x.data, column_bytes * op.ic(), y->data, column_bytes * op.oc(0));
 }
 
 // Copies, since the caller's other threads could change the arrays between their check and their use.
@@ -81,19 +80,14 @@ py::object call_directly(const Callable& self, PyObject* args, PyObject* kwargs)
       outputs[index] = py::detail::array_proxy(array)->data;
     }
   } else {
-    if (out != Py_None && !fits(out, *x, column_bytes * op.ic(), op.oc(0), column_bytes * op.oc(0)))
-      return {};
+    if (out != Py_None && !fits(out, *x, column_bytes, op)) return {};
     result = out == Py_None ? fresh(0) : py::reinterpret_borrow<py::object>(out);
     outputs[0] = py::detail::array_proxy(result.ptr())->data;
   }
-  const Batch batch{x->data,
-                    *dtype,
-                    rows,
-                    outputs,
-                    *dtype,
-                    {routing.ids.data(), routing.weights.data(), routing.top_k},
-                    Lines(&self, &self + 1),
-                    check_signals};
+  Batch batch{x->data, *dtype, rows, outputs, *dtype};
+  batch.routing = {routing.ids.data(), routing.weights.data(), routing.top_k};
+  batch.callable = Lines(&self, &self + 1);
+  batch.between_passes = check_signals;
   without_gil([&] { self.layer->run(batch); });
   return result;
 }
@@ -143,16 +137,15 @@ void add_callable(py::module_& module) {
   const auto type = py::reinterpret_steal<py::object>(PyType_FromSpec(&spec));
   if (!type) throw py::error_already_set();
   module.attr("Callable") = type;
-  module.def("bind",
-             [type = py::handle(type)](py::handle object, std::shared_ptr<Layer> layer, bool returns_tuple) {
-               auto* self = reinterpret_cast<Callable*>(object.ptr());
-               // A call may be running on the first layer, without the GIL.
-               if (!py::isinstance(object, type) || self->layer)
-                 throw py::type_error("a layer can be initialized only once");
-               self->returns_tuple = returns_tuple;
-               self->takes_routing = layer->op().takes_routing();
-               self->layer = std::move(layer);
-             });
+  module.def("bind", [type = py::handle(type)](py::handle object, LayerPtr layer, bool returns_tuple) {
+    auto* self = reinterpret_cast<Callable*>(object.ptr());
+    // A call may be running on the first layer, without the GIL.
+    if (!py::isinstance(object, type) || self->layer)
+      throw py::type_error("a layer can be initialized only once");
+    self->returns_tuple = returns_tuple;
+    self->takes_routing = layer->op().takes_routing();
+    self->layer = std::move(layer);
+  });
 }
 
 }  // namespace intelgemm

@@ -1,8 +1,6 @@
-// The steps of a network, its caches and the network itself. Python gives the settings by name.
-#include <pybind11/stl.h>
+// The steps of a network, its caches and the network itself.
 
 #include "api/arrays.h"
-#include "api/gil.h"
 #include "api/knobs.h"
 #include "api/parts.h"
 #include "decoder/attention.h"
@@ -10,45 +8,35 @@
 #include "decoder/embeddings.h"
 #include "decoder/experts.h"
 #include "decoder/indexer.h"
-#include "decoder/jobs.h"
 #include "decoder/multiplies.h"
 #include "decoder/network.h"
-#include "runtime/cpu.h"
 
 namespace intelgemm {
 namespace {
 
-using namespace py::literals;
-
-template <class Kind>
-using StepClass = py::class_<Kind, Step, std::shared_ptr<Kind>>;
+using MaybePlace = std::optional<Place>;
 
 std::vector<float> as_vector(const Floats& values) { return {values.data(), values.data() + values.size()}; }
 
-void add_formulas(py::module_& m) {
+void add_steps(py::module_& m) {
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   m.attr("LOGITS_BUFFER") = kLogitsBuffer;
   m.attr("OPERATIONS") = as_python(kOperationNames);
-  py::class_<Place>(m, "Place")
-      .def(py::init<int, int, int, int, int>(), "buffer"_a, "first"_a, "size"_a, "heads"_a, "stride"_a);
-  auto operation = [](int kind, int first, float number, std::optional<Place> operand,
-                      const Floats& weights) {
-    return Operation{
-        Operation::Kind(kind), first, number, operand.value_or(Place{}), {as_vector(weights), number}};
+  py::class_<Place>(m, "Place").def(py::init<int, int, int, int, int>());
+  auto operation = [](int kind, int first, float number, MaybePlace operand, const Floats& weights) {
+    const Norm norm{as_vector(weights), number};
+    return Operation{Operation::Kind(kind), first, number, operand.value_or(Place{}), norm};
   };
-  py::class_<Operation>(m, "Operation")
-      .def(py::init(operation), "kind"_a, "first"_a, "number"_a, "operand"_a, "weights"_a);
+  py::class_<Operation>(m, "Operation").def(py::init(operation));
   py::class_<Formula>(m, "Formula")
       .def(py::init<std::vector<Place>, std::vector<Operation>>())
       .def_readonly("pieces", &Formula::pieces);
-}
 
-void add_steps(py::module_& m) {
-  py::class_<Step, std::shared_ptr<Step>>(m, "Step");
-  StepClass<Elementwise>(m, "Elementwise").def(py::init<Formula, Place>());
-  StepClass<OpStep>(m, "OpStep").def(py::init<OpPtr, Formula, std::vector<Place>, bool>());
-  StepClass<OutputHead>(m, "OutputHead").def(py::init<OpPtr, Formula>());
-  StepClass<RotaryEmbedding>(m, "RotaryEmbedding").def(py::init<std::vector<float>, float, Place>());
+  Shared<Step>(m, "Step");
+  Shared<Elementwise, Step>(m, "Elementwise").def(py::init<Formula, Place>());
+  Shared<OpStep, Step>(m, "OpStep").def(py::init<OpPtr, Formula, std::vector<Place>, bool>());
+  Shared<OutputHead, Step>(m, "OutputHead").def(py::init<OpPtr, Formula>());
+  Shared<RotaryEmbedding, Step>(m, "RotaryEmbedding").def(py::init<std::vector<float>, float, Place>());
 
   auto embedding = [](const py::array& table, std::optional<Floats> scales, int dtype, Place output) {
     const auto* const data = static_cast<const uint8_t*>(table.data());
@@ -56,53 +44,41 @@ void add_steps(py::module_& m) {
     return TokenEmbedding(view, output, scales ? scales->data() : nullptr);
   };
   m.attr("EMBEDDING_GROUP") = kEmbeddingGroup;
-  StepClass<TokenEmbedding>(m, "TokenEmbedding")
+  Shared<TokenEmbedding, Step>(m, "TokenEmbedding")
       .def(py::init(embedding), py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
 
   auto attention = [](int planes, int window, float scale, std::vector<Formula> inputs, Place out,
-                      const Floats& sinks, std::optional<Place> selection,
-                      std::shared_ptr<Attention> lender) {
+                      const Floats& sinks, MaybePlace selection, std::shared_ptr<Attention> lender) {
     inputs.resize(3);
     return Attention({planes, window, scale, inputs[0], inputs[1], inputs[2], out, as_vector(sinks),
                       selection.value_or(Place{}), lender});
   };
-  StepClass<Attention>(m, "Attention")
-      .def(py::init(attention), "planes"_a, "window"_a, "scale"_a, "inputs"_a, "out"_a, "sinks"_a,
-           "selection"_a, "lender"_a);
+  Shared<Attention, Step>(m, "Attention").def(py::init(attention));
   auto indexer = [](int planes, std::array<Formula, 3> inputs, Place out) {
     return Indexer({planes, inputs[0], inputs[1], inputs[2], out});
   };
   m.attr("MAX_INDEX_HEADS") = kMaxBatchQueries;
-  StepClass<Indexer>(m, "Indexer").def(py::init(indexer));
-  auto delta_rule = [](std::array<Place, 6> in, Place out, int key_size, bool heads_alternate,
-                       const Floats& convolution, const Floats& decay_factors, const Floats& rate_biases,
-                       const Floats& norm, float epsilon) {
-    return DeltaRule({in[0],
-                      in[1],
-                      in[2],
-                      in[3],
-                      in[4],
-                      in[5],
-                      out,
-                      key_size,
-                      heads_alternate,
-                      int(convolution.shape(0)),
-                      as_vector(convolution),
-                      as_vector(decay_factors),
-                      as_vector(rate_biases),
-                      {as_vector(norm), epsilon}});
+  Shared<Indexer, Step>(m, "Indexer").def(py::init(indexer));
+  auto delta_rule = [](std::array<Place, 6> in, Place out, py::handle sizes, const Floats& convolution,
+                       const Floats& factors, const Floats& biases, const Floats& norm) {
+    auto count = [&](const char* name) { return sizes.attr(name).cast<int>(); };
+    DeltaSettings settings{in[0], in[1], in[2], in[3], in[4], in[5], out, count("key_size")};
+    settings.heads_alternate = count("heads_alternate"), settings.taps = count("taps");
+    settings.convolution = as_vector(convolution);
+    settings.decay_factors = as_vector(factors), settings.rate_biases = as_vector(biases);
+    settings.norm = {as_vector(norm), sizes.attr("epsilon").cast<float>()};
+    return DeltaRule(settings);
   };
-  StepClass<DeltaRule>(m, "DeltaRule")
-      .def(py::init(delta_rule), "inputs"_a, "out"_a, "key_size"_a, "heads_alternate"_a, "convolution"_a,
-           "decay_factors"_a, "rate_biases"_a, "norm"_a, "epsilon"_a);
+  Shared<DeltaRule, Step>(m, "DeltaRule").def(py::init(delta_rule));
+
   auto sample = [](Formula formula, Floats out) { return Sample(formula, out.mutable_data()); };
-  StepClass<Sample>(m, "Sample").def(py::init(sample), py::keep_alive<1, 3>());
+  Shared<Sample, Step>(m, "Sample").def(py::init(sample), py::keep_alive<1, 3>());
 
   auto headwise = [](Rounding rounding, std::vector<MatrixPtr> matrices, KnobTablePtr knobs,
                      const Floats& factors, Place input, Place output) {
     return Headwise(rounding, matrices, knobs, as_vector(factors), input, output);
   };
-  StepClass<Headwise>(m, "Headwise").def(py::init(headwise));
+  Shared<Headwise, Step>(m, "Headwise").def(py::init(headwise));
 
   auto router = [](OpPtr logits, std::vector<float> bias, std::vector<float> scales, py::handle mixture) {
     auto count = [&](const char* name) { return mixture.attr(name).cast<int>(); };
@@ -111,8 +87,8 @@ void add_steps(py::module_& m) {
   };
   m.attr("MAX_EXPERTS") = kMaxExperts;
   py::class_<Router>(m, "Router").def(py::init(router));
-  StepClass<Experts>(m, "Experts")
-      .def(py::init<Router, std::shared_ptr<const Moe>, Formula, Formula, Place, bool>());
+  Shared<Experts, Step>(m, "Experts")
+      .def(py::init<Router, std::shared_ptr<const Moe>, std::vector<Formula>, Place, bool>());
 }
 
 void add_cache(py::module_& m) {
@@ -146,7 +122,7 @@ py::tuple run(const Network& network, const std::vector<Cache*>& caches,
     rows += wanted[i];
   }
   const int64_t missing = network.missing_bytes(request);
-  const int64_t logits_bytes = rows * network.vocabulary() * int64_t(sizeof(float));
+  const int64_t logits_bytes = rows * network.vocabulary() * kFloatBytes;
   if (missing > 0 || logits_bytes > kUncheckedBytes) require_room(missing + logits_bytes);
   Floats logits({rows, int64_t(network.vocabulary())});
   request.logits = logits.mutable_data();
@@ -157,7 +133,7 @@ py::tuple run(const Network& network, const std::vector<Cache*>& caches,
   return py::make_tuple(logits, failed);
 }
 
-void add_sampler(py::module_& m) {
+void add_network(py::module_& m) {
   auto choose = [](Sampler& sampler, const Floats& logits) {
     int token = 0;
     without_gil([&] { token = sampler.choose(logits.data()); });
@@ -167,17 +143,14 @@ void add_sampler(py::module_& m) {
     for (int token : tokens) sampler.note(token);
   };
   py::class_<Sampler>(m, "Sampler").def("choose", choose).def("note", note);
-}
-
-void add_network(py::module_& m) {
   py::class_<Profile>(m, "Profile").def(py::init()).def("times", [](const Profile& profile) {
     py::list times;
     for (const StageTime& time : profile.times())
       times.append(py::make_tuple(time.part, time.name, time.shares, time.bytes, time.ns, time.busy_ns));
     return times;
   });
-  auto make = [](std::shared_ptr<Executor> executor, std::vector<StepPtr> steps,
-                 std::vector<int> buffer_widths, py::handle knobs, int pass_rows) {
+  auto make = [](ExecutorPtr executor, std::vector<StepPtr> steps, std::vector<int> buffer_widths,
+                 py::handle knobs, int pass_rows) {
     const LightKnobs light{&kernels_named(knobs.attr("isa").cast<std::string>()),
                            knobs.attr("threads").cast<int>(), knobs.attr("share_bytes").cast<int64_t>()};
     return std::make_unique<Network>(executor, NetworkParts{buffer_widths, steps, light, pass_rows});
@@ -199,10 +172,8 @@ void add_network(py::module_& m) {
 }  // namespace
 
 void add_decoder(py::module_& m) {
-  add_formulas(m);
   add_steps(m);
   add_cache(m);
-  add_sampler(m);
   add_network(m);
 }
 

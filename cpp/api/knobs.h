@@ -23,8 +23,7 @@ py::object as_python(const Values& values) {
 inline py::dict knob_values() {
   py::dict values;
   Knobs unused;
-  for_each_knob(unused,
-                [&](const char* name, auto&, const auto& allowed) { values[name] = as_python(allowed); });
+  for_each_knob(unused, [&](const char* name, auto&, const auto& own) { values[name] = as_python(own); });
   return values;
 }
 

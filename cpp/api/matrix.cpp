@@ -1,7 +1,6 @@
 // Weights on their way into and out of a packed matrix.
-#include <pybind11/stl.h>
 
-#include "api/gil.h"
+#include "api/arrays.h"
 #include "api/knobs.h"
 #include "api/parts.h"
 #include "formats/groups.h"
@@ -17,24 +16,21 @@ namespace {
 using namespace py::literals;
 using Int16s = py::array_t<int16_t, py::array::c_style>;
 
+const Format* format_of(const Traits& traits, int64_t group_size, bool has_offsets) {
+  const auto id = FormatId(&traits - kTraits);
+  const Format* format = id == kInt8Id ? &kInt8 : grouped_format(id, group_size, has_offsets);
+  return format ? format : throw std::invalid_argument("no format has groups of that size");
+}
+
 void add_formats(py::module_& m) {
+  auto table = [](const Traits& traits) { return traits.has_table ? as_python(traits.table) : py::tuple(); };
   py::class_<Traits>(m, "Traits")
       .def_readonly("name", &Traits::name)
       .def_readonly("bits", &Traits::bits)
       .def_readonly("smallest_group", &Traits::smallest_group)
       .def_readonly("centre", &Traits::centre)
-      .def_property_readonly(
-          "table",
-          [](const Traits& traits) { return traits.has_table ? as_python(traits.table) : py::tuple(); })
-      .def(
-          "format",
-          [](const Traits& traits, int64_t group_size, bool has_offsets) {
-            const auto id = FormatId(&traits - kTraits);
-            const Format* format = id == kInt8Id ? &kInt8 : grouped_format(id, group_size, has_offsets);
-            if (!format) throw std::invalid_argument("no format has groups of that size");
-            return format;
-          },
-          py::return_value_policy::reference);
+      .def_property_readonly("table", table)
+      .def("format", format_of, py::return_value_policy::reference);
   py::dict formats;
   for (const Traits& traits : kTraits) formats[traits.name] = &traits;
   m.attr("FORMATS") = formats;
@@ -77,11 +73,10 @@ std::shared_ptr<Matrix> make_matrix(Executor& executor, const Format& format, in
                                     const std::optional<Floats>& bias, std::vector<int32_t> order,
                                     int only_node, bool is_rotated) {
   std::shared_ptr<Matrix> matrix;
-  const Placement placement{executor.config().node_ends, executor.homes(), executor.next_matrix_number(),
-                            only_node};
+  const Placement place{executor.config().node_ends, executor.homes(), executor.next_number(), only_node};
   without_gil([&] {
-    matrix = std::make_shared<Matrix>(format, oc, ic, bias ? bias->data() : nullptr, placement,
-                                      std::move(order), is_rotated);
+    matrix = std::make_shared<Matrix>(format, oc, ic, bias ? bias->data() : nullptr, place, std::move(order),
+                                      is_rotated);
   });
   return matrix;
 }
@@ -113,12 +108,24 @@ py::tuple unpack(const Matrix& matrix) {
   return py::make_tuple(weights, multipliers, offsets);
 }
 
+py::object by_channel(const Matrix& matrix, bool bias) {
+  Floats values(matrix.oc());
+  matrix.unpack(nullptr, bias ? nullptr : values.mutable_data(), bias ? values.mutable_data() : nullptr);
+  return values;
+}
+
+py::list ranges(const Matrix& matrix) {
+  py::list all;
+  for (const Allocation& it : matrix.memory()) all.append(py::make_tuple(uintptr_t(it.data()), it.size()));
+  return all;
+}
+
 }  // namespace
 
 void add_matrix(py::module_& m) {
   add_formats(m);
   add_quantizers(m);
-  py::class_<Matrix, std::shared_ptr<Matrix>>(m, "Matrix")
+  Shared<Matrix>(m, "Matrix")
       .def(py::init(&make_matrix), "executor"_a, "format"_a, "oc"_a, "ic"_a, "bias"_a, "order"_a,
            "only_node"_a = -1, "is_rotated"_a = false)
       .def("pack", pack, "weights"_a, "scale"_a, "multipliers"_a = py::none(), "offsets"_a = py::none(),
@@ -129,26 +136,10 @@ void add_matrix(py::module_& m) {
       .def_property_readonly("oc", &Matrix::oc)
       .def_property_readonly("format", &Matrix::format, py::return_value_policy::reference)
       .def("order", &Matrix::order)
-      .def("ranges",
-           [](const Matrix& matrix) {
-             std::vector<std::pair<uintptr_t, size_t>> ranges;
-             for (const Allocation& block : matrix.memory())
-               ranges.emplace_back(uintptr_t(block.data()), block.size());
-             return ranges;
-           })
+      .def("ranges", ranges)
       .def("placement", [](const Matrix& matrix) { return placement_of(matrix.memory()); })
-      .def("scales",
-           [](const Matrix& matrix) {
-             Floats scales(matrix.oc());
-             matrix.unpack(nullptr, scales.mutable_data(), nullptr);
-             return scales;
-           })
-      .def("bias", [](const Matrix& matrix) -> std::optional<Floats> {
-        if (!matrix.has_bias()) return std::nullopt;
-        Floats bias(matrix.oc());
-        matrix.unpack(nullptr, nullptr, bias.mutable_data());
-        return bias;
-      });
+      .def("scales", [](const Matrix& matrix) { return by_channel(matrix, false); })
+      .def("bias", [](const Matrix& it) { return it.has_bias() ? by_channel(it, true) : py::none(); });
 }
 
 }  // namespace intelgemm

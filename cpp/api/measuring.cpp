@@ -1,6 +1,5 @@
-#include <pybind11/stl.h>
 
-#include "api/gil.h"
+#include "api/arrays.h"
 #include "api/knobs.h"
 #include "api/parts.h"
 #include "measure/baseline.h"
@@ -25,7 +24,7 @@ const MeasuringKernels& measuring_kernels(const std::string& family) {
 
 void add_measuring(py::module_& m) {
   py::class_<ReadProbe>(m, "ReadProbe")
-      .def(py::init<std::shared_ptr<Executor>, int64_t>())
+      .def(py::init<ExecutorPtr, int64_t>())
       .def("measure", [](ReadProbe& probe, const std::string& family, int streams, py::handle hint,
                          int distance, int64_t bytes, int calls) {
         const MeasuringKernels& kernels = measuring_kernels(family);

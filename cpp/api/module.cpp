@@ -1,16 +1,11 @@
 // intelgemm._core. It is private: the Python package has checked whatever arrives here.
-#include <pybind11/stl.h>
-
-#include <system_error>
 
 #include "api/arrays.h"
-#include "api/gil.h"
 #include "api/knobs.h"
 #include "api/parts.h"
 #include "ops/layer.h"
 #include "ops/linear.h"
 #include "ops/moe.h"
-#include "runtime/cpu.h"
 #include "runtime/float_mode.h"
 
 namespace intelgemm {
@@ -47,9 +42,6 @@ void add_constants(py::module_& m) {
   py::dict limits;
   for (const Family& family : families()) limits[family.name] = family.limits;
   m.attr("FAMILIES") = limits;
-}
-
-void add_cpu(py::module_& m) {
   m.def("refusal", refusal);
   m.def("assume_emulated_xeon", assume_emulated_xeon);
   m.def("umwait_refusal", umwait_refusal);
@@ -62,22 +54,20 @@ void add_cpu(py::module_& m) {
 }
 
 void add_knobs(py::module_& m) {
-  py::class_<KnobTable, std::shared_ptr<KnobTable>>(m, "KnobTable")
-      .def(py::init([](const std::vector<std::pair<int64_t, py::object>>& table) {
-        std::vector<KnobTable::Entry> entries;
-        for (const auto& [max_rows, knobs] : table) {
-          entries.push_back({max_rows, knobs_from(knobs)});
-          entries.back().knobs.kernels = &kernels_named(knobs.attr("isa").cast<std::string>());
-        }
-        return KnobTable(std::move(entries));
-      }));
+  Shared<KnobTable>(m, "KnobTable").def(py::init([](std::vector<std::pair<int64_t, py::object>> table) {
+    std::vector<KnobTable::Entry> entries;
+    for (const auto& [max_rows, knobs] : table) {
+      entries.push_back({max_rows, knobs_from(knobs)});
+      entries.back().knobs.kernels = &kernels_named(knobs.attr("isa").cast<std::string>());
+    }
+    return KnobTable(std::move(entries));
+  }));
   m.def("shares", [](py::handle knobs, int64_t mb, int planes, int64_t ic, int64_t oc, const Format& format,
                      const std::vector<int>& node_ends) {
     py::list shares;
     for (const auto& boxes : describe_shares(knobs_from(knobs), mb, planes, ic, oc, format, node_ends)) {
       py::list share;
-      for (const Box& box : boxes)
-        share.append(py::make_tuple(box.oc_start, box.oc_stop, box.ic_start, box.ic_stop));
+      for (const Box& b : boxes) share.append(py::make_tuple(b.oc_start, b.oc_stop, b.ic_start, b.ic_stop));
       shares.append(share);
     }
     return shares;
@@ -96,16 +86,15 @@ void add_executor(py::module_& m) {
                       OpenMp(openmp),         follows_host,           placed[0].node >= 0};
     return std::make_shared<Executor>(std::move(config), std::move(placed), lookahead);
   };
-  py::class_<Executor, std::shared_ptr<Executor>>(m, "Executor")
+  Shared<Executor>(m, "Executor")
       .def(py::init(make), "cpus"_a, "seat_of_cpu"_a, "node_ends"_a, "node_of_cpu"_a, "homes"_a,
            "lookahead_bytes"_a, "lookahead"_a, "crowded"_a, "openmp"_a, "follows_host"_a)
       .def("is_pinned", &Executor::is_pinned)
       .def("set_lookahead", &Executor::set_lookahead)
       .def("trace", [](Executor& executor, bool on) {
         py::list events;
-        for (const Event& event : executor.trace(on))
-          events.append(py::make_tuple(event.seat, int(event.activity), event.start_ns, event.end_ns,
-                                       event.node, event.bytes));
+        for (const Event& it : executor.trace(on))
+          events.append(py::make_tuple(it.seat, int(it.activity), it.start_ns, it.end_ns, it.node, it.bytes));
         return events;
       });
 }
@@ -114,35 +103,28 @@ void add_ops(py::module_& m) {
   py::class_<Rounding>(m, "Rounding");
   m.attr("ROUNDINGS") = std::map<std::string, Rounding>{
       {"int8", Rounding::int8}, {"int8x2", Rounding::int8x2}, {"int8+", Rounding::int8_plus}};
-  py::class_<Op, std::shared_ptr<Op>>(m, "Op");
-  py::class_<Linear, Op, std::shared_ptr<Linear>>(m, "Linear")
-      .def(py::init<Rounding, std::vector<MatrixPtr>, KnobTablePtr>());
+  Shared<Op>(m, "Op");
+  Shared<Linear, Op>(m, "Linear").def(py::init<Rounding, std::vector<MatrixPtr>, KnobTablePtr>());
   py::class_<MlpWeights>(m, "MlpWeights")
       .def(py::init(
           [](MatrixPtr gate, MatrixPtr up, MatrixPtr down, int activation, float steepness, float limit) {
             return MlpWeights(gate, up, down, {Activation(activation), steepness, limit});
           }));
-  py::class_<GatedMlp, Op, std::shared_ptr<GatedMlp>>(m, "GatedMlp")
-      .def(py::init<Rounding, MlpWeights, KnobTablePtr, KnobTablePtr>());
-  py::class_<Moe, Op, std::shared_ptr<Moe>>(m, "Moe").def(
-      py::init<Rounding, std::vector<MlpWeights>, KnobTablePtr, std::vector<KnobTablePtr>,
-               std::vector<KnobTablePtr>>());
-}
-
-void add_layer(py::module_& m) {
+  Shared<GatedMlp, Op>(m, "GatedMlp").def(py::init<Rounding, MlpWeights, KnobTablePtr, KnobTablePtr>());
+  Shared<Moe, Op>(m, "Moe").def(py::init<Rounding, std::vector<MlpWeights>, KnobTablePtr,
+                                         std::vector<KnobTablePtr>, std::vector<KnobTablePtr>>());
   auto run = [](Layer& layer, uintptr_t x, int dtype, int64_t rows, const std::vector<uintptr_t>& addresses,
                 int out_dtype, uintptr_t scales, uintptr_t ids, uintptr_t weights, int64_t top_k) {
     void* outputs[Layer::kMaxOutputs];
-    for (int i = 0; i < layer.op().outputs(); ++i)
-      outputs[i] = reinterpret_cast<void*>(addresses.at(size_t(i)));
+    for (int i = 0; i < layer.op().outputs(); ++i) outputs[i] = reinterpret_cast<void*>(addresses.at(i));
     Batch batch{reinterpret_cast<const void*>(x), Dtype(dtype), rows, outputs, Dtype(out_dtype)};
     batch.routing = {reinterpret_cast<const int64_t*>(ids), reinterpret_cast<const float*>(weights), top_k};
     batch.between_passes = check_signals;
     batch.scales = reinterpret_cast<const float*>(scales);
     without_gil([&] { layer.run(batch); });
   };
-  py::class_<Layer, std::shared_ptr<Layer>>(m, "Layer")
-      .def(py::init<std::shared_ptr<Executor>, OpPtr>())
+  Shared<Layer>(m, "Layer")
+      .def(py::init<ExecutorPtr, OpPtr>())
       .def("prefetch", [](Layer& layer) { without_gil([&] { layer.prefetch(); }); })
       .def("run", run);
 }
@@ -163,12 +145,10 @@ PYBIND11_MODULE(_core, m) {
     Py_IsInitialized() && PyGILState_Check() ? without_gil(wait) : wait();
   };
   add_constants(m);
-  add_cpu(m);
   add_executor(m);
   add_matrix(m);
   add_knobs(m);
   add_ops(m);
-  add_layer(m);
   add_callable(m);
   add_c_interface(m);
   add_decoder(m);

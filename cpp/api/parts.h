@@ -5,6 +5,9 @@
 
 namespace intelgemm {
 
+template <class Kind, class... Base>
+using Shared = pybind11::class_<Kind, Base..., std::shared_ptr<Kind>>;
+
 // `Callable`, the base class of the Python layers, and `bind(callable, layer, returns_tuple)`. Its __call__
 // is C, because a small layer's whole call is shorter than a trip through Python and pybind11's dispatcher.
 void add_callable(pybind11::module_& module);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "base/assert.h"
-#include "base/dtype.h"
 #include "base/sizes.h"
 
 namespace intelgemm {

@@ -1,8 +1,8 @@
 #include "decoder/attention.h"
 
 #include "decoder/jobs.h"
-#include "program/loop.h"
-#include "runtime/chores.h"
+#include "program/program.h"
+#include "runtime/loader.h"
 
 namespace intelgemm {
 namespace {
@@ -33,10 +33,10 @@ class alignas(kLinePair) AttentionTask final : public Task {
         tallest_(jobs.tallest),
         value_size_(format.padded_value()),
         state_size_(value_size_ + kStateExtra) {
-    program.workspace().reserve_own(int64_t(sizeof(float)) * (2 * tallest_ * state_size_ + head_floats()) +
+    program.workspace().reserve_own(kFloatBytes * (2 * tallest_ * state_size_ + head_floats()) +
                                     format.repacked_bytes() + gathered_bytes() +
                                     format.queries_bytes(kernels_, tallest_));
-    program.workspace().reserve_shared(int64_t(sizeof(float)) * jobs.states * state_size_);
+    program.workspace().reserve_shared(kFloatBytes * jobs.states * state_size_);
     program.workspace().chores.reserve((jobs.batches.back().stored + 1) * int64_t(sizeof(Chores)));
     if (format.repacked_bytes() > 0 && !jobs.shared_blocks.empty())
       repacked_ = program.floats(int(jobs.shared_blocks.size()), int(format.repacked_bytes() / 4)).data;
@@ -56,7 +56,7 @@ class alignas(kLinePair) AttentionTask final : public Task {
     do {
       const auto [first, end] = jobs_.jobs_in(claim.share(), claim.chunk(), claim.chunks());
       for (const Job* job = first; job != end; ++job) {
-        const QueryBatch& batch = jobs_.batches[size_t(job->batch)];
+        const QueryBatch& batch = jobs_.batches[job->batch];
         if (prepared < 0) prefetch_block(block_of(*job, job->first_block));
         if (batch.first == 0) share_storing(batch, job->end_block, own, claim);
         if (std::exchange(prepared, job->batch) != job->batch) prepare_queries(batch, own, work, positions);
@@ -74,10 +74,10 @@ class alignas(kLinePair) AttentionTask final : public Task {
     if (first == end) return;
     Lines(this, this + 1).fetch();
     Lines(&workspace_, &workspace_ + 1).fetch();
-    for (const Formula* formula : {&settings_.queries, &settings_.keys, &settings_.values})
-      formula->rehearse(buffers_);
+    for (const auto* each : {&settings_.queries, &settings_.keys, &settings_.values})
+      each->rehearse(buffers_);
     const uint8_t* const block = block_of(*first, first->first_block);
-    if (jobs_.batches[size_t(first->batch)].first == 0) prefetch_range(block, shape_.block_bytes);
+    if (jobs_.batches[first->batch].first == 0) prefetch_range(block, shape_.block_bytes);
   }
   const char* name() const override { return "attend"; }
 
@@ -88,17 +88,16 @@ class alignas(kLinePair) AttentionTask final : public Task {
 
   bool repacks_first() const { return repacked_ != nullptr; }
   void repack(int index) const {
-    const auto [batch, block] = jobs_.shared_blocks[size_t(index)];
-    format_.repack(kernels_, keys_of(jobs_.batches[size_t(batch)].sequence).block(0, block),
+    const auto [batch, block] = jobs_.shared_blocks[index];
+    format_.repack(kernels_, keys_of(jobs_.batches[batch].sequence).block(0, block),
                    repacked_ + index * format_.repacked_bytes());
   }
 
   void merge(int seat, int index) const {
-    const auto [number, query] = jobs_.merges[size_t(index)];
-    const QueryBatch& batch = jobs_.batches[size_t(number)];
+    const auto [number, query] = jobs_.merges[index];
+    const QueryBatch& batch = jobs_.batches[number];
     for (int section = batch.first_section(); section < batch.end_section(); ++section)
-      prefetch_range(split_states(batch, section) + query * state_size_,
-                     state_size_ * int64_t(sizeof(float)));
+      prefetch_range(split_states(batch, section) + query * state_size_, state_size_ * kFloatBytes);
     const Scratch own = scratch(seat);
     float* const total = own.totals;
     kernels_.attention.clear(total, 1, value_size_);
@@ -129,10 +128,10 @@ class alignas(kLinePair) AttentionTask final : public Task {
     return reinterpret_cast<float*>(workspace_.shared()) + first * state_size_;
   }
 
-  const Keys& keys_of(const Sequence& sequence) const { return keys_in(sequence, step_); }
+  const State& keys_of(const Sequence& sequence) const { return sequence.state_of(step_); }
 
   const uint8_t* block_of(const Job& job, int index) const {
-    const QueryBatch& batch = jobs_.batches[size_t(job.batch)];
+    const QueryBatch& batch = jobs_.batches[job.batch];
     return keys_of(batch.sequence).block(batch.head, index);
   }
 
@@ -176,8 +175,7 @@ class alignas(kLinePair) AttentionTask final : public Task {
         claim, batch.sequence.rows, true, [&](int row) { store(own, batch.sequence, batch.head, row); });
   }
 
-  const uint8_t* repacked(const QueryBatch& batch, int index, const uint8_t* block,
-                          const Scratch& own) const {
+  const uint8_t* repacked(const QueryBatch& batch, int index, const uint8_t* block, Scratch own) const {
     if (repacked_ && batch.first_shared >= 0)
       return repacked_ + (batch.first_shared + index) * format_.repacked_bytes();
     format_.repack(kernels_, block, own.repacked);
@@ -189,7 +187,7 @@ class alignas(kLinePair) AttentionTask final : public Task {
     const int row = batch.first / readers_, first = index * kBlockKeys;
     const auto* const positions =
         reinterpret_cast<const int32_t*>(settings_.selection.in(buffers_).at(batch.sequence.first_row + row));
-    const Keys& keys = keys_of(batch.sequence);
+    const State& keys = keys_of(batch.sequence);
     for (int key = first; key <= std::min(jobs_.last_seen(batch.sequence, row), first + kBlockKeys - 1);
          ++key)
       format_.copy_latent(keys.block(0, positions[key] / kBlockKeys), positions[key] % kBlockKeys,
@@ -229,7 +227,7 @@ class alignas(kLinePair) AttentionTask final : public Task {
     if (!settings_.sinks.empty()) {  // the state of one key whose value is zero
       kernels_.attention.clear(own.states, 1, value_size_);
       own.states[value_size_] = 1;
-      own.states[value_size_ + kLineFloats] = settings_.sinks[size_t(head)] * kLog2E;
+      own.states[value_size_ + kLineFloats] = settings_.sinks[head] * kLog2E;
       kernels_.attention.merge(own.states, 1, value_size_, total);
     }
     const View out = settings_.out.in(buffers_, head);
@@ -252,11 +250,9 @@ class alignas(kLinePair) AttentionTask final : public Task {
   const int state_size_;
 };
 
-const AttentionJobs& jobs_for(Program& program, Pass& pass, const KeysShape& shape, int readers,
-                              int selected) {
-  for (const AttentionJobs* jobs : pass.known_jobs) {
+const AttentionJobs& jobs_for(Program& program, Pass& pass, KeysShape shape, int readers, int selected) {
+  for (const AttentionJobs* jobs : pass.known_jobs)
     if (jobs->shape == shape && jobs->readers == readers && jobs->selected == selected) return *jobs;
-  }
   return *pass.known_jobs.emplace_back(&program.make<AttentionJobs>(program, pass, shape, readers, selected));
 }
 
@@ -294,16 +290,13 @@ void Attention::append(Program& program, Pass& pass) const {
     append_loop(program, "repack", count, pass.knobs.threads_for(count * format_.repacked_bytes()),
                 [&task](int, int index) { task.repack(index); });
   }
-  program.append({&task,
-                  jobs.shares,
-                  jobs.chunks,
-                  {Lines(&task, &task + 1), Lines(&settings_, &settings_ + 1), Lines(&jobs, &jobs + 1)},
-                  Lines(pass.buffers, pass.buffer_count * int64_t(sizeof(View))),
-                  0,
-                  jobs.bytes});
+  Stage stage{&task, jobs.shares, jobs.chunks};
+  stage.description = {Lines(&task, &task + 1), Lines(&settings_, &settings_ + 1), Lines(&jobs, &jobs + 1)};
+  stage.input = Lines(pass.buffers, pass.buffer_count * int64_t(sizeof(View)));
+  stage.bytes = jobs.bytes;
+  program.append(stage);
   if (jobs.merges.empty()) return;
-  const int64_t bytes =
-      int64_t(jobs.states) * (format_.padded_value() + kStateExtra) * int64_t(sizeof(float));
+  const int64_t bytes = int64_t(jobs.states) * (format_.padded_value() + kStateExtra) * kFloatBytes;
   append_loop(program, "merge", int(jobs.merges.size()), pass.knobs.threads_for(bytes),
               [&task](int seat, int index) { task.merge(seat, index); });
 }

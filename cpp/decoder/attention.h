@@ -4,7 +4,6 @@
 #pragma once
 
 #include "decoder/formula.h"
-#include "decoder/keys.h"
 
 namespace intelgemm {
 
@@ -26,8 +25,8 @@ class Attention final : public Step {
  public:
   explicit Attention(AttentionSettings settings);
   void append(Program& program, Pass& pass) const override;
-  std::unique_ptr<State> new_state(const std::shared_ptr<Executor>& executor) const override {
-    return settings_.lender ? nullptr : std::make_unique<Keys>(executor, shape_);
+  std::optional<KeysShape> state_shape() const override {
+    return settings_.lender ? std::nullopt : std::optional(shape_);
   }
   int64_t scratch_per_position() const override { return format_.repacked_bytes() / kBlockKeys; }
 

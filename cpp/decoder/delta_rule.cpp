@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "program/loop.h"
+#include "program/program.h"
 
 namespace intelgemm {
 namespace {
@@ -44,7 +44,7 @@ class DeltaRule::Head {
   }
 
   // Blocks that the state does not store pass through the seat's own memory, and so stay in its caches.
-  void run(const Sequence& sequence, const Keys& state) {
+  void run(const Sequence& sequence, const State& state) {
     auto stored = [&](int position) {
       return state.holds(position / kBlockKeys)
                  ? reinterpret_cast<float*>(state.block(head_, position / kBlockKeys))
@@ -69,9 +69,8 @@ class DeltaRule::Head {
     constexpr int kStreams = 4;
     const int count = rule_.updates_at_ + tokens * rule_.value_room_,
               length = count / kLineFloats / kStreams * kLineFloats;
-    for (int at = 0; at < length; at += kLineFloats) {
+    for (int at = 0; at < length; at += kLineFloats)
       for (int i = 0; i < kStreams; ++i) __builtin_prefetch(block + i * length + at);
-    }
   }
 
   const float* part_of(const Place& place, int row, int index, int size) const {
@@ -107,16 +106,11 @@ class DeltaRule::Head {
         const float* const keys = before + (pair + i) * stride + width;
         for (int token = 0; token < kBlockKeys; ++token) weights[i][token] = keys[token] * left[token];
       }
-      kernels_.combine({before + rule_.updates_at_,
-                        width,
-                        kBlockKeys,
-                        width,
-                        {weights[0], weights[1]},
-                        {sums_, sums_ + stride}});
+      const float* const us = before + rule_.updates_at_;
+      kernels_.combine({us, width, kBlockKeys, width, {weights[0], weights[1]}, {sums_, sums_ + stride}});
       for (int i = 0; i < 2; ++i) {
         const int start = (pair + i) * stride;
-        for (int at = 0; at < width; ++at)
-          block[start + at] = before[start + at] * kept + sums_[i * stride + at];
+        for (int j = 0; j < width; ++j) block[start + j] = before[start + j] * kept + sums_[i * stride + j];
         std::fill_n(block + start + width, kBlockKeys, 0.0f);
       }
     }
@@ -132,12 +126,11 @@ class DeltaRule::Head {
     std::fill_n(mixed_, channels, 0.0f);
     for (int part = 0; part < 3; ++part) {
       const Place& place = part == 0 ? settings_.q : part == 1 ? settings_.k : settings_.v;
-      const int size = part < 2 ? settings_.key_size : settings_.out.size,
-                index = part < 2 ? key_head : head_;
+      int size = part < 2 ? settings_.key_size : settings_.out.size, index = part < 2 ? key_head : head_;
       const int start = part * rule_.key_room_;
       std::copy_n(part_of(place, row, index, size), size, inputs + (settings_.taps - 1) * channels + start);
       for (int tap = 0; tap < settings_.taps; ++tap) {
-        add_products(&settings_.convolution[size_t(tap * all + part * key_width + index * size)],
+        add_products(&settings_.convolution[tap * all + part * key_width + index * size],
                      inputs + tap * channels + start, size, mixed_ + start);
       }
     }
@@ -148,13 +141,12 @@ class DeltaRule::Head {
   void take_token(float* block, int slot, int row) const {
     const int stride = rule_.stride_, width = rule_.value_room_, size = settings_.out.size;
     const float *const q = mixed_, *const k = q + rule_.key_room_, *const v = k + rule_.key_room_;
-    const float rate = *part_of(settings_.rates, row, head_, 1) + settings_.rate_biases[size_t(head_)];
+    const float rate = *part_of(settings_.rates, row, head_, 1) + settings_.rate_biases[head_];
     alignas(kLine) float powers[kLineFloats] = {
         -std::min(std::fabs(rate), 60.0f), -std::min(*part_of(settings_.strengths, row, head_, 1), 60.0f)};
     kernels_.exponentials(powers, 2);
     const float strength = 1 / (1 + std::min(powers[1], 0x1p40f));
-    const float logarithm =
-        settings_.decay_factors[size_t(head_)] * (std::max(rate, 0.0f) + log_of_one_plus(powers[0]));
+    float logarithm = settings_.decay_factors[head_] * (std::max(rate, 0.0f) + log_of_one_plus(powers[0]));
     // The limit keeps the sums small, so that their differences stay precise.
     float* const logarithms = block + rule_.decays_at_;
     logarithms[slot] = (slot > 0 ? logarithms[slot - 1] : 0) + std::max(logarithm, kForgotten - 1);
@@ -165,22 +157,14 @@ class DeltaRule::Head {
     float *const by_key = sums_, *const by_query = sums_ + stride, *const recalled = sums_ + 2 * stride,
                  *const result = sums_ + 3 * stride;
     for (int i = 0; i < settings_.key_size; ++i) block[i * stride + width + slot] = k[i];
-    kernels_.combine({block,
-                      stride,
-                      settings_.key_size,
-                      width + int(round_up(slot + 1, kLineFloats)),
-                      {k, q},
-                      {by_key, by_query},
-                      following_});
+    const int columns = width + int(round_up(slot + 1, kLineFloats));
+    kernels_.combine({block, stride, settings_.key_size, columns, {k, q}, {by_key, by_query}, following_});
     for (float* const products : {by_key + width, by_query + width})
       std::transform(products, products + slot, left, products, std::multiplies());
-    kernels_.combine({block + rule_.updates_at_,
-                      width,
-                      slot,
-                      width,
-                      {by_key + width, by_query + width},
-                      {recalled, result},
-                      following_ ? following_ + rule_.updates_at_ : nullptr});
+    const float* const us = block + rule_.updates_at_;
+    Combine updates{us, width, slot, width, {by_key + width, by_query + width}, {recalled, result}};
+    updates.following = following_ ? following_ + rule_.updates_at_ : nullptr;
+    kernels_.combine(updates);
     float* const u = block + rule_.updates_at_ + slot * width;
     const float own = by_query[width + slot], scale = 1 / std::sqrt(float(settings_.key_size));
     for (int i = 0; i < width; ++i) u[i] = strength * (v[i] - (by_key[i] * kept + recalled[i]));
@@ -220,14 +204,14 @@ DeltaRule::DeltaRule(DeltaSettings settings)
 // Turns go by head, so that each thread gets those that lie on its node.
 void DeltaRule::append(Program& program, Pass& pass) const {
   const int heads = settings_.out.heads, sequences = int(pass.sequences.size());
-  const int64_t bytes = int64_t(pass.rows()) * heads * decays_at_ * int64_t(sizeof(float));
-  program.workspace().reserve_own(Head::scratch_floats(*this) * int64_t(sizeof(float)));
+  const int64_t bytes = int64_t(pass.rows()) * heads * decays_at_ * kFloatBytes;
+  program.workspace().reserve_own(Head::scratch_floats(*this) * kFloatBytes);
   append_loop(
       program, "delta rule", heads * sequences, pass.knobs.threads_for(bytes),
       [this, &pass, &workspace = program.workspace(), step = pass.step, sequences](int seat, int index) {
-        const Sequence& sequence = pass.sequences[size_t(index % sequences)];
+        const Sequence& sequence = pass.sequences[index % sequences];
         Head head(*this, pass, index / sequences, reinterpret_cast<float*>(workspace.own(seat)));
-        head.run(sequence, keys_in(sequence, step));
+        head.run(sequence, sequence.state_of(step));
       });
 }
 

@@ -10,8 +10,7 @@
 // start at fixed positions, so the bits do not depend on how a prompt is cut.
 #pragma once
 
-#include "decoder/keys.h"
-#include "ops/rows.h"
+#include "decoder/step.h"
 
 namespace intelgemm {
 
@@ -20,27 +19,26 @@ struct DeltaSettings {
   Place q, k, v, gates, strengths, rates;
   Place out;
   int key_size;
-  bool heads_alternate;  // head h reads key head h % their number; otherwise neighbours share one
-  int taps;
-  std::vector<float> convolution;  // [taps][channel], over all of q, then k, then v
+  bool heads_alternate = false;  // head h reads key head h % their number; otherwise neighbours share one
+  int taps = 0;
+  std::vector<float> convolution = {};  // [taps][channel], over all of q, then k, then v
   // decay = exp(decay_factor * softplus(rate + rate_bias)), for each head
-  std::vector<float> decay_factors, rate_biases;
-  Norm norm;
+  std::vector<float> decay_factors = {}, rate_biases = {};
+  Norm norm = {};
 };
 
 class DeltaRule final : public Step {
  public:
   explicit DeltaRule(DeltaSettings settings);
   void append(Program& program, Pass& pass) const override;
-  std::unique_ptr<State> new_state(const std::shared_ptr<Executor>& executor) const override {
-    // With a window of two, the first token of a block needs the block before.
-    return std::make_unique<Keys>(executor, KeysShape{settings_.out.heads, 2, block_bytes(), true});
-  }
+  // With a window of two, the first token of a block needs the block before.
+  std::optional<KeysShape> state_shape() const override { return {{heads(), 2, block_bytes(), true}}; }
 
  private:
   class Head;
+  int heads() const { return settings_.out.heads; }
 
-  int64_t block_bytes() const { return block_floats_ * int64_t(sizeof(float)); }
+  int64_t block_bytes() const { return block_floats_ * kFloatBytes; }
 
   const DeltaSettings settings_;
   const int key_heads_, key_room_, value_room_;  // the last two are whole lines

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "decoder/step.h"
-#include "program/loop.h"
+#include "program/program.h"
 
 namespace intelgemm {
 

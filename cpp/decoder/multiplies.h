@@ -64,8 +64,8 @@ class Headwise final : public Step {
     for (int head = 0; head < input_.heads; ++head) {
       const View x = pass.at(input_, head);
       multiply.products().take(factors_.empty() ? Rows(x.read_only())
-                                                : Rows::scaled(x, &factors_[size_t(head * x.columns)]));
-      multiply.products().times(slabs_[size_t(head)], pass.at(output_, head));
+                                                : Rows::scaled(x, &factors_[head * x.columns]));
+      multiply.products().times(slabs_[head], pass.at(output_, head));
     }
     multiply.append_to(program);
   }

@@ -6,10 +6,46 @@
 // that the panel needs. Formats differ in how they store the quads.
 #pragma once
 
+#include <cstdint>
+
+#include "base/assert.h"
 #include "base/sizes.h"
-#include "formats/traits.h"
 
 namespace intelgemm {
+
+// One row of traits for each weight format. The layout, the kernels and Python all follow from these.
+// A weight's stored bits give its *code*, directly or through a table. Its integer is the code less the
+// format's *centre*, so that no code is negative.
+struct Traits {
+  const char* name;  // pickles store it
+  int bits;          // 2 to 6, or 8
+  // It has groups of each power of two in this range, which is 16 alone or lies within 32 to 128.
+  int smallest_group, largest_group;
+  int centre;  // a power of two, and every code is below twice this
+  // With `int8+`, a row's bytes reach this many times its mean magnitude. Coarser weights hide coarser rows.
+  float reach;
+  bool has_table = false;  // its groups then have no offsets
+  uint8_t table[16] = {};  // the code for each value of 4 stored bits
+};
+
+#define IG_IQ4_CODES {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241}
+constexpr Traits kTraits[] = {
+    {"int8", 8, 0, 0, 128, 4},      // see int8.h; all the others are in groups.h
+    {"4-bit", 4, 32, 128, 8, 6},    // Q4_0, Q4_1, Q4_K, GPTQ and AWQ
+    {"5-bit", 5, 32, 128, 16, 4},   // Q5_0, Q5_1 and Q5_K
+    {"6-bit", 6, 16, 16, 32, 4},    // Q6_K
+    {"8-bit", 8, 32, 128, 128, 4},  // Q8_0
+    // MXFP4 and NVFP4. Their integers are twice the values of the 4-bit float E2M1.
+    {"fp4", 4, 32, 128, 16, 6, true, {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4}},
+    {"nvfp4", 4, 16, 16, 16, 6, true, {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4}},
+    {"2-bit", 2, 16, 16, 2, 6},                      // Q2_K
+    {"3-bit", 3, 16, 16, 4, 6},                      // Q3_K
+    {"iq4", 4, 32, 32, 128, 6, true, IG_IQ4_CODES},  // IQ4_NL and IQ4_XS
+};
+
+// An index into kTraits. Each kernel family has a multiply for each.
+enum FormatId : uint8_t { kInt8Id, kFirstGroupedId };
+constexpr int kFormatCount = sizeof kTraits / sizeof kTraits[0];
 
 constexpr int kPanelWidth = 16;
 constexpr int kQuadInputs = 4;
@@ -45,6 +81,41 @@ struct Format {
   Plain rows_from(const Plain& all, int64_t row, int64_t ic) const {
     return {all.weights + row * ic, all.multipliers + row * groups(ic),
             has_offsets ? all.offsets + row * groups(ic) : nullptr};
+  }
+};
+
+// A slab is the consecutive panels of a matrix that lie on one NUMA node. All the addresses of weights
+// come from here. A slab is small and is copied, so that a call follows no pointer to find them.
+struct Slab {
+  uint8_t* data;
+  const Format* format;
+  int first_panel, panels;  // among those of the whole matrix
+  int quads;                // in a panel
+  int oc;                   // of the whole matrix
+  int node;                 // the index of the node within the team
+  bool has_bias;
+  bool is_rotated;       // each channel's weights were, so the rows must be too
+  const int32_t* order;  // unless null, the input that each packed column takes
+
+  int64_t bytes_of(int some_quads) const { return format->bytes_of(some_quads); }
+  int64_t panel_bytes() const { return round_up(bytes_of(quads), kLine) + (1 + has_bias) * kLine; }
+  int64_t bytes() const { return panels * panel_bytes(); }
+  // What a kernel may read after the last panel.
+  int64_t overhang_bytes() const {
+    return bytes_of(int(round_up(quads, format->read_quads))) - bytes_of(quads);
+  }
+
+  // `panel` counts from the slab's first.
+  uint8_t* at(int panel, int quad = 0) const {
+    INTELGEMM_ASSERT(0 <= panel && panel < panels && 0 <= quad && quad < quads);
+    INTELGEMM_ASSERT(quad % format->cut_quads == 0);
+    return data + panel * panel_bytes() + bytes_of(quad);
+  }
+  uint8_t* trailer(int panel) const { return at(panel) + round_up(bytes_of(quads), kLine); }
+  int64_t first_channel(int panel) const { return int64_t(first_panel + panel) * kPanelWidth; }
+  // Only the matrix's last panel can have fewer than 16.
+  int channels(int panel) const {
+    return oc - first_channel(panel) < kPanelWidth ? int(oc - first_channel(panel)) : kPanelWidth;
   }
 };
 

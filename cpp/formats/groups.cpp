@@ -13,9 +13,8 @@ constexpr int kHeaderShifts = 3;
 // Calls visit(quad, field) for each part of a unit.
 template <FormatId Id, class Visit>
 void for_each_field(Visit&& visit) {
-  for (int quad = 0; quad < kUnitQuads; ++quad) {
+  for (int quad = 0; quad < kUnitQuads; ++quad)
     for (int index = 0; index < field_count(Id); ++index) visit(quad, field_of(Id, index, quad));
-  }
 }
 
 // Calls visit(first input, inputs, offset of its codes) for each unit.
@@ -35,9 +34,9 @@ void for_each_factor(const Format& format, const Plain& rows, int channels, int6
   for (int64_t group = 0; group < groups; ++group) {
     const int64_t at = group / in_header * step + group % in_header * format.header_bytes / in_header;
     for (int channel = 0; channel < channels; ++channel) {
-      visit(rows.multipliers[channel * groups + group], at + 2 * channel);
-      if (format.has_offsets)
-        visit(rows.offsets[channel * groups + group], at + kMultipliersBytes + 2 * channel);
+      const int64_t own = channel * groups + group;
+      visit(rows.multipliers[own], at + 2 * channel);
+      if (format.has_offsets) visit(rows.offsets[own], at + kMultipliersBytes + 2 * channel);
     }
   }
 }
@@ -47,14 +46,12 @@ template <FormatId Id>
 void pack(const Format& format, const Plain& rows, int channels, int64_t ic, uint8_t* panel) {
   constexpr int kBits = kTraits[Id].bits;
   std::memset(panel, 0, size_t(format.bytes_of(int(ceil_div(ic, kQuadInputs)))));
-  for_each_factor(format, rows, channels, ic,
-                  [&](int16_t value, int64_t at) { std::memcpy(panel + at, &value, 2); });
+  for_each_factor(format, rows, channels, ic, [&](int16_t x, auto at) { std::memcpy(panel + at, &x, 2); });
   for_each_unit(format, ic, [&](int64_t first, int inputs, int64_t at) {
     for (int channel = 0; channel < channels; ++channel) {
       uint32_t quads[kUnitQuads] = {}, lines[kBits] = {};
       const int8_t* from = rows.weights + channel * ic + first;
-      inputs == kUnitInputs ? std::memcpy(quads, from, kUnitInputs)
-                            : std::memcpy(quads, from, size_t(inputs));
+      inputs == kUnitInputs ? std::memcpy(quads, from, kUnitInputs) : std::memcpy(quads, from, inputs);
       for_each_field<Id>([&](int quad, const Field& field) {
         const uint32_t stored = quads[quad] ^ kEachByte << (kBits - 1);
         lines[field.line] |= (stored & field.mask) >> field.first_bit << field.shift;
@@ -67,8 +64,7 @@ void pack(const Format& format, const Plain& rows, int channels, int64_t ic, uin
 
 template <FormatId Id>
 void unpack(const Format& format, const uint8_t* panel, int channels, int64_t ic, const Plain& rows) {
-  for_each_factor(format, rows, channels, ic,
-                  [&](int16_t& value, int64_t at) { std::memcpy(&value, panel + at, 2); });
+  for_each_factor(format, rows, channels, ic, [&](int16_t& x, auto at) { std::memcpy(&x, panel + at, 2); });
   for_each_unit(format, ic, [&](int64_t first, int inputs, int64_t at) {
     for (int channel = 0; channel < channels; ++channel) {
       uint32_t quads[kUnitQuads] = {};
@@ -89,19 +85,13 @@ constexpr std::array<Format, 2 * kHeaderShifts> variants() {
   std::array<Format, 2 * kHeaderShifts> all{};
   for (int i = 0; i < 2 * kHeaderShifts; ++i) {
     const int shift = i / 2, offsets = i % 2;
-    Format& format = all[size_t(i)];
-    format.id = Id;
-    format.cut_quads = kSegmentUnits * kUnitQuads;
-    format.read_quads = 1;
-    format.sum_words = 2;
-    format.unit_shift = 3;
-    format.unit_bytes = kTraits[Id].bits * kLine;
-    format.header_shift = shift;
-    format.header_bytes = groups_in_unit(Id) * (1 + offsets) * kMultipliersBytes;
-    format.group_size = (kUnitInputs << shift) / groups_in_unit(Id);
-    format.has_offsets = offsets;
-    format.pack = pack<Id>;
-    format.unpack = unpack<Id>;
+    const int groups = groups_in_unit(Id);
+    Format& format = all[i];
+    format.id = Id, format.has_offsets = offsets, format.group_size = (kUnitInputs << shift) / groups;
+    format.cut_quads = kSegmentUnits * kUnitQuads, format.read_quads = 1, format.sum_words = 2;
+    format.unit_shift = 3, format.unit_bytes = kTraits[Id].bits * kLine;
+    format.header_shift = shift, format.header_bytes = groups * (1 + offsets) * kMultipliersBytes;
+    format.pack = pack<Id>, format.unpack = unpack<Id>;
   }
   return all;
 }
@@ -118,7 +108,7 @@ const Format* grouped_format(FormatId id, int64_t group_size, bool has_offsets) 
   const Traits& traits = kTraits[id];
   if (has_offsets && traits.has_table) return nullptr;
   for (int shift = kHeaderShifts - 1; shift >= 0; --shift) {
-    const Format& format = kFormats.at(size_t(id - kFirstGroupedId))[size_t(2 * shift + has_offsets)];
+    const Format& format = kFormats.at(size_t(id - kFirstGroupedId))[2 * shift + has_offsets];
     const int size = format.group_size;
     if (traits.smallest_group <= size && size <= traits.largest_group && group_size % size == 0)
       return &format;

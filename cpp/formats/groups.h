@@ -40,7 +40,7 @@ constexpr Field field_of(FormatId id, int index, int quad) {
   const int first_bit = index * low_bits(id);
   const int bits = index == 0 ? low_bits(id) : kTraits[id].bits - first_bit;
   return {first_bit + quad * bits / 8, quad * bits % 8, first_bit,
-          (((1u << bits) - 1) << first_bit) * kEachByte};
+          ((1u << bits) - 1) * kEachByte << first_bit};
 }
 }  // namespace
 

@@ -16,8 +16,7 @@ void for_each_quad(int channels, int64_t ic, Visit&& visit) {
   for (int64_t block = 0; block <= whole; block += kQuadsAtOnce) {
     for (int channel = 0; channel < channels; ++channel) {
       auto one = [&](int64_t quad, int64_t inputs) {
-        visit(channel * ic + quad * kQuadInputs, quad * kInt8QuadBytes + channel * kQuadInputs,
-              size_t(inputs));
+        visit(channel * ic + quad * kQuadInputs, quad * kInt8QuadBytes + channel * kQuadInputs, inputs);
       };
       const int64_t end = std::min(whole, block + kQuadsAtOnce);
       for (int64_t quad = block; quad < end; ++quad) one(quad, kQuadInputs);

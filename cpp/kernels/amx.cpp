@@ -3,8 +3,8 @@
 //
 // The instructions are wrapped here because GCC's intrinsics hide their memory operands from the
 // optimizer, which then deletes the stores that feed them (GCC bug 114098).
+#include "kernels/avx512.h"
 #include "kernels/family.h"
-#include "kernels/vnni.h"
 
 namespace intelgemm {
 namespace {
@@ -21,7 +21,7 @@ struct alignas(kLine) TileConfig {
 
 // What is `Streamed` is read once, so its hint keeps it from pushing the other operand out of L1.
 template <int Tile, bool Streamed = false>
-INTELGEMM_INLINE void load_tile(const void* from, int64_t stride) {
+IG_INLINE void load_tile(const void* from, int64_t stride) {
   if constexpr (Streamed) {
     asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
   } else {
@@ -30,18 +30,18 @@ INTELGEMM_INLINE void load_tile(const void* from, int64_t stride) {
 }
 
 template <int Tile>
-INTELGEMM_INLINE void store_tile(void* to, int64_t stride) {
+IG_INLINE void store_tile(void* to, int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(Tile) : "memory");
 }
 
 template <int Tile>
-INTELGEMM_INLINE void zero_tile() {
+IG_INLINE void zero_tile() {
   asm volatile("tilezero %%tmm%c0" : : "i"(Tile));
 }
 
 // Either the rows are signed or the weights are.
 template <int Sums, int X, int Weights, bool SignedRows = true>
-INTELGEMM_INLINE void multiply_tiles() {
+IG_INLINE void multiply_tiles() {
   if constexpr (SignedRows) {
     asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(X), "i"(Weights));
   } else {
@@ -86,24 +86,22 @@ void dot_tiles(const Dot& d, Pass pass) {
   auto sums = [&](int tile) {
     return d.sums + tile / Panels * kAmxRows * kSumsStride + tile % Panels * kPanelWidth;
   };
-  unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA {
+  unroll<Height * Panels>([&](auto tile) IG_LAMBDA {
     d.accumulate ? load_tile<tile.value, true>(sums(tile), kStride) : zero_tile<tile.value>();
   });
   // In locals, or each "memory" clobber would load them again.
   const uint8_t *const first_weights = d.weights, *const first_x = d.x;
   const int64_t x_stride = d.x_stride, panel_step = d.panel_step, steps = ceil_div(d.quads, kTileQuads);
-  auto multiply_step = [&](int64_t step, int64_t ahead) INTELGEMM_LAMBDA {
+  auto multiply_step = [&](int64_t step, int64_t ahead) IG_LAMBDA {
     const uint8_t *const weights = first_weights + step * kTileBytes, *const x = first_x + step * kLine;
     const uintptr_t fetched = uintptr_t(first_weights) + uintptr_t(ahead + step * pass.lines * kLine);
-    unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA {
-      constexpr int row = tile.value / Panels, panel = tile.value % Panels,
-                    kWeights = kWeightTile + panel % 2;
+    unroll<Height * Panels>([&](auto tile) IG_LAMBDA {
+      constexpr int row = tile.value / Panels, panel = tile.value % Panels, kW = kWeightTile + panel % 2;
       if constexpr (panel == 0) load_tile<kXTile + row, Kept>(x + row * kAmxRows * x_stride, x_stride);
-      if constexpr (row == 0) load_tile<kWeights, !Kept>(weights + panel * panel_step, kInt8QuadBytes);
-      multiply_tiles<tile.value, kXTile + row, kWeights, SignedRows>();
+      if constexpr (row == 0) load_tile<kW, !Kept>(weights + panel * panel_step, kInt8QuadBytes);
+      multiply_tiles<tile.value, kXTile + row, kW, SignedRows>();
       if constexpr (row == Height - 1) {
-        for (int line = 0; line < pass.lines; ++line)
-          prefetch<H>(fetched + uintptr_t(panel * panel_step + line * kLine));
+        for (int i = 0; i < pass.lines; ++i) prefetch<H>(fetched + uintptr_t(panel * panel_step + i * kLine));
       }
     });
   };
@@ -116,7 +114,7 @@ void dot_tiles(const Dot& d, Pass pass) {
   }
   // Storing the sums waits for the multiplies, so the vector units finish the earlier rows first.
   if (d.rows_done && pass.first_row > 0) d.rows_done(d.context, pass.first_row);
-  unroll<Height * Panels>([&](auto tile) INTELGEMM_LAMBDA { store_tile<tile.value>(sums(tile), kStride); });
+  unroll<Height * Panels>([&](auto tile) IG_LAMBDA { store_tile<tile.value>(sums(tile), kStride); });
 }
 
 template <Hint H, bool Kept, bool SignedRows>
@@ -156,22 +154,22 @@ class TileUnit {
 
   template <int Panels>
   void multiply(const UnitWork& work) {
-    unroll<groups_in_unit(Id)>([&](auto group) INTELGEMM_LAMBDA {
+    unroll<groups_in_unit(Id)>([&](auto group) IG_LAMBDA {
       Factors<Zmm, Offsets> factors[Panels];
-      unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
+      unroll<Panels>([&](auto panel) IG_LAMBDA {
         factors[panel].read(work.header + panel * work.panel_step, group);
-        unroll<kQuads>([&](auto quad) INTELGEMM_LAMBDA {
+        unroll<kQuads>([&](auto quad) IG_LAMBDA {
           codes_[panel][quad] =
               codes_of<Zmm, Id>(work.codes + panel * work.panel_step, group * kQuads + quad);
         });
         load_tile<kWeightTile + panel.value>(codes_[panel], kLine);
       });
       for (int first = 0; first < work.rows; first += 2 * kAmxRows) {
-        unroll<2>([&](auto half) INTELGEMM_LAMBDA {
+        unroll<2>([&](auto half) IG_LAMBDA {
           const int row = first + half * kAmxRows;
           if (row >= work.rows) return;
           load_tile<kXTile + half.value>(work.row(row).q + group * kQuads * kQuadInputs, work.x_stride);
-          unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
+          unroll<Panels>([&](auto panel) IG_LAMBDA {
             constexpr int kSums = 2 * half.value + panel.value;
             zero_tile<kSums>();
             multiply_tiles<kSums, kXTile + half.value, kWeightTile + panel.value>();
@@ -181,7 +179,7 @@ class TileUnit {
       }
       for (int row = 0; row < work.rows; ++row) {
         const EncodedUnit& x = work.row(row);
-        unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
+        unroll<Panels>([&](auto panel) IG_LAMBDA {
           const int at = row * Panels + panel;
           factors[panel].add(sums_[at] + uint32_t(x.start[group]), x.start_as_float[group],
                              work.running + at * kPanelWidth);

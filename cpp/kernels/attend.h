@@ -5,14 +5,12 @@
 // scale is folded into its softmax weight, and a query's 64 weights are quantized together. They are then the
 // rows for the block's values. With two planes, all but the product of the two second planes is added.
 //
-// The floats between the two products run down lanes in a fixed order, so the width of the vectors changes no
-// bit.
+// The floats between the two products run down lanes in a fixed order, so the vectors' width changes no bit.
 #pragma once
 
 #include "kernels/gate.h"
 #include "kernels/norm.h"
 #include "kernels/quantize.h"
-#include "kernels/rotate.h"
 
 namespace intelgemm {
 namespace {
@@ -23,7 +21,7 @@ constexpr int kQueriesAtOnce = 2 * kAmxRows;
 
 // 2^x for x <= 0. Below 2^-60 it is zero, so that its product with a scale is not denormal.
 template <class V>
-INTELGEMM_INLINE typename V::Floats weight_of(typename V::Floats x) {
+IG_INLINE typename V::Floats weight_of(typename V::Floats x) {
   using Floats = typename V::Floats;
   constexpr float kPowerOfTwo[] = {9.58285304e-3f, 5.59064247e-2f, 0.240240986f, 0.693124193f, 1.0f};
   const Floats shifted = x + 0x1.8p23f;  // its low bits are now the nearest integer
@@ -54,7 +52,7 @@ float quantize_head(float* x, int size, int planes, int8_t* q) {
   const float scale = load<float>(&bits), factor = float(1 << (planes - 1) * kPlaneShift) / scale;
   for (int at = 0; at < room; at += V::kBytes) {
     typename V::Ints first[4], second[4];
-    unroll<4>([&](auto i) INTELGEMM_LAMBDA {
+    unroll<4>([&](auto i) IG_LAMBDA {
       const auto whole = V::round(load<typename V::Floats>(x + at + i * V::kLanes) * factor);
       first[i] = planes == 1 ? whole : (whole + (1 << kPlaneShift) / 2) >> kPlaneShift;
       second[i] = whole - first[i] * (1 << kPlaneShift);
@@ -76,9 +74,9 @@ void keys_to_values(const uint8_t* keys, int size, uint8_t* values) {
   constexpr int kPiece = 16, kPieces = V::kBytes / kPiece, kValuePanelBytes = kBlockKeys * kPanelWidth;
   for (int panel = 0; panel < kBlockKeys / kPanelWidth; ++panel, values += 4 * kLine) {
     for (uint8_t* to = values; to < values + size * kBlockKeys; to += kValuePanelBytes) {
-      unroll<4 * kLine / V::kBytes>([&](auto i) INTELGEMM_LAMBDA {
+      unroll<4 * kLine / V::kBytes>([&](auto i) IG_LAMBDA {
         const Bytes turned = permuted<AcrossQuads>(load<Bytes>(keys + i * V::kBytes)) ^ int8_t(-128);
-        unroll<kPieces>([&](auto part) INTELGEMM_LAMBDA {
+        unroll<kPieces>([&](auto part) IG_LAMBDA {
           constexpr int kIndex = i.value * kPieces + part.value;
           __builtin_memcpy(to + kIndex % 4 * kLine + kIndex / 4 * kPiece,
                            reinterpret_cast<const char*>(&turned) + part * kPiece, kPiece);
@@ -98,7 +96,7 @@ void clear(float* states, int count, int value_size) {
 
 // In every lane. There must be no NaN.
 template <class Floats, int Apart = sizeof(Floats) / sizeof(float) / 2>
-INTELGEMM_INLINE Floats largest_lane(Floats x) {
+IG_INLINE Floats largest_lane(Floats x) {
   if constexpr (Apart == 0) {
     return x;
   } else {
@@ -117,7 +115,7 @@ class Attending {
 
  public:
   // A hidden key has a weight of zero. So a query's result does not depend on the queries that it runs with.
-  INTELGEMM_INLINE void run(const Attend& a, int first, int rows, bool prefetches) {
+  IG_INLINE void run(const Attend& a, int first, int rows, bool prefetches) {
     for (int part = 0; part < a.parts; ++part) score(a, part, first, rows, prefetches);
     if (a.index_weights) return add_to_index(a.index_weights + first, rows, a.states);
     const int size = a.values.size, state_size = size + kStateExtra;
@@ -135,7 +133,7 @@ class Attending {
  private:
   // `d` has the first planes. A row's second plane follows its first.
   template <void (*Multiply)(const Dot&)>
-  INTELGEMM_INLINE void multiply(Dot& d, const Attend& a, int size, bool prefetches) {
+  IG_INLINE void multiply(Dot& d, const Attend& a, int size, bool prefetches) {
     d.fold = 1;
     d.are_adjacent = true;
     d.ahead = a.ahead;
@@ -154,8 +152,8 @@ class Attending {
     }
   }
 
-  INTELGEMM_INLINE Floats sum_at(int row, int at, uint32_t offset = 0, uint32_t second_offset = 0) const {
-    auto exact = [&](int plane, uint32_t more) INTELGEMM_LAMBDA {
+  IG_INLINE Floats sum_at(int row, int at, uint32_t offset = 0, uint32_t second_offset = 0) const {
+    auto exact = [&](int plane, uint32_t more) IG_LAMBDA {
       return __builtin_convertvector(typename V::Ints(load<Words>(sums_[plane][row] + at) + more), Floats);
     };
     if constexpr (Planes == 1) return exact(0, offset);
@@ -163,12 +161,11 @@ class Attending {
                                 Floats{} + 1.0f / (1 << kPlaneShift), exact(0, offset));
   }
 
-  INTELGEMM_INLINE void widen_scales(const Stored& stored) {
-    unroll<kVectors>([&](auto i)
-                         INTELGEMM_LAMBDA { scales_[i] = V::from_bfloat16(stored.scales + i * V::kLanes); });
+  IG_INLINE void widen_scales(const Stored& stored) {
+    unroll<kVectors>([&](auto i) IG_LAMBDA { scales_[i] = V::from_bfloat16(stored.scales + i * V::kLanes); });
   }
 
-  INTELGEMM_INLINE void score(const Attend& a, int part, int first, int rows, bool prefetches) {
+  IG_INLINE void score(const Attend& a, int part, int first, int rows, bool prefetches) {
     const Stored& keys = a.keys[part];
     const Queries& queries = a.queries[part];
     Dot d{};
@@ -184,7 +181,7 @@ class Attending {
     widen_scales(keys);
     for (int row = 0; row < rows; ++row) {
       const RowScale query = queries.scales[first + row];
-      unroll<kVectors>([&](auto i) INTELGEMM_LAMBDA {
+      unroll<kVectors>([&](auto i) IG_LAMBDA {
         const Floats sum = sum_at(row, i * V::kLanes, uint32_t(query.offset[0]), uint32_t(query.offset[1]));
         const Floats some = sum * query.scale * scales_[i];
         float* const to = scores_[row] + i * V::kLanes;
@@ -193,7 +190,7 @@ class Attending {
     }
   }
 
-  INTELGEMM_INLINE void add_to_index(const float* weights, int rows, float* sums) const {
+  IG_INLINE void add_to_index(const float* weights, int rows, float* sums) const {
     for (int row = 0; row < rows; ++row) {
       for (int at = 0; at < kBlockKeys; at += V::kLanes) {
         const Floats some = load<Floats>(scores_[row] + at);
@@ -203,12 +200,12 @@ class Attending {
   }
 
   // Turns a query's scores into weights times the values' scales. It sees the keys [begin, end) of the block.
-  INTELGEMM_INLINE void weigh(float* scores, int begin, int end, float* state, int value_size) const {
+  IG_INLINE void weigh(float* scores, int begin, int end, float* state, int value_size) const {
     for (int key = 0; key < smaller(begin, kBlockKeys); ++key) scores[key] = -__builtin_inff();
     for (int key = end < 0 ? 0 : end; key < kBlockKeys; ++key) scores[key] = -__builtin_inff();
     float* const totals = state + value_size;
     Floats top = Floats{} + totals[kLineFloats], best = top;
-    unroll<kVectors>([&](auto i) INTELGEMM_LAMBDA {
+    unroll<kVectors>([&](auto i) IG_LAMBDA {
       const Floats some = load<Floats>(scores + i * V::kLanes);
       best = some > best ? some : best;
     });
@@ -235,10 +232,10 @@ class Attending {
   }
 
   // The heaviest two neighbours add up to 255. So no pair of products saturates, even without VNNI.
-  INTELGEMM_INLINE void quantize_weights(int row) {
+  IG_INLINE void quantize_weights(int row) {
     const float* const weights = scores_[row];
     Floats heaviest = Floats{} + 0x1p-100f;
-    unroll<kVectors>([&](auto i) INTELGEMM_LAMBDA {
+    unroll<kVectors>([&](auto i) IG_LAMBDA {
       const Floats some = load<Floats>(weights + i * V::kLanes), pairs = some + swapped<1>(some);
       heaviest = pairs > heaviest ? pairs : heaviest;
     });
@@ -247,19 +244,17 @@ class Attending {
     const Floats factor = Floats{} + float(255 << (Planes - 1) * kPlaneShift) / heaviest[0];
     for (int at = 0; at < kBlockKeys; at += V::kBytes) {
       typename V::Ints planes[2][4];
-      unroll<4>([&](auto i) INTELGEMM_LAMBDA {
+      unroll<4>([&](auto i) IG_LAMBDA {
         const auto whole = V::round(load<Floats>(weights + at + i * V::kLanes) * factor);
         planes[0][i] = (whole >> (Planes - 1) * kPlaneShift) - 128;  // since store_bytes is signed
         planes[1][i] = whole & ((1 << kPlaneShift) - 1);
       });
-      unroll<Planes>([&](auto p)
-                         INTELGEMM_LAMBDA { V::store_bytes(weights_[row][p] + at, planes[p], false); });
+      unroll<Planes>([&](auto p) IG_LAMBDA { V::store_bytes(weights_[row][p] + at, planes[p], false); });
       store(weights_[row][0] + at, load<Words>(weights_[row][0] + at) ^ 0x80808080u);
     }
   }
 
-  INTELGEMM_INLINE void add_values(const Attend& a, int channel, int count, int rows, float* states,
-                                   bool prefetches) {
+  IG_INLINE void add_values(const Attend& a, int channel, int count, int rows, float* states, bool fetches) {
     Dot d{};
     d.weights = a.values.bytes + channel * kBlockKeys;
     d.panel_step = kBlockKeys * kPanelWidth;
@@ -268,16 +263,15 @@ class Attending {
     d.x = reinterpret_cast<const uint8_t*>(weights_);
     d.x_stride = sizeof weights_[0];
     d.rows = rows;
-    multiply<Values>(d, a, a.values.size, prefetches);
+    multiply<Values>(d, a, a.values.size, fetches);
     const int state_size = a.values.size + kStateExtra;
     for (int row = 0; row < rows; ++row) {
-      float* const state = states + row * state_size + channel;
+      float* const sums = states + row * state_size + channel;
       const float step = steps_[row];
-      auto add = [&](int at) INTELGEMM_LAMBDA {
-        store(state + at, load<Floats>(state + at) + sum_at(row, at) * step);
-      };
+      auto add = [&](int at)
+                     IG_LAMBDA { store(sums + at, load<Floats>(sums + at) + sum_at(row, at) * step); };
       if (count == kSumsStride) {
-        unroll<kSumsStride / V::kLanes>([&](auto i) INTELGEMM_LAMBDA { add(i * V::kLanes); });
+        unroll<kSumsStride / V::kLanes>([&](auto i) IG_LAMBDA { add(i * V::kLanes); });
       } else {
         for (int at = 0; at < count; at += V::kLanes) add(at);
       }
@@ -294,9 +288,7 @@ class Attending {
 template <class V, void (*Scores)(const Dot&), void (*Values)(const Dot&)>
 void attend(const Attend& a) {
   // The scales lie side by side. The multiplies prefetch the rest of the next block.
-  unroll<4>([&](auto i) INTELGEMM_LAMBDA {
-    prefetch<Hint::l2>(uintptr_t(a.scales) + uintptr_t(a.ahead + i * kLine));
-  });
+  unroll<4>([&](auto i) IG_LAMBDA { prefetch<Hint::l2>(uintptr_t(a.scales) + a.ahead + i * kLine); });
   specialize<1, 2>(a.planes, [&](auto planes) {
     Attending<V, planes.value, Scores, Values> attending;
     bool prefetches = a.ahead != 0;

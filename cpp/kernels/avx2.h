@@ -64,5 +64,18 @@ struct Avx2 : Spilling<Ymm> {
   static constexpr Limits kLimits = kAvx2Limits;
 };
 
+// AVX-VNNI, which is VNNI on 256 bits without AVX-512: the E-core Xeon 6, and Alder Lake onwards.
+struct AvxVnni : Verbatim<Ymm> {
+  using Words = V::Words;
+  static constexpr Limits kLimits = kAvxVnniLimits;
+  static constexpr bool kHasVnni = true;
+
+  // Without {vex} the assembler chooses the AVX-512 encoding.
+  static IG_INLINE Words accumulate(Words sums, Words weights, Words x) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(x));
+    return sums;
+  }
+};
+
 }  // namespace
 }  // namespace intelgemm

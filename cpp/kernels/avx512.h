@@ -1,4 +1,4 @@
-// AVX-512BW without VNNI: Skylake-SP. The VNNI and AMX families use its vectors too.
+// AVX-512BW, as on Skylake-SP, and the same with VNNI. The AMX family uses its vectors too.
 #pragma once
 
 // GCC 12's own headers trip these through _mm512_undefined_epi32 (GCC bug 105593).
@@ -70,6 +70,19 @@ struct Zmm : Vectors<64> {
 
 struct Avx512 : Spilling<Zmm> {
   static constexpr Limits kLimits = kAvx512Limits;
+};
+
+// With VNNI: Cascade Lake and Zen 4 onwards.
+struct Vnni : Verbatim<Zmm> {
+  using Words = V::Words;
+  static constexpr Limits kLimits = kAvx512Limits;
+  static constexpr bool kHasVnni = true;
+
+  // In assembly, because GCC 12 wraps the intrinsic in two register moves.
+  static IG_INLINE Words accumulate(Words sums, Words weights, Words x) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+    return sums;
+  }
 };
 
 }  // namespace

@@ -4,13 +4,8 @@
 #include "kernels/attend.h"
 #include "kernels/combine.h"
 #include "kernels/finish.h"
-#include "kernels/gate.h"
 #include "kernels/groups/dot.h"
 #include "kernels/int8/dot.h"
-#include "kernels/int8/listed.h"
-#include "kernels/norm.h"
-#include "kernels/quantize.h"
-#include "kernels/rotate.h"
 
 namespace intelgemm {
 namespace {

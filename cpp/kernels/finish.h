@@ -8,11 +8,11 @@ namespace {
 
 // Rounds once and stores the first `count` lanes.
 template <class V, Dtype D>
-INTELGEMM_INLINE void store_floats(uint8_t* to, typename V::Floats y, int count, bool bypass_cache) {
+IG_INLINE void store_floats(uint8_t* to, typename V::Floats y, int count, bool bypass_cache) {
   using Words = typename V::Words;
   // One NaN for all, since its sign and payload differ between CPUs.
   Words bits = y == y ? Words(y) : Words{} + 0x7FC00000u;
-  auto put = [&](auto value) INTELGEMM_LAMBDA {
+  auto put = [&](auto value) IG_LAMBDA {
     if (__builtin_expect(count < V::kLanes, 0)) {
       auto spilled = value;
       __builtin_memcpy(to, &spilled, size_t(count) * size_of(D));
@@ -45,7 +45,7 @@ void finish_as(const Finish& f) {
     for (int left = panels; left > 0; --left, sums += kPanelWidth, trailer += panel_step, out += out_step) {
       const int width = Whole || left > 1 ? kPanelWidth : last_width;
       for (int at = 0; at < kPanelWidth && at < width; at += V::kLanes) {
-        auto exact = [&](int plane) INTELGEMM_LAMBDA {
+        auto exact = [&](int plane) IG_LAMBDA {
           if constexpr (sizeof(Sum) == sizeof(double)) {
             return V::from_doubles(sums + plane * kSumsStride + at);
           } else {

@@ -7,7 +7,7 @@ namespace intelgemm {
 namespace {
 
 template <class Floats, int Count>
-INTELGEMM_INLINE Floats polynomial(Floats x, const float (&highest_first)[Count]) {
+IG_INLINE Floats polynomial(Floats x, const float (&highest_first)[Count]) {
   Floats y = Floats{} + highest_first[0];
   for (int i = 1; i < Count; ++i) y = y * x + highest_first[i];
   return y;
@@ -15,7 +15,7 @@ INTELGEMM_INLINE Floats polynomial(Floats x, const float (&highest_first)[Count]
 
 // 2^n * e^r with |r| <= ln(2) / 2, clamped to where the result is a normal number.
 template <class V>
-INTELGEMM_INLINE typename V::Floats exponential(typename V::Floats x) {
+IG_INLINE typename V::Floats exponential(typename V::Floats x) {
   using Floats = typename V::Floats;
   const Floats limit = Floats{} + 87.0f;
   x = x < limit ? x : limit;
@@ -28,7 +28,7 @@ INTELGEMM_INLINE typename V::Floats exponential(typename V::Floats x) {
 }
 
 template <class V, Activation A>
-INTELGEMM_INLINE typename V::Floats activate(typename V::Floats x) {
+IG_INLINE typename V::Floats activate(typename V::Floats x) {
   if constexpr (A == Activation::silu) {
     return x / (1.0f + exponential<V>(-x));
   } else if constexpr (A == Activation::sigmoid) {
@@ -46,8 +46,7 @@ INTELGEMM_INLINE typename V::Floats activate(typename V::Floats x) {
 
 template <class V>
 void exponentials(float* x, int count) {
-  for (int at = 0; at < count; at += V::kLanes)
-    store(x + at, exponential<V>(load<typename V::Floats>(x + at)));
+  for (int i = 0; i < count; i += V::kLanes) store(x + i, exponential<V>(load<typename V::Floats>(x + i)));
 }
 
 // All three arrays reach to the next multiple of 16 after `count`.
@@ -63,9 +62,8 @@ void gate(const float* gates, const float* up, int count, Gating gating, float* 
   }
   specialize<Activation::silu, Activation::gelu, Activation::gelu_tanh, Activation::sigmoid>(
       gating.activation, [&](auto a) {
-        for (int at = 0; at < count; at += V::kLanes) {
+        for (int at = 0; at < count; at += V::kLanes)
           store(out + at, activate<V, a.value>(load<Floats>(gates + at)) * load<Floats>(up + at));
-        }
       });
 }
 

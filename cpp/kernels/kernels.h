@@ -3,18 +3,43 @@
 //
 // A row of activations is *quantized* to int8, and then *encoded* into the form that the family's
 // multiply reads. It has one *plane*, or two if a *residual* follows it, which is its rounding error
-// quantized once more. A multiply takes each plane as a row. A row of one plane may have *outliers*, which
-// lists.h describes.
+// quantized once more. A multiply takes each plane as a row. A lone plane may have *outliers*; see lists.h.
 //
 // Each family's file is compiled for its own instruction set. So it keeps all its code in an
 // anonymous namespace and uses no library template: the linker could hand that copy to other callers.
 #pragma once
 
-#include "base/dtype.h"
+#include "base/sizes.h"
 #include "formats/format.h"
-#include "kernels/limits.h"
 
 namespace intelgemm {
+
+// What each family's multiply can hold in registers. The planner asks for these on any CPU.
+//
+// A *stream* is a run of weights that is read in order of address. A multiply reads several streams side
+// by side, which keeps more cache misses in flight. A *bundle* is up to four panels multiplied together.
+constexpr int kBundlePanels = 4;
+constexpr int kMaxStreams = 16;
+constexpr int kAmxRows = 16;  // AMX takes rows in this many, and may touch that far past the last
+
+struct Limits {
+  int tile_rows;      // the most rows that one pass over the weights takes
+  int tile_sums;      // the most rows times panels
+  int streamed_rows;  // the most rows for which there are loops of over four streams
+};
+
+constexpr Limits kAmxLimits = {kAmxRows, kAmxRows * kBundlePanels, 0};
+constexpr Limits kAvx512Limits = {6, 24, 8};  // with VNNI too
+constexpr Limits kAvxVnniLimits = {6, 6, 4};
+constexpr Limits kAvx2Limits = {5, 5, 4};
+constexpr Limits kPortableLimits = {1, kBundlePanels, 0};
+
+namespace {
+constexpr int panels_in_registers(const Limits& limits, int rows) {
+  if (rows > limits.tile_rows) return 1;
+  return limits.tile_sums / rows < kBundlePanels ? limits.tile_sums / rows : kBundlePanels;
+}
+}  // namespace
 
 constexpr int kSumsStride = kBundlePanels * kPanelWidth;  // sums from one row to the next
 
@@ -46,8 +71,7 @@ struct Dot {
   int32_t* sums;
   int rows, panels, quads;
   bool has_outliers = false;
-  bool are_adjacent =
-      false;        // its panels are short and lie end to end, so they may be prefetched as one stream
+  bool are_adjacent = false;  // its panels are short and lie end to end, so they are prefetched as one stream
   int fold;         // a lone panel or a bundle may be read as this many streams: 1, 2 or a multiple of 4
   bool accumulate;  // add to the sums that are there
   Hint hint;
@@ -182,7 +206,7 @@ struct Kernels {
   float (*sum_of_magnitudes)(const float* x, int count);
   // round(x * factor). It pads both results with zeros to a whole line.
   void (*quantize)(const void* x, Dtype dtype, int count, float factor, Second, int8_t* q, int8_t* second);
-  void (*rotate)(float* x, int count);  // in place; see rotate.h
+  void (*rotate)(float* x, int count);  // in place; see quantize.h
   FormatKernels for_format[kFormatCount];
   void (*gate)(const float* gate, const float* up, int count, Gating gating, float* out);
   // out = the weighted sum of the terms, in their order, over [begin, end)

@@ -41,11 +41,10 @@ class ListPart {
 };
 
 // Appends the nonzero quads of `count` activations, which are whole lines. values_at(kind, activation) gives
-// a vector of quads, and note_of(kind, quad) a note. It takes 64 quads at once, which saves mispredicted
-// loops.
+// a vector of quads, and note_of(kind, quad) a note. It takes 64 quads at once, to spare mispredicted loops.
 template <class V, int Kinds, class ValuesAt, class NoteOf>
-INTELGEMM_INLINE void extend_list(uint8_t* list, int lines, int first, int count, ValuesAt&& values_at,
-                                  NoteOf&& note_of) {
+IG_INLINE void extend_list(uint8_t* list, int lines, int first, int count, ValuesAt&& values_at,
+                           NoteOf&& note_of) {
   constexpr int kLinesAtOnce = 64 / kQuadsInLine / Kinds;
   uint32_t* const before = reinterpret_cast<uint32_t*>(list) + first / kLine;
   Listed* const entries = reinterpret_cast<Listed*>(list + lines * kLine);
@@ -55,7 +54,7 @@ INTELGEMM_INLINE void extend_list(uint8_t* list, int lines, int first, int count
     uint32_t quads[64];
     uint64_t nonzero = 0;
     for (int line = 0; line < smaller(kLinesAtOnce, count / kLine - start); ++line) {
-      unroll<Kinds * kLine / V::kBytes>([&](auto i) INTELGEMM_LAMBDA {
+      unroll<Kinds * kLine / V::kBytes>([&](auto i) IG_LAMBDA {
         constexpr int kKind = i.value * V::kBytes / kLine, kOffset = i.value * V::kBytes % kLine;
         const typename V::Words values = values_at(Constant<kKind>{}, (start + line) * kLine + kOffset);
         const int index = line * Kinds * kQuadsInLine + i * V::kLanes;
@@ -73,8 +72,8 @@ INTELGEMM_INLINE void extend_list(uint8_t* list, int lines, int first, int count
 }
 
 template <class V, class NoteOf>
-INTELGEMM_INLINE void list_outliers(const Encode& e, uint8_t* list, NoteOf&& note_of) {
-  auto high_at = [high = e.high](int, int at) INTELGEMM_LAMBDA { return load<typename V::Words>(high + at); };
+IG_INLINE void list_outliers(const Encode& e, uint8_t* list, NoteOf&& note_of) {
+  auto high_at = [high = e.high](int, int at) IG_LAMBDA { return load<typename V::Words>(high + at); };
   extend_list<V, 1>(list, e.lines, e.first, e.count, high_at, note_of);
 }
 

@@ -8,7 +8,7 @@ namespace {
 
 // Adds the second half to the first until one value is left. The order is the same at every vector width.
 template <int Count>
-INTELGEMM_INLINE float sum_by_halves(const float* values) {
+IG_INLINE float sum_by_halves(const float* values) {
   if constexpr (Count == 1) {
     return values[0];
   } else {
@@ -20,16 +20,16 @@ INTELGEMM_INLINE float sum_by_halves(const float* values) {
 
 // Term i goes into sum i % 64, and those are added by halves.
 template <class V, class Term>
-INTELGEMM_INLINE float sum_of(const float* x, int count, Term&& term) {
+IG_INLINE float sum_of(const float* x, int count, Term&& term) {
   constexpr int kSums = 64;
   typename V::Floats parts[kSums / V::kLanes] = {};
   int at = 0;
   for (; at + kSums <= count; at += kSums) {
     unroll<kSums / V::kLanes>(
-        [&](auto i) INTELGEMM_LAMBDA { parts[i] += term(load<typename V::Floats>(x + at + i * V::kLanes)); });
+        [&](auto i) IG_LAMBDA { parts[i] += term(load<typename V::Floats>(x + at + i * V::kLanes)); });
   }
   float sums[kSums];
-  unroll<kSums / V::kLanes>([&](auto i) INTELGEMM_LAMBDA { store(sums + i * V::kLanes, parts[i]); });
+  unroll<kSums / V::kLanes>([&](auto i) IG_LAMBDA { store(sums + i * V::kLanes, parts[i]); });
   for (int i = 0; at + i < count; ++i) sums[i] += term(typename V::Floats{x[at + i]})[0];
   return sum_by_halves<kSums>(sums);
 }

@@ -19,8 +19,7 @@ struct Generic : Vectors<16> {
   static Floats from_float16(const void* x) {
     const Words half = widen(x), magnitude = (half & 0x7FFFu) << 13;
     // The product moves the exponent's bias, and normalizes a denormal.
-    const Words bits =
-        magnitude >= 0x0F800000u ? magnitude | 0x7F800000u : Words(Floats(magnitude) * 0x1p112f);
+    Words bits = magnitude >= 0x0F800000u ? magnitude | 0x7F800000u : Words(Floats(magnitude) * 0x1p112f);
     return Floats(bits | (half & 0x8000u) << 16);
   }
 
@@ -96,7 +95,7 @@ void portable_dot(const Dot& d) {
         const uint8_t* line = d.weights + panel * d.panel_step + quad * QuadStep;
         const Words x = Words{} + load<uint32_t>(d.x + row * d.x_stride + quad * kQuadInputs);
         const Shorts even = byte_of_pairs<0, !UnsignedRows>(x), odd = byte_of_pairs<1, !UnsignedRows>(x);
-        unroll<4>([&](auto part) INTELGEMM_LAMBDA {
+        unroll<4>([&](auto part) IG_LAMBDA {
           const Words w = load<Words>(line + part * Generic::kBytes);
           totals[part] += Generic::add_halves(byte_of_pairs<0, UnsignedRows>(w) * even) +
                           Generic::add_halves(byte_of_pairs<1, UnsignedRows>(w) * odd);

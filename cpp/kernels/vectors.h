@@ -23,13 +23,13 @@
 // A sanitizer instruments every copy of a loop, which takes minutes. So its build neither forces inlining
 // nor has a copy for each prefetch hint, which it could not check anyway.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define INTELGEMM_LAMBDA
-#define INTELGEMM_HINT(hint) Hint::l1
+#define IG_LAMBDA
+#define IG_HINT(hint) Hint::l1
 #else
-#define INTELGEMM_LAMBDA __attribute__((always_inline))
-#define INTELGEMM_HINT(hint) hint
+#define IG_LAMBDA __attribute__((always_inline))
+#define IG_HINT(hint) hint
 #endif
-#define INTELGEMM_INLINE inline INTELGEMM_LAMBDA
+#define IG_INLINE inline IG_LAMBDA
 
 namespace intelgemm {
 namespace {
@@ -46,14 +46,14 @@ struct Vectors {
 };
 
 template <class T>
-INTELGEMM_INLINE T load(const void* from) {
+IG_INLINE T load(const void* from) {
   T value;
   __builtin_memcpy(&value, from, sizeof value);
   return value;
 }
 
 template <class T>
-INTELGEMM_INLINE void store(void* to, T value) {
+IG_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
@@ -64,13 +64,13 @@ constexpr T smaller(T a, T b) {
 
 // Hides where an address came from, or the optimizer keeps a register for each sum that uses it.
 template <class T>
-INTELGEMM_INLINE T opaque(T address) {
+IG_INLINE T opaque(T address) {
   asm("" : "+r"(address));
   return address;
 }
 
 template <class Vector>
-INTELGEMM_INLINE uint32_t sum_of_lanes(Vector v) {
+IG_INLINE uint32_t sum_of_lanes(Vector v) {
   uint32_t sum = 0;
   for (size_t i = 0; i < sizeof v / sizeof v[0]; ++i) sum += uint32_t(v[i]);
   return sum;
@@ -84,7 +84,7 @@ struct Constant {
 
 // Constant indices keep arrays of accumulators in registers, which a loop does not guarantee.
 template <int Count, int Index = 0, class Body>
-INTELGEMM_INLINE void unroll(Body&& body) {
+IG_INLINE void unroll(Body&& body) {
   if constexpr (Index < Count) {
     body(Constant<Index>{});
     unroll<Count, Index + 1>(body);
@@ -93,7 +93,7 @@ INTELGEMM_INLINE void unroll(Body&& body) {
 
 // Lane i of the result is lane Source::of(i).
 template <class Source, class Vector, int... Lanes>
-INTELGEMM_INLINE Vector permuted(Vector v) {
+IG_INLINE Vector permuted(Vector v) {
   if constexpr (sizeof...(Lanes) < sizeof v / sizeof v[0]) {
     return permuted<Source, Vector, Lanes..., int(sizeof...(Lanes))>(v);
   } else {
@@ -111,31 +111,30 @@ struct Partner {
 };
 
 template <int Apart, class Vector>
-INTELGEMM_INLINE Vector swapped(Vector v) {
+IG_INLINE Vector swapped(Vector v) {
   return permuted<Partner<Apart>>(v);
 }
 
 // Calls `body` with the one of Options that equals `value`, as a compile-time constant.
 template <auto... Options, class T, class Body>
-INTELGEMM_INLINE void specialize(T value, Body&& body) {
+IG_INLINE void specialize(T value, Body&& body) {
   (void)((value == Options && (body(Constant<Options>{}), true)) || ...);
 }
 
 template <class Body>
-INTELGEMM_INLINE void specialize(Dtype dtype, Body&& body) {
+IG_INLINE void specialize(Dtype dtype, Body&& body) {
   specialize<Dtype::bfloat16, Dtype::float32, Dtype::float16>(dtype, body);
 }
 
 template <class Body>
-INTELGEMM_INLINE void specialize(Hint hint, Body&& body) {
+IG_INLINE void specialize(Hint hint, Body&& body) {
   specialize<Hint::none, Hint::l1, Hint::l2, Hint::nta, Hint::both>(
-      hint,
-      [&]([[maybe_unused]] auto known) INTELGEMM_LAMBDA { body(Constant<INTELGEMM_HINT(known.value)>{}); });
+      hint, [&]([[maybe_unused]] auto known) IG_LAMBDA { body(Constant<IG_HINT(known.value)>{}); });
 }
 
 // Takes an integer because the address may lie outside any allocation.
 template <Hint H>
-INTELGEMM_INLINE void prefetch([[maybe_unused]] uintptr_t address) {
+IG_INLINE void prefetch([[maybe_unused]] uintptr_t address) {
   if constexpr (H == Hint::both) {
     prefetch<Hint::l1>(address);
     prefetch<Hint::l2>(address + kFarAhead);

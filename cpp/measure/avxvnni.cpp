@@ -1,4 +1,4 @@
-#include "kernels/avxvnni.h"
+#include "kernels/avx2.h"
 
 #include "measure/loops.h"
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/int8/dot.h"
-#include "kernels/int8/listed.h"
 #include "measure/kernels.h"
 
 namespace intelgemm {
@@ -19,14 +18,13 @@ uint32_t read(const uint8_t* data, int64_t bytes, const Read& how) {
       typename V::Words folded = {};
       for (const uint8_t *at = data, *end = data + length; at != end; at += kLine) {
         const uint8_t* line = at;
-        unroll<streams.value>([&](auto) INTELGEMM_LAMBDA {
+        unroll<streams.value>([&](auto) IG_LAMBDA {
           prefetch<hint.value>(uintptr_t(line) + uintptr_t(distance));
           for (int part = 0; part < kLine; part += V::kBytes) folded ^= load<typename V::Words>(line + part);
           line = opaque(line + length);
         });
       }
-      for (int64_t at = length * streams; at < bytes; at += V::kBytes)
-        folded ^= load<typename V::Words>(data + at);
+      for (auto i = length * streams; i < bytes; i += V::kBytes) folded ^= load<typename V::Words>(data + i);
       seen = folded;
     });
   });

@@ -1,4 +1,4 @@
-#include "kernels/vnni.h"
+#include "kernels/avx512.h"
 
 #include "measure/loops.h"
 

@@ -10,11 +10,11 @@ class Linear final : public Op {
   Linear(Rounding rounding, const std::vector<MatrixPtr>& matrices, KnobTablePtr knobs)
       : Op(rounding, matrices.at(0)->ic(), ocs_of(matrices)), knobs_(std::move(knobs)), matrices_(matrices) {
     for (int index = 0; index < outputs(); ++index) {
-      for (const Slab& slab : matrices_[size_t(index)]->slabs()) parts_.push_back({slab, index});
+      for (const Slab& slab : matrices_[index]->slabs()) parts_.push_back({slab, index});
     }
     // Sorted now, so that no call has to.
     std::stable_sort(parts_.begin(), parts_.end(),
-                     [](const Part& a, const Part& b) { return a.slab.node < b.slab.node; });
+                     [](auto& a, auto& b) { return a.slab.node < b.slab.node; });
   }
 
   void append(Program& program, const Rows& x, const Output* outs, const Routing&) const override {

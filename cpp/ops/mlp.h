@@ -33,7 +33,7 @@ class MlpWeights {
     auto add = [&](const MatrixPtr& matrix, Slab MlpSlabs::* role) {
       for (const Slab& slab : matrix->slabs()) {
         while (int(nodes_.size()) <= slab.node) nodes_.push_back({{}, {}, {}, gate->oc(), gating});
-        nodes_[size_t(slab.node)].*role = slab;
+        nodes_[slab.node].*role = slab;
       }
     };
     add(gate, &MlpSlabs::gate);

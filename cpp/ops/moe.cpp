@@ -1,8 +1,5 @@
 #include "ops/moe.h"
 
-#include <stdexcept>
-#include <string>
-
 #include "ops/moe_stages.h"
 
 namespace intelgemm {
@@ -48,7 +45,7 @@ Moe::Moe(Rounding rounding, std::vector<MlpWeights> experts, KnobTablePtr shared
   std::optional<Encoding> of_first, of_second;
   for (size_t node = 0; node < size_t(nodes_); ++node) {
     for (int expert = 0; expert < int(experts_.size()); ++expert) {
-      const std::vector<MlpSlabs>& all = experts_[size_t(expert)].nodes();
+      const std::vector<MlpSlabs>& all = experts_[expert].nodes();
       const MlpSlabs none{{}, {}, {}, all[0].width, all[0].gating};
       const MlpSlabs& own = slabs_.emplace_back(node < all.size() ? all[node] : none);
       take_in(second_extent_, of_second, {own.down}, own.width);
@@ -77,8 +74,7 @@ int64_t Moe::scratch_per_row(const Routing& routing) const {
          encoded_bytes(ic());
 }
 
-Moe::Call& Moe::start(Program& program, const Rows& x, const Output& out, int top_k,
-                      const Chooser* chooser) const {
+Moe::Call& Moe::start(Program& program, const Rows& x, Output out, int top_k, const Chooser* chooser) const {
   const int rows = x.count(), slots = rows * top_k;
   View shared_hidden{};
   if (has_shared())
@@ -100,7 +96,7 @@ void Moe::append_later(Program& program, const Rows& x, const Output& out, const
   program.append_later([this, &call, routing](Program& later) { sort_and_append(later, call, routing); });
 }
 
-void Moe::append_chosen(Program& program, const Rows& x, const Output& out, const Chooser& chooser,
+void Moe::append_chosen(Program& program, const Rows& x, Output out, const Chooser& chooser,
                         int top_k) const {
   Call& call = start(program, x, out, top_k, &chooser);
   call.is_chosen = true;

@@ -33,8 +33,7 @@ class Moe final : public Op {
   void append_later(Program& program, const Rows& x, const Output& out, const Chooser& chooser,
                     const Routing& routing) const;
   // The same for one row, with stages that do not depend on which experts it gets.
-  void append_chosen(Program& program, const Rows& x, const Output& out, const Chooser& chooser,
-                     int top_k) const;
+  void append_chosen(Program& program, const Rows& x, Output out, const Chooser& chooser, int top_k) const;
 
   int64_t scratch_per_row(const Routing& routing) const override;
   int64_t weights() const override { return weights_; }
@@ -52,7 +51,7 @@ class Moe final : public Op {
   const MlpSlabs& slabs_of(int node, int expert) const {
     return slabs_[size_t(node) * experts_.size() + size_t(expert)];
   }
-  Call& start(Program& program, const Rows& x, const Output& out, int top_k, const Chooser* chooser) const;
+  Call& start(Program& program, const Rows& x, Output out, int top_k, const Chooser* chooser) const;
   void sort_and_append(Program& program, Call& call, const Routing& routing) const;
   void append_routed(Program& program, const Call& call) const;
 
@@ -64,8 +63,7 @@ class Moe final : public Op {
   Extent first_extent_, second_extent_;  // the most of any one expert, for one block of rows
   int hidden_floats_ = 0;                // of the widest routed expert
   int64_t weights_ = 0;
-  int64_t first_bytes_ = 0, second_bytes_ = 0,
-          shared_bytes_ = 0;  // of all the routed experts, and of the shared down
+  int64_t first_bytes_ = 0, second_bytes_ = 0, shared_bytes_ = 0;  // the last is the shared expert's down
   const std::vector<KnobTablePtr> first_, second_;
 };
 

@@ -2,10 +2,63 @@
 #pragma once
 
 #include "ops/moe.h"
-#include "ops/visits.h"
+#include "ops/op.h"
 #include "runtime/float_mode.h"
 
 namespace intelgemm {
+
+// A *visit* is a row on its way through a routed expert. This sorts the visits by expert, so that each
+// expert's weights are read once.
+// It does not own its lists, so a thread can make one in its own memory.
+struct Visits {
+  // Consecutive visits of one expert.
+  struct Run {
+    int expert, first, count;
+  };
+
+  int used = 0, tallest = 0, count = 0;  // the experts, the most visits of one, and all the visits
+  Run* runs;                             // one for each expert in use
+  int32_t* rows;                         // of each visit
+  int32_t* places;                       // for each of the routing's ids, its visit or -1
+  float* weights;                        // for each of those ids
+
+  // For `slots` ids in all.
+  static int64_t bytes(int64_t slots) { return round_up(slots * int64_t(sizeof(Run) + 12), kLine); }
+  Visits(uint8_t* memory, int64_t slots)
+      : runs(reinterpret_cast<Run*>(memory)),
+        rows(reinterpret_cast<int32_t*>(runs + slots)),
+        places(rows + slots),
+        weights(reinterpret_cast<float*>(places + slots)) {}
+
+  // For one row with different experts, whose counts are the same whichever those are.
+  void copy(const Visits& other) const { std::memcpy(runs, other.runs, size_t(bytes(count))); }
+
+  // Experts come in the order of their first visit. `scratch` has room for a number for each expert.
+  void sort(const Routing& routing, int row_count, int experts, int32_t* scratch) {
+    const int top_k = int(routing.top_k), slots = row_count * top_k;
+    std::memset(scratch, 0xFF, size_t(experts) * sizeof(int32_t));
+    int in_use = 0;
+    for (int slot = 0; slot < slots; ++slot) {
+      const int64_t id = routing.ids[slot];
+      if (id < 0) continue;
+      if (scratch[id] < 0) runs[scratch[id] = in_use++] = {int(id), 0, 0};
+      ++runs[scratch[id]].count;
+    }
+    used = in_use;
+    tallest = count = 0;
+    for (Run* run = runs; run != runs + in_use; ++run) {
+      scratch[run->expert] = run->first = count;
+      count += run->count;
+      tallest = std::max(tallest, run->count);
+    }
+    for (int slot = 0; slot < slots; ++slot) {
+      const int64_t id = routing.ids[slot];
+      weights[slot] = routing.weights[slot];
+      places[slot] = id < 0 ? -1 : scratch[id]++;
+      if (id >= 0) rows[places[slot]] = slot / top_k;
+    }
+  }
+};
 
 // What the stages of one call have in common.
 struct Moe::Call {
@@ -18,8 +71,7 @@ struct Moe::Call {
   const Chooser* chooser;  // may be null
   bool is_chosen;          // by it, in the first multiply, which then writes `visits`
   mutable Visits visits;
-  alignas(kLinePair) mutable std::atomic<uint64_t> written_in{
-      0};  // the stage, so that only one thread writes
+  alignas(kLinePair) mutable std::atomic<uint64_t> written_in{0};  // a stage, so only one thread writes
 
   Lines lines() const { return {this, &visits + 1}; }
   int slots() const { return x.count() * top_k; }
@@ -53,8 +105,7 @@ class alignas(kLinePair) Moe::Routed final : public Task {
     shares_row_ = is_one_block;
     blocks_ = extent.blocks;
     products_ = matrices * blocks * moe.nodes_;
-    lists_bytes_ =
-        round_up(blocks_ * int64_t(sizeof(RowBlock)) + products_ * int64_t(sizeof(Product)), kLine);
+    lists_bytes_ = round_up(blocks_ * sizeof(RowBlock) + products_ * sizeof(Product), kLine);
     const int64_t choice_bytes = call_.top_k * 12 + moe.routed_ * 4 + Visits::bytes(call_.top_k);
     program.workspace().lists.reserve(int64_t(sizeof(Listed)) + lists_bytes_ + choice_bytes);
 
@@ -104,12 +155,11 @@ class alignas(kLinePair) Moe::Routed final : public Task {
 
   // Whose weights the share reads: its own node's, or all if some node has no share.
   Range nodes_of(int share) const {
-    const int shares = multiplier_.knobs().threads;
+    const int shares = multiplier_.knobs().threads, nodes = call_.moe.nodes_;
     int node = 0;
     Range peers;
     while ((peers = shares_of_node(shares, node_ends_, node)).second <= share) ++node;
-    return peers == Range(0, shares) ? Range(0, call_.moe.nodes_)
-                                     : Range(node, std::min(node + 1, call_.moe.nodes_));
+    return peers == Range(0, shares) ? Range(0, nodes) : Range(node, std::min(node + 1, nodes));
   }
 
   Visits choose(uint8_t* memory) const {
@@ -126,8 +176,7 @@ class alignas(kLinePair) Moe::Routed final : public Task {
   void list(Listed& listed, Range nodes) const {
     const Moe& moe = call_.moe;
     uint8_t* const memory = reinterpret_cast<uint8_t*>(&listed + 1);
-    const Visits& visits =
-        *new (&listed.visits) Visits(chooses() ? choose(memory + lists_bytes_) : call_.visits);
+    auto& visits = *new (&listed.visits) Visits(chooses() ? choose(memory + lists_bytes_) : call_.visits);
     for (int node = nodes.first; node < nodes.second; ++node) {
       for (int i = 0; i < visits.used; ++i)
         Lines(&moe.slabs_of(node, visits.runs[i].expert), sizeof(MlpSlabs)).fetch();
@@ -144,8 +193,8 @@ class alignas(kLinePair) Moe::Routed final : public Task {
         continue;
       }
       if (!shares_row_) products.take(call_.x.picked(visits.rows + first, count));
-      for (int node = nodes.first; node < nodes.second; ++node)
-        moe.slabs_of(node, expert).add_first(products, hidden);
+      for (int at = nodes.first; at < nodes.second; ++at)
+        moe.slabs_of(at, expert).add_first(products, hidden);
     }
     if (!second_ && moe.has_shared() && nodes.first < nodes.second)
       add_down(products, nodes, moe.routed_, call_.shared_hidden, call_.slots());
@@ -193,11 +242,8 @@ class alignas(kLinePair) Moe::Mixer final : public Task {
     per_row_ = ceil_div(call.out.columns, kWidth);
     shares_ = int(std::min<int64_t>(knobs.threads, per_row_ * call.out.rows));
     program.workspace().reserve_own((call.top_k + 2) * int64_t(sizeof(Term)));
-    program.append({this,
-                    shares_,
-                    1,
-                    {Lines(this, this + 1), call.lines(),
-                     Lines(call.visits.places, call.visits.weights + call.slots())}});
+    const Lines visits(call.visits.places, call.visits.weights + call.slots());
+    program.append({this, shares_, 1, {Lines(this, this + 1), call.lines(), visits}});
   }
 
   void run(int seat, Claim& claim) const override {

@@ -1,8 +1,7 @@
 #include "ops/multiply.h"
 
-#include "ops/partial_sums.h"
-#include "runtime/chores.h"
 #include "runtime/float_mode.h"
+#include "runtime/loader.h"
 
 namespace intelgemm {
 
@@ -15,7 +14,7 @@ Multiplier::Multiplier(Program& program, const Knobs& knobs, Rounding rounding)
       node_ends_(program.team().node_ends) {}
 
 void Multiplier::prepare(Program& program, const Extent& extent, bool has_one_list) {
-  const int nodes = int(node_ends_.size()), threads = knobs_.threads;
+  const int nodes = int(node_ends_.size()), threads = knobs_.threads, widest = extent.widest;
   has_one_list_ = has_one_list;
   rows_ = extent.rows;
   tallest_ = extent.tallest;
@@ -34,14 +33,13 @@ void Multiplier::prepare(Program& program, const Extent& extent, bool has_one_li
   }
   for (uint32_t formats = extent.formats; formats != 0; formats &= formats - 1) {
     const auto id = FormatId(__builtin_ctz(formats));
-    encoded_stride_ =
-        std::max(encoded_stride_, encoded_stride(*knobs_.kernels, extent.widest, id, rounding_));
+    encoded_stride_ = std::max(encoded_stride_, encoded_stride(*knobs_.kernels, widest, id, rounding_));
   }
 
   Workspace& workspace = program.workspace();
   const int64_t rows = tallest_ + kAmxRows;
   floats_offset_ = knobs_.share_rows ? 0 : int(own_scales_bytes() + rows * encoded_stride_);
-  sums_offset_ = floats_offset_ + int(2 * round_up(extent.widest, kLineFloats) * int64_t(sizeof(float)));
+  sums_offset_ = floats_offset_ + int(2 * round_up(extent.widest, kLineFloats) * kFloatBytes);
   const int panels = knobs_.depth > 0 ? knobs_.span_panels() : kMaxStreams;
   workspace.reserve_own(sums_offset_ + rows * panels * sum_words_ * kLine);
   if (knobs_.split_ic) {
@@ -64,12 +62,9 @@ Stage Multiplier::stage_of(const Task& task) const {
 
 // The memory holds all the rows' scales, and then the encoded rows.
 Encoded Multiplier::shared_rows(uint8_t* memory, const RowBlock& block) const {
-  return {memory + shared_scales_bytes() + block.first * planes_ * encoded_stride_,
-          encoded_stride_,
-          lines_,
-          reinterpret_cast<RowScale*>(memory) + block.first,
-          true,
-          block.encoding};
+  auto* const scales = reinterpret_cast<RowScale*>(memory);
+  uint8_t* const x = memory + shared_scales_bytes() + block.first * planes_ * encoded_stride_;
+  return {x, encoded_stride_, lines_, scales + block.first, true, block.encoding};
 }
 
 void Multiplier::quantize(const Products& products, int seat, Claim& claim) const {
@@ -98,8 +93,8 @@ void Multiplier::run(const Products& products, int seat, Claim& claim) const {
   knobs_.kernels->enter(std::max(tallest_, 1), saved);
   do {
     share.for_each_run_in(claim.chunk(), claim.chunks(), claim.is_callers(), [&](const Run& run) {
-      const Product& product = products.list()[size_t(run.workload)];
-      const RowBlock& block = products.blocks()[size_t(product.block)];
+      const Product& product = products.list()[run.workload];
+      const RowBlock& block = products.blocks()[product.block];
       const Encoded x = sharing_ == Sharing::seat   ? own_rows(product, block, run, seat, claim)
                         : sharing_ == Sharing::node ? node_rows(product, block, seat, claim)
                                                     : shared_rows(workspace_.shared(), block);
@@ -115,8 +110,8 @@ void Multiplier::rehearse(const Products& products, int seat) const {
   Lines(this, this + 1).fetch();
   Lines(&workspace_, &workspace_ + 1).fetch();
   Share(products.list(), knobs_, node_ends_, share).for_each_run([&](const Run& run) {
-    const Product& product = products.list()[size_t(run.workload)];
-    const RowBlock& block = products.blocks()[size_t(product.block)];
+    const Product& product = products.list()[run.workload];
+    const RowBlock& block = products.blocks()[product.block];
     Lines(&product, &product + 1).fetch();
     Lines(&block, &block + 1).fetch();
     if (sharing_ == Sharing::seat || is_eager(share)) block.rows.prefetch_factors();
@@ -136,7 +131,7 @@ Encoded Multiplier::node_rows(const Product& product, const RowBlock& block, int
 }
 
 // The thread quantizes the rows while the run's first weights arrive.
-Encoded Multiplier::own_rows(const Product& product, const RowBlock& block, const Run& run, int seat,
+Encoded Multiplier::own_rows(const Product& product, const RowBlock& block, Run run, int seat,
                              const Claim& claim) const {
   uint8_t* const own = workspace_.own(seat);
   const Encoded x{own + own_scales_bytes(),         encoded_stride_, lines_,

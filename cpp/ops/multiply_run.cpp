@@ -1,6 +1,5 @@
 // What a thread does with one run of a multiply: it calls the kernels in the order that suits its caches.
 #include "ops/multiply.h"
-#include "ops/partial_sums.h"
 
 namespace intelgemm {
 namespace {
@@ -54,19 +53,14 @@ void Multiplier::stream(const Product& product, const Run& run, const Encoded& x
         !add_partial_sums({product, panel, run.width, 1, x, dot.sums}, dot.quads, seat))
       continue;
 
-    // Many panels take so long to finish that memory would fall idle, so the next step's are fetched
-    // meanwhile.
+    // Many panels take so long to finish that memory would fall idle, so it fetches the next step's.
     const int64_t bytes = slab.bytes_of(dot.quads);
-    Warmup next{uintptr_t(dot.weights + bytes) + uintptr_t(dot.ahead), dot.panel_step, dot.panels,
-                bytes / kLine};
+    Warmup next{uintptr_t(dot.weights + bytes) + dot.ahead, dot.panel_step, dot.panels, bytes / kLine};
     for (int done = 0; done < run.width; done += kBundlePanels) {
       if (run.width > kBundlePanels && dot.following > 0) next.fetch(2 * run.width);
-      Tile tile{product,
-                panel + done * run.spacing,
-                std::min(run.width - done, kBundlePanels),
-                run.spacing,
-                x,
-                dot.sums + done * kPanelWidth * dot.rows * slab.format->sum_words};
+      int32_t* const own = dot.sums + done * kPanelWidth * dot.rows * slab.format->sum_words;
+      const int width = std::min(run.width - done, kBundlePanels);
+      Tile tile{product, panel + done * run.spacing, width, run.spacing, x, own};
       finish(tile, product.out.rows);
     }
   }

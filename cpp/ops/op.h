@@ -2,9 +2,6 @@
 // a program. So the same op serves a layer that is called alone, and a longer program.
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "ops/multiply.h"
 
 namespace intelgemm {

@@ -6,14 +6,11 @@
 #pragma once
 
 #include <memory_resource>
-#include <utility>
-#include <vector>
 
 #include "base/view.h"
-#include "program/profile.h"
 #include "program/trace.h"
 #include "program/workspace.h"
-#include "runtime/team.h"
+#include "runtime/float_mode.h"
 
 namespace intelgemm {
 
@@ -124,5 +121,33 @@ class Program final : public StageSource {
   std::pmr::memory_resource* memory_ = &passing_.resource;
   Workspace workspace_;
 };
+
+// A stage that is a plain loop, whose turns cost about the same and depend on no other.
+// Calls body(seat, index) for each index below `count`, on at most `threads` threads.
+template <class Body>
+void append_loop(Program& program, const char* name, int count, int threads, const Body& body) {
+  struct Loop final : Task {
+    Loop(const char* word, int turns, int parts, const Body& each)
+        : label(word), count(turns), shares(parts), body(each) {}
+    void run(int seat, Claim& claim) const override {
+      const DefaultFloatMode mode;
+      const auto begin = count * claim.share() / shares, size = count * (claim.share() + 1) / shares - begin;
+      do {
+        const int64_t end = begin + chunk_start(size, claim.chunk() + 1, claim.chunks());
+        for (int at = begin + chunk_start(size, claim.chunk(), claim.chunks()); at < end; ++at)
+          body(seat, at);
+      } while (claim.next());
+    }
+    void rehearse(int) const override { Lines(this, this + 1).fetch(); }
+    const char* name() const override { return label; }
+    const char* label;
+    int64_t count;
+    int shares;
+    Body body;
+  };
+  const int shares = std::min(count, threads);
+  const Loop& loop = program.make<Loop>(name, count, shares, body);
+  program.append({&loop, shares, count >= 16 * shares ? 4 : 1, {Lines(&loop, &loop + 1)}});
+}
 
 }  // namespace intelgemm

@@ -4,7 +4,6 @@
 #pragma once
 
 #include <utility>
-#include <vector>
 
 #include "base/sizes.h"
 #include "runtime/pages.h"
@@ -68,8 +67,8 @@ class alignas(kLinePair) Workspace {
   Parts node_rows;
   // The users of these count on finding them as they left them, or else zeroed.
   Parts lists;                       // for each seat: the experts' products that it has listed
-  Parts chores;                      // for each node; see runtime/chores.h
-  Parts partial_sums, sum_counters;  // for each node; see ops/partial_sums.h
+  Parts chores;                      // for each node; see runtime/loader.h
+  Parts partial_sums, sum_counters;  // for each node; see ops/multiply.h
 
  private:
   Parts own_;

@@ -1,15 +1,9 @@
 #include "runtime/arena.h"
 
-#include <sys/mman.h>
-
-#include <algorithm>
 #include <list>
-#include <map>
 #include <mutex>
-#include <system_error>
 #include <utility>
 
-#include "base/sizes.h"
 #include "runtime/pages.h"
 #include "runtime/per_process.h"
 #include "runtime/thread.h"
@@ -108,9 +102,8 @@ Allocation::~Allocation() {
   std::lock_guard lock(pool().mutex);
   const size_t start = size_t(data_ - arena_->pages.data());
   give_back(*arena_, start, start + size_);
-  if (arena_->gaps.begin()->second - arena_->gaps.begin()->first == arena_->pages.size()) {
+  if (arena_->gaps.begin()->second - arena_->gaps.begin()->first == arena_->pages.size())
     pool().arenas.remove_if([this](const Arena& arena) { return &arena == arena_; });
-  }
 }
 
 std::map<int, int64_t> placement_of(const std::vector<Allocation>& memory) {

@@ -13,8 +13,6 @@
 #pragma once
 
 #include <atomic>
-#include <cstddef>
-#include <cstdint>
 #include <vector>
 
 #include "base/assert.h"
@@ -25,6 +23,8 @@ namespace intelgemm {
 constexpr int kMaxThreads = 1024, kMaxChunks = 15;
 // The caller reads every report, so in a team of more threads than this, neighbours share one.
 constexpr int kMaxReports = 48;
+
+constexpr std::memory_order kRelaxed = std::memory_order_relaxed;
 
 class Ticket {
  public:
@@ -59,24 +59,23 @@ class Board {
 
   // A chunk of the share, or -1.
   int claim(Ticket ticket, int share, bool from_back) {
-    std::atomic<uint64_t>& cursor = cursors_[size_t(share)].word;
-    for (uint64_t old = cursor.load(std::memory_order_relaxed); old >> 16 <= ticket.serial();) {
+    std::atomic<uint64_t>& cursor = cursors_[share].word;
+    for (uint64_t old = cursor.load(kRelaxed); old >> 16 <= ticket.serial();) {
       const uint64_t current = for_stage(old, ticket);
       const int front = current >> 8 & 0xFF, back = current & 0xFF;
       if (front + back >= ticket.chunks()) break;
-      if (cursor.compare_exchange_weak(old, current + (from_back ? 1 : 1 << 8), std::memory_order_relaxed)) {
+      if (cursor.compare_exchange_weak(old, current + (from_back ? 1 : 1 << 8), kRelaxed))
         return from_back ? ticket.chunks() - 1 - back : front;
-      }
     }
     return -1;
   }
 
   void report(Ticket ticket, int seat, int chunks) {
-    std::atomic<uint64_t>& total = reports_[size_t(seat / seats_per_report_)].word;
-    uint64_t old = total.load(std::memory_order_relaxed);
+    std::atomic<uint64_t>& total = reports_[seat / seats_per_report_].word;
+    uint64_t old = total.load(kRelaxed);
     auto added = [&] { return for_stage(old, ticket) + uint64_t(chunks); };
     if (seats_per_report_ == 1) return total.store(added(), std::memory_order_release);
-    while (!total.compare_exchange_weak(old, added(), std::memory_order_release, std::memory_order_relaxed)) {
+    while (!total.compare_exchange_weak(old, added(), std::memory_order_release, kRelaxed)) {
     }
   }
 
@@ -152,7 +151,7 @@ class Task {
   // Does the claimed chunk, and every further one that `claim.next()` gives. Must not throw.
   virtual void run(int seat, Claim& claim) const = 0;
   // Looks up what the seat will need first, so that it is in the cache. The stages before may still be
-  // running, and this one too. So it reads only what is fixed for the whole dispatch, and prefetches anything
+  // running, and this one too. So it reads only what is fixed for the whole dispatch, and prefetches all
   // else.
   virtual void rehearse(int /* seat */) const {}
   virtual const char* name() const = 0;

@@ -1,6 +1,5 @@
 #include "runtime/cpu.h"
 
-#include <atomic>
 #include <cerrno>
 #include <cstring>
 #include <stdexcept>
@@ -37,14 +36,13 @@ Features read_features() {
   }
   if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return has;
   constexpr unsigned kAvx512Bits = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
-  constexpr unsigned kVnniBit = 1u << 11, kAmxTileAndInt8 = 3u << 24, kWaitpkgBit = 1u << 5,
-                     kAvxVnniBit = 1u << 4;
+  constexpr unsigned kVnniBit = 1u << 11, kAmxTileAndInt8 = 3u << 24, kWaitpkg = 1u << 5, kVexVnni = 1u << 4;
   has.avx2 = (b & bit_AVX2) && f16c_and_fma;
   has.avx512 = (b & kAvx512Bits) == kAvx512Bits;
   has.vnni = c & kVnniBit;
   has.amx = (d & kAmxTileAndInt8) == kAmxTileAndInt8;
-  has.umwait = c & kWaitpkgBit;
-  has.avx_vnni = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & kAvxVnniBit);
+  has.umwait = c & kWaitpkg;
+  has.avx_vnni = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & kVexVnni);
   return has;
 }
 
@@ -106,11 +104,9 @@ std::string refusal(const std::string& family) {
 
 const Kernels& kernels_named(const std::string& family) {
   const std::string why = refusal(family);
-  for (const Family& known : families()) {
+  for (const Family& known : families())
     if (why.empty() && family == known.name) return *known.kernels;
-  }
-  throw std::invalid_argument("cannot run the " + family +
-                              " kernels: " + (why.empty() ? "no such family" : why));
+  throw std::invalid_argument("cannot run " + family + ": " + (why.empty() ? "no such family" : why));
 }
 
 const char* umwait_refusal() {

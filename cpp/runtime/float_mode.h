@@ -7,14 +7,13 @@
 #include <cfenv>
 #endif
 
+#include "base/sizes.h"
+
 namespace intelgemm {
 
 // While it lives: round to nearest even, keep denormals, trap nothing.
-class DefaultFloatMode {
+class DefaultFloatMode : Uncopyable {
  public:
-  DefaultFloatMode(const DefaultFloatMode&) = delete;
-  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
-
 #if defined(__x86_64__)
   // Writing MXCSR stalls the pipeline, so it is skipped where it would change nothing.
   DefaultFloatMode() : saved_(_mm_getcsr()) {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
 #include <vector>
 
 #include "base/sizes.h"
@@ -21,8 +20,7 @@ inline void prefetch_to_write(const void* address) {
 
 // Into L2, which takes more requests at once than L1 does.
 inline void prefetch_range(const void* start, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += kLine)
-    __builtin_prefetch(static_cast<const char*>(start) + at, 0, 2);
+  for (int64_t i = 0; i < bytes; i += kLine) __builtin_prefetch(static_cast<const char*>(start) + i, 0, 2);
 }
 
 // The first lines of an object, in one word. They are only ever prefetched, so the object may be gone.
@@ -31,14 +29,11 @@ class Lines {
   Lines() = default;
   Lines(const void* start, int64_t bytes) {
     const uintptr_t offset = uintptr_t(start) % kLine;
-    if (start)
-      word_ =
-          uintptr_t(start) - offset + uintptr_t(std::min(ceil_div(int64_t(offset) + bytes, kLine), kMost));
+    if (start) word_ = uintptr_t(start) - offset + std::min(ceil_div(offset + bytes, kLine), kMost);
   }
   Lines(const void* start, const void* end) : Lines(start, int64_t(uintptr_t(end) - uintptr_t(start))) {}
   template <class T, class Allocator>
-  explicit Lines(const std::vector<T, Allocator>& items)
-      : Lines(items.data(), int64_t(items.size() * sizeof(T))) {}
+  explicit Lines(const std::vector<T, Allocator>& items) : Lines(items.data(), items.size() * sizeof(T)) {}
 
   void fetch() const {
     for_each([](const void* line) { __builtin_prefetch(line); });
@@ -51,8 +46,7 @@ class Lines {
   template <class Visit>
   void for_each(Visit&& visit) const {
     const uintptr_t count = word_ % kLine;
-    for (uintptr_t line = 0; line < count; ++line)
-      visit(reinterpret_cast<const void*>(word_ - count + line * kLine));
+    for (uintptr_t i = 0; i < count; ++i) visit(reinterpret_cast<const void*>(word_ - count + i * kLine));
   }
 
   uintptr_t word_ = 0;

@@ -2,7 +2,7 @@
 // as many stages as fit its L2 cache. So memory stays busy during the stages that read little.
 #pragma once
 
-#include "runtime/upcoming.h"
+#include "runtime/lookahead.h"
 #include "runtime/waiting.h"
 
 namespace intelgemm {
@@ -52,8 +52,7 @@ class alignas(kLinePair) Loader {
     return true;
   }
 
-  // The caller has little time to load its share between calls, so the thread that will take over its end
-  // does.
+  // The caller has little time to load its share between calls, so the thread that takes over its end does.
   template <class Stop>
   void load_for_caller(int caller, Stop&& stop) const {
     Lookahead weights;
@@ -95,6 +94,44 @@ class alignas(kLinePair) Loader {
   int64_t own_done_ = 0;
   Lookahead own_;
   Span own_spans_[Lookahead::kMaxSpans];
+};
+
+// *Chores* are a few pieces of work that several threads of one stage all need done, such as quantizing a
+// node's copy of the rows. Each is done once, and needs no stage of its own.
+//
+// Some of the threads are *eager*, and claim chores at once. The others load their weights meanwhile, so
+// memory is not idle. They claim chores too if that takes long, since an eager thread may be asleep.
+// Lives in zeroed memory. Each word carries the stage's serial number, so nothing is reset.
+class Chores {
+ public:
+  // Calls work(index) for those that this thread gets. Returns once all `count` of them are done.
+  template <class Work>
+  void complete(Claim& claim, int count, bool is_eager, Work&& work) {
+    const uint64_t none = claim.serial() << 16, all = none + uint64_t(count);
+    auto is_done = [&] { return done_.load(std::memory_order_acquire) == all; };
+    if (is_done()) return;
+    if (!is_eager) {
+      const int64_t deadline = now_ns() + kPatienceNs;
+      claim.loader().wait([&] { return is_done() || now_ns() >= deadline; });
+      if (is_done()) return;
+    }
+    for (uint64_t old = claimed_.load(kRelaxed); old != all;) {
+      const uint64_t next = std::max(old, none);
+      if (!claimed_.compare_exchange_weak(old, next + 1, kRelaxed)) continue;
+      work(int(next - none));
+      uint64_t done = done_.load(kRelaxed);
+      while (!done_.compare_exchange_weak(done, std::max(done, none) + 1, std::memory_order_release)) {
+      }
+      old = claimed_.load(kRelaxed);
+    }
+    claim.loader().wait(is_done);
+  }
+
+ private:
+  static constexpr int64_t kPatienceNs = 3000;
+
+  alignas(kLinePair) std::atomic<uint64_t> claimed_;
+  alignas(kLinePair) std::atomic<uint64_t> done_;
 };
 
 }  // namespace intelgemm

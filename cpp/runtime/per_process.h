@@ -5,8 +5,9 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <cstdint>
 #include <memory>
+
+#include "base/sizes.h"
 
 namespace intelgemm {
 
@@ -31,11 +32,8 @@ T& fork_safe_global() {
 
 // A child abandons the parent's T, which it can neither use nor destroy, and makes its own.
 template <class T>
-class PerProcess {
+class PerProcess : Uncopyable {
  public:
-  PerProcess() = default;
-  PerProcess(const PerProcess&) = delete;
-  PerProcess& operator=(const PerProcess&) = delete;
   ~PerProcess() {
     if (existing()) delete held_.load();
   }

@@ -1,12 +1,8 @@
 #include "runtime/team.h"
 
-#include <sched.h>
-
 #include <exception>
-#include <utility>
 
 #include "runtime/cpu.h"
-#include "runtime/waiting.h"
 
 namespace intelgemm {
 namespace {
@@ -42,14 +38,13 @@ Team::Team(const TeamConfig& config, bool forked)
       borrowed_(config),
       board_(size_),
       asleep_(size_t(size_)) {
-  for (int seat = 0; seat < size_; ++seat)
-    seats_.push_back(std::make_unique<Worker>(upcoming_, seat, config));
+  for (int i = 0; i < size_; ++i) seats_.push_back(std::make_unique<Worker>(upcoming_, i, config));
   if (openmp_) return;
   const Affinity inherited;
   try {
     for (int seat = 0; seat < size_; ++seat) {
       // A child keeps to its own CPUs, which may be fewer than its parent's.
-      const int cpu = config.cpus[size_t(seat)];
+      const int cpu = config.cpus[seat];
       const bool is_allowed = !forked || inherited.allows(cpu);
       workers_.emplace_back(std::vector<int>(is_allowed, cpu), [this, seat] { worker_loop(seat); });
       is_pinned_ = is_pinned_ && (workers_.back().is_pinned() || !is_allowed);
@@ -65,9 +60,8 @@ Team::~Team() { dismiss(); }
 void Team::dismiss() {
   notice_.dismissed.store(true);
   post_nothing(-1);
-  for (auto& flag : asleep_) {
+  for (auto& flag : asleep_)
     if (flag.exchange(0)) wake(flag);
-  }
   workers_.clear();
 }
 
@@ -148,13 +142,13 @@ Ticket Team::post(int seat, const Stage& stage) {
     notice_.rehearsed.store(stage.rehearsed, std::memory_order_release);
     has_rehearsals_ = true;
   }
-  notice_.task.store(stage.task, std::memory_order_relaxed);
-  for (size_t i = 0; i < stage.description.size(); ++i)
-    notice_.reads[i].store(stage.description[i], std::memory_order_relaxed);
-  notice_.reads[stage.description.size()].store(stage.input, std::memory_order_relaxed);
-  notice_.first_weights.store(upcoming_.first(), std::memory_order_relaxed);
-  notice_.has_weights.store(stage.has_weights, std::memory_order_relaxed);
-  notice_.caller_seat.store(seat, std::memory_order_relaxed);
+  notice_.task.store(stage.task, kRelaxed);
+  for (size_t i = 0; i < std::size(stage.description); ++i)
+    notice_.reads[i].store(stage.description[i], kRelaxed);
+  notice_.reads[stage.description.size()].store(stage.input, kRelaxed);
+  notice_.first_weights.store(upcoming_.first(), kRelaxed);
+  notice_.has_weights.store(stage.has_weights, kRelaxed);
+  notice_.caller_seat.store(seat, kRelaxed);
   // A caller with a seat finishes the stage alone if a worker falls asleep just now. One that only
   // waits needs the full fence between this store and its look at the sleepers.
   seat >= 0 ? notice_.ticket.store(ticket, std::memory_order_release) : notice_.ticket.store(ticket);
@@ -208,10 +202,9 @@ void Team::join(Ticket ticket, int seat, int own) {
 }
 
 bool Team::work_on(Ticket ticket, int seat, Loader& loader, int share, bool from_back) {
-  const Task* task = notice_.task.load(std::memory_order_relaxed);
-  const int caller = notice_.caller_seat.load(std::memory_order_relaxed);
-  const uint64_t first = notice_.first_weights.load(std::memory_order_relaxed) -
-                         notice_.has_weights.load(std::memory_order_relaxed);
+  const Task* task = notice_.task.load(kRelaxed);
+  const int caller = notice_.caller_seat.load(kRelaxed);
+  const uint64_t first = notice_.first_weights.load(kRelaxed) - notice_.has_weights.load(kRelaxed);
   Claim claim(board_, ticket, loader, share, from_back);
   if (claim.taken() == 0) return false;
   if (!openmp_ && caller >= 0 && share == first_share_from(caller, size_, ticket.shares()))
@@ -226,7 +219,7 @@ bool Team::work_on(Ticket ticket, int seat, Loader& loader, int share, bool from
 // have none, so those help on any node.
 void Team::work_from(Ticket ticket, int seat, Loader& loader, int own) {
   work_on(ticket, seat, loader, own, false);
-  const auto [first_seat, end_seat] = openmp_ ? std::pair(0, size_) : seats_[size_t(seat)]->node_seats;
+  const auto [first_seat, end_seat] = openmp_ ? std::pair(0, size_) : seats_[seat]->node_seats;
   const int first = first_share_from(first_seat, size_, ticket.shares());
   const int count = first_share_from(end_seat, size_, ticket.shares()) - first;
   for (int step = 1, finished = 0; step < count && finished < kNeighbours; ++step)
@@ -235,25 +228,25 @@ void Team::work_from(Ticket ticket, int seat, Loader& loader, int own) {
 
 void Team::serve(Ticket ticket, int seat) {
   if (owns_a_share(seat, size_, ticket.shares())) {
-    for (const auto& lines : notice_.reads) lines.load(std::memory_order_relaxed).fetch();
-    work_from(ticket, seat, seats_[size_t(seat)]->loader, first_share_from(seat, size_, ticket.shares()));
+    for (const auto& lines : notice_.reads) lines.load(kRelaxed).fetch();
+    work_from(ticket, seat, seats_[seat]->loader, first_share_from(seat, size_, ticket.shares()));
   }
   load_ahead(ticket, seat);
 }
 
 // Either the caller sees an errand and waits for its end, or the worker sees that there is nothing to touch.
 void Team::load_ahead(Ticket ticket, int seat) {
-  Worker& worker = *seats_[size_t(seat)];
+  Worker& worker = *seats_[seat];
   auto superseded = [&] { return notice_.ticket.load().serial() != ticket.serial(); };
-  if (!ticket.last() && notice_.rehearsed.load(std::memory_order_relaxed)) {
+  if (!ticket.last() && notice_.rehearsed.load(kRelaxed)) {
     worker.errand.store(Errand::rehearsing);
     if (const Task* task = notice_.rehearsed.load(); task && !superseded()) task->rehearse(seat);
   }
   worker.errand.store(Errand::loading);
-  const int caller = notice_.caller_seat.load(std::memory_order_relaxed);
+  const int caller = notice_.caller_seat.load(kRelaxed);
   // What a task expected is for the next stage of its own dispatch.
   const uint64_t next_stage = ticket.last() ? ~uint64_t{0} : ticket.serial() + 1;
-  worker.loader.aim(next_stage, notice_.first_weights.load(std::memory_order_relaxed), 0);
+  worker.loader.aim(next_stage, notice_.first_weights.load(kRelaxed), 0);
   if (!superseded() && worker.loader.load(superseded) && ticket.last() && !openmp_ && caller >= 0)
     worker.loader.load_for_caller(caller, superseded);
   worker.errand.store(Errand::none, std::memory_order_release);
@@ -262,22 +255,20 @@ void Team::load_ahead(Ticket ticket, int seat) {
 void Team::end_rehearsals() {
   if (!std::exchange(has_rehearsals_, false)) return;
   notice_.rehearsed.store(nullptr);
-  for (const auto& worker : seats_)
-    wait_until(spin_ns(), [&] { return worker->errand.load() != Errand::rehearsing; });
+  for (auto& it : seats_) wait_until(spin_ns(), [&] { return it->errand.load() != Errand::rehearsing; });
 }
 
 void Team::stop_loading() {
   upcoming_.start(nullptr);
   if (openmp_) return;
   post_nothing(-1);
-  for (const auto& worker : seats_)
-    wait_until(spin_ns_, [&] { return worker->errand.load() == Errand::none; });
+  for (auto& it : seats_) wait_until(spin_ns_, [&] { return it->errand.load() == Errand::none; });
 }
 
 bool Team::spin_for_ticket(int seat, Ticket seen) const {
   if (spin_ns() == 0) return is_superseded(seen);
-  const std::atomic<const Team*>& latest = latest_team_on(config_.cpus[size_t(seat)]);
-  auto ready = [&] { return is_superseded(seen) || latest.load(std::memory_order_relaxed) != this; };
+  const std::atomic<const Team*>& latest = latest_team_on(config_.cpus[seat]);
+  auto ready = [&] { return is_superseded(seen) || latest.load(kRelaxed) != this; };
   if (!spin_until(can_rest_ ? kSpinBeforeRestNs : spin_ns_, ready) && can_rest_)
     spin_until(kRestNs, ready, [&] { rest_until_written(&notice_, ready); });
   return is_superseded(seen);
@@ -285,9 +276,9 @@ bool Team::spin_for_ticket(int seat, Ticket seen) const {
 
 void Team::worker_loop(int seat) {
   bool is_displaced = false;
-  std::atomic<uint32_t>& asleep = asleep_[size_t(seat)];
+  std::atomic<uint32_t>& asleep = asleep_[seat];
   for (Ticket seen;;) {
-    auto caller_has_seat = [&] { return notice_.caller_seat.load(std::memory_order_relaxed) == seat; };
+    auto caller_has_seat = [&] { return notice_.caller_seat.load(kRelaxed) == seat; };
     if (caller_has_seat() || seen.serial() == 0 || !spin_for_ticket(seat, seen)) {
       asleep.store(asleep_since(seen));
       if (notice_.ticket.load().serial() == seen.serial() || caller_has_seat()) {
@@ -299,7 +290,7 @@ void Team::worker_loop(int seat) {
     }
     seen = notice_.ticket.load(std::memory_order_acquire);
     if (notice_.dismissed.load()) return;
-    if (seen.serial() > 0 && is_pinned_ && is_displaced != (sched_getcpu() != config_.cpus[size_t(seat)]))
+    if (seen.serial() > 0 && is_pinned_ && is_displaced != (sched_getcpu() != config_.cpus[seat]))
       displaced_ += (is_displaced = !is_displaced) ? 1 : -1;
     if (!caller_has_seat()) serve(seen, seat);
   }
@@ -308,12 +299,12 @@ void Team::worker_loop(int seat) {
 // Each woken thread wakes two more, so the caller pays for two system calls and not for the team's.
 void Team::wake_some() {
   const uint32_t up_to_date = asleep_since(notice_.ticket.load());
-  const int caller = notice_.caller_seat.load(std::memory_order_relaxed);
+  const int caller = notice_.caller_seat.load(kRelaxed);
   for (int seat = 0, woken = 0; seat < size_ && woken < 2; ++seat) {
-    std::atomic<uint32_t>& flag = asleep_[size_t(seat)];
+    std::atomic<uint32_t>& flag = asleep_[seat];
     const uint32_t state = flag.load();
     if (seat != caller && state != 0 && state != up_to_date && flag.exchange(0)) {
-      latest_team_on(config_.cpus[size_t(seat)]).store(this, std::memory_order_relaxed);
+      latest_team_on(config_.cpus[seat]).store(this, kRelaxed);
       wake(flag);
       ++woken;
     }

@@ -3,18 +3,13 @@
 // team's CPUs, it takes that seat and works too, while that seat's worker sleeps. board.h has the terms.
 #pragma once
 
-#include <array>
-#include <atomic>
 #include <deque>
 #include <memory>
 #include <optional>
-#include <vector>
 
-#include "runtime/board.h"
 #include "runtime/borrowed.h"
 #include "runtime/lines.h"
 #include "runtime/loader.h"
-#include "runtime/thread.h"
 
 namespace intelgemm {
 
@@ -46,12 +41,10 @@ class StageSource {
 };
 
 // One dispatch at a time: the owner serializes the use of its methods.
-class Team {
+class Team : Uncopyable {
  public:
   Team(const TeamConfig& config, bool forked);
   ~Team();
-  Team(const Team&) = delete;
-  Team& operator=(const Team&) = delete;
 
   int size() const { return size_; }
   // False where Linux refused to pin a worker.
@@ -78,10 +71,10 @@ class Team {
   void load_ahead(Ticket ticket, int seat);
   void end_rehearsals();
   bool is_superseded(Ticket ticket) const {
-    return notice_.ticket.load(std::memory_order_relaxed).serial() != ticket.serial();
+    return notice_.ticket.load(kRelaxed).serial() != ticket.serial();
   }
 
-  int64_t spin_ns() const { return displaced_.load(std::memory_order_relaxed) > 0 ? 0 : spin_ns_; }
+  int64_t spin_ns() const { return displaced_.load(kRelaxed) > 0 ? 0 : spin_ns_; }
   bool spin_for_ticket(int seat, Ticket seen) const;
   void worker_loop(int seat);
   void wake_some();

@@ -1,6 +1,5 @@
 #include "runtime/thread.h"
 
-#include <sched.h>
 #include <signal.h>
 
 #include <deque>

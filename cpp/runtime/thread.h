@@ -7,16 +7,16 @@
 #include <functional>
 #include <vector>
 
+#include "base/sizes.h"
+
 namespace intelgemm {
 
-class PinnedThread {
+class PinnedThread : Uncopyable {
  public:
   // Where Linux refuses those CPUs, or none are given, it runs wherever its creator may. Throws
   // std::system_error if it cannot start at all.
   PinnedThread(const std::vector<int>& cpus, std::function<void()> body);
   ~PinnedThread() { pthread_join(handle_, nullptr); }
-  PinnedThread(const PinnedThread&) = delete;
-  PinnedThread& operator=(const PinnedThread&) = delete;
 
   bool is_pinned() const { return is_pinned_; }
 

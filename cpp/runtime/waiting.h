@@ -28,13 +28,11 @@ inline void relax() {
 // Whether `ready` came true within the time. The shortest waits never read the clock.
 template <class Ready, class Pause>
 bool spin_until(int64_t limit_ns, Ready&& ready, Pause&& pause) {
-  for (int i = 0; i < 4; ++i, pause()) {
+  for (int i = 0; i < 4; ++i, pause())
     if (ready()) return true;
-  }
   // The clock is read after each look, since a look at a large team's reports takes a while.
-  for (const int64_t start = now_ns(); !ready(); pause()) {
+  for (const int64_t start = now_ns(); !ready(); pause())
     if (now_ns() - start >= limit_ns) return false;
-  }
   return true;
 }
 
@@ -79,9 +77,8 @@ template <class Ready>
 void wait_until(int64_t spin_ns, Ready&& ready) {
   if (spin_until(spin_ns, ready)) return;
   constexpr int64_t kYieldNs = 2'000'000;
-  for (const int64_t start = now_ns(); !spin_until(0, ready);) {
+  for (const int64_t start = now_ns(); !spin_until(0, ready);)
     now_ns() - start < kYieldNs ? sched_yield() : usleep(20);
-  }
 }
 
 inline void sleep_while(std::atomic<uint32_t>& word, uint32_t value) {

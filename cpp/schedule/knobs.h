@@ -3,8 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
-#include <vector>
 
 #include "kernels/kernels.h"
 #include "runtime/board.h"
@@ -34,8 +32,7 @@ struct Knobs {
 
   // Blocks of weights are cut as whole bundles, since a lone panel makes a slow tile for many rows.
   int cut_panels() const { return depth > 0 && split_ic ? std::min(panels, kBundlePanels) : 1; }
-  // The panels that pass over a span of the rows, before the next span. Their sums take as much of L2 as it
-  // does.
+  // The panels that pass over a span of the rows, before the next span. Their sums take as much of L2 as it.
   int span_panels() const {
     return std::max(span / int(sizeof(int32_t)) / kPanelWidth / kBundlePanels, 1) * kBundlePanels;
   }

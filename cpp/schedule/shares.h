@@ -5,10 +5,7 @@
 // partial. The panels of each NUMA node are cut among that node's threads.
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
 #include <utility>
-#include <vector>
 
 #include "schedule/knobs.h"
 
@@ -74,7 +71,7 @@ inline int fold_for(const Knobs& knobs, const Run& run) {
 inline Range shares_of_node(int shares, const std::vector<int>& node_ends, int node) {
   Range own{0, shares};
   for (int g = 0, begin = 0; node_ends.size() > 1 && g < int(node_ends.size()); ++g) {
-    const int end = first_share_from(node_ends[size_t(g)], node_ends.back(), shares);
+    const int end = first_share_from(node_ends[g], node_ends.back(), shares);
     if (end == begin) return {0, shares};
     if (g == node) own = {begin, end};
     begin = end;
@@ -90,8 +87,7 @@ std::pair<int64_t, int64_t> cost_range(int share, int shares, const std::vector<
   Range peers;
   while ((peers = shares_of_node(shares, node_ends, node)).second <= share) ++node;
   const bool is_all = peers == Range(0, shares);
-  const int64_t from = is_all ? 0 : node_start(node),
-                to = node_start(is_all ? int(node_ends.size()) : node + 1);
+  const auto from = is_all ? 0 : node_start(node), to = node_start(is_all ? int(node_ends.size()) : node + 1);
   const int index = share - peers.first, parts = peers.second - peers.first;
   return {from + (to - from) * index / parts, from + (to - from) * (index + 1) / parts};
 }
@@ -100,8 +96,7 @@ std::pair<int64_t, int64_t> cost_range(int share, int shares, const std::vector<
 template <class Items>
 void lay_out(Items& items) {
   auto by_node = [](const Workload& a, const Workload& b) { return a.node < b.node; };
-  if (!std::is_sorted(items.begin(), items.end(), by_node))
-    std::stable_sort(items.begin(), items.end(), by_node);
+  if (!std::is_sorted(begin(items), end(items), by_node)) std::stable_sort(begin(items), end(items), by_node);
   int64_t start = 0;
   for (Workload& item : items) {
     item.start = start;
@@ -114,8 +109,7 @@ class Share {
  public:
   Share(const Items& items, const Knobs& knobs, const std::vector<int>& node_ends, int share)
       : items_(items), knobs_(knobs) {
-    const auto [from, to] =
-        cost_range(share, knobs.threads, node_ends, [&](int node) { return node_start(node); });
+    const auto [from, to] = cost_range(share, knobs.threads, node_ends, [&](int i) { return node_start(i); });
     begin_ = cut_at(from);
     end_ = cut_at(to);
   }
@@ -179,7 +173,7 @@ class Share {
     int workload, panel, quad;
   };
 
-  const Workload& item(int index) const { return items_[size_t(index)]; }
+  const Workload& item(int index) const { return items_[index]; }
 
   int width_at(Cut cut) const { return std::min(knobs_.cut_panels(), item(cut.workload).panels - cut.panel); }
 
@@ -191,8 +185,7 @@ class Share {
   }
 
   int64_t node_start(int node) const {
-    auto first =
-        std::partition_point(items_.begin(), items_.end(), [=](const Workload& e) { return e.node < node; });
+    auto first = std::partition_point(items_.begin(), items_.end(), [=](auto& e) { return e.node < node; });
     return position({int(first - items_.begin()), 0, 0});
   }
 
@@ -205,8 +198,7 @@ class Share {
     const int64_t offset = (at - found->start) / found->quad_cost;
     const int grain = knobs_.split_ic ? found->cut_quads : found->quads;
     cut.panel = int(offset / found->quads) / knobs_.cut_panels() * knobs_.cut_panels();
-    const int quad = int(offset - int64_t(cut.panel) * found->quads) / width_at(cut),
-              below = quad / grain * grain;
+    int quad = int(offset - int64_t(cut.panel) * found->quads) / width_at(cut), below = quad / grain * grain;
     const int above = std::min(below + grain, found->quads);
     cut.quad = quad - below < above - quad ? below : above;
     if (cut.quad == found->quads) cut = {cut.workload, cut.panel + width_at(cut), 0};
@@ -244,8 +236,42 @@ struct Box {
 };
 
 // What each of the team's threads reads when a layer of this shape runs with these knobs.
-std::vector<std::vector<Box>> describe_shares(const Knobs& knobs, int64_t mb, int planes, int64_t ic,
-                                              int64_t oc, const Format& format,
-                                              const std::vector<int>& node_ends);
+inline std::vector<std::vector<Box>> describe_shares(const Knobs& knobs, int64_t mb, int planes, int64_t ic,
+                                                     int64_t oc, const Format& format,
+                                                     const std::vector<int>& node_ends) {
+  struct Placed : Workload {
+    int first_panel;
+  };
+  std::vector<Placed> items;
+  const int64_t block = rows_per_block(knobs, mb, planes);
+  for (int64_t row = 0; row < mb; row += block) {
+    const int cost = quad_cost(knobs, format, int(std::min(block, mb - row)), planes);
+    for (size_t node = 0; node < node_ends.size(); ++node) {
+      const auto [first, last] = panels_of_node(int(ceil_div(oc, kPanelWidth)), node_ends, node);
+      if (first < last)
+        items.push_back(
+            {{0, last - first, int(ceil_div(ic, kQuadInputs)), format.cut_quads, cost, int(node)}, first});
+    }
+  }
+  lay_out(items);
+
+  const int seats = node_ends.back();
+  std::vector<std::vector<Box>> shares(size_t(seats), std::vector<Box>{});
+  for (int seat = 0; seat < seats; ++seat) {
+    if (!owns_a_share(seat, seats, knobs.threads)) continue;
+    std::vector<Box>& boxes = shares[seat];
+    Share(items, knobs, node_ends, first_share_from(seat, seats, knobs.threads))
+        .for_each_run([&](const Run& run) {
+          const int64_t first = items[run.workload].first_panel + run.panel;
+          const Box box{first * kPanelWidth,
+                        std::min(oc, (first + int64_t(run.steps) * run.width) * kPanelWidth),
+                        run.quad_begin * kQuadInputs, std::min<int64_t>(ic, run.quad_end * kQuadInputs)};
+          const bool continues = !boxes.empty() && boxes.back().oc_stop == box.oc_start &&
+                                 boxes.back().ic_start == box.ic_start && boxes.back().ic_stop == box.ic_stop;
+          continues ? void(boxes.back().oc_stop = box.oc_stop) : boxes.push_back(box);
+        });
+  }
+  return shares;
+}
 
 }  // namespace intelgemm

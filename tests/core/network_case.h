@@ -108,8 +108,8 @@ class NetworkCase {
                         random.floats(kExperts, 0, 1)};
     const auto moe =
         std::make_shared<Moe>(rounding, experts, plans(), std::vector{plans()}, std::vector{plans()});
-    parts.steps.push_back(
-        std::make_shared<Experts>(router, moe, Formula{{x}, {norm(kHidden)}}, Formula{{x}}, x, true));
+    parts.steps.push_back(std::make_shared<Experts>(
+        router, moe, std::vector{Formula{{x}, {norm(kHidden)}}, Formula{{x}}}, x, true));
     embedding_ = random.floats(kVocabulary * kHidden, 0, 3);
     const ConstView table{reinterpret_cast<const uint8_t*>(embedding_.data()), 4 * kHidden, kVocabulary,
                           kHidden, Dtype::float32};

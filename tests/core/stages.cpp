@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "cases.h"
-#include "runtime/chores.h"
+#include "runtime/loader.h"
 
 namespace {
 

@@ -6,16 +6,61 @@
 // `Unit` multiplies one unit of up to kMaxPanels panels, as the one in unit.h does.
 #pragma once
 
-#include "kernels/groups/listed.h"
+#include "kernels/groups/unit.h"
 
 namespace intelgemm {
 namespace {
+
+// Adds one segment's outliers to the running sums of weights with groups.
+//
+// A row's outliers have a float32 sum of their own, which starts from zero and takes them in order. An
+// entry's note is the sum of its values.
+// For the rows from `first_row` on. `running_of(row, panel)` gives a line of running sums.
+template <class M, FormatId Id, bool Offsets, int Panels, class RunningOf>
+void add_outliers(const Dot& d, int segment, int first_panel, int first_row, int rows, RunningOf running_of) {
+  using V = typename M::V;
+  using Words = typename V::Words;
+  using Floats = typename V::Floats;
+  constexpr int kParts = kPanelWidth / V::kLanes, kSegmentQuads = kSegmentUnits * kUnitQuads;
+  constexpr unsigned kUnitBytes = kTraits[Id].bits * kLine, kGroupQuads = kUnitQuads / groups_in_unit(Id);
+  const int64_t panel_step = d.panel_step;
+  const unsigned shift = unsigned(d.format->header_shift), header_bytes = unsigned(d.format->header_bytes);
+  const int origin = d.first_quad, first = origin + segment * kSegmentQuads;
+  const int end = smaller(first + kSegmentQuads, origin + d.quads);
+  const uint8_t* const weights = d.weights + first_panel * panel_step;
+  const uint8_t* const lists = d.x - origin * kQuadInputs + d.x_lines * kUnitsEncodedSize * kLine;
+  for (int row = 0; row < rows; ++row) {
+    const ListPart part(lists + (first_row + row) * d.x_stride, d.x_lines, first, end);
+    if (part.is_empty()) continue;
+    Floats totals[Panels * kParts] = {};
+    for (const Listed& entry : part) {
+      const unsigned unit = unsigned(entry.quad - origin) / kUnitQuads, quad = entry.quad % kUnitQuads;
+      const uint8_t* const header = weights + (unit >> shift) * (header_bytes + (kUnitBytes << shift));
+      const uint8_t* const codes = weights + unit * kUnitBytes + ((unit >> shift) + 1) * header_bytes;
+      const int32_t start = -kTraits[Id].centre * entry.note;
+      unroll<Panels * kParts>([&](auto i) IG_LAMBDA {
+        constexpr int kPanel = i.value / kParts, kLane = i.value % kParts * V::kLanes;
+        Factors<V, Offsets> factors;
+        factors.read(header + kPanel * panel_step + 2 * kLane, int(quad / kGroupQuads));
+        const Words sum = M::accumulate(Words{} + uint32_t(start),
+                                        codes_of<V, Id>(codes + kPanel * panel_step + 4 * kLane, quad),
+                                        Words{} + entry.values);
+        totals[i] = factors.added(sum, float(start), totals[i]);
+      });
+    }
+    unroll<Panels * kParts>([&](auto i) IG_LAMBDA {
+      float* const running = running_of(row, first_panel + i / kParts) + i % kParts * V::kLanes;
+      store(running,
+            V::add_exact_product(totals[i], Floats{} + float(1 << kHighShift), load<Floats>(running)));
+    });
+  }
+}
 
 constexpr int kRunningLines = 256;  // one for each row of each stream; they stay in L1
 
 // Moves the running sums of one part of the panels into the Dot's sums. With `replaces`, those are not read.
 template <class V, int MaxPanels>
-INTELGEMM_INLINE void end_segment(const Dot& d, int first_row, int rows, float* running, bool replaces) {
+IG_INLINE void end_segment(const Dot& d, int first_row, int rows, float* running, bool replaces) {
   using Doubles = typename V::Doubles;
   for (int panel = 0; panel < d.panels; panel += MaxPanels) {
     const int floats = smaller(MaxPanels, d.panels - panel) * kPanelWidth;
@@ -24,7 +69,7 @@ INTELGEMM_INLINE void end_segment(const Dot& d, int first_row, int rows, float* 
                    panel % kBundlePanels * kPanelWidth;
     for (int row = 0; row < rows; ++row, sums += kSumsStride, running += floats) {
       for (int at = 0; at < floats; at += V::kLanes) {
-        unroll<2>([&](auto half) INTELGEMM_LAMBDA {
+        unroll<2>([&](auto half) IG_LAMBDA {
           const int lane = at + half * V::kLanes / 2;
           const Doubles values = V::to_doubles(running + lane);
           store(sums + lane, replaces ? values : values + load<Doubles>(sums + lane));
@@ -60,23 +105,18 @@ void dot_units(const Dot& d) {
         const int64_t codes = step * int64_t(kUnitBytes) + ((step >> shift) + 1) * header_bytes;
         // Near its end, a part prefetches the start of the same part of the next Dot.
         const bool turns = parts > 1 && codes + d.ahead >= rounds * segment_bytes;
-        const int64_t ahead = !turns        ? d.ahead
-                              : d.following ? d.following + d.ahead - rounds * segment_bytes
-                                            : 0;
+        const int64_t following = d.following ? d.following + d.ahead - rounds * segment_bytes : 0;
+        const int64_t ahead = turns ? following : d.ahead;
         for (int part = 0, index = step; index < units && part < parts;
              ++part, index += rounds * kSegmentUnits) {
           const uint8_t* const start = d.weights + part * rounds * segment_bytes;
-          UnitWork work{start + header,
-                        start + codes,
-                        panel_step,
-                        first_x + first_row * d.x_stride + index * int64_t(sizeof(EncodedUnit)),
-                        d.x_stride,
-                        rows,
-                        running + part * part_floats};
-          auto take = [&](auto width) INTELGEMM_LAMBDA {
+          const uint8_t* const x = first_x + first_row * d.x_stride + index * int64_t(sizeof(EncodedUnit));
+          float* const sums = running + part * part_floats;
+          UnitWork work{start + header, start + codes, panel_step, x, d.x_stride, rows, sums};
+          auto take = [&](auto width) IG_LAMBDA {
             specialize<Hint::l1, Hint::l2, Hint::both>(
-                hint == Hint::nta ? Hint::l1 : hint, [&](auto h) INTELGEMM_LAMBDA {
-                  unroll<width.value*(kTraits[Id].bits + 1)>([&](auto i) INTELGEMM_LAMBDA {
+                hint == Hint::nta ? Hint::l1 : hint, [&](auto h) IG_LAMBDA {
+                  unroll<width.value*(kTraits[Id].bits + 1)>([&](auto i) IG_LAMBDA {
                     prefetch<h.value>(uintptr_t(work.codes) +
                                       uintptr_t(ahead + i % width * panel_step + i / width * kLine));
                   });
@@ -95,7 +135,7 @@ void dot_units(const Dot& d) {
       }
       for (int part = 0; part < parts; ++part) {
         float* const own = running + part * part_floats;
-        auto running_of = [=](int row, int panel) INTELGEMM_LAMBDA {
+        auto running_of = [=](int row, int panel) IG_LAMBDA {
           const int first = panel / kWide * kWide;
           return own + (first * rows + row * smaller(kWide, panels - first) + panel - first) * kPanelWidth;
         };
@@ -114,9 +154,8 @@ void dot_units(const Dot& d) {
 
 template <class M, template <FormatId, bool> class Unit, FormatId Id>
 void dot_groups(const Dot& d) {
-  if constexpr (!kTraits[Id].has_table) {
+  if constexpr (!kTraits[Id].has_table)
     if (d.format->has_offsets) return dot_units<M, Unit<Id, true>, Id, true>(d);
-  }
   dot_units<M, Unit<Id, false>, Id, false>(d);
 }
 

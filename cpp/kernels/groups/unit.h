@@ -46,10 +46,10 @@ int32_t encode_units(const Encode& e) {
 
 // The stored bits of one quad, for the channels whose bytes `codes` points to.
 template <class V, FormatId Id>
-INTELGEMM_INLINE typename V::Words bits_of(const uint8_t* codes, unsigned quad) {
+IG_INLINE typename V::Words bits_of(const uint8_t* codes, unsigned quad) {
   using Words = typename V::Words;
   Words bits = {};
-  unroll<field_count(Id)>([&](auto index) INTELGEMM_LAMBDA {
+  unroll<field_count(Id)>([&](auto index) IG_LAMBDA {
     const Field field = field_of(Id, index.value, int(quad));
     const Words line = load<Words>(codes + field.line * kLine);
     if constexpr (index.value == 0) {
@@ -63,7 +63,7 @@ INTELGEMM_INLINE typename V::Words bits_of(const uint8_t* codes, unsigned quad) 
 }
 
 template <class V, FormatId Id>
-INTELGEMM_INLINE typename V::Words codes_of(const uint8_t* codes, unsigned quad) {
+IG_INLINE typename V::Words codes_of(const uint8_t* codes, unsigned quad) {
   if constexpr (kTraits[Id].has_table) return V::look_up(kTraits[Id].table, bits_of<V, Id>(codes, quad));
   return bits_of<V, Id>(codes, quad);
 }
@@ -87,16 +87,16 @@ struct Factors {
   using Floats = typename V::Floats;
   Floats multiplier, minus_offset;
 
-  INTELGEMM_INLINE void read(const uint8_t* header, int group) {
+  IG_INLINE void read(const uint8_t* header, int group) {
     multiplier = V::from_int16(header + group * (1 + Offsets) * kMultipliersBytes);
     if constexpr (Offsets) minus_offset = -V::from_int16(header + (2 * group + 1) * kMultipliersBytes);
   }
-  INTELGEMM_INLINE Floats added(typename V::Words sum, const float& start, Floats total) const {
+  IG_INLINE Floats added(typename V::Words sum, const float& start, Floats total) const {
     total = V::add_integer_product(__builtin_convertvector(typename V::Ints(sum), Floats), multiplier, total);
     if constexpr (!Offsets) return total;
     return V::add_integer_product(Floats(typename V::Words{} + load<uint32_t>(&start)), minus_offset, total);
   }
-  INTELGEMM_INLINE void add(typename V::Words sum, const float& start, float* running) const {
+  IG_INLINE void add(typename V::Words sum, const float& start, float* running) const {
     store(running, added(sum, start, load<Floats>(running)));
   }
 };
@@ -125,28 +125,24 @@ struct InVectors {
     static constexpr int kSlices = !M::kHasVnni && kTraits[Id].centre > 64 ? 2 : 1;
     static constexpr int kQuads = kUnitQuads / groups_in_unit(Id);
     static constexpr Slices kSliced{kTraits[Id]};
-    static constexpr int kRuns[] = {smaller(kSlices == 1               ? 64 / kTraits[Id].centre
-                                            : kSliced.largest_low < 16 ? 8
-                                                                       : 4,
-                                            kQuads),
-                                    kQuads};
+    static constexpr int kCut = kSliced.largest_low < 16 ? 8 : 4;
+    static constexpr int kRuns[] = {smaller(kSlices == 1 ? 64 / kTraits[Id].centre : kCut, kQuads), kQuads};
     static_assert(kSlices == 1 || kSliced.largest_low < 32);
 
    public:
     static constexpr int kMaxPanels = V::kBytes == kLine && kSlices == 1 ? 2 : 1;
 
     template <int Panels>
-    INTELGEMM_INLINE void multiply(const UnitWork& work) {
+    IG_INLINE void multiply(const UnitWork& work) {
       for (int lane = 0; lane < kPanelWidth; lane += V::kLanes) {
-        unroll<groups_in_unit(Id)>([&](auto group)
-                                       INTELGEMM_LAMBDA { multiply_group<Panels, group.value>(work, lane); });
+        unroll<groups_in_unit(Id)>([&](auto i) IG_LAMBDA { multiply_group<Panels, i.value>(work, lane); });
       }
     }
 
    private:
     template <int Panels, int Group>
-    static INTELGEMM_INLINE void multiply_group(const UnitWork& work, int lane) {
-      auto unpacked = [&](int slice, int panel, int quad) INTELGEMM_LAMBDA {
+    static IG_INLINE void multiply_group(const UnitWork& work, int lane) {
+      auto unpacked = [&](int slice, int panel, int quad) IG_LAMBDA {
         const uint8_t* const stored = work.codes + panel * work.panel_step + 4 * lane;
         if constexpr (kSlices == 1) return codes_of<V, Id>(stored, unsigned(Group * kQuads + quad));
         const Words bits = bits_of<V, Id>(stored, unsigned(Group * kQuads + quad));
@@ -154,14 +150,14 @@ struct InVectors {
         return bits >> 4 * slice & 0x0F0F0F0Fu;
       };
       Factors<V, Offsets> factors[Panels];
-      unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
+      unroll<Panels>([&](auto panel) IG_LAMBDA {
         factors[panel].read(work.header + panel * work.panel_step + 2 * lane, Group);
       });
       UnitWork left = work;
-      auto take_rows = [&](auto count, auto&& codes) INTELGEMM_LAMBDA {
+      auto take_rows = [&](auto count, auto&& codes) IG_LAMBDA {
         Words sums[count.value][Panels];
         add_products<count.value, Panels, Group>(left, codes, sums);
-        unroll<count.value * Panels>([&](auto i) INTELGEMM_LAMBDA {
+        unroll<count.value * Panels>([&](auto i) IG_LAMBDA {
           constexpr int row = i.value / Panels, panel = i.value % Panels;
           factors[panel].add(sums[row][panel], left.row(row).start_as_float[Group],
                              left.running + i * kPanelWidth + lane);
@@ -173,9 +169,8 @@ struct InVectors {
       // Two slices would not stay in the registers, and one row needs each only once.
       if (kSlices == 2 && left.rows == 1) return take_rows(Constant<1>{}, unpacked);
       Words held[kSlices][Panels][kQuads];
-      auto codes = [&](int slice, int panel, int quad)
-                       INTELGEMM_LAMBDA -> Words& { return held[slice][panel][quad]; };
-      unroll<Panels * kQuads * kSlices>([&](auto i) INTELGEMM_LAMBDA {
+      auto codes = [&](int slice, int panel, int at) IG_LAMBDA -> Words& { return held[slice][panel][at]; };
+      unroll<Panels * kQuads * kSlices>([&](auto i) IG_LAMBDA {
         constexpr int slice = i.value % kSlices, quad = i.value / kSlices % kQuads,
                       panel = i.value / kSlices / kQuads;
         codes(slice, panel, quad) = unpacked(slice, panel, quad);
@@ -190,19 +185,18 @@ struct InVectors {
     }
 
     template <int Rows, int Panels, int Group, class Codes>
-    static INTELGEMM_INLINE void add_products(const UnitWork& work, const Codes& codes,
-                                              Words (&sums)[Rows][Panels]) {
+    static IG_INLINE void add_products(const UnitWork& work, Codes&& codes, Words (&sums)[Rows][Panels]) {
       [[maybe_unused]] typename V::Shorts narrow[kSlices][Rows][Panels];
-      unroll<kQuads * Rows>([&](auto i) INTELGEMM_LAMBDA {
+      unroll<kQuads * Rows>([&](auto i) IG_LAMBDA {
         constexpr int quad = i.value / Rows, row = i.value % Rows;
         const Words x = Words{} + load<uint32_t>(work.row(row).q + (Group * kQuads + quad) * kQuadInputs);
-        unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
+        unroll<Panels>([&](auto panel) IG_LAMBDA {
           Words& sum = sums[row][panel];
           if constexpr (quad == 0) sum = Words{} + uint32_t(work.row(row).start[Group]);
           if constexpr (M::kHasVnni) {
             sum = M::accumulate(sum, codes(0, panel, quad), x);
           } else {
-            unroll<kSlices>([&](auto slice) INTELGEMM_LAMBDA {
+            unroll<kSlices>([&](auto slice) IG_LAMBDA {
               constexpr int kRun = kRuns[slice.value];
               auto& part = narrow[slice][row][panel];
               const auto products = V::multiply_pairs(codes(slice, panel, quad), x);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/int8/streams.h"
+#include "kernels/int8/tile.h"
 
 namespace intelgemm {
 namespace {
@@ -25,8 +26,8 @@ void dot_tile(const Dot& d, const Fetch& fetch) {
   uintptr_t ahead = next.address;
   Tile<M, Rows, Panels> tile(d);
   for (const uint8_t* end = x + quads / kUnroll * kUnroll * kQuadInputs; x != end;) {
-    unroll<kUnroll>([&](auto quad) INTELGEMM_LAMBDA {
-      unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
+    unroll<kUnroll>([&](auto quad) IG_LAMBDA {
+      unroll<Panels>([&](auto panel) IG_LAMBDA {
         constexpr int line = quad.value * Panels + panel.value;
         prefetch<H>(ahead + uintptr_t(kUnroll == 1 || line == 0 ? line * panel_step : next.others[line - 1]));
       });
@@ -56,14 +57,14 @@ struct TileTable {
     if constexpr (kHint < kHints) {
       constexpr int kPanels = smaller(Index % kBundlePanels + 1, panels_in_registers(M::kLimits, kRows));
       loops[kHint][kRows - 1][Index % kBundlePanels] =
-          dot_tile<M, kRows, kPanels, INTELGEMM_HINT(EveryHint || kHint == 0 ? Hint(kHint) : Hint::l2)>;
+          dot_tile<M, kRows, kPanels, IG_HINT(EveryHint || kHint == 0 ? Hint(kHint) : Hint::l2)>;
       fill<Index + 1>();
     }
   }
   constexpr TileTable() { fill(); }
 };
 
-INTELGEMM_INLINE Fetch fetch_for(const Dot& d, bool as_one) {
+IG_INLINE Fetch fetch_for(const Dot& d, bool as_one) {
   const uintptr_t address = uintptr_t(d.weights) + uintptr_t(d.ahead);
   const int64_t step = d.panel_step;
   if (d.panels == 1 || as_one) return {address, {kLine, 2 * kLine, 3 * kLine}, 4 * kLine};
@@ -98,8 +99,7 @@ void dot(const Dot& whole) {
   const int height = whole.rows / passes, taller = whole.rows % passes;
   // The tiles share the prefetching, so that memory stays busy through all of them.
   fetch.advance = (int(fetch.advance) + passes - 1) / passes;
-  const uintptr_t fetch_end =
-      fetch.address + uintptr_t(whole.quads * (as_one ? whole.panels : 1)) * kInt8QuadBytes;
+  const auto fetch_end = fetch.address + whole.quads * (as_one ? whole.panels : 1) * kInt8QuadBytes;
   Dot d = whole;
   for (int pass = 0, row = 0; pass < passes; ++pass, row += d.rows) {
     d.rows = height + (pass < taller);
@@ -114,6 +114,66 @@ void dot(const Dot& whole) {
       fetch.address += uintptr_t(fetch.advance * (width > 2 ? whole.quads : whole.quads * width / 4));
     }
   }
+}
+
+// Adds the products of the rows' listed quads to the sums of an int8 multiply.
+template <class M, int Panels, int QuadStep = kInt8QuadBytes>
+void add_listed(const Dot& d, int first_panel, int first_row, int end_row) {
+  using Words = typename M::V::Words;
+  constexpr int kParts = kInt8QuadBytes / M::V::kBytes, kShift = M::kSpills ? 0 : kHighShift;
+  const int64_t panel_step = d.panel_step, x_stride = d.x_stride;
+  const int lines = d.x_lines, first_quad = d.first_quad, end_quad = first_quad + d.quads;
+  const uint8_t* const weights = d.weights + first_panel * panel_step;
+  const uint8_t* const lists = d.x - first_quad * kQuadInputs + lines * kLine;
+  int32_t* sums = d.sums + first_panel * kPanelWidth * d.rows + first_row * kSumsStride;
+  for (int row = first_row; row < end_row; ++row, sums += kSumsStride) {
+    const ListPart part(lists + row * x_stride, lines, first_quad, end_quad);
+    if (part.is_empty()) continue;
+    Words totals[Panels * kParts] = {};
+    for (const Listed& entry : part) {
+      const Words x = Words{} + entry.values;
+      const uint8_t* line = weights + (entry.quad - first_quad) * QuadStep;
+      unroll<Panels * kParts>([&](auto i) IG_LAMBDA {
+        const Words quad = load<Words>(line + i / kParts * panel_step + i % kParts * M::V::kBytes);
+        if constexpr (M::kSpills) {
+          totals[i] = M::accumulate(totals[i], quad, x, entry.note);
+        } else {
+          totals[i] = M::accumulate(totals[i], quad, x);
+        }
+      });
+    }
+    unroll<Panels * kParts>([&](auto i) IG_LAMBDA {
+      store(sums + i * M::V::kLanes, load<Words>(sums + i * M::V::kLanes) + (totals[i] << kShift));
+    });
+  }
+}
+
+template <class M>
+void add_listed(const Dot& d, int first_row, int end_row) {
+  for (int first = 0; first < d.panels; first += kBundlePanels) {
+    specialize<1, 2, 3, 4>(smaller(d.panels - first, kBundlePanels),
+                           [&](auto panels) { add_listed<M, panels.value>(d, first, first_row, end_row); });
+  }
+}
+
+// A whole multiply. Where `Dense` reports complete rows early, their lists are added beside its further work.
+template <class M, void (*Dense)(const Dot&)>
+void dot_with_lists(const Dot& d) {
+  if (!M::kSpills && !d.has_outliers) return Dense(d);
+  struct Progress {
+    const Dot& whole;
+    int rows;
+  } progress{d, 0};
+  Dot dense = d;
+  dense.context = &progress;
+  dense.rows_done = [](void* context, int rows) {
+    Progress& done = *static_cast<Progress*>(context);
+    add_listed<M>(done.whole, done.rows, rows);
+    done.rows = rows;
+    if (done.whole.rows_done) done.whole.rows_done(done.whole.context, rows);
+  };
+  Dense(dense);
+  add_listed<M>(d, progress.rows, d.rows);
 }
 
 }  // namespace

@@ -22,7 +22,7 @@ struct Spilling {
   static constexpr bool kHasVnni = false, kSpills = true;
 
   static int32_t encode(const Encode& e) {
-    auto values_at = [q = e.q, high = e.high, dense = e.row + e.first](auto kind, int at) INTELGEMM_LAMBDA {
+    auto values_at = [q = e.q, high = e.high, dense = e.row + e.first](auto kind, int at) IG_LAMBDA {
       if constexpr (kind.value == 1) return load<Words>(high + at);
       const Shorts pairs = load<Shorts>(q + at), sum = V::add_pairs(pairs);
       const Shorts spilled = pairs & ((sum < 0 ? -sum : sum) > 128) & int16_t(0xFF00);
@@ -37,7 +37,7 @@ struct Spilling {
   }
 
   // In assembly, because GCC hoists the products above the additions and runs out of registers.
-  static INTELGEMM_INLINE Words accumulate(Words sums, Words weights, Words x, int16_t factor = 1) {
+  static IG_INLINE Words accumulate(Words sums, Words weights, Words x, int16_t factor = 1) {
     Words products;
     asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
         : "+v"(sums), "=&v"(products)

@@ -12,21 +12,20 @@ namespace {
 // The parts are taken `Unroll` at a time. Returns how many quads that covers; a few may be left over.
 template <class M, int Rows, int Panels, int Unroll, Hint H>
 int dot_parts(const Dot& d) {
-  constexpr int kCopies =
-      Rows > 4 ? smaller(Unroll, 2) : smaller(Unroll, panels_in_registers(M::kLimits, Rows));
+  constexpr int kCopies = smaller(Unroll, Rows > 4 ? 2 : panels_in_registers(M::kLimits, Rows));
   const int parts = d.fold / Panels;
   const int64_t length = d.quads / parts, step = length * kInt8QuadBytes, x_step = length * kQuadInputs;
   const int64_t x_stride = d.x_stride, panel_step = d.panel_step;
   const uint8_t *const weights = d.weights, *const first_x = d.x;
   Tile<M, Rows, Panels, kCopies> tile(d);
 
-  auto multiply = [&](int64_t from, int64_t to, int64_t ahead) INTELGEMM_LAMBDA {
+  auto multiply = [&](int64_t from, int64_t to, int64_t ahead) IG_LAMBDA {
     for (int64_t quad = from; quad < to; ++quad) {
       const uint8_t *at = weights + quad * kInt8QuadBytes, *x = first_x + quad * kQuadInputs;
       const uint8_t* const end = at + parts * step;
       do {
-        unroll<Unroll>([&](auto part) INTELGEMM_LAMBDA {
-          unroll<Panels>([&](auto panel) INTELGEMM_LAMBDA {
+        unroll<Unroll>([&](auto part) IG_LAMBDA {
+          unroll<Panels>([&](auto panel) IG_LAMBDA {
             prefetch<H>(uintptr_t(at + panel * panel_step) + uintptr_t(ahead));
           });
           tile.template add<part.value % kCopies>(at, panel_step, x, x_stride);
@@ -53,27 +52,25 @@ void dot_panels(const Dot& d) {
   const uint8_t *const weights = d.weights, *const x = d.x;
   int32_t* const first_sums = d.sums;
 
-  auto visit = [&](int quad, auto count, auto is_first) INTELGEMM_LAMBDA {
+  auto visit = [&](int quad, auto count, auto is_first) IG_LAMBDA {
     Words rows[Rows][count.value];
-    unroll<Rows * count.value>([&](auto i) INTELGEMM_LAMBDA {
+    unroll<Rows * count.value>([&](auto i) IG_LAMBDA {
       constexpr int row = i.value / count.value, offset = i.value % count.value;
       rows[row][offset] = Words{} + load<uint32_t>(x + row * x_stride + (quad + offset) * kQuadInputs);
     });
     const uint8_t* line = weights + int64_t(quad) * kInt8QuadBytes;
-    auto take = [&](int32_t* sums) INTELGEMM_LAMBDA {
-      unroll<kInt8QuadBytes / M::V::kBytes>([&](auto part) INTELGEMM_LAMBDA {
+    auto take = [&](int32_t* sums) IG_LAMBDA {
+      unroll<kInt8QuadBytes / M::V::kBytes>([&](auto part) IG_LAMBDA {
         Words lines[count.value];
-        unroll<count.value>([&](auto offset) INTELGEMM_LAMBDA {
-          if constexpr (part.value == 0)
-            prefetch<H>(uintptr_t(line) + uintptr_t(ahead + offset * kInt8QuadBytes));
+        unroll<count.value>([&](auto offset) IG_LAMBDA {
+          if constexpr (part.value == 0) prefetch<H>(uintptr_t(line) + ahead + offset * kInt8QuadBytes);
           lines[offset] = load<Words>(line + offset * kInt8QuadBytes + part * M::V::kBytes);
         });
-        unroll<Rows>([&](auto row) INTELGEMM_LAMBDA {
+        unroll<Rows>([&](auto row) IG_LAMBDA {
           int32_t* const at = sums + row * kSumsStride + part * M::V::kLanes;
           Words total = is_first.value ? Words{} : load<Words>(at);
-          unroll<count.value>([&](auto offset) INTELGEMM_LAMBDA {
-            total = M::accumulate(total, lines[offset], rows[row][offset]);
-          });
+          unroll<count.value>(
+              [&](auto offset) IG_LAMBDA { total = M::accumulate(total, lines[offset], rows[row][offset]); });
           store(at, total);
         });
       });
@@ -82,7 +79,7 @@ void dot_panels(const Dot& d) {
     int32_t* sums = first_sums;
     int left = panels;
     for (; left >= kBundlePanels; left -= kBundlePanels, sums += Rows * kSumsStride)
-      unroll<kBundlePanels>([&](auto panel) INTELGEMM_LAMBDA { take(sums + panel * kPanelWidth); });
+      unroll<kBundlePanels>([&](auto panel) IG_LAMBDA { take(sums + panel * kPanelWidth); });
 #pragma GCC unroll 1
     for (; left > 0; --left, sums += kPanelWidth) take(sums);
   };

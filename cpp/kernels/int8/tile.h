@@ -18,8 +18,8 @@ namespace {
 // The stored weights are 128 too large, so each sum is 128 * sum(q) too large. This is the offset
 // that undoes it. `take` gets each vector of q on the way.
 template <class V, class Take>
-INTELGEMM_INLINE int32_t shift_correction(const Encode& e, Take&& take) {
-  auto sum = [count = e.count](const int8_t* q, auto&& visit) INTELGEMM_LAMBDA {
+IG_INLINE int32_t shift_correction(const Encode& e, Take&& take) {
+  auto sum = [count = e.count](const int8_t* q, auto&& visit) IG_LAMBDA {
     typename V::Words shifted = {};
     for (int at = 0; at < count; at += V::kBytes) {
       const auto values = load<typename V::Words>(q + at);
@@ -40,8 +40,7 @@ struct Verbatim {
   static constexpr bool kSpills = false;
   static int32_t encode(const Encode& e) {
     if (e.high) list_outliers<V>(e, e.row + e.lines * kLine, [](int, uint32_t) { return 0; });
-    return shift_correction<V>(
-        e, [to = e.row + e.first](int at, auto values) INTELGEMM_LAMBDA { store(to + at, values); });
+    return shift_correction<V>(e, [to = e.row + e.first](int at, auto q) IG_LAMBDA { store(to + at, q); });
   }
 };
 
@@ -51,7 +50,7 @@ struct UnsignedRows {
   using V = typename M::V;
   static constexpr Limits kLimits = {M::kLimits.tile_rows, M::kLimits.tile_sums, 0};
   template <class Words>
-  static INTELGEMM_INLINE Words accumulate(Words sums, Words weights, Words x) {
+  static IG_INLINE Words accumulate(Words sums, Words weights, Words x) {
     return M::accumulate(sums, x, weights);
   }
 };
@@ -63,41 +62,40 @@ class Tile {
   static constexpr int kVectors = kInt8QuadBytes / M::V::kBytes;
 
  public:
-  INTELGEMM_INLINE explicit Tile(const Dot& d) : sums_(d.sums) {
+  IG_INLINE explicit Tile(const Dot& d) : sums_(d.sums) {
     if (!d.accumulate) return;
-    for_each_sum([&](auto row, auto i, int32_t* at)
-                     INTELGEMM_LAMBDA { totals_[0][row][i] = load<Words>(at); });
+    for_each_sum([&](auto row, auto i, int32_t* at) IG_LAMBDA { totals_[0][row][i] = load<Words>(at); });
   }
 
   // Multiplies one quad of each panel.
   template <int Copy = 0>
-  INTELGEMM_INLINE void add(const uint8_t* weights, int64_t panel_step, const uint8_t* x, int64_t x_stride) {
+  IG_INLINE void add(const uint8_t* weights, int64_t panel_step, const uint8_t* x, int64_t x_stride) {
     Words quads[Panels * kVectors];
-    unroll<Panels * kVectors>([&](auto i) INTELGEMM_LAMBDA {
+    unroll<Panels * kVectors>([&](auto i) IG_LAMBDA {
       quads[i] = load<Words>(weights + i / kVectors * panel_step + i % kVectors * M::V::kBytes);
     });
-    unroll<Rows>([&](auto row) INTELGEMM_LAMBDA {
+    unroll<Rows>([&](auto row) IG_LAMBDA {
       const Words values = Words{} + load<uint32_t>(x + row * x_stride);
-      unroll<Panels * kVectors>([&](auto i) INTELGEMM_LAMBDA {
+      unroll<Panels * kVectors>([&](auto i) IG_LAMBDA {
         totals_[Copy][row][i] = M::accumulate(totals_[Copy][row][i], quads[i], values);
       });
     });
   }
 
-  INTELGEMM_INLINE void store_sums() {
-    for_each_sum([&](auto row, auto i, int32_t* at) INTELGEMM_LAMBDA {
+  IG_INLINE void store_sums() {
+    for_each_sum([&](auto row, auto i, int32_t* at) IG_LAMBDA {
       Words sum = {};
-      unroll<Copies>([&](auto copy) INTELGEMM_LAMBDA { sum += totals_[copy][row][i]; });
+      unroll<Copies>([&](auto copy) IG_LAMBDA { sum += totals_[copy][row][i]; });
       store(at, sum);
     });
   }
 
  private:
   template <class Visit>
-  INTELGEMM_INLINE void for_each_sum(Visit&& visit) {
-    unroll<Rows>([&](auto row) INTELGEMM_LAMBDA {
+  IG_INLINE void for_each_sum(Visit&& visit) {
+    unroll<Rows>([&](auto row) IG_LAMBDA {
       unroll<Panels * kVectors>(
-          [&](auto i) INTELGEMM_LAMBDA { visit(row, i, sums_ + row * kSumsStride + i * M::V::kLanes); });
+          [&](auto i) IG_LAMBDA { visit(row, i, sums_ + row * kSumsStride + i * M::V::kLanes); });
     });
   }
 
