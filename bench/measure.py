@@ -24,8 +24,7 @@ from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.team import planner_of
 from intelgemm._machine.cpu import this_cpu
 from intelgemm._tools.measure import blocks, timing, token
-from intelgemm._tools.measure.models import FeedForward, rank_config
-from intelgemm._tools.measure.presets import MODELS
+from intelgemm._tools.measure.models import MODELS, FeedForward, rank_config
 from intelgemm._tools.measure.probe import Probe
 from intelgemm._tools.measure.random_weights import RandomWeights
 from intelgemm._tools.measure.shapes import HEADLINE
@@ -123,7 +122,7 @@ def mixtures():
         net = RandomWeights(Options(team, "int8+")).decoder(config | {"vocab_size": 1024})
         print(
             f"  {name}, {net.nbytes / 1e9:.2f} GB.",
-            token.summary(whole := token.measure(net, Probe(team), 32)),
+            token.summary(whole := token.measure(net, Probe(team), 32, 1, None)),
         )
         print(
             "   ",

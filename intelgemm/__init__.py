@@ -24,21 +24,8 @@ from intelgemm._planning.plans import plan
 from intelgemm._text.llm import LLM
 
 __version__ = "0.1.0"
-__all__ = [
-    "LLM",
-    "Decoder",
-    "GatedMLP",
-    "Linear",
-    "MoE",
-    "MultiLinear",
-    "Plan",
-    "Team",
-    "get_include",
-    "isas",
-    "load",
-    "plan",
-    "quantize_rows",
-]
+__all__ = ["LLM", "Decoder", "GatedMLP", "Linear", "MoE", "MultiLinear", "Plan", "Team"]
+__all__ += ["get_include", "isas", "load", "plan", "quantize_rows"]
 
 
 def get_include() -> str:

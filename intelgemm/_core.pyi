@@ -1,4 +1,3 @@
-from collections import abc
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -66,9 +65,7 @@ def refusal(family: str) -> str: ...
 def assume_emulated_xeon() -> None: ...
 def bind_error(node: int) -> int: ...
 def address(array: NDArray[Any]) -> int: ...
-def quantize_rows(
-    family: str, x: NDArray[Any], dtype: int, rotates: bool, q: _Int8s, scales: _Floats
-) -> None: ...
+def quantize_rows(isa: str, x: Any, dtype: int, rotates: bool, q: _Int8s, scales: _Floats) -> None: ...
 def shares(
     knobs: object, mb: int, planes: int, ic: int, oc: int, format: Format, node_ends: _Ints
 ) -> list[list[tuple[int, int, int, int]]]: ...
@@ -82,37 +79,21 @@ class KnobTable:
     def __init__(self, table: Sequence[tuple[int, object]]) -> None: ...
 
 class Executor:
-    def __init__(
-        self,
-        cpus: _Ints,
-        seat_of_cpu: _Ints,
-        node_ends: _Ints,
-        node_of_cpu: _Ints,
-        homes: Sequence[tuple[int, _Ints]],
-        lookahead_bytes: int,
-        lookahead: bool,
-        crowded: bool,
-        openmp: _Ints,
-        follows_host: bool,
-    ) -> None: ...
+    def __init__(self, **settings: Any) -> None: ...
     def is_pinned(self) -> bool: ...
     def set_lookahead(self, on: bool) -> None: ...
     def trace(self, on: bool) -> list[tuple[int, int, int, int, int, int]]: ...
 
 class ReadProbe:
     def __init__(self, executor: Executor, size: int) -> None: ...
-    def measure(
-        self, family: str, streams: int, hint: str, distance: int, size: int, calls: int
-    ) -> float: ...
+    def measure(self, isa: str, streams: int, hint: str, distance: int, size: int, calls: int) -> float: ...
 
 class BaselineWeights:
     def __init__(self, oc: int, ic: int, count: int, in_panels: bool, huge_pages: bool) -> None: ...
     def set(self, index: int, weights: _Int8s, scale: _Floats) -> None: ...
 
 class Baseline:
-    def __init__(
-        self, weights: BaselineWeights, family: str, openmp: _Ints, threads: int, balanced: object
-    ) -> None: ...
+    def __init__(self, weights: BaselineWeights, isa: str, openmp: _Ints, threads: int, balanced: object): ...
     def run(self, index: int, oc: int, x: NDArray[Any]) -> NDArray[Any]: ...
 
 class Matrix:
@@ -121,18 +102,7 @@ class Matrix:
     oc: int
     def __init__(self, executor: Executor, format: Format, oc: int, ic: int, *rest: Any, **where: Any): ...
     def pack(self, weights: _Int8s, scale: _Floats, *factors: _Int16s, first: int = 0) -> None: ...
-    def read(
-        self,
-        executor: Executor,
-        family: str,
-        file: int,
-        offset: int,
-        type: int,
-        scales: _Floats | None,
-        height: int,
-        width: int,
-        factors: _Floats | None,
-    ) -> int: ...
+    def read(self, executor: Executor, isa: str, file: int, offset: int, type: int, *scaling: Any) -> int: ...
     def order(self) -> list[int]: ...
     def scales(self) -> _Floats: ...
     def ranges(self) -> list[tuple[int, int]]: ...
@@ -147,52 +117,28 @@ class Linear(Op):
     def __init__(self, rounding: Rounding, matrices: Sequence[Matrix], knobs: KnobTable) -> None: ...
 
 class MlpWeights:
-    def __init__(
-        self, gate: Matrix, up: Matrix, down: Matrix, activation: int, steepness: float, limit: float
-    ) -> None: ...
+    def __init__(self, gate: Matrix, up: Matrix, down: Matrix, activation: int, *clamping: float): ...
 
 class GatedMlp(Op):
-    def __init__(
-        self, rounding: Rounding, weights: MlpWeights, first: KnobTable, second: KnobTable
-    ) -> None: ...
+    def __init__(self, rounding: Rounding, weights: MlpWeights, first: KnobTable, second: KnobTable): ...
 
 class Moe(Op):
-    def __init__(
-        self,
-        rounding: Rounding,
-        experts: Sequence[MlpWeights],
-        shared_first: KnobTable | None,
-        first: Sequence[KnobTable],
-        second: Sequence[KnobTable],
-    ) -> None: ...
+    def __init__(self, rounding: Rounding, experts: Sequence[MlpWeights], *knobs: object): ...
 
 class Layer:
     def __init__(self, executor: Executor, op: Op) -> None: ...
     def prefetch(self) -> None: ...
-    def run(
-        self,
-        x: int,
-        dtype: int,
-        rows: int,
-        outputs: _Ints,
-        out_dtype: int,
-        scales: int,
-        ids: int,
-        weights: int,
-        top_k: int,
-    ) -> None: ...
+    def run(self, x: int, dtype: int, rows: int, outputs: _Ints, out_dtype: int, *routing: int) -> None: ...
 
 class Handle:
     number: int
     def __init__(self, layer: Layer) -> None: ...
 
 class Place:
-    def __init__(self, *, buffer: int, first: int, size: int, heads: int, stride: int) -> None: ...
+    def __init__(self, buffer: int, first: int, size: int, heads: int, stride: int): ...
 
 class Operation:
-    def __init__(
-        self, *, kind: int, first: int, number: float, operand: Place | None, weights: _Floats
-    ) -> None: ...
+    def __init__(self, kind: int, first: int, number: float, operand: Place | None, weights: _Floats): ...
 
 class Formula:
     pieces: list[Place]
@@ -216,56 +162,25 @@ class OutputHead(Step):
     def __init__(self, op: Op, input: Formula) -> None: ...
 
 class Attention(Step):
-    def __init__(
-        self,
-        *,
-        planes: int,
-        window: int,
-        scale: float,
-        inputs: Sequence[Formula],
-        out: Place,
-        sinks: _Floats,
-        selection: Place | None,
-        lender: Step | None,
-    ) -> None: ...
+    def __init__(self, planes: int, window: int, scale: float, inputs: Sequence[Formula], *rest: object): ...
 
 class Indexer(Step):
     def __init__(self, planes: int, inputs: Sequence[Formula], out: Place) -> None: ...
 
 class DeltaRule(Step):
-    def __init__(
-        self,
-        *,
-        inputs: Sequence[Place],
-        out: Place,
-        key_size: int,
-        heads_alternate: bool,
-        **weights: _Floats | float,
-    ) -> None: ...
+    def __init__(self, inputs: Sequence[Place], out: Place, sizes: object, *weights: _Floats): ...
 
 class Sample(Step):
     def __init__(self, formula: Formula, out: _Floats) -> None: ...
 
 class Headwise(Step):
-    def __init__(
-        self,
-        rounding: Rounding,
-        matrices: Sequence[Matrix],
-        knobs: KnobTable,
-        factors: _Floats,
-        input: Place,
-        output: Place,
-    ) -> None: ...
+    def __init__(self, rounding: Rounding, matrices: Sequence[Matrix], knobs: KnobTable, *rest: object): ...
 
 class Router:
-    def __init__(
-        self, logits: Op, bias: Sequence[float], scales: Sequence[float], mixture: object
-    ) -> None: ...
+    def __init__(self, logits: Op, bias: Sequence[float], scales: Sequence[float], mixture: object): ...
 
 class Experts(Step):
-    def __init__(
-        self, router: Router, experts: Op, input: Formula, routers_input: Formula, output: Place, adds: bool
-    ) -> None: ...
+    def __init__(self, router: Router, op: Op, inputs: Sequence[Formula], output: Place, adds: bool): ...
 
 class Cache:
     def __init__(self, other: Cache) -> None: ...
@@ -286,18 +201,12 @@ class Sampler:
 
 class Network:
     def __init__(
-        self, executor: Executor, steps: Sequence[Step], buffer_widths: _Ints, knobs: object, pass_rows: int
-    ) -> None: ...
+        self, executor: Executor, steps: Sequence[Step], widths: _Ints, knobs: object, rows: int
+    ): ...
     def new_sampler(self, settings: Any) -> Sampler: ...
     def new_cache(self) -> Cache: ...
     def run(
-        self,
-        caches: Sequence[Cache],
-        tokens: Sequence[_Ints],
-        wanted: _Ints,
-        require_room: abc.Callable[[int], None],
-        ns: NDArray[np.int64] | None,
-        profile: Profile | None,
+        self, caches: Sequence[Cache], tokens: Sequence[_Ints], *rest: Any
     ) -> tuple[_Floats, list[int]]: ...
 
 class Callable: ...

@@ -24,7 +24,7 @@ with atheris.instrument_imports(include=["intelgemm"]):
     from intelgemm._checkpoints.load import open_checkpoint
     from intelgemm._machine import topology
     from intelgemm._planning import tuning
-    from intelgemm._tools.measure import models, presets, shape_files
+    from intelgemm._tools.measure import models, shape_files
     from intelgemm._tools.report import data as report_data
 
 # libFuzzer limits the peak resident size, and Linux carries the parent's peak over an exec. A fork does not.
@@ -84,7 +84,7 @@ TARGETS = {
     "tuning": tuning.parse,
     "sysfs": lambda data: topology.parse_list(data.decode(errors="replace")),
     "report": lambda data: report_data.read(as_file(data)),
-    "config": lambda data: models.decoder_blocks(presets.open_model(str(as_file(data)))[0], 3),
+    "config": lambda data: models.decoder_blocks(models.open_model(str(as_file(data)))[0], 3),
 }
 
 

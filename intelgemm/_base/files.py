@@ -47,10 +47,8 @@ def parse_stored(data: bytes, schema: type[_Schema], format: str, version: int, 
         raise ValueError(f"it is damaged: {error!s:.80}") from None
     if not isinstance(document, dict) or document.get("format") != format:
         raise ValueError(f"it is not {description}")
-    if document.get("version") != version:
-        raise ValueError(
-            f"its version is {document.get('version')!r:.40}, and this intelgemm reads {version}"
-        )
+    if (found := document.get("version")) != version:
+        raise ValueError(f"its version is {found!r:.40}, and this intelgemm reads {version}")
     try:
         return msgspec.convert(document, schema)
     except msgspec.ValidationError as error:

@@ -15,9 +15,8 @@ def progress(total: int) -> Iterator[Callable[[str], None]]:
     console = Console(stderr=True)
     title = TextColumn("{task.description}", markup=False)
     columns = title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(
-        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    ) as bar:
+    is_off = not console.is_terminal
+    with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=is_off) as bar:
         task, started, every = bar.add_task("", total=total), 0, total // 500 + 1
 
         def step(name: str) -> None:

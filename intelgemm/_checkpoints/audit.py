@@ -17,15 +17,11 @@ _HARMLESS_TENSOR = re.compile(
     r"(.*\.)?(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|_extra_state)"
     r"|.*\.(k|v|kv|q|prob|input|output|activation)_(scale|zero_point)|.*_proj_activation_scale|.*\.input_global_scale"
 )
-_METHODS = {
-    *(None, "compressed-tensors", "fp8", "fbgemm_fp8", "bitsandbytes"),
-    *("gptq", "awq", "auto-round", "w8a8_int8", "mxfp4", "modelopt"),
-}
-_USED_SETTINGS = {
-    *("quant_method", "config_groups", "weight_block_size", "bits", "group_size", "checkpoint_format"),
-    *("version", "packing_format", "is_marlin_format", "meta", "dynamic", "transform_config", "load_in_4bit"),
-    *("format", "quant_algo"),
-}
+_KEYS = "quantization_config", "compression_config"
+_METHODS = {None, "compressed-tensors", "fp8", "fbgemm_fp8", "bitsandbytes", "gptq", "awq", "auto-round"}
+_METHODS |= {"w8a8_int8", "mxfp4", "modelopt"}
+_USED_SETTINGS = """quant_method config_groups weight_block_size bits group_size checkpoint_format version
+packing_format is_marlin_format meta dynamic transform_config load_in_4bit format quant_algo""".split()
 # The tensors say the same, or these concern the writing program, another engine's kernels or its activations.
 _HARMLESS_SETTING = re.compile(
     r"ignore\w*|modules_\w+|quantization_status|global_compression_ratio|kv_cache_scheme|sparsity_config|fmt|scale_fmt"
@@ -67,18 +63,16 @@ def require_no_strangers(place: str, module: str, own: list[str]) -> None:
 
 def quantization_settings(config: dict[str, Any]) -> dict[str, Any]:
     for source in (config, config.get("text_config")):
-        for name in ("quantization_config", "compression_config"):
+        for name in _KEYS:
             if isinstance(source, dict) and isinstance(source.get(name), dict) and source[name]:
                 return dict(source[name])
     return {}
 
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: without_quantization(value) if key == "text_config" and isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in ("quantization_config", "compression_config")
-    }
+    kept = {key: own for key, own in config.items() if key not in _KEYS}
+    inner = config.get("text_config")
+    return kept | {"text_config": without_quantization(inner)} if isinstance(inner, dict) else kept
 
 
 def check_quantization(place: object, settings: dict[str, Any]) -> None:
@@ -93,10 +87,7 @@ def check_quantization(place: object, settings: dict[str, Any]) -> None:
     for what, is_there in refused.items():
         if is_there:
             raise ValueError(f"{place}: config.json calls for what intelgemm does not apply: {what}")
-    unknown = [
-        f"{name} = {value!r:.40}"
-        for name, value in settings.items()
-        if value and name not in _USED_SETTINGS and not _HARMLESS_SETTING.fullmatch(name)
-    ]
+    names = (key for key in settings if key not in _USED_SETTINGS and not _HARMLESS_SETTING.fullmatch(key))
+    unknown = [f"{name} = {settings[name]!r:.40}" for name in names if settings[name]]
     if named := listed([f"quant_method = {method!r:.40}"] * (method not in _METHODS) + unknown):
         warn(place, f"intelgemm goes by the tensors, and does not know the quantization setting {named}")

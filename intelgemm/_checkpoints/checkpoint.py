@@ -10,7 +10,7 @@ import numpy as np
 
 from intelgemm import _core
 from intelgemm._base import checks
-from intelgemm._base.once import once
+from intelgemm._base.objects import once
 from intelgemm._checkpoints import audit, names
 from intelgemm._checkpoints.files import Folder, read_json
 from intelgemm._checkpoints.tensors import DTYPES, Tensor
@@ -20,10 +20,7 @@ from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import Team, team_or_default, workers_of
 from intelgemm._planning.precision import AS_STORED, Precision
 
-_TIED_BY_DEFAULT = (
-    *("gpt2", "openai-gpt", "gpt_neo", "gpt_bigcode", "bloom", "opt"),
-    *("falcon", "starcoder2", "cohere", "gemma", "t5", "mamba"),
-)
+_TIED_BY_DEFAULT = "gpt2|openai-gpt|gpt_neo|gpt_bigcode|bloom|opt|falcon|starcoder2|cohere|gemma|t5|mamba"
 
 
 @dataclass(frozen=True)
@@ -92,6 +89,11 @@ class Checkpoint(ABC):
         """One of the JSON files that go with a model, such as its tokenizer's, or nothing."""
         return read_json(path) if (path := self.place.fetch(name)) else {}
 
+    def tokenizer_config(self) -> dict[str, Any]:
+        """Each token that it names is a string, as it is not in older files."""
+        config = self.side_file("special_tokens_map.json") | self.side_file("tokenizer_config.json")
+        return {key: own.get("content", own) if type(own) is dict else own for key, own in config.items()}
+
     @abstractmethod
     def matrices(self) -> Iterable[str]:
         """The modules with a two-dimensional weight, embeddings included."""
@@ -131,7 +133,7 @@ class Checkpoint(ABC):
         # Older files leave out a default. Then a language model with no head of its own is tied.
         classes = str(self.config.get("architectures") or "")
         is_language_model = bool(re.search("CausalLM|LMHead|ConditionalGeneration", classes))
-        by_default = is_language_model or str(self.config.get("model_type")).startswith(_TIED_BY_DEFAULT)
+        by_default = is_language_model or re.match(_TIED_BY_DEFAULT, str(self.config.get("model_type")))
         return bool(config.get("tie_word_embeddings", by_default))
 
     def canonical(self, module: str) -> str:
@@ -143,9 +145,8 @@ class Checkpoint(ABC):
             raise self.tensor(name).error(f"must be floats, got {self.tensor(name).dtype}")
         with _core.DefaultFloatMode(), np.errstate(all="ignore"):
             if stored.shape != shape or not np.isfinite(values := stored.astype(np.float32)).all():
-                raise self.tensor(name).error(
-                    f"must be {' x '.join(map(str, shape))} finite values, and has shape {list(stored.shape)}"
-                )
+                wanted = f"{' x '.join(map(str, shape))} finite values"
+                raise self.tensor(name).error(f"must be {wanted}, and has shape {list(stored.shape)}")
         return values
 
     def bias(self, module: str, oc: int) -> Array | None:
@@ -174,9 +175,8 @@ class Checkpoint(ABC):
 
     def packed_bytes(self, weight: Weight, precision: Precision) -> int:
         """About what its layer takes."""
-        form = (
-            weight.grouped.form if weight.grouped and self.keeps_groups(weight, precision) else precision.form
-        )
+        own = weight.grouped if self.keeps_groups(weight, precision) else None
+        form = own.form if own else precision.form
         return int(weight.oc * weight.ic * form.native.bytes_per_weight)
 
     def usable_weight(self, module: str) -> Weight:

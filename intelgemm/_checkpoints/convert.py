@@ -34,12 +34,9 @@ _USUAL_SIDE_FILES = """LICENSE chat_template.jinja chat_template.json special_to
 vocab.json added_tokens.json tokenizer.model tiktoken.model preprocessor_config.json processor_config.json"""
 _FROM_GGUF = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 _INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
-_W8A8 = {
-    "targets": ["Linear"],
-    "format": "int-quantized",
-    "weights": {**_INT8, "strategy": "channel", "dynamic": False},
-    "input_activations": {**_INT8, "strategy": "token", "dynamic": True},
-}
+_WEIGHTS = _INT8 | {"strategy": "channel", "dynamic": False}
+_ROWS = _INT8 | {"strategy": "token", "dynamic": True}
+_W8A8 = {"targets": ["Linear"], "format": "int-quantized", "weights": _WEIGHTS, "input_activations": _ROWS}
 # transformers reads int8 routed experts only in the packed format.
 _EXPERTS = r"re:.*\.experts\.\d+\..*"
 _PACKED_EXPERTS = _W8A8 | {"targets": [_EXPERTS], "format": "pack-quantized"}
@@ -68,19 +65,14 @@ class Conversion:
 
     def __init__(self, checkpoint: Checkpoint, out: Path, precision: Precision = AS_STORED) -> None:
         self._checkpoint, self._out, self._precision = checkpoint, out.resolve(), precision
-        self._bits, self._group_size = precision.for_floats
+        self._bits, self._group = precision.for_floats
         if self._bits not in (4, 8):
             raise ValueError(f"convert writes 4 or 8 bits, got {self._bits}")
         if str(checkpoint.config.get("model_type")).startswith("llama4"):
-            raise ValueError(
-                f"{checkpoint.place} is a llama4, whose experts transformers wants in a layout that "
-                "we do not write"
-            )
+            raise ValueError(f"{checkpoint.place} is a llama4, whose layout of experts we do not write")
         if checkpoint.is_low_bit and precision.bits is None:
-            raise ValueError(
-                f"{checkpoint.place} has weights of under 8 bits, which intelgemm loads as they are; "
-                "to quantize them again, give --bits"
-            )
+            advice = "which intelgemm loads as they are; to quantize them again, give --bits"
+            raise ValueError(f"{checkpoint.place} has weights of under 8 bits, {advice}")
         if self._out.exists() and (not self._out.is_dir() or any(self._out.iterdir())):
             raise FileExistsError(f"{out} is there already; name a new or empty folder")
         self._out.parent.mkdir(parents=True, exist_ok=True)
@@ -92,20 +84,16 @@ class Conversion:
         self._has_experts = False
         # transformers wants float experts back in the stacks in which they came.
         stacked = checkpoint.stacked if isinstance(checkpoint, Shards) else {}
-        stacks = {
-            module: each.stack
-            for module, each in stacked.items()
-            if checkpoint.tensor(each.stack).dtype in FLOATS
-        }
+        stacks = {module: each.stack for module, each in stacked.items()}
+        stacks = {module: name for module, name in stacks.items() if checkpoint.tensor(name).dtype in FLOATS}
         matrices = [module for module in checkpoint.matrices() if module not in stacks]
         copied = [*checkpoint.others(), *dict.fromkeys(stacks.values())]
         self.items = [*map(self._matrix, matrices), *map(self._copy, copied)]
         self._side_files = self._find_side_files()
         if not any(not names.is_embedding(module) for module in checkpoint.matrices()):
             raise ValueError(f"{checkpoint.place} has no linear layer to convert")
-        if (size := sum(item.nbytes for item in self.items)) > (
-            free := shutil.disk_usage(self._partial.parent).free
-        ):
+        size = sum(item.nbytes for item in self.items)
+        if size > (free := shutil.disk_usage(self._partial.parent).free):
             raise OSError(f"{out} needs {size / 1e6:.0f} MB, and its disk has {free / 1e6:.0f} MB free")
 
     def _find_side_files(self) -> dict[str, Path | bytes]:
@@ -115,9 +103,7 @@ class Conversion:
             try:
                 wanted = [name for name in checkpoint.place.names(4) if not _NO_SIDE_FILE.fullmatch(name)]
             except FileNotFoundError:
-                audit.warn(
-                    checkpoint.place, "the Hub does not list its files, so only the usual ones are kept"
-                )
+                audit.warn(checkpoint.place, "its files are not listed, so only the usual ones are kept")
                 wanted = [*_FROM_GGUF, *_USUAL_SIDE_FILES.split()]
             return {name: path for name in wanted if (path := checkpoint.place.fetch(name))}
         try:
@@ -130,54 +116,40 @@ class Conversion:
     def _copy(self, name: str) -> Item:
         tensor = self._checkpoint.tensor(name)
         tensor.read(slice(0))  # refuses a type that we cannot read
-        if (
-            len(tensor.shape) > 2
-            and tensor.dtype.startswith(("F8", "I8", "U8"))
-            and not audit.is_harmless(name)
-        ):
+        if len(tensor.shape) > 2 and re.match("[FIU]8", tensor.dtype) and not audit.is_harmless(name):
             raise tensor.error(f"is a stack of {tensor.dtype} matrices, which intelgemm does not read")
         dtype = tensor.dtype if tensor.dtype in DTYPES else "F32"
         return Item(name, [(name, dtype, tensor.shape)], lambda: (self._checkpoint.read(name),))
 
     def _matrix(self, module: str) -> Item:
-        checkpoint = self._checkpoint
+        checkpoint, read = self._checkpoint, partial(self._checkpoint.weight, module)
         weight = checkpoint.usable_weight(module)
         shape, is_float = (weight.oc, weight.ic), weight.tensor.dtype in FLOATS
         # transformers quantizes only nn.Linear. Loading quantizes these to the same bits anyway.
         is_embedding = names.is_embedding(module)
-        is_conv1d = (
-            not is_embedding and is_float and isinstance(checkpoint, Shards) and checkpoint.is_conv1d(module)
-        )
-        is_exact = bool(weight.exact) and not self._group_size
+        is_conv1d = is_float and isinstance(checkpoint, Shards) and checkpoint.is_conv1d(module)
+        is_exact = bool(weight.exact) and not self._group
         # transformers' groups must fill a row.
-        is_ragged = self._group_size and weight.ic % self._group_size
+        is_ragged = self._group and weight.ic % self._group
         if is_ragged and names.is_routed_expert(module):
-            raise weight.tensor.error(
-                f"has {weight.ic} columns, which groups of {self._group_size} do not fill"
-            )
+            raise weight.tensor.error(f"has {weight.ic} columns, which groups of {self._group} do not fill")
         is_spared = names.needs_8_bits(module) if self._bits < 8 else names.is_head_or_router(module)
         if is_embedding or is_conv1d or is_ragged or (is_spared and not is_exact):
             self.conv1d += is_conv1d
             self.left_float.append(module)
             if is_float:
                 return self._copy(f"{module}.weight")
-            return Item(
-                module, [(f"{module}.weight", "F32", shape)], lambda: (checkpoint.weight(module).dense(),)
-            )
+            return Item(module, [(f"{module}.weight", "F32", shape)], lambda: (read().dense(),))
         self.exact, self.requantized = self.exact + is_exact, self.requantized + (not is_exact)
-        scale = f"{module}.weight_scale", "F32", (weight.oc, weight.ic // (self._group_size or weight.ic))
+        scale = f"{module}.weight_scale", "F32", (weight.oc, weight.ic // (self._group or weight.ic))
         self._has_experts |= names.is_routed_expert(module)
-        if not (self._group_size or names.is_routed_expert(module)):
-            return Item(
-                module, [(f"{module}.weight", "I8", shape), scale], lambda: checkpoint.weight(module).int8()
-            )
+        if not (self._group or names.is_routed_expert(module)):
+            return Item(module, [(f"{module}.weight", "I8", shape), scale], lambda: read().int8())
 
         def make() -> tuple[Array, ...]:
-            if not self._group_size:
-                return _packed(*checkpoint.weight(module).int8(), 8)
-            parts = (own := checkpoint.weight(module)).in_blocks(
-                partial(some, own), len(os.sched_getaffinity(0))
-            )
+            if not self._group:
+                return _packed(*read().int8(), 8)
+            parts = (own := read()).in_blocks(partial(some, own), len(os.sched_getaffinity(0)))
             return *map(np.concatenate, zip(*parts, strict=True)), np.array(shape, np.int64)
 
         def some(own: Weight, rows: slice) -> tuple[Array, ...]:
@@ -185,23 +157,19 @@ class Conversion:
             return _packed(groups.integers, groups.scales.astype(BFLOAT16), self._bits)[:2]
 
         words = f"{module}.weight_packed", "I32", (weight.oc, -(-weight.ic * self._bits // 32))
-        scale = scale[0], "BF16" if self._group_size else "F32", scale[2]
+        scale = scale[0], "BF16" if self._group else "F32", scale[2]
         return Item(module, [words, scale, (f"{module}.weight_shape", "I64", (2,))], make)
 
     def config(self) -> dict[str, Any]:
         groups = {"group_0": _W8A8} | ({"experts": _PACKED_EXPERTS} if self._has_experts else {})
         format = "mixed-precision" if self._has_experts else "int-quantized"
-        if self._group_size:
-            scheme = _INT8 | {"num_bits": self._bits, "group_size": self._group_size}
+        if self._group:
+            scheme = _INT8 | {"num_bits": self._bits, "group_size": self._group}
             scheme |= {"strategy": "group", "dynamic": False}
             format, targets = "pack-quantized", ["Linear"] + [_EXPERTS] * self._has_experts
             groups = {"group_0": {"targets": targets, "format": format, "weights": scheme}}
-        settings = {
-            "quant_method": "compressed-tensors",
-            "format": format,
-            "quantization_status": "compressed",
-            "config_groups": groups,
-        }
+        settings: dict[str, Any] = {"quant_method": "compressed-tensors", "format": format}
+        settings |= {"quantization_status": "compressed", "config_groups": groups}
         ignored = [module for module in self.left_float if not names.is_embedding(module)]
         # A base model's checkpoint lacks the prefix that its modules get inside a model with a head.
         ignored += ["re:.*\\." + module.replace(".", "\\.") + "$" for module in ignored if "." in module]
@@ -221,10 +189,7 @@ class Conversion:
             filled += item.nbytes
         if len(shards) == 1:
             return {"model.safetensors": shards[0]}
-        return {
-            f"model-{index + 1:05}-of-{len(shards):05}.safetensors": items
-            for index, items in enumerate(shards)
-        }
+        return {f"model-{at:05}-of-{len(shards):05}.safetensors": own for at, own in enumerate(shards, 1)}
 
     def write(self, step: Callable[[str], None]) -> None:
         """Fills a hidden folder, which gets its name only when it is whole."""
@@ -234,10 +199,8 @@ class Conversion:
             folder.mkdir()
             if len(shards) > 1:  # first, or the shards that a kill leaves would pass for a whole model
                 file_of = {each[0]: name for name in shards for item in shards[name] for each in item.tensors}
-                index = {
-                    "metadata": {"total_size": sum(item.nbytes for item in self.items)},
-                    "weight_map": file_of,
-                }
+                size = sum(item.nbytes for item in self.items)
+                index = {"metadata": {"total_size": size}, "weight_map": file_of}
                 files.write_atomically(folder / "model.safetensors.index.json", dump(index))
             for name, items in shards.items():
                 _write_shard(folder / name, items, step)

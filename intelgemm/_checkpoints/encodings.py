@@ -23,11 +23,9 @@ Settings = dict[str, Any]  # the checkpoint's quantization_config
 Rows = Callable[[slice], Array]
 
 MAIN_PARTS = ("weight", "weight_packed", "qweight", "compressed")
-SIDE_PARTS = (
-    *("weight_scale", "weight_scale_inv", "weight_zero_point", "weight_shape", "weight_g_idx"),
-    *("input_scale", "input_zero_point", "SCB", "weight_format", "qzeros", "scales", "g_idx"),
-    *("weight_global_scale", "weight_scale_2", "input_global_scale"),
-)
+SIDE_PARTS = """weight_scale weight_scale_inv weight_zero_point weight_shape weight_g_idx input_scale
+input_zero_point SCB weight_format qzeros scales g_idx weight_global_scale weight_scale_2 input_global_scale
+""".split()
 
 
 def _schemes(module: str, settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -35,19 +33,14 @@ def _schemes(module: str, settings: dict[str, Any]) -> list[dict[str, Any]]:
     named, by_class = [], []
     groups = settings.get("config_groups")
     for group in groups.values() if isinstance(groups, dict) else ():
-        if (
-            isinstance(group, dict)
-            and isinstance(group.get("weights"), dict)
-            and isinstance(group.get("targets"), list)
-        ):
+        if type(group) is dict and type(group.get("weights")) is dict and type(group.get("targets")) is list:
             for target in map(str, group["targets"]):
                 try:
                     if target == module or (target.startswith("re:") and re.match(target[3:], module)):
                         named.append(group["weights"])
                 except re.error as error:
-                    raise ValueError(
-                        f"config.json: the target {target!r} is no regular expression: {error}"
-                    ) from None
+                    problem = f"the target {target!r} is no regular expression: {error}"
+                    raise ValueError(f"config.json: {problem}") from None
                 if target.isidentifier() and target[0].isupper():
                     by_class.append(group["weights"])
     return named or by_class
@@ -60,19 +53,14 @@ def _unpacked(words: Array, bits: int) -> Array:
 
 def _packed_values(main: Tensor, parts: Parts, bits: Any) -> tuple[int, int, Rows]:
     """Its ic, its bits and its rows."""
-    if (
-        (stored_shape := parts("weight_shape")) is None
-        or stored_shape.shape != (2,)
-        or stored_shape.dtype[0] != "I"
-    ):
+    stored_shape = parts("weight_shape")
+    if stored_shape is None or stored_shape.shape != (2,) or stored_shape.dtype[0] != "I":
         raise main.error("lacks a weight_shape of two integers")
     oc, ic = map(int, stored_shape.read())
     fitting = [each for each in (8, 4) if bits in (None, each) and main.shape == (oc, -(-ic * each // 32))]
     if main.dtype != "I32" or not fitting:
-        raise main.error(
-            f"is {f'{bits}-bit, and ' if bits else ''}not 8-bit or 4-bit: "
-            f"it packs {oc} x {ic} weights into {main.dtype} of shape {list(main.shape)}"
-        )
+        packing = f"it packs {oc} x {ic} weights into {main.dtype} of shape {list(main.shape)}"
+        raise main.error(f"is {f'{bits}-bit, and ' if bits else ''}not 8-bit or 4-bit: {packing}")
     return ic, fitting[0], lambda rows: _unpacked(main.read(rows), fitting[0])[:, :ic]
 
 
@@ -89,25 +77,16 @@ def _scale_grid(scale: Tensor, oc: int) -> Array:
         return values.astype(np.float32).reshape(len(values) if values.ndim else 1, -1)
 
 
-def _block_size(
-    scale: Tensor, grid: Array, oc: int, ic: int, module: str, settings: Settings
-) -> tuple[int, int]:
+def _block_size(scale: Tensor, grid: Array, oc: int, ic: int, sizes: list[Any]) -> tuple[int, int]:
     """Never from the ratio of the shapes, which edge blocks make wrong."""
     if grid.shape in ((1, 1), (oc, 1)):
         return oc // len(grid), ic
-    sizes = [settings.get("weight_block_size")]
-    for scheme in _schemes(module, settings):
-        sizes += [scheme.get("block_structure"), [1, scheme.get("group_size")]]
     for size in sizes:
-        usable = (
-            isinstance(size, list) and len(size) == 2 and all(type(side) is int and side > 0 for side in size)
-        )
+        usable = type(size) is list and len(size) == 2 and all(type(one) is int and one > 0 for one in size)
         if usable and size and grid.shape == (-(-oc // size[0]), -(-ic // size[1])):
             return min(size[0], oc), min(size[1], ic)
-    raise scale.error(
-        f"has shape {list(scale.shape)} for {oc} x {ic} weights, and config.json gives no block or group "
-        "size that fits"
-    )
+    problem = "config.json gives no block or group size that fits"
+    raise scale.error(f"has shape {list(scale.shape)} for {oc} x {ic} weights, and {problem}")
 
 
 def _zero_points(stored: Tensor | None, grid: Array, bits: int) -> Array | None:
@@ -121,30 +100,22 @@ def _zero_points(stored: Tensor | None, grid: Array, bits: int) -> Array | None:
     return values if (values := zeros.astype(np.float32).reshape(grid.shape)).any() else None
 
 
-def _scaled(
-    main: Tensor, ic: int, bits: int, values: Rows, module: str, parts: Parts, settings: Settings
-) -> Weight:
+def _scaled(main: Tensor, ic: int, bits: int, values: Rows, parts: Parts, sizes: list[Any]) -> Weight:
+    """`sizes` are those that the settings allow for a block of weights with one scale."""
     oc, is_fp8 = main.shape[0], main.dtype.startswith("F8")
     if (scale := parts("weight_scale") or parts("weight_scale_inv") or parts("SCB")) is None:
-        raise main.error(
-            f"is {main.dtype} but lacks a scale: there is no weight_scale, weight_scale_inv or SCB"
-        )
+        raise main.error(f"is {main.dtype} but lacks a scale: no weight_scale, weight_scale_inv or SCB")
     Weight(main, oc, ic, "", values)  # checks the sizes before they size anything
     grid, name = _scale_grid(scale, oc), "FP8" if is_fp8 else f"{'packed ' * (main.dtype == 'I32')}int{bits}"
     if scale.name.endswith(".SCB"):
         if (layout := parts("weight_format")) and layout.read().any():
             raise layout.error("names an old GPU layout; save the model again with a current bitsandbytes")
         grid, name = grid / np.float32(127), "bitsandbytes int8"
-    height, width = _block_size(scale, grid, oc, ic, module, settings)
+    height, width = _block_size(scale, grid, oc, ic, sizes)
     zeros = _zero_points(parts("weight_zero_point"), grid, bits * (main.dtype == "I32"))
     groups = np.arange(ic) // width
     if (order := parts("weight_g_idx")) and not ((reordered := order.read()) == -1).all():
-        if (
-            order.dtype[0] != "I"
-            or order.shape != (ic,)
-            or reordered.min() < 0
-            or reordered.max() >= grid.shape[1]
-        ):
+        if (order.dtype[0], order.shape) != ("I", (ic,)) or set(reordered.tolist()) - {*range(len(grid.T))}:
             raise order.error(f"must give each of {ic} columns one of {grid.shape[1]} groups")
         groups = reordered
 
@@ -195,9 +166,8 @@ def decode(
     if main.dtype in FLOATS and part == "weight":
         if transposed():
             return from_columns(main)
-        return Weight(
-            main, oc, ic, main.dtype, main.read, direct=None if main.dtype == "F64" else Direct(main)
-        )
+        direct = None if main.dtype == "F64" else Direct(main)
+        return Weight(main, oc, ic, main.dtype, main.read, direct=direct)
     scheme = next(iter(_schemes(module, settings)), {})
     if (part == "weight_packed" and scheme.get("type") == "float") or parts("weight_scale_2"):
         return fp4.decode(main, parts)
@@ -207,5 +177,8 @@ def decode(
         bits, values = 4 if main.dtype == "I8" and scheme.get("num_bits") == 4 else 8, main.read
     else:
         raise main.error(f"is {main.dtype}; intelgemm reads floats, int8 and FP8")
+    sizes = [settings.get("weight_block_size")]
+    for scheme in _schemes(module, settings):
+        sizes += [scheme.get("block_structure"), [1, scheme.get("group_size")]]
     with _core.DefaultFloatMode():
-        return _scaled(main, ic, bits, values, module, parts, settings)
+        return _scaled(main, ic, bits, values, parts, sizes)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from intelgemm._base.checks import extra
-from intelgemm._base.once import once
+from intelgemm._base.objects import once
 from intelgemm._checkpoints import audit
 
 _MAX_JSON_BYTES = 100 << 20
@@ -115,10 +115,8 @@ class Hub(Folder):
             path = self._hub.hf_hub_download(self._repository, name, revision=self._revision, **self._options)
         except self._hub.errors.LocalEntryNotFoundError as error:
             # It is absent if a mirror says 404 without the Hub's error code, or if the Hub said so before.
-            if (
-                _status(error.__cause__) == 404
-                or (self._cache / ".no_exist" / self.path.name / name).exists()
-            ):
+            was_absent = (self._cache / ".no_exist" / self.path.name / name).exists()
+            if was_absent or _status(error.__cause__) == 404:
                 return None
             with suppress(OSError):
                 self.names()  # which finds out whether all of the Hub is away

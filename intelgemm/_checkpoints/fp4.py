@@ -37,9 +37,7 @@ def decode(main: Tensor, parts: Callable[[str], Tensor | None], first: int = 0, 
     scale = parts("weight_scale")
     size = 32 if scale and scale.dtype in _EXPONENTS else 16
     if main.dtype != "U8" or not scale or ic % size or scale.shape != (stored_rows, ic // size):
-        raise main.error(
-            f"is {main.dtype}, and as 4-bit floats it must be U8 with a weight_scale for each {size} of them"
-        )
+        raise main.error(f"is {main.dtype}, and 4-bit floats must be U8, with a weight_scale for each {size}")
     name, factor = "fp4" if size == 32 else "nvfp4", _factor(parts) / 2  # the integers are twice the values
 
     def groups(rows: slice) -> Groups:
@@ -51,11 +49,5 @@ def decode(main: Tensor, parts: Callable[[str], Tensor | None], first: int = 0, 
         return Groups(name, size, codes.view(np.int8) - np.int8(8), scales)
 
     kept = Grouped(_core.FORMATS[name], size, groups)
-    return Weight(
-        main,
-        stored_rows // step,
-        ic,
-        "MXFP4" if size == 32 else "NVFP4",
-        lambda rows: groups(rows).to_float(),
-        grouped=kept,
-    )
+    words = "MXFP4" if size == 32 else "NVFP4"
+    return Weight(main, stored_rows // step, ic, words, lambda rows: groups(rows).to_float(), grouped=kept)

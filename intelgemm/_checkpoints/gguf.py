@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from intelgemm import _core
-from intelgemm._base.once import once
+from intelgemm._base.objects import once
 from intelgemm._checkpoints import audit, gguf_config, gguf_header
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.files import Folder, MissingPartError
 from intelgemm._checkpoints.gguf_blocks import BLOCK_TYPES, WIDENED_TYPES
-from intelgemm._checkpoints.gguf_names import Names
+from intelgemm._checkpoints.gguf_config import Names
 from intelgemm._checkpoints.gguf_vocabulary import Vocabulary
 from intelgemm._checkpoints.tensors import ALL, Tensor
 from intelgemm._checkpoints.weight import Direct, Grouped, Weight
@@ -45,9 +45,8 @@ def _with_qkv_apart(stored: dict[str, Tensor]) -> dict[str, Tensor]:
             queries, rows = output.shape[-1], joined.shape[0]
             if queries < rows and (rows - queries) % 2 == 0:
                 del apart[name]
-                for letter, bounds in zip(
-                    "qkv", pairwise([0, queries, (queries + rows) // 2, rows]), strict=True
-                ):
+                edges = 0, queries, (queries + rows) // 2, rows
+                for letter, bounds in zip("qkv", pairwise(edges), strict=True):
                     own = f"{block}.attn_{letter}.{part}"
                     apart[own] = replace(joined.rows(*bounds), name=own)
     return apart
@@ -102,23 +101,18 @@ class Gguf(Checkpoint):
     def _add_experts(self, module: str, part: str, stack: Tensor) -> None:
         if module.endswith("ffn_gate_up_exps") and stack.shape[1] % 2 == 0:
             halves = replace(stack, shape=(2 * stack.shape[0], stack.shape[1] // 2, *stack.shape[2:]))
-            parts = {
-                (module.replace("gate_up", ("gate", "up")[i % 2]), i // 2): halves.part(i)
-                for i in range(halves.shape[0])
-            }
+            both = [module.replace("gate_up", half) for half in ("gate", "up")]
+            parts = {(both[at % 2], at // 2): halves.part(at) for at in range(halves.shape[0])}
         else:
             parts = {(module, index): stack.part(index) for index in range(stack.shape[0])}
-        self._tensors |= {
-            f"{self.canonical(f'{name}.{index}')}.{part}": each for (name, index), each in parts.items()
-        }
+        for (name, index), each in parts.items():
+            self._tensors[f"{self.canonical(f'{name}.{index}')}.{part}"] = each
 
     def _join_latent_halves(self, prefix: str) -> None:
         """The file has each head's two halves of `kv_b_proj` apart, and that for keys transposed."""
         keys, values = (self._tensors.pop(f"{prefix}{half}_b_proj.weight", None) for half in "kv")
         if keys and f"{prefix}kv_b_proj.weight" not in self._tensors:
-            if not (
-                values and len(keys.shape) == len(values.shape) == 3 and keys.shape[:2] == values.shape[::2]
-            ):
+            if not (values and len(values.shape) == 3 and keys.shape[:-1] == values.shape[::2]):
                 raise keys.error("must be [heads, rank, size], beside an attn_v_b of [heads, size, rank]")
             self._tensors[f"{prefix}kv_b_proj.weight"], self._key_halves[f"{prefix}kv_b_proj"] = values, keys
 
@@ -130,21 +124,15 @@ class Gguf(Checkpoint):
 
     def _heads(self, tensor: Tensor) -> int:
         """How many heads have their rows interleaved in this tensor, or 0."""
-        if (
-            not self._names
-            or self._architecture not in _INTERLEAVED
-            or not (found := re.search(r"\.attn_([qk])\.(weight|bias)$", tensor.name))
-        ):
+        found = re.search(r"\.attn_([qk])\.(weight|bias)$", tensor.name)
+        if not (found and self._names and self._architecture in _INTERLEAVED):
             return 0
-        heads = (found[1] == "k" and self._setting("attention.head_count_kv")) or self._setting(
-            "attention.head_count"
-        )
+        key = "attention.head_count"
+        heads = (found[1] == "k" and self._setting(f"{key}_kv")) or self._setting(key)
         heads = gguf_config.same_in_all(heads)
         if type(heads) is not int or heads < 1 or tensor.shape[0] % (2 * heads):
-            raise tensor.error(
-                f"needs a {self._architecture}.attention.head_count that fits its {tensor.shape[0]} rows, "
-                f"got {heads!r}"
-            )
+            rows = f"its {tensor.shape[0]} rows"
+            raise tensor.error(f"needs a {self._architecture}.{key} that fits {rows}, got {heads!r}")
         return heads
 
     def _stored(self, tensor: Tensor, rows: slice = ALL) -> Array:
@@ -174,11 +162,8 @@ class Gguf(Checkpoint):
         if not (tensor := self._tensors.get(name)):
             return None
         values = self._readable(tensor).decoded(self._stored(tensor))
-        if (
-            self._names
-            and self._architecture in _ADDS_ONE_TO_NORMS
-            and re.search(r"(?<!linear_attn\.)norm\.weight$", name)
-        ):
+        adds_one = self._names and self._architecture in _ADDS_ONE_TO_NORMS
+        if adds_one and re.search(r"(?<!linear_attn\.)norm\.weight$", name):
             with _core.DefaultFloatMode():
                 return values.astype(np.float32) - np.float32(1)
         return values
@@ -194,46 +179,28 @@ class Gguf(Checkpoint):
     @once
     def _widening_is_announced(self) -> bool:
         widened = [tensor for tensor in self._in_file.values() if tensor.dtype in WIDENED_TYPES]
-        before, after = (
-            sum(tensor.nbytes for tensor in widened),
-            sum(prod(tensor.shape) for tensor in widened),
-        )
+        before = sum(tensor.nbytes for tensor in widened) / 1e6
+        after = sum(prod(tensor.shape) for tensor in widened) / 1e6
         kinds = ", ".join(sorted({tensor.dtype for tensor in widened}))
-        audit.warn(
-            self.place,
-            f"no kernel takes {kinds}, so {len(widened)} of its tensors are widened to 8 bits, "
-            f"and take {after / 1e6:.1f} MB of memory in place of {before / 1e6:.1f} MB",
-        )
+        change = f"no kernel takes {kinds}, so {len(widened)} of its tensors are widened to 8 bits"
+        audit.warn(self.place, f"{change}, and take {after:.1f} MB of memory in place of {before:.1f} MB")
         return True
 
     def weight(self, module: str) -> Weight:
         tensor = self._readable(self._tensors[f"{module}.weight"])
+        words = f"GGUF {tensor.dtype}"
         if module in self._key_halves:
             keys, (heads, size, rank) = self._readable(self._key_halves[module]), tensor.shape
-            whole = cache(
-                lambda: np.hstack([keys.read().swapaxes(1, 2), tensor.read()], dtype=np.float32).reshape(
-                    -1, rank
-                )
-            )
-            return Weight(
-                tensor,
-                heads * (keys.shape[2] + size),
-                rank,
-                f"GGUF {tensor.dtype}",
-                lambda rows: whole()[rows],
-            )
+            whole = cache(lambda: np.hstack([keys.read().swapaxes(1, 2), tensor.read()], dtype=np.float32))
+            oc = heads * (keys.shape[2] + size)
+            return Weight(tensor, oc, rank, words, lambda rows: whole().reshape(oc, rank)[rows])
         (oc, ic), is_in_order = tensor.shape, not self._heads(tensor)
-        weight = Weight(
-            tensor, oc, ic, f"GGUF {tensor.dtype}", lambda rows: tensor.decoded(self._stored(tensor, rows))
-        )
+        weight = Weight(tensor, oc, ic, words, lambda rows: tensor.decoded(self._stored(tensor, rows)))
         if kind := BLOCK_TYPES.get(tensor.dtype):
             own = Grouped(kind.traits, kind.group_size, lambda rows: kind.groups(self._stored(tensor, rows)))
             return replace(weight, grouped=own)
-        return (
-            replace(weight, direct=Direct(tensor))
-            if is_in_order and tensor.dtype in ("F32", "F16", "BF16")
-            else weight
-        )
+        is_direct = is_in_order and tensor.dtype in ("F32", "F16", "BF16")
+        return replace(weight, direct=Direct(tensor)) if is_direct else weight
 
     @once
     def is_low_bit(self) -> bool:

@@ -51,11 +51,8 @@ def _q6_k(blocks: Array) -> Fields:
 
 def _q2_k(blocks: Array) -> Fields:
     scale, minimum = (blocks[name].astype(np.float32)[..., None] for name in ("scale", "minimum"))
-    return (
-        _fields_of(blocks["low"], 2, 32),
-        (blocks["factors"] & 15) * scale,
-        (blocks["factors"] >> 4) * -minimum,
-    )
+    factors = blocks["factors"]
+    return _fields_of(blocks["low"], 2, 32), (factors & 15) * scale, (factors >> 4) * -minimum
 
 
 def _six_bit_scales(blocks: Array, low_run: int, high_run: int) -> Array:
@@ -112,46 +109,30 @@ class WidenedType(NamedTuple):
             return np.asarray(gguf.dequantize(blocks.view(np.uint8), gguf.GGMLQuantizationType(self.number)))
 
 
-def _layout(**fields: int | str | tuple[str, int]) -> np.dtype[Any]:
+def _layout(**fields: int | str) -> np.dtype[Any]:
     """A number is that many bytes."""
-    return np.dtype(
-        [(name, ("u1", kind) if isinstance(kind, int) else kind) for name, kind in fields.items()]
-    )
+    return np.dtype([(name, ("u1", kind) if type(kind) is int else kind) for name, kind in fields.items()])
 
 
 _HALF = "<f2"
+_K: dict[str, int | str] = {"scale": _HALF, "minimum": _HALF, "factors": 12}
 BLOCK_TYPES = {
     "Q4_0": BlockType(2, 32, "4-bit", 32, _small, _layout(scale=_HALF, low=16)),
     "Q4_1": BlockType(3, 32, "4-bit", 32, _small, _layout(scale=_HALF, minimum=_HALF, low=16)),
     "Q5_0": BlockType(6, 32, "5-bit", 32, _small, _layout(scale=_HALF, high=4, low=16)),
     "Q5_1": BlockType(7, 32, "5-bit", 32, _small, _layout(scale=_HALF, minimum=_HALF, high=4, low=16)),
     "Q8_0": BlockType(8, 32, "8-bit", 32, _q8, _layout(scale=_HALF, low=32)),
-    "Q4_K": BlockType(
-        12, 256, "4-bit", 32, _q4_or_q5_k, _layout(scale=_HALF, minimum=_HALF, factors=12, low=128)
-    ),
-    "Q5_K": BlockType(
-        13, 256, "5-bit", 32, _q4_or_q5_k, _layout(scale=_HALF, minimum=_HALF, factors=12, high=32, low=128)
-    ),
-    "Q6_K": BlockType(
-        14, 256, "6-bit", 16, _q6_k, _layout(low=128, high=64, factors=("i1", 16), scale=_HALF)
-    ),
+    "Q4_K": BlockType(12, 256, "4-bit", 32, _q4_or_q5_k, _layout(**_K, low=128)),
+    "Q5_K": BlockType(13, 256, "5-bit", 32, _q4_or_q5_k, _layout(**_K, high=32, low=128)),
+    "Q6_K": BlockType(14, 256, "6-bit", 16, _q6_k, _layout(low=128, high=64, factors="16i1", scale=_HALF)),
     "MXFP4": BlockType(39, 32, "fp4", 32, _small, _layout(exponent="u1", low=16)),
     "Q2_K": BlockType(10, 256, "2-bit", 16, _q2_k, _layout(factors=16, low=64, scale=_HALF, minimum=_HALF)),
     "Q3_K": BlockType(11, 256, "3-bit", 16, _q3_k, _layout(high=32, low=64, factors=8, top=4, scale=_HALF)),
     "IQ4_NL": BlockType(20, 32, "iq4", 32, _small, _layout(scale=_HALF, low=16)),
     "IQ4_XS": BlockType(23, 256, "iq4", 32, _iq4_xs, _layout(scale=_HALF, top=2, factors=4, low=128)),
 }
-WIDENED_TYPES = {
-    name: WidenedType(number, weights, _layout(data=size))
-    for name, number, weights, size in [
-        *(
-            ("IQ2_XXS", 16, 256, 66),
-            ("IQ2_XS", 17, 256, 74),
-            ("IQ3_XXS", 18, 256, 98),
-            ("IQ1_S", 19, 256, 50),
-        ),
-        *(("IQ3_S", 21, 256, 110), ("IQ2_S", 22, 256, 82), ("IQ1_M", 29, 256, 56), ("TQ1_0", 34, 256, 54)),
-        *(("TQ2_0", 35, 256, 66), ("NVFP4", 40, 64, 36)),
-    ]
-}
+_WIDENED = {"IQ2_XXS": (16, 66), "IQ2_XS": (17, 74), "IQ3_XXS": (18, 98), "IQ1_S": (19, 50)}
+_WIDENED |= {"IQ3_S": (21, 110), "IQ2_S": (22, 82), "IQ1_M": (29, 56), "TQ1_0": (34, 54), "TQ2_0": (35, 66)}
+WIDENED_TYPES = {name: WidenedType(code, 256, _layout(data=size)) for name, (code, size) in _WIDENED.items()}
+WIDENED_TYPES["NVFP4"] = WidenedType(40, 64, _layout(data=36))
 QUANTIZED_TYPES: dict[str, BlockType | WidenedType] = {**BLOCK_TYPES, **WIDENED_TYPES}

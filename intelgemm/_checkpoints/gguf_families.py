@@ -1,6 +1,6 @@
 """What each family's GGUF files say in keys of their own, or leave to llama.cpp to know."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any
 
 _LAYER_TYPES = "full_attention", "sliding_attention"
@@ -47,10 +47,8 @@ class File:
 
 
 def _phi3(file: File) -> None:
-    file.move(
-        rotary_dim="rope.dimension_count",
-        original_max_position_embeddings="rope.scaling.original_context_length",
-    )
+    file.move(rotary_dim="rope.dimension_count")
+    file.move(original_max_position_embeddings="rope.scaling.original_context_length")
     file.config["sliding_window"] = file.own.pop("attention.sliding_window", None) or None
     if "long_factor" in file.config:
         scaling = {name: file.config.pop(name) for name in ("long_factor", "short_factor")}
@@ -78,13 +76,8 @@ def _olmo(file: File) -> None:
 def _sigmoid_router(file: File) -> None:
     file.experts()
     file.drop("expert_gating_func", _SIGMOID)  # without it, the router's bias tells
-    file.config |= {
-        "first_k_dense_replace": 0,
-        "routed_scaling_factor": 1,
-        "norm_topk_prob": False,
-        "n_group": 1,
-        "topk_group": 1,
-    }
+    file.config.update(first_k_dense_replace=0, routed_scaling_factor=1, norm_topk_prob=False)
+    file.config.update(n_group=1, topk_group=1)
     file.move(first_k_dense_replace="leading_dense_block_count", n_shared_experts="expert_shared_count")
     file.move(routed_scaling_factor="expert_weights_scale", norm_topk_prob="expert_weights_norm")
     file.move(n_group="expert_group_count", topk_group="expert_group_used_count")
@@ -105,9 +98,8 @@ def _deepseek(file: File) -> None:
     config |= {"q_lora_rank": None, "qk_rope_head_dim": own.pop("rope.dimension_count")}
     file.move(q_lora_rank="attention.q_lora_rank", kv_lora_rank="attention.kv_lora_rank")
     # Newer files describe the latent as one head, and have further keys for the real ones.
-    config["qk_nope_head_dim"] = (
-        own.pop("attention.key_length_mla", config.pop("head_dim")) - config["qk_rope_head_dim"]
-    )
+    key_size = own.pop("attention.key_length_mla", config.pop("head_dim"))
+    config["qk_nope_head_dim"] = key_size - config["qk_rope_head_dim"]
     config["v_head_dim"] = own.pop("attention.value_length_mla", own.pop("attention.value_length"))
     del config["num_key_value_heads"]
     if overall := own.pop("rope.scaling.yarn_log_multiplier", 0):
@@ -134,17 +126,15 @@ def _gpt_oss(file: File) -> None:
     file.experts()
     file.move(sliding_window="attention.sliding_window")
     file.config["intermediate_size"] = file.config.pop("moe_intermediate_size")
-    file.config["rope_scaling"] = (
-        file.config["rope_scaling"] | {"truncate": False} if "rope_scaling" in file.config else {}
-    )
+    scaling = file.config.get("rope_scaling", {})
+    file.config["rope_scaling"] = scaling and scaling | {"truncate": False}
 
 
 def _qwen_hybrid(file: File) -> None:
     config, own = file.config, file.own
     file.experts()
-    file.move(
-        shared_expert_intermediate_size="expert_shared_feed_forward_length", rotary_dim="rope.dimension_count"
-    )
+    file.move(shared_expert_intermediate_size="expert_shared_feed_forward_length")
+    file.move(rotary_dim="rope.dimension_count")
     file.move(linear_conv_kernel_dim="ssm.conv_kernel", linear_key_head_dim="ssm.state_size")
     file.move(linear_num_key_heads="ssm.group_count", linear_num_value_heads="ssm.time_step_rank")
     file.move(full_attention_interval="full_attention_interval")
@@ -157,22 +147,18 @@ def _qwen_hybrid(file: File) -> None:
 def _gemma3(file: File) -> None:
     config = file.config
     file.windows(1e4)
-    file.move(
-        final_logit_softcapping="final_logit_softcapping",
-        sliding_window_pattern="attention.sliding_window_pattern",
-    )
+    file.move(final_logit_softcapping="final_logit_softcapping")
+    file.move(sliding_window_pattern="attention.sliding_window_pattern")
     is_27b = file.layers == 62  # the only size whose scores are not scaled by the size of a head
-    config["query_pre_attn_scalar"] = (
-        config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
-    )
+    scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
+    config["query_pre_attn_scalar"] = scalar
 
 
 def _gemma4(file: File) -> None:
     config, own = file.config, file.own
     file.windows(1e4)
-    file.move(
-        final_logit_softcapping="final_logit_softcapping", num_kv_shared_layers="attention.shared_kv_layers"
-    )
+    file.move(final_logit_softcapping="final_logit_softcapping")
+    file.move(num_kv_shared_layers="attention.shared_kv_layers")
     file.move(hidden_size_per_layer_input="embedding_length_per_layer_input", num_experts="expert_count")
     file.move(top_k_experts="expert_used_count", moe_intermediate_size="expert_feed_forward_length")
     config["enable_moe_block"] = file.has("router.proj.weight")
@@ -189,17 +175,7 @@ def _gemma4(file: File) -> None:
         config["num_global_key_value_heads"] = heads[first_full]
 
 
-COMPLETIONS: dict[str, Callable[[File], None]] = {
-    "phi3": _phi3,
-    "granite": _granite,
-    "olmo2": _olmo,
-    "glm4moe": _glm4_moe,
-    "minimax-m2": _minimax,
-    "deepseek2": _deepseek,
-    "deepseek32": _deepseek,
-    "glm-dsa": _glm_dsa,
-    "gpt-oss": _gpt_oss,
-    **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _qwen_hybrid),
-    "gemma3": _gemma3,
-    "gemma4": _gemma4,
-}
+COMPLETIONS = {"phi3": _phi3, "granite": _granite, "olmo2": _olmo, "gemma3": _gemma3, "gemma4": _gemma4}
+COMPLETIONS |= {"glm4moe": _glm4_moe, "glm-dsa": _glm_dsa, "deepseek2": _deepseek, "deepseek32": _deepseek}
+COMPLETIONS |= {"minimax-m2": _minimax, "gpt-oss": _gpt_oss}
+COMPLETIONS |= dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _qwen_hybrid)

@@ -12,11 +12,9 @@ from intelgemm._checkpoints.tensors import DTYPES, MAX_DIMENSIONS, Tensor, stamp
 MAGIC = b"GGUF"
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_TENSOR_TYPES = {0: "F32", 1: "F16", 28: "F64", 30: "BF16"} | {
-    kind.number: name for name, kind in QUANTIZED_TYPES.items()
-}
-_UNREAD_TYPES = {9: "Q8_1", 15: "Q8_K"}
-_MAX_ENTRIES, _MAX_ITEMS, _MAX_STRING_BYTES, _MAX_EXPERTS = 1 << 20, 1 << 24, 1 << 27, 1 << 16
+_TENSOR_TYPES = {kind.number: name for name, kind in QUANTIZED_TYPES.items()}
+_TENSOR_TYPES |= {0: "F32", 1: "F16", 28: "F64", 30: "BF16", 9: "Q8_1", 15: "Q8_K"}
+_MAX_ENTRIES, _MAX_ITEMS, _MAX_TEXT, _MAX_EXPERTS = 1 << 20, 1 << 24, 1 << 27, 1 << 16
 
 
 class _Reader:
@@ -41,10 +39,8 @@ class _Reader:
 
     def string(self) -> str:
         self.require(length := self.number("Q"))
-        if length > _MAX_STRING_BYTES:
-            raise ValueError(
-                f"{self.path} claims a string of {length} bytes, and the limit is {_MAX_STRING_BYTES}"
-            )
+        if length > _MAX_TEXT:
+            raise ValueError(f"{self.path} claims a string of {length} bytes, and the limit is {_MAX_TEXT}")
         return self.file.read(length).decode(errors="replace")
 
     def value(self, kind: int, depth: int = 0) -> Any:
@@ -70,19 +66,15 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             raise ValueError(f"{path} is not a GGUF file")
         file.seek(len(MAGIC))
         if (version := reader.number("I")) not in (2, 3):
-            raise ValueError(
-                f"{path} is GGUF version {version}; intelgemm reads little-endian versions 2 and 3"
-            )
-        tensor_count, value_count = (
-            reader.count("Q", _MAX_ENTRIES, what) for what in ("tensors", "metadata values")
-        )
+            raise ValueError(f"{path} is GGUF version {version}; we read little-endian versions 2 and 3")
+        tensor_count = reader.count("Q", _MAX_ENTRIES, "tensors")
+        value_count = reader.count("Q", _MAX_ENTRIES, "metadata values")
         metadata = {reader.string(): reader.value(reader.number("I")) for _ in range(value_count)}
         entries = []
         for _ in range(tensor_count):
             name = reader.string()
-            sizes = [
-                reader.number("Q") for _ in range(reader.count("I", MAX_DIMENSIONS, f"dimensions for {name}"))
-            ]
+            dimensions = reader.count("I", MAX_DIMENSIONS, f"dimensions for {name}")
+            sizes = [reader.number("Q") for _ in range(dimensions)]
             entries.append((name, tuple(reversed(sizes)), reader.number("I"), reader.number("Q")))
         if type(alignment := metadata.get("general.alignment", 32)) is not int or alignment < 1:
             raise ValueError(f"{path}: general.alignment must be a positive integer, got {alignment!r}")
@@ -90,14 +82,10 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
     tensors = {}
     for name, shape, kind, offset in entries:
-        dtype = _TENSOR_TYPES.get(kind) or _UNREAD_TYPES.get(kind, f"GGUF type {kind}")
+        dtype = _TENSOR_TYPES.get(kind, f"GGUF type {kind}")
         tensors[name] = tensor = Tensor(path, name, dtype, shape, start + offset, stamp)
-        if (
-            not shape
-            or 0 in shape
-            or (dtype in QUANTIZED_TYPES and shape[-1] % QUANTIZED_TYPES[dtype].weights)
-            or (len(shape) == 3 and shape[0] > _MAX_EXPERTS)
-        ):
+        block = QUANTIZED_TYPES[dtype].weights if dtype in QUANTIZED_TYPES else 1
+        if not shape or 0 in shape or shape[-1] % block or (len(shape) == 3 and shape[0] > _MAX_EXPERTS):
             raise tensor.error(f"cannot be {dtype} of shape {list(shape)}")
         if dtype in (*DTYPES, *QUANTIZED_TYPES) and (end := tensor.offset + tensor.nbytes) > reader.size:
             raise ValueError(f"{path} is cut short: it has {reader.size} bytes, and {name} ends at {end}")

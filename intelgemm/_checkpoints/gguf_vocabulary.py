@@ -8,11 +8,9 @@ Json = dict[str, Any]
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token
 # A file names one token that ends an answer. llama.cpp also ends at these.
-_STOPS = {
-    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<|endoftext|>", "</s>"),
-    *("<|end_of_text|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<EOT>", "[EOT]", "[EOS]"),
-    *("[e~[", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
-}
+_STOPS = """<|eot_id|> <|eom_id|> <|im_end|> <|end|> <|return|> <|call|> <|endoftext|> </s> <|end_of_text|>
+<end_of_turn> <eos> <turn|> <|tool_response> <EOT> [EOT] [EOS] [e~[ <\uff5cend\u2581of\u2581sentence\uff5c>
+""".split()
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 
@@ -37,26 +35,18 @@ class Vocabulary:
         return tokens[index] if type(index) is int and 0 <= index < len(tokens) else None
 
     def _stops(self) -> list[Any]:
-        stops = [
-            self._get(f"{name}_token_id") for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-        ]
+        roles = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
+        stops = [stop for role in roles if (stop := self._get(f"{role}_token_id")) is not None]
         named = {token: index for index, token in enumerate(self._list("tokens", str)) if token in _STOPS}
         if "<|call|>" in named:  # there it ends one part of an answer
             named.pop("<|end|>", None)
-        if "<eos>" in named or (
-            self._get("model") == "gpt2" and self._token("eos") != "</s>"
-        ):  # a tag of HTML
+        if "<eos>" in named or (self._get("model") == "gpt2" and self._token("eos") != "</s>"):  # HTML
             named.pop("</s>", None)
-        return [stop for stop in stops if stop is not None] + [
-            each for each in named.values() if each not in stops
-        ]
+        return stops + [each for each in named.values() if each not in stops]
 
     def generation_config(self) -> Json:
-        prefix = "general.sampling."
-        own = {
-            key.removeprefix(prefix): value for key, value in self._metadata.items() if key.startswith(prefix)
-        }
-        config = {_SAMPLING.get(name, name): value for name, value in own.items()}
+        own = {key.partition("general.sampling.")[2]: value for key, value in self._metadata.items()}
+        config = {_SAMPLING.get(name, name): value for name, value in own.items() if name}
         if config.get("temperature", bool(config.keys() & {"top_k", "top_p", "min_p"})):
             config = {"do_sample": True, "temperature": 0.8} | config  # llama.cpp's default
         return config | ({"eos_token_id": stops} if (stops := self._stops()) else {})
@@ -65,17 +55,14 @@ class Vocabulary:
         named = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
         config = {f"{theirs}_token": self._token(ours) for theirs, ours in named.items()}
         config |= {"chat_template": self._metadata.get("tokenizer.chat_template")}
-        return {"tokenizer_class": "PreTrainedTokenizerFast"} | {
-            key: value for key, value in config.items() if value
-        }
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        return {key: value for key, value in config.items() if value}
 
     def tokenizer(self) -> Json:
         if not (tokens := self._list("tokens", str)):
             return {}
         if (kind := self._get("model")) not in ("gpt2", "llama", "gemma4"):
-            raise ValueError(
-                f"its tokenizer is of the kind {kind!r:.40}, and intelgemm reads gpt2, llama and gemma4"
-            )
+            raise ValueError(f"its tokenizer is of the kind {kind!r:.40}, not gpt2, llama or gemma4")
         ids = {token: index for index, token in enumerate(tokens)}
         parts = self._byte_pairs(ids) if kind == "gpt2" else self._sentence_pieces(ids)
         parts["model"] |= {"type": "BPE", "vocab": ids}
@@ -85,9 +72,8 @@ class Vocabulary:
             for index, (token, role) in enumerate(zip(tokens, self._list("token_type", int), strict=False))
             if role in (_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED)
         ]
-        if self._get(
-            "add_bos_token", kind != "gpt2" or self._get("pre") in (*splitters.LIKE_LLAMA3, "tekken")
-        ) and (bos := self._token("bos")):
+        by_default = kind != "gpt2" or self._get("pre") in (*splitters.LIKE_LLAMA3, "tekken")
+        if self._get("add_bos_token", by_default) and (bos := self._token("bos")):
             start, text = {"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
             parts["post_processor"] = {
                 "type": "TemplateProcessing",
@@ -99,9 +85,8 @@ class Vocabulary:
 
     def _byte_pairs(self, ids: dict[str, int]) -> Json:
         if (pre := str(self._get("pre", "default"))) not in splitters.PATTERNS:
-            raise ValueError(
-                f"its tokenizer.ggml.pre is {pre!r:.40}, and intelgemm reads {', '.join(splitters.PATTERNS)}"
-            )
+            known = ", ".join(splitters.PATTERNS)
+            raise ValueError(f"its tokenizer.ggml.pre is {pre!r:.40}, and intelgemm reads {known}")
         parts = splitters.byte_pair_parts(pre)
         parts["model"]["merges"] = self._listed_merges()
         if self._get("scores") and not self._get("merges"):
@@ -116,12 +101,9 @@ class Vocabulary:
         scores = self._list("scores", float)
         if len(scores) <= max(ids.values()):
             raise ValueError("tokenizer.ggml.scores must have a score for each token")
-        return [
-            [piece[:cut], piece[cut:]]
-            for piece in sorted(ids, key=lambda piece: -scores[ids[piece]])
-            for cut in range(1, len(piece))
-            if piece[:cut] in ids and piece[cut:] in ids
-        ]
+        pieces = sorted(ids, key=lambda piece: -scores[ids[piece]])
+        halves = ([piece[:cut], piece[cut:]] for piece in pieces for cut in range(1, len(piece)))
+        return [pair for pair in halves if pair[0] in ids and pair[1] in ids]
 
     def _sentence_pieces(self, ids: dict[str, int]) -> Json:
         is_scored = self._get("model") == "llama"
@@ -134,13 +116,7 @@ class Vocabulary:
         reading = [{"type": "Prepend", "prepend": _SPACE}] * bool(prefixed) + [replace(" ", _SPACE)]
         writing = [replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
         writing += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * bool(prefixed)
-        return {
-            "normalizer": {"type": "Sequence", "normalizers": reading},
-            "model": {
-                "merges": merges,
-                "byte_fallback": True,
-                "fuse_unk": True,
-                "unk_token": self._token("unknown"),
-            },
-            "decoder": {"type": "Sequence", "decoders": writing},
-        }
+        unknown = self._token("unknown")
+        model = {"merges": merges, "byte_fallback": True, "fuse_unk": True, "unk_token": unknown}
+        parts = {"model": model, "normalizer": {"type": "Sequence", "normalizers": reading}}
+        return parts | {"decoder": {"type": "Sequence", "decoders": writing}}

@@ -41,22 +41,17 @@ def groups_of(
 def _layout(main: Tensor, settings: dict[str, Any]) -> str:
     method = settings.get("quant_method")
     if method == "auto-round":
-        method = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}.get(
-            str(settings.get("packing_format"))
-        )
+        packing = str(settings.get("packing_format"))
+        method = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}.get(packing)
     if method == "awq":
         layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
     elif method == "gptq":
         layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     else:
-        raise main.error(
-            f"may be GPTQ or AWQ, and config.json must say which; its quant_method is {method!r:.40}"
-        )
-    if layout not in (("gemm",) if method == "awq" else ("gptq", "gptq_v2")) or settings.get(
-        "is_marlin_format"
-    ):
-        name = "marlin" if settings.get("is_marlin_format") else layout
-        raise main.error(f"is in the {method.upper()} layout {name!r:.40}, which intelgemm does not read")
+        raise main.error(f"may be GPTQ or AWQ, and config.json has the quant_method {method!r:.40}")
+    layout = "marlin" if settings.get("is_marlin_format") else layout
+    if layout not in (("gemm",) if method == "awq" else ("gptq", "gptq_v2")):
+        raise main.error(f"is in the {method.upper()} layout {layout!r:.40}, which intelgemm does not read")
     return layout
 
 
@@ -78,10 +73,8 @@ def decode(main: Tensor, parts: Callable[[str], Tensor | None], settings: dict[s
         raise main.error("must be I32, as its qzeros must, and have scales that are floats")
     (count, oc), is_awq = scales.shape, layout == "gemm"
     # From the tensors, since settings may differ from module to module.
-    if (bits := 32 * zeros.shape[1] // oc) not in ((4,) if is_awq else (4, 8)) or zeros.shape != (
-        count,
-        oc * bits / 32,
-    ):
+    bits = 32 * zeros.shape[1] // oc
+    if bits not in ((4,) if is_awq else (4, 8)) or zeros.shape != (count, oc * bits / 32):
         raise main.error(f"is {bits}-bit, and intelgemm reads AWQ of 4 bits and GPTQ of 4 and 8")
     ic = main.shape[0] * (1 if is_awq else 32 // bits)
     if main.shape[1] != (oc // 8 if is_awq else oc):
@@ -90,13 +83,10 @@ def decode(main: Tensor, parts: Callable[[str], Tensor | None], settings: dict[s
     if order and (order.dtype[0] != "I" or order.shape != (ic,)):
         raise order.error(f"must give a group for each of {ic} columns")
     group_of = order.read() if order else None
-    size: Any = (
-        ic if count == 1 else settings.get("group_size") if group_of is None else int((group_of == 0).sum())
-    )
+    size: Any = settings.get("group_size") if group_of is None else int((group_of == 0).sum())
+    size = ic if count == 1 else size
     if type(size) is not int or size < 1 or -(-ic // size) != count:
-        raise main.error(
-            f"has {count} groups for {ic} columns, which a group_size of {size!r:.20} does not fit"
-        )
+        raise main.error(f"has {count} groups for {ic} columns, and a group_size of {size!r:.20}")
 
     def in_order(values: Array) -> Array:
         if is_awq:

@@ -41,9 +41,7 @@ def open_checkpoint(
     place, file = locate(kind[1] if kind else source, revision, **hub_options)
     file = _of_type(place, kind[2]) if kind else file
     if gguf_file is not None and (file or not isinstance(gguf_file, str)):
-        raise ValueError(
-            f"gguf_file must name a file in the source, which must be a folder or a Hub id; got {gguf_file!r}"
-        )
+        raise ValueError(f"gguf_file must name a file in the source, a folder or Hub id; got {gguf_file!r}")
     if file := file or gguf_file:
         if not (path := place.fetch(file)):
             raise FileNotFoundError(f"{place} has no file {file}")
@@ -56,19 +54,13 @@ def open_checkpoint(
         if files := [name for name in listed if name.endswith(suffix)]:
             return Shards(place, files)
     sets = _gguf_sets(listed)
-    if (
-        len(sets := [name for name in sets if "q8_0" in name.lower()] or sets or _gguf_sets(place.names(3)))
-        == 1
-    ):
+    sets = [name for name in sets if "q8_0" in name.lower()] or sets or _gguf_sets(place.names(3))
+    if len(sets) == 1:
         return Gguf(place, sets[0])
     if sets:
-        raise ValueError(
-            f"{place} has several GGUF files, so name one, as in {place}:Q8_0: {', '.join(sets)}"
-        )
+        raise ValueError(f"{place} has several GGUF files, so name one or add :TYPE: {', '.join(sets)}")
     if pickles := [name for name in listed if name.endswith((".bin", ".pt", ".pth"))]:
-        raise ValueError(
-            f"{place} has only pickles such as {pickles[0]}, which are never loaded: use safetensors"
-        )
+        raise ValueError(f"{place} has only pickles such as {pickles[0]}, never loaded: use safetensors")
     raise FileNotFoundError(f"{place} has no .safetensors or .gguf file")
 
 
@@ -135,9 +127,8 @@ class Layers(Mapping[str, Linear]):
     def requantized(self, name: str) -> bool:
         """False if the layer has the file's own integers."""
         weight, precision = self._checkpoint.weight(self._module(name)), self._options.precision
-        return not (
-            self._checkpoint.keeps_groups(weight, precision) or (weight.exact and precision.form == INT8)
-        )
+        is_exact = weight.exact and precision.form == INT8
+        return not (is_exact or self._checkpoint.keeps_groups(weight, precision))
 
     def __repr__(self) -> str:
         place, loaded = self._checkpoint.place, len(self._loaded)

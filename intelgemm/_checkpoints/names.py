@@ -6,13 +6,9 @@ import re
 MLP_PARTS, MIXTRAL_PARTS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 _EMBEDDING = re.compile(r"(^|\.)(wte|wpe|shared|\w*embed\w*|\w*embd|\w*_emb|relative_attention_bias)$")
-_TOKEN_EMBEDDING = re.compile(
-    r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|token_embd|shared|embeddings)$"
-)
+_TOKEN_EMBEDDING = r"(^|\.)(embed_tokens|wte|(word_|tok_)?embeddings|embed_in|token_embd|shared)$"
 _NOT_A_MATRIX = re.compile(r"(^|\.)(\w*norm\w*|ln|ln_\w+|\w*conv\w*)$", re.IGNORECASE)
-_HEAD_OR_ROUTER = re.compile(
-    r"(^|\.)(lm_head|embed_out|gate|router|router\.layer|shared_expert_gate|score|classifier)$"
-)
+_HEAD_OR_ROUTER = r"(^|\.)(lm_head|embed_out|gate|router|router\.layer|shared_expert_gate|score|classifier)$"
 
 
 def is_embedding(module: str) -> bool:
@@ -20,7 +16,7 @@ def is_embedding(module: str) -> bool:
 
 
 def is_token_embedding(module: str) -> bool:
-    return bool(_TOKEN_EMBEDDING.search(module))
+    return bool(re.search(_TOKEN_EMBEDDING, module))
 
 
 def may_be_matrix(module: str) -> bool:
@@ -33,7 +29,7 @@ def is_head(module: str) -> bool:
 
 
 def is_head_or_router(module: str) -> bool:
-    return bool(_HEAD_OR_ROUTER.search(module))
+    return bool(re.search(_HEAD_OR_ROUTER, module))
 
 
 def needs_8_bits(module: str) -> bool:

@@ -30,9 +30,8 @@ def _sentencepiece(path: Path) -> Json:
 
 def _tiktoken(path: Path) -> Json:
     """Two neighbours merge if they make a token, the earliest first."""
-    ranks = {
-        int(rank): base64.b64decode(text) for text, rank in map(str.split, path.read_text().splitlines())
-    }
+    lines = map(str.split, path.read_text().splitlines())
+    ranks = {int(rank): base64.b64decode(text) for text, rank in lines}
     tokens = ["".join(LETTERS[byte] for byte in ranks[rank]) for rank in range(len(ranks))]
     return {"tokens": tokens, "scores": [-float(rank) for rank in range(len(ranks))]}
 
@@ -69,7 +68,6 @@ def from_older_files(place: Folder, config: Json) -> Json:
     ids = description["model"]["vocab"] | added
     named = [value for name, value in config.items() if name.endswith("_token") and isinstance(value, str)]
     special = [token for token in [*named, *(config.get("additional_special_tokens") or ())] if token in ids]
-    description["added_tokens"] += (
-        {"id": ids[token], "content": token, "special": token in special} for token in [*added, *special]
-    )
+    for token in [*added, *special]:
+        description["added_tokens"].append({"id": ids[token], "content": token, "special": token in special})
     return description

@@ -24,13 +24,9 @@ def read_header(path: Path) -> dict[str, Tensor]:
         refuse_placeholder(path, head := file.read(32))
         length = int.from_bytes(head[:8], "little")
         if length > MAX_HEADER_BYTES:
-            raise ValueError(
-                f"{path} is not a safetensors or GGUF file: its header would take {length} bytes"
-            )
+            raise ValueError(f"{path} is not a safetensors or GGUF file: its header takes {length} bytes")
         if 8 + length > size:
-            raise ValueError(
-                f"{path} is cut short: it has {size} bytes, and its header alone needs {8 + length}"
-            )
+            raise ValueError(f"{path} is cut short: it has {size} bytes, and its header ends at {8 + length}")
         file.seek(8)
         header = parse_json(path, file.read(length), "the header")
     header.pop("__metadata__", None)
@@ -38,24 +34,14 @@ def read_header(path: Path) -> dict[str, Tensor]:
     for name, entry in header.items():
         fields = entry if isinstance(entry, dict) else {}
         dtype, shape, offsets = (fields.get(key, ()) for key in ("dtype", "shape", "data_offsets"))
-        if not (
-            isinstance(dtype, str)
-            and _sizes(shape, MAX_DIMENSIONS)
-            and _sizes(offsets, 2)
-            and len(offsets) == 2
-        ):
-            raise ValueError(
-                f"{path}: the header's entry for {name} needs a dtype, a shape and two data_offsets"
-            )
+        is_range = _sizes(offsets, 2) and len(offsets) == 2
+        if not (isinstance(dtype, str) and _sizes(shape, MAX_DIMENSIONS) and is_range):
+            raise ValueError(f"{path}: the entry for {name} needs a dtype, a shape and two data_offsets")
         tensors[name] = tensor = Tensor(path, name, dtype, tuple(shape), 8 + length + offsets[0], stamp)
         if dtype in QUANTIZED_TYPES or (dtype in DTYPES and tensor.nbytes != offsets[1] - offsets[0]):
-            raise tensor.error(
-                f"has {offsets[1] - offsets[0]} bytes, which do not make {dtype} of shape {shape}"
-            )
-        if 8 + length + offsets[1] > size:
-            raise ValueError(
-                f"{path} is cut short: it has {size} bytes, and {name} ends at {8 + length + offsets[1]}"
-            )
+            raise tensor.error(f"has {offsets[1] - offsets[0]} bytes, not {dtype} of shape {shape}")
+        if (end := 8 + length + offsets[1]) > size:
+            raise ValueError(f"{path} is cut short: it has {size} bytes, and {name} ends at {end}")
     return tensors
 
 
@@ -63,9 +49,7 @@ def write_header(file: BinaryIO, tensors: Iterable[tuple[str, str, tuple[int, ..
     """Takes each tensor's name, dtype and shape. Returns where in the file its data belongs."""
     header: dict[str, Any] = {}
     end = 0
-    for name, dtype, shape in sorted(
-        tensors, key=lambda tensor: -DTYPES[tensor[1]].itemsize
-    ):  # keeps them aligned
+    for name, dtype, shape in sorted(tensors, key=lambda each: -DTYPES[each[1]].itemsize):  # so they align
         start, end = end, end + prod(shape) * DTYPES[dtype].itemsize
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps({"__metadata__": {"format": "pt"}, **header}, separators=(",", ":")).encode()

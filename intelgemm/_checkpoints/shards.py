@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from intelgemm._base.checks import listed
-from intelgemm._base.once import once
+from intelgemm._base.objects import once
 from intelgemm._checkpoints import audit, encodings, fp4, names, safetensors
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.files import Folder, MissingPartError, read_json
@@ -27,15 +27,10 @@ class Shards(Checkpoint):
         self._headers: dict[str, dict[str, Tensor]] = {}
         self._file_of: dict[str, str] = {}
         for file in files:
-            for name, shard in (
-                self._index(file).items()
-                if file.endswith(".json")
-                else dict.fromkeys(self._header(file), file).items()
-            ):
-                if self._file_of.setdefault(name, shard) != shard:
-                    raise ValueError(
-                        f"{place}: both {self._file_of[name]} and {shard} hold {name}; name one file"
-                    )
+            held = self._index(file) if file.endswith(".json") else dict.fromkeys(self._header(file), file)
+            for name, shard in held.items():
+                if (other := self._file_of.setdefault(name, shard)) != shard:
+                    raise ValueError(f"{place}: both {other} and {shard} hold {name}; name one file")
 
     def _index(self, file: str) -> dict[str, str]:
         path = self.place.fetch(file)
@@ -57,18 +52,14 @@ class Shards(Checkpoint):
     def for_decoder(self) -> "Shards":
         twin = copy.copy(self)
         vars(twin).pop("_strangers", None)
-        vars(twin)["stacked"] = self.stacked | find_alternating_stacks(
-            self._file_of, lambda name: self.tensor(name).shape
-        )
+        vars(twin)["stacked"] = self.stacked | find_alternating_stacks(self._file_of, self.tensor)
         return twin
 
     def side_file(self, name: str) -> dict[str, Any]:
         if (found := super().side_file(name)) or name != "tokenizer.json":
             return found
-        config = self.side_file("special_tokens_map.json") | self.side_file("tokenizer_config.json")
-        config = {key: each.get("content") if type(each) is dict else each for key, each in config.items()}
         try:
-            return from_older_files(self.place, config)
+            return from_older_files(self.place, self.tokenizer_config())
         except (ImportError, OSError):
             raise
         except Exception as error:  # protobuf has errors of its own
@@ -110,7 +101,7 @@ class Shards(Checkpoint):
     @once
     def stacked(self) -> dict[str, Stacked]:
         """The matrices that are parts of a stack of experts."""
-        return find_stacks(self._file_of, lambda name: self.tensor(name).shape)
+        return find_stacks(self._file_of, self.tensor)
 
     def matrices(self) -> list[str]:
         return [*self._main_tensors, *self.stacked]
@@ -119,9 +110,8 @@ class Shards(Checkpoint):
         owned = (*encodings.MAIN_PARTS, *encodings.SIDE_PARTS)
         in_stacks = {name for each in self.stacked.values() for name in (each.stack, *each.sides.values())}
         split = ((name, *name.rpartition(".")) for name in self._file_of if name not in in_stacks)
-        own = [
-            name for name, module, _, part in split if module not in self._main_tensors or part not in owned
-        ]
+        mains = self._main_tensors
+        own = [name for name, module, _, part in split if module not in mains or part not in owned]
         return own + [f"{module}.bias" for module, each in self.stacked.items() if each.alternates]
 
     def shape_at_hand(self, name: str) -> tuple[int, ...] | None:
@@ -170,9 +160,7 @@ class Shards(Checkpoint):
         known = (*encodings.MAIN_PARTS, *encodings.SIDE_PARTS)
         named = [name for name in known if f"{module}.{name}" in self._file_of]
         there = list(stacked.sides) if stacked else named
-        if left := audit.unused(
-            (f"{module}.{name}" for name in there), (f"{module}.{name}" for name in asked)
-        ):
+        if left := audit.unused((f"{module}.{name}" for name in there if name not in asked), ()):
             audit.warn(self.place, f"{main.name} is {weight.format}, so {listed(left)} is not applied")
         if stacked and stacked.half is not None:
             return weight.rows(stacked.half * weight.oc // 2, (stacked.half + 1) * weight.oc // 2)
@@ -184,9 +172,7 @@ class Shards(Checkpoint):
             return False
         if model_type := self.config.get("model_type"):
             return model_type in _CONV1D_MODELS
-        for other in (
-            name for name in self._main_tensors.values() if name.endswith(("c_attn.weight", "c_fc.weight"))
-        ):
+        for other in filter(re.compile(r"c_(attn|fc)\.weight$").search, self._main_tensors.values()):
             rows, columns = self.tensor(other).shape  # these two widen their input
             if rows != columns:
                 return rows < columns

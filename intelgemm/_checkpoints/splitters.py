@@ -49,10 +49,8 @@ PATTERNS = {
 
 def byte_pair_parts(name: str) -> dict[str, Any]:
     """Of a tokenizer.json, without its vocabulary and merges."""
-    splits = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in PATTERNS[name]
-    ]
+    split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    splits = [split | {"pattern": {"Regex": pattern}} for pattern in PATTERNS[name]]
     return {
         "normalizer": {"type": "NFC"} if name in (*LIKE_QWEN2, "qwen35") else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, BYTES]},

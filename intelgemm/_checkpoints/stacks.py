@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from intelgemm._checkpoints.tensors import Tensor
 
+_Finder = Callable[[str], Tensor]
 _MAX_EXPERTS = 1 << 16
 _SIDE_PARTS = ("scale", "scale_inv", "zero_point")
 
@@ -25,7 +26,7 @@ class Stacked:
         """Its rows of a stack that alternates."""
         return slice(self.half or 0, None, 1 if self.half is None else 2)
 
-    def side(self, part: str, tensor: Callable[[str], Tensor]) -> Tensor | None:
+    def side(self, part: str, tensor: _Finder) -> Tensor | None:
         if part not in self.sides:
             return None
         if (whole := tensor(self.sides[part])).shape in ((), (1,)):
@@ -35,58 +36,40 @@ class Stacked:
         return whole.part(self.expert)
 
 
-def find_stacks(stored: Mapping[str, str], shape: Callable[[str], tuple[int, ...]]) -> dict[str, Stacked]:
+def find_stacks(stored: Mapping[str, str], tensor: _Finder) -> dict[str, Stacked]:
     """By module. Only [experts, gate and up, hidden] counts: transposed stacks have their own gates."""
     found: dict[str, Stacked] = {}
     for name in stored:
         base, suffix = name.removesuffix(".weight"), ".weight" * name.endswith(".weight")
         prefix = base.removesuffix(".down_proj")
-        if (
-            not base.endswith("experts.down_proj")
-            or (first := f"{prefix}.gate_up_proj{suffix}") not in stored
-        ):
+        first = f"{prefix}.gate_up_proj{suffix}"
+        if not base.endswith("experts.down_proj") or first not in stored:
             continue
-        if len(sizes := shape(name)) != 3 or shape(first) != (sizes[0], 2 * sizes[2], sizes[1]):
+        if len(sizes := tensor(name).shape) != 3 or tensor(first).shape != (sizes[0], 2 * sizes[2], sizes[1]):
             continue
         if not 0 < sizes[0] <= _MAX_EXPERTS or f"{base}_bias" in stored or f"{base}.bias" in stored:
             continue
         for matrix, stack, half in (("gate", first, 0), ("up", first, 1), ("down", name, None)):
-            sides = {
-                f"weight_{part}": side
-                for part in _SIDE_PARTS
-                for joint in ("_", "_weight_", ".weight_")
-                if (side := stack.removesuffix(".weight") + joint + part) in stored
-            }
-            found |= {
-                f"{prefix}.{index}.{matrix}_proj": Stacked(stack, sides, index, half)
-                for index in range(sizes[0])
-            }
+            starts = [stack.removesuffix(".weight") + joint for joint in ("_", "_weight_", ".weight_")]
+            sides = {f"weight_{end}": at + end for end in _SIDE_PARTS for at in starts if at + end in stored}
+            for index in range(sizes[0]):
+                found[f"{prefix}.{index}.{matrix}_proj"] = Stacked(stack, sides, index, half)
     return found
 
 
-def find_alternating_stacks(
-    stored: Mapping[str, str], shape: Callable[[str], tuple[int, ...]]
-) -> dict[str, Stacked]:
+def find_alternating_stacks(stored: Mapping[str, str], tensor: _Finder) -> dict[str, Stacked]:
     """By module. Each has a bias, and holds floats or MXFP4's blocks."""
     found: dict[str, Stacked] = {}
     for name in stored:
         if not (match := re.fullmatch(r"((.*\.experts)\.(gate_up|down)_proj)(_blocks)?", name)):
             continue
         base, prefix, kind, blocks = match.groups()
-        if (
-            f"{base}_bias" not in stored
-            or len(sizes := shape(name)) != 3 + bool(blocks)
-            or sizes[0] > _MAX_EXPERTS
-        ):
+        sizes = tensor(name).shape if f"{base}_bias" in stored else ()
+        if len(sizes) != 3 + bool(blocks) or sizes[0] > _MAX_EXPERTS:
             continue
-        sides = {
-            own: side
-            for own, side in (("bias", f"{base}_bias"), ("weight_scale", f"{base}_scales"))
-            if side in stored
-        }
+        sides = {"bias": f"{base}_bias", "weight_scale": f"{base}_scales"}
+        sides = {own: side for own, side in sides.items() if side in stored}
         for matrix, half in [("down", None)] if kind == "down" else [("gate", 0), ("up", 1)]:
-            found |= {
-                f"{prefix}.{index}.{matrix}_proj": Stacked(name, sides, index, half, True)
-                for index in range(sizes[0])
-            }
+            for index in range(sizes[0]):
+                found[f"{prefix}.{index}.{matrix}_proj"] = Stacked(name, sides, index, half, True)
     return found

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -69,9 +70,12 @@ class Weight:
 
     def __post_init__(self) -> None:
         if not (1 <= self.ic <= _core.MAX_IC and 1 <= self.oc <= _core.MAX_OC):
-            raise self.tensor.error(
-                f"is {self.oc} x {self.ic}; ic must be from 1 to {_core.MAX_IC}, and oc at least 1"
-            )
+            limits = f"ic must be from 1 to {_core.MAX_IC}, and oc at least 1"
+            raise self.tensor.error(f"is {self.oc} x {self.ic}; {limits}")
+
+    def require_shape(self, oc: int, ic: int) -> None:
+        if (self.oc, self.ic) != (oc, ic):
+            raise self.tensor.error(f"is {self.oc} x {self.ic}, and the settings call for {oc} x {ic}")
 
     def _blocks(self, rows: slice) -> Iterable[tuple[slice, slice]]:
         """A few panels at a time: where they are in the file, and in the result."""
@@ -83,13 +87,10 @@ class Weight:
     def int8(self, rows: slice = ALL, columns: slice = ALL, *, rotates: bool = False) -> Quantized:
         q = np.empty((len(range(self.oc)[rows]), len(range(self.ic)[columns])), np.int8)
         scale = np.empty(len(q), np.float32)
+        quantize = partial(quantize_weight, checked=False, rotates=rotates)
         for there, here in self._blocks(rows):
             with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-                block, scale[here] = (
-                    self.exact(there)
-                    if self.exact
-                    else quantize_weight(self.floats(there), checked=False, rotates=rotates)
-                )
+                block, scale[here] = self.exact(there) if self.exact else quantize(self.floats(there))
             q[here] = block[:, columns]
         self._require_finite(scale, rows)
         return q, scale
@@ -142,28 +143,21 @@ class Weight:
     def times(self, factors: Array) -> "Weight":
         """Floats, with a factor for each input."""
         direct = self.direct and replace(self.direct, factors=factors)
-        return replace(
-            self, floats=lambda rows: self.floats(rows).astype(np.float32) * factors, direct=direct
-        )
+        return replace(self, floats=lambda rows: self.floats(rows).astype("f4") * factors, direct=direct)
 
     def over(self, divisors: Array) -> "Weight":
         """Floats, with a divisor for each output."""
-        return replace(
-            self, floats=lambda rows: self.floats(rows).astype(np.float32) / divisors[rows, None], direct=None
-        )
+        return replace(self, floats=lambda at: self.floats(at).astype("f4") / divisors[at, None], direct=None)
 
     def grouped_linear(self, precision: Precision | None, bias: Any, team: Team, activations: str) -> Linear:
         """With no precision, it keeps its own groups."""
         own = self.grouped if precision is None else None
         if own and (size := own.group_size) and size % (step := own.traits.smallest_group):
-            raise self.tensor.error(
-                f"has groups of {size}, and intelgemm runs multiples of {step}; pass bits=8"
-            )
+            raise self.tensor.error(f"has groups of {size}, and we run multiples of {step}; pass bits=8")
         sample, path = self.groups(precision, slice(1)), self.tensor.path
-        matrix = empty_matrix(team, self.oc, self.ic, bias, sample.form, sample.order)
-        self.in_blocks(
-            lambda at: self.groups(precision, at).pack_into(matrix, at.start, path), len(team.cpus)
-        )
+        matrix = empty_matrix(team, self.oc, self.ic, bias, sample.form, order=sample.order)
+        threads = len(team.cpus)
+        self.in_blocks(lambda at: self.groups(precision, at).pack_into(matrix, at.start, path), threads)
         return linear_on(matrix, team, activations, sample.group_size)
 
     def int8_linear(self, rotates: bool, bias: Any, team: Team, activations: str) -> Linear:

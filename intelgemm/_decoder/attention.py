@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from intelgemm._decoder.trial import Trial
 from intelgemm._decoder.values import Value
 
 Window = int | None  # the positions that a query sees, its own included; None for all
+_Slides = Callable[[int], bool]
 
 
 class Attention(Step):
@@ -24,15 +26,8 @@ class Attention(Step):
 
     kind, folds = "attention", Folds.ALL
 
-    def __init__(
-        self,
-        *inputs: Value,
-        scale: float,
-        window: Window = None,
-        sinks: Module | None = None,
-        selection: Value | None = None,
-        lender: "Attention | None" = None,
-    ) -> None:
+    def __init__(self, *inputs: Value, scale: float, window: Window = None, **options: Any) -> None:
+        sinks, selection, lender = options.get("sinks"), options.get("selection"), options.get("lender")
         self._stored: tuple[Value, ...] = lender._stored if lender else inputs[1:]
         if inputs[0].size != self._stored[0].size or self._stored[0].heads != self._stored[-1].heads:
             raise ValueError("keys must have the size of the queries, and as many heads as the values")
@@ -51,17 +46,11 @@ class Attention(Step):
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         count, lender = len(self.inputs) - self._selects, self._lender
+        sinks = weights.vector(self._sinks[0]) if self._sinks else np.empty(0, np.float32)
+        selection = wires.inputs[-1].pieces[0] if self._selects else None
+        rest = self._window, self._scale, wires.inputs[:count], wires.outputs[0], sinks, selection
         for planes in (1, 2):
-            self._natives[planes] = _core.Attention(
-                planes=planes,
-                window=self._window,
-                scale=self._scale,
-                inputs=wires.inputs[:count],
-                out=wires.outputs[0],
-                sinks=weights.vector(self._sinks[0]) if self._sinks else np.empty(0, np.float32),
-                selection=wires.inputs[-1].pieces[0] if self._selects else None,
-                lender=lender._natives[planes] if lender else None,
-            )
+            self._natives[planes] = _core.Attention(planes, *rest, lender and lender._natives[planes])
         if weights.options.activations != FAST or weights.are_made_up:
             return Loaded(self._natives[1 if weights.options.activations == FAST else 2])
         if lender and lender._trial:
@@ -70,21 +59,12 @@ class Attention(Step):
         return Loaded(self._natives[2], fast=(self._natives[1], self._trial))
 
 
-def attend(
-    q: Value,
-    k: Value,
-    v: Value,
-    *,
-    scale: float | None = None,
-    window: Window = None,
-    sinks: Module | None = None,
-) -> Value:
+def attend(q: Value, k: Value, v: Value, *, scale: float | None = None, **options: Any) -> Value:
     """`scale` multiplies the scores, and is one over the root of a head's size by default.
 
-    `sinks` has a score for each head, which joins the softmax and has no value.
+    The options are `window`, and `sinks`: a score for each head, which joins the softmax and has no value.
     """
-    step = Attention(q, k, v, scale=scale or q.size**-0.5, window=window, sinks=sinks)
-    return step.new_output(q.heads, v.size)
+    return Attention(q, k, v, scale=scale or q.size**-0.5, **options).new_output(q.heads, v.size)
 
 
 def attend_like(q: Value, earlier: Value) -> Value:
@@ -124,9 +104,7 @@ def read_window(settings: Settings, default: Window = 4096) -> Window:
     return settings.size("sliding_window", default, high=1 << 40)
 
 
-def read_windows(
-    model: Model, window: Window, slides: Callable[[int], bool] = lambda layer: True
-) -> list[Window]:
+def read_windows(model: Model, window: Window, slides: _Slides = lambda _: True) -> list[Window]:
     """For each layer. `layer_types` says which ones have the window, or where that is not given, `slides`."""
     allowed = ["full_attention", "sliding_attention"] if window else ["full_attention"]
     defaults = [allowed[bool(window) and slides(layer)] for layer in range(model.layer_count)]

@@ -52,10 +52,8 @@ class Declaration:
         return (tensor for node in self._nodes for tensor in node.tensors())
 
     def _network(self, steps: list[_core.Step], team: Team) -> _core.Network:
-        knobs, pass_rows = (
-            choose_light(planner_of(team).machine()),
-            max(step.pass_rows for step in self.steps),
-        )
+        knobs = choose_light(planner_of(team).machine())
+        pass_rows = max(step.pass_rows for step in self.steps)
         return _core.Network(workers_of(team).executor, steps, self._wiring.buffer_widths, knobs, pass_rows)
 
     def _run_trials(self, loaded: list[Loaded], team: Team) -> None:

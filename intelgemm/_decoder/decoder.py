@@ -9,25 +9,26 @@ from numpy.typing import NDArray
 
 from intelgemm import _core
 from intelgemm._base import checks
+from intelgemm._base.objects import Unchanging
 from intelgemm._base.progress import progress as progress_bar
 from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.load import Source, open_checkpoint
 from intelgemm._decoder.cache import Cache
 from intelgemm._decoder.declaration import Network
-from intelgemm._decoder.generation import stop_tokens
+from intelgemm._decoder.generation import Drafter, Sampling, stop_tokens
 from intelgemm._decoder.loading import ProgressBar, load_network, no_bar
-from intelgemm._decoder.sampling import Drafter, Sampling
 from intelgemm._decoder.tensors import FAST
 from intelgemm._layers import arrays
 from intelgemm._layers.layer import placement_of
 from intelgemm._layers.team import Team, workers_of
 
 Logits = NDArray[np.float32]
+_Lists = list[list[int]]
 _RLock: Any = type(threading.RLock())
 Tokens = Sequence[int] | NDArray[Any]
 
 
-class Decoder:
+class Decoder(Unchanging):
     """A language model. It comes from `Decoder.load`, and is called as `net(tokens, cache)`.
 
     Its logits have the same bits for every kernel family, team, batch and way of cutting a prompt.
@@ -130,9 +131,8 @@ class Decoder:
         if len(set(map(id, caches))) < len(caches):
             raise ValueError("caches must all differ, and one cache is given twice; use cache.copy()")
         lists = [self._checked(f"tokens[{index}]", each) for index, each in enumerate(tokens)]
-        logits = self._run(
-            lists, caches, [len(each) if all_logits else 1 for each in lists], names_sequences=True
-        )
+        wanted = [len(each) if all_logits else 1 for each in lists]
+        logits = self._run(lists, caches, wanted, names=True)
         return np.split(logits, np.cumsum(list(map(len, lists))))[:-1] if all_logits else logits
 
     def generate(
@@ -163,16 +163,12 @@ class Decoder:
         count = checks.integer("max_new_tokens", max_new_tokens, 0, 1 << 60)
         self._require_context(len(cache), len(prompt))
         if (room := self.context + 1 - len(cache) - len(prompt)) < count:
-            raise ValueError(
-                f"max_new_tokens is {count}, but the context of {self.context} has room for {room} more"
-            )
-        sampling = Sampling(temperature, top_k, top_p, seed, repetition_penalty)
-        return self._generate(prompt, cache, count, sampling, sampling.checked_draft(draft))
+            raise ValueError(f"max_new_tokens is {count}, but the context has room for {room} more")
+        sampling = Sampling(temperature, top_k, top_p, seed, repetition_penalty, draft)
+        return self._generate(prompt, cache, count, sampling)
 
-    def _generate(
-        self, pending: list[int], cache: Cache, count: int, sampling: Sampling, draft: int
-    ) -> Iterator[int]:
-        start, drafter, guesses = len(cache), Drafter(), list[int]()
+    def _generate(self, pending: list[int], cache: Cache, count: int, sampling: Sampling) -> Iterator[int]:
+        start, drafter, guesses, draft = len(cache), Drafter(), list[int](), sampling.draft
         sampler = self._network.native.new_sampler(sampling)
         sampler.note(cache._tokens + pending if sampling.repetition_penalty != 1 else [])
         drafter.note(cache._tokens + pending if draft else [])
@@ -209,9 +205,7 @@ class Decoder:
         return cache
 
     def _checked(self, name: str, tokens: Any) -> list[int]:
-        if isinstance(tokens, (list, tuple, range)) or getattr(
-            tokens, "ndim", 0
-        ):  # before anything is copied
+        if isinstance(tokens, (list, tuple, range)) or bool(getattr(tokens, "shape", ())):  # before any copy
             self._require_context(0, len(tokens))
         if type(tokens) is list and set(map(type, tokens)) == {int}:
             values = tokens.copy()
@@ -220,9 +214,7 @@ class Decoder:
             if array.size and array.dtype.kind not in "iu":
                 raise TypeError(f"{name} must be integers, got {array.dtype}")
             if array.ndim != 1:
-                raise ValueError(
-                    f"{name} must be a list of one sequence's tokens, got shape {list(array.shape)}"
-                )
+                raise ValueError(f"{name} must be one sequence's tokens, got shape {list(array.shape)}")
             values = array.tolist()
         if not values:
             raise ValueError(f"{name} must hold at least one token, got none")
@@ -239,14 +231,8 @@ class Decoder:
     def _require_room(self, size: int) -> None:
         workers_of(self._team).require_room(size, "the keys, values and logits of these tokens")
 
-    def _run(
-        self,
-        sequences: list[list[int]],
-        caches: list[Cache],
-        wanted: list[int],
-        names_sequences: bool = False,
-    ) -> Logits:
-        """Returns the logits of each sequence's last `wanted` tokens.
+    def _run(self, lists: _Lists, caches: list[Cache], wanted: list[int], names: bool = False) -> Logits:
+        """Returns the logits of each sequence's last `wanted` tokens. With `names`, an error says whose.
 
         It is kept plain: the weights have pushed Python out of the caches, so each line is slow.
         """
@@ -257,19 +243,18 @@ class Decoder:
         try:
             held.extend(filter(_RLock.acquire, locks))
             for index, cache in enumerate(caches):
-                tokens, length = sequences[index], len(cache._tokens)
+                tokens, length = lists[index], len(cache._tokens)
                 self._require_context(length, len(tokens))
                 lengths.append(length)
                 natives.append(cache._native)
                 pending.append(cache._tokens[cache._native.truncate(length) :] + tokens)
-            logits, failed = self._network.native.run(
-                natives, pending, wanted, self._require_room, self._step_ns, self._profile
-            )
+            run = self._network.native.run
+            logits, failed = run(natives, pending, wanted, self._require_room, self._step_ns, self._profile)
             if failed:
-                whose = f" of {checks.listed([f'tokens[{index}]' for index in failed])}" * names_sequences
+                whose = f" of {checks.listed([f'tokens[{index}]' for index in failed])}" * names
                 raise ValueError(f"the logits{whose} are NaN or infinite: a weight is, or a value overflowed")
             for index, cache in enumerate(caches):
-                cache._tokens += sequences[index]
+                cache._tokens += lists[index]
             self._calls += 1
             return logits
         except BaseException:
@@ -284,13 +269,6 @@ class Decoder:
         if widened := self._network.widened:
             sizes += f", with 16-bit attention in {widened} of its layers, whose heads are too uneven for 8"
         return f"<intelgemm.Decoder of {self.nbytes / 1e6:.0f} MB, {sizes}>"
-
-    # A decoder never changes, so a copy can be the decoder itself.
-    def __copy__(self) -> "Decoder":
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Decoder":
-        return self
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a decoder cannot be pickled; load its checkpoint again")

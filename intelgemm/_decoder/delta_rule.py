@@ -37,10 +37,8 @@ def read_delta(settings: Settings) -> Delta:
         heads_alternate=settings.flag("gguf.heads_alternate", False),
     )
     if sizes.heads % sizes.key_heads:
-        raise settings.error(
-            f"linear_num_value_heads, {sizes.heads}, must be a multiple of "
-            f"linear_num_key_heads, {sizes.key_heads}"
-        )
+        counts = f"linear_num_value_heads, {sizes.heads}", f"linear_num_key_heads, {sizes.key_heads}"
+        raise settings.error(", must be a multiple of ".join(counts))
     return sizes
 
 
@@ -63,18 +61,9 @@ class DeltaRule(Step):
         with _core.DefaultFloatMode():
             if not self._has_factors:
                 factors = -np.exp(np.clip(factors, -40, 40, dtype=np.float64)).astype(np.float32)
-        native = _core.DeltaRule(
-            inputs=[each.pieces[0] for each in wires.inputs],
-            out=wires.outputs[0],
-            key_size=self.sizes.key_size,
-            heads_alternate=self.sizes.heads_alternate,
-            convolution=np.ascontiguousarray(convolution[:, 0].T),
-            decay_factors=factors,
-            rate_biases=biases,
-            norm=norm,
-            epsilon=self.sizes.epsilon,
-        )
-        return Loaded(native)
+        places = [each.pieces[0] for each in wires.inputs], wires.outputs[0]
+        taps = np.ascontiguousarray(convolution[:, 0].T)
+        return Loaded(_core.DeltaRule(*places, self.sizes, taps, factors, biases, norm))
 
 
 def delta_rule(x: Value, module: Module, sizes: Delta) -> Value:
@@ -84,16 +73,11 @@ def delta_rule(x: Value, module: Module, sizes: Delta) -> Value:
         joined = linear(x, module.in_proj_qkvz, 2 * (keys + values)).in_heads(sizes.key_heads)
         inputs = joined.split(sizes.key_size, sizes.key_size, values // sizes.key_heads)
     else:
-        inputs = [
-            *linear(x, module.in_proj_qkv, 2 * keys + values).split(keys, keys),
-            linear(x, module.in_proj_z, values),
-        ]
+        inputs = linear(x, module.in_proj_qkv, 2 * keys + values).split(keys, keys)
+        inputs.append(linear(x, module.in_proj_z, values))
     if "in_proj_ba.weight" in module:
-        inputs += (
-            linear(x, module.in_proj_ba, 2 * sizes.heads)
-            .in_heads(sizes.key_heads)
-            .split(sizes.heads // sizes.key_heads)
-        )
+        joined = linear(x, module.in_proj_ba, 2 * sizes.heads).in_heads(sizes.key_heads)
+        inputs += joined.split(sizes.heads // sizes.key_heads)
     else:
         inputs += [linear(x, module.in_proj_b, sizes.heads), linear(x, module.in_proj_a, sizes.heads)]
     return DeltaRule(inputs, module, sizes).new_output(sizes.heads, sizes.size)

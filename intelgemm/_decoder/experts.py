@@ -21,15 +21,15 @@ from intelgemm._layers.quantize import quantize_weight
 from intelgemm._layers.team import Team
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class Mixture:
     """cpp/decoder/experts.h says how the router uses these."""
 
     experts: int
+    top_k: int
     width: int
     activation: str | Clamped
-    top_k: int
-    normalizes: bool
+    normalizes: bool = True
     is_sigmoid: bool = False  # it then has a bias for choosing too
     sets: int = 1
     kept_sets: int = 1
@@ -66,17 +66,13 @@ class Experts(Step):
         if mixture.weighs_shared:
             self._routers.append(Matrix(str(module.shared_expert_gate), 1, x.width, use="weight"))
         chooser = module if "e_score_correction_bias" in module else router
-        vectors = {
-            "logits": mixture.bias and router.bias,
-            "choice": mixture.is_sigmoid and chooser.e_score_correction_bias,
-            "scales": routing.scales,
-        }
+        vectors = {"logits": mixture.bias and router.bias, "scales": routing.scales}
+        vectors["choice"] = mixture.is_sigmoid and chooser.e_score_correction_bias
         self._vectors = {use: Vector(str(name), mixture.experts) for use, name in vectors.items() if name}
         self._sizes = MlpSizes(x.width, mixture.width, mixture.activation, mixture.bias)
         shared = module.shared_expert if mixture.weighs_shared else module.shared_experts
-        self._shared = (
-            replace(self._sizes, width=mixture.shared_width).matrices(shared) if mixture.shared_width else []
-        )
+        width = mixture.shared_width
+        self._shared = replace(self._sizes, width=width).matrices(shared) if width else []
 
     def _routed(self) -> Iterator[list[Matrix]]:
         experts = self._module.experts
@@ -96,19 +92,16 @@ class Experts(Step):
         if mixture.experts > _core.MAX_EXPERTS:
             return f"it has {mixture.experts} experts, and the limit is {_core.MAX_EXPERTS}"
         if rest or mixture.kept_sets > mixture.sets or (size < 2 and mixture.kept_sets < mixture.sets):
-            return (
-                f"n_group, {mixture.sets}, must cut {mixture.experts} experts into equal groups of two "
-                f"or more, and be at least topk_group, {mixture.kept_sets}"
-            )
+            cut = f"must cut {mixture.experts} experts into equal groups of two or more"
+            return f"n_group, {mixture.sets}, {cut}, and be at least topk_group, {mixture.kept_sets}"
         if mixture.top_k > size * mixture.kept_sets:
             return f"num_experts_per_tok is {mixture.top_k}, of only {size * mixture.kept_sets} experts"
         return None
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         mixture, vectors = self.mixture, {use: weights.vector(each) for use, each in self._vectors.items()}
-        logits = _router_logits(
-            list(map(weights.weight, self._routers)), vectors.get("logits"), weights.options.team
-        )
+        routers = list(map(weights.weight, self._routers))
+        logits = _router_logits(routers, vectors.get("logits"), weights.options.team)
         scales = vectors.get("scales", np.full(mixture.experts, mixture.scale))
         router = _core.Router(logits._op, list(vectors.get("choice", ())), list(scales), mixture)
         routed = [self._sizes.load(weights, matrices) for matrices in self._routed()]
@@ -116,9 +109,7 @@ class Experts(Step):
         routed_bytes = weight_bytes(matrix for expert in routed for matrix in expert._matrices)
         unread = routed_bytes - routed_bytes * mixture.top_k // mixture.experts
         unread += weight_bytes(logits._matrices) // 2  # the router's weights count once, as in a file of int8
-        native = _core.Experts(
-            router, moe._op, wires.inputs[0], wires.inputs[-1], wires.outputs[0], wires.adds
-        )
+        native = _core.Experts(router, moe._op, wires.inputs, wires.outputs[0], wires.adds)
         return Loaded(native, [*moe._matrices, *logits._matrices], unread)
 
 
@@ -127,6 +118,12 @@ def mix_experts(x: Value, module: Module, mixture: Mixture, routing: Routing | N
     return Experts(x.in_heads(1), module, mixture, routing or Routing()).new_output(1, x.width)
 
 
-def read_expert_count(settings: Settings, name: str, default: int) -> int:
-    """transformers also takes one name for this in every architecture."""
-    return settings.size("num_local_experts", settings.size(name, default))
+def experts_of(layer: Module) -> Module:
+    """Mixtral's files, and those that follow them, have another name than transformers' classes."""
+    return layer.block_sparse_moe if "gate.weight" in layer.block_sparse_moe else layer.mlp
+
+
+def read_counts(settings: Settings, name: str, default: int, top_k: int) -> tuple[int, int]:
+    """The experts, and those that a token takes. transformers has a second name for the first everywhere."""
+    experts = settings.size("num_local_experts", settings.size(name, default))
+    return experts, settings.size("num_experts_per_tok", top_k)

@@ -14,15 +14,46 @@ from intelgemm import _core
 from intelgemm._decoder.attention import Attention
 from intelgemm._decoder.rotary import Turns
 from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.steps import Loaded, Step, Wires, linear
-from intelgemm._decoder.tensors import Matrix, Module, Weights
-from intelgemm._decoder.values import Value, join, rms_norm, rope
+from intelgemm._decoder.steps import Folds, Loaded, Step, Wires, linear
+from intelgemm._decoder.tensors import FAST, Matrix, Module, Weights
+from intelgemm._decoder.values import Value, join, layer_norm, rms_norm, rope
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import empty_matrix
 from intelgemm._layers.quantize import Quantized
 from intelgemm._layers.team import planner_of, workers_of
 
 _INNER_EPSILON = 1e-6  # transformers uses this for the two inner norms, whatever rms_norm_eps is
+Select = Callable[[Value], Value]
+
+
+class _Indexer(Step):
+    """For sparse attention, it selects the positions that each token sees."""
+
+    kind, folds = "indexer", Folds.ALL
+
+    def load(self, weights: Weights, wires: Wires) -> Loaded:
+        planes = 1 if weights.options.activations == FAST else 2
+        return Loaded(_core.Indexer(planes, wires.inputs, wires.outputs[0]))
+
+
+def read_indexer(settings: Settings, x: Value, module: Module, turns: Turns, neighbours: bool) -> Select:
+    """The result takes this layer's compressed query. For later layers, it gives the same selection again."""
+    heads = settings.size("index_n_heads", 64, high=_core.MAX_INDEX_HEADS)
+    size = settings.size("index_head_dim", 128, low=turns.width, high=_core.MAX_HEAD_SIZE)
+    count, selections = settings.size("index_topk", 2048), list[Value]()
+    if settings.is_null("q_lora_rank"):
+        raise settings.error("an indexer reads the compressed query, so q_lora_rank cannot be null")
+
+    def select(short: Value) -> Value:
+        if not selections:
+            q = linear(short, module.wq_b, heads * size).in_heads(heads)
+            k = layer_norm(linear(x, module.wk, size), module.k_norm, epsilon=1e-6)
+            q, k = (rope(each, turns, neighbours=neighbours) for each in (q, k))
+            # The scores' positive factors are left out, since they change no choice.
+            selections.append(_Indexer(q, k, linear(x, module.weights_proj, heads)).new_output(1, count))
+        return selections[0]
+
+    return select
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +84,8 @@ def read_latent(settings: Settings) -> Latent:
         bias=settings.flag("attention_bias", False),
         turns_neighbours=settings.flag("rope_interleave", True),
     )
-    for name, implied in (
-        ("num_key_value_heads", sizes.heads),
-        ("head_dim", sizes.rotary_size),
-        ("qk_head_dim", sizes.plain_size + sizes.rotary_size),
-    ):
+    known = {"num_key_value_heads": sizes.heads, "head_dim": sizes.rotary_size}
+    for name, implied in (known | {"qk_head_dim": sizes.plain_size + sizes.rotary_size}).items():
         if (given := settings.size(name, implied)) != implied:
             raise settings.error(f"with latent attention, {name} must be {implied}, got {given}")
     return sizes
@@ -107,9 +135,7 @@ class _IntoValues(Step):
         return _headwise(weights, wires, *self._reader.value_halves.pop(), np.empty(0, np.float32))
 
 
-def latent_attention(
-    x: Value, module: Module, sizes: Latent, turns: Turns, select: Callable[[Value], Value] | None = None
-) -> Value:
+def latent_attention(x: Value, module: Module, sizes: Latent, turns: Turns, select: Select | None) -> Value:
     """Up to `o_proj`. `select` takes the compressed query, and gives the positions that a token sees."""
     selection = None
     heads, rank, query_size = sizes.heads, sizes.rank, sizes.plain_size + sizes.rotary_size
@@ -129,7 +155,6 @@ def latent_attention(
     k = rms_norm(k, module.kv_a_layernorm, epsilon=_INNER_EPSILON, size=rank)
 
     q, k = (rope(each, turns, first=rank, neighbours=sizes.turns_neighbours) for each in (q, k))
-    attended = Attention(q, k, scale=query_size**-0.5 * turns.latent_factor, selection=selection).new_output(
-        heads, rank
-    )
+    scale = query_size**-0.5 * turns.latent_factor
+    attended = Attention(q, k, scale=scale, selection=selection).new_output(heads, rank)
     return _IntoValues(attended, into_latents).new_output(heads, sizes.value_size)

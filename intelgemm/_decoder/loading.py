@@ -68,10 +68,8 @@ class _StoredWeights:
 
     def _is_quantized_here(self, weight: Weight) -> bool:
         """And to plain int8, for a decoder that may change the numbers."""
-        precision = self.options.precision
-        is_kept = (
-            self._checkpoint.holds_layers or weight.exact or self._checkpoint.keeps_groups(weight, precision)
-        )
+        checkpoint, precision = self._checkpoint, self.options.precision
+        is_kept = checkpoint.holds_layers or weight.exact or checkpoint.keeps_groups(weight, precision)
         return self.options.rotates and not (is_kept or precision.for_floats[1])
 
     def balanced(self, norm: Array, readers: Sequence[Matrix], sizes: Array | None) -> Array:
@@ -129,11 +127,9 @@ class _StoredWeights:
         return table, scales
 
 
-def _match_names(
-    declaration: Declaration, checkpoint: Checkpoint, stored: set[str]
-) -> tuple[list[Matrix], list[Vector]]:
+def _match_names(declaration: Declaration, checkpoint: Checkpoint) -> tuple[list[Matrix], list[Vector]]:
     """The declared tensors as the checkpoint has them. It must have all of them, and no others."""
-    matrices, vectors, wanted = list[Matrix](), list[Vector](), set[str]()
+    matrices, vectors, wanted, stored = list[Matrix](), list[Vector](), set[str](), _names_in(checkpoint)
 
     def require(name: str) -> None:
         if name not in stored:
@@ -149,11 +145,8 @@ def _match_names(
         require(f"{matrix.module}.weight")
         bias = f"{matrix.module}.bias"
         # GGUF has no setting for biases: a layer has one if it is there.
-        if (
-            matrix.use == "linear"
-            and matrix.half is None
-            and (bias in stored if isinstance(checkpoint, Gguf) else matrix.bias)
-        ):
+        has_bias = bias in stored if isinstance(checkpoint, Gguf) else matrix.bias
+        if has_bias and matrix.use == "linear" and matrix.half is None:
             require(bias)
             vectors.append(Vector(bias, matrix.oc))
         elif matrix.half is None and bias in stored and not np.any(checkpoint.read(bias)):
@@ -167,14 +160,10 @@ def _match_names(
 
 def _bytes_of(matrices: list[Matrix], packed_bytes: Callable[[Matrix], float]) -> int:
     """An embedding, or a matrix that its step packs, takes about two bytes a weight."""
-    return int(
-        sum(packed_bytes(each) if each.use == "linear" else 2 * each.oc * each.ic for each in matrices)
-    )
+    return int(sum(packed_bytes(one) if one.use == "linear" else 2 * one.oc * one.ic for one in matrices))
 
 
-def _check_shapes(
-    checkpoint: Checkpoint, matrices: list[Matrix], vectors: list[Vector], options: Options
-) -> dict[Matrix, int]:
+def _check_shapes(checkpoint: Checkpoint, matrices: list[Matrix], options: Options) -> dict[Matrix, int]:
     """Returns what each matrix would take as a layer."""
     packed, two_dimensional = {}, set(checkpoint.matrices())
     for matrix in matrices:
@@ -182,13 +171,8 @@ def _check_shapes(
             raise checkpoint.tensor(f"{matrix.module}.weight").error("must be a matrix")
         weight = checkpoint.weight(matrix.module)
         parts = 1 if matrix.half is None else 2
-        if (weight.oc, weight.ic) != (parts * matrix.oc, matrix.ic):
-            raise weight.tensor.error(
-                f"is {weight.oc} x {weight.ic}, and the settings call for {parts * matrix.oc} x {matrix.ic}"
-            )
+        weight.require_shape(parts * matrix.oc, matrix.ic)
         packed[matrix] = checkpoint.packed_bytes(weight, options.for_module(matrix.module).precision) // parts
-    for vector in vectors:
-        checkpoint.vector(vector.name, *vector.shape)
     return packed
 
 
@@ -206,14 +190,15 @@ def declaration_of(checkpoint: Checkpoint) -> Declaration:
 
 def load_network(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no_bar) -> Network:
     checkpoint = checkpoint.for_decoder()
-    declaration, stored = declaration_of(checkpoint), _names_in(checkpoint)
-    matrices, vectors = _match_names(declaration, checkpoint, stored)
+    matrices, vectors = _match_names(declaration := declaration_of(checkpoint), checkpoint)
 
     # The shapes may take a download, so the least that it could need is asked for first.
     team, precision = options.team, options.precision
     least = 0.5 if checkpoint.is_low_bit and not precision.bits else precision.form.native.bytes_per_weight
     checkpoint.require_room(team, _bytes_of(matrices, lambda matrix: least * matrix.oc * matrix.ic))
-    packed = _check_shapes(checkpoint, matrices, vectors, options)
+    packed = _check_shapes(checkpoint, matrices, options)
+    for vector in vectors:
+        checkpoint.vector(vector.name, *vector.shape)
     checkpoint.require_room(team, _bytes_of(matrices, packed.__getitem__))
     with bar(len(matrices)) as progress:
         network = declaration.load(weights := _StoredWeights(checkpoint, options, progress))

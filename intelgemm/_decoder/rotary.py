@@ -27,9 +27,8 @@ def _llama3(plain: Rotary, scaling: Settings, trained: int) -> Rotary:
     if high < low:
         raise scaling.error(f"high_freq_factor, {high}, must not be below low_freq_factor, {low}")
     kept = np.clip((trained * plain.frequencies / tau - low) / max(high - low, 1e-9), 0, 1)
-    return replace(
-        plain, frequencies=plain.frequencies * (kept + (1 - kept) / scaling.number("factor", low=0.1))
-    )
+    stretch = scaling.number("factor", low=0.1)
+    return replace(plain, frequencies=plain.frequencies * (kept + (1 - kept) / stretch))
 
 
 def _yarn(plain: Rotary, scaling: Settings, trained: int, base: float) -> Rotary:
@@ -50,12 +49,9 @@ def _yarn(plain: Rotary, scaling: Settings, trained: int, base: float) -> Rotary
     own, overall = scaling.number("mscale", 0, low=0), scaling.number("mscale_all_dim", 0, low=0)
     factor = magnitude(own) / magnitude(overall) if own and overall else magnitude(1)
     scaling.skip("finetuned", "attn_factor")  # R1-0528-Qwen3-8B has the second, which no engine reads
-    return Rotary(
-        plain.frequencies * (1 - slowed + slowed / stretch),
-        max(plain.context, int(stretch * trained)),
-        scaling.number("attention_factor", factor),
-        magnitude(overall) ** 2,
-    )
+    frequencies = plain.frequencies * (1 - slowed + slowed / stretch)
+    context = max(plain.context, int(stretch * trained))
+    return Rotary(frequencies, context, scaling.number("attention_factor", factor), magnitude(overall) ** 2)
 
 
 def _long(plain: Rotary, scaling: Settings, trained: int) -> Rotary:
@@ -81,9 +77,7 @@ def _scaled(plain: Rotary, settings: Settings, scaling: Settings, base: float) -
         factor = scaling.number("factor", low=0.1)
         # Llama's fine-tunes leave the context as it was trained. Gemma's files give the longer one.
         is_final = "gemma" in str(settings.values.get("model_type"))
-        return Rotary(
-            plain.frequencies / factor, max(plain.context, 0 if is_final else int(trained * factor))
-        )
+        return Rotary(plain.frequencies / factor, max(plain.context, int(trained * factor) * (not is_final)))
     if kind == "proportional":  # only the first pairs turn
         pairs = np.arange(len(plain.frequencies))
         turns = pairs < int(scaling.number("partial_rotary_factor", 1) * len(pairs))
@@ -95,7 +89,7 @@ def _scaled(plain: Rotary, settings: Settings, scaling: Settings, base: float) -
     return _yarn(plain, scaling, trained, base) if kind == "yarn" else plain
 
 
-def _scaling(settings: Settings, layer_type: str | None) -> Settings:
+def _scaling(settings: Settings, layer_type: str) -> Settings:
     """Where old and new spellings meet, transformers' choice wins. The old one is not for sliding layers."""
     if "rope_scaling" in settings and layer_type != "sliding_attention":
         if not layer_type:
@@ -135,21 +129,12 @@ class Turns(Value):
 
 
 def read_rotary(
-    model: Model,
-    size: int,
-    *,
-    context: int,
-    base: float = 10000.0,
-    layer_type: str | None = None,
-    base_name: str = "rope_theta",
-    part: float | None = None,
+    model: Model, size: int, *, context: int, base: float = 1e4, layer_type: str = "", part: float = 0
 ) -> Turns:
     """For heads of `size` values. `context` and `base` are defaults.
 
     `part` is the default share of those values that turn, for a model that has a setting for it.
-
-    `layer_type` is for a model whose kinds of layers differ in their RoPE, and `base_name` is where older
-    files have that kind's base.
+    `layer_type` is for a model whose kinds of layers differ in their RoPE.
     """
     settings = model.settings
     scaling, whole = _scaling(settings, layer_type), size
@@ -161,6 +146,8 @@ def read_rotary(
                 size = int(whole * source.number("partial_rotary_factor"))
     if size % 2 or not 0 < size <= whole:
         raise settings.error(f"RoPE turns pairs of values, so a head of {whole} cannot have {size} that turn")
+    is_local = layer_type == "sliding_attention" and "gemma3" in str(settings.values.get("model_type"))
+    base_name = "rope_local_base_freq" if is_local else "rope_theta"  # as older files have it
     base = scaling.number("rope_theta", settings.number(base_name, base), low=1.001)
     context = settings.size("max_position_embeddings", context, high=1 << 40)
     rotary = _scaled(Rotary(base ** (-np.arange(0, size, 2) / size), context), settings, scaling, base)

@@ -1,6 +1,7 @@
 """A model's settings. Each must be read or known to be harmless, so that none is ignored by mistake."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from intelgemm import _core
@@ -9,40 +10,29 @@ from intelgemm._base import checks
 _Value = TypeVar("_Value")
 
 # They concern training, the writing program or text generation, and change no logit.
-_HARMLESS = {
-    *("_name_or_path", "name_or_path", "_commit_hash", "auto_map", "transformers_version", "unsloth_version"),
-    *("unsloth_fixed", "transformers.js_config", "is_llama_config", "dtype", "torch_dtype", "use_cache"),
-    *("attn_implementation", "_attn_implementation", "_attn_implementation_autoset", "_flash_attn_2_enabled"),
-    *("initializer_range", "attention_dropout", "pretraining_tp", "gradient_checkpointing", "ep_size"),
-    *("router_aux_loss_coef", "router_jitter_noise", "aux_loss_alpha", "seq_aux", "output_router_logits"),
-    *("output_attentions", "output_hidden_states", "output_scores", "return_dict", "return_dict_in_generate"),
-    *("id2label", "label2id", "problem_type", "chunk_size_feed_forward", "torchscript", "use_bfloat16"),
-    *("tf_legacy_loss", "tokenizer_class", "finetuning_task", "task_specific_params", "prefix"),
-    *("cache_implementation", "remove_invalid_values", "resid_pdrop", "embd_pdrop", "init_method"),
-    *("mamba_ssm_dtype", "moe_router_dtype"),  # the decoder has float32 for both
-    *("max_length", "min_length", "do_sample", "early_stopping", "num_beams", "num_beam_groups", "top_k"),
-    *("top_p", "typical_p", "temperature", "diversity_penalty", "repetition_penalty", "length_penalty"),
-    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_return_sequences"),
-    *("quantization_config", "compression_config"),  # the checkpoint's reader accounts for these
-}
+_HARMLESS = """
+_name_or_path name_or_path _commit_hash auto_map transformers_version unsloth_version unsloth_fixed
+transformers.js_config is_llama_config dtype torch_dtype use_cache attn_implementation _attn_implementation
+_attn_implementation_autoset _flash_attn_2_enabled initializer_range attention_dropout pretraining_tp
+gradient_checkpointing ep_size router_aux_loss_coef router_jitter_noise aux_loss_alpha seq_aux return_dict
+output_router_logits output_attentions output_hidden_states output_scores return_dict_in_generate id2label
+label2id problem_type chunk_size_feed_forward torchscript use_bfloat16 tf_legacy_loss tokenizer_class prefix
+finetuning_task task_specific_params cache_implementation remove_invalid_values resid_pdrop embd_pdrop
+init_method max_length min_length do_sample early_stopping num_beams num_beam_groups top_k top_p typical_p
+temperature diversity_penalty repetition_penalty length_penalty no_repeat_ngram_size num_return_sequences
+encoder_no_repeat_ngram_size""".split()
+_HARMLESS += "mamba_ssm_dtype", "moe_router_dtype"  # the decoder has float32 for both
+_HARMLESS += "quantization_config", "compression_config"  # the checkpoint's reader accounts for these
 # These change nothing only while they have these values.
-_NEUTRAL: dict[str, list[Any]] = {
-    **{name: [False] for name in ("is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder")},
-    **{name: [False] for name in ("rope_interleaved", "use_mrope", "attention_bias", "mlp_bias")},
-    **{name: [False] for name in ("use_sliding_window", "use_bidirectional_attention")},
-    "is_decoder": [False, True],
-    "is_causal": [True],
-    "pruned_heads": [{}],
-    "partial_rotary_factor": [1],
-    "mlp_only_layers": [[]],
-}
+_OFF = """is_encoder_decoder add_cross_attention tie_encoder_decoder rope_interleaved use_mrope attention_bias
+mlp_bias use_sliding_window use_bidirectional_attention""".split()
+_NEUTRAL: dict[str, list[Any]] = {name: [False] for name in _OFF} | {"is_decoder": [False, True]}
+_NEUTRAL |= {"is_causal": [True], "pruned_heads": [{}], "partial_rotary_factor": [1], "mlp_only_layers": [[]]}
 
 
 def refusal(place: object, problem: str) -> ValueError:
-    return ValueError(
-        f"{place}: {problem}. Models that ig.Decoder refuses may run with intelgemm.torch, "
-        "which uses transformers, or with llama.cpp"
-    )
+    others = "intelgemm.torch, which uses transformers, or with llama.cpp"
+    return ValueError(f"{place}: {problem}. Models that ig.Decoder refuses may run with {others}")
 
 
 class Settings:
@@ -85,9 +75,7 @@ class Settings:
             raise self.error(f"{error!s:.300}") from None
 
     def size(self, name: str, default: int | None = None, low: int = 1, high: int = _core.MAX_IC) -> int:
-        self.sizes[name] = self._read(
-            name, default, lambda label, value: checks.integer(label, value, low, high)
-        )
+        self.sizes[name] = self._read(name, default, partial(checks.integer, low=low, high=high))
         return self.sizes[name]
 
     def number(self, name: str, default: float | None = None, low: float = 1e-30) -> float:
@@ -124,13 +112,9 @@ class Settings:
         return self._groups.setdefault(name, Settings(self._place, values, f"{self._prefix}{name}."))
 
     def _unknown(self) -> list[str]:
-        own = [
-            f"{self._prefix}{name} = {value!r:.60}"
-            for name, value in self.unread.items()
-            if value is not None
-            and value not in _NEUTRAL.get(name, ())
-            and (self._prefix or not (name in _HARMLESS or name.endswith("_token_id")))
-        ]
+        odd = [name for name, value in self.unread.items() if value not in (None, *_NEUTRAL.get(name, ()))]
+        odd = [name for name in odd if self._prefix or not (name in _HARMLESS or name.endswith("_token_id"))]
+        own = [f"{self._prefix}{name} = {self.unread[name]!r:.60}" for name in odd]
         return own + [name for group in self._groups.values() for name in group._unknown()]
 
     def require_all_read(self) -> None:

@@ -17,11 +17,9 @@ from intelgemm._layers.fused import Clamped, GatedMLP, MultiLinear
 from intelgemm._layers.layer import weight_bytes
 from intelgemm._layers.linear import linear_on
 
-_ACTIVATIONS = {
-    **dict.fromkeys(("silu", "swish"), "silu"),
-    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
-    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
-}
+Mlps = Callable[[Value, Module], Value]
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_python": "gelu"}
+_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
 
 
 class Folds(Enum):
@@ -147,10 +145,7 @@ class MlpSizes:
         """`parts` names the gate, up and down. If the first two are the same, each is half of that matrix."""
         halves = (0, 1, None) if parts[0] == parts[1] else (None,) * 3
         shapes = (self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)
-        return [
-            Matrix(str(module[part]), *shape, self.bias, half=half)
-            for part, shape, half in zip(parts, shapes, halves, strict=True)
-        ]
+        return [Matrix(str(module[parts[at]]), *shapes[at], self.bias, half=halves[at]) for at in range(3)]
 
     def load(self, weights: Weights, matrices: Sequence[Matrix]) -> GatedMLP:
         return GatedMLP(*weights.mlp(matrices), activation=self.activation)
@@ -179,28 +174,16 @@ def linear(x: Value, module: Module, width: int, bias: bool = False) -> Value:
     return x.projection.add(Matrix(str(module), width, x.width, bias))
 
 
-def gated_mlp(
-    x: Value,
-    module: Module,
-    *,
-    width: int,
-    activation: str,
-    bias: bool = False,
-    parts: Sequence[str] = MLP_PARTS,
-) -> Value:
-    """down_proj(activation(gate_proj(x)) * up_proj(x))"""
-    return Mlp(x.in_heads(1), module, MlpSizes(x.width, width, activation, bias), parts).new_output(
-        1, x.width
-    )
+def gated_mlp(x: Value, module: Module, parts: Sequence[str] = MLP_PARTS, **sizes: Any) -> Value:
+    """down_proj(activation(gate_proj(x)) * up_proj(x)). `sizes` are those of `MlpSizes`."""
+    return Mlp(x.in_heads(1), module, MlpSizes(x.width, **sizes), parts).new_output(1, x.width)
 
 
 def read_activation(settings: Settings, name: str = "hidden_act", default: str = "silu") -> str:
     return _ACTIVATIONS[settings.choice(name, _ACTIVATIONS, default)]
 
 
-def read_mlp(
-    settings: Settings, *, activation: str = "", width: str = "intermediate_size", **options: Any
-) -> Callable[..., Value]:
+def read_mlp(settings: Settings, activation: str = "", width: str = "intermediate_size", **rest: Any) -> Mlps:
     """`gated_mlp` with the model's activation, and the width that this setting gives."""
     activation = activation or read_activation(settings)
-    return partial(gated_mlp, width=settings.size(width), activation=activation, **options)
+    return partial(gated_mlp, width=settings.size(width), activation=activation, **rest)

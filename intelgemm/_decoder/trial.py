@@ -28,14 +28,12 @@ def _sizes(sample: Array) -> tuple[float, bool]:
 
 
 class Trial:
-    """Of one attention. Its `samplers` run just before it."""
+    """Of one attention. Its `samplers` run just before it. `size` is that of a head of its values."""
 
-    def __init__(
-        self, inputs: Sequence[Value], formulas: Sequence[_core.Formula], value_size: int, scale: float
-    ) -> None:
+    def __init__(self, inputs: Sequence[Value], formulas: list[_core.Formula], size: int, scale: float):
         self._samples = [np.zeros((TOKENS, each.heads, each.size), np.float32) for each in inputs]
         self.samplers = list(map(_core.Sample, formulas, self._samples))
-        self._value_size, self._scale = value_size, scale
+        self._value_size, self._scale = size, scale
 
     def needs_two_planes(self) -> bool:
         if not all(np.isfinite(sample).all() for sample in self._samples):
@@ -44,10 +42,8 @@ class Trial:
         # In latent attention, the value and the rest of the key each have a scale of their own.
         parts = [slice(None)] if values else [slice(self._value_size), slice(self._value_size, None)]
         for part in parts:
-            (query, is_query_uneven), (key, is_key_uneven) = (
-                _sizes(queries[..., part]),
-                _sizes(keys[..., part]),
-            )
+            query, is_query_uneven = _sizes(queries[..., part])
+            key, is_key_uneven = _sizes(keys[..., part])
             scores = self._scale * query * key * keys[..., part].shape[-1] ** 0.5
             if scores > (_SMALL_SCORES if is_query_uneven or is_key_uneven else _LARGE_SCORES):
                 return True

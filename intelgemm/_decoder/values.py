@@ -15,6 +15,7 @@ from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.tensors import Module, Tensor, Vector, Weights
 from intelgemm._layers.dtypes import Array
 
+Adjust = Callable[[Array], Array]
 _serials = count()
 
 
@@ -85,46 +86,39 @@ class Joined(Value):
         self.pieces = pieces
 
 
+@dataclass(eq=False)
 class Operation(Value):
     """cpp/decoder/formula.h says what each kind does."""
 
-    def __init__(
-        self,
-        kind: str,
-        x: Value,
-        operand: Value | None = None,
-        *,
-        first: int = 0,
-        number: float = 0.0,
-        vector: Vector | None = None,
-    ) -> None:
-        super().__init__(x.heads, x.size, *filter(None, (x, operand)))
-        self.kind, self.x, self.operand, self.first, self.number = kind, x, operand, first, number
-        self._vector = vector
-        self._tensors += filter(None, [vector])
+    kind: str
+    x: Value
+    operand: Value | None = None
+    first: int = 0
+    number: float = 0.0
+    vector: Vector | None = None
+
+    def __post_init__(self) -> None:
+        super().__init__(self.x.heads, self.x.size, *filter(None, (self.x, self.operand)))
+        self._tensors += filter(None, [self.vector])
 
     def _floats(self, weights: Weights) -> Array:
-        return weights.vector(self._vector) if self._vector else np.empty(0, np.float32)
+        return weights.vector(self.vector) if self.vector else np.empty(0, np.float32)
 
-    def load(
-        self, weights: Weights, operand: _core.Place | None, adjust: Callable[[Array], Array]
-    ) -> _core.Operation:
+    def load(self, weights: Weights, operand: _core.Place | None, adjust: Adjust) -> _core.Operation:
         kind, floats = _core.OPERATIONS.index(self.kind), adjust(self._floats(weights))
-        number = floats.item() if self.kind == "scale" and self._vector else self.number
-        return _core.Operation(kind=kind, first=self.first, number=number, operand=operand, weights=floats)
+        number = floats.item() if self.kind == "scale" and self.vector else self.number
+        return _core.Operation(kind, self.first, number, operand, floats)
 
 
 class Norm(Operation):
     """It multiplies by factor * (weights + offset). Without a vector, the weights are one."""
 
-    def __init__(
-        self, x: Value, vector: Vector | None, epsilon: float, offset: float = 0.0, factor: float = 1.0
-    ) -> None:
+    def __init__(self, x: Value, vector: Vector | None, epsilon: float, offset: float = 0, factor: float = 1):
         super().__init__("norm", x, number=epsilon, vector=vector)
         self.count, self._offset, self._factor = (vector or x).size, offset, factor
 
     def _floats(self, weights: Weights) -> Array:
-        own = weights.vector(self._vector) if self._vector else np.ones(self.count, np.float32)
+        own = weights.vector(self.vector) if self.vector else np.ones(self.count, np.float32)
         with _core.DefaultFloatMode():
             return (own + np.float32(self._offset)) * np.float32(self._factor)
 
@@ -174,6 +168,6 @@ def gate(x: Value, by: Value, activation: str) -> Value:
     return Operation("gate", x, by, first=_core.GATE_ACTIVATIONS.index(activation))
 
 
-def soft_cap(x: Value, cap: float) -> Value:
-    """cap * tanh(x / cap)"""
-    return Operation("soft_cap", x, number=cap)
+def read_soft_cap(settings: Settings, x: Value, name: str = "final_logit_softcapping") -> Value:
+    """cap * tanh(x / cap), if the setting gives a cap."""
+    return Operation("soft_cap", x, number=settings.number(name)) if name in settings else x

@@ -154,10 +154,8 @@ class Wiring:
         self.buffer_widths = [logits.width]
         self._numbers: dict[Value, int] = {}
         self._number_buffers()
-        if (
-            self._numbers[folder.logits.buffer] != _core.LOGITS_BUFFER
-            or folder.logits.buffer.width != logits.width
-        ):
+        last = folder.logits.buffer
+        if self._numbers[last] != _core.LOGITS_BUFFER or last.width != logits.width:
             raise ValueError("an architecture must return the result of `head`, or operations on all of it")
 
     def _number_buffers(self) -> None:
@@ -179,18 +177,13 @@ class Wiring:
                     free[buffer.width].append(self._numbers[buffer])
 
     def _place(self, spot: Spot) -> _core.Place:
-        number = self._numbers[spot.buffer]
-        return _core.Place(
-            buffer=number, first=spot.first, size=spot.size, heads=spot.heads, stride=spot.stride
-        )
+        return _core.Place(self._numbers[spot.buffer], spot.first, spot.size, spot.heads, spot.stride)
 
     def load(self, wired: Wired, weights: Weights) -> Loaded:
         adjust = partial(wired.step.adjusted, weights)
 
         def formula(pieces: list[Spot], operations: list[tuple[Operation, Spot | None]]) -> _core.Formula:
-            loaded = [
-                each.load(weights, operand and self._place(operand), adjust) for each, operand in operations
-            ]
+            loaded = [each.load(weights, spot and self._place(spot), adjust) for each, spot in operations]
             return _core.Formula(list(map(self._place, pieces)), loaded)
 
         inputs = [formula(*each) for each in wired.inputs]

@@ -8,24 +8,18 @@ from intelgemm._decoder.settings import Settings
 
 # For each wrapper, the settings that its text_config may leave out.
 _GEMMA3 = {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
-WRAPPERS: dict[str, dict[str, Any]] = {
-    "gemma3": {"model_type": "gemma3_text", "num_attention_heads": 8} | _GEMMA3,
-    "gemma4": {"model_type": "gemma4_text"},
-    "kimi_k25": {"model_type": "deepseek_v3"},
-    "mistral3": {"model_type": "mistral"},
-    "qwen3_5": {"model_type": "qwen3_5_text"},
-    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
-}
+_TYPES = {"gemma4": "gemma4_text", "kimi_k25": "deepseek_v3", "mistral3": "mistral"}
+_TYPES |= {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+WRAPPERS: dict[str, dict[str, Any]] = {wrapper: {"model_type": kind} for wrapper, kind in _TYPES.items()}
+WRAPPERS["gemma3"] = {"model_type": "gemma3_text", "num_attention_heads": 8} | _GEMMA3
 _OTHER_SETTING = re.compile(r"vision|audio|image|video|media|project|^mm_|spatial|_index$")
-_OTHER_TENSOR = re.compile(
-    r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|mm_projector|embed_vision|embed_audio|mtp)\."
-)
+_OTHER_PARTS = "vision_tower|visual|audio_tower|(multi_modal|mm)_projector|embed_vision|embed_audio|mtp"
 _BODIES = "model.language_model", "language_model.model"
 
 
 def is_beside_the_text_model(tensor: str) -> bool:
     """`mtp` is Qwen's layer for guessing tokens further ahead."""
-    return bool(_OTHER_TENSOR.match(tensor))
+    return bool(re.match(rf"(model\.)?({_OTHER_PARTS})\.", tensor))
 
 
 def text_settings(place: object, config: dict[str, Any]) -> Settings:

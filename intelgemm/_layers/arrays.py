@@ -27,9 +27,7 @@ def as_array(name: str, value: Any) -> Array:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{name} must be an array, got a {type(value).__name__} that is not one: {error}"
-        ) from None
+        raise TypeError(f"{name} must be an array, got a {type(value).__name__}: {error}") from None
     if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
         raise TypeError(f"{name} must be an array of numbers, got {type(value).__name__}")
     return array
@@ -54,9 +52,8 @@ def given_rows(x: Any, scales: Any, ic: int) -> tuple[Array, Array]:
     if not is_float((scales := as_array("scales", scales)).dtype):
         raise TypeError(f"scales must be an array of floats, got {scales.dtype}")
     if scales.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
-        raise ValueError(
-            f"scales must have shape {list(x.shape[:-1])}, one for each row, got {list(scales.shape)}"
-        )
+        wanted = f"shape {list(x.shape[:-1])}, one for each row"
+        raise ValueError(f"scales must have {wanted}, got {list(scales.shape)}")
     with _core.DefaultFloatMode():
         return np.ascontiguousarray(x), scales.astype(np.float32, order="C")
 
@@ -69,9 +66,8 @@ def result_dtype(x: Array, outs: Sequence[Any], asked: Any) -> np.dtype[Any]:
     if asked is None:
         asked, name = given.dtype, "out"  # type: ignore[union-attr]
     with suppress(TypeError, ValueError):
-        if (
-            dtype := native(np.dtype(str(asked)[6:] if str(asked).startswith("torch.") else asked))
-        ) in DTYPE_CODES:
+        dtype = native(np.dtype(str(asked)[6:] if str(asked).startswith("torch.") else asked))
+        if dtype in DTYPE_CODES:
             return dtype
     raise TypeError(f"{name} must be bfloat16, float16 or float32, got {asked}")
 
@@ -95,9 +91,7 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
 
 
 def _overlaps_itself(array: Array) -> bool:
-    axes = sorted(
-        (abs(stride), size) for stride, size in zip(array.strides, array.shape, strict=True) if size > 1
-    )
+    axes = sorted(each for each in zip(map(abs, array.strides), array.shape, strict=True) if each[1] > 1)
     reach = array.itemsize
     for stride, size in axes:
         if stride < reach:  # the axes interleave, so only the places themselves can tell
@@ -111,9 +105,7 @@ def check_weight_shape(weight: Array) -> None:
     if weight.ndim != 2 or 0 in weight.shape:
         raise ValueError(f"weight must have shape [oc, ic], both at least 1, got {list(weight.shape)}")
     if weight.shape[1] > _core.MAX_IC:
-        raise ValueError(
-            f"weight's ic must be at most {_core.MAX_IC} for exact int32 sums, got {weight.shape[1]}"
-        )
+        raise ValueError(f"weight's ic must be at most {_core.MAX_IC} for exact sums, got {weight.shape[1]}")
     if weight.shape[0] > _core.MAX_OC:
         raise ValueError(f"weight's oc must be at most {_core.MAX_OC}, got {weight.shape[0]}")
 
@@ -125,9 +117,7 @@ def per_channel(name: str, value: Any, *shapes: tuple[int, ...]) -> NDArray[np.f
         raise TypeError(f"{name} must be an array of floats, got {array.dtype}")
     if array.shape not in shapes:
         wanted = " or ".join(str(list(shape)) for shape in shapes)
-        raise ValueError(
-            f"{name} must have shape {wanted}, one for each output channel, got {list(array.shape)}"
-        )
+        raise ValueError(f"{name} must have shape {wanted}, one for each channel, got {list(array.shape)}")
     with _core.DefaultFloatMode(), np.errstate(over="ignore", invalid="ignore"):
         values = array.astype(np.float32, order="C").reshape(-1)
     if not (finite := np.isfinite(values)).all():

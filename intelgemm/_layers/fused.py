@@ -40,9 +40,8 @@ def _require_same(parts: dict[str, Any], *attributes: str) -> None:
         for attribute in attributes:
             if (theirs := getattr(part, attribute)) != (wanted := getattr(first, attribute)):
                 advice = "; give them all one Team object" if attribute == "team" else ""
-                raise ValueError(
-                    f"{name} must have the {attribute} of {first_name}, {wanted!r}, got {theirs!r}{advice}"
-                )
+                problem = f"the {attribute} of {first_name}, {wanted!r}, got {theirs!r}"
+                raise ValueError(f"{name} must have {problem}{advice}")
 
 
 def _common(parts: dict[str, _Part], kind: type[_Part]) -> tuple[Team, str]:
@@ -67,21 +66,20 @@ class MultiLinear(Layer):
     `out`, if given, is an array for each.
     """
 
+    _returns_tuple = True
+
     def __init__(self, layers: Iterable[Linear]) -> None:
         parts = _listed("layers", layers)
         checks.integer("the number of layers", len(parts), 1, _core.MAX_OUTPUTS)
         team, activations = _common(parts, Linear)
         _require_same(parts, "ic")
         matrices = [layer._matrix for layer in parts.values()]
-        ocs = [matrix.oc for matrix in matrices]
         op = _core.Linear(_core.ROUNDINGS[activations], matrices, _knobs(list(parts.values())))
-        self._bind(op, team, activations, matrices, ocs, returns_tuple=True)
+        self._bind(op, team, activations, matrices, *(matrix.oc for matrix in matrices))
         self._layers: list[Linear] = list(parts.values())
 
     @named_as_a_call
-    def _call(
-        self, x: Any, *, out: Sequence[Any] | None = None, scales: Any = None, out_dtype: Any = None
-    ) -> tuple[Any, ...]:
+    def _call(self, x: Any, *, out: Any = None, scales: Any = None, out_dtype: Any = None) -> tuple[Any, ...]:
         if out is not None and not isinstance(out, tuple | list):
             raise TypeError(f"out must be a tuple of {len(self._ocs)} arrays, got {type(out).__name__}")
         if out is not None and len(out) != len(self._ocs):
@@ -118,7 +116,7 @@ class GatedMLP(SingleLayer):
         weights = _core.MlpWeights(gate._matrix, up._matrix, down._matrix, code, *numbers)
         first = _knobs([gate, up])
         op = _core.GatedMlp(_core.ROUNDINGS[activations], weights, first, down._plans.native)
-        self._bind(op, team, activations, matrices, [down.oc])
+        self._bind(op, team, activations, matrices, down.oc)
         self._weights, self._width, self._activation = weights, gate.oc, activation
         self._first_knobs = first
         self._parts = {"gate": gate, "up": up, "down": down}
@@ -144,18 +142,13 @@ class MoE(Layer):
         parts |= {} if shared is None else {"shared": shared}
         team, activations = _common(parts, GatedMLP)
         _require_same(parts, "ic", "oc")
-        oc = routed[0].oc
         ((width, _),) = Counter(expert._width for expert in routed).most_common(1)
         gate, up, down = next(expert for expert in routed if expert._width == width)._parts.values()
-        op = _core.Moe(
-            _core.ROUNDINGS[activations],
-            [part._weights for part in parts.values()],
-            None if shared is None else shared._first_knobs,
-            [_knobs([gate, up], count) for count in _PLANNED_EXPERTS],
-            [_knobs([down], count) for count in _PLANNED_EXPERTS],
-        )
+        weights = [part._weights for part in parts.values()]
+        first, second = ([_knobs(own, count) for count in _PLANNED_EXPERTS] for own in ([gate, up], [down]))
+        op = _core.Moe(_core.ROUNDINGS[activations], weights, shared and shared._first_knobs, first, second)
         matrices = [matrix for part in parts.values() for matrix in part._matrices]
-        self._bind(op, team, activations, matrices, [oc])
+        self._bind(op, team, activations, matrices, routed[0].oc)
         self._experts, self._shared = routed, shared
 
     @property
@@ -176,9 +169,8 @@ class MoE(Layer):
             wanted = ", ".join([*map(str, x.shape[:-1]), "top_k"])
             raise ValueError(f"ids must have shape [{wanted}], got {list(ids.shape)}")
         if weights.shape != ids.shape:
-            raise ValueError(
-                f"weights must have the shape of ids, {list(ids.shape)}, got {list(weights.shape)}"
-            )
+            shapes = f"{list(ids.shape)}, got {list(weights.shape)}"
+            raise ValueError(f"weights must have the shape of ids, {shapes}")
         # A large unsigned id might wrap to -1.
         if ids.dtype.kind == "u" and (largest := int(ids.max(initial=0))) >= len(self._experts):
             raise ValueError(f"ids must be from 0 to {len(self._experts) - 1}, got {largest}")

@@ -56,9 +56,7 @@ class Groups:
         if stop - start == ic:
             return self
         if self.order is not None or start % (self.group_size or 1):
-            raise ValueError(
-                f"weights in groups of {self.group_size} can be cut only between groups that lie in order"
-            )
+            raise ValueError(f"groups of {self.group_size} can be cut only between groups that lie in order")
         own = slice(start // self.group_size, -(-stop // self.group_size)) if self.group_size else slice(None)
         offsets = None if self.offsets is None else self.offsets[:, own]
         return replace(self, integers=self.integers[:, part], scales=self.scales[:, own], offsets=offsets)
@@ -99,9 +97,8 @@ class Groups:
         if is_lossy:
             warnings.warn(f"{source}: {_FAR_APART}", RuntimeWarning, stacklevel=1)
         stored = whole[..., np.arange(0, ic, matrix.format.group_size) // (self.group_size or ic)]
-        matrix.pack(
-            np.ascontiguousarray(self.integers), scale, *stored.astype(np.int16, "C"), first=first_row
-        )
+        rows = np.ascontiguousarray(self.integers)
+        matrix.pack(rows, scale, *stored.astype(np.int16, "C"), first=first_row)
 
     @classmethod
     def unpacked(cls, matrix: _core.Matrix, group_size: int | None) -> "Groups":

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from intelgemm import _core
-from intelgemm._base.once import once
+from intelgemm._base.objects import Unchanging, once
 from intelgemm._layers import arrays, dtypes
 from intelgemm._layers.team import Team, workers_of
 from intelgemm._machine import memory
@@ -16,12 +16,14 @@ from intelgemm._machine import memory
 PICKLE_VERSION = 1
 Routing = tuple[int, int, int]  # the addresses of the ids and the weights, and top_k
 NO_ROUTING = 0, 0, 0
+_Matrices = Sequence[_core.Matrix]
+_Outs = Sequence[Any]
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-def check_pickle_version(version: int) -> None:
+def check_pickle_version(version: int, kind: str = "layer") -> None:
     if version != PICKLE_VERSION:
-        raise ValueError(f"a layer was pickled in format {version}; this intelgemm reads {PICKLE_VERSION}")
+        raise ValueError(f"a {kind} was pickled in format {version}; this intelgemm reads {PICKLE_VERSION}")
 
 
 def named_as_a_call(method: _Method) -> _Method:
@@ -49,23 +51,16 @@ def placement_of(matrices: Sequence[_core.Matrix]) -> dict[int, int]:
     return dict(sorted(totals.items()))
 
 
-class Layer(_core.Callable):
+class Layer(_core.Callable, Unchanging):
     """Calls go straight to the extension, and come to `_call` only if they need a copy or an error."""
 
-    def _bind(
-        self,
-        op: _core.Op,
-        team: Team,
-        activations: str,
-        matrices: Sequence[_core.Matrix],
-        ocs: Sequence[int],
-        *,
-        returns_tuple: bool = False,
-    ) -> None:
+    _returns_tuple = False
+
+    def _bind(self, op: _core.Op, team: Team, activations: str, matrices: _Matrices, *ocs: int) -> None:
         native = _core.Layer(workers_of(team).executor, op)
-        _core.bind(self, native, returns_tuple)
+        _core.bind(self, native, self._returns_tuple)
         self._op, self._native, self._team, self._activations = op, native, team, activations
-        self._matrices, self._ic, self._ocs = matrices, matrices[0].ic, tuple(ocs)
+        self._matrices, self._ic, self._ocs = matrices, matrices[0].ic, ocs
 
     @property
     def ic(self) -> int:
@@ -102,27 +97,21 @@ class Layer(_core.Callable):
     def _handle(self) -> _core.Handle:
         return _core.Handle(self._native)
 
-    def _run(
-        self, x: Any, outs: Sequence[Any], scales: Any, out_dtype: Any, routing: Routing = NO_ROUTING
-    ) -> list[Any]:
+    def _run(self, x: Any, outs: _Outs, scales: Any, dtype: Any, routing: Routing = NO_ROUTING) -> list[Any]:
         """Runs on any legal x, into each of `outs` or into a new array in the place of None."""
         if not (tensors := arrays.torch_support(x)):
-            return self._run_arrays(x, outs, scales, out_dtype, routing)
-        is_plain = all(each is None for each in (*outs, scales, out_dtype))
+            return self._run_arrays(x, outs, scales, dtype, routing)
+        is_plain = all(each is None for each in (*outs, scales, dtype))
         if not (results := is_plain and tensors.run_directly(self._native, x, self._ic, self._ocs, routing)):
             if wrong := [out for out in outs if out is not None and not arrays.torch_support(out)]:
                 raise TypeError(f"out must be a torch tensor as x is, got {type(wrong[0]).__name__}")
             views = [None if out is None else tensors.to_numpy("out", out) for out in outs]
-            computed = self._run_arrays(tensors.to_numpy("x", x), views, scales, out_dtype, routing)
-            results = [
-                tensors.from_numpy(array) if out is None else out
-                for out, array in zip(outs, computed, strict=True)
-            ]
+            computed = self._run_arrays(tensors.to_numpy("x", x), views, scales, dtype, routing)
+            pairs = zip(outs, computed, strict=True)
+            results = [tensors.from_numpy(array) if out is None else out for out, array in pairs]
         return list(tensors.in_graph(x, results))
 
-    def _run_arrays(
-        self, x: Any, outs: Sequence[Any], scales: Any, out_dtype: Any, routing: Routing
-    ) -> list[Any]:
+    def _run_arrays(self, x: Any, outs: _Outs, scales: Any, out_dtype: Any, routing: Routing) -> list[Any]:
         if scales is None:
             x = arrays.activations(x, self._ic)
         else:
@@ -137,26 +126,13 @@ class Layer(_core.Callable):
             is_dense = out is not None and out.flags.c_contiguous and out.dtype.isnative
             direct = is_dense and not np.may_share_memory(out, x)
             targets.append(out if direct else np.empty(shape, dtype))
-        self._native.run(
-            _core.address(x),
-            dtypes.DTYPE_CODES.get(x.dtype, _core.INT8_CODE),
-            prod(x.shape[:-1]),
-            [_core.address(target) for target in targets],
-            dtypes.DTYPE_CODES[dtype],
-            0 if scales is None else _core.address(scales),
-            *routing,
-        )
+        rows = _core.address(x), dtypes.DTYPE_CODES.get(x.dtype, _core.INT8_CODE), prod(x.shape[:-1])
+        results = list(map(_core.address, targets)), dtypes.DTYPE_CODES[dtype]
+        self._native.run(*rows, *results, 0 if scales is None else _core.address(scales), *routing)
         for out, target in zip(outs, targets, strict=True):
             if out is not None and out is not target:
                 out[...] = target
         return [target if out is None else out for out, target in zip(outs, targets, strict=True)]
-
-    # A layer never changes, so a copy can be the layer itself, as for a tuple.
-    def __copy__(self) -> "Layer":
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Layer":
-        return self
 
 
 class SingleLayer(Layer):

@@ -1,6 +1,6 @@
 """The Linear, whose weights are integers."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,6 @@ from intelgemm._planning.plans import PlanTable
 from intelgemm._planning.precision import Precision
 
 _Weights = Quantized | Groups
-_Linear = TypeVar("_Linear", bound="Linear")
 
 
 class Linear(SingleLayer):
@@ -66,14 +65,8 @@ class Linear(SingleLayer):
 
     @classmethod
     def from_int8(
-        cls: type[_Linear],
-        weight: Any,
-        scale: Any,
-        bias: Any = None,
-        *,
-        team: Team | None = None,
-        activations: str = "int8",
-    ) -> _Linear:
+        cls, weight: Any, scale: Any, bias: Any = None, *, team: Team | None = None, activations: str = "int8"
+    ) -> "Linear":
         """Takes int8 weights [oc, ic] bit for bit. The real weight is weight * scale, [oc] or [oc, 1]."""
         weight = arrays.as_array("weight", weight)
         if weight.dtype != np.int8:
@@ -84,9 +77,7 @@ class Linear(SingleLayer):
         layer._pack((weight, scale), bias, team, activations, False)
         return layer
 
-    def _pack(
-        self, weights: _Weights, bias: Any, team: Team | None, activations: str, is_rotated: bool
-    ) -> None:
+    def _pack(self, weights: _Weights, bias: Any, team: Team | None, activations: str, rotated: bool) -> None:
         oc, ic = (weights.integers if isinstance(weights, Groups) else weights[0]).shape
         checks.choice("activations", activations, checks.PLANES)
         bias = None if bias is None else arrays.per_channel("bias", bias, (oc,))
@@ -94,16 +85,16 @@ class Linear(SingleLayer):
         plans = planner_of(team).table(ic, oc, activations, form)
         workers_of(team).require_room(int(oc * ic * form.native.bytes_per_weight), "the weights")
         if isinstance(weights, Groups):
-            weights.pack_into(matrix := empty_matrix(team, oc, ic, bias, form, weights.order))
+            weights.pack_into(matrix := empty_matrix(team, oc, ic, bias, form, order=weights.order))
             self._group_size = weights.group_size
         else:
-            matrix = empty_matrix(team, oc, ic, bias, is_rotated=is_rotated)
+            matrix = empty_matrix(team, oc, ic, bias, is_rotated=rotated)
             matrix.pack(np.ascontiguousarray(weights[0]), weights[1])
         self._adopt(matrix, team, plans)
 
     def _adopt(self, matrix: _core.Matrix, team: Team, plans: PlanTable) -> None:
         op = _core.Linear(_core.ROUNDINGS[plans.activations], [matrix], plans.native)
-        self._bind(op, team, plans.activations, [matrix], [matrix.oc])
+        self._bind(op, team, plans.activations, [matrix], matrix.oc)
         self._matrix, self._plans = matrix, plans
 
     @property
@@ -129,10 +120,8 @@ class Linear(SingleLayer):
     def to_int8(self) -> Quantized:
         """Copies of the int8 weights [oc, ic] and their float32 scales [oc]. Groups raise ValueError."""
         if isinstance(weights := self._weights(), Groups):
-            raise ValueError(
-                f"to_int8 needs int8 with one scale a channel, and this layer has {self._plans.form}. "
-                "to_float() gives its weights exactly, and Linear(layer.to_float()) quantizes them again"
-            )
+            advice = "to_float() gives its weights exactly, and Linear(layer.to_float()) quantizes them again"
+            raise ValueError(f"to_int8 needs one scale a channel, and this has {self._plans.form}. {advice}")
         return weights
 
     def to_float(self) -> NDArray[np.float32]:
@@ -172,9 +161,7 @@ def linear_of(weights: _Weights, bias: Any, team: Team, activations: str, is_rot
     return layer
 
 
-def linear_on(
-    matrix: _core.Matrix, team: Team, plans: PlanTable | str, group_size: int | None = None
-) -> Linear:
+def linear_on(matrix: _core.Matrix, team: Team, plans: PlanTable | str, group_size: Any = None) -> Linear:
     """From packed weights. In the place of `plans`, a value of `activations` takes the planner's."""
     if isinstance(plans, str):
         form = Form(matrix.format.traits.name, matrix.format.group_size, matrix.format.has_offsets)

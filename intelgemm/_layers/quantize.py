@@ -25,14 +25,8 @@ def quantize_rows(x: Any) -> Quantized:
     x = arrays.activations(x)
     q, scale = np.empty(x.shape, np.int8), np.empty(x.shape[:-1], np.float32)
     rows = prod(x.shape[:-1])
-    _core.quantize_rows(
-        candidate_isas()[0],
-        x,
-        dtypes.DTYPE_CODES[x.dtype],
-        False,
-        q.reshape(rows, x.shape[-1]),
-        scale.reshape(rows),
-    )
+    results = q.reshape(rows, x.shape[-1]), scale.reshape(rows)
+    _core.quantize_rows(candidate_isas()[0], x, dtypes.DTYPE_CODES[x.dtype], False, *results)
     return q, scale
 
 

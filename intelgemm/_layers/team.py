@@ -1,14 +1,15 @@
 """The threads that run layers, and the nodes that hold their weights."""
 
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from intelgemm._base import checks
+from intelgemm._base.objects import Unchanging
 from intelgemm._machine.workers import Workers
 from intelgemm._planning.plans import Planner
 
 
-class Team:
+class Team(Unchanging):
     """Resident threads, one for each allowed physical core unless told otherwise.
 
     Args:
@@ -48,15 +49,8 @@ class Team:
         return "openmp" if self._workers.openmp else "native"
 
     def __repr__(self) -> str:
-        return (
-            f"<intelgemm.Team of {len(self.cpus)} {self.runtime} threads on CPUs {checks.spans(self.cpus)}>"
-        )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Team":
-        return self
-
-    def __copy__(self) -> "Team":
-        return self
+        threads = f"{len(self.cpus)} {self.runtime} threads"
+        return f"<intelgemm.Team of {threads} on CPUs {checks.spans(self.cpus)}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Team belongs to its process and cannot be pickled; its layers can")

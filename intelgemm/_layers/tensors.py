@@ -9,6 +9,8 @@ import torch
 from intelgemm import _core
 from intelgemm._layers import dtypes
 
+_Ints = Sequence[int]
+_Some = list[torch.Tensor]
 DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(_core.DTYPES)}
 NO_BACKWARD = "intelgemm's int8 layers are for inference, and have no backward pass"
 
@@ -48,10 +50,8 @@ def _require_dense_cpu(name: str, tensor: torch.Tensor) -> None:
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense CPU tensor, got a {tensor.layout} one on {tensor.device}")
     if is_captured() or (tensor.numel() and not _has_memory(tensor)):
-        raise TypeError(
-            f"{name} must be a tensor with memory, outside any tracing. To capture intelgemm's "
-            "layers, use the modules of intelgemm.torch"
-        )
+        advice = "To capture intelgemm's layers, use the modules of intelgemm.torch"
+        raise TypeError(f"{name} must be a tensor with memory, outside any tracing. {advice}")
 
 
 def to_numpy(name: str, tensor: torch.Tensor) -> dtypes.Array:
@@ -70,10 +70,8 @@ def from_numpy(array: dtypes.Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def run_directly(
-    native: _core.Layer, x: torch.Tensor, ic: int, ocs: Sequence[int], routing: tuple[int, int, int]
-) -> list[torch.Tensor] | None:
-    """None unless x's pointer can go to the extension as it is.
+def run_directly(native: _core.Layer, x: torch.Tensor, ic: int, ocs: _Ints, routing: _Ints) -> _Some | None:
+    """The results, or None unless x's pointer can go to the extension as it is.
 
     The weights have pushed torch's code out of the caches, so each question to a tensor costs half a
     microsecond, and none is asked twice.

@@ -44,9 +44,8 @@ def this_cpu_flags() -> set[str]:
 @cache
 def this_cpu() -> Cpu:
     fields = _cpuinfo()
-    family, model = (
-        int(text) if (text := fields.get(key, "")).isdecimal() else 0 for key in ("cpu family", "model")
-    )
+    texts = (fields.get(key, "") for key in ("cpu family", "model"))
+    family, model = (int(text) if text.isdecimal() else 0 for text in texts)
     return Cpu(fields.get("model name", os.uname().machine), fields.get("vendor_id", ""), family, model)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from intelgemm import _core
 from intelgemm._machine import openmp
+from intelgemm._machine.openmp import Runtime
 from intelgemm._machine.seating import BY_CORES, Seating, choose_seats
 from intelgemm._machine.topology import Topology, read_topology
 
@@ -17,7 +18,7 @@ def allowed_topology() -> Topology:
     return read_topology(allowed=os.sched_getaffinity(0) | (host.place_cpus() if host else set()))
 
 
-def choose_runtime(runtime: str, placed: bool) -> tuple[openmp.Runtime | None, str]:
+def choose_runtime(runtime: str, placed: bool) -> tuple[Runtime | None, str]:
     """The OpenMP runtime to borrow, or None for threads of our own, and why."""
     if runtime == "native":
         return None, "as asked"
@@ -34,17 +35,10 @@ def choose_runtime(runtime: str, placed: bool) -> tuple[openmp.Runtime | None, s
     return host, "the host uses OpenMP" if host else "the host has loaded no OpenMP runtime"
 
 
-def sized_like(
-    host: openmp.Runtime | None, seating: Seating, topology: Topology, memory_node: int | None = None
-) -> Seating:
-    """For a team with no place. Where the host has two threads on a core, only one of them works."""
+def sized_like(host: Runtime | None, seating: Seating, topology: Topology, node: int | None) -> Seating:
+    """For a team with no place. `node` has its memory. Of two threads on a core, only one works."""
     if host is None or seating.sized_by != BY_CORES:
         return seating
     # The runtime counted the CPUs when it was loaded, and the process may have lost some since.
     threads = min(host.max_threads(), len(topology.cores), _core.MAX_THREADS)
-    return replace(choose_seats(topology, threads, memory_node=memory_node), sized_by=BY_HOST)
-
-
-def try_missing_threads(threads: int) -> None:
-    """Raises OSError where an OpenMP runtime would end the process for want of a thread."""
-    _core.try_threads(threads - 1)
+    return replace(choose_seats(topology, threads, memory_node=node), sized_by=BY_HOST)

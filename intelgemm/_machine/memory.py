@@ -31,12 +31,10 @@ def room_in_process(root: Path = Path("/")) -> int | None:
         for limit_file, used_file in (("max", "current"), ("limit_in_bytes", "usage_in_bytes")):
             if (limit := read_text(folder / f"memory.{limit_file}")).isdecimal():
                 prefix = "" if limit_file == "max" else "total_"  # version 1 counts the children apart
-                cached = re.findall(
-                    rf"^{prefix}(?:in)?active_file (\d+)", read_text(folder / "memory.stat"), re.MULTILINE
-                )
-                rooms.append(
-                    int(limit) - int(read_text(folder / f"memory.{used_file}") or 0) + sum(map(int, cached))
-                )
+                stat = read_text(folder / "memory.stat")
+                cached = re.findall(rf"(?m)^{prefix}(?:in)?active_file (\d+)", stat)
+                used = int(read_text(folder / f"memory.{used_file}") or 0)
+                rooms.append(int(limit) - used + sum(map(int, cached)))
     return min(rooms) - _RESERVE_BYTES if rooms else None
 
 
@@ -45,9 +43,8 @@ def require_room(needs: dict[int, int], what: str, root: Path = Path("/")) -> No
     places = [(f"node {node}", size, _room_on_node(root, node)) for node, size in needs.items() if node >= 0]
     for place, size, room in [*places, ("this process", sum(needs.values()), room_in_process(root))]:
         if room is not None and size > room:
-            raise MemoryError(
-                f"{what} need {size / 1e6:.1f} MB, but {place} has room for {max(room, 0) / 1e6:.1f} MB"
-            )
+            left = max(room, 0) / 1e6
+            raise MemoryError(f"{what} need {size / 1e6:.1f} MB, but {place} has room for {left:.1f} MB")
 
 
 def placement_by_mapping(ranges: Iterable[tuple[int, int]]) -> dict[int, int]:

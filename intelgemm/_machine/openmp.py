@@ -67,10 +67,8 @@ def intel_library() -> Path | None:
 
 def load_intel() -> Runtime:
     if (path := intel_library()) is None:
-        raise ValueError(
-            "runtime is 'openmp', but no OpenMP runtime is loaded: "
-            f"import torch first, or get {extra('openmp')}"
-        )
+        advice = f"import torch first, or get {extra('openmp')}"
+        raise ValueError(f"runtime is 'openmp', but no OpenMP runtime is loaded: {advice}")
     # Global, so that libraries loaded later bind to it and start no pool of their own.
     return Runtime(path.name, ctypes.CDLL(str(path), os.RTLD_GLOBAL))
 

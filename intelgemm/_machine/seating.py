@@ -4,9 +4,9 @@ A seat is a thread's place in the team. Seats are numbered from 0, node after no
 """
 
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, cycle, groupby, islice
+from typing import Any
 
 from intelgemm import _core
 from intelgemm._base import checks
@@ -40,12 +40,10 @@ class Seating:
 
 
 def threads_from_environment() -> tuple[int, str] | None:
-    if ours := os.environ.get("INTELGEMM_NUM_THREADS", "").strip():
+    if ours := os.environ.get(name := "INTELGEMM_NUM_THREADS", "").strip():
         if not ours.isdecimal():
-            raise ValueError(f"INTELGEMM_NUM_THREADS must be a positive integer, got {ours!r}")
-        return checks.integer(
-            "INTELGEMM_NUM_THREADS", int(ours), 1, _core.MAX_THREADS
-        ), "INTELGEMM_NUM_THREADS"
+            raise ValueError(f"{name} must be a positive integer, got {ours!r}")
+        return checks.integer(name, int(ours), 1, _core.MAX_THREADS), name
     first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if first.isdecimal() and 1 <= int(first) <= _core.MAX_THREADS:
         return int(first), "OMP_NUM_THREADS"
@@ -60,15 +58,11 @@ def _evenly_over_nodes(cores: list[Core]) -> list[Core]:
 
 
 def choose_seats(
-    topology: Topology,
-    threads: int | None = None,
-    nodes: Iterable[int] | None = None,
-    cpus: Iterable[int] | None = None,
-    memory_node: int | None = None,
-    near: int | None = None,
+    topology: Topology, threads: Any = None, nodes: Any = None, cpus: Any = None, **where: int | None
 ) -> Seating:
-    """A team that is given no place starts from the CPU `near`, so that processes spread out."""
+    """It takes the arguments of `Team`. One with no place starts from the CPU `near`, so processes spread."""
     cores, sized_by = list(topology.cores), "threads"
+    memory_node, near = where.get("memory_node"), where.get("near")
     if threads is not None:
         threads = checks.integer("threads", threads, 1, _core.MAX_THREADS)
     elif nodes is None and cpus is None and (wanted := threads_from_environment()):
@@ -79,19 +73,14 @@ def choose_seats(
     if memory_node is not None:
         with_memory = [number for number, node in topology.nodes.items() if node.has_memory]
         if checks.integer("memory_node", memory_node, 0, 1 << 20) not in with_memory:
-            raise ValueError(
-                f"memory_node must be a node with memory ({checks.spans(with_memory)}), got {memory_node}"
-            )
+            those = checks.spans(with_memory)
+            raise ValueError(f"memory_node must be a node with memory ({those}), got {memory_node}")
 
     if nodes is None and (home := next((core for core in cores if near in core.cpus), None)):
-        cores.sort(
-            key=lambda core: (core.node != home.node, core.node < home.node, core.node, core.cpus < home.cpus)
-        )
+        cores.sort(key=lambda it: (it.node != home.node, it.node < home.node, it.node, it.cpus < home.cpus))
     node_of = {cpu: core.node for core in cores for cpu in core.cpus}
     if cpus is not None:
-        order = checks.members(
-            "cpus", cpus, node_of, "the allowed CPUs" + (" of those nodes" if nodes else "")
-        )
+        order = checks.members("cpus", cpus, node_of, "the allowed CPUs" + " of those nodes" * bool(nodes))
         if threads is None:
             threads = checks.integer("the number of cpus", len(order), 1, _core.MAX_THREADS)
             sized_by = "cpus"
@@ -103,15 +92,9 @@ def choose_seats(
         if topology.quota is not None and topology.quota < threads:
             threads, sized_by = topology.within_quota(threads), f"a CPU quota of {topology.quota:g}"
 
-    seats = sorted(
-        islice(cycle(order), threads), key=lambda cpu: (node_of[cpu], 0 if cpus is not None else cpu)
-    )
-    by_node = (
-        NodeSeats(
-            node, topology.nearest_memory(node) if memory_node is None else int(memory_node), tuple(own)
-        )
-        for node, own in groupby(seats, node_of.__getitem__)
-    )
+    seats = sorted(islice(cycle(order), threads), key=lambda cpu: (node_of[cpu], cpu * (cpus is None)))
+    memory_of = topology.nearest_memory if memory_node is None else lambda node: int(memory_node)
+    by_node = (NodeSeats(at, memory_of(at), tuple(own)) for at, own in groupby(seats, node_of.__getitem__))
     return Seating(tuple(by_node), sized_by)
 
 
@@ -125,9 +108,7 @@ def seat_of_each_cpu(topology: Topology, seats: list[int]) -> dict[int, int]:
 
 
 def node_of_each_cpu(topology: Topology, seating: Seating) -> dict[int, int]:
-    return {
-        cpu: index for index, node in enumerate(seating.nodes) for cpu in topology.nodes[node.number].cpus
-    }
+    return {cpu: at for at, node in enumerate(seating.nodes) for cpu in topology.nodes[node.number].cpus}
 
 
 def homes_of(topology: Topology, seating: Seating) -> list[tuple[int, list[int]]]:

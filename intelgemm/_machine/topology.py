@@ -93,9 +93,8 @@ def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 def _quota(root: Path) -> float | None:
     quotas = []
     for folder in cgroup_folders(root, "cpu"):
-        words = read_text(folder / "cpu.max").split() or [
-            read_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")
-        ]
+        words = read_text(folder / "cpu.max").split()
+        words = words or [read_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
         if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas, default=None)
@@ -119,18 +118,15 @@ def _nodes(root: Path) -> dict[int, Node]:
     system = root / "sys/devices/system"
     online = _read_list(system / "node/online")
     usable = set(_read_list(system / "node/has_memory") or online)
-    if cpuset := re.search(
-        r"^Mems_allowed_list:\s*(\S+)", read_text(root / "proc/self/status"), re.MULTILINE
-    ):
+    if cpuset := re.search(r"(?m)^Mems_allowed_list:\s*(\S+)", read_text(root / "proc/self/status")):
         usable &= set(parse_list(cpuset[1]))
     nodes = {}
     for number in online:
         cpus = _read_list(system / f"node/node{number}/cpulist")
         distances = map(int, re.findall("[0-9]+", read_text(system / f"node/node{number}/distance")))
         socket = _socket(system, cpus[0]) if cpus else None
-        nodes[number] = Node(
-            tuple(cpus), socket, number in usable, dict(zip(online, distances, strict=False))
-        )
+        by_node = dict(zip(online, distances, strict=False))
+        nodes[number] = Node(tuple(cpus), socket, number in usable, by_node)
     return nodes
 
 
@@ -155,9 +151,7 @@ def read_topology(root: Path = Path("/"), allowed: Iterable[int] | None = None) 
     caches = {cache for core in cores for cache in _caches(system / f"cpu/cpu{core.cpus[0]}")}
     last_level = max((level for level, _, _ in caches), default=0)
     threads_a_core = max(len(_read_list(system / f"cpu/cpu{min(cpus)}/topology/thread_siblings_list")), 1)
-    l2s = [
-        (size, len(parse_list(sharers)) // threads_a_core) for level, size, sharers in caches if level == 2
-    ]
+    l2s = [(size, len(parse_list(users)) // threads_a_core) for level, size, users in caches if level == 2]
     l2_bytes = min((size // max(sharing, 1) for size, sharing in l2s), default=_DEFAULT_L2)
     llc_bytes = sum(size for level, size, _ in caches if level == last_level) or _DEFAULT_LLC
     topology = Topology(tuple(cores), nodes, bool(listed), _quota(root), l2_bytes, llc_bytes)

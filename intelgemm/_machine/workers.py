@@ -2,8 +2,8 @@
 
 import ctypes
 from collections import Counter
-from collections.abc import Iterable
 from time import monotonic
+from typing import Any
 
 from intelgemm import _core
 from intelgemm._machine import host, memory
@@ -21,20 +21,11 @@ class Workers:
 
     _spare_bytes, _spare_until = 0, 0.0
 
-    def __init__(
-        self,
-        threads: int | None,
-        nodes: Iterable[int] | None,
-        cpus: Iterable[int] | None,
-        memory_node: int | None,
-        runtime: str,
-        lookahead: bool,
-    ) -> None:
+    def __init__(self, threads: Any, nodes: Any, cpus: Any, memory_node: Any, runtime: str, lookahead: bool):
         placed = nodes is not None or cpus is not None
         self.topology = topology = host.allowed_topology()
-        seating = choose_seats(
-            topology, threads, nodes, cpus, memory_node, near=ctypes.CDLL(None).sched_getcpu()
-        )
+        here = ctypes.CDLL(None).sched_getcpu()
+        seating = choose_seats(topology, threads, nodes, cpus, memory_node=memory_node, near=here)
         self.openmp, self.runtime_reason = host.choose_runtime(runtime, placed)
         self.seating = seating if placed else host.sized_like(self.openmp, seating, topology, memory_node)
         self.lookahead = lookahead
@@ -48,9 +39,7 @@ class Workers:
         try:
             self.executor = self._start(runs_anywhere)
         except OSError as error:
-            message = (
-                f"a team of {len(self.cpus)} threads {error.strerror}; ask for fewer, or raise the limit"
-            )
+            message = f"a team of {len(self.cpus)} threads {error.strerror}; ask for fewer or raise the limit"
             raise OSError(error.errno, message) from None
 
     def _start(self, runs_anywhere: bool) -> _core.Executor:
@@ -58,7 +47,8 @@ class Workers:
         follows_host = False
         if self.openmp:
             follows_host = seating.sized_by == host.BY_HOST or self.openmp.max_threads() == len(self.cpus)
-            host.try_missing_threads(self.openmp.max_threads() if follows_host else len(self.cpus))
+            # The runtime would end the process for want of a thread, where this raises OSError.
+            _core.try_threads((self.openmp.max_threads() if follows_host else len(self.cpus)) - 1)
         seat_of = dict.fromkeys(topology.cpus, 0) if runs_anywhere else seat_of_each_cpu(topology, self.cpus)
         return _core.Executor(
             cpus=self.cpus,

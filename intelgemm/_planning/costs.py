@@ -83,16 +83,13 @@ class Machine:
 
 
 # One sub-NUMA cluster.
-TARGET = Machine(
-    Cpu("Xeon 6980P", "GenuineIntel", 6, 173), ("amx", "vnni"), (CLUSTER_CORES,), 2 << 20, 168 << 20, Costs()
-)
+_XEON = Cpu("Xeon 6980P", "GenuineIntel", 6, 173)
+TARGET = Machine(_XEON, ("amx", "vnni"), (CLUSTER_CORES,), 2 << 20, 168 << 20, Costs())
 
 
 # Reports differ: a core reads 14 or 20 GB/s, and a line takes 200 or 50 ns to change cores.
-TARGET_RANGE = (
-    TARGET,
-    replace(TARGET, costs=Costs(core_gbps=20.0, dispatch_us=0.7 / 4, thread_us=0.005 / 4, reduce_us=0.3 / 4)),
-)
+_FASTER = Costs(core_gbps=20.0, dispatch_us=0.7 / 4, thread_us=0.005 / 4, reduce_us=0.3 / 4)
+TARGET_RANGE = TARGET, replace(TARGET, costs=_FASTER)
 
 
 def estimate(
@@ -104,19 +101,13 @@ def estimate(
     rows = mb * planes / blocks
     panels = blocks * ceil(oc / PANEL_WIDTH) / threads
     cut_panels = min(knobs.panels, BUNDLE_PANELS) if knobs.depth and knobs.split_ic else 1
-    share = PANEL_WIDTH * (
-        panels * ic + cut_panels * native.cut_inputs / 2 if knobs.split_ic else ceil(panels) * ic
-    )
+    inputs = panels * ic + cut_panels * native.cut_inputs / 2 if knobs.split_ic else ceil(panels) * ic
+    share = PANEL_WIDTH * inputs
     paid_rows = ceil(rows / AMX_ROWS) * AMX_ROWS if knobs.isa == "amx" else rows
     paid_rows += _UNPACKING_ROWS * (form != INT8)
 
-    quantize = (
-        (ceil(mb * len(machine.node_ends) / threads) if knobs.share_rows else mb)
-        * planes
-        * ic
-        / rates.quantized
-        / 1e3
-    )
+    own_rows = ceil(mb * len(machine.node_ends) / threads) if knobs.share_rows else mb
+    quantize = own_rows * planes * ic / rates.quantized / 1e3
     # The rows come from another core's cache: as int8 if they are shared, else as two-byte floats.
     fetched = 1 if knobs.share_rows else 2 / planes
     if knobs.share_rows and knobs.split_ic:

@@ -105,9 +105,8 @@ class Plan:
     def shares(self) -> list[list[Box]]:
         """For each of the team's threads, the (oc_start, oc_stop, ic_start, ic_stop) that it starts with."""
         planes = checks.PLANES[self.activations]
-        return _core.shares(
-            self._knobs, self._pass_rows, planes, self.ic, self.oc, self._form.native, self._group_ends
-        )
+        sizes = self._pass_rows, planes, self.ic, self.oc
+        return _core.shares(self._knobs, *sizes, self._form.native, self._group_ends)
 
     @property
     def _pass_rows(self) -> int:
@@ -125,9 +124,7 @@ class Plan:
 
     def __str__(self) -> str:
         knobs, cost, team = self._knobs, self._estimate, self._group_ends[-1]
-        threads = f"{knobs.threads} of {team}" + (
-            "; more would cost more than they save" if knobs.threads < team else ""
-        )
+        threads = f"{knobs.threads} of {team}" + "; more cost more than they save" * (knobs.threads < team)
         split = "oc, and ic where a share ends inside a panel" if knobs.split_ic else "oc, in panels of 16"
         if knobs.depth:
             width = _core.PANEL_WIDTH * knobs.panels
@@ -136,9 +133,8 @@ class Plan:
             prefetch = "the next block"
         else:
             cut = "four or a lone one" if knobs.fold > 4 and knobs.panels >= 4 else "a lone one"
-            order = f"{knobs.panels} panel(s) side by side" + (
-                f", {cut} as {knobs.fold} streams" if knobs.fold > 1 else ""
-            )
+            order = f"{knobs.panels} panel(s) side by side"
+            order += f", {cut} as {knobs.fold} streams" if knobs.fold > 1 else ""
             prefetch = f"{knobs.distance} bytes ahead"
         bound = "memory" if cost.memory >= cost.quantize + cost.multiply else "compute"
         lines = {

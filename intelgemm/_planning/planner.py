@@ -38,31 +38,18 @@ def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int, oc: int, form:
         panels, fold, hint, distance = chosen
         depth = 0
     else:  # a block of weights takes about half of L1
-        panels, depth = (
-            (2, 1024) if isa == "amx" else (4, 256 if isa == "avx2" or (rows <= 32 and ic > 384) else 384)
-        )
+        depth = 256 if isa == "avx2" or (rows <= 32 and ic > 384) else 384
+        panels, depth = (2, 1024) if isa == "amx" else (4, depth)
         hint, distance, fold = "l2", 0, 1
         grain, depth = form.native.cut_inputs, depth if form == INT8 else 512
         depth = grain * ceil(ic / grain / ceil(ic / depth))
     block_rows, span = _row_block(machine, isa, rows, ic)
     bytes_per_ns = 1e-3 / machine.costs.us_per_byte(machine.node_ends[-1], machine.node_ends)
     ridge_rows = min(max(round(machine.costs.products(isa, form) / bytes_per_ns), 1), KNOBS["ridge_rows"][-1])
-    return Knobs(
-        isa=isa,
-        threads=1,
-        chunks=1,
-        split_ic=False,
-        share_rows=False,
-        panels=panels,
-        fold=fold,
-        hint=hint,
-        distance=distance,
-        depth=depth,
-        span=span if depth else 0,
-        block_rows=block_rows,
-        ridge_rows=ridge_rows,
-        stream_bytes=machine.llc_bytes,
-    )
+    alone = {"threads": 1, "chunks": 1, "split_ic": False, "share_rows": False}
+    reading = {"panels": panels, "fold": fold, "hint": hint, "distance": distance}
+    blocks = {"depth": depth, "span": span if depth else 0, "block_rows": block_rows}
+    return Knobs(isa=isa, ridge_rows=ridge_rows, stream_bytes=machine.llc_bytes, **alone, **reading, **blocks)
 
 
 def _chunks(work: float) -> int:
@@ -79,9 +66,7 @@ def _thread_counts(machine: Machine, oc: int, split_ic: bool) -> list[int]:
     return sorted({min(1 << power, most) for power in range(most.bit_length() + 1)})
 
 
-def candidates(
-    machine: Machine, mb: int, planes: int, ic: int, oc: int, form: Form = INT8
-) -> Iterator[Knobs]:
+def candidates(machine: Machine, mb: int, planes: int, ic: int, oc: int, form: Form) -> Iterator[Knobs]:
     rows = mb * planes
     decode = rows <= MAX_DECODE_ROWS
     splits = sorted((count, split) for split in (False, True) for count in _thread_counts(machine, oc, split))
@@ -101,13 +86,10 @@ def candidates(
             # With few panels for each thread, lower blocks of rows make more pieces. On several nodes they
             # also spare each thread most of the rows.
             few = 8 * PANEL_WIDTH * threads * (4 if len(machine.node_ends) > 1 else 1)
-            while (
-                knobs.block_rows > 32
-                and ceil(rows / knobs.block_rows) * oc < few
-                and not (decode or split_ic)
-            ):
-                knobs = replace(knobs, block_rows=max(knobs.block_rows // 64 * 32, 32))
-                yield knobs
+            while not (decode or split_ic) and (height := knobs.block_rows) > 32:
+                if ceil(rows / height) * oc >= few:
+                    break
+                yield (knobs := replace(knobs, block_rows=max(height // 64 * 32, 32)))
 
 
 def choose(machine: Machine, mb: int, planes: int, ic: int, oc: int, form: Form = INT8) -> tuple[Knobs, str]:

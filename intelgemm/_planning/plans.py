@@ -1,10 +1,11 @@
 """Plans for a team: the planner's choices, cached by shape."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from intelgemm import _core
 from intelgemm._base import checks
-from intelgemm._base.once import once
+from intelgemm._base.objects import once
 from intelgemm._machine import host
 from intelgemm._machine.cpu import candidate_isas, forced_isa, this_cpu
 from intelgemm._machine.seating import choose_seats
@@ -41,9 +42,7 @@ class PlanTable:
 
 
 class Planner:
-    def __init__(
-        self, node_ends: tuple[int, ...], l2_bytes: int, llc_bytes: int, borrowed: bool = False
-    ) -> None:
+    def __init__(self, node_ends: tuple[int, ...], l2_bytes: int, llc_bytes: int, borrowed: bool = False):
         self._team, self._borrowed = (node_ends, l2_bytes, llc_bytes), borrowed
         self._tuning, self.source = tuning.load(this_cpu(), node_ends)
         self._tables: dict[tuple[object, ...], PlanTable] = {}
@@ -72,26 +71,16 @@ def _checked(ic: int, oc: int, activations: str) -> tuple[int, int]:
     return checks.integer("ic", ic, 1, _core.MAX_IC), checks.integer("oc", oc, 1, _core.MAX_OC)
 
 
-def plan_on_target(
-    mb: int,
-    ic: int,
-    oc: int,
-    *,
-    threads: int | None = None,
-    activations: str = "int8",
-    bits: int | None = None,
-    group_size: int | None = None,
-) -> Plan:
+def plan_on_target(mb: int, ic: int, oc: int, threads: int | None, activations: str, **bits: Any) -> Plan:
     """As `plan`, with the kernels and constants of a Xeon 6980P in the place of this CPU's."""
     ic, oc = _checked(ic, oc, activations)
     machine, bound = TARGET, planner.bound_for(mb)
     if threads is not None:
         machine = replace(TARGET, node_ends=(checks.integer("threads", threads, 1, _core.MAX_THREADS),))
-    form = Precision.of(bits, group_size).form
+    form = Precision.of(**bits).form
     choice = planner.choose(machine, bound, checks.PLANES[activations], ic, oc, form)
-    return PlanTable(
-        machine, ic, oc, activations, {bound: choice}, f"default constants, on a {TARGET.cpu.name}", form
-    ).plan(mb)
+    source = f"default constants, on a {TARGET.cpu.name}"
+    return PlanTable(machine, ic, oc, activations, {bound: choice}, source, form).plan(mb)
 
 
 def plan(
@@ -112,7 +101,7 @@ def plan(
     topology, runtime, form = host.allowed_topology(), None, Precision.of(bits, group_size).form
     if threads is None:
         runtime, _ = host.choose_runtime("auto", placed=False)
-        node_ends = host.sized_like(runtime, choose_seats(topology), topology).node_ends
+        node_ends = host.sized_like(runtime, choose_seats(topology), topology, None).node_ends
     else:
         node_ends = (checks.integer("threads", threads, 1, _core.MAX_THREADS),)
     own = Planner(node_ends, topology.l2_bytes, topology.llc_bytes, runtime is not None)

@@ -55,9 +55,8 @@ def _few_streams(machine: Machine, isa: str, rows: int, ic: int) -> Streaming:
 
 def _gains_from_many_streams(machine: Machine) -> bool:
     """They hide latency, at some cost in arithmetic. That is no use to a team that saturates its memory."""
-    alone, together = (
-        machine.costs.us_per_byte(threads, machine.node_ends) for threads in (1, machine.node_ends[-1])
-    )
+    ends = machine.node_ends
+    alone, together = (machine.costs.us_per_byte(threads, ends) for threads in (1, ends[-1]))
     return machine.cpu.vendor == "GenuineIntel" and not _is_recent(machine) and together < 1.5 * alone
 
 

@@ -54,9 +54,8 @@ def _team_key(node_ends: tuple[int, ...]) -> str:
 
 _Constant = Annotated[float, Meta(ge=1e-6, le=1e6)]
 _Rates = defstruct("rates", [(field.name, _Constant) for field in fields(Rates)], forbid_unknown_fields=True)
-_COST_TYPES = {field.name: _Constant for field in fields(Costs)} | {
-    "rates": GenericAlias(dict, (str, _Rates))
-}
+_COST_TYPES: dict[str, Any] = {field.name: _Constant for field in fields(Costs)}
+_COST_TYPES["rates"] = GenericAlias(dict, (str, _Rates))
 _Costs = defstruct("costs", _COST_TYPES.items())
 
 
@@ -87,9 +86,7 @@ def _tuning_of(entry: Any, team: str) -> Tuning:
         if threads > sum(map(int, team.split("+"))) or isa not in plan.among.split(","):
             raise ValueError("a plan needs threads or a family that its entry lacks")
     costs = to_builtins(entry.costs)
-    rates = {
-        checks.choice("a family", isa, FAMILIES): Rates(**own) for isa, own in costs.pop("rates").items()
-    }
+    rates = {checks.choice("a family", isa, FAMILIES): Rates(**it) for isa, it in costs.pop("rates").items()}
     knobs = {Case(*(getattr(plan, name) for name in Case._fields)): plan.knobs for plan in entry.plans}
     return Tuning(Costs(**costs, rates=DEFAULT_RATES | rates), knobs)
 
@@ -99,11 +96,7 @@ def parse(data: bytes) -> dict[tuple[str, str], Tuning]:
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
     stored = files.parse_stored(data, _File, FORMAT, VERSION, "an intelgemm tuning file")
-    return {
-        (cpu, team): _tuning_of(entry, team)
-        for cpu, teams in stored.cpus.items()
-        for team, entry in teams.items()
-    }
+    return {(cpu, team): _tuning_of(own[team], team) for cpu, own in stored.cpus.items() for team in own}
 
 
 def _read(file: Path) -> dict[tuple[str, str], Tuning]:
@@ -140,19 +133,12 @@ def load(cpu: Cpu, node_ends: tuple[int, ...]) -> tuple[Tuning, str]:
 
 def _as_json(tuning: Tuning) -> dict[str, Any]:
     costs = asdict(tuning.costs)
-    costs["rates"] = {
-        isa: asdict(rates) for isa, rates in tuning.costs.rates.items() if rates != DEFAULT_RATES[isa]
-    }
-    plans = [
-        case._asdict() | {"knobs": {name: knobs[name] for name in _STORED_KNOBS if name in knobs}}
-        for case, knobs in tuning.knobs.items()
-    ]
-    return {"costs": costs, "plans": plans}
+    costs["rates"] = {isa: asdict(it) for isa, it in tuning.costs.rates.items() if it != DEFAULT_RATES[isa]}
+    kept = {case: {key: it[key] for key in _STORED_KNOBS if key in it} for case, it in tuning.knobs.items()}
+    return {"costs": costs, "plans": [case._asdict() | {"knobs": knobs} for case, knobs in kept.items()]}
 
 
-def save(
-    cpu: Cpu, node_ends: tuple[int, ...], costs: Costs, knobs: dict[Case, dict[str, Any] | None]
-) -> Path | None:
+def save(cpu: Cpu, node_ends: tuple[int, ...], costs: Costs, knobs: dict[Case, Any]) -> Path | None:
     """Merges into the file; None drops a case. Returns where an unreadable file was moved, if one was."""
     file, moved, entries = path(), None, {}
     folder = os.open(file.parent, os.O_RDONLY)
@@ -168,9 +154,8 @@ def save(
         cpus: dict[str, dict[str, Any]] = {}
         for (name, team), tuning in entries.items():
             cpus.setdefault(name, {})[team] = _as_json(tuning)
-        files.write_atomically(
-            file, json.dumps({"format": FORMAT, "version": VERSION, "cpus": cpus}, indent=1)
-        )
+        document = {"format": FORMAT, "version": VERSION, "cpus": cpus}
+        files.write_atomically(file, json.dumps(document, indent=1))
     finally:
         os.close(folder)
     return moved

@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 
 import models
 import numpy as np
@@ -244,7 +245,7 @@ def header(text):
         (b"<!doctype html><title>Not found</title>", "not a safetensors or GGUF file"),
         (header(b"[1]"), "must be a JSON object"),
         (header(b'{"a":{"dtype":"F32","shape":[-1],"data_offsets":[0,4]}}'), "needs a dtype, a shape"),
-        (header(b'{"a":{"dtype":"F32","shape":[9999999999,9],"data_offsets":[0,4]}}'), "do not make F32"),
+        (header(b'{"a":{"dtype":"F32","shape":[9999999999,9],"data_offsets":[0,4]}}'), "4 bytes, not F32"),
         (b"GGUF\x01\0\0\0", "version 1"),
         (b"GGUF\x03\0\0\0" + b"\xff" * 16, "claims .* tensors"),
         (b"GGUF\x03\0\0\0" + b"\x01" + bytes(15) + b"\xff" * 8, "cut short"),
@@ -305,7 +306,8 @@ def test_a_failed_conversion_leaves_nothing(tmp_path):
         with subprocess.Popen(
             line, stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         ) as child:
-            child.stderr.readline()
+            while child.poll() is None and len(list(tmp_path.iterdir())) == 1:
+                time.sleep(0.002)
             child.send_signal(ending)
             assert b"interrupted" in child.stderr.read()
     assert "is there already" in command("convert", source, source).stderr

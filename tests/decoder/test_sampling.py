@@ -8,7 +8,7 @@ from helpers import team
 from networks import CONFIG
 
 from intelgemm._checkpoints.checkpoint import Options
-from intelgemm._decoder.sampling import Sampling
+from intelgemm._decoder.generation import Sampling
 from intelgemm._tools.measure.random_weights import RandomWeights
 
 DEFAULTS = {"temperature": 1.0, "top_k": None, "top_p": None, "seed": 0, "repetition_penalty": 1.0}

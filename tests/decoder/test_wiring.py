@@ -12,7 +12,7 @@ from intelgemm._decoder.declaration import declare
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import linear
-from intelgemm._decoder.values import join, rms_norm, rope, soft_cap
+from intelgemm._decoder.values import Operation, join, rms_norm, rope
 
 TEXT = tokens(70)
 HIDDEN = 48
@@ -34,6 +34,10 @@ def test_all_the_layers_use_the_same_buffers():
         return declare(Settings("a test", CONFIG | {"num_hidden_layers": layers}))._wiring.buffer_widths
 
     assert widths(40) == widths(1)
+
+
+def soft_cap(x, cap):
+    return Operation("soft_cap", x, number=cap)
 
 
 class InNumPy:

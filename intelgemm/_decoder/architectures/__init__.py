@@ -1,13 +1,15 @@
-"""A file for each architecture. The defaults are transformers', for settings that a checkpoint leaves out."""
+"""A file for each family. The defaults are transformers', for settings that a checkpoint leaves out."""
 
 from importlib import import_module
+from inspect import getmembers, isfunction
 from pkgutil import iter_modules
 
 from intelgemm._decoder.model import Architecture
 
-# A file and the function in it are both named after the `model_type` that they run.
-ARCHITECTURES: dict[str, Architecture] = {
-    name: getattr(import_module(f"{__name__}.{name}"), name) for _, name, _ in iter_modules(__path__)
-}
-_OTHER_NAMES = {"ministral": "mistral", "kimi_k2": "deepseek_v3"}
-ARCHITECTURES |= {other: ARCHITECTURES[name] for other, name in _OTHER_NAMES.items()}
+# A public function is named after the `model_type` that it runs, unless its name starts with `read_`.
+ARCHITECTURES: dict[str, Architecture] = {}
+for _family in iter_modules(__path__):
+    for _name, _function in getmembers(import_module(f"{__name__}.{_family.name}"), isfunction):
+        if _function.__module__.startswith(__name__) and not _name.startswith(("_", "read_")):
+            ARCHITECTURES[_name] = _function
+ARCHITECTURES |= {"ministral": ARCHITECTURES["mistral"], "kimi_k2": ARCHITECTURES["deepseek_v3"]}

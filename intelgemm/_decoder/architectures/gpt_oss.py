@@ -1,7 +1,7 @@
 """gpt-oss: attention with sinks, a window in every other layer, and experts with biases and clamped gates."""
 
 from intelgemm._decoder.attention import attend, read_heads, read_window, read_windows
-from intelgemm._decoder.experts import Mixture, Routing, mix_experts, read_expert_count
+from intelgemm._decoder.experts import Mixture, Routing, mix_experts, read_counts
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.steps import linear
@@ -18,14 +18,9 @@ def gpt_oss(model: Model) -> Value:
     settings.assume(rope_parameters=_YARN)
     turns = read_rotary(model, heads.size, context=131072, base=150000.0)
     windows = read_windows(model, read_window(settings, default=128), lambda index: index % 2 == 0)
-    mixture = Mixture(
-        experts=read_expert_count(settings, "num_experts", 128),
-        width=settings.size("intermediate_size"),
-        activation=Clamped(settings.number("swiglu_alpha", 1.702), settings.number("swiglu_limit", 7)),
-        top_k=settings.size("num_experts_per_tok", 4),
-        normalizes=True,
-        bias=True,
-    )
+    clamped = Clamped(settings.number("swiglu_alpha", 1.702), settings.number("swiglu_limit", 7))
+    counts = read_counts(settings, "num_experts", 128, top_k=4)
+    mixture = Mixture(*counts, settings.size("intermediate_size"), clamped, bias=True)
     settings.expect(hidden_act="silu", experts_per_token=mixture.top_k)
     settings.skip("initial_context_length")  # OpenAI's own name for original_max_position_embeddings
 
@@ -34,7 +29,6 @@ def gpt_oss(model: Model) -> Value:
         q, k, v = heads.project(norm(x, layer.input_layernorm), layer.self_attn, bias)
         attended = attend(rope(q, turns), rope(k, turns), v, window=window, sinks=layer.self_attn.sinks)
         x = x + linear(attended, layer.self_attn.o_proj, x.width, bias)
-        x = x + mix_experts(
-            norm(x, layer.post_attention_layernorm), layer.mlp, mixture, Routing(layer.mlp.router)
-        )
+        normed = norm(x, layer.post_attention_layernorm)
+        x = x + mix_experts(normed, layer.mlp, mixture, Routing(layer.mlp.router))
     return model.head(norm(x, root.model.norm), root.lm_head)

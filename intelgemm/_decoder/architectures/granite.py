@@ -10,7 +10,7 @@ from intelgemm._decoder.tensors import Module
 from intelgemm._decoder.values import Value, read_norm, rope
 
 
-def granite_layers(model: Model, mlp: Callable[[Value, Module], Value], has_rope: bool) -> Value:
+def _layers(model: Model, mlp: Callable[[Value, Module], Value], has_rope: bool) -> Value:
     """`mlp` takes the whole layer."""
     settings, root = model.settings, model.root
     heads, bias, norm = read_heads(model), settings.flag("attention_bias", False), read_norm(settings)
@@ -30,4 +30,21 @@ def granite_layers(model: Model, mlp: Callable[[Value, Module], Value], has_rope
 def granite(model: Model) -> Value:
     mlp = read_mlp(model.settings, bias=model.settings.flag("mlp_bias", False))
     read_windows(model, None)  # a file may say that no layer has one
-    return granite_layers(model, lambda x, layer: mlp(x, layer.mlp), has_rope=True)
+    return _layers(model, lambda x, layer: mlp(x, layer.mlp), has_rope=True)
+
+
+def granitemoehybrid(model: Model) -> Value:
+    """Granite 4, where every layer is attention and there are no experts."""
+    settings = model.settings
+    if {"mamba", "linear_attention"} & set(map(str, settings.items("layer_types") or ["mamba"])):
+        raise settings.error("it has Mamba layers, which the decoder does not run")
+    settings.per_layer("layer_types", ["attention", "full_attention"], ["attention"] * model.layer_count)
+    settings.size("num_local_experts", 8, low=0, high=0)
+    settings.skip("num_experts_per_tok", "intermediate_size", "time_step_limit")
+    settings.skip(*(name for name in settings.values if name.startswith("mamba_")))
+    settings.expect(normalization_function="rmsnorm")
+    settings.assume(shared_intermediate_size=1024)
+    parts = "input_linear", "input_linear", "output_linear"
+    mlp = read_mlp(settings, width="shared_intermediate_size", parts=parts)
+    has_rope = settings.choice("position_embedding_type", ["rope", "nope"], "nope") == "rope"
+    return _layers(model, lambda x, layer: mlp(x, layer.shared_mlp), has_rope)

@@ -1,22 +1,40 @@
 """Mistral: Llama with a sliding window."""
 
+from collections.abc import Callable
+
 from intelgemm._decoder.attention import attend, read_heads, read_window, read_windows
+from intelgemm._decoder.experts import Mixture, experts_of, mix_experts, read_counts
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
-from intelgemm._decoder.steps import linear, read_mlp
+from intelgemm._decoder.steps import linear, read_activation, read_mlp
+from intelgemm._decoder.tensors import Module
 from intelgemm._decoder.values import Value, read_norm, rope
 
 
-def mistral(model: Model) -> Value:
+def _layers(model: Model, feed_forward: Callable[[Value, Module], Value], base: float) -> Value:
+    """`feed_forward` takes the whole layer."""
     settings, root = model.settings, model.root
-    heads, norm, mlp = read_heads(model, keys=8), read_norm(settings), read_mlp(settings)
-    turns = read_rotary(model, heads.size, context=131072)
-    windows = read_windows(model, read_window(settings))
+    heads, norm = read_heads(model, keys=8), read_norm(settings)
+    turns = read_rotary(model, heads.size, context=131072, base=base)
 
     x = model.embed(root.model.embed_tokens)
-    for layer, window in zip(model.layers, windows, strict=True):
+    for layer, window in zip(model.layers, read_windows(model, read_window(settings)), strict=True):
         q, k, v = heads.project(norm(x, layer.input_layernorm), layer.self_attn)
         attended = attend(rope(q, turns), rope(k, turns), v, window=window)
         x = x + linear(attended, layer.self_attn.o_proj, x.width)
-        x = x + mlp(norm(x, layer.post_attention_layernorm), layer.mlp)
+        x = x + feed_forward(norm(x, layer.post_attention_layernorm), layer)
     return model.head(norm(x, root.model.norm), root.lm_head)
+
+
+def mistral(model: Model) -> Value:
+    mlp = read_mlp(model.settings)
+    return _layers(model, lambda x, layer: mlp(x, layer.mlp), base=1e4)
+
+
+def mixtral(model: Model) -> Value:
+    """Mistral with a mixture of experts in each layer."""
+    settings = model.settings
+    settings.assume(sliding_window=None, rms_norm_eps=1e-5)
+    counts = read_counts(settings, "num_experts", 8, top_k=2)
+    mixture = Mixture(*counts, settings.size("intermediate_size"), read_activation(settings))
+    return _layers(model, lambda x, layer: mix_experts(x, experts_of(layer), mixture), base=1e6)

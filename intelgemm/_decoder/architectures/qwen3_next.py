@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 
-from intelgemm._decoder.architectures.qwen3_moe import read_qwen_mixture
+from intelgemm._decoder.architectures.qwen import read_qwen_mixture
 from intelgemm._decoder.attention import attend, read_heads
 from intelgemm._decoder.delta_rule import delta_rule, read_delta
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
-from intelgemm._decoder.steps import linear
+from intelgemm._decoder.steps import linear, read_mlp
 from intelgemm._decoder.tensors import Module
 from intelgemm._decoder.values import Value, gate, read_norm, rope
 
 
-def hybrid_layers(model: Model, feed_forward: Callable[[Value, Module, int], Value]) -> Value:
+def _layers(model: Model, feed_forward: Callable[[Value, Module, int], Value]) -> Value:
     settings, root = model.settings, model.root
     heads, bias = read_heads(model, keys=2, size=256), settings.flag("attention_bias", False)
     norm, delta = read_norm(settings, offset=1), read_delta(settings)
@@ -25,15 +25,11 @@ def hybrid_layers(model: Model, feed_forward: Callable[[Value, Module, int], Val
     model.skip_prediction_layers(default=0)
 
     def gated_attention(x: Value, module: Module) -> Value:
-        q, gates = (
-            linear(x, module.q_proj, 2 * heads.queries * heads.size, bias)
-            .in_heads(heads.queries)
-            .split(heads.size)
-        )
-        k, v = (
-            linear(x, module[name], heads.keys * heads.size, bias).in_heads(heads.keys)
-            for name in ("k_proj", "v_proj")
-        )
+        def project(own: Module, count: int, size: int) -> Value:
+            return linear(x, own, count * size, bias).in_heads(count)
+
+        q, gates = project(module.q_proj, heads.queries, 2 * heads.size).split(heads.size)
+        k, v = project(module.k_proj, heads.keys, heads.size), project(module.v_proj, heads.keys, heads.size)
         attended = attend(rope(norm(q, module.q_norm), turns), rope(norm(k, module.k_norm), turns), v)
         return linear(gate(attended, gates, "sigmoid"), module.o_proj, x.width, bias)
 
@@ -51,4 +47,17 @@ def hybrid_layers(model: Model, feed_forward: Callable[[Value, Module, int], Val
 def qwen3_next(model: Model) -> Value:
     model.settings.assume(num_experts=512, num_experts_per_tok=10, norm_topk_prob=True)
     model.settings.assume(moe_intermediate_size=512, shared_expert_intermediate_size=512)
-    return hybrid_layers(model, read_qwen_mixture(model.settings, has_shared=True))
+    return _layers(model, read_qwen_mixture(model.settings, has_shared=True))
+
+
+def qwen3_5_text(model: Model) -> Value:
+    """Qwen3.5's dense text model: Qwen3-Next with an MLP in each layer."""
+    model.settings.assume(num_key_value_heads=4)
+    mlp = read_mlp(model.settings)
+    return _layers(model, lambda x, module, index: mlp(x, module))
+
+
+def qwen3_5_moe_text(model: Model) -> Value:
+    """Qwen3.5's text model with experts: Qwen3-Next with other defaults."""
+    model.settings.assume(num_experts=256, num_experts_per_tok=8)
+    return qwen3_next(model)

@@ -13,16 +13,10 @@ def smollm3(model: Model) -> Value:
     norm, mlp = read_norm(settings), read_mlp(settings, bias=settings.flag("mlp_bias", False))
     turns = read_rotary(model, heads.size, context=32768, base=2e6)
     period = settings.size("no_rope_layer_interval", 4)
-    # In spite of its name, 1 means that a layer has RoPE.
-    has_rope = settings.per_layer(
-        "no_rope_layers", [0, 1], [int((index + 1) % period > 0) for index in range(model.layer_count)]
-    )
-    window = read_window(settings, default=None)
-    windows = read_windows(
-        model,
-        window if settings.flag("use_sliding_window", False) else None,
-        lambda index: not has_rope[index],
-    )
+    usual = [int((index + 1) % period > 0) for index in range(model.layer_count)]
+    has_rope = settings.per_layer("no_rope_layers", [0, 1], usual)  # in spite of its name
+    window, slides = read_window(settings, default=None), settings.flag("use_sliding_window", False)
+    windows = read_windows(model, window if slides else None, lambda index: not has_rope[index])
     settings.skip("max_window_layers")  # as transformers does
 
     x = model.embed(root.model.embed_tokens)

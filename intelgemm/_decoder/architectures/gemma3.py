@@ -1,10 +1,12 @@
 """Gemma 3's text model: norms before and after each block, and sliding layers with a RoPE of their own."""
 
+from functools import partial
+
 from intelgemm._decoder.attention import attend, read_heads, read_window, read_windows
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.steps import linear, read_activation, read_mlp
-from intelgemm._decoder.values import Value, read_norm, rope, soft_cap
+from intelgemm._decoder.values import Value, read_norm, read_soft_cap, rope
 
 
 def gemma3_text(model: Model) -> Value:
@@ -15,10 +17,9 @@ def gemma3_text(model: Model) -> Value:
     scale = settings.number("query_pre_attn_scalar", 256) ** -0.5
     period = settings.size("sliding_window_pattern", 6)
     windows = read_windows(model, read_window(settings), lambda layer: (layer + 1) % period != 0)
-    full_turns = read_rotary(model, heads.size, context=131072, base=1e6, layer_type="full_attention")
-    sliding_turns = read_rotary(
-        model, heads.size, context=131072, layer_type="sliding_attention", base_name="rope_local_base_freq"
-    )
+    read_turns = partial(read_rotary, model, heads.size, context=131072)
+    full_turns = read_turns(base=1e6, layer_type="full_attention")
+    sliding_turns = read_turns(layer_type="sliding_attention")
     settings.skip("attn_logit_softcapping", "hidden_act", "_sliding_window_pattern")  # as transformers does
 
     x = model.embed(root.model.embed_tokens) * model.hidden**0.5
@@ -29,10 +30,6 @@ def gemma3_text(model: Model) -> Value:
         k = rope(norm(k, layer.self_attn.k_norm), turns)
         attended = linear(attend(q, k, v, scale=scale, window=window), layer.self_attn.o_proj, x.width, bias)
         x = x + norm(attended, layer.post_attention_layernorm)
-        x = x + norm(
-            mlp(norm(x, layer.pre_feedforward_layernorm), layer.mlp), layer.post_feedforward_layernorm
-        )
-    logits = model.head(norm(x, root.model.norm), root.lm_head)
-    if "final_logit_softcapping" in settings:
-        return soft_cap(logits, settings.number("final_logit_softcapping"))
-    return logits
+        y = mlp(norm(x, layer.pre_feedforward_layernorm), layer.mlp)
+        x = x + norm(y, layer.post_feedforward_layernorm)
+    return read_soft_cap(settings, model.head(norm(x, root.model.norm), root.lm_head))

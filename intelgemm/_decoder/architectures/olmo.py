@@ -1,15 +1,16 @@
 """OLMo 2: a norm after each block and none before, and q and k normed over all their heads."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from intelgemm._decoder.attention import Window, attend, read_heads
+from intelgemm._decoder.attention import Window, attend, read_heads, read_window, read_windows
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.steps import linear, read_mlp
 from intelgemm._decoder.values import Value, read_norm, rope
 
 
-def olmo_layers(model: Model, windows: Sequence[Window], turns_for: Callable[[Window], Value]) -> Value:
+def _layers(model: Model, windows: Sequence[Window], turns_for: Callable[[Window], Value]) -> Value:
     settings, root = model.settings, model.root
     heads, bias = read_heads(model), settings.flag("attention_bias", False)
     norm, mlp = read_norm(settings, epsilon=1e-5), read_mlp(settings)
@@ -27,4 +28,12 @@ def olmo_layers(model: Model, windows: Sequence[Window], turns_for: Callable[[Wi
 
 def olmo2(model: Model) -> Value:
     turns = read_rotary(model, read_heads(model).size, context=2048)
-    return olmo_layers(model, [None] * model.layer_count, lambda window: turns)
+    return _layers(model, [None] * model.layer_count, lambda window: turns)
+
+
+def olmo3(model: Model) -> Value:
+    """OLMo 3: OLMo 2 with a window in most layers. Only the others scale their RoPE."""
+    windows = read_windows(model, read_window(model.settings), lambda layer: (layer + 1) % 4 != 0)
+    read = partial(read_rotary, model, read_heads(model).size, context=2048, base=5e5)
+    full, sliding = read(layer_type="full_attention"), read(layer_type="sliding_attention")
+    return _layers(model, windows, lambda window: sliding if window else full)

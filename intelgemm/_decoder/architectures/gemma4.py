@@ -8,22 +8,14 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from intelgemm._core import MAX_HEAD_SIZE, MAX_IC
-from intelgemm._decoder.attention import (
-    Heads,
-    Window,
-    attend,
-    attend_like,
-    read_heads,
-    read_window,
-    read_windows,
-)
+from intelgemm._decoder.attention import Heads, attend, attend_like, read_heads, read_window, read_windows
 from intelgemm._decoder.experts import Mixture, Routing, mix_experts
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import gated_mlp, linear, read_activation
 from intelgemm._decoder.tensors import Module, Vector
-from intelgemm._decoder.values import Norm, Value, gate, read_norm, rope, soft_cap
+from intelgemm._decoder.values import Norm, Value, gate, read_norm, read_soft_cap, rope
 
 _ROPE = {
     "sliding_attention": {"rope_theta": 1e4},
@@ -31,25 +23,19 @@ _ROPE = {
 }
 
 
-def _read_layer_heads(model: Model, windows: list[Window], reuses_keys: bool) -> list[Heads]:
+def _read_layer_heads(model: Model, windows: list[int | None], reuses_keys: bool) -> list[Heads]:
     settings, usual = model.settings, read_heads(model, keys=4, size=256)
     keys = settings.size("num_global_key_value_heads", usual.keys)
-    wide = Heads(
-        usual.queries,
-        keys if reuses_keys else usual.keys,
-        settings.size("global_head_dim", 512, high=MAX_HEAD_SIZE),
-    )
+    size = settings.size("global_head_dim", 512, high=MAX_HEAD_SIZE)
+    wide = Heads(usual.queries, keys if reuses_keys else usual.keys, size)
     if "per_layer_config" not in settings:
         return [usual if window else wide for window in windows]
     layers, heads = settings.group("per_layer_config"), [usual] * model.layer_count
     for name in layers.values:
         if name.isdecimal() and int(name) < len(heads):
             own = layers.group(name)
-            heads[int(name)] = Heads(
-                usual.queries,
-                own.size("num_key_value_heads", usual.keys),
-                own.size("head_dim", usual.size, high=MAX_HEAD_SIZE),
-            )
+            size = own.size("head_dim", usual.size, high=MAX_HEAD_SIZE)
+            heads[int(name)] = Heads(usual.queries, own.size("num_key_value_heads", usual.keys), size)
     return heads
 
 
@@ -60,7 +46,7 @@ def _read_attention(model: Model, first_shared: int) -> Callable[[Value, Module,
     windows[-1] = None  # as transformers does
     if set(windows[:first_shared]) != set(windows):
         raise settings.error("num_kv_shared_layers must leave a layer of each type that has keys of its own")
-    layer_heads, latest = _read_layer_heads(model, windows, reuses_keys), dict[Window, Value]()
+    layer_heads, latest = _read_layer_heads(model, windows, reuses_keys), dict[int | None, Value]()
     settings.assume(rope_parameters=_ROPE)
     settings.expect(use_bidirectional_attention="vision")  # that is among an image's tokens
     read_turns = cache(partial(read_rotary, model, context=131072))
@@ -101,30 +87,19 @@ def _read_layer_inputs(model: Model, x: Value) -> list[Value]:
 
 def _experts(x: Value, layer: Module, settings: Settings, activation: str) -> Value:
     norm, router = read_norm(settings), layer.router
-    mixture = Mixture(
-        experts=settings.size("num_experts"),
-        width=settings.size("moe_intermediate_size"),
-        activation=activation,
-        top_k=settings.size("top_k_experts"),
-        normalizes=True,
-    )
+    counts = settings.size("num_experts"), settings.size("top_k_experts")
+    mixture = Mixture(*counts, settings.size("moe_intermediate_size"), activation)
     scored = Norm(x, Vector(str(router.scale), x.width), norm.epsilon, factor=x.width**-0.5)
-    mixed = mix_experts(
-        norm(x, layer.pre_feedforward_layernorm_2),
-        layer,
-        mixture,
-        Routing(router.proj, scored, router.per_expert_scale),
-    )
+    routing = Routing(router.proj, scored, router.per_expert_scale)
+    mixed = mix_experts(norm(x, layer.pre_feedforward_layernorm_2), layer, mixture, routing)
     return norm(mixed, layer.post_feedforward_layernorm_2)
 
 
 def gemma4_text(model: Model) -> Value:
     settings, root, norm = model.settings, model.root, read_norm(model.settings)
     first_shared = model.layer_count - settings.size("num_kv_shared_layers", 0, low=0, high=model.layer_count)
-    attention, activation = (
-        _read_attention(model, first_shared),
-        read_activation(settings, "hidden_activation", "gelu_pytorch_tanh"),
-    )
+    attention = _read_attention(model, first_shared)
+    activation = read_activation(settings, "hidden_activation", "gelu_pytorch_tanh")
     width, doubles = settings.size("intermediate_size"), settings.flag("use_double_wide_mlp", False)
     has_experts = settings.flag("enable_moe_block", False)
     settings.skip("num_experts", "top_k_experts", "moe_intermediate_size")  # for where it has none
@@ -132,25 +107,16 @@ def gemma4_text(model: Model) -> Value:
     x = model.embed(root.model.embed_tokens) * model.hidden**0.5
     layer_inputs = _read_layer_inputs(model, x)
     for index, layer in enumerate(model.layers):
-        x = x + norm(
-            attention(norm(x, layer.input_layernorm), layer.self_attn, index), layer.post_attention_layernorm
-        )
-        own_width = 2 * width if doubles and index >= first_shared else width
-        y = gated_mlp(
-            norm(x, layer.pre_feedforward_layernorm), layer.mlp, width=own_width, activation=activation
-        )
+        attended = attention(norm(x, layer.input_layernorm), layer.self_attn, index)
+        x = x + norm(attended, layer.post_attention_layernorm)
+        own = 2 * width if doubles and index >= first_shared else width
+        y = gated_mlp(norm(x, layer.pre_feedforward_layernorm), layer.mlp, width=own, activation=activation)
         if has_experts:
             y = norm(y, layer.post_feedforward_layernorm_1) + _experts(x, layer, settings, activation)
         x = x + norm(y, layer.post_feedforward_layernorm)
         if layer_inputs:
-            y = gate(
-                layer_inputs[index],
-                linear(x, layer.per_layer_input_gate, layer_inputs[index].width),
-                activation,
-            )
+            gates = linear(x, layer.per_layer_input_gate, layer_inputs[index].width)
+            y = gate(layer_inputs[index], gates, activation)
             x = x + norm(linear(y, layer.per_layer_projection, x.width), layer.post_per_layer_input_norm)
         x = x * layer.layer_scalar
-    logits = model.head(norm(x, root.model.norm), root.lm_head)
-    if "final_logit_softcapping" in settings:
-        return soft_cap(logits, settings.number("final_logit_softcapping"))
-    return logits
+    return read_soft_cap(settings, model.head(norm(x, root.model.norm), root.lm_head))

@@ -1,4 +1,4 @@
-"""An attribute that is computed on first use."""
+"""Attributes that are computed on first use, and objects that need no copy."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -17,3 +17,13 @@ class once(Generic[_Value]):
         if instance is not None:
             value = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return value  # type: ignore[no-any-return]
+
+
+class Unchanging:
+    """It never changes, so a copy can be the object itself, as for a tuple."""
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self

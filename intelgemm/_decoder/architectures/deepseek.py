@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from intelgemm._decoder.experts import Mixture, mix_experts, read_expert_count
-from intelgemm._decoder.indexer import read_indexer
-from intelgemm._decoder.latent import latent_attention, read_latent
+from intelgemm._decoder.experts import Mixture, mix_experts, read_counts
+from intelgemm._decoder.latent import latent_attention, read_indexer, read_latent
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.steps import linear, read_activation, read_mlp
@@ -23,18 +22,11 @@ def read_deepseek_mixture(model: Model) -> Callable[[Value, Module, int], Value]
     kinds = ["dense" if index < first_sparse else "sparse" for index in range(model.layer_count)]
     kinds = settings.per_layer("mlp_layer_types", ["dense", "sparse"], kinds)
     width = settings.size("moe_intermediate_size", 2048)
-    mixture = Mixture(
-        experts=read_expert_count(settings, "n_routed_experts", 256),
-        width=width,
-        activation=read_activation(settings),
-        top_k=settings.size("num_experts_per_tok", 8),
-        normalizes=settings.flag("norm_topk_prob", True),
-        is_sigmoid=True,
-        sets=settings.size("n_group", 8),
-        kept_sets=settings.size("topk_group", 4),
-        scale=settings.number("routed_scaling_factor", 2.5),
-        shared_width=width * settings.size("n_shared_experts", 1, low=0),
-    )
+    counts = read_counts(settings, "n_routed_experts", 256, top_k=8)
+    mixture = Mixture(*counts, width, read_activation(settings), settings.flag("norm_topk_prob", True))
+    mixture.sets, mixture.kept_sets = settings.size("n_group", 8), settings.size("topk_group", 4)
+    mixture.is_sigmoid, mixture.scale = True, settings.number("routed_scaling_factor", 2.5)
+    mixture.shared_width = width * settings.size("n_shared_experts", 1, low=0)
     model.skip_prediction_layers()
 
     def feed_forward(x: Value, module: Module, index: int) -> Value:
@@ -59,3 +51,15 @@ def deepseek_v3(model: Model, indexers: Sequence[str] = (), index_neighbours: bo
         x = x + linear(attended, layer.self_attn.o_proj, x.width, latent.bias)
         x = x + feed_forward(norm(x, layer.post_attention_layernorm), layer.mlp, index)
     return model.head(norm(x, root.model.norm), root.lm_head)
+
+
+def read_sparse_layers(model: Model) -> None:
+    kinds = ["indexed_attention", "deepseek_sparse_attention"]
+    model.settings.per_layer("layer_types", kinds, kinds[:1] * model.layer_count)
+
+
+def deepseek_v32(model: Model) -> Value:
+    """DeepSeek-V3.2: V3 in which each token sees only the positions that an indexer selects."""
+    model.settings.assume(max_position_embeddings=163840)
+    read_sparse_layers(model)
+    return deepseek_v3(model, ["full"] * model.layer_count)
