@@ -24,13 +24,13 @@ for _name, _address in _core.C_SYMBOLS.items():
     llvmlite.binding.add_symbol(_name, _address)
 _POINTER = types.voidptr
 _call = types.ExternalFunction("intelgemm_call", types.int32(types.int64, _POINTER, _POINTER))
-_call_moe = types.ExternalFunction(
-    "intelgemm_call_moe", types.int32(types.int64, _POINTER, _POINTER, _POINTER, types.int32, _POINTER)
-)
+_ROUTED = types.int32(types.int64, _POINTER, _POINTER, _POINTER, types.int32, _POINTER)
+_call_moe = types.ExternalFunction("intelgemm_call_moe", _ROUTED)
 _error = types.ExternalFunction("intelgemm_error", types.CPointer(types.uint8)())
 
 _OUT_OF_MEMORY, _FAILED = _core.C_OUT_OF_MEMORY, _core.C_FAILED
 _DTYPE_CODES = {types.float32: _core.DTYPES.index("float32"), types.uint16: _core.DTYPES.index("bfloat16")}
+_KINDS = "float32, or of uint16 holding bfloat16 bits"
 _ROWS_WORDS = 6  # of an ig_rows
 
 
@@ -38,9 +38,7 @@ def _check(x: Any, out: Any) -> None:
     for name, array in (("x", x), ("out", out)):
         if not isinstance(array, np.ndarray) or array.dtype not in (np.float32, np.uint16):
             given = getattr(array, "dtype", type(array).__name__)
-            raise TypeError(
-                f"{name} must be an array of float32, or of uint16 holding bfloat16 bits, got {given}"
-            )
+            raise TypeError(f"{name} must be an array of {_KINDS}, got {given}")
 
 
 def linear(handle: int, x: Any, out: Any) -> None:
@@ -64,9 +62,7 @@ def _mistake(handle: Any, x: Any, out: Any) -> str | None:
     if not isinstance(handle, types.Integer):
         raise TypingError(f"handle must be a layer's .handle, got {handle}")
     if not all(isinstance(array, types.Array) and array.dtype in _DTYPE_CODES for array in (x, out)):
-        raise TypingError(
-            f"x and out must be arrays of float32, or of uint16 holding bfloat16 bits, got {x} and {out}"
-        )
+        raise TypingError(f"x and out must be arrays of {_KINDS}, got {x} and {out}")
     if x.ndim == 0 or x.ndim != out.ndim:
         return f"x and out must be [..., ic] and [..., oc], got {x.ndim} and {out.ndim} dimensions"
     return None if out.mutable else "out must be writeable, got a read-only array"
@@ -125,13 +121,10 @@ def _linear(handle, x, out):  # type: ignore[no-untyped-def]
 def _moe(handle, x, ids, weights, out):  # type: ignore[no-untyped-def]
     mistake = _mistake(handle, x, out)
     x_dtype, out_dtype = _DTYPE_CODES[x.dtype], _DTYPE_CODES[out.dtype]
-    if [(getattr(each, "dtype", 0), getattr(each, "ndim", 0)) for each in (ids, weights)] != [
-        (types.int32, x.ndim),
-        (types.float32, x.ndim),
-    ]:
-        raise TypingError(
-            f"ids and weights must be int32 and float32 with x's dimensions, got {ids} and {weights}"
-        )
+    kinds = [(getattr(each, "dtype", 0), getattr(each, "ndim", 0)) for each in (ids, weights)]
+    if kinds != [(types.int32, x.ndim), (types.float32, x.ndim)]:
+        wanted = "int32 and float32 with x's dimensions"
+        raise TypingError(f"ids and weights must be {wanted}, got {ids} and {weights}")
 
     def refuse(handle, x, ids, weights, out):  # type: ignore[no-untyped-def]
         raise ValueError(mistake)

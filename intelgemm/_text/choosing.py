@@ -9,9 +9,10 @@ import numpy as np
 
 from intelgemm._base import checks
 from intelgemm._decoder.decoder import Decoder, Logits
-from intelgemm._decoder.sampling import Sampling
+from intelgemm._decoder.generation import Sampling
 from intelgemm._text.tokenizer import Tokenizer
 
+_SAMPLING = "temperature", "top_p", "min_p", "seed", "repetition_penalty", "draft"
 MAX_TOP_LOGPROBS = 20
 
 
@@ -58,15 +59,8 @@ class Choosing:
     def __init__(self, options: Mapping[str, Any], vocab_size: int) -> None:
         get = options.get
         top_k = checks.integer("top_k", get("top_k", 0), -1, 1 << 60)
-        self.sampling = Sampling(
-            get("temperature", 0.0),
-            top_k if top_k > 0 else None,
-            get("top_p"),
-            get("seed"),
-            get("repetition_penalty", 1.0),
-            get("min_p", 0.0),
-        )
-        self.draft = self.sampling.checked_draft(get("draft", 0))
+        own = {name: options[name] for name in _SAMPLING if name in options}
+        self.sampling = Sampling(top_k=top_k if top_k > 0 else None, **own)
         self.presence = checks.real("presence_penalty", get("presence_penalty", 0), -2, 2)
         self.frequency = checks.real("frequency_penalty", get("frequency_penalty", 0), -2, 2)
         self.biases = _biases(get("logit_bias", {}), vocab_size)
@@ -74,9 +68,8 @@ class Choosing:
         wanted = get("logprobs", "top_logprobs" in options)
         if wanted is False and get("top_logprobs"):
             raise ValueError("top_logprobs needs logprobs to be true")
-        name, count = (
-            ("top_logprobs", get("top_logprobs", 0)) if isinstance(wanted, bool) else ("logprobs", wanted)
-        )
+        name = "top_logprobs" if isinstance(wanted, bool) else "logprobs"
+        count = get(name, 0)
         self.top_logprobs = None if wanted is False else checks.integer(name, count, 0, MAX_TOP_LOGPROBS)
 
 
@@ -96,7 +89,6 @@ class Chooser:
         token = self._sampler.choose(logits)
         if own.presence or own.frequency:
             self._counts[token] += 1
-            self._offsets[token] = (
-                own.biases.get(token, 0) - own.presence - own.frequency * self._counts[token]
-            )
+            penalty = own.frequency * self._counts[token]
+            self._offsets[token] = own.biases.get(token, 0) - own.presence - penalty
         return token

@@ -15,17 +15,20 @@ class Reasoning:
     noise: tuple[str, ...] = ()  # frames that mean nothing. The first must come before an answer
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Calls:
     """A call is `before`, the name, `between`, the arguments and `after`. The arguments are JSON or pairs."""
 
     sign: str  # that its template holds
-    starts: tuple[str, ...]  # any of these begins the calls
     before: str
     between: str
     after: str = ""
     pair: tuple[str, str, str] | None = None  # before the key, before the value, and after it
     head: str = ""  # a pattern for all before the arguments, if a model may write it otherwise
+    starts: tuple[str, ...] = ()  # any of these begins the calls; by default the sign
+
+    def __post_init__(self) -> None:
+        self.starts = self.starts or (self.sign,)
 
     @property
     def is_an_object(self) -> bool:
@@ -37,113 +40,54 @@ def _deepseek(text: str) -> str:
     return text.replace("|", "\uff5c").replace("~", "\u2581")
 
 
-_R1_CALLS, _R1_CALL, _R1_SEPARATOR = map(
-    _deepseek, ("<|tool~calls~begin|>", "<|tool~call~begin|>", "<|tool~sep|>")
-)
+_R1_CALLS, _R1_CALL, _R1_SEP = map(_deepseek, ("<|tool~calls~begin|>", "<|tool~call~begin|>", "<|tool~sep|>"))
 _R1_END, _DSML = _deepseek("<|tool~call~end|><|tool~calls~end|>"), _deepseek("|DSML|")
 _GEMMA_QUOTE = '<|"|>'
 
 # The first whose sign or closing a template holds is its format.
+_HARMONY = "<|channel|>final<|message|>", "<|start|>assistant", "<|channel|>commentary<|message|>", "<|end|>"
 REASONINGS = [
-    Reasoning(
-        "<|channel|>analysis<|message|>",
-        "<|end|>",
-        ("<|channel|>final<|message|>", "<|start|>assistant", "<|channel|>commentary<|message|>", "<|end|>"),
-    ),
+    Reasoning("<|channel|>analysis<|message|>", "<|end|>", _HARMONY),
     Reasoning("<|channel>thought", "<channel|>"),
     Reasoning("<think>", "</think>"),
     Reasoning("[THINK]", "[/THINK]"),
 ]
-CALLS = [
-    Calls(  # gpt-oss
-        "<|channel|>",
-        ("<|channel|>commentary to=", "<|channel|>analysis to=", " to=functions."),
-        "<|channel|>commentary to=functions.",
-        " <|constrain|>json<|message|>",
-        head=r"to=functions\.([\w.-]+)[^{]*<\|message\|>",
-    ),
-    Calls("<|tool_call>", ("<|tool_call>",), "<|tool_call>call:", "", "<tool_call|>"),  # Gemma 4
-    Calls(  # Qwen3-Coder and Qwen3.5
-        "<parameter=",
-        ("<tool_call>", "<function="),
-        "<tool_call>\n<function=",
-        ">\n",
-        "</function>\n</tool_call>",
-        pair=("<parameter=", ">\n", "\n</parameter>\n"),
-        head=r"<function=([\w.-]+)>",
-    ),
-    Calls(  # GLM
-        "<arg_key>",
-        ("<tool_call>",),
-        "<tool_call>",
-        "",
-        "</tool_call>",
-        pair=("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
-    ),
-    Calls(
-        "<minimax:tool_call>",
-        ("<minimax:tool_call>",),
-        '<minimax:tool_call>\n<invoke name="',
-        '">\n',
-        "</invoke>\n</minimax:tool_call>",
-        pair=('<parameter name="', '">', "</parameter>\n"),
-        head=r'<invoke name="([\w.-]+)">',
-    ),
-    Calls(  # DeepSeek-V3.2
-        _DSML,
-        (f"<{_DSML}function_calls>",),
-        f'<{_DSML}function_calls>\n<{_DSML}invoke name="',
-        '">\n',
-        f"</{_DSML}invoke>\n</{_DSML}function_calls>",
-        pair=(f'<{_DSML}parameter name="', '" string="true">', f"</{_DSML}parameter>\n"),
-        head=r'invoke name="([\w.-]+)">',
-    ),
-    Calls(  # DeepSeek-V3 and R1
-        f"{_R1_SEPARATOR}' + tool['function']['name'] + '\\n",
-        (_R1_CALLS,),
-        f"{_R1_CALLS}{_R1_CALL}function{_R1_SEPARATOR}",
-        "\n```json\n",
-        f"\n```{_R1_END}",
-        head=_R1_SEPARATOR + r"([\w.-]+)\s*```json",
-    ),
-    Calls(  # DeepSeek-V3.1
-        _R1_CALLS,
-        (_R1_CALLS,),
-        _R1_CALLS + _R1_CALL,
-        _R1_SEPARATOR,
-        _R1_END,
-        head=rf"([\w.-]+){_R1_SEPARATOR}",
-    ),
-    Calls(  # Kimi
-        "<|tool_calls_section_begin|>",
-        ("<|tool_calls_section_begin|>",),
-        "<|tool_calls_section_begin|><|tool_call_begin|>functions.",
-        ":0<|tool_call_argument_begin|>",
-        "<|tool_call_end|><|tool_calls_section_end|>",
-        head=r"functions\.([\w.-]+):\d+\s*<\|tool_call_argument_begin\|>",
-    ),
-    Calls(  # Mistral
-        "[ARGS]",
-        ("[TOOL_CALLS]",),
-        "[TOOL_CALLS]",
-        "[ARGS]",
-        head=r"\[TOOL_CALLS\]([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]",
-    ),
-    Calls("[TOOL_CALLS]", ("[TOOL_CALLS]",), '[TOOL_CALLS][{"name": "', '", "arguments": ', "}]"),
-    Calls(
-        "<|tool_call|>", ("<|tool_call|>",), '<|tool_call|>[{"name": "', '", "arguments": ', "}]"
-    ),  # Granite 3
-    Calls(
-        "<tool_call>", ("<tool_call>",), '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>"
-    ),  # most
-    Calls("ipython", ('{"name"',), '{"name": "', '", "parameters": ', "}"),  # Llama 3
-]
+_OBJECT, _ARGUMENTS, _NAME = '{"name": "', '", "arguments": ', r"([\w.-]+)"
+_GPT_OSS = Calls("<|channel|>", "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>")
+_GPT_OSS.starts = "<|channel|>commentary to=", "<|channel|>analysis to=", " to=functions."
+_GPT_OSS.head = rf"to=functions\.{_NAME}[^{{]*<\|message\|>"
+_GEMMA = Calls("<|tool_call>", "<|tool_call>call:", "", "<tool_call|>")
+_QWEN = Calls("<parameter=", "<tool_call>\n<function=", ">\n", "</function>\n</tool_call>")
+_QWEN.starts, _QWEN.head = ("<tool_call>", "<function="), f"<function={_NAME}>"
+_QWEN.pair = "<parameter=", ">\n", "\n</parameter>\n"
+_GLM = Calls("<arg_key>", "<tool_call>", "", "</tool_call>")
+_GLM.starts, _GLM.pair = ("<tool_call>",), ("<arg_key>", "</arg_key><arg_value>", "</arg_value>")
+_MINIMAX = Calls("<minimax:tool_call>", '<minimax:tool_call>\n<invoke name="', '">\n')
+_MINIMAX.after, _MINIMAX.head = "</invoke>\n</minimax:tool_call>", f'<invoke name="{_NAME}">'
+_MINIMAX.pair = '<parameter name="', '">', "</parameter>\n"
+_V32 = Calls(_DSML, f'<{_DSML}function_calls>\n<{_DSML}invoke name="', '">\n', head=f'invoke name="{_NAME}">')
+_V32.starts, _V32.after = (f"<{_DSML}function_calls>",), f"</{_DSML}invoke>\n</{_DSML}function_calls>"
+_V32.pair = f'<{_DSML}parameter name="', '" string="true">', f"</{_DSML}parameter>\n"
+_R1 = Calls(f"{_R1_SEP}' + tool['function']['name'] + '\\n", f"{_R1_CALLS}{_R1_CALL}function{_R1_SEP}", "")
+_R1.starts, _R1.between, _R1.after = (_R1_CALLS,), "\n```json\n", f"\n```{_R1_END}"
+_R1.head = rf"{_R1_SEP}{_NAME}\s*```json"
+_V31 = Calls(_R1_CALLS, _R1_CALLS + _R1_CALL, _R1_SEP, _R1_END, head=_NAME + _R1_SEP)
+_SECTION = "<|tool_calls_section_begin|>"
+_KIMI = Calls(_SECTION, f"{_SECTION}<|tool_call_begin|>functions.", ":0<|tool_call_argument_begin|>")
+_KIMI.after = "<|tool_call_end|><|tool_calls_section_end|>"
+_KIMI.head = rf"functions\.{_NAME}:\d+\s*<\|tool_call_argument_begin\|>"
+_MISTRAL = Calls("[ARGS]", "[TOOL_CALLS]", "[ARGS]", starts=("[TOOL_CALLS]",))
+_MISTRAL.head = rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]"
+_OLDER_MISTRAL = Calls("[TOOL_CALLS]", f"[TOOL_CALLS][{_OBJECT}", _ARGUMENTS, "}]")
+_GRANITE_3 = Calls("<|tool_call|>", f"<|tool_call|>[{_OBJECT}", _ARGUMENTS, "}]")
+_USUAL = Calls("<tool_call>", f"<tool_call>\n{_OBJECT}", _ARGUMENTS, "}\n</tool_call>")
+_LLAMA = Calls("ipython", _OBJECT, '", "parameters": ', "}", starts=('{"name"',))
+CALLS = [_GPT_OSS, _GEMMA, _QWEN, _GLM, _MINIMAX, _V32, _R1, _V31, _KIMI, _MISTRAL, _OLDER_MISTRAL]
+CALLS += [_GRANITE_3, _USUAL, _LLAMA]
 
 
 def reasoning_of(template: str) -> Reasoning | None:
-    return next(
-        (each for each in REASONINGS if (each.opening if each.noise else each.closing) in template), None
-    )
+    return next((one for one in REASONINGS if (one.opening if one.noise else one.closing) in template), None)
 
 
 def calls_of(template: str) -> Calls | None:
@@ -152,34 +96,22 @@ def calls_of(template: str) -> Calls | None:
 
 def frames(calls: Calls) -> str:
     """All the text that it may put around names and values."""
-    return "".join(
-        [
-            *calls.starts,
-            calls.before,
-            calls.between,
-            calls.after,
-            *(calls.pair or ()),
-            _GEMMA_QUOTE,
-            "[CALL_ID]<|channel|>",
-        ]
-    )
+    own = *calls.starts, calls.before, calls.between, calls.after, *(calls.pair or ())
+    return "".join(own) + _GEMMA_QUOTE + "[CALL_ID]<|channel|>"
 
 
 def _json_at(text: str, start: int) -> tuple[Any, int]:
     def refuse(word: str) -> None:
         raise ValueError(f"{word} is not JSON")
 
-    return json.JSONDecoder(strict=False, parse_constant=refuse).raw_decode(
-        text, len(text) - len(text[start:].lstrip())
-    )
+    decoder = json.JSONDecoder(strict=False, parse_constant=refuse)
+    return decoder.raw_decode(text, len(text) - len(text[start:].lstrip()))
 
 
 def _from_gemma(text: str) -> str:
     """Its keys have no quotes, and its strings have a token for them."""
-    return "".join(
-        json.dumps(part) if index % 2 else re.sub(r"([{,]\s*)([^\s{}\[\],:\"]+)\s*:", r'\1"\2":', part)
-        for index, part in enumerate(text.split(_GEMMA_QUOTE))
-    )
+    key, parts = re.compile(r"([{,]\s*)([^\s{}\[\],:\"]+)\s*:"), enumerate(text.split(_GEMMA_QUOTE))
+    return "".join(json.dumps(part) if index % 2 else key.sub(r'\1"\2":', part) for index, part in parts)
 
 
 def _value(text: str, schema: Any) -> Any:
@@ -195,11 +127,8 @@ def _value(text: str, schema: Any) -> Any:
 
 
 def is_bare_string(schema: Any) -> bool:
-    return (
-        isinstance(schema, dict)
-        and schema.get("type") == "string"
-        and schema.keys() <= {"type", "title", "description", "default"}
-    )
+    is_string = isinstance(schema, dict) and schema.get("type") == "string"
+    return is_string and schema.keys() <= {"type", "title", "description", "default"}
 
 
 def _loosely(literal: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from intelgemm._base import checks
-from intelgemm._base.once import once
+from intelgemm._base.objects import once
 from intelgemm._layers.dtypes import Array
 from intelgemm._text.formats import Calls, Json, is_bare_string
 from intelgemm._text.tokenizer import Tokenizer
@@ -46,9 +46,8 @@ class Constraint:
 
     def require_no_error(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(
-                f"the schema cannot be applied: {self._matcher.get_error().splitlines()[0]:.300}"
-            )
+            cause = self._matcher.get_error().splitlines()[0]
+            raise ValueError(f"the schema cannot be applied: {cause:.300}")
 
 
 def _json(schema: Any) -> str:
@@ -80,11 +79,8 @@ class Grammars:
     def _literal(self, text: str) -> str:
         names = sorted((name for name in self._special if name and name in text), key=len, reverse=True)
         parts = re.split(f"({'|'.join(map(re.escape, names)) or '(?!)'})", text)
-        return " ".join(
-            f"<[{self._special[part]}]>" if at % 2 else json.dumps(part)
-            for at, part in enumerate(parts)
-            if part
-        )
+        own = ((at % 2, part) for at, part in enumerate(parts) if part)
+        return " ".join(f"<[{self._special[part]}]>" if odd else json.dumps(part) for odd, part in own)
 
     def _constraint(self, start: str, schemas: list[str], is_lazy: bool = False) -> Constraint:
         """`start` refers to the schemas as json0, json1 and so on."""
@@ -94,9 +90,8 @@ class Grammars:
         if (size := sum(map(len, schemas))) > MAX_SCHEMA_BYTES:
             raise ValueError(f"the schema has {size} bytes, and the limit is {MAX_SCHEMA_BYTES}")
         rules = [f"start: {start}", *(f"json{index}: {schema}" for index, schema in enumerate(schemas))]
-        constraint = Constraint(
-            llguidance.LLMatcher(vocabulary, "\n".join(rules), log_level=0), vocabulary, is_lazy
-        )
+        matcher = llguidance.LLMatcher(vocabulary, "\n".join(rules), log_level=0)
+        constraint = Constraint(matcher, vocabulary, is_lazy)
         constraint.require_no_error()
         return constraint
 
@@ -118,19 +113,12 @@ class Grammars:
             for key, own in (dict.fromkeys(required, True) | schema.get("properties", {})).items():
                 is_bare = is_bare_string(own)
                 inner = "/[^<]*/" if is_bare else value(own | shared if isinstance(own, dict) else own)
-                head = self._literal(
-                    before + key + (between if is_bare else between.replace("true", "false"))
-                )
+                head = self._literal(before + key + between.replace("true", "true" if is_bare else "false"))
                 # A bare string takes any line's end itself.
                 tail = self._literal(after.lstrip() if is_bare else after)
                 rules.append(f"({head} {inner} {tail}){'' if key in required else '?'}")
             return " ".join(rules)
 
-        choices = [
-            f"{self._literal(name + calls.between)} {arguments(schema)}" for name, schema in tools.items()
-        ]
-        return self._constraint(
-            f"{self._literal(calls.before)} ({' | '.join(choices)}) {self._literal(calls.after)}",
-            schemas,
-            is_lazy,
-        )
+        choices = [f"{self._literal(name + calls.between)} {arguments(own)}" for name, own in tools.items()]
+        call = f"{self._literal(calls.before)} ({' | '.join(choices)}) {self._literal(calls.after)}"
+        return self._constraint(call, schemas, is_lazy)

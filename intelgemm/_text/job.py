@@ -2,9 +2,9 @@
 
 import codecs
 import json
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from secrets import token_hex
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from intelgemm._decoder.cache import Cache
 from intelgemm._decoder.decoder import Decoder, Logits
-from intelgemm._decoder.sampling import Drafter
+from intelgemm._decoder.generation import Drafter
 from intelgemm._text.choosing import Chooser, Logprob, logprob_of
 from intelgemm._text.requests import Request
 from intelgemm._text.splitting import Splitter
@@ -56,24 +56,20 @@ class Job:
         self.tokens = request.prompt.copy()  # with those of the answer so far
         self.answer = Answer(prompt_tokens=len(self.tokens))
         self.answer.logprobs = None if request.choosing.top_logprobs is None else []
-        self.times, self.passes = (
-            [perf_counter()],
-            0,
-        )  # when it was made, and when it got its first and last token
+        self.times = [perf_counter()]  # when it was made, and when it got its first and last token
+        self.passes = 0
         own = request.constraint.copy() if request.constraint else None
         self._lazy = own if own and own.is_lazy else None
         self._constraint = None if self._lazy else own
-        self._splitter, self._frames = (
-            Splitter(request.framing, bool(self._constraint)),
-            request.framing.frames(),
-        )
+        self._splitter = Splitter(request.framing, bool(self._constraint))
+        self._frames = request.framing.frames()
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._chooser: Chooser | None = None
-        self._drafter = Drafter()
-        self._drafter.note(self.tokens if request.choosing.draft else [])
+        self._drafter, self._draft = Drafter(), request.choosing.sampling.draft
+        self._drafter.note(self.tokens if self._draft else [])
 
     def guesses(self) -> list[int]:
-        most = min(self._request.choosing.draft, self._request.max_tokens - len(self.answer.tokens) - 1)
+        most = min(self._draft, self._request.max_tokens - len(self.answer.tokens) - 1)
         return self._drafter.guess(most) if most > 0 else []
 
     def fail(self, error: Exception) -> None:
@@ -104,7 +100,7 @@ class Job:
         token, stops = self._choose(logits if count is None else logits.copy())
         self.tokens.append(token)
         answer.tokens.append(token)
-        self._drafter.note([token] if self._request.choosing.draft else [])
+        self._drafter.note([token] if self._draft else [])
         self.times[2:] = [perf_counter()]
         if count is not None and answer.logprobs is not None:
             answer.logprobs.append(logprob := logprob_of(token, logits, count, self._tokenizer))
@@ -123,9 +119,7 @@ class Job:
         for name, arguments in calls:
             function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
             # Mistral's templates take only ids of nine letters and digits.
-            self.answer.tool_calls.append(
-                {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}
-            )
+            self.answer.tool_calls.append({"id": token_hex(5)[:9], "type": "function", "function": function})
         self.answer.finish_reason = "length" if not stops else "tool_calls" if calls else "stop"
         self.is_done = True
         return text

@@ -34,9 +34,8 @@ def _content(name: str, content: Any) -> str:
     if not isinstance(content, list):
         return require_text(name, content)
     for part in content:
-        checks.choice(
-            f"the type of each part of {name}", isinstance(part, dict) and part.get("type"), ["text"]
-        )
+        kind = isinstance(part, dict) and part.get("type")
+        checks.choice(f"the type of each part of {name}", kind, ["text"])
     return "\n".join(require_text(f"the text of {name}", part.get("text")) for part in content)
 
 
@@ -53,23 +52,20 @@ def _call(name: str, given: Any) -> Json:
 
 
 def _message(name: str, given: Any, template: str) -> Json:
-    message = object_with(
-        name, given, "role", "content", "name", "tool_calls", "tool_call_id", "parsed", *_REASONING
-    )
+    keys = "role", "content", "name", "tool_calls", "tool_call_id", "parsed", *_REASONING
+    message = object_with(name, given, *keys)
     role = checks.choice(f"{name}.role", message.get("role"), _ROLES)
     message["role"] = "system" if role == "developer" and role not in template else role
-    message["content"] = _content(
-        f"{name}.content", message.get("content", "" if role == "assistant" else None)
-    )
+    content = message.get("content", "" if role == "assistant" else None)
+    message["content"] = _content(f"{name}.content", content)
     if calls := _list(f"{name}.tool_calls", message.pop("tool_calls", [])):
         message["tool_calls"] = [_call(f"{name}.tool_calls[{at}]", call) for at, call in enumerate(calls)]
     reasoning = next(filter(None, map(message.get, _REASONING)), "")
     if role == "assistant" and "</think>" in template and "</think>" in message["content"]:
         reasoning, _, rest = message["content"].removeprefix("<think>").partition("</think>")
         message["content"] = rest.lstrip()
-    return message | dict.fromkeys(
-        _REASONING if reasoning else (), require_text(f"{name}.reasoning", reasoning)
-    )
+    require_text(f"{name}.reasoning", reasoning)
+    return message | dict.fromkeys(_REASONING if reasoning else (), reasoning)
 
 
 def checked_messages(messages: Any, template: str) -> list[Json]:
@@ -89,9 +85,7 @@ def schemas_of(tools: Any) -> dict[str, Json]:
         function = object_with(f"{name}.function", function, "name", "description", "parameters", "strict")
         own = require_text(f"{name}.function.name", function.get("name"))
         if not re.fullmatch(r"[\w.-]{1,128}", own, re.ASCII) or own in schemas:
-            raise ValueError(
-                f"{name} needs a name of its own, made of letters, digits, _ and -, got {own!r:.60}"
-            )
+            raise ValueError(f"{name} needs a name of its own, of letters, digits, _ and -, got {own!r:.60}")
         schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
         if not isinstance(schema, dict) or not isinstance(schema.get("properties", {}), dict):
             raise TypeError(f"{name}.function.parameters must be the JSON Schema of an object")

@@ -16,10 +16,8 @@ from intelgemm._text.splitting import Framing
 from intelgemm._text.template import Template, source_of
 from intelgemm._text.tokenizer import ContextError, Tokenizer, require_text
 
-OPTIONS = (
-    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "logit_bias", "draft"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprobs", "top_logprobs", "schema"),
-)
+OPTIONS = """max_tokens temperature top_k top_p min_p seed stop logit_bias draft repetition_penalty
+presence_penalty frequency_penalty logprobs top_logprobs schema""".split()
 CHAT_OPTIONS = "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs"
 _MAX_STOPS, _MAX_STOP_LENGTH = 16, 1024
 
@@ -38,6 +36,10 @@ class Request:
         choosing.sampling = copy.copy(choosing.sampling)
         choosing.sampling.seed = (choosing.sampling.seed + index * 0x9E3779B97F4A7C15) % (1 << 64)
         return replace(self, choosing=choosing)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _stop_strings(given: Any) -> tuple[str, ...]:
@@ -67,30 +69,24 @@ class Requests:
         self.context, self._vocab_size = model.context, model.vocab_size
         sources = source_of(checkpoint)
         self.tokenizer = Tokenizer(checkpoint, "".join(sources.values()))
-        self.templates = {
-            name: Template(checkpoint, source, self.tokenizer) for name, source in sources.items()
-        }
+        self.templates = {name: Template(checkpoint, own, self.tokenizer) for name, own in sources.items()}
         self._grammars = Grammars(self.tokenizer, model.vocab_size, stop_tokens(checkpoint))
-        self.defaults = {
-            name: value for name, value in default_options(checkpoint).items() if value is not None
-        }
+        self.defaults = _given(default_options(checkpoint))
         try:
             Choosing(self.defaults, model.vocab_size)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{checkpoint.place}: in the model's generation config, {error}") from None
 
     def choosing(self, options: dict[str, Any]) -> Choosing:
-        given = {name: value for name, value in options.items() if value is not None}
-        return Choosing(
-            self.defaults | ({"temperature": 0.0} if given.get("draft") else {}) | given, self._vocab_size
-        )
+        greedy = {"temperature": 0.0} if options.get("draft") else {}
+        return Choosing(self.defaults | greedy | _given(options), self._vocab_size)
 
     def make(self, prompt: Any, options: dict[str, Any]) -> Request:
         """`prompt` is a string, its tokens, or messages."""
         for name in options.keys() - {*OPTIONS, *CHAT_OPTIONS}:
             close = get_close_matches(name, [*OPTIONS, *CHAT_OPTIONS], n=1)
             raise TypeError(f"there is no option {name}" + (f"; the closest is {close[0]}" if close else ""))
-        options = {name: value for name, value in options.items() if value is not None}
+        options = _given(options)
         choosing, stops = self.choosing(options), _stop_strings(options.get("stop", ()))
         most = checks.integer("max_tokens", (self.defaults | options).get("max_tokens", 1 << 60), 1, 1 << 60)
         if isinstance(prompt, list | tuple) and not (prompt and type(prompt[0]) is int):
@@ -114,9 +110,7 @@ class Requests:
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt, self.context)
         if not isinstance(prompt, list | tuple) or set(map(type, prompt)) != {int}:
-            raise TypeError(
-                f"the prompt must be a string, tokens or a list of messages, got {type(prompt).__name__}"
-            )
+            raise TypeError(f"the prompt must be a string, tokens or messages, got {type(prompt).__name__}")
         return list(prompt)
 
     def _variables(self, template: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -144,22 +138,14 @@ class Requests:
             raise ValueError("tools are refused, since this model's format for calling them is not known")
         variables = self._variables(template.source, options)
         variables["messages"] = messages.checked_messages(given, template.source)
-        tokens, text = template.encode(
-            variables | ({"tools": options["tools"]} if tools else {}), self.context
-        )
+        variables |= {"tools": options["tools"]} if tools else {}
+        tokens, text = template.encode(variables, self.context)
         if not all(name in text for name in tools):
             raise ValueError("tools are refused, since this model's chat template leaves them out")
         reasoning = formats.reasoning_of(template.source)
-        framing = Framing(
-            reasoning=reasoning,
-            starts_reasoning=bool(reasoning and text.rstrip().endswith(reasoning.opening)),
-            drops_a_space=self.tokenizer.adds_a_space,
-            calls=calls,
-            tools=tools,
-            most_calls=None
-            if checks.flag("parallel_tool_calls", options.get("parallel_tool_calls", True))
-            else 1,
-        )
+        starts_reasoning = bool(reasoning and text.rstrip().endswith(reasoning.opening))
+        most = None if checks.flag("parallel_tool_calls", options.get("parallel_tool_calls", True)) else 1
+        framing = Framing(reasoning, starts_reasoning, self.tokenizer.adds_a_space, calls, tools, most)
         is_strict = any(tool["function"].get("strict") for tool in options.get("tools", []))
         if not calls or not (forced or is_strict):
             return tokens, framing, None

@@ -7,20 +7,57 @@ lives only while there are jobs.
 import os
 import threading
 from collections import deque
+from collections.abc import Iterable
 from time import perf_counter
 from typing import NamedTuple
 
 from intelgemm._base import checks
-from intelgemm._decoder.cache import Cache
+from intelgemm._decoder.cache import Cache, common_length
 from intelgemm._decoder.decoder import Decoder, Logits
 from intelgemm._text.job import Job
-from intelgemm._text.prefixes import Prefixes
 
 MAX_RUNNING = 64
 # A step with a prompt aims to last so many usual steps, or if nobody waits for a token, so many seconds.
 _STEPS_A_PIECE, _SECONDS_A_PIECE = 6, 0.5
 _LEAST_PIECE, _MOST_PIECE = 16, 1024
 _BLOCK = 64  # tokens
+_MAX_CACHES = 128
+
+
+class Prefixes:
+    """The caches of finished requests, from which later ones start."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Cache, int] = {}  # with its bytes; the one that was used last comes last
+        self.nbytes = 0  # a block that several share counts for each
+
+    def _drop(self, cache: Cache) -> None:
+        self.nbytes -= self._kept.pop(cache)
+
+    def keep(self, cache: Cache) -> None:
+        for other in list(self._kept):
+            if common_length(other, cache._tokens) == len(other):
+                self._drop(other)
+        self._kept[cache] = cache.nbytes
+        self.nbytes += self._kept[cache]
+
+    def shrink(self, nbytes: int) -> None:
+        while self._kept and (self.nbytes > nbytes or len(self._kept) > _MAX_CACHES):
+            self._drop(next(iter(self._kept)))
+
+    def longest(self, tokens: list[int], running: Iterable[Cache]) -> Cache | None:
+        """A new cache with as many of the tokens as any has, short of the last."""
+        lengths = {cache: common_length(cache, tokens) for cache in [*self._kept, *running]}
+        best = max(reversed(lengths), key=lengths.__getitem__, default=None)
+        if best is None or not lengths[best]:
+            return None
+        if best in self._kept and 2 * lengths[best] >= len(best):  # and not just for a shared system message
+            self._kept[best] = self._kept.pop(best)
+        cache = best.copy()
+        cache.truncate(min(lengths[best], len(tokens) - 1))
+        # What a window or a recurrent state has dropped is read again as a prompt is, in pieces.
+        cache.truncate(cache._native.length())
+        return cache
 
 
 class _Turn(NamedTuple):
@@ -38,6 +75,7 @@ class Scheduler:
     def __init__(self, net: Decoder, cache_bytes: int) -> None:
         self._net, self.cache_bytes, self._sizes = net, cache_bytes, dict[int, int]()
         self._step_seconds, self._piece_seconds, self._piece = 0.0, 1e9, _LEAST_PIECE
+        self._limit = f"{cache_bytes / 1e6:.1f} MB"
         self._reset()
 
     def _reset(self) -> None:
@@ -53,10 +91,7 @@ class Scheduler:
 
     def submit(self, jobs: list[Job]) -> None:
         if (size := max(self.bytes_for(len(job.tokens)) for job in jobs)) > self.cache_bytes:
-            raise ValueError(
-                f"the prompt's cache needs {size / 1e6:.1f} MB, "
-                f"and the limit is {self.cache_bytes / 1e6:.1f} MB"
-            )
+            raise ValueError(f"the prompt's cache needs {size / 1e6:.1f} MB, and the limit is {self._limit}")
         if self._process != os.getpid():  # a forked child has neither the thread nor its jobs' callers
             self._reset()
         with self._lock:
@@ -109,9 +144,7 @@ class Scheduler:
                 with self._lock:
                     self.waiting.appendleft(newest)
             else:
-                newest.fail(
-                    MemoryError(f"the answer's cache outgrew the limit of {self.cache_bytes / 1e6:.1f} MB")
-                )
+                newest.fail(MemoryError(f"the answer's cache outgrew the limit of {self._limit}"))
         self.prefixes.shrink(self.cache_bytes - self._used())
 
     def _prompt_turns(self, jobs: list[Job], seconds: float) -> list[_Turn]:
@@ -152,11 +185,8 @@ class Scheduler:
     def _run(self, turns: list[_Turn]) -> None:
         """A failed step changes no cache. Each job then runs alone, so that only the one at fault fails."""
         try:
-            logits = self._net._run(
-                [turn.tokens for turn in turns],
-                [turn.cache for turn in turns],
-                [turn.wanted for turn in turns],
-            )
+            _, caches, lists, wanted = map(list, zip(*turns, strict=True))
+            logits = self._net._run(lists, caches, wanted)
         except (ValueError, MemoryError) as error:
             if isinstance(error, MemoryError) and self.prefixes.nbytes:
                 self.prefixes.shrink(0)

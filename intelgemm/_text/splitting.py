@@ -19,9 +19,7 @@ class Framing:
 
     def frames(self) -> str:
         """A special token prints nothing, unless it is part of these."""
-        own = (
-            [self.reasoning.opening, self.reasoning.closing, *self.reasoning.noise] if self.reasoning else []
-        )
+        own = (it.opening, it.closing, *it.noise) if (it := self.reasoning) else ()
         return "".join(own) + (formats.frames(self.calls) if self.calls else "")
 
 
@@ -41,9 +39,8 @@ class Splitter:
         reasoning, calls = self._framing.reasoning, self._framing.calls
         if self.part == "reasoning" and reasoning:
             return {reasoning.closing: "text"}
-        signs = dict.fromkeys(self._framing.stops, "stopped") | dict.fromkeys(
-            calls.starts if calls else (), "calls"
-        )
+        signs = dict.fromkeys(self._framing.stops, "stopped")
+        signs |= dict.fromkeys(calls.starts if calls else (), "calls")
         if reasoning:
             signs |= dict.fromkeys(reasoning.noise, "text")
             is_first = reasoning.opening.startswith(self._held.lstrip()[: len(reasoning.opening)])

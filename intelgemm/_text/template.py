@@ -27,11 +27,8 @@ def source_of(checkpoint: Checkpoint) -> dict[str, str]:
     source = checkpoint.side_file("tokenizer_config.json").get("chat_template")
     source = source or checkpoint.side_file("chat_template.json").get("chat_template")
     listed = source if isinstance(source, list) else [{"name": "default", "template": source}]
-    return {
-        str(each.get("name")): each["template"]
-        for each in listed
-        if isinstance(each, dict) and isinstance(each.get("template"), str)
-    }
+    usable = [each for each in listed if isinstance(each, dict) and isinstance(each.get("template"), str)]
+    return {str(each.get("name")): each["template"] for each in usable}
 
 
 def _translated(value: Any, translate: Callable[[str], str]) -> Any:
@@ -78,14 +75,8 @@ def _within_limits(template: Any, variables: dict[str, Any]) -> str:
 class Template:
     def __init__(self, checkpoint: Checkpoint, source: str, tokenizer: Tokenizer) -> None:
         self.source, self._tokenizer, self._compiled = source, tokenizer, None
-        config = checkpoint.side_file("special_tokens_map.json") | checkpoint.side_file(
-            "tokenizer_config.json"
-        )
-        self._named_tokens = {
-            name: value.get("content") if isinstance(value, dict) else value
-            for name, value in config.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
+        config = checkpoint.tokenizer_config()
+        self._named = {key: own for key, own in config.items() if key.endswith("_token") and type(own) is str}
         # llama.cpp adds them, so a GGUF file's template may leave them out.
         self._opening = tokenizer.opening_tokens() if isinstance(checkpoint, Gguf) else []
         found = (re.search(r"[^\w\s]", marker) for marker in tokenizer.markers.values())
@@ -102,26 +93,21 @@ class Template:
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         # Templates are written for the environment that transformers gives them.
-        jinja: Any = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        options: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True}
+        jinja: Any = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"], **options)
         jinja.intercepted_binops, jinja.call_binop = {"*", "**"}, _limited
         jinja.filters["tojson"] = self._to_json
-        jinja.globals |= {
-            "raise_exception": _refuse,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-        }
+        jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         # Its `generation` blocks only mark text for training.
-        return jinja.from_string(
-            re.sub(r"({%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%})", r"\1with", self.source)
-        )
+        source = re.sub(r"({%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%})", r"\1with", self.source)
+        return jinja.from_string(source)
 
     def encode(self, variables: dict[str, Any], limit: int) -> tuple[list[int], str]:
         """The tokens up to where the model's answer starts, and their text."""
         hidden = _translated(variables, lambda text: require_text("a message", text).translate(self._hiding))
         try:
             self._compiled = template = self._compiled or self._compile()
-            usual = {"add_generation_prompt": True, "tools": None, "documents": None} | self._named_tokens
+            usual = {"add_generation_prompt": True, "tools": None, "documents": None} | self._named
             rendered = _within_limits(template, usual | hidden)
         except Exception as error:  # a template can raise anything
             cause = f"{error!s:.200}".translate(self._showing)
@@ -129,9 +115,7 @@ class Template:
         if variables.get("tools"):  # some templates print them with repr, which escapes a surrogate
             rendered = re.sub(r"\\u(db[c-f][0-9a-f])", self._unescaped, rendered)
         text = rendered.translate(self._showing)
-        tokens = self._tokenizer.encode_rendered(
-            text, lambda start, end: text[start:end] == rendered[start:end], limit
-        )
+        tokens = self._tokenizer.encode_rendered(text, lambda span: text[span] == rendered[span], limit)
         return (tokens if tokens[: len(self._opening)] == self._opening else self._opening + tokens), text
 
     def _unescaped(self, escape: re.Match[str]) -> str:

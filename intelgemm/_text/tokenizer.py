@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from intelgemm._base import checks
-from intelgemm._base.once import once
+from intelgemm._base.objects import once
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.splitters import LETTERS
 
@@ -53,24 +53,19 @@ class Tokenizer:
         except ImportError as error:
             raise ImportError(f"text needs {checks.extra('text')}: {error}") from None
         if not (description := checkpoint.side_file("tokenizer.json")):
-            raise ValueError(
-                f"{checkpoint.place} has no tokenizer.json or vocabulary, so it cannot read text"
-            )
+            raise ValueError(f"{checkpoint.place} has no tokenizer.json or vocabulary for text")
         config = checkpoint.side_file("tokenizer_config.json")
         try:
             self.silent = {each["id"] for each in description.get("added_tokens", []) if each["special"]}
-            self.silent |= {
-                int(id) for id, each in config.get("added_tokens_decoder", {}).items() if each.get("special")
-            }
+            listed = config.get("added_tokens_decoder", {})
+            self.silent |= {int(id) for id, each in listed.items() if each.get("special")}
             _complete(description, config, template)
             self.json = json.dumps(description | {"truncation": None, "padding": None})
             self._library = tokenizers.Tokenizer.from_str(self.json)
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{checkpoint.place}: its tokenizer cannot be read: {error!s:.200}") from None
         self.added = {each["id"] for each in description["added_tokens"]}
-        self.markers = {
-            each["id"]: each["content"] for each in description["added_tokens"] if each["special"]
-        }
+        self.markers = {own["id"]: own["content"] for own in description["added_tokens"] if own["special"]}
         decoder = str(description.get("decoder"))
         self._is_byte_level = "ByteLevel" in decoder
         self.adds_a_space = "Strip" in decoder or "Metaspace" in decoder
@@ -97,19 +92,17 @@ class Tokenizer:
         """With no template. A marker that the text spells out is taken as one."""
         return list(self._encoded(require_text("the text", text), True, limit).ids)
 
-    def encode_rendered(self, text: str, is_own: Callable[[int, int], bool], limit: int) -> list[int]:
-        """A marker counts only if `is_own(start, end)` says that the template wrote it."""
+    def encode_rendered(self, text: str, is_own: Callable[[slice], bool], limit: int) -> list[int]:
+        """A marker counts only if `is_own` says that the template wrote that part of the text."""
         encoded = self._encoded(text, False, limit)
         ids, spans = encoded.ids, encoded.offsets
-        own = [at for at, id in enumerate(ids) if id in self.markers and is_own(*spans[at])]
+        own = [at for at, id in enumerate(ids) if id in self.markers and is_own(slice(*spans[at]))]
         tokens = list[int]()
         for before, after in pairwise([-1, *own, len(ids)]):
             between = ids[before + 1 : after]
             if any(id in self.markers for id in between):
-                start, end = (
-                    spans[before][1] if before >= 0 else 0,
-                    spans[after][0] if after < len(ids) else None,
-                )
+                start = spans[before][1] if before >= 0 else 0
+                end = spans[after][0] if after < len(ids) else None
                 between = self._literal.encode(text[start:end], add_special_tokens=False).ids
             tokens += between + ids[after : after + 1]
         return tokens

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-import charset_normalizer
+from charset_normalizer import from_bytes
 
 _Parsed = TypeVar("_Parsed")
 
@@ -15,9 +15,7 @@ def text_of(data: bytes, max_bytes: int) -> str:
     if len(data) > max_bytes:
         raise ValueError(f"it is larger than {max_bytes >> 20} MB")
     # A table of numbers looks like no language, so nothing is refused for being too messy.
-    text = charset_normalizer.from_bytes(
-        data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1e9
-    ).best()
+    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1e9).best()
     if text is None or "\0" in str(text):
         raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
     return re.sub(r"\r\n?", "\n", str(text).rstrip("\x1a"))

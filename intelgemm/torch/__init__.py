@@ -12,11 +12,5 @@ from intelgemm.torch._parallel import ColumnParallelLinear, RowParallelLinear, r
 from intelgemm.torch._pretrained import from_pretrained
 from intelgemm.torch._quantize import quantize
 
-__all__ = [
-    "ColumnParallelLinear",
-    "RowParallelLinear",
-    "from_pretrained",
-    "quantize",
-    "rank_team",
-    "use_decoder",
-]
+__all__ = ["from_pretrained", "quantize", "use_decoder"]
+__all__ += ["ColumnParallelLinear", "RowParallelLinear", "rank_team"]

@@ -1,6 +1,6 @@
 """Calls a layer from a module: directly, or as a custom operator when torch captures or fakes a tensor."""
 
-from typing import Any, NoReturn
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -18,10 +18,8 @@ _is_compiling, _tracing_state = torch.compiler.is_compiling, torch._C._get_traci
 @torch.library.custom_op("intelgemm::layer", mutates_args=())
 def _operator(x: torch.Tensor, routing: list[torch.Tensor], key: torch.Tensor, oc: int) -> torch.Tensor:
     if (layer := _LAYERS.get(int(key))) is None:
-        raise RuntimeError(
-            "this graph calls an intelgemm layer that is gone, or belongs to another process. A "
-            "graph holds no weights: load the model here, and capture it again"
-        )
+        problem = "this graph calls an intelgemm layer that is gone, or belongs to another process"
+        raise RuntimeError(f"{problem}. A graph holds no weights: load the model here, and capture it again")
     with torch.utils._python_dispatch._disable_current_modes():
         y: torch.Tensor = layer(x.detach(), *routing)
     return y
@@ -64,24 +62,15 @@ class Call:
         _LAYERS[layer.handle] = layer
 
     def __call__(self, x: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
-        y: torch.Tensor
-        if _is_compiling():
-            return _operator(x, list(routing), self._key, self._ocs[0])  # type: ignore[no-any-return]
-        if _tracing_state():  # it would record the result as a constant
-            _refuse_tracing()
-        if not (routing or x.requires_grad) and (
-            results := tensors.run_directly(self._native, x, self._ic, self._ocs, NO_ROUTING)
-        ):
-            y = results[0]
-        elif tensors.is_captured() or isinstance(x, torch._subclasses.FakeTensor):
-            y = _operator(x, list(routing), self._key, self._ocs[0])
-        else:
-            y = self.layer(x, *routing)
-        return y
+        if not _is_compiling():
+            if _tracing_state():  # it would record the result as a constant
+                raise RuntimeError("torch.jit.trace cannot record intelgemm's layers; use torch.compile")
+            is_plain = not (routing or x.requires_grad)
+            if results := is_plain and tensors.run_directly(self._native, x, self._ic, self._ocs, NO_ROUTING):
+                return results[0]
+            if not (tensors.is_captured() or isinstance(x, torch._subclasses.FakeTensor)):
+                return self.layer(x, *routing)  # type: ignore[no-any-return]
+        return _operator(x, list(routing), self._key, self._ocs[0])  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Call, (self.layer,)
-
-
-def _refuse_tracing() -> NoReturn:
-    raise RuntimeError("torch.jit.trace cannot record intelgemm's layers; use torch.compile")

@@ -41,9 +41,7 @@ class _Modules(Checkpoint):
                 module.follow_biases()
                 self._layers[name] = module.first_layer()
             elif isinstance(module, nn.Linear | Quantized):
-                raise ValueError(
-                    f"use_decoder needs a dense model with every Linear converted, and {name} is not one"
-                )
+                raise ValueError(f"use_decoder needs a dense, fully converted model, and {name} is not one")
 
     @property
     def config(self) -> dict[str, Any]:
@@ -77,15 +75,11 @@ class _Modules(Checkpoint):
 
     def linear(self, module: str, options: Options) -> Linear:
         if ((layer := self._layers[module]).team, layer.activations) != (options.team, options.activations):
-            raise ValueError(
-                f"use_decoder needs one team and one `activations` throughout, and {module} differs"
-            )
+            raise ValueError(f"use_decoder needs one team and one `activations`, and {module} differs")
         return layer
 
     def usable_weight(self, module: str) -> Weight:
-        raise ValueError(
-            f"use_decoder needs gate and up as two layers, and {module} joins them; use ig.Decoder.load"
-        )
+        raise ValueError(f"use_decoder needs gate and up apart, and {module} joins them; use ig.Decoder.load")
 
     def require_room(self, team: Team, size: int) -> None:
         pass
@@ -132,9 +126,7 @@ class Generate:
 def _refuse_unsupported(options: dict[str, Any], *more: str) -> None:
     for name in (*_NOT_GIVEN, *more):
         if options.get(name) is not None and options[name] is not False:
-            raise ValueError(
-                f"generate cannot take {name} on the decoder; use_decoder(model, False) turns that off"
-            )
+            raise ValueError(f"generate cannot take {name} on the decoder; call use_decoder(model, False)")
 
 
 def use_decoder(model: Model, on: bool = True) -> Model:

@@ -15,13 +15,8 @@ from intelgemm._layers.fused import GatedMLP
 from intelgemm.torch._calls import Call
 from intelgemm.torch._modules import Int8Linear
 
-_TRANSFORMERS_ACTIVATIONS = {
-    "SiLUActivation": "silu",
-    "GELUActivation": "gelu",
-    **dict.fromkeys(
-        ("GELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"), "gelu_tanh"
-    ),
-}
+_TANH = "GELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"
+_TRANSFORMERS_NAMES = {"SiLUActivation": "silu", "GELUActivation": "gelu"} | dict.fromkeys(_TANH, "gelu_tanh")
 _GELU = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
@@ -33,7 +28,7 @@ def activation_of(function: Any, approximate: Any = "none") -> str | None:
     if function is functional.gelu or kind is nn.GELU:
         return _GELU.get(getattr(function, "approximate", approximate))
     is_transformers = kind.__module__ == "transformers.activations"
-    return _TRANSFORMERS_ACTIVATIONS.get(kind.__name__) if is_transformers else None
+    return _TRANSFORMERS_NAMES.get(kind.__name__) if is_transformers else None
 
 
 class _ChildrenAsLeaves(fx.Tracer):
@@ -49,25 +44,17 @@ def _match(module: nn.Module) -> tuple[list[str], str] | None:
         return None
 
     def child_on(node: Any) -> Any:
-        is_child = (
-            isinstance(node, fx.Node) and node.op == "call_module" and len(node.args) == 1 and not node.kwargs
-        )
+        is_child = getattr(node, "op", "") == "call_module" and len(node.args) == 1 and not node.kwargs
         return node.args[0] if is_child and type(module._modules.get(node.target)) is Int8Linear else None
 
     x, down = nodes[0], nodes[-1].args[0]
     product = child_on(down)
-    if (
-        len(nodes) != 7
-        or getattr(product, "target", None) not in (operator.mul, torch.mul)
-        or len(product.args) != 2
-    ):
+    is_product = getattr(product, "target", None) in (operator.mul, torch.mul)
+    if len(nodes) != 7 or not is_product or len(product.args) != 2:
         return None
     for activated, up in (product.args, product.args[::-1]):
-        if (
-            not isinstance(activated, fx.Node)
-            or len(activated.args) != 1
-            or not child_on(activated.args[0]) is child_on(up) is x
-        ):
+        is_unary = isinstance(activated, fx.Node) and len(activated.args) == 1
+        if not (is_unary and child_on(activated.args[0]) is child_on(up) is x):
             continue
         gate: Any = activated.args[0]
         own_module = [str(activated.target)] if activated.op == "call_module" else []
@@ -94,13 +81,8 @@ class FusedForward:
         module: Any = self._module()
         watched: Any = module_internals._global_forward_hooks or module_internals._global_forward_pre_hooks
         for name, part in self._parts:
-            watched = (
-                watched
-                or (module is not None and module._modules.get(name) is not part)
-                or "forward" in part.__dict__
-                or part._forward_hooks
-                or part._forward_pre_hooks
-            )
+            watched = watched or (module is not None and module._modules.get(name) is not part)
+            watched = watched or "forward" in part.__dict__ or part._forward_hooks or part._forward_pre_hooks
         if watched or kwargs or len(args) != 1:
             if module is None:
                 raise RuntimeError("this forward belongs to a module that has been deleted")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_any_only, tree_map_only
 
+_CPU = torch.device("cpu")
 _NEED_MEMORY = (torch.Tensor.tolist, torch.Tensor.__deepcopy__, torch.Tensor.__reduce_ex__)
 _AS_ARRAY = (torch.Tensor.numpy, torch.Tensor.__array__)
 _READ_ONLY = "an int8 weight cannot be changed in place: assign a new one, or use load_state_dict"
@@ -23,9 +24,8 @@ class LazyWeight(torch.Tensor):
     @staticmethod
     def __new__(cls, like: torch.Tensor, dense: Callable[[], torch.Tensor]) -> "LazyWeight":
         """`dense` gives the values, with the shape, strides and dtype of `like`."""
-        weight: LazyWeight = torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=like.dtype, device=torch.device("cpu")
-        )
+        wrap = torch.Tensor._make_wrapper_subclass
+        weight: LazyWeight = wrap(cls, like.shape, like.stride(), dtype=like.dtype, device=_CPU)
         weight.dense = dense
         return weight
 
@@ -37,11 +37,8 @@ class LazyWeight(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            getattr(function, "__name__", "") in ("__set__", "__setitem__")
-            and isinstance(args[0], cls)
-            and getattr(getattr(function, "__self__", None), "__name__", "") != "requires_grad"
-        ):
+        sets = getattr(function, "__name__", "") in ("__set__", "__setitem__") and isinstance(args[0], cls)
+        if sets and getattr(getattr(function, "__self__", None), "__name__", "") != "requires_grad":
             raise RuntimeError(_READ_ONLY)
         with torch._C.DisableTorchFunctionSubclass():
             if function in _AS_ARRAY:
@@ -81,9 +78,7 @@ def _densely(arguments: Any) -> Any:
     return tree_map_only(LazyWeight, lambda weight: weight.dense(), arguments)
 
 
-def lazy_parameter(
-    shape: tuple[int, ...], dtype: torch.dtype, dense: Callable[[], torch.Tensor]
-) -> LazyWeight:
+def lazy_parameter(shape: tuple[int, ...], dtype: torch.dtype, dense: Callable[[], Any]) -> LazyWeight:
     weight = LazyWeight(torch.empty(shape, dtype=dtype, device="meta"), lambda: dense().to(dtype))
     vars(weight)["_is_param"] = True  # how a tensor subclass passes for an nn.Parameter
     return weight

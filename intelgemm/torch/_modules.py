@@ -18,6 +18,7 @@ from intelgemm import _core
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.fused import GatedMLP, MoE
 from intelgemm._layers.groups import Groups
+from intelgemm._layers.layer import PICKLE_VERSION, check_pickle_version
 from intelgemm._layers.linear import Linear, linear_of
 from intelgemm._layers.quantize import quantize_weight
 from intelgemm._layers.tensors import is_captured
@@ -26,7 +27,7 @@ from intelgemm._planning.precision import Precision
 from intelgemm.torch._calls import Call
 from intelgemm.torch._lazy import lazy_parameter
 
-PICKLE_VERSION = 1
+_Maybe = torch.Tensor | None
 _is_compiling = torch.compiler.is_compiling
 
 
@@ -71,13 +72,7 @@ class Stack:
         found = np.stack([quantize_weight(matrix.numpy())[1] for matrix in self.matrices(values)])
         return None if np.array_equal(scales, found) else torch.from_numpy(scales)
 
-    def packed(
-        self,
-        values: torch.Tensor,
-        bias: torch.Tensor | None,
-        options: Options,
-        scales: torch.Tensor | None = None,
-    ) -> "Stack":
+    def packed(self, values: torch.Tensor, bias: _Maybe, options: Options, scales: _Maybe = None) -> "Stack":
         team, activations, precision = options.team, options.activations, options.precision._asdict()
         matrices, layers = self.matrices(values.detach()), []
         for index, matrix in enumerate(matrices):
@@ -116,9 +111,7 @@ class Quantized(nn.Module):
     _packed_biases: dict[str, bytes]  # what each stack's bias held when its layers copied it
 
     @classmethod
-    def take_over(
-        cls, module: nn.Module, stacks: dict[str, Stack], tied: dict[str, torch.Tensor], **attributes: Any
-    ) -> None:
+    def take_over(cls, module: nn.Module, stacks: dict[str, Stack], tied: Any, **attributes: Any) -> None:
         dtype = getattr(module, next(iter(stacks))).dtype
         for name, stack in stacks.items():
             del module._parameters[name]
@@ -158,17 +151,14 @@ class Quantized(nn.Module):
         (layer,) = self._stacks["weight"].layers
         vars(self)["_call"] = Call(layer)
 
-    def _repack(
-        self, name: str, values: torch.Tensor | None = None, scales: torch.Tensor | None = None
-    ) -> None:
+    def _repack(self, name: str, values: _Maybe = None, scales: _Maybe = None) -> None:
         stack = self._stacks[name]
         if values is None:
             scales = stack.lost_scales(values := stack.dense())
         if values.shape != stack.shape:
             raise ValueError(f"{name} must have shape {list(stack.shape)}, got {list(values.shape)}")
-        self._stacks[name] = stack.packed(
-            values, self._parameters.get(stack.bias_name), stack.options, scales
-        )
+        bias = self._parameters.get(stack.bias_name)
+        self._stacks[name] = stack.packed(values, bias, stack.options, scales)
         self._note_biases(name)
         self._link()
 
@@ -183,9 +173,9 @@ class Quantized(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if (stack := vars(self).get("_stacks", {}).get(name)) is None:
             return super().__getattr__(name)
-        return (
-            self._tied[name] if name in self._tied else lazy_parameter(stack.shape, self._dtype, stack.dense)
-        )
+        if name in self._tied:
+            return self._tied[name]
+        return lazy_parameter(stack.shape, self._dtype, stack.dense)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._stacks:
@@ -222,21 +212,11 @@ class Quantized(nn.Module):
                 metadata[f"{name}_scale"] = scales
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *more: Any) -> None:
+        _, missing_keys, _, error_msgs = more
         ours = {prefix + name for name in self._stacks}
         rest = {key: value for key, value in state_dict.items() if key not in ours}
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        super()._load_from_state_dict(rest, prefix, local_metadata, *more)
         for name, stack in self._stacks.items():
             values = state_dict.get(prefix + name)
             if values is None:
@@ -259,10 +239,7 @@ class Quantized(nn.Module):
         return stored | {"_format": PICKLE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state.pop("_format")) != PICKLE_VERSION:
-            raise ValueError(
-                f"a module was pickled in format {version}; this intelgemm reads {PICKLE_VERSION}"
-            )
+        check_pickle_version(state.pop("_format"), "module")
         # A shallow copy must not share what an assignment changes.
         vars(self).update(state, _stacks=dict(state["_stacks"]), _tied=dict(state["_tied"]))
         self._note_biases()
@@ -281,9 +258,8 @@ class Quantized(nn.Module):
 def after_loading(model: nn.Module, keys: Any) -> None:
     """A file of a tied model has no head, whose weights then arrive through the embedding."""
     for path, module in model.named_modules():
-        if isinstance(module, Quantized) and any(
-            key.endswith(f"{path}.{name}") for key in keys.missing_keys for name in module._tied
-        ):
+        tied = tuple(f"{path}.{name}" for name in module._tied) if isinstance(module, Quantized) else ()
+        if any(key.endswith(tied) for key in keys.missing_keys):
             module.follow_tied()
 
 
@@ -311,11 +287,8 @@ class Int8Experts(Quantized):
         experts = map(partial(GatedMLP, activation=self._activation), firsts[::2], firsts[1::2], downs)
         vars(self).update(_call=Call(MoE(experts)), _count=len(downs))
 
-    def forward(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
-    ) -> torch.Tensor:
+    def forward(self, hidden_states: torch.Tensor, top_k_index: Any, top_k_weights: Any) -> torch.Tensor:
         self.follow_biases()
         # transformers marks "no expert" with the number of experts.
-        return self._call(
-            hidden_states, top_k_index.masked_fill(top_k_index == self._count, -1), top_k_weights
-        )
+        ids = top_k_index.masked_fill(top_k_index == self._count, -1)
+        return self._call(hidden_states, ids, top_k_weights)

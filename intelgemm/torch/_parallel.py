@@ -95,9 +95,8 @@ class _Parallel(nn.Module):
                 own = [own.columns(part) for part in module._slices][module._slices.index(columns)]
         elif precision.for_floats[1]:
             width = len(range(weight.ic)[columns])
-            own = replace(weight, ic=width, floats=lambda some: weight.floats(some)[:, columns]).groups(
-                precision
-            )
+            part = replace(weight, ic=width, floats=lambda some: weight.floats(some)[:, columns])
+            own = part.groups(precision)
         else:
             own = weight.int8(ALL, columns)
         bias = module._own_bias(checkpoint.bias(stored, module.out_features))
@@ -107,16 +106,12 @@ class _Parallel(nn.Module):
     def _place(self, oc: int, ic: int, group: Any) -> tuple[slice, slice]:
         super().__init__()
         if not distributed.is_initialized():
-            raise ValueError(
-                f"{type(self).__name__} needs torch.distributed.init_process_group to be called first"
-            )
+            raise ValueError(f"{type(self).__name__} needs torch.distributed.init_process_group first")
         self.out_features, self.in_features, self._group = oc, ic, group
         size = (oc, ic)[self._axis]
         ranks, rank = distributed.get_world_size(group), distributed.get_rank(group)
         if size < ranks:
-            raise ValueError(
-                f"weight's {('oc', 'ic')[self._axis]} must be at least the {ranks} ranks, got {size}"
-            )
+            raise ValueError(f"weight's {'oi'[self._axis]}c must be at least the {ranks} ranks, got {size}")
         self._slices = [slice(size * index // ranks, size * (index + 1) // ranks) for index in range(ranks)]
         self._own = self._slices[rank]
         return (self._own, ALL) if self._axis == 0 else (ALL, self._own)
@@ -157,10 +152,8 @@ class RowParallelLinear(_Parallel):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """x has all the input channels, or only this rank's."""
         if x.shape[-1:] not in ((self.in_features,), (self.layer.ic,)):
-            raise ValueError(
-                f"x must have shape [..., {self.in_features}] or this rank's [..., {self.layer.ic}], got "
-                f"{list(x.shape)}"
-            )
+            wanted = f"[..., {self.in_features}] or this rank's [..., {self.layer.ic}]"
+            raise ValueError(f"x must have shape {wanted}, got {list(x.shape)}")
         own = x[..., self._own] if x.shape[-1] == self.in_features else x
         y = self._call(own.detach().float() if own.dtype in tensors.DTYPE_CODES else own)
         distributed.all_reduce(y, group=self._group)

@@ -93,21 +93,15 @@ class _Loader:
         if (stored := self.require(*names)) not in self._matrices:
             raise self._checkpoint.tensor(stored).error("must be a matrix")
         weight = self._checkpoint.usable_weight(self._matrices[stored])
-        if (weight.oc, weight.ic) != shape:
-            raise weight.tensor.error(
-                f"is {weight.oc} x {weight.ic}, and config.json calls for {shape[0]} x {shape[1]}"
-            )
+        weight.require_shape(*shape)
         return weight
 
     def expert_weights(self, module: str, name: str, shape: tuple[int, ...]) -> list[Weight]:
         """The matrices of a stack [experts, oc, ic] that the file holds one by one."""
         parts = _EXPERT_PARTS[name]
         each = shape[1] // len(parts), shape[2]
-        return [
-            self.weight(each, *(f"{module}.{index}.{spelling}.weight" for spelling in part))
-            for index in range(shape[0])
-            for part in parts
-        ]
+        names = [[f"{module}.{at}.{own}.weight" for own in part] for at in range(shape[0]) for part in parts]
+        return [self.weight(each, *spellings) for spellings in names]
 
     def _read(self, stored: str, dtype: torch.dtype) -> torch.Tensor:
         self._used.add(stored)
@@ -137,17 +131,15 @@ class _Loader:
         if values.shape != like.shape:
             problem = f"is {list(values.shape)}, and config.json calls for {list(like.shape)}"
             raise ValueError(f"{self._checkpoint.place}: {name} {problem}")
-        return values.contiguous()
+        return torch.Tensor.contiguous(values)
 
     def fill_floats(self, targets: list[Target]) -> None:
         """Everything but the weights that are about to be packed. Tied parameters stay tied."""
         leaving = {(id(target.module), name) for target in targets for name in target.stacks}
-        places = [
-            (f"{path}.{name}".lstrip("."), module, name, value)
-            for path, module in self._model.named_modules()
-            for name, value in module._parameters.items()
-            if value is not None
-        ]
+        places = []
+        for path, module in self._model.named_modules():
+            own = module._parameters.items()
+            places += [(f"{path}.{key}".lstrip("."), module, key, it) for key, it in own if it is not None]
         filled: dict[int, nn.Parameter] = {}
         for full_name, module, name, value in places:
             if (id(module), name) not in leaving and id(value) not in filled:
@@ -174,23 +166,17 @@ class _Loader:
             weights = [self.weight(shape, full_name, *self._aliases[id(value)])]
         size = sum(self._checkpoint.packed_bytes(weight, options.precision) for weight in weights)
         self._checkpoint.require_room(torch_team(options.given_team), size)
-        biases: Any = [None] * len(weights) if bias is None else bias.reshape(len(weights), -1)
-        layers = [
-            self._checkpoint.linear_of(
-                weight, own if own is None else arrays.per_channel("bias", own, (weight.oc,)), options
-            )
-            for weight, own in zip(weights, biases, strict=True)
-        ]
+        biases: Any = [None] * len(weights)
+        if bias is not None:
+            biases = [arrays.per_channel("bias", own, own.shape) for own in bias.reshape(len(weights), -1)]
+        layers = [self._checkpoint.linear_of(*each, options) for each in zip(weights, biases, strict=True)]
         return replace(stack, layers=layers)
 
 
 def _warn_if_slow(dtype: torch.dtype) -> None:
     if dtype != torch.float32 and not _FAST_WITH[dtype] & this_cpu_flags():
-        message = (
-            f"this CPU has no instructions for {dtype}, so attention and norms are slow in it; pass "
-            "dtype=torch.float32"
-        )
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        problem = f"this CPU has no instructions for {dtype}, so attention and norms are slow in it"
+        warnings.warn(f"{problem}; pass dtype=torch.float32", RuntimeWarning, stacklevel=3)
 
 
 def from_pretrained(
@@ -223,9 +209,7 @@ def from_pretrained(
     hub_options = {name: usual[name] for name in _HUB_OPTIONS if name in usual}
     checkpoint = None if usual.get("gguf_file") else open_checkpoint(source, revision, **hub_options)
     if not isinstance(checkpoint, Shards):
-        raise ValueError(
-            f"{source} is GGUF, and from_pretrained reads safetensors: run `intelgemm convert` on it first"
-        )
+        raise ValueError(f"{source} is GGUF, and we read safetensors here: run `intelgemm convert` first")
     checkpoint.check_settings()
     model = empty_model(checkpoint, dtype, **{name: usual[name] for name in _MODEL_OPTIONS if name in usual})
     _warn_if_slow(model.dtype)

@@ -21,6 +21,7 @@ from intelgemm.torch._fusing import activation_of, fuse
 from intelgemm.torch._modules import Int8Conv1D, Int8Experts, Int8Linear, Quantized, Stack, after_loading
 
 Model = TypeVar("Model", bound=nn.Module)
+_team_of = cache(Team)
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,6 @@ class Target:
     attributes: dict[str, Any] = field(default_factory=dict)
 
 
-@cache
-def _team_of(threads: int) -> Team:
-    return Team(threads)
-
-
 def torch_team(team: Team | None) -> Team:
     """As many threads as torch uses, since OpenMP restarts its pool when regions differ in size."""
     if team is not None or os.environ.get("INTELGEMM_NUM_THREADS"):
@@ -50,19 +46,15 @@ def torch_team(team: Team | None) -> Team:
 
 
 def _experts(name: str, module: Any) -> Target | str:
-    standard_gate = (
-        getattr(getattr(type(module), "_apply_gate", None), "__name__", "") == "_default_apply_gate"
-    )
-    if not (standard_gate and module.has_gate and module.is_concatenated) or getattr(
-        module, "has_post_expert_norm", False
-    ):
+    gate = getattr(getattr(type(module), "_apply_gate", None), "__name__", "")
+    is_plain = gate == "_default_apply_gate" and module.has_gate and module.is_concatenated
+    if not is_plain or getattr(module, "has_post_expert_norm", False):
         return "its experts are not plain gated MLPs"
     if not (activation := activation_of(getattr(module, "act_fn", None))):
         return "its activation is not silu or gelu"
-    stacks = {
-        own: Stack(tuple(getattr(module, own).shape), module.is_transposed, f"{own}_bias", parts)
-        for own, parts in (("gate_up_proj", 2), ("down_proj", 1))
-    }
+    stacks = {}
+    for own, parts in (("gate_up_proj", 2), ("down_proj", 1)):
+        stacks[own] = Stack(tuple(getattr(module, own).shape), module.is_transposed, f"{own}_bias", parts)
     return Target(name, module, Int8Experts, stacks, {"_activation": activation})
 
 
@@ -76,10 +68,7 @@ def _examine(name: str, module: Any) -> Target | str | None:
     elif kind is nn.Linear or (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils"):
         stack = Stack(tuple(module.weight.shape), kind is not nn.Linear, "bias")
         target = Target(name, module, Int8Linear if kind is nn.Linear else Int8Conv1D, {"weight": stack})
-    elif any(
-        value is not None and value.dim() == 3 and min(value.shape) > 1
-        for value in module._parameters.values()
-    ):
+    elif any(value.dim() == 3 and min(value.shape) > 1 for value in module.parameters(recurse=False)):
         is_convolution = isinstance(module, nn.modules.conv._ConvNd)
         return None if is_convolution else "it holds a stack of matrices that are not known experts"
     else:
@@ -115,9 +104,7 @@ def find_targets(model: nn.Module, skip: str | Iterable[str]) -> list[Target]:
             routers = [child for name, child in module.named_children() if name in ("gate", "router")]
             skipped |= {id(part) for router in routers for part in router.modules()}
 
-    found = {
-        name: _examine(name, module) for name, module in model.named_modules() if id(module) not in skipped
-    }
+    found = {name: _examine(name, own) for name, own in model.named_modules() if id(own) not in skipped}
     if left := [f"{name} ({why})" for name, why in found.items() if isinstance(why, str)]:
         more = f" and {len(left) - 3} more" if len(left) > 3 else ""
         warnings.warn(f"left as floats: {', '.join(left[:3])}{more}", RuntimeWarning, stacklevel=3)
@@ -127,20 +114,12 @@ def find_targets(model: nn.Module, skip: str | Iterable[str]) -> list[Target]:
 def convert(model: nn.Module, targets: list[Target], pack: Callable[[Target, str], Stack]) -> None:
     """`pack` fills one of a target's stacks."""
     leaving = {(id(target.module), name) for target in targets for name in target.stacks}
-    staying = {
-        id(value)
-        for module in model.modules()
-        for name, value in module._parameters.items()
-        if (id(module), name) not in leaving
-    }
+    held = ((module, *each) for module in model.modules() for each in module._parameters.items())
+    staying = {id(value) for module, name, value in held if (id(module), name) not in leaving}
     trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: None)
     for target in targets:
         stacks = {name: pack(target, name) for name in target.stacks}
-        tied = {
-            name: getattr(target.module, name)
-            for name in stacks
-            if id(getattr(target.module, name)) in staying
-        }
+        tied = {name: own for name in stacks if id(own := getattr(target.module, name)) in staying}
         target.kind.take_over(target.module, stacks, tied, **target.attributes)
         trim(0)  # glibc would keep the freed floats, which our arenas cannot reuse
     for module in model.modules():
@@ -169,9 +148,7 @@ def quantize(
     """
     options = Options.of(torch_team(team), activations, bits, group_size)
     targets = find_targets(model, skip)
-    converted = [
-        module.first_layer().activations for module in model.modules() if isinstance(module, Quantized)
-    ]
+    converted = [own.first_layer().activations for own in model.modules() if isinstance(own, Quantized)]
     if not targets and set(converted) - {activations}:
         warnings.warn("the model is int8 already, and keeps its activations", RuntimeWarning, stacklevel=2)
     for target in targets:  # before anything is changed
@@ -182,10 +159,9 @@ def quantize(
                 raise ValueError(f"{name} must be finite, and has NaN or infinity")
 
     def pack(target: Target, name: str) -> Stack:
-        stack, own = target.stacks[name], target.module._parameters
-        return stack.packed(
-            getattr(target.module, name), own.get(stack.bias_name), options.for_module(target.name)
-        )
+        stack, own = target.stacks[name], target.module
+        bias = own._parameters.get(stack.bias_name)
+        return stack.packed(getattr(own, name), bias, options.for_module(target.name))
 
     convert(model, targets, pack)
     return model

@@ -57,14 +57,10 @@ def empty_model(checkpoint: Shards, dtype: torch.dtype | None, **options: Any) -
     try:
         import transformers
     except ImportError as error:
-        raise ImportError(
-            f"from_pretrained needs transformers, from {checks.extra('torch')}: {error}"
-        ) from error
+        raise ImportError(f"from_pretrained needs {checks.extra('torch')}: {error}") from error
     place, model_type = checkpoint.place, checkpoint.config.get("model_type")
     if model_type not in transformers.CONFIG_MAPPING or not (path := place.fetch("config.json")):
-        raise ValueError(
-            f"{place} needs a config.json with a model_type that transformers has, got {model_type!r}"
-        )
+        raise ValueError(f"{place} needs a config.json with a model_type of transformers, got {model_type!r}")
     settings = audit.without_quantization(transformers.PreTrainedConfig.get_config_dict(path.parent)[0])
     config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
     factories: list[Any] = [transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText]

@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from intelgemm._base import checks
 from intelgemm._checkpoints import audit, names
 from intelgemm._checkpoints.checkpoint import Options
-from intelgemm.vllm._stored import Stored, stored_by
+from intelgemm.vllm._stored import TAKEN, Stored, stored_by
 
 NAME = "intelgemm"
 FITTING_VERSIONS = "0.30.", "0.36."  # vLLM's internal classes change from one minor version to the next
@@ -22,28 +22,19 @@ class Config(QuantizationConfig):  # type: ignore[misc]
     def __init__(self, settings: dict[str, Any] | None = None) -> None:
         super().__init__()
         if not (installed := version("vllm")).startswith(FITTING_VERSIONS):
-            raise ValueError(
-                f"intelgemm's plugin needs vLLM {'x or '.join(FITTING_VERSIONS)}x, and this is {installed}"
-            )
+            wanted = "x or ".join(FITTING_VERSIONS)
+            raise ValueError(f"intelgemm's plugin needs vLLM {wanted}x, and this is {installed}")
         if not current_platform.is_cpu():
-            raise ValueError(
-                f"intelgemm's plugin needs vLLM's CPU backend, and this is {current_platform.device_name}"
-            )
-        self.activations = checks.choice(
-            "INTELGEMM_ACTIVATIONS", os.environ.get("INTELGEMM_ACTIVATIONS") or "int8x2", checks.PLANES
-        )
+            raise ValueError(f"intelgemm needs vLLM's CPU backend, got {current_platform.device_name}")
+        name = "INTELGEMM_ACTIVATIONS"
+        self.activations = checks.choice(name, os.environ.get(name) or "int8x2", checks.PLANES)
         settings = {key: value for key, value in (settings or {}).items() if not key.startswith("total_num")}
         if settings and settings.get("quant_method") != "compressed-tensors":
-            raise ValueError(
-                "intelgemm's plugin takes floats, or W8A8 as compressed-tensors, got "
-                f"{settings.get('quant_method')!r}. `intelgemm convert` writes that"
-            )
+            raise ValueError(f"the checkpoint is {settings.get('quant_method')!r}, and {TAKEN}")
         audit.check_quantization("the model", settings)
         self._ignored = list(settings.get("ignore") or ())
-        self._groups = [
-            (group.get("targets") or [], stored_by(group, settings.get("format")))
-            for group in settings.get("config_groups", {}).values()
-        ]
+        groups, format = settings.get("config_groups", {}).values(), settings.get("format")
+        self._groups = [(group.get("targets") or [], stored_by(group, format)) for group in groups]
 
     def get_name(self) -> str:
         return NAME

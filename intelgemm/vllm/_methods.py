@@ -19,7 +19,7 @@ from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import Team
 from intelgemm._machine.host import allowed_topology
 from intelgemm.torch._calls import Call
-from intelgemm.vllm._stored import Stored
+from intelgemm.vllm._stored import TAKEN, Stored
 
 
 @cache
@@ -35,6 +35,11 @@ def _empty(stored: Stored | None, *shape: int, dtype: torch.dtype) -> torch.Tens
             raise ValueError(f"packed int8 needs a rank's columns to be a multiple of 4, got {shape[-1]}")
         return torch.empty(*shape[:-1], shape[-1] // 4, dtype=torch.int32)
     return torch.empty(shape, dtype=torch.int8 if stored else dtype)
+
+
+def _unknown(*shape: int) -> torch.Tensor:
+    """A scale that the checkpoint lacks stays NaN, and is refused."""
+    return torch.full(shape, torch.nan, dtype=torch.float32)
 
 
 def _linear(weight: torch.Tensor, scale: torch.Tensor | None, options: Options) -> Linear:
@@ -61,10 +66,7 @@ def _for_floats(loader: Any) -> Any:
     @wraps(loader)
     def load(param: Any, loaded_weight: torch.Tensor, *others: Any, **options: Any) -> Any:
         if loaded_weight.element_size() == 1:
-            raise ValueError(
-                f"this checkpoint holds {loaded_weight.dtype}, and intelgemm's plugin takes floats, "
-                "or W8A8 as compressed-tensors. `intelgemm convert` writes that"
-            )
+            raise ValueError(f"this checkpoint holds {loaded_weight.dtype}, and {TAKEN}")
         return loader(param, loaded_weight, *others, **options)
 
     return load
@@ -90,24 +92,17 @@ class IntelgemmLinearMethod(LinearMethodBase):  # type: ignore[misc]
         loader = {"weight_loader": own if stored else _for_floats(own)}
         self._ocs = output_partition_sizes
         weight = _empty(stored, sum(self._ocs), input_size_per_partition, dtype=params_dtype)
-        layer.register_parameter(
-            self._name, parameter.ModelWeightParameter(data=weight, input_dim=1, output_dim=0, **loader)
-        )
+        made = parameter.ModelWeightParameter(data=weight, input_dim=1, output_dim=0, **loader)
+        layer.register_parameter(self._name, made)
         if not stored:
             return
 
         def for_each_part() -> Any:
-            return parameter.PerTensorScaleParameter(
-                data=torch.full((len(self._ocs),), torch.nan, dtype=torch.float32), **loader
-            )
+            return parameter.PerTensorScaleParameter(data=_unknown(len(self._ocs)), **loader)
 
-        # A scale that the checkpoint lacks stays NaN, and is refused.
-        by_channel = torch.full((sum(self._ocs), 1), torch.nan, dtype=torch.float32)
-        layer.weight_scale = (
-            parameter.ChannelQuantScaleParameter(data=by_channel, output_dim=0, **loader)
-            if stored.by_channel
-            else for_each_part()
-        )
+        scales = _unknown(sum(self._ocs), 1)
+        by_channel = parameter.ChannelQuantScaleParameter(data=scales, output_dim=0, **loader)
+        layer.weight_scale = by_channel if stored.by_channel else for_each_part()
         if stored.has_input_scale:  # we scale each row by itself instead
             layer.input_scale = for_each_part()
         if stored.is_packed:
@@ -117,9 +112,8 @@ class IntelgemmLinearMethod(LinearMethodBase):  # type: ignore[misc]
         scale = layer.weight_scale.data if self._stored else None
         if scale is not None and scale.dim() == 1:
             is_one_tensor = scale[1:].isnan().all()  # the checkpoint has the parts fused already
-            scale = (scale[:1].expand(len(scale)) if is_one_tensor else scale).repeat_interleave(
-                torch.tensor(self._ocs)
-            )
+            scale = scale[:1].expand(len(scale)) if is_one_tensor else scale
+            scale = scale.repeat_interleave(torch.tensor(self._ocs))
         self._call = Call(_linear(getattr(layer, self._name).data, scale, self._options))
         _free(layer, self._name)
 
@@ -133,9 +127,8 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def __init__(self, moe: Any, stored: Stored | None, options: Options) -> None:
         super().__init__(moe)
         self._stored, self._options = stored, options
-        self._names = [
-            name + "_packed" * bool(stored and stored.is_packed) for name in ("w13_weight", "w2_weight")
-        ]
+        suffix = "_packed" * bool(stored and stored.is_packed)
+        self._names = [f"w13_weight{suffix}", f"w2_weight{suffix}"]
 
     def create_weights(
         self,
@@ -170,11 +163,7 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
             add(name, _empty(stored, num_experts, oc, ic, dtype=params_dtype))
             if stored:
                 base = name.removesuffix("_packed")
-                add(
-                    f"{base}_scale",
-                    torch.full((num_experts, oc, 1), torch.nan, dtype=torch.float32),
-                    quant_method="channel",
-                )
+                add(f"{base}_scale", _unknown(num_experts, oc, 1), quant_method="channel")
             if stored and stored.is_packed:
                 add(f"{base}_shape", torch.empty(num_experts, 2, dtype=torch.int64))
 
@@ -190,16 +179,12 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
             return [_linear(*each, self._options) for each in zip(weights, scales, strict=True)]
 
         first, second = self._names
-        experts = [
-            GatedMLP(*linears(first, expert, 2), *linears(second, expert, 1), activation=self._activation)
-            for expert in range(len(getattr(layer, first)))
-        ]
+        parts = (linears(first, at, 2) + linears(second, at, 1) for at in range(len(getattr(layer, first))))
+        experts = [GatedMLP(*own, activation=self._activation) for own in parts]
         self._call = Call(MoE(experts))
         _free(layer, first, second)
 
-    def apply(
-        self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **others: Any
-    ) -> torch.Tensor:
+    def apply(self, layer: Any, x: torch.Tensor, topk_weights: Any, topk_ids: Any, **others: Any) -> Any:
         # With expert parallelism, the map gives -1 for another rank's experts.
         ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
         return self._call(x, ids, topk_weights)

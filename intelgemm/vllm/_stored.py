@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+TAKEN = "intelgemm's plugin takes floats, or W8A8 as compressed-tensors. `intelgemm convert` writes that"
+
 
 class Stored(NamedTuple):
     """How a layer's int8 weights are stored."""
@@ -15,17 +17,10 @@ def stored_by(group: dict[str, Any], format: Any) -> Stored:
     """`group` is one of the `config_groups` of compressed-tensors."""
     weights, inputs = group.get("weights") or {}, group.get("input_activations") or {}
     format = group.get("format") or format
-    if (
-        (weights.get("num_bits"), weights.get("type")) != (8, "int")
-        or weights.get("strategy") not in ("channel", "tensor")
-        or not (weights.get("symmetric", True) and (inputs.get("symmetric", True) or inputs.get("dynamic")))
-        or format not in ("int-quantized", "pack-quantized")
-    ):
-        raise ValueError(
-            f"intelgemm's plugin takes symmetric int8 by channel or by tensor, got {format} with {weights}"
-        )
-    return Stored(
-        format == "pack-quantized",
-        weights["strategy"] == "channel",
-        bool(inputs) and not inputs.get("dynamic"),
-    )
+    is_int8 = (weights.get("num_bits"), weights.get("type")) == (8, "int")
+    is_symmetric = weights.get("symmetric", True) and (inputs.get("symmetric", True) or inputs.get("dynamic"))
+    has_few_scales = weights.get("strategy") in ("channel", "tensor")
+    if not (is_int8 and is_symmetric and has_few_scales and format in ("int-quantized", "pack-quantized")):
+        raise ValueError(f"intelgemm takes symmetric int8 by channel or by tensor, got {format} {weights}")
+    has_input_scale = bool(inputs) and not inputs.get("dynamic")
+    return Stored(format == "pack-quantized", weights["strategy"] == "channel", has_input_scale)

@@ -9,8 +9,7 @@ from helpers import command, team
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._tools.measure import layers, token
 from intelgemm._tools.measure.blocks import describe
-from intelgemm._tools.measure.models import decoder_blocks
-from intelgemm._tools.measure.presets import open_model
+from intelgemm._tools.measure.models import decoder_blocks, open_model
 
 
 def table(config, tp):

@@ -10,8 +10,7 @@ from helpers import ROOT
 
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._tools.measure import projection
-from intelgemm._tools.measure.models import decoder_blocks, rank_config
-from intelgemm._tools.measure.presets import MODELS
+from intelgemm._tools.measure.models import MODELS, decoder_blocks, rank_config
 
 pytestmark = pytest.mark.skipif(not ON_X86, reason="its fibers are written for x86-64")
 

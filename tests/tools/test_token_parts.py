@@ -22,9 +22,8 @@ def test_each_kind_gets_the_time_of_its_steps(tmp_path, monkeypatch):
 
     monkeypatch.setattr(net, "step", step)
     monkeypatch.setattr(token, "perf_counter", lambda: now[0])
-    parts = {
-        part["part"]: part["us"] for part in token.measure(net, Probe(net.team), 8, seconds=0.1)["parts"]
-    }
+    measured = token.measure(net, Probe(net.team), 8, mb=1, seconds=0.1)
+    parts = {part["part"]: part["us"] for part in measured["parts"]}
     twice = {kind: 2 * us for kind, us in STEP_US.items()}  # two layers, and two tables to embed with
     assert parts == pytest.approx(twice | {"head": 60, "Python and planning": PYTHON_US})
 

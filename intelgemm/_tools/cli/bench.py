@@ -16,20 +16,11 @@ from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import FAMILIES, forced_isa, usable_isa
 from intelgemm._planning.plan import INT8
 from intelgemm._tools.cli import options, terminal
-from intelgemm._tools.measure import (
-    baseline,
-    bench,
-    blocks,
-    models,
-    presets,
-    projection,
-    throughput,
-    timing,
-    token,
-)
+from intelgemm._tools.measure import baseline, bench, blocks, models, throughput, timing, token
 from intelgemm._tools.measure.facts import facts
 from intelgemm._tools.measure.layers import RandomLayers
 from intelgemm._tools.measure.probe import Probe
+from intelgemm._tools.measure.projection import SGLANG_R1_MS
 from intelgemm._tools.measure.shape_files import read_shapes
 from intelgemm._tools.measure.shapes import HEADLINE, Shape, checked, looks_like_shape, parse_shape
 from intelgemm._tools.measure.speed import STEADY, overall_note
@@ -38,22 +29,16 @@ from intelgemm._tools.measure.throughput import WholeModel
 FORMAT_VERSION = 1
 Row = dict[str, Any]
 
-# Key, heading and format.
-_COLUMNS = [
-    ("block", "block", ""),
-    ("shape", "shape", ""),
-    ("layers", "layers", ""),
-    ("isa", "isa", ""),
-    ("threads", "threads", ""),
-    ("us", "µs", ".1f"),
-    ("gbps", "GB/s", ".1f"),
-    ("roofline_gbps", "roofline", ".1f"),
-    ("fraction", "fraction", ".2f"),
-    ("spread", "spread", ".2f"),
-    ("overall", "all states", ".2f"),
-    ("baseline_us", "baseline µs", ".1f"),
-    ("speedup", "speedup", ".2f"),
-]
+# The keys of the two tables with their formats, and the headings that differ from the keys.
+_COLUMNS = {"block": "", "shape": "", "layers": "", "isa": "", "threads": "", "us": ".1f", "gbps": ".1f"}
+_COLUMNS |= {"roofline_gbps": ".1f", "fraction": ".2f", "spread": ".2f", "overall": ".2f"}
+_COLUMNS |= {"baseline_us": ".1f", "speedup": ".2f"}
+_SPEEDS = {"threads": "", "context": "", "prompt": "", "prompt_tokens_per_second": ".1f"}
+_SPEEDS |= {"tokens_per_second": ".1f", "fraction": ".2f"}
+_HEADINGS = {"us": "µs", "gbps": "GB/s", "roofline_gbps": "roofline", "overall": "all states"}
+_HEADINGS |= {"baseline_us": "baseline µs", "tokens_per_second": "decode tokens/s"}
+_HEADINGS |= {"prompt_tokens_per_second": "prompt tokens/s"}
+_WITHOUT, _WHOLE = ", before the head and all-reduce", ("us", "fraction")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -64,21 +49,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_team_arguments(parser, several=True)
     add("--isa", type=str.lower, choices=FAMILIES, help="force a kernel family")
     add("--baseline", action="store_true", help="time the usual OpenMP kernel too")
-    known = ", ".join(presets.MODELS)
+    known = ", ".join(models.MODELS)
     add("--model", help=f"time a checkpoint's whole token, or a layer of {known} or a config.json")
     contexts = ",".join(map(str, throughput.CONTEXTS))
-    add(
-        "--context",
-        type=options.lengths,
-        metavar="N",
-        help=f"with --model: cached tokens (default: {contexts})",
-    )
-    add(
-        "--prompt",
-        type=int,
-        metavar="N",
-        help=f"with --model: a prompt's tokens (default: {throughput.PROMPT})",
-    )
+    add("--context", type=options.lengths, metavar="N", help=f"with --model: cached tokens ({contexts})")
+    add("--prompt", type=int, metavar="N", help=f"with --model: a prompt's tokens ({throughput.PROMPT})")
     add("--activations", choices=checks.PLANES, help="default: int8, and int8+ for a whole token")
     options.add_precision_arguments(parser)
     options.add_revision_argument(parser)
@@ -123,9 +98,7 @@ def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
     return {"results": results}
 
 
-def _timed_model(
-    args: Namespace, config: Row, checkpoint: Checkpoint | None, team: Team
-) -> WholeModel | RandomLayers:
+def _timed_model(args: Namespace, config: Row, checkpoint: Checkpoint | None, team: Team) -> WholeModel:
     """The checkpoint itself if the team can hold it, and else random layers of its sizes."""
     tp, building = args.tp or 1, options.building(args, team, FAST)
     if checkpoint and tp == 1:
@@ -138,20 +111,17 @@ def _timed_model(
 
 def _whole(args: Namespace, config: Row, checkpoint: Checkpoint | None, team: Team, probe: Probe) -> Row:
     (mb,), model = args.mb or [1], _timed_model(args, config, checkpoint, team)
-    contexts, prompt = throughput.contexts_of(model.net, args.context), args.prompt or throughput.PROMPT
-    with progress(len(contexts)) as step, timing.caller_on(team):
-        speeds, whole = throughput.measure(
-            model, probe, contexts, prompt=prompt, mb=mb, seconds=args.seconds, step=step
-        )
+    with timing.caller_on(team):
+        speeds, whole = model.measure(probe, args.context, args.prompt or throughput.PROMPT, mb, args.seconds)
     if (args.model.lower(), args.tp, mb) == ("deepseek-r1", 6, 1):
-        whole["modelled"]["sglang_ms"] = projection.SGLANG_R1_MS
+        whole["modelled"]["sglang_ms"] = SGLANG_R1_MS
     return {model.key: whole, "speeds": speeds}
 
 
 def _bench_model(args: Namespace, counts: list[int | None]) -> Row:
     """Each team gets its rows of `speeds`. All the other figures are the last team's."""
     tp, (mb,) = 1 if args.tp is None else args.tp, args.mb or [1]
-    config, checkpoint = presets.open_model(args.model, args.revision)
+    config, checkpoint = models.open_model(args.model, args.revision)
     parts, results, whole = models.decoder_blocks(config, tp), [], Row()
     checked(mb, 1, 1)
     for threads in counts:
@@ -200,20 +170,17 @@ def _check(args: Namespace) -> None:
     forced_isa()
 
 
-def _print_rows(columns: list[tuple[str, str, str]], rows: list[Row]) -> None:
-    cells = ([format(row[key], form) for key, _, form in columns] for row in rows)
-    terminal.print_table([heading for _, heading, _ in columns], cells)
+def _print_rows(columns: dict[str, str], rows: list[Row]) -> None:
+    cells = ([format(row[key], form) for key, form in columns.items()] for row in rows)
+    terminal.print_table([_HEADINGS.get(key, key) for key in columns], cells)
 
 
 def _print(report: Row) -> None:
     machine, rows = report["machine"], report["results"]
-    subject = (
-        f"One rank of {report['tp']} of {report['model']}, measured" if "model" in report else "Measured"
-    )
+    subject = f"One rank of {report['tp']} of {report['model']}, measured" if "tp" in report else "Measured"
     print(f"{subject} on {machine['cpu']}, CPUs {machine['team_cpus']}")
-    columns = [column for column in _COLUMNS if column[0] in rows[0]]
-    if not any(map(overall_note, rows)):
-        columns = [column for column in columns if column[0] != "overall"]
+    shown = rows[0].keys() - (() if any(map(overall_note, rows)) else ["overall"])
+    columns = {key: form for key, form in _COLUMNS.items() if key in shown}
     marked = [row if row.get("cold", True) else row | {"shape": f"{row['shape']}*"} for row in rows]
     _print_rows(columns, marked)
     if marked != rows:
@@ -221,27 +188,19 @@ def _print(report: Row) -> None:
     if (kept := min(row["kept"] for row in rows)) < STEADY:
         print(f"The bandwidth varied. These figures are from the {kept:.0%} of the run when it was highest.")
     if tokens := report.get("tokens_per_second"):
-        print(
-            f"These matrices allow {tokens:.1f} tokens/s, before attention, the output head and all-reduce."
-        )
+        print(f"These matrices allow {tokens:.1f} tokens/s, before attention, the head and all-reduce.")
     if whole := report.get("token") or report.get("layers"):
         print(f"\n{token.summary(whole)}")
         terminal.print_table(token.HEADINGS, token.table(whole))
     if whole and (model := whole.get("modelled")):
-        print(
-            f"The weights are random. {whole['layers_run']} layers were run, and scaled to the "
-            "model's number.\n"
-            f"Modelled, not measured: {model['ms'][0]:.1f} to {model['ms'][1]:.1f} ms on "
-            f"{model['cores']} cores at {model['gbps']:g} GB/s, without the output head and all-reduce."
-        )
+        (fast, slow), cluster = model["ms"], f"{model['cores']} cores at {model['gbps']:g} GB/s"
+        print(f"The weights are random. {whole['layers_run']} layers were run, and scaled to all of them.")
+        print(f"Modelled, not measured: {fast:.1f} to {slow:.1f} ms on {cluster}{_WITHOUT}.")
         if "sglang_ms" in model:
             print(f"SGLang publishes {model['sglang_ms']} ms for a whole token on six such clusters.")
     if whole:
-        print(
-            "\nTokens a second"
-            + (", without the output head and all-reduce:" if "modelled" in whole else ":")
-        )
-        _print_rows(throughput.COLUMNS, report["speeds"])
+        print(f"\nTokens a second{_WITHOUT * ('modelled' in whole)}:")
+        _print_rows(_SPEEDS, report["speeds"])
 
 
 def run(args: Namespace) -> None:
@@ -253,11 +212,9 @@ def run(args: Namespace) -> None:
         rows = [row | {"cpu": report["machine"]["cpu"], "label": args.label} for row in report["results"]]
         for row in rows:  # a new column goes last, for readers that count them
             row["kept"] = row.pop("kept")
-            row |= {f"token_{key}": report["token"][key] for key in ("us", "fraction") if "token" in report}
+            row |= {f"token_{key}": report["token"][key] for key in _WHOLE if "token" in report}
             row |= {key: row.pop(key) for key in ("overall", "bits", "group_size") if key in row}
-            row |= {
-                f"layers_{key}": report["layers"][key] for key in ("us", "fraction") if "layers" in report
-            }
+            row |= {f"layers_{key}": report["layers"][key] for key in _WHOLE if "layers" in report}
             for speed in report.get("speeds", ()):
                 where = f"threads{speed['threads']}_context{speed['context']}"
                 row[f"prompt_{where}"] = speed["prompt_tokens_per_second"]

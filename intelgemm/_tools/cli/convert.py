@@ -19,18 +19,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     conversion = Conversion(open_checkpoint(args.source, args.revision), args.out, options.precision(args))
     if "model_type" not in conversion.config():
-        print(
-            "The source does not describe its model in terms that config.json has. `ig.load` will read the "
-            "result, but the decoder and transformers need the rest of its config.json."
-        )
+        print("The source does not describe its model in terms that config.json has.", end=" ")
+        print("`ig.load` will read the result, but the decoder and transformers need all of config.json.")
     with progress(len(conversion.items)) as step:
         conversion.write(step)
-    print(
-        f"Wrote {args.out}: {conversion.requantized} matrices quantized, "
-        f"{conversion.exact} kept bit for bit, {len(conversion.left_float)} left as floats."
-    )
+    counts = f"{conversion.requantized} matrices quantized, {conversion.exact} kept bit for bit"
+    print(f"Wrote {args.out}: {counts}, {len(conversion.left_float)} left as floats.")
     if conversion.conv1d:
-        print(
-            f"{conversion.conv1d} of those are Conv1D, which transformers reads only as floats. They take "
-            "no less space, and intelgemm quantizes them as it loads."
-        )
+        print(f"{conversion.conv1d} of those are Conv1D, which transformers reads only as floats.", end=" ")
+        print("They take no less space, and intelgemm quantizes them as it loads.")

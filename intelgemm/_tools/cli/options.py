@@ -19,9 +19,7 @@ def add_team_arguments(parser: ArgumentParser, *, several: bool = False, all_nod
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--node", type=int, metavar="N", help="the NUMA node to measure (default: the first)")
     if all_nodes:
-        where.add_argument(
-            "--all-nodes", action="store_true", help="take the whole machine, as a decoder does"
-        )
+        where.add_argument("--all-nodes", action="store_true", help="the whole machine, as for a decoder")
 
 
 def numbers(text: str) -> list[int]:
@@ -51,12 +49,9 @@ def add_activations_argument(parser: ArgumentParser, default: str = "int8") -> N
 
 
 def add_precision_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--bits", type=int, choices=BITS, help="of a weight (default: 8, or a checkpoint's own)"
-    )
-    parser.add_argument(
-        "--group-size", type=int, metavar="N", help="inputs that share a scale (default: 32 below 8 bits)"
-    )
+    add = parser.add_argument
+    add("--bits", type=int, choices=BITS, help="of a weight (default: 8, or a checkpoint's own)")
+    add("--group-size", type=int, metavar="N", help="inputs that share a scale (32 below 8 bits)")
 
 
 def precision(args: Namespace) -> Precision:

@@ -9,12 +9,8 @@ from intelgemm._tools.measure.shapes import parse_shape
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("shapes", nargs="+", metavar="SHAPE", help="as mb1ic7168oc704")
-    parser.add_argument(
-        "--threads", type=int, metavar="N", help="cores of one node (default: this machine's team)"
-    )
-    parser.add_argument(
-        "--xeon", action="store_true", help="plan for a cluster of a Xeon 6980P, not for this CPU"
-    )
+    parser.add_argument("--threads", type=int, metavar="N", help="cores of one node (default: this team)")
+    parser.add_argument("--xeon", action="store_true", help="for a cluster of a Xeon 6980P, not this CPU")
     options.add_activations_argument(parser)
     options.add_precision_arguments(parser)
 

@@ -25,12 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a file, a folder or a Hub id")
     add("file", type=Path, metavar="FILE", help=f"a text of up to {_MAX_BYTES >> 20} MB")
     add("--against", metavar="MODEL", help=f"the reference, which runs as it is stored, with {PRECISE}")
-    add(
-        "--context",
-        type=int,
-        metavar="N",
-        help=f"the text is cut into pieces this long (default: {_CONTEXT})",
-    )
+    add("--context", type=int, metavar="N", help=f"the length of the text's pieces (default: {_CONTEXT})")
     add("--max-tokens", type=int, default=_TOKENS, metavar="N", help="of the text (default: %(default)s)")
     add("--threads", type=int, metavar="N", help="default: one for each allowed core")
     options.add_activations_argument(parser, FAST)
@@ -45,16 +40,12 @@ def _context(given: int | None, nets: list[Decoder]) -> int:
 
 
 def _print(report: dict[str, Any]) -> None:
-    rows = [
-        ["tokens predicted", f"{report['tokens']}, in pieces of {report['context']}"],
-        ["perplexity", f"{report['perplexity']:.4f}"],
-    ]
+    rows = [["tokens predicted", f"{report['tokens']}, in pieces of {report['context']}"]]
+    rows.append(["perplexity", f"{report['perplexity']:.4f}"])
     if "kl_divergence" in report:
-        rows += [
-            ["perplexity of the reference", f"{report['reference_perplexity']:.4f}"],
-            ["mean KL divergence", f"{report['kl_divergence']:.6f}"],
-            ["same likeliest token", f"{report['same_top_token']:.1%}"],
-        ]
+        rows.append(["perplexity of the reference", f"{report['reference_perplexity']:.4f}"])
+        rows.append(["mean KL divergence", f"{report['kl_divergence']:.6f}"])
+        rows.append(["same likeliest token", f"{report['same_top_token']:.1%}"])
     terminal.print_table(None, rows)
     if report["tokens_left_out"]:
         print(f"The text has {report['tokens_left_out']} more tokens than --max-tokens allows.")

@@ -2,14 +2,13 @@
 
 import os
 import socket
-import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from intelgemm._base import checks
 from intelgemm._layers.team import Team
 from intelgemm._text.llm import LLM
-from intelgemm._tools.cli import speaking
+from intelgemm._tools.cli import speaking, terminal
 
 _KEY_VARIABLE = "INTELGEMM_API_KEY"
 
@@ -17,22 +16,12 @@ _KEY_VARIABLE = "INTELGEMM_API_KEY"
 def add_arguments(parser: ArgumentParser) -> None:
     speaking.add_model_arguments(parser)
     add = parser.add_argument
-    add(
-        "--host",
-        default="127.0.0.1",
-        help="the address to listen on (default: %(default)s, this machine alone)",
-    )
+    add("--host", default="127.0.0.1", help="to listen on (default: %(default)s, this machine alone)")
     add("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help=f"that clients must send (default: ${_KEY_VARIABLE}, or none)")
     add("--name", help="of the model, for clients (default: MODEL)")
     add("--cache-gb", type=float, metavar="X", help="for keys and values (default: half of the free memory)")
-    add(
-        "--max-requests",
-        type=int,
-        default=256,
-        metavar="N",
-        help="that may run or wait (default: %(default)s)",
-    )
+    add("--max-requests", type=int, default=256, metavar="N", help="that may run or wait (default: 256)")
 
 
 def _bound(host: str, port: int) -> socket.socket:
@@ -63,14 +52,7 @@ def run(args: Namespace) -> None:
         names = [args.name] if args.name else [args.model, Path(args.model).name]
         host, port = bound.getsockname()[:2]
         if not key and not host.startswith(("127.", "::1")):
-            print(
-                "Anyone who can reach this machine can use the model, since it has no API key.",
-                file=sys.stderr,
-            )
+            terminal.note("Anyone who can reach this machine can use the model, since it has no API key.")
         bound.listen(2048)
-        print(
-            f"Serving {names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}/v1",
-            file=sys.stderr,
-            flush=True,
-        )
+        terminal.note(f"Serving {names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
         serve(Service(llm, names, key, most), bound)

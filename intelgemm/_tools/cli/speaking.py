@@ -36,9 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="a system message")
     add("--max-new-tokens", type=int, default=512, metavar="N", help="of an answer (default: 512)")
     add("--temperature", type=float, metavar="T", help=f"0 takes the likeliest token ({own}, or 0)")
-    add(
-        "--top-k", type=int, metavar="K", help=f"draw from the K likeliest tokens, or with 0 from all ({own})"
-    )
+    add("--top-k", type=int, metavar="K", help=f"draw from the K likeliest, or with 0 from all ({own})")
     add("--top-p", type=float, metavar="P", help=f"draw from the fewest tokens with probability P ({own})")
     add("--min-p", type=float, metavar="P", help=f"leave out tokens under P times the likeliest ({own})")
     add("--repetition-penalty", type=float, metavar="X", help=f"above 1, repeats are less likely ({own})")
@@ -82,15 +80,12 @@ class Speaker:
     def answer(self, request: Request) -> str:
         """Prints it as it comes, and then its speed. Any reasoning goes to standard error."""
         job, pieces = self._llm._run(request)
+        shown = checks.printable if sys.stdout.isatty() else str
         try:
             with closing(pieces):
                 for piece in pieces:
                     terminal.note(piece.reasoning, end="")
-                    print(
-                        checks.printable(piece.text) if sys.stdout.isatty() else piece.text,
-                        end="",
-                        flush=True,
-                    )
+                    print(shown(piece.text), end="", flush=True)
         finally:
             print(flush=True)
         summary = _summary(job, self._llm.decoder._network.token_bytes)

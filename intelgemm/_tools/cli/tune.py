@@ -80,9 +80,7 @@ def run(args: Namespace) -> None:
     won: dict[tuning.Case, dict[str, Any] | None] = {}
     for shape, outcome in outcomes.items():
         (mb, ic, oc), best = shape, asdict(outcome.best)
-        changes = [
-            f"{name}={value}" for name, value in best.items() if value != getattr(outcome.planned, name)
-        ]
+        changes = [f"{name}={own}" for name, own in best.items() if own != getattr(outcome.planned, name)]
         case = tuning.Case(planner.bound_for(mb), ic, oc, args.activations, ",".join(machine.isas), str(form))
         won[case] = best if changes else None
         predicted = estimate(machine, outcome.best, mb, planes, ic, oc, form).total
@@ -91,9 +89,7 @@ def run(args: Namespace) -> None:
 
     moved = tuning.save(machine.cpu, machine.node_ends, machine.costs, won)
     costs = machine.costs
-    print(
-        f"Measured on {machine.cpu}: {costs.core_gbps:.1f} GB/s on one thread, "
-        f"{costs.team_gbps:.1f} on {len(team.cpus)}"
-    )
+    speeds = f"{costs.core_gbps:.1f} GB/s on one thread, {costs.team_gbps:.1f} on {len(team.cpus)}"
+    print(f"Measured on {machine.cpu}: {speeds}")
     terminal.print_table(["shape", "µs", "predicted", "speedup", "changes that beat the noise"], rows)
     print(f"Saved to {tuning.path()}" + (f"; the unreadable file is now {moved}" if moved else ""))

@@ -24,21 +24,16 @@ def _log_probabilities(logits: Array) -> Array:
     return result
 
 
-def score(
-    nets: Sequence[Decoder], pieces: Sequence[list[int]], step: Callable[[str], None]
-) -> dict[str, Any]:
+def score(nets: Sequence[Decoder], pieces: list[list[int]], step: Callable[[str], None]) -> dict[str, Any]:
     """A second decoder is the reference. Every token of a piece but its first is predicted."""
     surprise, divergence, agreed = np.zeros(len(nets)), 0.0, 0
     for piece in pieces:
         step("scoring")
-        caches = [net.new_cache() for net in nets]
+        pairs = [(net, net.new_cache()) for net in nets]
         for start in range(0, len(piece) - 1, _ROWS_AT_ONCE):
             following = piece[start + 1 : start + 1 + _ROWS_AT_ONCE]
             given = piece[start : start + len(following)]
-            logs = [
-                _log_probabilities(net(given, cache, all_logits=True))
-                for net, cache in zip(nets, caches, strict=True)
-            ]
+            logs = [_log_probabilities(net(given, cache, all_logits=True)) for net, cache in pairs]
             surprise -= [own[np.arange(len(following)), following].sum() for own in logs]
             if len(logs) > 1:
                 divergence += float((np.exp(logs[1]) * (logs[1] - logs[0])).sum())
@@ -47,9 +42,6 @@ def score(
     perplexity, *reference = np.exp(surprise / count).tolist()
     report = {"tokens": count, "perplexity": perplexity}
     if reference:
-        report |= {
-            "reference_perplexity": reference[0],
-            "kl_divergence": divergence / count,
-            "same_top_token": agreed / count,
-        }
+        report["reference_perplexity"] = reference[0]
+        report |= {"kl_divergence": divergence / count, "same_top_token": agreed / count}
     return report

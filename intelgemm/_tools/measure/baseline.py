@@ -18,12 +18,7 @@ from intelgemm._planning.plan import Knobs
 from intelgemm._tools.measure import rival, timing
 
 # The first rungs of the ladder: whether each has our layout, huge pages, and our split.
-VARIANTS = {
-    "baseline": (False, False, False),
-    "layout": (True, False, False),
-    "huge pages": (True, True, False),
-    "balanced split": (True, True, True),
-}
+VARIANTS = ["baseline", "layout", "huge pages", "balanced split"]
 
 
 def require_runtime() -> None:
@@ -48,10 +43,9 @@ def calls(ic: int, oc: int, count: int, threads: int) -> Callable[[str, Knobs], 
         return weights
 
     def of(variant: str, knobs: Knobs) -> list[Callable[..., Any]]:
-        in_panels, huge_pages, balanced = VARIANTS[variant]
-        kernel = _core.Baseline(
-            stored(in_panels, huge_pages), family(), entry_points, threads, knobs if balanced else None
-        )
+        in_panels, huge_pages, balanced = (VARIANTS.index(variant) >= rung for rung in (1, 2, 3))
+        weights = stored(in_panels, huge_pages)
+        kernel = _core.Baseline(weights, family(), entry_points, threads, knobs if balanced else None)
         return [partial(kernel.run, index, oc) for index in range(count)]
 
     return of
@@ -64,9 +58,8 @@ def serve(ic: int, oc: int, count: int, cpus: list[int]) -> None:
     @cache
     def timer(request: str) -> timing.Timer:
         variant, mb, knobs = json.loads(request)
-        return timing.warmed(
-            timing.call_timer(turns(of(variant, Knobs(**knobs))), timing.random_rows(mb, ic))
-        )
+        own = turns(of(variant, Knobs(**knobs)))
+        return timing.warmed(timing.call_timer(own, timing.random_rows(mb, ic)))
 
     rival.serve(lambda request: timer(request)())
 

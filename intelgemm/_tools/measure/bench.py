@@ -15,6 +15,7 @@ from intelgemm._tools.measure import baseline, speed, timing
 from intelgemm._tools.measure.probe import Probe, cold_bytes
 from intelgemm._tools.measure.shapes import Shape
 
+Rows = Iterator[dict[str, Any]]
 Step = Callable[[str], None]
 
 SECONDS_PER_SHAPE = 9.0
@@ -24,10 +25,8 @@ _MATRICES_TOGETHER = 4
 
 def require_room(shapes: Sequence[Shape], team: Team, copies: int = 1) -> None:
     """Fails now, and not halfway through."""
-    weights = max(
-        (copies * timing.cold_count(ic * oc, team) + 1) * ic * oc + 8 * mb * (ic + oc)
-        for mb, ic, oc in shapes
-    )
+    weights = max((copies * timing.cold_count(ic * oc, team) + 1) * ic * oc for _, ic, oc in shapes)
+    weights += max(8 * mb * (ic + oc) for mb, ic, oc in shapes)
     workers_of(team).require_room(weights + cold_bytes(team), "the benchmark's weights and buffers")
 
 
@@ -70,11 +69,9 @@ def _result(shape: Shape, layers: Sequence[Linear], turns: speed.Turns) -> dict[
     return row
 
 
-def _bench_group(
-    shapes: list[Shape], options: Options, probe: Probe, step: Step, seconds: float, with_baseline: bool
-) -> list[dict[str, Any]]:
+def _some(shapes: list[Shape], options: Options, probe: Probe, step: Step, each: float, rival: bool) -> Rows:
     names = str(shapes[0]) + (f" and {len(shapes) - 1} more" if shapes[1:] else "")
-    steps_due = [index * seconds for index in range(len(shapes))]
+    steps_due = [index * each for index in range(len(shapes))]
 
     def tick(elapsed: float) -> None:
         while steps_due and steps_due[0] <= elapsed:
@@ -85,28 +82,21 @@ def _bench_group(
     layers = {matrix: timing.cold_layers(*matrix, options) for matrix in {shape[1:] for shape in shapes}}
     rotations = {matrix: timing.shared_rotation() for matrix in layers}
     with ExitStack() as stack:
-        theirs = {
-            matrix: stack.enter_context(baseline.process(*matrix, options.team))
-            for matrix in layers
-            if with_baseline
-        }
+        start = stack.enter_context
+        theirs = {matrix: start(baseline.process(*matrix, options.team)) for matrix in layers if rival}
         timers: dict[Any, timing.Timer] = {}
         for shape in shapes:
             matrix = shape[1:]
-            ours = timing.call_timer(
-                rotations[matrix](layers[matrix]), timing.random_rows(shape.mb, shape.ic)
-            )
-            if with_baseline:
+            ours = timing.call_timer(rotations[matrix](layers[matrix]), timing.random_rows(*shape[:2]))
+            if rival:
                 timers[shape, "baseline"], ours = theirs[matrix]("baseline", shape.mb), timing.warmed(ours)
             timers[shape] = ours
-        turns = speed.against_roofline(timers, probe, seconds * len(shapes), tick)
-    return [_result(shape, layers[shape[1:]], turns) for shape in shapes]
+        turns = speed.against_roofline(timers, probe, each * len(shapes), tick)
+    return iter([_result(shape, layers[shape[1:]], turns) for shape in shapes])
 
 
-def bench(
-    shapes: Sequence[Shape], options: Options, step: Step, seconds: float, with_baseline: bool = False
-) -> Iterator[dict[str, Any]]:
-    """A row of results for each shape."""
-    together, probe = groups(shapes, options.team, 1 + with_baseline), Probe(options.team)
+def bench(shapes: Sequence[Shape], options: Options, step: Step, seconds: float, rival: bool = False) -> Rows:
+    """A row of results for each shape. With `rival`, the baseline is timed too."""
+    together, probe = groups(shapes, options.team, 1 + rival), Probe(options.team)
     for group in together:
-        yield from _bench_group(group, options, probe, step, seconds, with_baseline)
+        yield from _some(group, options, probe, step, seconds, rival)

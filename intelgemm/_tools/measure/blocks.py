@@ -75,18 +75,15 @@ def _cold_calls(block: Block, mb: int, options: Options) -> tuple[Iterator[Calla
 
 def require_room(blocks: list[Block], team: Team) -> None:
     largest = max(size * timing.cold_count(size, team) for size in map(_stored_bytes, blocks))
-    workers_of(team).require_room(
-        largest + 2 * cold_bytes(team), "the model's largest block and the benchmark's buffers"
-    )
+    workers_of(team).require_room(largest + 2 * cold_bytes(team), "the largest block and the buffers")
 
 
 def describe(block: Block) -> str:
     if isinstance(block, Projection):
         return f"ic{block.ic}oc{'+'.join(map(str, block.ocs))}"
     mixture = f"{block.top_k} of {block.experts} " if block.experts else ""
-    return f"{mixture}{block.hidden}x{block.width}" + (
-        f" + {block.hidden}x{block.shared_width}" if block.shared_width else ""
-    )
+    shared = f" + {block.hidden}x{block.shared_width}" if block.shared_width else ""
+    return f"{mixture}{block.hidden}x{block.width}{shared}"
 
 
 def measure(block: Block, mb: int, options: Options, probe: Probe, seconds: float) -> dict[str, Any]:

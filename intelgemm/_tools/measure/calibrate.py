@@ -29,10 +29,8 @@ class _Trial:
         self._shape = mb, 1, ic, oc
         planned = replace(planner.choose(machine, *self._shape)[0], split_ic=False, share_rows=False)
         self.knobs: Knobs = replace(planned, **changes)
-        self.timer = timing.call_timer(
-            timing.with_knobs(timing.random_layers(ic, oc, 1, Options(team)), self.knobs),
-            timing.random_rows(mb, ic),
-        )
+        layers = timing.with_knobs(timing.random_layers(ic, oc, 1, Options(team)), self.knobs)
+        self.timer = timing.call_timer(layers, timing.random_rows(mb, ic))
 
     def busy_us(self, machine: Machine) -> tuple[float, float]:
         """The model's overhead, and its time for quantizing and multiplying."""
@@ -62,12 +60,10 @@ def _overheads(team: Team, machine: Machine, seconds: float) -> Costs:
 
 def _rates(team: Team, machine: Machine, isa: str, seconds: float) -> Rates:
     machine, threads = replace(machine, isas=(isa,)), len(team.cpus)
-    mb = 16 if isa == "amx" else 4
+    mb, oc = 16 if isa == "amx" else 4, timing.oc_within_l2(2048, team)
     tiled = {"panels": 4, "fold": 1}  # the loop that batches use too
     trials = {
-        "products": _Trial(
-            team, machine, mb, 2048, timing.oc_within_l2(2048, team), threads=threads, chunks=1, **tiled
-        ),
+        "products": _Trial(team, machine, mb, 2048, oc, threads=threads, chunks=1, **tiled),
         "quantized": _Trial(team, machine, 4, 8192, 16, threads=1),
         "outputs": _Trial(team, machine, 4, 16, 2048, threads=1, **tiled),
     }
@@ -86,10 +82,8 @@ def _bandwidths(team: Team, machine: Machine, seconds: float) -> Costs:
     layers = timing.cold_layers(ic, oc := 512 * threads, Options(team))
     knobs, _ = planner.choose(machine, 1, 1, ic, oc)
     turns, x = timing.shared_rotation(), timing.random_rows(1, ic)
-    timers = {
-        count: timing.call_timer(turns(timing.with_knobs(layers, replace(knobs, threads=count))), x)
-        for count in (1, threads)
-    }
+    variants = {count: timing.with_knobs(layers, replace(knobs, threads=count)) for count in (1, threads)}
+    timers = {count: timing.call_timer(turns(own), x) for count, own in variants.items()}
     gbps = {count: ic * oc / median(us) / 1e3 for count, us in timing.alternate(timers, 2 * seconds).items()}
     return replace(machine.costs, core_gbps=gbps[1], team_gbps=gbps[threads])
 
@@ -119,20 +113,16 @@ def fitted(machine: Machine, planes: int, measured: dict[Shape, tuple[Knobs, flo
     costs = machine.costs
 
     def adjusted(memory: float, arithmetic: float, call: float) -> Costs:
-        rates = {
-            isa: replace(own, products=own.products * arithmetic) if isa in machine.isas else own
-            for isa, own in costs.rates.items()
-        }
+        used = ((isa, costs.rates[isa]) for isa in machine.isas)
+        rates = costs.rates | {isa: replace(it, products=it.products * arithmetic) for isa, it in used}
         team_gbps = costs.team_gbps and costs.team_gbps * memory
         core_gbps, call_us = costs.core_gbps * memory, costs.call_us * call
         return replace(costs, core_gbps=core_gbps, team_gbps=team_gbps, call_us=call_us, rates=rates)
 
     def misfit(factors: tuple[float, float, float]) -> float:
         trial = replace(machine, costs=adjusted(*factors))
-        errors = (
-            log(estimate(trial, knobs, mb, planes, ic, oc).total / us)
-            for (mb, ic, oc), (knobs, us) in measured.items()
-        )
+        cases = ((own, mb, ic, oc, us) for (mb, ic, oc), (own, us) in measured.items())
+        errors = (log(estimate(trial, own, mb, planes, ic, oc).total / us) for own, mb, ic, oc, us in cases)
         return sum(error**2 for error in errors) + 0.002 * sum(log(factor) ** 2 for factor in factors)
 
     steps = [1.05**power for power in range(-10, 11)]

@@ -40,76 +40,48 @@ def _huge_pages(team: Team) -> tuple[float, str]:
 
 def _runtime(workers: Workers) -> str:
     if workers.openmp:
-        return (
-            f"openmp on {workers.openmp.name} ({workers.runtime_reason}); these threads are not ours, so they"
-            " are not pinned, a slow one delays the call, and they load ahead only during calls"
-        )
+        own = f"openmp on {workers.openmp.name} ({workers.runtime_reason}); these threads are not ours"
+        return f"{own}, so they are not pinned, a slow one delays the call, and they load ahead only in calls"
     lookahead = "on" if workers.lookahead else "off"
-    kind = (
-        "pinned threads" if workers.executor.is_pinned() else "threads, not pinned because Linux refuses that"
-    )
+    kind = "pinned threads" if workers.executor.is_pinned() else "threads, not pinned because Linux refuses"
     waiting = f"PAUSE, as {refusal}" if (refusal := _core.umwait_refusal()) else "UMWAIT"
     return f"native {kind} ({workers.runtime_reason}); look-ahead is {lookahead}; they wait with {waiting}"
 
 
 def facts(team: Team) -> dict[str, Any]:
     """Plain data, fit for JSON."""
-    topology, cpu, in_use = workers_of(team).topology, this_cpu(), candidate_isas()
-    huge_share, huge_pages = _huge_pages(team)
+    workers, cpus, cpu, in_use = workers_of(team), team.cpus, this_cpu(), candidate_isas()
+    topology, (huge_share, huge_pages) = workers.topology, _huge_pages(team)
     idle = "usable, but INTELGEMM_ISA forces another" if forced_isa() else "usable"
-    return {
-        "version": intelgemm.__version__,
-        "cpu": str(cpu),
-        "linux": os.uname().release,
-        "kernels": {name: "in use" if name in in_use else _core.refusal(name) or idle for name in FAMILIES},
-        "cores": len(topology.cores),
-        "allowed_cpus": checks.spans(topology.cpus),
-        "cpu_quota": topology.quota,
-        "l2_bytes": topology.l2_bytes,
-        "llc_bytes": topology.llc_bytes,
-        "clusters_per_socket": topology.clusters_per_socket,
-        "nodes": [
-            {
-                "node": number,
-                "socket": node.socket,
-                "cpus": checks.spans(node.cpus),
-                "has_memory": node.has_memory,
-            }
-            for number, node in topology.nodes.items()
-        ],
-        "threads": len(team.cpus),
-        "team_cpus": checks.spans(team.cpus),
-        "sized_by": workers_of(team).seating.sized_by,
-        "runtime": _runtime(workers_of(team)),
-        "placement": _placement(workers_of(team)),
-        "tuning": planner_of(team).source,
-        "huge_share": huge_share,
-        "huge_pages": huge_pages,
-    }
+    kernels = {name: "in use" if name in in_use else _core.refusal(name) or idle for name in FAMILIES}
+    own: dict[str, Any] = {"version": intelgemm.__version__, "cpu": str(cpu), "linux": os.uname().release}
+    own |= {"kernels": kernels, "cores": len(topology.cores), "allowed_cpus": checks.spans(topology.cpus)}
+    own |= {"cpu_quota": topology.quota, "l2_bytes": topology.l2_bytes, "llc_bytes": topology.llc_bytes}
+    own["clusters_per_socket"] = topology.clusters_per_socket
+    own["nodes"] = [
+        {"node": at, "socket": it.socket, "cpus": checks.spans(it.cpus), "has_memory": it.has_memory}
+        for at, it in topology.nodes.items()
+    ]
+    own |= {"threads": len(cpus), "team_cpus": checks.spans(cpus), "sized_by": workers.seating.sized_by}
+    own |= {"runtime": _runtime(workers), "placement": _placement(workers)}
+    return own | {"tuning": planner_of(team).source, "huge_share": huge_share, "huge_pages": huge_pages}
 
 
 def describe(machine: dict[str, Any]) -> list[tuple[str, str]]:
     """The facts as labelled lines."""
     quota = f", with a CPU quota of {machine['cpu_quota']:g}" if machine["cpu_quota"] else ""
-    clusters = machine["clusters_per_socket"]
-    nodes = [
-        (
-            f"node {node['node']}",
-            f"CPUs {node['cpus']}"
-            + ("" if node["socket"] is None else f" on socket {node['socket']}")
-            + ("" if node["has_memory"] else ", no usable memory"),
-        )
-        for node in machine["nodes"]
-    ]
+    clusters, last_level = machine["clusters_per_socket"], machine["llc_bytes"] >> 20
+    nodes = []
+    for node in machine["nodes"]:
+        socket = "" if node["socket"] is None else f" on socket {node['socket']}"
+        memory = "" if node["has_memory"] else ", no usable memory"
+        nodes.append((f"node {node['node']}", f"CPUs {node['cpus']}{socket}{memory}"))
     return [
         ("intelgemm", f"{machine['version']} on Linux {machine['linux']}"),
         ("CPU", machine["cpu"]),
         *((f"kernel {name}", state) for name, state in machine["kernels"].items()),
         ("cores", f"{machine['cores']} allowed, on CPUs {machine['allowed_cpus']}{quota}"),
-        (
-            "caches",
-            f"{machine['l2_bytes'] >> 10} KiB of L2 a core, {machine['llc_bytes'] >> 20} MiB last-level",
-        ),
+        ("caches", f"{machine['l2_bytes'] >> 10} KiB of L2 a core, {last_level} MiB last-level"),
         *nodes,
         *([("sub-NUMA", f"{clusters} clusters a socket")] if clusters > 1 else []),
         ("team", f"{machine['threads']} threads on CPUs {machine['team_cpus']} ({machine['sized_by']})"),

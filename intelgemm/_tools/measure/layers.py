@@ -11,6 +11,7 @@ from intelgemm._decoder.settings import Settings
 from intelgemm._tools.measure import models, projection, timing, token
 from intelgemm._tools.measure.probe import Probe, cold_bytes
 from intelgemm._tools.measure.random_weights import RandomWeights
+from intelgemm._tools.measure.throughput import WholeModel
 
 _OUTSIDE_THE_LAYERS = "embedding", "head"
 _BY_LAYER = "layer_types", "mlp_layer_types", "indexer_types", "no_rope_layers", "attn_type_list"
@@ -35,11 +36,8 @@ def _first_layers(config: dict[str, Any], count: int) -> dict[str, Any]:
 def _fewer_layers(config: dict[str, Any], blocks: list[models.Block], options: Options) -> dict[str, Any]:
     """Just enough that the weights which every token reads are cold, and that each kind of step is there."""
     fixed = sum(block.ic * sum(block.ocs) for block in blocks if isinstance(block, models.Projection))
-    fixed += min(
-        3 * block.hidden * (block.shared_width if block.experts else block.width)
-        for block in blocks
-        if isinstance(block, models.FeedForward)
-    )
+    mlps = [block for block in blocks if isinstance(block, models.FeedForward)]
+    fixed += min(3 * block.hidden * (block.shared_width if block.experts else block.width) for block in mlps)
     wanted = ceil(cold_bytes(options.team) / timing.weight_bytes(fixed, 1, options.precision))
     kinds = _kinds(config).keys()
     for count in range(max(wanted, 4), config["num_hidden_layers"]):
@@ -49,7 +47,7 @@ def _fewer_layers(config: dict[str, Any], blocks: list[models.Block], options: O
     return config
 
 
-class RandomLayers:
+class RandomLayers(WholeModel):
     """Some of the layers are run, and each kind of step's time is scaled to the model's number of them."""
 
     key = "layers"
@@ -70,25 +68,13 @@ class RandomLayers:
             return self._declared[kind] / self._built[kind]
         return float(self._config["num_hidden_layers"] / self._layers_run)
 
-    def prompt_us(self, context: int, count: int, seconds: float) -> float:
-        parts = token.prompt_parts(self.net, context, count, seconds)
-        return sum(us * self._factor(kind) for kind, us in parts.items())
-
-    def token(self, probe: Probe, context: int, mb: int, seconds: float | None) -> dict[str, Any]:
+    def _token(self, probe: Probe, context: int, mb: int, seconds: float | None) -> dict[str, Any]:
         timed = token.measure(self.net, probe, context, mb, seconds)
-        parts = [
-            part | {"us": part["us"] * factor, "bytes": round(part["bytes"] * factor)}
-            for part in timed["parts"]
-            if (factor := self._factor(part["part"]))
-        ]
+        factors = ((part, self._factor(part["part"])) for part in timed["parts"])
+        parts = [own | {"us": own["us"] * by, "bytes": round(own["bytes"] * by)} for own, by in factors if by]
         us, size = (sum(part[key] for part in parts) for key in ("us", "bytes"))
         change = size / us / (timed["bytes"] / timed["us"])
-        return timed | {
-            **{key: timed[key] * change for key in ("gbps", "fraction", "overall")},
-            "us": us,
-            "bytes": size,
-            "tokens_per_second": mb * 1e6 / us,
-            "parts": parts,
-            "layers_run": self._layers_run,
-            "modelled": projection.whole_layers(self._config, self._blocks, self._options, context, mb),
-        }
+        timed |= {key: timed[key] * change for key in ("gbps", "fraction", "overall")}
+        timed |= {"us": us, "bytes": size, "tokens_per_second": mb * 1e6 / us, "parts": parts}
+        modelled = projection.whole_layers(self._config, self._blocks, self._options, context, mb)
+        return timed | {"layers_run": self._layers_run, "modelled": modelled}

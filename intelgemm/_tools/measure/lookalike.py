@@ -22,45 +22,29 @@ _UNGATED = {"gpt2", "gptj", "gpt_neo", "gpt_neox", "gpt_bigcode", "opt", "bloom"
 _UNGATED |= {"starcoder2", "arcee", "apertus", "nemotron", "persimmon"}
 _LATENT = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _EXPERTS = ("num_local_experts", "n_routed_experts", "num_experts")
-_MIXTURE = (
-    *("moe_intermediate_size", "num_experts_per_tok", "n_shared_experts", "shared_expert_intermediate_size"),
-    *("first_k_dense_replace", "decoder_sparse_step"),
-)
+_MIXTURE = """moe_intermediate_size num_experts_per_tok n_shared_experts shared_expert_intermediate_size
+first_k_dense_replace decoder_sparse_step""".split()
 # A setting like these says something about the matrices, so one that is not read means that ours are wrong.
-_STRUCTURE = re.compile(
-    r"(^|_)(moe|experts?|mamba|ssm|linear|hybrid|conv|lora|heads?|kv|ffn|intermediate)(_|$)"
-)
+_STRUCTURE = r"(^|_)(moe|experts?|mamba|ssm|linear|hybrid|conv|lora|heads?|kv|ffn|intermediate)(_|$)"
 _NO_MATRIX = re.compile(r".*(loss|coef|dropout|bias|norm|eps|_act|activation|scal|jitter|cache|impl).*")
 
 
 def require_known_matrices(config: dict[str, Any], unread: Collection[str]) -> None:
     kinds = config["layer_types"] if "layer_types" in unread and type(config["layer_types"]) is list else []
-    unknown = {
-        f"layers of {kind}"
-        for kind in kinds
-        if not re.fullmatch("(full|sliding|chunked)_attention", str(kind))
-    }
-    unknown |= {
-        name for name in unread if config[name] and _STRUCTURE.search(name) and not _NO_MATRIX.fullmatch(name)
-    }
+    usual = "full_attention", "sliding_attention", "chunked_attention"
+    unknown = {f"layers of {kind}" for kind in kinds if kind not in usual}
+    structural = (name for name in unread if config[name] and re.search(_STRUCTURE, name))
+    unknown |= {name for name in structural if not _NO_MATRIX.fullmatch(name)}
     if unknown:
-        raise ValueError(
-            f"the matrices of the architecture {config.get('model_type')!r:.40} are not known: "
-            f"it has {checks.listed(sorted(unknown))}. Give them as shapes instead"
-        )
+        problem = f"the matrices of the architecture {config.get('model_type')!r:.40} are not known"
+        raise ValueError(f"{problem}: it has {checks.listed(sorted(unknown))}. Give them as shapes instead")
 
 
 def _names_of_sizes(config: dict[str, Any]) -> dict[str, list[str]]:
     """The sizes that this kind of model has, each with its other names."""
-    names = {
-        "num_hidden_layers": ["n_layer"],
-        "hidden_size": ["n_embd"],
-        "num_attention_heads": ["n_head"],
-        "num_key_value_heads": ["num_kv_heads"],
-        "head_dim": [],
-        "intermediate_size": [],
-        "moe_layer_freq": [],
-    }
+    names = {"num_hidden_layers": ["n_layer"], "hidden_size": ["n_embd"], "num_attention_heads": ["n_head"]}
+    names |= {name: [] for name in ("head_dim", "intermediate_size", "moe_layer_freq")}
+    names["num_key_value_heads"] = ["num_kv_heads"]
     if str(config.get("model_type")) in _UNGATED:
         names["intermediate_size"] = ["n_inner", "ffn_dim", "ffn_hidden_size"]
     if config.get("kv_lora_rank"):
@@ -112,7 +96,8 @@ def _attention(x: Value, module: Module, model: Model) -> Value:
         return attend(*read_heads(model).project(x, module))
     names = "num_attention_heads", "q_lora_rank", *_LATENT
     latent = read_latent(Settings("the model", {name: sizes.get(name) for name in names}))
-    return latent_attention(x, module, latent, Turns(model, Rotary(np.ones(latent.rotary_size // 2), 1)))
+    turns = Turns(model, Rotary(np.ones(latent.rotary_size // 2), 1))
+    return latent_attention(x, module, latent, turns, None)
 
 
 def _is_sparse(settings: Settings, index: int) -> bool:
@@ -123,14 +108,8 @@ def _is_sparse(settings: Settings, index: int) -> bool:
 def _feed_forward(x: Value, module: Module, settings: Settings, index: int) -> Value:
     sizes = settings.values
     if sizes.get("num_local_experts") and _is_sparse(settings, index):
-        mixture = Mixture(
-            experts=sizes["num_local_experts"],
-            width=sizes["moe_intermediate_size"],
-            activation="silu",
-            top_k=sizes["num_experts_per_tok"],
-            normalizes=True,
-            shared_width=sizes["shared_expert_intermediate_size"],
-        )
+        counts = sizes["num_local_experts"], sizes["num_experts_per_tok"], sizes["moe_intermediate_size"]
+        mixture = Mixture(*counts, activation="silu", shared_width=sizes["shared_expert_intermediate_size"])
         return mix_experts(x, module, mixture)
     width = settings.size("intermediate_size")
     if str(sizes.get("model_type")) in _UNGATED:

@@ -1,17 +1,23 @@
-"""The matrices of a model's layers, as one tensor-parallel rank of its declaration has them."""
+"""The models that `bench --model` takes, and their matrices as one tensor-parallel rank has them."""
 
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from intelgemm._base import checks
+from intelgemm._checkpoints import audit
+from intelgemm._checkpoints.checkpoint import Checkpoint
+from intelgemm._checkpoints.files import read_json
+from intelgemm._checkpoints.load import open_checkpoint
 from intelgemm._decoder import steps
 from intelgemm._decoder.declaration import Declaration, architecture_of
 from intelgemm._decoder.experts import Experts
 from intelgemm._decoder.latent import IntoLatents
 from intelgemm._decoder.model import Architecture, Model
 from intelgemm._decoder.settings import Settings
+from intelgemm._decoder.wrappers import WRAPPERS
 from intelgemm._tools.measure import lookalike
 
 Config = dict[str, Any]
@@ -104,3 +110,42 @@ def decoder_blocks(config: Config, tp: int) -> list[Block]:
     counts = Counter(filter(None, map(_block_of, _declared(*_one_rank(config, tp)).steps)))
     blocks = [replace(block, layers=count) for block, count in counts.items()]
     return sorted(blocks, key=lambda block: block.name == "mlp")
+
+
+def _model(kind: str, layers: int, hidden: int, heads: int, context: int, **more: int) -> dict[str, Any]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads}
+    return {"model_type": kind, "max_position_embeddings": context, **sizes, **more}
+
+
+_R1 = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+_R1 |= {"v_head_dim": 128, "first_k_dense_replace": 3, "intermediate_size": 18432, "n_shared_experts": 1}
+_R1 |= {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
+_QWEN = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+MODELS = {
+    "deepseek-r1": _model("deepseek_v3", 61, 7168, 128, 163840, **_R1),
+    "llama-3.1-8b": _model("llama", 32, 4096, 32, 131072, num_key_value_heads=8, intermediate_size=14336),
+    "qwen3-30b-a3b": _model("qwen3_moe", 48, 2048, 32, 40960, num_key_value_heads=4, head_dim=128, **_QWEN),
+}
+
+
+def open_model(model: str, revision: str | None = None) -> tuple[dict[str, Any], Checkpoint | None]:
+    """Its config, and its checkpoint if it has weights."""
+    if model.lower() in MODELS:
+        return MODELS[model.lower()], None
+    path, checkpoint = Path(model), None
+    if path.is_dir() and (path / "config.json").exists():
+        config = read_json(path / "config.json")
+        try:
+            checkpoint = open_checkpoint(model)
+        except (OSError, ValueError) as error:  # the config is enough for timing its layers
+            audit.warn("Random weights are timed in the checkpoint's place", str(error))
+    elif path.is_file() and path.suffix not in (".gguf", ".safetensors"):
+        config = read_json(path)
+    elif path.exists() or "/" in model:
+        config = (checkpoint := open_checkpoint(model, revision)).settings
+    else:
+        kinds = f"one of {', '.join(MODELS)}, a checkpoint or a config.json"
+        raise ValueError(f"the model must be {kinds}; {path} does not exist")
+    if not isinstance(inner := config.get("text_config") or config, dict):
+        raise ValueError(f"{path}: text_config must be a JSON object")
+    return WRAPPERS.get(str(config.get("model_type")), {}) | inner, checkpoint

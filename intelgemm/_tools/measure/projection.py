@@ -8,17 +8,9 @@ from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._core import AMX_ROWS
 from intelgemm._decoder.tensors import FAST
 from intelgemm._planning import planner
-from intelgemm._planning.costs import (
-    CLUSTER_CORES,
-    CLUSTER_GBPS,
-    DEFAULT_RATES,
-    REGION_US,
-    TARGET_RANGE,
-    Machine,
-    estimate,
-)
+from intelgemm._planning.costs import CLUSTER_CORES, CLUSTER_GBPS, REGION_US, TARGET_RANGE, Machine, estimate
 from intelgemm._planning.plan import INT8, Form
-from intelgemm._tools.measure.models import Block, Projection
+from intelgemm._tools.measure.models import Block, Config, Projection
 from intelgemm._tools.measure.shapes import Shape
 
 SGLANG_R1_MS = 68  # as it publishes, for a token of int8 DeepSeek-R1 on the six clusters of two 6980Ps
@@ -27,7 +19,7 @@ _SOFTMAX_NS, _VALUE_NS = 22, 0.038
 
 
 def _baseline_us(machine: Machine, mb: int, ic: int, oc: int) -> float:
-    """As cpp/measure/baseline.cpp hands out its blocks."""
+    """As cpp/measure/baseline.h hands out its blocks."""
     costs, blocks = machine.costs, ceil(oc / 32)
     splits = min(max(2, ceil(CLUSTER_CORES / blocks)), ceil(ic / 64)) if ic > oc else 1
     rounds, left = divmod(blocks * splits, CLUSTER_CORES)
@@ -43,25 +35,17 @@ def _baseline_us(machine: Machine, mb: int, ic: int, oc: int) -> float:
 
 
 def _our_us(machine: Machine, mb: int, ic: int, oc: int, planes: int = 1, form: Form = INT8) -> float:
-    return estimate(
-        machine, planner.choose(machine, mb, planes, ic, oc, form)[0], mb, planes, ic, oc, form
-    ).total
+    sizes = mb, planes, ic, oc, form
+    return estimate(machine, planner.choose(machine, *sizes)[0], *sizes).total
 
 
 def projection(shapes: list[Shape]) -> dict[str, Any]:
     """Each time is a range. The keys without `best` are its slow end."""
     slow, fast = TARGET_RANGE
-    rows = [
-        {
-            "shape": str(shape),
-            "floor_us": shape.ic * shape.oc / CLUSTER_GBPS / 1e3,
-            "ours_us": _our_us(slow, *shape),
-            "baseline_us": _baseline_us(slow, *shape),
-            "ours_best_us": _our_us(fast, *shape),
-            "baseline_best_us": _baseline_us(fast, *shape),
-        }
-        for shape in shapes
-    ]
+    rows = [{"shape": str(shape), "floor_us": shape.ic * shape.oc / CLUSTER_GBPS / 1e3} for shape in shapes]
+    for row, shape in zip(rows, shapes, strict=True):
+        for key, machine in (("us", slow), ("best_us", fast)):
+            row |= {f"ours_{key}": _our_us(machine, *shape), f"baseline_{key}": _baseline_us(machine, *shape)}
     assumptions = [
         f"{CLUSTER_CORES} cores share {CLUSTER_GBPS:g} GB/s, and one alone reads {slow.costs.core_gbps:g} to "
         f"{fast.costs.core_gbps:g} GB/s",
@@ -83,19 +67,15 @@ def _attention_ns(config: dict[str, Any], activations: str) -> float:
     value, key_heads = (latent, 1) if latent else (key, config["num_key_value_heads"])
     cached = planes * (key if latent else 2 * key * key_heads)
     tile_rows = key_heads * ceil(heads / key_heads / AMX_ROWS) * AMX_ROWS
-    integers = (2 * planes - 1) * tile_rows * (key + value) / DEFAULT_RATES["amx"].products
+    integers = (2 * planes - 1) * tile_rows * (key + value) / TARGET_RANGE[0].costs.rates["amx"].products
     floats = heads * (_SOFTMAX_NS + value * _VALUE_NS) / 64
     return float(max(cached / CLUSTER_GBPS, (integers + floats) / CLUSTER_CORES))
 
 
-def whole_layers(
-    config: dict[str, Any], blocks: list[Block], options: Options, context: int, mb: int
-) -> dict[str, Any]:
+def whole_layers(config: Config, blocks: list[Block], options: Options, context: int, mb: int) -> Config:
     """The milliseconds of one rank's layers, from fast to slow. A test holds them to the simulator's."""
-    latent, attention_ns = (
-        config.get("kv_lora_rank"),
-        mb * context * _attention_ns(config, options.activations),
-    )
+    latent = config.get("kv_lora_rank")
+    attention_ns = mb * context * _attention_ns(config, options.activations)
 
     def on(machine: Machine) -> float:
         def stage(rows: int, ic: int, oc: int) -> float:
@@ -112,9 +92,8 @@ def whole_layers(
             else:
                 used = min(mb * block.top_k, block.experts) + block.shared_width // block.width
                 us = stage(mb, block.hidden, 2 * block.experts) + 3 * light
-                us += stage(1, block.hidden, 2 * block.width * used) + stage(
-                    1, block.width, block.hidden * used
-                )
+                us += stage(1, block.hidden, 2 * block.width * used)
+                us += stage(1, block.width, block.hidden * used)
             total += us * block.layers
         return total / 1e3
 

@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _MARK = "microseconds "  # some libraries print too
@@ -21,23 +23,11 @@ def serve(answer: Callable[[str], float]) -> None:
 
 
 @contextmanager
-def process(
-    name: str, command: Sequence[str], environment: Mapping[str, str]
-) -> Iterator[Callable[[str], float]]:
+def process(name: str, command: list[str], environment: dict[str, str]) -> Iterator[Callable[[str], float]]:
     """Starts a program that calls `serve`. The result runs one turn, given a request of one line."""
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(
-            command,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-            bufsize=1,
-            start_new_session=True,
-        ) as child,
-    ):
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    start = partial(subprocess.Popen, command, env=environment, start_new_session=True, **pipes)
+    with tempfile.TemporaryFile("w+") as log, start(stderr=log) as child:
 
         def turn(request: str) -> float:
             assert child.stdout

@@ -11,10 +11,11 @@ from intelgemm._layers.linear import Linear
 from intelgemm._planning import planner
 from intelgemm._planning.costs import Machine
 from intelgemm._planning.plan import Form, Knobs
-from intelgemm._planning.streaming import SHORTEST_FOLDED_IC
+from intelgemm._planning.streaming import SHORTEST_FOLDED_IC, Streaming
 from intelgemm._tools.measure import bench, timing
 from intelgemm._tools.measure.shapes import Shape
 
+_Near = Callable[[Knobs], Iterator[Knobs]]
 _SMALLEST_WIN = 0.02
 _SECONDS_EACH = 0.08
 # Panels and fold.
@@ -34,9 +35,7 @@ def beats_noise(standing: Sequence[float], challenger: Sequence[float]) -> bool:
     return bool(speedup - 1 > max(_SMALLEST_WIN, 3 * 0.93 * spread / len(standing) ** 0.5))
 
 
-def _neighbours(
-    machine: Machine, mb: int, planes: int, ic: int, oc: int, form: Form
-) -> list[Callable[[Knobs], Iterator[Knobs]]]:
+def _neighbours(machine: Machine, mb: int, planes: int, ic: int, oc: int, form: Form) -> list[_Near]:
     def families(knobs: Knobs) -> Iterator[Knobs]:
         for isa in machine.isas:
             yield planner.choose(replace(machine, isas=(isa,)), mb, planes, ic, oc, form)[0]
@@ -44,9 +43,7 @@ def _neighbours(
     def splits(knobs: Knobs) -> Iterator[Knobs]:
         for other in planner.candidates(replace(machine, isas=(knobs.isa,)), mb, planes, ic, oc, form):
             if other.threads * 2 >= knobs.threads:
-                yield replace(
-                    other, panels=knobs.panels, fold=knobs.fold, hint=knobs.hint, distance=knobs.distance
-                )
+                yield replace(other, **{name: getattr(knobs, name) for name in Streaming._fields})
         yield from (replace(knobs, chunks=chunks) for chunks in (1, 3, 6))
 
     def streams(knobs: Knobs) -> Iterator[Knobs]:
@@ -73,10 +70,8 @@ def search(machine: Machine, layers: list[Linear], mb: int, pace: float = 1.0) -
     turns, x = timing.shared_rotation(), timing.random_rows(mb, layers[0].ic)
 
     def race(entrants: list[Knobs], seconds_each: float) -> dict[Knobs, list[float]]:
-        timers = {
-            knobs: timing.call_timer(turns(timing.with_knobs(layers, knobs, activations)), x)
-            for knobs in dict.fromkeys(entrants)
-        }
+        variants = {knobs: timing.with_knobs(layers, knobs, activations) for knobs in entrants}
+        timers = {knobs: timing.call_timer(turns(own), x) for knobs, own in variants.items()}
         return timing.alternate(timers, pace * seconds_each * len(timers))
 
     best = planned = planner.choose(machine, *shape)[0]

@@ -9,12 +9,8 @@ from intelgemm._tools import typed_files
 from intelgemm._tools.measure.shapes import Shape, checked, looks_like_shape, parse_shape
 
 MAX_BYTES = 1 << 20
-_COLUMNS = {
-    **dict.fromkeys(("mb", "m", "batch", "batchsize", "rows"), "mb"),
-    **dict.fromkeys(("ic", "k", "infeatures"), "ic"),
-    **dict.fromkeys(("oc", "n", "outfeatures"), "oc"),
-    **dict.fromkeys(("shape", "shapes"), "shape"),
-}
+_NAMES = {"mb": "m batch batchsize rows", "ic": "k infeatures", "oc": "n outfeatures", "shape": "shapes"}
+_COLUMNS = {name: column for column, others in _NAMES.items() for name in (column, *others.split())}
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -29,12 +25,9 @@ def _cells(line: str, separator: str) -> list[str]:
 def _header(line: str) -> tuple[str, list[str | None]] | None:
     """The separator, and what each column holds."""
     for separator in ",;\t| ":
-        columns = [
-            _COLUMNS.get(re.sub(r"\(.*\)|[\W_]", "", cell.lower())) for cell in _cells(line, separator)
-        ]
-        if {"mb", "ic", "oc"} <= set(columns) or (
-            "shape" in columns and (separator != " " or len(columns) == 1)
-        ):
+        columns = [_COLUMNS.get(re.sub(r"\(.*\)|[\W_]", "", one.lower())) for one in _cells(line, separator)]
+        has_shapes = "shape" in columns and (separator != " " or len(columns) == 1)
+        if has_shapes or {"mb", "ic", "oc"} <= set(columns):
             if twice := {name for name in columns if name and columns.count(name) > 1}:
                 raise ValueError(f"more than one column could be {twice.pop()}")
             return separator, columns
@@ -46,10 +39,8 @@ def _number(name: str, cell: str) -> int:
         raise ValueError(f"{name} is {cell!r}, which may be a decimal or thousands; write plain digits")
     if re.fullmatch(r"[0-9]{1,3}([,.'\s][0-9]{3}){1,3}", cell):
         return int(re.sub(r"\D", "", cell))
-    if (
-        re.fullmatch(r"[0-9]([.,][0-9]{1,15})?[eE]\+?0?[0-9]", cell)
-        and (exact := Decimal(cell.replace(",", "."))) % 1 == 0
-    ):
+    has_exponent = re.fullmatch(r"[0-9]([.,][0-9]{1,15})?[eE]\+?0?[0-9]", cell)
+    if has_exponent and (exact := Decimal(cell.replace(",", "."))) % 1 == 0:
         return int(exact)
     if not (whole := re.fullmatch(r"\+?([0-9]{1,12})([.,]0*)?", cell)):
         raise ValueError(f"{name} must be a whole number, got {cell[:40]!r}")
@@ -73,9 +64,7 @@ def _row(line: str, separator: str, columns: list[str | None]) -> Shape:
 
 def _names(line: str) -> list[Shape]:
     if re.fullmatch(r"[\d\s,;|x]+", line):
-        raise ValueError(
-            f"{line.strip()[:40]!r} does not say which size is which; add a header such as mb,ic,oc"
-        )
+        raise ValueError(f"{line.strip()[:40]!r} does not say which size is which; add a header: mb,ic,oc")
     words = re.split(r"[\s,;|]+", re.sub(r'(?<=[0-9_])n"[^"]*"', 'n""', line))  # a label may hold commas
     return [parse_shape(word.strip('"') if word.startswith('"') else word) for word in words if word]
 
@@ -85,9 +74,8 @@ def parse_shapes(data: bytes) -> list[Shape]:
     titles: list[tuple[int, str]] = []
     header = None
     for number, line in enumerate(typed_files.text_of(data, MAX_BYTES).split("\n"), 1):
-        line = re.sub(
-            r'^\s*"?#.*|\s#[^,;\t|]*$' if header else r'(^\s*"?|\s)#.*', "", line.replace("\ufeff", "")
-        )
+        comment = r'^\s*"?#.*|\s#[^,;\t|]*$' if header else r'(^\s*"?|\s)#.*'
+        line = re.sub(comment, "", line.replace("\ufeff", ""))
         if not line.strip(',;| \t"\xa0') or re.fullmatch(r'"?sep=."?|[-|:+ ]+', line.strip()):
             continue
         try:
@@ -105,9 +93,8 @@ def parse_shapes(data: bytes) -> list[Shape]:
             problem = f"{line[:40]!r} is no header with mb, ic and oc" if titles else error
             raise ValueError(f"line {number}: {problem}") from None
     if titles:
-        raise ValueError(
-            f"line {titles[0][0]}: {titles[0][1][:40]!r} is neither a shape nor a header with mb, ic and oc"
-        )
+        number, line = titles[0]
+        raise ValueError(f"line {number}: {line[:40]!r} is neither a shape nor a header with mb, ic and oc")
     if not shapes:
         raise ValueError("it holds no shape")
     return shapes

@@ -28,15 +28,12 @@ def checked(mb: int, ic: int, oc: int) -> Shape:
 
 
 _ONEDNN = re.compile(r"(?:mb|ic|oc)[0-9]{1,12}_?")
-_BENCHDNN = re.compile(
-    r"([0-9]{1,12})x([0-9]{1,12}):([0-9]{1,12})x([0-9]{1,12})(?::([0-9]{1,12})x([0-9]{1,12}))?"
-)
+_BENCHDNN = re.compile("{0}:{0}(?::{0})?".format("([0-9]{1,12})x([0-9]{1,12})"))
 
 
 def _sizes(text: str) -> tuple[int, int, int] | None:
-    text = re.sub(
-        r'_?n"[^"]*"$', "", text.strip().lower().replace("\N{MULTIPLICATION SIGN}", "x")
-    )  # benchdnn's label
+    text = text.strip().lower().replace("\N{MULTIPLICATION SIGN}", "x")
+    text = re.sub(r'_?n"[^"]*"$', "", text)  # benchdnn's label
     parts = _ONEDNN.findall(text)
     sizes = {part[:2]: int(part[2:].rstrip("_")) for part in parts}
     if "".join(parts) == text and len(parts) == len(sizes) == 3:

@@ -1,6 +1,6 @@
 """Speed as a fraction of the roofline, from turns that alternate with it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import ceil
@@ -83,13 +83,12 @@ def at_best_bandwidth(bursts: list[Turns]) -> Turns:
     return Turns(us, reads, len(kept) / len(bursts), whole)
 
 
-def against_roofline(
-    timers: Mapping[Any, Timer], probe: Probe, seconds: float, tick: Callable[[float], None] = lambda _: None
-) -> Turns:
+def against_roofline(timers: Mapping[Any, Timer], probe: Probe, seconds: float, tick: Any = None) -> Turns:
     """Takes turns for about this long, and tells `tick` the seconds gone after each burst."""
     bursts: list[Turns] = []
     start = perf_counter()
     while len(bursts) < 2 or perf_counter() < start + seconds:
         bursts.append(_burst(timers, probe))
-        tick(perf_counter() - start)
+        if tick:
+            tick(perf_counter() - start)
     return at_best_bandwidth(bursts)

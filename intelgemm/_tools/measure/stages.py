@@ -41,16 +41,7 @@ def measure(net: Decoder, context: int) -> list[dict[str, Any]]:
     return result
 
 
-def table(stages: list[dict[str, Any]]) -> list[list[str]]:
-    return [
-        [
-            row["part"],
-            row["stage"],
-            f"{row['count']:g}",
-            f"{row['threads']:.0f}",
-            f"{row['us']:.1f}",
-            f"{row['bytes'] / 1e6:.2f}" if row["bytes"] else "",
-            f"{row['waited_us']:.1f} µs",
-        ]
-        for row in stages
-    ]
+def table(whole: dict[str, Any]) -> list[list[str]]:
+    forms = "{part}", "{stage}", "{count:g}", "{threads:.0f}", "{us:.1f}", "{mb}", "{waited_us:.1f} µs"
+    rows = (row | {"mb": f"{row['bytes'] / 1e6:.2f}" if row["bytes"] else ""} for row in whole["stages"])
+    return [[form.format_map(row) for form in forms] for row in rows]

@@ -1,7 +1,6 @@
 """All the measurements of the roofline report, as plain data."""
 
 import platform
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from functools import partial
@@ -27,22 +26,15 @@ _TRACED_CALLS = 41
 
 def _thread_counts(team: Team) -> list[int]:
     size = len(team.cpus)
-    return sorted(
-        {min(count, size) for count in (1, 2, 4, max(size // 4, 8), size // 2, size * 3 // 4, size)} - {0}
-    )
+    counts = 1, 2, 4, max(size // 4, 8), size // 2, size * 3 // 4, size
+    return sorted({min(count, size) for count in counts} - {0})
 
 
 def steps(shapes: list[Shape], team: Team) -> int:
     return 2 * len(shapes) + len(list(bench.by_matrix(shapes))) + len(_thread_counts(team)) + 1
 
 
-def _ladder(
-    shape: Shape,
-    layers: list[Linear],
-    theirs: Callable[[str, int], timing.Timer],
-    probe: Probe,
-    seconds: float,
-) -> dict[str, speed.Speed]:
+def _ladder(shape: Shape, layers: list[Linear], theirs: Any, probe: Probe, seconds: float) -> dict[str, Any]:
     executor, knobs = workers_of(layers[0].team).executor, layers[0].plan(shape.mb)._knobs
     turns, x = timing.shared_rotation(), timing.random_rows(shape.mb, shape.ic)
 
@@ -63,10 +55,8 @@ def _ladder(
     timers["look-ahead"] = ours(layers, True)
     timed = speed.against_roofline(timers, probe, seconds)
     ours_bytes = weight_bytes(layers[0]._matrices)
-    return {
-        name: timed.speed(name, shape.ic * shape.oc if name in baseline.VARIANTS else ours_bytes)
-        for name in timers
-    }
+    sizes = dict.fromkeys(baseline.VARIANTS, shape.ic * shape.oc)
+    return {name: timed.speed(name, sizes.get(name, ours_bytes)) for name in timers}
 
 
 def _timeline(shape: Shape, layers: list[Linear]) -> dict[str, Any]:
@@ -76,31 +66,21 @@ def _timeline(shape: Shape, layers: list[Linear]) -> dict[str, Any]:
     for index in range(_TRACED_CALLS):
         layers[index % len(layers)](x)
     events = executor.trace(False)
-    _, start, end = sorted((end - start, start, end) for seat, _, start, end, *_ in events if seat < 0)[
-        _TRACED_CALLS // 2
-    ]
-    spans = [
-        {
-            "thread": seat,
-            "activity": _core.ACTIVITIES[activity],
-            "start": (begin - start) / 1e3,
-            "end": (stop - start) / 1e3,
-        }
-        for seat, activity, begin, stop, *_ in events
-        if seat >= 0 and start <= begin < end
-    ]
+    calls = sorted((end - start, start, end) for seat, _, start, end, *_ in events if seat < 0)
+    _, start, end = calls[_TRACED_CALLS // 2]
+    spans = []
+    for seat, activity, begin, stop, *_ in events:
+        if seat >= 0 and start <= begin < end:
+            times = {"start": (begin - start) / 1e3, "end": (stop - start) / 1e3}
+            spans.append({"thread": seat, "activity": _core.ACTIVITIES[activity], **times})
     return {"us": (end - start) / 1e3, "spans": spans}
 
 
 def _batches(layers: list[Linear], seconds: float) -> list[dict[str, Any]]:
     turns, ic, oc = timing.shared_rotation(), layers[0].ic, layers[0].oc
-    times = timing.alternate(
-        {mb: timing.call_timer(turns(layers), timing.random_rows(mb, ic)) for mb in _BATCHES}, seconds
-    )
-    return [
-        {"mb": mb, "ic": ic, "oc": oc, "gops": 2 * mb * ic * oc / median(us) / 1e3}
-        for mb, us in times.items()
-    ]
+    timers = {mb: timing.call_timer(turns(layers), timing.random_rows(mb, ic)) for mb in _BATCHES}
+    times = timing.alternate(timers, seconds).items()
+    return [{"mb": mb, "ic": ic, "oc": oc, "gops": 2 * mb * ic * oc / median(us) / 1e3} for mb, us in times]
 
 
 def _peak_gops(team: Team, seconds: float) -> float:
@@ -110,9 +90,8 @@ def _peak_gops(team: Team, seconds: float) -> float:
     larger = list(timing.random_layers(ic, 8 * oc, 1, Options(team)))  # on which quantizing counts for less
     cases = [(4, layers), (6, layers), (32, layers), (30, larger), (96, larger)]
     timers = {(mb, own[0].oc): timing.call_timer(own, timing.random_rows(mb, ic)) for mb, own in cases}
-    return max(
-        2 * mb * ic * width / min(us) / 1e3 for (mb, width), us in timing.alternate(timers, seconds).items()
-    )
+    times = timing.alternate(timers, seconds)
+    return max(2 * mb * ic * width / min(us) / 1e3 for (mb, width), us in times.items())
 
 
 def _scaling(shape: Shape, team: Team, seconds: float, precision: Precision) -> dict[str, Any]:
@@ -124,10 +103,8 @@ def _scaling(shape: Shape, team: Team, seconds: float, precision: Precision) -> 
         timers["streaming", read] = partial(probe.gbps, read)
         timers["burst", read] = partial(probe.gbps, read, size, max(probe.slice_bytes // size, 1))
     gbps = {key: median(values) for key, values in timing.alternate(timers, seconds).items()}
-    best = {
-        name: max(value for (own, _), value in gbps.items() if own == name)
-        for name in ("streaming", "burst", "ours")
-    }
+    names = "streaming", "burst", "ours"
+    best = {name: max(value for (own, _), value in gbps.items() if own == name) for name in names}
     return {"threads": len(team.cpus), **best}
 
 

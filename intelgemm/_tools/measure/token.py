@@ -53,9 +53,7 @@ def prompt_parts(net: Decoder, context: int, count: int, seconds: float) -> dict
     return sorted(runs, key=lambda us: sum(us.values()))[(len(runs) - 1) // 2]
 
 
-def measure(
-    net: Decoder, probe: Probe, context: int | None, mb: int = 1, seconds: float | None = None
-) -> dict[str, Any]:
+def measure(net: Decoder, probe: Probe, context: int | None, mb: int, seconds: Any) -> dict[str, Any]:
     """One step of `mb` sequences that each have `context` tokens. Only the weights' bytes count."""
     context = checked_context(net, context)
     network, rng = net._network, np.random.default_rng(0)
@@ -85,16 +83,10 @@ def measure(
         us[part.kind] += share * speed.us
         weights[part.kind] += part.weights
     parts = [{"part": kind, "us": us[kind], "bytes": weights[kind]} for kind in us]
-    return {
-        "context": context,
-        "mb": mb,
-        "activations": net.activations,
-        "bytes": network.token_bytes,
-        **asdict(speed),
-        "tokens_per_second": mb * 1e6 / speed.us,
-        "cold": network.token_bytes >= 4 * workers_of(net.team).llc_bytes,
-        "parts": [*parts, {"part": _OUTSIDE_THE_STEPS, "us": speed.us - us.total(), "bytes": 0}],
-    }
+    parts.append({"part": _OUTSIDE_THE_STEPS, "us": speed.us - us.total(), "bytes": 0})
+    token = {"context": context, "mb": mb, "activations": net.activations, "bytes": network.token_bytes}
+    token |= asdict(speed) | {"tokens_per_second": mb * 1e6 / speed.us}
+    return token | {"cold": network.token_bytes >= 4 * workers_of(net.team).llc_bytes, "parts": parts}
 
 
 def summary(token: dict[str, Any]) -> str:

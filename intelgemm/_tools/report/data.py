@@ -34,51 +34,29 @@ _MACHINE = _record(
     (_Some[_record((int, "node socket?"), (str, "cpus"), (bool, "has_memory"))], "nodes"),
 )
 _SPAN = _record((int, "thread"), (str, "activity"), (_NUMBER, "start end"))
-_RESULT = _record(
-    (str, "shape isa"),
-    (_COUNT, "mb ic oc"),
-    *_SPEED,
-    (bool, "cold"),
-    (_NUMBER, "kept? bits? group_size?"),
-    (dict[str, int], "placement"),
-    (_Some[_record((str, "step"), *_SPEED)], "ladder"),
-    (_record((_SIZE, "us"), (_Some[_SPAN], "spans")), "timeline"),
-)
+_LADDER = _Some[_record((str, "step"), *_SPEED)], "ladder"
+_TIMELINE = _record((_SIZE, "us"), (_Some[_SPAN], "spans")), "timeline"
+_SHAPE = (str, "shape isa"), (_COUNT, "mb ic oc"), (_NUMBER, "kept? bits? group_size?")
+_RESULT = _record(*_SHAPE, *_SPEED, (bool, "cold"), (dict[str, int], "placement"), _LADDER, _TIMELINE)
+_BATCHES = _Some[_record((_COUNT, "mb ic oc"), (_SIZE, "gops"))], "batches"
 _POINT = _record((_COUNT, "threads"), (_SIZE, "streaming burst ours"))
+_SCALING = _record((str, "shape"), (_Some[_POINT], "points")), "scaling"
 _PROJECTED = _record((str, "shape"), (_SIZE, "floor_us ours_us baseline_us ours_best_us? baseline_best_us?"))
-_TOKEN = _record(
-    (str, "model activations"),
-    (int, "context"),
-    (_COUNT, "mb bytes"),
-    *_SPEED,
-    (_SIZE, "tokens_per_second"),
-    (bool, "cold"),
-    (_Some[_record((str, "part"), (_NUMBER, "us bytes"))], "parts"),
-    (_NUMBER, "threads?"),
-    (list[_record((str, "part stage"), (_NUMBER, "count threads bytes us waited_us"))], "stages?"),  # type: ignore[misc]
-)
-_REPORT = _record(
-    (_TOKEN, "token?"),
-    (str, "label host date baseline_isa"),
-    (_MACHINE, "machine"),
-    (_Some[int], "team_nodes"),
-    (_SIZE, "peak_gops"),
-    (_Some[_RESULT], "results"),
-    (_Some[_record((_COUNT, "mb ic oc"), (_SIZE, "gops"))], "batches"),
-    (_record((str, "shape"), (_Some[_POINT], "points")), "scaling"),
-    (
-        _record((_SIZE, "cores gbps"), (_Some[str], "assumptions"), (_Some[_PROJECTED], "shapes")),
-        "projection",
-    ),
-)
+_PROJECTION = _record((_SIZE, "cores gbps"), (_Some[str], "assumptions"), (_Some[_PROJECTED], "shapes"))
+_PARTS = _Some[_record((str, "part"), (_NUMBER, "us bytes"))], "parts"
+_STAGES = list[_record((str, "part stage"), (_NUMBER, "count threads bytes us waited_us"))], "stages?"  # type: ignore[misc]
+_RUN = (str, "model activations"), (int, "context"), (_COUNT, "mb bytes"), (_NUMBER, "threads?")
+_TOKEN = _record(*_RUN, *_SPEED, (bool, "cold"), (_SIZE, "tokens_per_second"), _PARTS, _STAGES)
+_ORIGIN = (str, "label host date baseline_isa"), (_MACHINE, "machine"), (_Some[int], "team_nodes")
+_MEASURED = (_SIZE, "peak_gops"), (_Some[_RESULT], "results"), _BATCHES, _SCALING, (_TOKEN, "token?")
+_REPORT = _record(*_ORIGIN, *_MEASURED, (_PROJECTION, "projection"))
 
 
 def read(path: Path) -> Report:
     with path.open("rb") as file:
         text = file.read(_MAX_BYTES)
     try:
-        return dict(
-            to_builtins(parse_stored(text, _REPORT, FORMAT, VERSION, "the data of `intelgemm roofline`"))
-        )
+        stored = parse_stored(text, _REPORT, FORMAT, VERSION, "the data of `intelgemm roofline`")
+        return dict(to_builtins(stored))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

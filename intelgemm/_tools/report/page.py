@@ -21,7 +21,26 @@ _TERMS = {
     "Kernel family": "Our code for one instruction set, such as avx2, vnni or amx.",
     "Look-ahead": "A thread that must wait loads the weights that it will need next.",
 }
-_VERDICT = "Each shape is called from Python. The sentence under it names what limits it."
+_ABOUT = {
+    "verdict": "Each shape is called from Python. The sentence under it names what limits it.",
+    "parts": "Each part is summed over the layers. A part's first weights load during the part before it, so "
+    "its own fraction can pass 1.",
+    "stages": "A stage is work that must all be done before the next one starts. Waiting is the time in "
+    "which a mean thread did not work. Much waiting with few bytes means that more cores do not help.",
+    "roofline": "The black line rises with the memory bandwidth, and is flat at our kernels' best rate in "
+    "cache. On the slope, more rows cost almost nothing; on the flat part, arithmetic sets the pace.",
+    "threads": "A burst as short as one call pays for starting and joining the threads, so it is the ceiling "
+    "for a single layer. A line that is still rising means that more cores would bring more bandwidth.",
+    "ladder": "Each bar adds one change to the bar above. The first four read int8, and each bar counts its "
+    "own bytes. The split matters on many cores, and look-ahead when there is other work between calls.",
+    "call": "A call of median length. Threads wake, quantize the rows, stream their weights, reduce any "
+    "partial sums, and wait for the others.",
+    "model": "This is the planner's cost model for one sub-NUMA cluster of a Xeon 6980P. It is not a "
+    "measurement, and uses none from this machine.",
+}
+_HEAD = """<!doctype html><html lang='en'><head><meta charset='utf-8'>
+<meta name='viewport' content='width=device-width, initial-scale=1'>
+<meta http-equiv='Content-Security-Policy' content="default-src 'none'; style-src 'unsafe-inline'">"""
 
 
 def _terms(entries: Iterable[tuple[str, str]]) -> str:
@@ -58,84 +77,36 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
 
-def _stages(whole: dict[str, Any]) -> str:
-    explanation = (
-        f"On {whole.get('threads') or 0:g} threads. A stage is work that must all be done before the next "
-        "one starts. Waiting is the time in which a mean thread did not work in it, and loaded the next "
-        "weights or was idle. A stage with much waiting and few bytes is where more cores do not help."
-    )
-    table = _table(stages.HEADINGS, stages.table(whole["stages"]))
-    return _section("A token's stages (measured)", explanation, [table])
-
-
-def _token(whole: dict[str, Any] | None) -> str:
-    if not whole:
-        return ""
-    explanation = (
-        f"{whole['model']}. {token.summary(whole)} Each part is summed over the layers. "
-        "A part's first weights load during the part before it, so its own fraction can pass 1."
-    )
-    parts = _section(
-        "Where a token's time goes (measured)", explanation, [_table(token.HEADINGS, token.table(whole))]
-    )
-    return parts + (_stages(whole) if whole.get("stages") else "")
+def _token(whole: dict[str, Any]) -> str:
+    about = f"{whole['model']}. {token.summary(whole)} {_ABOUT['parts']}"
+    parts = _table(token.HEADINGS, token.table(whole))
+    text = _section("Where a token's time goes (measured)", about, [parts])
+    if whole.get("stages"):
+        about = f"On {whole.get('threads') or 0:g} threads. {_ABOUT['stages']}"
+        text += _section("A token's stages (measured)", about, [_table(stages.HEADINGS, stages.table(whole))])
+    return text
 
 
 def page(report: Report) -> str:
     results, model = report["results"], report["projection"]
     facts = _terms(describe(report["machine"]))
-    origin = " · ".join(
-        filter(None, [report["label"], report["host"], report["machine"]["cpu"], report["date"][:10]])
-    )
+    origin = filter(None, [report["label"], report["host"], report["machine"]["cpu"], report["date"][:10]])
+    ladder = f"The baseline is blocks of 32 on Intel OpenMP, in {report['baseline_isa']}. {_ABOUT['ladder']}"
+    target = f"{model['cores']:g} cores at {model['gbps']:g} GB/s"
+    projection = plots.projection(report), f"<div><p>It assumes that:</p>{_list(model['assumptions'])}</div>"
     body = [
-        f"<h1>Where the bandwidth goes</h1><p class='quiet'>{escape(origin)}</p>",
+        f"<h1>Where the bandwidth goes</h1><p class='quiet'>{escape(' · '.join(origin))}</p>",
         f"<h2>Terms</h2><dl>{_terms(_TERMS.items())}</dl>",
         f"<h2>These timings are noisy</h2>{_list(noise)}" if (noise := verdict.noise(report)) else "",
-        _section("Verdict", _VERDICT, (_verdict(report, row) for row in results)),
-        _token(report.get("token")),
+        _section("Verdict", _ABOUT["verdict"], (_verdict(report, row) for row in results)),
+        _token(report["token"]) if report.get("token") else "",
         f"<h2>What to change</h2>{_list(verdict.changes(report))}<h2>The machine</h2><dl>{facts}</dl>",
-        _section(
-            "1. The roofline (measured)",
-            "The black line rises with the memory bandwidth, and is flat at the best rate that our "
-            "kernels reach in cache. "
-            "On the slope, more rows cost almost nothing; on the flat part, arithmetic sets the pace.",
-            [plots.roofline(report)],
-        ),
-        _section(
-            "2. Bandwidth against threads (measured)",
-            "A burst as short as one call pays for starting and joining the threads, so it is the "
-            "ceiling for a single layer. "
-            "A line that is still rising means that more cores would bring more bandwidth.",
-            [plots.scaling(report)],
-        ),
-        _section(
-            "3. From the usual kernel to ours (measured)",
-            f"The baseline is blocks of 32 on Intel OpenMP, with {report['baseline_isa']} instructions. "
-            "Each bar adds one change to the bar above. The first four read int8, and each bar "
-            "counts its own bytes. "
-            "A change that does not help here is shown as it is: the split matters on many cores, and "
-            "look-ahead when there is other work between calls.",
-            map(plots.ladder, results),
-        ),
-        _section(
-            "4. One call, by thread (measured)",
-            "A call of median length. Threads wake, quantize the rows, stream their weights, reduce any "
-            "partial sums, and wait for the others.",
-            map(plots.timeline, results),
-        ),
-        _section(
-            f"5. Projection for {model['cores']:g} cores at {model['gbps']:g} GB/s (modelled)",
-            "This is the planner's cost model for one sub-NUMA cluster of a Xeon 6980P. It is not a "
-            "measurement, and uses none from this machine.",
-            [plots.projection(report), f"<div><p>It assumes that:</p>{_list(model['assumptions'])}</div>"],
-        ),
+        _section("1. The roofline (measured)", _ABOUT["roofline"], [plots.roofline(report)]),
+        _section("2. Bandwidth against threads (measured)", _ABOUT["threads"], [plots.scaling(report)]),
+        _section("3. From the usual kernel to ours (measured)", ladder, map(plots.ladder, results)),
+        _section("4. One call, by thread (measured)", _ABOUT["call"], map(plots.timeline, results)),
+        _section(f"5. Projection for {target} (modelled)", _ABOUT["model"], projection),
     ]
     style = files("intelgemm._tools.report").joinpath("page.css").read_text()
-    return (
-        "<!doctype html><html lang='en'><head><meta charset='utf-8'><meta name='viewport' "
-        "content='width=device-width, initial-scale=1'>"
-        "<meta http-equiv='Content-Security-Policy' content=\"default-src 'none'; style-src "
-        "'unsafe-inline'\">"
-        "<title>intelgemm roofline: "
-        f"{escape(report['host'])}</title><style>{style}</style></head><body>{''.join(body)}</body></html>\n"
-    )
+    title = f"<title>intelgemm roofline: {escape(report['host'])}</title>"
+    return f"{_HEAD}{title}<style>{style}</style></head><body>{''.join(body)}</body></html>\n"

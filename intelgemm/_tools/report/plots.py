@@ -4,7 +4,8 @@ import io
 import re
 from collections.abc import Callable
 from functools import wraps
-from itertools import groupby
+from itertools import cycle, groupby
+from operator import itemgetter
 from statistics import median
 from typing import Any
 
@@ -17,25 +18,11 @@ from intelgemm._tools.report.data import Report
 
 _OURS, _OTHER, _INK = "#0b6bcb", "#9aa3ad", "#22272e"
 _SERIES = [_OURS, "#d9730d", "#2f8f5b", "#8a55c9"]
-_ACTIVITIES = {
-    "wake": "#8a55c9",
-    "quantize": "#d9730d",
-    "stream": _OURS,
-    "reduce": "#2f8f5b",
-    "wait": "#d5d9de",
-}
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "intelgemm",
-    "text.parse_math": False,
-    "font.size": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlesize": 10,
-    "axes.titleweight": "bold",
-    "legend.frameon": False,
-    "legend.fontsize": 9,
-}
+_ACTIVITIES = {"wake": _SERIES[3], "quantize": _SERIES[1], "stream": _OURS, "reduce": _SERIES[2]}
+_ACTIVITIES["wait"] = "#d5d9de"
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "intelgemm", "text.parse_math": False, "font.size": 10}
+_STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
+_STYLE |= {"axes.titlesize": 10, "axes.titleweight": "bold", "legend.frameon": False, "legend.fontsize": 9}
 
 
 def _svg(height: float) -> Callable[[Callable[..., None]], Callable[..., str]]:
@@ -45,9 +32,8 @@ def _svg(height: float) -> Callable[[Callable[..., None]], Callable[..., str]]:
             with matplotlib.rc_context(_STYLE):
                 figure, text = Figure((4.4, height), layout="constrained"), io.StringIO()
                 draw(figure.subplots(), *arguments)
-                figure.savefig(
-                    text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-                )
+                nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+                figure.savefig(text, format="svg", metadata=nothing)
             return re.sub(r"^.*?(?=<svg)", "", text.getvalue(), flags=re.DOTALL)
 
         return render
@@ -55,10 +41,8 @@ def _svg(height: float) -> Callable[[Callable[..., None]], Callable[..., str]]:
     return decorate
 
 
-def _legend_below(axes: Any, columns: int, **options: Any) -> None:
-    axes.figure.legend(
-        loc="outside lower center", ncols=columns, columnspacing=1.0, handlelength=1.4, **options
-    )
+def _legend_below(axes: Any, count: int, **options: Any) -> None:
+    axes.figure.legend(loc="outside lower center", ncols=count, columnspacing=1, handlelength=1.4, **options)
 
 
 @_svg(3.8)
@@ -66,16 +50,12 @@ def roofline(axes: Any, report: Report) -> None:
     gbps, peak = median(row["roofline_gbps"] for row in report["results"]), report["peak_gops"]
     ridge = peak / gbps / 2  # a weight byte is two operations for each row
     rows = sorted({0.8, 300, min(max(ridge, 0.8), 300)})
-    axes.plot(
-        rows, [min(2 * mb * gbps, peak) for mb in rows], color=_INK, label=f"{gbps:.0f} GB/s, {peak:.0f} GOPS"
-    )
-    for index, ((ic, oc), own) in enumerate(
-        groupby(report["batches"], lambda point: (point["ic"], point["oc"]))
-    ):
+    label = f"{gbps:.0f} GB/s, {peak:.0f} GOPS"
+    axes.plot(rows, [min(2 * mb * gbps, peak) for mb in rows], color=_INK, label=label)
+    by_matrix = groupby(report["batches"], itemgetter("ic", "oc"))
+    for ((ic, oc), own), colour in zip(by_matrix, cycle(_SERIES)):
         batches, gops = zip(*((point["mb"], point["gops"]) for point in own), strict=True)
-        axes.plot(
-            batches, gops, "o-", markersize=4, linewidth=1, color=_SERIES[index % 4], label=f"ic{ic}oc{oc}"
-        )
+        axes.plot(batches, gops, "o-", markersize=4, linewidth=1, color=colour, label=f"ic{ic}oc{oc}")
     axes.set_xscale("log", base=2)
     axes.set_yscale("log", base=2)
     axes.set(xticks=[1, 4, 16, 64, 256], xlabel="rows in the batch (mb)", ylabel="int8 GOPS")
@@ -125,9 +105,7 @@ def timeline(axes: Any, row: dict[str, Any]) -> None:
         own = [span for span in spans if span["thread"] == thread]
         stretches = {"wait": [(0, length)], "wake": [(0, min(span["start"] for span in own))]}
         for name in ("stream", "quantize", "reduce"):  # later ones lie on top
-            stretches[name] = [
-                (span["start"], span["end"] - span["start"]) for span in own if span["activity"] == name
-            ]
+            stretches[name] = [(it["start"], it["end"] - it["start"]) for it in own if it["activity"] == name]
         for name, bars in stretches.items():
             axes.broken_barh(bars, (thread - 0.4, 0.8), color=_ACTIVITIES[name], linewidth=0)
     axes.set(xlim=(0, length), xlabel="µs from the start of the call", ylabel="thread", title=row["shape"])
@@ -141,20 +119,16 @@ def timeline(axes: Any, row: dict[str, Any]) -> None:
 def projection(axes: Any, report: Report) -> None:
     model = report["projection"]
     rows = model["shapes"]
-    for shift, key, colour, label in (
-        (-0.2, "baseline_us", _OTHER, "baseline"),
-        (0.2, "ours_us", _OURS, "intelgemm"),
-    ):
+    series = (-0.2, "baseline_us", _OTHER, "baseline"), (0.2, "ours_us", _OURS, "intelgemm")
+    for shift, key, colour, label in series:
         fractions = [row["floor_us"] / row[key] for row in rows]
         places = [index + shift for index in range(len(rows))]
         bests = [row.get(key.replace("_us", "_best_us")) or row[key] for row in rows]
         highest = [row["floor_us"] / best for row, best in zip(rows, bests, strict=True)]
         bars = axes.barh(places, highest, 0.38, color=colour, alpha=0.4)
         axes.barh(places, fractions, 0.38, color=colour, label=label)
-        times = [
-            f"{best:.0f} to " * (best < row[key]) + f"{row[key]:.0f} µs"
-            for row, best in zip(rows, bests, strict=True)
-        ]
+        ranges = zip(bests, (row[key] for row in rows), strict=True)
+        times = [f"{best:.0f} to " * (best < worst) + f"{worst:.0f} µs" for best, worst in ranges]
         axes.bar_label(bars, times, padding=3, fontsize=9, bbox={"color": "white", "pad": 0})
     axes.set_yticks(range(len(rows)), [row["shape"] for row in rows])
     _fraction_axis(axes, 1.3, f"fraction of {model['gbps']:g} GB/s")

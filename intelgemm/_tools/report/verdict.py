@@ -14,29 +14,19 @@ def limit(report: Report, row: dict[str, Any]) -> str:
     if row["fraction"] >= _AT_THE_ROOFLINE:
         return "Memory bandwidth limits it: only more channels or faster memory would help much."
     if row["spread"] > 1 - row["fraction"]:
-        return (
-            "The gap is within the spread of the timings, so no cause can be named. Measure on a "
-            "quieter machine."
-        )
+        return "The gap is within the spread, so no cause can be named. Measure on a quieter machine."
     arithmetic = 2 * row["mb"] * row["ic"] * row["oc"] / report["peak_gops"] / 1e3 / row["us"]
     if arithmetic > 0.55:
         cure = "more cores" if row["isa"] in ("amx", "vnni", "avxvnni") else "more cores, or a CPU with VNNI,"
-        return (
-            f"Arithmetic limits it: at its peak, {row['isa']} would still take {min(arithmetic, 1):.0%} "
-            f"of this time, so {cure} would help."
-        )
+        need = f"at its peak, {row['isa']} would still take {min(arithmetic, 1):.0%} of this time"
+        return f"Arithmetic limits it: {need}, so {cure} would help."
     timeline = row["timeline"]
     streaming = sum(span["end"] - span["start"] for span in timeline["spans"] if span["activity"] == "stream")
     fixed = 1 - streaming / report["machine"]["threads"] / timeline["us"]
     if fixed > (1 - row["fraction"]) / 2:
-        return (
-            f"Fixed costs limit it: {fixed:.0%} of the call goes to waking, quantizing and waiting. Fuse "
-            "layers to share them."
-        )
-    return (
-        "The kernel streams more slowly than the best plain read. `intelgemm tune` may find better "
-        "prefetching."
-    )
+        cause = f"{fixed:.0%} of the call goes to waking, quantizing and waiting"
+        return f"Fixed costs limit it: {cause}. Fuse layers to share them."
+    return "The kernel streams more slowly than a plain read. `intelgemm tune` may find better prefetching."
 
 
 def changes(report: Report) -> list[str]:
@@ -44,17 +34,11 @@ def changes(report: Report) -> list[str]:
     machine, advice = report["machine"], []
     if machine["huge_share"] < 0.9:
         advice.append(f"Turn on huge pages: they hold {machine['huge_pages']}.")
-    if elsewhere := {node for row in report["results"] for node in row["placement"]} - set(
-        map(str, report["team_nodes"])
-    ):
-        advice.append(
-            f"The weights are on node {', '.join(sorted(elsewhere))}, away from the threads: allow this "
-            "process memory on its own node."
-        )
+    nodes = {node for row in report["results"] for node in row["placement"]}
+    if away := ", ".join(sorted(nodes - set(map(str, report["team_nodes"])))):
+        advice.append(f"The weights are on node {away}, away from the threads: allow memory on their node.")
     if machine["cpu_quota"] is not None and machine["cpu_quota"] < machine["cores"]:
-        advice.append(
-            f"Raise the CPU quota: it pays for {machine['cpu_quota']:g} of {machine['cores']} cores."
-        )
+        advice.append(f"Raise the CPU quota: it covers {machine['cpu_quota']:g} of {machine['cores']} cores.")
     if "refused" in (amx := machine["kernels"].get("amx", "")):
         advice.append(f"AMX is there but unused: {amx}.")
     if any("INTELGEMM_ISA" in state for state in machine["kernels"].values()):
@@ -68,7 +52,5 @@ def noise(report: Report) -> list[str]:
     if (spread := max(row["spread"] for row in rows)) > 0.15:
         warnings.append(f"The fractions spread by up to {spread:.2f}: measure again when nothing else runs.")
     if (kept := min(row["kept"] or 1 for row in rows)) < STEADY:
-        warnings.append(
-            f"The bandwidth varied. The fractions are from the {kept:.0%} of the run with the most."
-        )
+        warnings.append(f"The bandwidth varied. The fractions are from the run's fastest {kept:.0%}.")
     return warnings

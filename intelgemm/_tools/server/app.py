@@ -26,9 +26,10 @@ from intelgemm._text.job import Job, Piece
 from intelgemm._text.llm import LLM
 from intelgemm._text.tokenizer import ContextError
 from intelgemm._tools.server.metrics import Metrics
-from intelgemm._tools.server.protocol import Exchange, HttpError
+from intelgemm._tools.server.protocol import Exchange, HttpError, require_model
 
 MAX_BODY_BYTES, _BODY_SECONDS = 8 << 20, 60
+_EVENT_STREAM = b"text/event-stream; charset=utf-8"
 _CLIENT_LEFT = 499
 Events = asyncio.Queue[tuple[int, Piece | Exception]]
 
@@ -99,14 +100,11 @@ async def _stream(exchange: Exchange, jobs: list[Job], events: Events, send: Sen
     try:
         async for index, piece in _pieces(events, len(jobs)):
             if not status:
-                headers = [
-                    (b"content-type", b"text/event-stream; charset=utf-8"),
-                    (b"cache-control", b"no-cache"),
-                ]
+                headers = [(b"content-type", _EVENT_STREAM), (b"cache-control", b"no-cache")]
                 await send({"type": "http.response.start", "status": (status := 200), "headers": headers})
             await event(exchange.chunk(index, piece, jobs[index].answer))
         if exchange.streams_usage:
-            await event(exchange.last_chunk([job.answer for job in jobs]))
+            await event(exchange.framed([], [job.answer for job in jobs]))
         await event("[DONE]")
     except Exception as error:
         if not status:
@@ -128,16 +126,10 @@ class Service:
         self._readers = ThreadPoolExecutor(4, "intelgemm reader")  # they render templates and tokenize
 
     def application(self) -> Starlette:
-        routes = [
-            *(Route(f"/v1/{kind}completions", self, methods=["POST"]) for kind in ("", "chat/")),
-            Route("/v1/models", self._models),
-            Route("/v1/models/{name:path}", self._models),
-            Route("/health", self._health),
-            Route("/metrics", self._exposition),
-        ]
-        return Starlette(
-            routes=routes, exception_handlers=dict.fromkeys((HTTPException, HttpError), _refusal)
-        )
+        routes = [Route(f"/v1/{kind}completions", self, methods=["POST"]) for kind in ("", "chat/")]
+        routes += [Route(f"/v1/models{name}", self._models) for name in ("", "/{name:path}")]
+        routes += [Route("/health", self._health), Route("/metrics", self._exposition)]
+        return Starlette(routes=routes, exception_handlers={HTTPException: _refusal, HttpError: _refusal})
 
     def end_all(self) -> None:
         self._max_requests = 0
@@ -146,9 +138,8 @@ class Service:
 
     def _require_key(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if self._key and not (
-            secrets.compare_digest(given.encode("latin-1"), self._key.encode()) and scheme.lower() == "bearer"
-        ):
+        is_right = secrets.compare_digest(given.encode("latin-1"), (self._key or "").encode())
+        if self._key and not (is_right and scheme.lower() == "bearer"):
             raise HttpError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def _health(self, request: Request) -> Response:
@@ -162,10 +153,7 @@ class Service:
     async def _models(self, request: Request) -> Response:
         self._require_key(request)
         model = {"id": self._names[0], "object": "model", "created": self._started, "owned_by": "intelgemm"}
-        if (name := request.path_params.get("name")) not in (None, *self._names):
-            raise HttpError(
-                404, f"the model here is {self._names[0]}, not {name!r:.80}", "model", "model_not_found"
-            )
+        require_model(name := request.path_params.get("name"), self._names)
         return _json(model if name else {"object": "list", "data": [model]})
 
     def _read(self, body: bytearray, is_chat: bool) -> Exchange:
@@ -181,9 +169,8 @@ class Service:
             body = await asyncio.wait_for(_body_of(request), _BODY_SECONDS)
         except asyncio.TimeoutError:
             raise HttpError(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
-        exchange = await loop.run_in_executor(
-            self._readers, self._read, body, "/chat/" in request.scope["path"]
-        )
+        is_chat = "/chat/" in request.scope["path"]
+        exchange = await loop.run_in_executor(self._readers, self._read, body, is_chat)
 
         def tell(index: int, piece: Piece | Exception) -> None:
             if exchange.streams or isinstance(piece, Exception) or piece.is_last:
@@ -231,8 +218,7 @@ def serve(service: Service, bound: socket.socket) -> None:
             service.end_all()
             await super().shutdown(sockets)
 
-    config = uvicorn.Config(
-        service.application(), log_level="warning", lifespan="off", timeout_graceful_shutdown=3
-    )
+    app = service.application()
+    config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=3)
     with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has ended
         Server(config).run([bound])
