@@ -73,7 +73,7 @@ std::shared_ptr<Matrix> make_matrix(Executor& executor, const Format& format, in
                                     const std::optional<Floats>& bias, std::vector<int32_t> order,
                                     int only_node, bool is_rotated) {
   std::shared_ptr<Matrix> matrix;
-  const Placement place{executor.config().node_ends, executor.homes(), executor.next_number(), only_node};
+  const Placement place{executor.config().node_ends, executor.homes(), executor.number_matrix(), only_node};
   without_gil([&] {
     matrix = std::make_shared<Matrix>(format, oc, ic, bias ? bias->data() : nullptr, place, std::move(order),
                                       is_rotated);

@@ -107,10 +107,10 @@ struct Formula {
         case Operation::Kind::gate:
           gate(kernels, out, operand.in(buffers, head).floats(row), size, Activation(operation.first));
           break;
-        case Operation::Kind::centre:
-          for (float mean = std::accumulate(out, out + size, 0.0f) / size, *x = out; x != out + size;)
-            *x++ -= mean;
-          break;
+        case Operation::Kind::centre: {
+          const float mean = std::accumulate(out, out + size, 0.0f) / size;
+          for (int i = 0; i < size; ++i) out[i] -= mean;
+        } break;
         case Operation::Kind::shift:
           std::transform(out, out + size, operation.norm.weights.data(), out, std::plus());
           break;

@@ -27,8 +27,6 @@ struct Request {
   Profile* profile = nullptr;  // unless null, it gets the stages of the last pass
 };
 
-std::atomic<uint64_t> networks{0};
-
 // Gives the pass these sequences, and returns whether its stages fit them.
 inline bool move_on(Pass& pass, const std::vector<Sequence>& sequences) {
   auto& kept = pass.sequences;
@@ -53,7 +51,7 @@ inline void append_check(Program& program, LightKnobs knobs, View logits, std::a
 class Network : Uncopyable {
  public:
   Network(ExecutorPtr executor, NetworkParts parts)
-      : executor_(std::move(executor)), parts_(std::move(parts)), identity_(++networks) {
+      : executor_(std::move(executor)), parts_(std::move(parts)), identity_(++made_) {
     while (kept_steps_ < parts_.steps.size() && !parts_.steps[kept_steps_]->writes_logits()) ++kept_steps_;
     for (const StepPtr& step : parts_.steps) {
       row_bytes_ = std::max(row_bytes_, step->scratch_per_row());
@@ -173,6 +171,7 @@ class Network : Uncopyable {
     }
   }
 
+  static inline std::atomic<uint64_t> made_{0};
   const ExecutorPtr executor_;
   const NetworkParts parts_;
   const uint64_t identity_;

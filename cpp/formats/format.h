@@ -42,6 +42,7 @@ constexpr Traits kTraits[] = {
     {"3-bit", 3, 16, 16, 4, 6},                      // Q3_K
     {"iq4", 4, 32, 32, 128, 6, true, IG_IQ4_CODES},  // IQ4_NL and IQ4_XS
 };
+#undef IG_IQ4_CODES
 
 // An index into kTraits. Each kernel family has a multiply for each.
 enum FormatId : uint8_t { kInt8Id, kFirstGroupedId };

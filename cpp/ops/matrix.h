@@ -24,7 +24,7 @@ class Matrix {
   Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, const Placement& placement,
          std::vector<int32_t> order = {}, bool is_rotated = false)
       : ic_(int(ic)), order_(std::move(order)) {
-    if (ic < 1 || ic > kMaxIc || oc < 1 || oc > kMaxOc) throw std::invalid_argument("size out of range");
+    if (ic < 1 || ic > kMaxIc || oc < 1 || oc > kMaxOc) throw std::invalid_argument("bad matrix size");
     const int quads = int(ceil_div(ic, kQuadInputs)), panels = int(ceil_div(oc, kPanelWidth));
     for (int node = 0; node < int(placement.node_ends.size()); ++node) {
       const auto [first, last] = placement.only_node < 0 ? panels_of_node(panels, placement.node_ends,

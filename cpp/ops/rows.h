@@ -262,7 +262,8 @@ struct Warmup {
 inline void encode_row(const Kernels& kernels, const Rows& rows, int row, Rounding rounding, float* scratch,
                        const Encoded& to, Warmup& warmup) {
   const int planes = planes_of(rounding);
-  const Second second = std::array{Second::nothing, Second::residual, Second::high}[int(rounding)];
+  const Second second_of_one = rounding == Rounding::int8_plus ? Second::high : Second::nothing;
+  const Second second = planes == 2 ? Second::residual : second_of_one;
   // Other cores may hold these lines from the last call, and stores would win them back one by one.
   auto prefetch_piece = [&](int64_t at) {
     if (!to.is_shared) return;

@@ -105,7 +105,7 @@ class Executor {
   // `forget` runs through this if it must wait for another thread's call. Python lets go of the GIL here.
   static inline void (*around_long_wait)(const std::function<void()>&) = [](auto& wait) { wait(); };
   // Counts the matrices that are made for this team.
-  uint32_t next_number() { return matrices_++; }
+  uint32_t number_matrix() { return matrices_++; }
   bool is_pinned() { return state().team.is_pinned(); }
   // Turns tracing on or off, and returns the events since the last use.
   std::vector<Event> trace(bool on) {

@@ -1,5 +1,6 @@
 // One thread's look-ahead. Whenever the thread waits, it goes on from where it stopped, through its shares of
 // as many stages as fit its L2 cache. So memory stays busy during the stages that read little.
+// Chores, at the end, are the work during which the other threads of a stage load.
 #pragma once
 
 #include "runtime/lookahead.h"

@@ -1,4 +1,4 @@
-// Where a team's threads sit, and whose they are.
+// Where a team's threads sit, and whose they are: ours, or an OpenMP runtime's.
 #pragma once
 
 #include <algorithm>

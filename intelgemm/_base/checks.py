@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
+Json = dict[str, Any]
 PLANES = {"int8": 1, "int8x2": 2, "int8+": 1}  # for each value of `activations`
 
 

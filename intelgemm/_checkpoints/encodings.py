@@ -115,7 +115,7 @@ def _scaled(main: Tensor, ic: int, bits: int, values: Rows, parts: Parts, sizes:
     zeros = _zero_points(parts("weight_zero_point"), grid, bits * (main.dtype == "I32"))
     groups = np.arange(ic) // width
     if (order := parts("weight_g_idx")) and not ((reordered := order.read()) == -1).all():
-        if (order.dtype[0], order.shape) != ("I", (ic,)) or set(reordered.tolist()) - {*range(len(grid.T))}:
+        if order.dtype[0] != "I" or order.shape != (ic,) or not np.isin(reordered, groups).all():
             raise order.error(f"must give each of {ic} columns one of {grid.shape[1]} groups")
         groups = reordered
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
+from intelgemm._base.checks import Json as Json
 from intelgemm._checkpoints import splitters
-
-Json = dict[str, Any]
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token
 # A file names one token that ends an answer. llama.cpp also ends at these.

@@ -48,7 +48,7 @@ def _layout(main: Tensor, settings: dict[str, Any]) -> str:
     elif method == "gptq":
         layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     else:
-        raise main.error(f"may be GPTQ or AWQ, and config.json has the quant_method {method!r:.40}")
+        raise main.error(f"may be GPTQ or AWQ: config.json's quant_method must say which, not {method!r:.40}")
     layout = "marlin" if settings.get("is_marlin_format") else layout
     if layout not in (("gemm",) if method == "awq" else ("gptq", "gptq_v2")):
         raise main.error(f"is in the {method.upper()} layout {layout!r:.40}, which intelgemm does not read")
@@ -86,7 +86,7 @@ def decode(main: Tensor, parts: Callable[[str], Tensor | None], settings: dict[s
     size: Any = settings.get("group_size") if group_of is None else int((group_of == 0).sum())
     size = ic if count == 1 else size
     if type(size) is not int or size < 1 or -(-ic // size) != count:
-        raise main.error(f"has {count} groups for {ic} columns, and a group_size of {size!r:.20}")
+        raise main.error(f"has {count} groups for {ic} columns, so its group_size cannot be {size!r:.20}")
 
     def in_order(values: Array) -> Array:
         if is_awq:

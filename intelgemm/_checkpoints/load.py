@@ -58,7 +58,7 @@ def open_checkpoint(
     if len(sets) == 1:
         return Gguf(place, sets[0])
     if sets:
-        raise ValueError(f"{place} has several GGUF files, so name one or add :TYPE: {', '.join(sets)}")
+        raise ValueError(f"{place} has several GGUF files ({', '.join(sets)}); name one, or add :Q4_K_M")
     if pickles := [name for name in listed if name.endswith((".bin", ".pt", ".pth"))]:
         raise ValueError(f"{place} has only pickles such as {pickles[0]}, never loaded: use safetensors")
     raise FileNotFoundError(f"{place} has no .safetensors or .gguf file")

@@ -27,7 +27,9 @@ class Attention(Step):
     kind, folds = "attention", Folds.ALL
 
     def __init__(self, *inputs: Value, scale: float, window: Window = None, **options: Any) -> None:
-        sinks, selection, lender = options.get("sinks"), options.get("selection"), options.get("lender")
+        sinks, selection, lender = (options.pop(name, None) for name in ("sinks", "selection", "lender"))
+        if options:
+            raise TypeError(f"attention has no option {', '.join(options)}")
         self._stored: tuple[Value, ...] = lender._stored if lender else inputs[1:]
         if inputs[0].size != self._stored[0].size or self._stored[0].heads != self._stored[-1].heads:
             raise ValueError("keys must have the size of the queries, and as many heads as the values")

@@ -132,7 +132,7 @@ class Decoder(Unchanging):
             raise ValueError("caches must all differ, and one cache is given twice; use cache.copy()")
         lists = [self._checked(f"tokens[{index}]", each) for index, each in enumerate(tokens)]
         wanted = [len(each) if all_logits else 1 for each in lists]
-        logits = self._run(lists, caches, wanted, names=True)
+        logits = self._run(lists, caches, wanted, is_batch=True)
         return np.split(logits, np.cumsum(list(map(len, lists))))[:-1] if all_logits else logits
 
     def generate(
@@ -163,7 +163,7 @@ class Decoder(Unchanging):
         count = checks.integer("max_new_tokens", max_new_tokens, 0, 1 << 60)
         self._require_context(len(cache), len(prompt))
         if (room := self.context + 1 - len(cache) - len(prompt)) < count:
-            raise ValueError(f"max_new_tokens is {count}, but the context has room for {room} more")
+            raise ValueError(f"max_new_tokens is {count}, but the context of {self.context} leaves {room}")
         sampling = Sampling(temperature, top_k, top_p, seed, repetition_penalty, draft)
         return self._generate(prompt, cache, count, sampling)
 
@@ -231,8 +231,8 @@ class Decoder(Unchanging):
     def _require_room(self, size: int) -> None:
         workers_of(self._team).require_room(size, "the keys, values and logits of these tokens")
 
-    def _run(self, lists: _Lists, caches: list[Cache], wanted: list[int], names: bool = False) -> Logits:
-        """Returns the logits of each sequence's last `wanted` tokens. With `names`, an error says whose.
+    def _run(self, lists: _Lists, caches: list[Cache], wanted: list[int], is_batch: bool = False) -> Logits:
+        """Returns the logits of each sequence's last `wanted` tokens. In a batch, an error says whose.
 
         It is kept plain: the weights have pushed Python out of the caches, so each line is slow.
         """
@@ -251,7 +251,7 @@ class Decoder(Unchanging):
             run = self._network.native.run
             logits, failed = run(natives, pending, wanted, self._require_room, self._step_ns, self._profile)
             if failed:
-                whose = f" of {checks.listed([f'tokens[{index}]' for index in failed])}" * names
+                whose = f" of {checks.listed([f'tokens[{index}]' for index in failed])}" * is_batch
                 raise ValueError(f"the logits{whose} are NaN or infinite: a weight is, or a value overflowed")
             for index, cache in enumerate(caches):
                 cache._tokens += lists[index]

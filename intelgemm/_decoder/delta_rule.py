@@ -37,8 +37,8 @@ def read_delta(settings: Settings) -> Delta:
         heads_alternate=settings.flag("gguf.heads_alternate", False),
     )
     if sizes.heads % sizes.key_heads:
-        counts = f"linear_num_value_heads, {sizes.heads}", f"linear_num_key_heads, {sizes.key_heads}"
-        raise settings.error(", must be a multiple of ".join(counts))
+        keys = f"linear_num_key_heads, {sizes.key_heads}"
+        raise settings.error(f"linear_num_value_heads, {sizes.heads}, must be a multiple of {keys}")
     return sizes
 
 

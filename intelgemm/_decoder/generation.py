@@ -8,7 +8,6 @@ from secrets import randbits
 from typing import Any
 
 from intelgemm._base import checks
-from intelgemm._base.checks import listed
 from intelgemm._checkpoints import audit
 from intelgemm._checkpoints.checkpoint import Checkpoint
 
@@ -52,7 +51,7 @@ def default_options(checkpoint: Checkpoint) -> dict[str, Any]:
     odd = [name for name in config if name not in _KNOWN and not re.match(_NO_EFFECT, name)]
     odd = [name for name in odd if config[name] and (name not in _NEUTRAL_AT_ONE or config[name] != 1)]
     if unknown := [f"{name} = {config[name]!r:.40}" for name in odd]:
-        audit.warn(checkpoint.place, f"the generation setting {listed(unknown)} is not applied")
+        audit.warn(checkpoint.place, f"the generation setting {checks.listed(unknown)} is not applied")
     options = {name: config[name] for name in _SAMPLING if name in config}
     options["temperature"] = config.get("temperature", 1.0) if config.get("do_sample") else 0.0
     return options | {"max_tokens": config.get("max_new_tokens")}

@@ -13,6 +13,8 @@ from intelgemm._decoder.tensors import Vector, Weights
 from intelgemm._decoder.values import Value
 from intelgemm._layers.dtypes import Array
 
+SLIDING = "sliding_attention"
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -91,7 +93,7 @@ def _scaled(plain: Rotary, settings: Settings, scaling: Settings, base: float) -
 
 def _scaling(settings: Settings, layer_type: str) -> Settings:
     """Where old and new spellings meet, transformers' choice wins. The old one is not for sliding layers."""
-    if "rope_scaling" in settings and layer_type != "sliding_attention":
+    if "rope_scaling" in settings and layer_type != SLIDING:
         if not layer_type:
             settings.skip("rope_parameters")
         return settings.group("rope_scaling")
@@ -136,7 +138,7 @@ def read_rotary(
     `part` is the default share of those values that turn, for a model that has a setting for it.
     `layer_type` is for a model whose kinds of layers differ in their RoPE.
     """
-    settings = model.settings
+    settings, slides = model.settings, layer_type == SLIDING
     scaling, whole = _scaling(settings, layer_type), size
     scaling.skip("mrope_section", "mrope_interleaved")  # they tell an image's rows from its columns
     if part:
@@ -146,9 +148,7 @@ def read_rotary(
                 size = int(whole * source.number("partial_rotary_factor"))
     if size % 2 or not 0 < size <= whole:
         raise settings.error(f"RoPE turns pairs of values, so a head of {whole} cannot have {size} that turn")
-    is_local = layer_type == "sliding_attention" and "gemma3" in str(settings.values.get("model_type"))
-    base_name = "rope_local_base_freq" if is_local else "rope_theta"  # as older files have it
-    base = scaling.number("rope_theta", settings.number(base_name, base), low=1.001)
+    base = scaling.number("rope_theta", base if slides else settings.number("rope_theta", base), low=1.001)
     context = settings.size("max_position_embeddings", context, high=1 << 40)
     rotary = _scaled(Rotary(base ** (-np.arange(0, size, 2) / size), context), settings, scaling, base)
     model.context = min(max(model.context, rotary.context), _core.MAX_POSITIONS)
@@ -157,4 +157,4 @@ def read_rotary(
         chunks.skip("local_size", "sparse_attention_config")
         for name in ("chunk_size", "original_max_position_embeddings"):
             model.context = min(model.context, chunks.size(name, model.context, high=1 << 40))
-    return Turns(model, rotary, layer_type == "sliding_attention")
+    return Turns(model, rotary, slides)

@@ -18,6 +18,7 @@ from intelgemm._layers.layer import weight_bytes
 from intelgemm._layers.linear import linear_on
 
 Mlps = Callable[[Value, Module], Value]
+ByLayer = Callable[[Value, Module, int], Value]  # it takes the layer's index too
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_python": "gelu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
 

@@ -58,11 +58,15 @@ def _evenly_over_nodes(cores: list[Core]) -> list[Core]:
 
 
 def choose_seats(
-    topology: Topology, threads: Any = None, nodes: Any = None, cpus: Any = None, **where: int | None
+    topology: Topology,
+    threads: Any = None,
+    nodes: Any = None,
+    cpus: Any = None,
+    memory_node: Any = None,
+    near: int | None = None,
 ) -> Seating:
     """It takes the arguments of `Team`. One with no place starts from the CPU `near`, so processes spread."""
     cores, sized_by = list(topology.cores), "threads"
-    memory_node, near = where.get("memory_node"), where.get("near")
     if threads is not None:
         threads = checks.integer("threads", threads, 1, _core.MAX_THREADS)
     elif nodes is None and cpus is None and (wanted := threads_from_environment()):

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-Json = dict[str, Any]
+from intelgemm._base.checks import Json as Json
 
 
 @dataclass(frozen=True)

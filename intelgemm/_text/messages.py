@@ -5,9 +5,8 @@ import re
 from typing import Any
 
 from intelgemm._base import checks
+from intelgemm._base.checks import Json as Json
 from intelgemm._text.tokenizer import require_text
-
-Json = dict[str, Any]
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _REASONING = "reasoning_content", "reasoning", "thinking"  # templates differ in their names for it

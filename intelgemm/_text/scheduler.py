@@ -20,7 +20,7 @@ MAX_RUNNING = 64
 # A step with a prompt aims to last so many usual steps, or if nobody waits for a token, so many seconds.
 _STEPS_A_PIECE, _SECONDS_A_PIECE = 6, 0.5
 _LEAST_PIECE, _MOST_PIECE = 16, 1024
-_BLOCK = 64  # tokens
+_BLOCK = 64  # sizes are rounded up to so many tokens, so that few need working out
 _MAX_CACHES = 128
 
 

@@ -166,9 +166,8 @@ class _Loader:
             weights = [self.weight(shape, full_name, *self._aliases[id(value)])]
         size = sum(self._checkpoint.packed_bytes(weight, options.precision) for weight in weights)
         self._checkpoint.require_room(torch_team(options.given_team), size)
-        biases: Any = [None] * len(weights)
-        if bias is not None:
-            biases = [arrays.per_channel("bias", own, own.shape) for own in bias.reshape(len(weights), -1)]
+        parts = [None] * len(weights) if bias is None else bias.reshape(len(weights), -1)
+        biases = [own if own is None else arrays.per_channel("bias", own, (weights[0].oc,)) for own in parts]
         layers = [self._checkpoint.linear_of(*each, options) for each in zip(weights, biases, strict=True)]
         return replace(stack, layers=layers)
 

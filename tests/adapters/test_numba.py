@@ -73,7 +73,7 @@ def test_a_stale_handle():
     successor = ig.Linear.from_int8(*random_weights(96, 96))
     assert successor.handle == successor.handle != handle
     for stale in (handle, 0, -1):
-        with pytest.raises(ValueError, match="still alive"):
+        with pytest.raises(ValueError, match="that is alive"):
             in_place(np.array([stale]), np.zeros(96, F32), 1)
 
 

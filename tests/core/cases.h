@@ -119,8 +119,7 @@ struct Case {
       const bool extreme = random.below(6) == 0;
       for (int8_t& value : values) value = int8_t(extreme ? 127 + random.below(2) : random.below(256));
       const std::vector<float> scale = random.floats(out, scale_top, 4), bias = random.floats(out, 0, 4);
-      const Placement placement{executor->config().node_ends, executor->homes(),
-                                executor->next_matrix_number()};
+      const Placement placement{executor->config().node_ends, executor->homes(), executor->number_matrix()};
       const float* const own_bias = random.below(2) ? bias.data() : nullptr;
       if (seed >= kFirstGroupedSeed && random.below(has_outliers ? 2 : 5) > 0)
         return grouped_matrix(random, values, scale, own_bias, placement);

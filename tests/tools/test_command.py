@@ -7,6 +7,7 @@ import pytest
 from helpers import command
 
 import intelgemm as ig
+from intelgemm._tools import cli
 
 
 def test_info_gives_a_reason_for_each_family_not_in_use():
@@ -23,6 +24,13 @@ def test_plan_for_a_xeon_on_any_cpu():
     said = command("plan", "mb1ic7168oc704", "mb256ic4096oc4096", "--xeon", INTELGEMM_ISA="portable").stdout
     assert re.findall(r"family +(\w+)", said) == ["vnni", "amx"]
     assert said.count("43 of 43") == 2
+
+
+@pytest.mark.parametrize("name", cli._NAMES)
+def test_every_command_has_its_help(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([name, "--help"])
+    assert f"usage: intelgemm {name}" in capsys.readouterr().out
 
 
 def test_bench_figures_agree_with_each_other():

@@ -10,6 +10,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import pytest
 from helpers import TESTS, command, run_python
 
 from intelgemm._tools.measure.shape_files import parse_shapes
-from intelgemm._tools.report import data, verdict
+from intelgemm._tools.report import data, page, verdict
 
 STORED = TESTS / "data/roofline-v1.json"  # every later release must draw it
 HOSTILE = "<script>alert(1)</script> $x^{ =1+1"
@@ -80,7 +81,6 @@ def test_version_1_draws_and_its_text_stays_text(tmp_path):
             "AMX is there but unused",
         ),
         (lambda report: report["results"][0].update(placement={"3": 9}), "weights are on node 3"),
-        (lambda report: report["results"][0].update(spread=0.3), "nothing else is running"),
         (lambda report: None, "Nothing is amiss"),
     ],
 )
@@ -91,6 +91,13 @@ def test_advice(change, words):
     change(report)
     (advice,) = verdict.changes(report)
     assert words in advice
+
+
+def test_a_warning_of_noise_comes_before_the_verdicts():
+    report = data.read(STORED)
+    report["results"][0]["spread"] = 0.3
+    text = page.page(report)
+    assert text.index("nothing else runs") < text.index("class='verdict'")
 
 
 def test_what_limits_a_shape():
@@ -143,8 +150,10 @@ def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
-        assert any("the ladder of" in said for said in run.stderr)
-        (baseline,) = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
+        baseline = None
+        while baseline is None and run.poll() is None:
+            time.sleep(0.05)
+            baseline = next(iter(Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()), None)
         run.send_signal(signal.SIGINT)
         assert run.stderr.read() == "intelgemm roofline: interrupted\n"
     assert (run.returncode, list(tmp_path.iterdir()), Path(f"/proc/{baseline}").exists()) == (130, [], False)

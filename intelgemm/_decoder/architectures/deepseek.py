@@ -1,17 +1,17 @@
 """DeepSeek-V3 and R1: latent attention, and after the first layers a mixture with a shared expert."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from intelgemm._decoder.experts import Mixture, mix_experts, read_counts
 from intelgemm._decoder.latent import latent_attention, read_indexer, read_latent
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
-from intelgemm._decoder.steps import linear, read_activation, read_mlp
+from intelgemm._decoder.steps import ByLayer, linear, read_activation, read_mlp
 from intelgemm._decoder.tensors import Module
 from intelgemm._decoder.values import Value, read_norm
 
 
-def read_deepseek_mixture(model: Model) -> Callable[[Value, Module, int], Value]:
+def read_deepseek_mixture(model: Model) -> ByLayer:
     """A layer's mixture or MLP. The result takes its input, its module and the layer's index."""
     settings = model.settings
     settings.choice("scoring_func", ["sigmoid"], "sigmoid")

@@ -4,7 +4,7 @@ from functools import partial
 
 from intelgemm._decoder.attention import attend, read_heads, read_window, read_windows
 from intelgemm._decoder.model import Model
-from intelgemm._decoder.rotary import read_rotary
+from intelgemm._decoder.rotary import SLIDING, read_rotary
 from intelgemm._decoder.steps import linear, read_activation, read_mlp
 from intelgemm._decoder.values import Value, read_norm, read_soft_cap, rope
 
@@ -19,12 +19,12 @@ def gemma3_text(model: Model) -> Value:
     windows = read_windows(model, read_window(settings), lambda layer: (layer + 1) % period != 0)
     read_turns = partial(read_rotary, model, heads.size, context=131072)
     full_turns = read_turns(base=1e6, layer_type="full_attention")
-    sliding_turns = read_turns(layer_type="sliding_attention")
+    local_turns = read_turns(base=settings.number("rope_local_base_freq", 1e4), layer_type=SLIDING)
     settings.skip("attn_logit_softcapping", "hidden_act", "_sliding_window_pattern")  # as transformers does
 
     x = model.embed(root.model.embed_tokens) * model.hidden**0.5
     for layer, window in zip(model.layers, windows, strict=True):
-        turns = sliding_turns if window else full_turns
+        turns = local_turns if window else full_turns
         q, k, v = heads.project(norm(x, layer.input_layernorm), layer.self_attn, bias)
         q = rope(norm(q, layer.self_attn.q_norm), turns)
         k = rope(norm(k, layer.self_attn.k_norm), turns)

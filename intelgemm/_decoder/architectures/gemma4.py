@@ -4,7 +4,6 @@ Those are an embedding for each layer, last layers that read earlier layers' key
 made from the keys, and experts beside the MLP.
 """
 
-from collections.abc import Callable
 from functools import cache, partial
 
 from intelgemm._core import MAX_HEAD_SIZE, MAX_IC
@@ -13,7 +12,7 @@ from intelgemm._decoder.experts import Mixture, Routing, mix_experts
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.steps import gated_mlp, linear, read_activation
+from intelgemm._decoder.steps import ByLayer, gated_mlp, linear, read_activation
 from intelgemm._decoder.tensors import Module, Vector
 from intelgemm._decoder.values import Norm, Value, gate, read_norm, read_soft_cap, rope
 
@@ -39,7 +38,7 @@ def _read_layer_heads(model: Model, windows: list[int | None], reuses_keys: bool
     return heads
 
 
-def _read_attention(model: Model, first_shared: int) -> Callable[[Value, Module, int], Value]:
+def _read_attention(model: Model, first_shared: int) -> ByLayer:
     settings, norm = model.settings, read_norm(model.settings)
     bias, reuses_keys = settings.flag("attention_bias", False), settings.flag("attention_k_eq_v", False)
     windows = read_windows(model, read_window(settings, default=512), lambda index: (index + 1) % 6 != 0)

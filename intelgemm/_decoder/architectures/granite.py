@@ -1,16 +1,13 @@
 """Granite: Llama with factors for the embedding, the scores, each block's result and the logits."""
 
-from collections.abc import Callable
-
 from intelgemm._decoder.attention import attend, read_heads, read_windows
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
-from intelgemm._decoder.steps import linear, read_mlp
-from intelgemm._decoder.tensors import Module
+from intelgemm._decoder.steps import Mlps, linear, read_mlp
 from intelgemm._decoder.values import Value, read_norm, rope
 
 
-def _layers(model: Model, mlp: Callable[[Value, Module], Value], has_rope: bool) -> Value:
+def _layers(model: Model, mlp: Mlps, has_rope: bool) -> Value:
     """`mlp` takes the whole layer."""
     settings, root = model.settings, model.root
     heads, bias, norm = read_heads(model), settings.flag("attention_bias", False), read_norm(settings)

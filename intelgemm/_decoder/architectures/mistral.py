@@ -1,20 +1,17 @@
 """Mistral: Llama with a sliding window."""
 
-from collections.abc import Callable
-
 from intelgemm._decoder.attention import attend, read_heads, read_window, read_windows
 from intelgemm._decoder.experts import Mixture, experts_of, mix_experts, read_counts
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
-from intelgemm._decoder.steps import linear, read_activation, read_mlp
-from intelgemm._decoder.tensors import Module
+from intelgemm._decoder.steps import Mlps, linear, read_activation, read_mlp
 from intelgemm._decoder.values import Value, read_norm, rope
 
 
-def _layers(model: Model, feed_forward: Callable[[Value, Module], Value], base: float) -> Value:
+def _layers(model: Model, feed_forward: Mlps, base: float, epsilon: float) -> Value:
     """`feed_forward` takes the whole layer."""
     settings, root = model.settings, model.root
-    heads, norm = read_heads(model, keys=8), read_norm(settings)
+    heads, norm = read_heads(model, keys=8), read_norm(settings, epsilon)
     turns = read_rotary(model, heads.size, context=131072, base=base)
 
     x = model.embed(root.model.embed_tokens)
@@ -28,13 +25,13 @@ def _layers(model: Model, feed_forward: Callable[[Value, Module], Value], base: 
 
 def mistral(model: Model) -> Value:
     mlp = read_mlp(model.settings)
-    return _layers(model, lambda x, layer: mlp(x, layer.mlp), base=1e4)
+    return _layers(model, lambda x, layer: mlp(x, layer.mlp), base=1e4, epsilon=1e-6)
 
 
 def mixtral(model: Model) -> Value:
     """Mistral with a mixture of experts in each layer."""
     settings = model.settings
-    settings.assume(sliding_window=None, rms_norm_eps=1e-5)
+    settings.assume(sliding_window=None)
     counts = read_counts(settings, "num_experts", 8, top_k=2)
     mixture = Mixture(*counts, settings.size("intermediate_size"), read_activation(settings))
-    return _layers(model, lambda x, layer: mix_experts(x, experts_of(layer), mixture), base=1e6)
+    return _layers(model, lambda x, layer: mix_experts(x, experts_of(layer), mixture), base=1e6, epsilon=1e-5)

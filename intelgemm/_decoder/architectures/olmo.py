@@ -34,6 +34,7 @@ def olmo2(model: Model) -> Value:
 def olmo3(model: Model) -> Value:
     """OLMo 3: OLMo 2 with a window in most layers. Only the others scale their RoPE."""
     windows = read_windows(model, read_window(model.settings), lambda layer: (layer + 1) % 4 != 0)
-    read = partial(read_rotary, model, read_heads(model).size, context=2048, base=5e5)
-    full, sliding = read(layer_type="full_attention"), read(layer_type="sliding_attention")
+    read = partial(read_rotary, model, read_heads(model).size, context=2048)
+    full = read(base=5e5, layer_type="full_attention")
+    sliding = read(base=model.settings.number("rope_theta", 5e5), layer_type="sliding_attention")
     return _layers(model, windows, lambda window: sliding if window else full)

@@ -8,14 +8,12 @@ from intelgemm._decoder.experts import Mixture, mix_experts, read_counts
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.steps import linear, read_activation, read_mlp
+from intelgemm._decoder.steps import ByLayer, linear, read_activation, read_mlp
 from intelgemm._decoder.tensors import Module
 from intelgemm._decoder.values import Value, read_norm, rope
 
-FeedForward = Callable[[Value, Module, int], Value]
 
-
-def read_qwen_mixture(settings: Settings, has_shared: bool) -> FeedForward:
+def read_qwen_mixture(settings: Settings, has_shared: bool) -> ByLayer:
     """A layer's mixture or MLP. The result takes its input, its module and the layer's index."""
     settings.skip("intermediate_size")  # for where no layer is dense
     dense_layers, sparse_step = settings.items("mlp_only_layers"), settings.size("decoder_sparse_step", 1)
@@ -32,9 +30,9 @@ def read_qwen_mixture(settings: Settings, has_shared: bool) -> FeedForward:
     return feed_forward
 
 
-def _layers(model: Model, heads: Heads, windows: list[Window], mixture: FeedForward | None = None) -> Value:
-    settings, root, is_qwen2 = model.settings, model.root, "qwen2" in model.settings.values["model_type"]
-    bias = settings.flag("qkv_bias", True) if is_qwen2 else settings.flag("attention_bias", False)
+def _layers(model: Model, version: int, heads: Heads, windows: list[Window], moe: ByLayer | None) -> Value:
+    settings, root, is_qwen2 = model.settings, model.root, version == 2
+    bias = (is_qwen2 and not moe) or settings.flag("qkv_bias" if is_qwen2 else "attention_bias", is_qwen2)
     norm, turns = read_norm(settings), read_rotary(model, heads.size, context=32768)
 
     x = model.embed(root.model.embed_tokens)
@@ -45,24 +43,24 @@ def _layers(model: Model, heads: Heads, windows: list[Window], mixture: FeedForw
         attended = attend(rope(q, turns), rope(k, turns), v, window=window)
         x = x + linear(attended, layer.self_attn.o_proj, x.width, bias and not is_qwen2)
         normed = norm(x, layer.post_attention_layernorm)
-        x = x + (mixture(normed, layer.mlp, index) if mixture else read_mlp(settings)(normed, layer.mlp))
+        x = x + (moe(normed, layer.mlp, index) if moe else read_mlp(settings)(normed, layer.mlp))
     return model.head(norm(x, root.model.norm), root.lm_head)
 
 
 def _read_windows(model: Model, slides: Callable[[int, int], bool]) -> list[Window]:
     """`slides` takes a layer's index and max_window_layers."""
-    settings, bound = model.settings, model.settings.size("max_window_layers", 28, low=0)
+    settings, bound = model.settings, model.settings.size("max_window_layers", 28, low=-1)
     settings.skip("sliding_window")  # an unused one may be saved as 0
     window = read_window(settings) if settings.flag("use_sliding_window", False) else None
     return read_windows(model, window, lambda index: slides(index, bound))
 
 
 def qwen2(model: Model) -> Value:
-    return _layers(model, read_heads(model, keys=32), _read_windows(model, ge))
+    return _layers(model, 2, read_heads(model, keys=32), _read_windows(model, ge), None)
 
 
 def qwen3(model: Model) -> Value:
-    return _layers(model, read_heads(model, keys=32, size=128), _read_windows(model, ge))
+    return _layers(model, 3, read_heads(model, keys=32, size=128), _read_windows(model, ge), None)
 
 
 def qwen2_moe(model: Model) -> Value:
@@ -70,10 +68,10 @@ def qwen2_moe(model: Model) -> Value:
     model.settings.assume(num_experts=60, num_experts_per_tok=4)
     model.settings.assume(moe_intermediate_size=1408, shared_expert_intermediate_size=5632)
     windows = _read_windows(model, lambda index, bound: index % 2 == 0 and index < bound)
-    return _layers(model, read_heads(model, keys=16), windows, read_qwen_mixture(model.settings, True))
+    return _layers(model, 2, read_heads(model, keys=16), windows, read_qwen_mixture(model.settings, True))
 
 
 def qwen3_moe(model: Model) -> Value:
     bias, windows = model.settings.flag("attention_bias", False), _read_windows(model, lambda *_: True)
     model.settings.expect(qkv_bias=bias, use_qk_norm=True, shared_expert_intermediate_size=0)
-    return _layers(model, read_heads(model, keys=4), windows, read_qwen_mixture(model.settings, False))
+    return _layers(model, 3, read_heads(model, keys=4), windows, read_qwen_mixture(model.settings, False))

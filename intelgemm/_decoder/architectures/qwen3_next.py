@@ -1,18 +1,16 @@
 """Qwen3-Next: a gated delta rule in most layers, and attention with a gate in the others."""
 
-from collections.abc import Callable
-
 from intelgemm._decoder.architectures.qwen import read_qwen_mixture
 from intelgemm._decoder.attention import attend, read_heads
 from intelgemm._decoder.delta_rule import delta_rule, read_delta
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
-from intelgemm._decoder.steps import linear, read_mlp
+from intelgemm._decoder.steps import ByLayer, linear, read_mlp
 from intelgemm._decoder.tensors import Module
 from intelgemm._decoder.values import Value, gate, read_norm, rope
 
 
-def _layers(model: Model, feed_forward: Callable[[Value, Module, int], Value]) -> Value:
+def _layers(model: Model, feed_forward: ByLayer) -> Value:
     settings, root = model.settings, model.root
     heads, bias = read_heads(model, keys=2, size=256), settings.flag("attention_bias", False)
     norm, delta = read_norm(settings, offset=1), read_delta(settings)

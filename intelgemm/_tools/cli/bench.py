@@ -38,7 +38,7 @@ _SPEEDS |= {"tokens_per_second": ".1f", "fraction": ".2f"}
 _HEADINGS = {"us": "µs", "gbps": "GB/s", "roofline_gbps": "roofline", "overall": "all states"}
 _HEADINGS |= {"baseline_us": "baseline µs", "tokens_per_second": "decode tokens/s"}
 _HEADINGS |= {"prompt_tokens_per_second": "prompt tokens/s"}
-_WITHOUT, _WHOLE = ", before the head and all-reduce", ("us", "fraction")
+_WHOLE = "us", "fraction"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -52,8 +52,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     known = ", ".join(models.MODELS)
     add("--model", help=f"time a checkpoint's whole token, or a layer of {known} or a config.json")
     contexts = ",".join(map(str, throughput.CONTEXTS))
-    add("--context", type=options.lengths, metavar="N", help=f"with --model: cached tokens ({contexts})")
-    add("--prompt", type=int, metavar="N", help=f"with --model: a prompt's tokens ({throughput.PROMPT})")
+    add("--context", type=options.lengths, metavar="N", help=f"cached tokens (default: {contexts})")
+    add("--prompt", type=int, metavar="N", help=f"a prompt's tokens (default: {throughput.PROMPT})")
     add("--activations", choices=checks.PLANES, help="default: int8, and int8+ for a whole token")
     options.add_precision_arguments(parser)
     options.add_revision_argument(parser)
@@ -177,29 +177,31 @@ def _print_rows(columns: dict[str, str], rows: list[Row]) -> None:
 
 def _print(report: Row) -> None:
     machine, rows = report["machine"], report["results"]
-    subject = f"One rank of {report['tp']} of {report['model']}, measured" if "tp" in report else "Measured"
+    rank = f"One rank of {report['tp']} of " if report.get("tp", 1) > 1 else ""
+    subject = f"{rank}{report['model']}, measured" if "model" in report else "Measured"
     print(f"{subject} on {machine['cpu']}, CPUs {machine['team_cpus']}")
     shown = rows[0].keys() - (() if any(map(overall_note, rows)) else ["overall"])
     columns = {key: form for key, form in _COLUMNS.items() if key in shown}
     marked = [row if row.get("cold", True) else row | {"shape": f"{row['shape']}*"} for row in rows]
     _print_rows(columns, marked)
+    print("The fraction is our GB/s over the roofline's, turn by turn. The spread is how much that varied.")
     if marked != rows:
         print("* Too small to keep out of the caches, so the fraction says little.")
     if (kept := min(row["kept"] for row in rows)) < STEADY:
         print(f"The bandwidth varied. These figures are from the {kept:.0%} of the run when it was highest.")
     if tokens := report.get("tokens_per_second"):
-        print(f"These matrices allow {tokens:.1f} tokens/s, before attention, the head and all-reduce.")
+        print(f"These matrices allow at most {tokens:.1f} tokens/s. A whole token has more to do.")
     if whole := report.get("token") or report.get("layers"):
         print(f"\n{token.summary(whole)}")
         terminal.print_table(token.HEADINGS, token.table(whole))
     if whole and (model := whole.get("modelled")):
         (fast, slow), cluster = model["ms"], f"{model['cores']} cores at {model['gbps']:g} GB/s"
         print(f"The weights are random. {whole['layers_run']} layers were run, and scaled to all of them.")
-        print(f"Modelled, not measured: {fast:.1f} to {slow:.1f} ms on {cluster}{_WITHOUT}.")
+        print(f"Modelled, not measured: {fast:.1f} to {slow:.1f} ms on {cluster}, for the layers alone.")
         if "sglang_ms" in model:
             print(f"SGLang publishes {model['sglang_ms']} ms for a whole token on six such clusters.")
     if whole:
-        print(f"\nTokens a second{_WITHOUT * ('modelled' in whole)}:")
+        print("\nTokens a second" + ", before the head and all-reduce" * ("modelled" in whole) + ":")
         _print_rows(_SPEEDS, report["speeds"])
 
 

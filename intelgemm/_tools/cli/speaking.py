@@ -22,7 +22,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def add_model_arguments(parser: ArgumentParser) -> None:
-    source = "a file, a folder or a Hub id (default: %(default)s)"
+    source = f"a file, a folder or a Hub id (default: {DEFAULT_MODEL})"
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=source)
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each allowed core")
     options.add_activations_argument(parser, FAST)
@@ -47,7 +47,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def _summary(job: Job, token_bytes: int) -> str:
     answer, start, first, last = job.answer, *job.times[:2], job.times[-1]
     new, count = answer.prompt_tokens - answer.cached_tokens, len(answer.tokens)
-    summary = f"Prompt: {new} tokens at {new / (first - start):.0f} tokens/s. Answer: {count}"
+    earlier = f", after {answer.cached_tokens} cached" * bool(answer.cached_tokens)
+    summary = f"Prompt: {new} tokens at {new / (first - start):.0f} tokens/s{earlier}. Answer: {count}"
     if count > 1:
         gbps = job.passes * token_bytes / (last - first) / 1e9
         summary += f" at {(count - 1) / (last - first):.1f} tokens/s, reading {gbps:.1f} GB/s of weights"

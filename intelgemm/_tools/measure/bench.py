@@ -15,7 +15,7 @@ from intelgemm._tools.measure import baseline, speed, timing
 from intelgemm._tools.measure.probe import Probe, cold_bytes
 from intelgemm._tools.measure.shapes import Shape
 
-Rows = Iterator[dict[str, Any]]
+Rows = list[dict[str, Any]]
 Step = Callable[[str], None]
 
 SECONDS_PER_SHAPE = 9.0
@@ -25,9 +25,9 @@ _MATRICES_TOGETHER = 4
 
 def require_room(shapes: Sequence[Shape], team: Team, copies: int = 1) -> None:
     """Fails now, and not halfway through."""
-    weights = max((copies * timing.cold_count(ic * oc, team) + 1) * ic * oc for _, ic, oc in shapes)
-    weights += max(8 * mb * (ic + oc) for mb, ic, oc in shapes)
-    workers_of(team).require_room(weights + cold_bytes(team), "the benchmark's weights and buffers")
+    for mb, ic, oc in shapes:
+        size = (copies * timing.cold_count(ic * oc, team) + 1) * ic * oc + 8 * mb * (ic + oc)
+        workers_of(team).require_room(size + cold_bytes(team), "the benchmark's weights and buffers")
 
 
 def by_matrix(shapes: Sequence[Shape]) -> Iterator[tuple[int, int, list[Shape]]]:
@@ -69,7 +69,7 @@ def _result(shape: Shape, layers: Sequence[Linear], turns: speed.Turns) -> dict[
     return row
 
 
-def _some(shapes: list[Shape], options: Options, probe: Probe, step: Step, each: float, rival: bool) -> Rows:
+def _race(shapes: list[Shape], options: Options, probe: Probe, step: Step, each: float, rival: bool) -> Rows:
     names = str(shapes[0]) + (f" and {len(shapes) - 1} more" if shapes[1:] else "")
     steps_due = [index * each for index in range(len(shapes))]
 
@@ -92,11 +92,10 @@ def _some(shapes: list[Shape], options: Options, probe: Probe, step: Step, each:
                 timers[shape, "baseline"], ours = theirs[matrix]("baseline", shape.mb), timing.warmed(ours)
             timers[shape] = ours
         turns = speed.against_roofline(timers, probe, each * len(shapes), tick)
-    return iter([_result(shape, layers[shape[1:]], turns) for shape in shapes])
+    return [_result(shape, layers[shape[1:]], turns) for shape in shapes]
 
 
 def bench(shapes: Sequence[Shape], options: Options, step: Step, seconds: float, rival: bool = False) -> Rows:
     """A row of results for each shape. With `rival`, the baseline is timed too."""
     together, probe = groups(shapes, options.team, 1 + rival), Probe(options.team)
-    for group in together:
-        yield from _some(group, options, probe, step, seconds, rival)
+    return [row for group in together for row in _race(group, options, probe, step, seconds, rival)]

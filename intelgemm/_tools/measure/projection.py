@@ -3,7 +3,7 @@
 from math import ceil
 from typing import Any
 
-from intelgemm._base.checks import PLANES
+from intelgemm._base.checks import PLANES, Json
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._core import AMX_ROWS
 from intelgemm._decoder.tensors import FAST
@@ -72,7 +72,7 @@ def _attention_ns(config: dict[str, Any], activations: str) -> float:
     return float(max(cached / CLUSTER_GBPS, (integers + floats) / CLUSTER_CORES))
 
 
-def whole_layers(config: Config, blocks: list[Block], options: Options, context: int, mb: int) -> Config:
+def whole_layers(config: Config, blocks: list[Block], options: Options, context: int, mb: int) -> Json:
     """The milliseconds of one rank's layers, from fast to slow. A test holds them to the simulator's."""
     latent = config.get("kv_lora_rank")
     attention_ns = mb * context * _attention_ns(config, options.activations)

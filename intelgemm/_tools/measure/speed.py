@@ -43,8 +43,8 @@ class Turns:
 
     def speed(self, key: Any, size: int) -> Speed:
         """For a timer whose calls read `size` bytes of weights."""
-        gbps = [size / each / 1e3 for each in self.us[key]]
-        figures = median(self.us[key]), median(gbps), median(self.roofline), *ratio(gbps, self.roofline)
+        us, gbps = median(self.us[key]), [size / each / 1e3 for each in self.us[key]]
+        figures = us, size / us / 1e3, median(self.roofline), *ratio(gbps, self.roofline)
         return Speed(*figures, self.kept, self.whole.speed(key, size).fraction if self.whole else figures[3])
 
 
