@@ -67,7 +67,11 @@ def test_a_wrong_shape(tmp_path):
         (lambda net, cache: net.step([[1], [999]], [cache, net.new_cache()]), ValueError, r"tokens\[1\]"),
         (lambda net, cache: net.step([[1]], []), ValueError, "each of 0 caches"),
         (lambda net, cache: cache.truncate(6), ValueError, "from 0 to 5"),
-        (lambda net, cache: net.generate([1], cache=cache, max_new_tokens=5000), ValueError, "room for 4995"),
+        (
+            lambda net, cache: net.generate([1], cache=cache, max_new_tokens=5000),
+            ValueError,
+            "context of 5000 leaves 4995",
+        ),
         (lambda net, cache: net.generate([1], cache=cache, temperature=-1), ValueError, "temperature"),
         (lambda net, cache: net.generate([1], temperature=1, draft=2), ValueError, "draft"),
         (lambda net, cache: pickle.dumps(cache), TypeError, "pickled"),

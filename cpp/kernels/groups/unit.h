@@ -126,7 +126,7 @@ struct InVectors {
     static constexpr int kQuads = kUnitQuads / groups_in_unit(Id);
     static constexpr Slices kSliced{kTraits[Id]};
     static constexpr int kCut = kSliced.largest_low < 16 ? 8 : 4;
-    static constexpr int kRuns[] = {smaller(kSlices == 1 ? 64 / kTraits[Id].centre : kCut, kQuads), kQuads};
+    static constexpr int kRuns[2] = {smaller(kSlices == 1 ? 64 / kTraits[Id].centre : kCut, kQuads), kQuads};
     static_assert(kSlices == 1 || kSliced.largest_low < 32);
 
    public:

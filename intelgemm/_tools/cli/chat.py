@@ -1,7 +1,9 @@
 """Talk with a model. Each line, or each pasted text, is a message."""
 
+import atexit
 import io
 import locale
+import signal
 import sys
 from argparse import Namespace
 from contextlib import suppress
@@ -16,7 +18,10 @@ Messages = list[dict[str, str]]
 
 
 def _start_editing() -> None:
-    """`input` edits lines once readline is imported."""
+    """With readline, `input` edits lines. It can miss a signal as it starts to wait, so a timer wakes it."""
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, 1, 1)
+    atexit.register(signal.alarm, 0)
     with suppress(locale.Error):
         if sys.flags.utf8_mode:  # as under a locale that is not installed
             locale.setlocale(locale.LC_CTYPE, "C.UTF-8")

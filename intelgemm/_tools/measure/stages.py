@@ -20,13 +20,11 @@ def measure(net: Decoder, context: int) -> list[dict[str, Any]]:
     """
     cache, runs = token.made_up_cache(net, context), []
     net._profile = profile = _core.Profile()
-    try:
-        for each in np.random.default_rng(0).integers(net.vocab_size, size=_TOKENS).tolist():
-            net([each], cache)
-            cache.truncate(context)
-            runs.append(profile.times())
-    finally:
-        net._profile = None
+    for each in np.random.default_rng(0).integers(net.vocab_size, size=_TOKENS).tolist():
+        net([each], cache)
+        cache.truncate(context)
+        runs.append(profile.times())
+    net._profile = None
     figures = np.median([[stage[2:] for stage in run] for run in runs], axis=0)
     rows: dict[tuple[str, str, int], list[Any]] = {}
     seen = Counter[int]()

@@ -37,19 +37,17 @@ def prompt_parts(net: Decoder, context: int, count: int, seconds: float) -> dict
     cache, runs = made_up_cache(net, context), list[dict[str, float]]()
     tokens = np.random.default_rng(0).integers(net.vocab_size, size=count).tolist()
     stop = perf_counter() + seconds
-    try:
-        while not runs or perf_counter() < stop:
-            net._step_ns = ns = np.zeros(len(net._network.parts), np.int64)
-            start = perf_counter()
-            net(tokens, cache)
-            total, us = (perf_counter() - start) * 1e6, defaultdict[str, float](float)
-            for part, own in zip(net._network.parts, ns.tolist(), strict=True):
-                us[part.kind] += own / 1e3
-            us[_OUTSIDE_THE_STEPS] = total - sum(us.values())
-            runs.append(us)
-            cache.truncate(context)
-    finally:
-        net._step_ns = None
+    while not runs or perf_counter() < stop:
+        net._step_ns = ns = np.zeros(len(net._network.parts), np.int64)
+        start = perf_counter()
+        net(tokens, cache)
+        total, us = (perf_counter() - start) * 1e6, defaultdict[str, float](float)
+        for part, own in zip(net._network.parts, ns.tolist(), strict=True):
+            us[part.kind] += own / 1e3
+        us[_OUTSIDE_THE_STEPS] = total - sum(us.values())
+        runs.append(us)
+        cache.truncate(context)
+    net._step_ns = None
     return sorted(runs, key=lambda us: sum(us.values()))[(len(runs) - 1) // 2]
 
 
@@ -72,10 +70,8 @@ def measure(net: Decoder, probe: Probe, context: int | None, mb: int, seconds: A
         return by_turn[-1][0]
 
     net._step_ns = ns
-    try:
-        turns = against_roofline({"token": turn}, probe, seconds or SECONDS)
-    finally:
-        net._step_ns = None
+    turns = against_roofline({"token": turn}, probe, seconds or SECONDS)
+    net._step_ns = None
     speed, kept = turns.speed("token", network.token_bytes), set(turns.us["token"])
     shares = np.mean([steps / total for total, steps in by_turn if total in kept], axis=0)
     us, weights = Counter[str](), Counter[str]()
