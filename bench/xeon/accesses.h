@@ -136,6 +136,7 @@ void __tsan_init() {}
 void __tsan_func_entry(void*) {}
 void __tsan_func_exit() {}
 void __tsan_atomic_thread_fence(int) {}
+void __tsan_atomic_signal_fence(int) {}
 void __tsan_vptr_update(void* at, void*) { xeon::store(at); }
 
 void __tsan_read_range(void* at, size_t bytes) {

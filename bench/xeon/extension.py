@@ -28,6 +28,7 @@ _WRAPPED = (
 )
 _WRAPPED_IN_VIRTUAL_TIME = ("memcpy", "memmove", "memset")
 _INSTRUMENTED = ["-O2", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
+_KEEP_INLINE = ["-fkeep-inline-functions", "-Wno-tsan"]
 # The first keeps the model's own loops from becoming calls of memset, which it would then charge for.
 _MODEL_FLAGS = ["-fno-tree-loop-distribute-patterns", "-O2", "-fno-semantic-interposition", "-Wall"]
 
@@ -75,7 +76,7 @@ def build(folder: Path, real_time: bool) -> Path:
     tracing = [hidden, *(["-O3"] if real_time else _INSTRUMENTED)]
     # The traced files come first, so that the linker keeps their copies of inline functions.
     jobs = [(path, own, tracing) for path in traced]
-    jobs += [(HERE / "inline_parts.cpp", own, [*tracing, "-fkeep-inline-functions"])]
+    jobs += [(HERE / "inline_parts.cpp", own, [*tracing, *_KEEP_INLINE])]
     jobs += [(path, shared, [hidden, "-O0" if path.parent.name != "formats" else "-O2"]) for path in plain]
     jobs += [(HERE / "machine.cpp", own, _MODEL_FLAGS + ["-DXEON_REAL_TIME"] * real_time)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

@@ -74,7 +74,8 @@ def _scale_grid(scale: Tensor, oc: int) -> Array:
     if values.ndim < 2 and values.size not in (1, oc):
         raise scale.error(f"must have 1 or {oc} values, got {values.size}")
     with np.errstate(all="ignore"):
-        return values.astype(np.float32).reshape(len(values) if values.ndim else 1, -1)
+        grid = values.astype(np.float32).reshape(len(values) if values.ndim else 1, -1)
+        return grid / np.float32(127) if scale.name.endswith(".SCB") else grid  # SCB is a row's largest
 
 
 def _block_size(scale: Tensor, grid: Array, oc: int, ic: int, sizes: list[Any]) -> tuple[int, int]:
@@ -110,7 +111,7 @@ def _scaled(main: Tensor, ic: int, bits: int, values: Rows, parts: Parts, sizes:
     if scale.name.endswith(".SCB"):
         if (layout := parts("weight_format")) and layout.read().any():
             raise layout.error("names an old GPU layout; save the model again with a current bitsandbytes")
-        grid, name = grid / np.float32(127), "bitsandbytes int8"
+        name = "bitsandbytes int8"
     height, width = _block_size(scale, grid, oc, ic, sizes)
     zeros = _zero_points(parts("weight_zero_point"), grid, bits * (main.dtype == "I32"))
     groups = np.arange(ic) // width
