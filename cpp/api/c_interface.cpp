@@ -148,7 +148,7 @@ constexpr ig_table kTable = {
 
 const ig_table* table_of_version(int version) {
   if (version <= IG_VERSION) return &kTable;
-  PyErr_Format(PyExc_ImportError, "intelgemm.h %d is needed; %d is installed", version, IG_VERSION);
+  PyErr_Format(PyExc_ImportError, "intelgemm.h version %d is needed; %d is installed", version, IG_VERSION);
   return nullptr;
 }
 
