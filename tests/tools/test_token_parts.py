@@ -6,6 +6,7 @@ import pytest
 
 from intelgemm._tools.measure import stages, token
 from intelgemm._tools.measure.probe import Probe
+from intelgemm._tools.report import page
 
 STEP_US = {"embedding": 1, "q, k, v": 20, "attention": 300, "o": 40, "MLP": 500, "head": 60}
 PYTHON_US = 7
@@ -48,4 +49,5 @@ def test_a_tokens_stages(tmp_path):
     assert head["bytes"] == pytest.approx(224 * 1024, rel=0.01)  # its 211 channels fill 14 panels
     assert all(0 < row["waited_us"] < row["us"] for row in rows)
     assert all(row["waited_us"] >= row["us"] / 2 for row in rows if row["threads"] == 1)
-    assert ["experts", "mix"] in [row[:2] for row in stages.table({"stages": rows})]
+    whole = token.measure(net, Probe(net.team), 8, mb=1, seconds=0.1)
+    assert "<td>mix</td>" in page._token(whole | {"model": "small", "threads": 2, "stages": rows})
