@@ -8,6 +8,7 @@ import numpy as np
 
 from intelgemm import _core
 from intelgemm._decoder.model import Model
+from intelgemm._decoder.rotary import FULL, SLIDING
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import Folds, Loaded, Step, Wires, linear
 from intelgemm._decoder.tensors import FAST, Module, Vector, Weights
@@ -108,7 +109,7 @@ def read_window(settings: Settings, default: Window = 4096) -> Window:
 
 def read_windows(model: Model, window: Window, slides: _Slides = lambda _: True) -> list[Window]:
     """For each layer. `layer_types` says which ones have the window, or where that is not given, `slides`."""
-    allowed = ["full_attention", "sliding_attention"] if window else ["full_attention"]
+    allowed = [FULL, SLIDING] if window else [FULL]
     defaults = [allowed[bool(window) and slides(layer)] for layer in range(model.layer_count)]
     kinds = model.settings.per_layer("layer_types", allowed, defaults)
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [window if kind == SLIDING else None for kind in kinds]

@@ -1,6 +1,6 @@
 """A layer's mixture of experts, with its router."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from intelgemm import _core
 from intelgemm._checkpoints.names import MIXTRAL_PARTS, MLP_PARTS
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.steps import Folds, Loaded, MlpSizes, Step, Wires
+from intelgemm._decoder.steps import ByLayer, Folds, Loaded, MlpSizes, Step, Wires, read_mlp
 from intelgemm._decoder.tensors import Matrix, Module, Tensor, Vector, Weights
 from intelgemm._decoder.values import Value
 from intelgemm._layers.dtypes import Array
@@ -21,7 +21,7 @@ from intelgemm._layers.quantize import quantize_weight
 from intelgemm._layers.team import Team
 
 
-@dataclass
+@dataclass(frozen=True)
 class Mixture:
     """cpp/decoder/experts.h says how the router uses these."""
 
@@ -116,6 +116,16 @@ class Experts(Step):
 def mix_experts(x: Value, module: Module, mixture: Mixture, routing: Routing | None = None) -> Value:
     """The module has the router `gate`, a list of `experts`, and perhaps a shared one."""
     return Experts(x.in_heads(1), module, mixture, routing or Routing()).new_output(1, x.width)
+
+
+def read_mlp_or_mixture(settings: Settings, mixture: Mixture, is_dense: Callable[[int], bool]) -> ByLayer:
+    """The result takes its input, its module and the layer's index, and `is_dense` takes that index."""
+    settings.skip("intermediate_size")  # for where no layer is dense
+
+    def feed_forward(x: Value, module: Module, index: int) -> Value:
+        return read_mlp(settings)(x, module) if is_dense(index) else mix_experts(x, module, mixture)
+
+    return feed_forward
 
 
 def experts_of(layer: Module) -> Module:

@@ -18,6 +18,7 @@ class Model:
         self.vocab_size = settings.size("vocab_size", high=1 << 24)
         self.layer_count = settings.size("num_hidden_layers", high=4096)
         self.context = 0  # the most positions; `read_rotary` raises it
+        self.states_scaled_context = False  # max_position_embeddings includes the factor of linear RoPE
         self.skipped: list[Module] = []  # whose tensors are known to change no logit
 
     @property

@@ -13,7 +13,7 @@ from intelgemm._decoder.tensors import Vector, Weights
 from intelgemm._decoder.values import Value
 from intelgemm._layers.dtypes import Array
 
-SLIDING = "sliding_attention"
+FULL, SLIDING = "full_attention", "sliding_attention"  # the values of `layer_types`
 
 
 @dataclass(frozen=True)
@@ -68,18 +68,17 @@ def _long(plain: Rotary, scaling: Settings, trained: int) -> Rotary:
     return Rotary(plain.frequencies / divisors, plain.context, factor)
 
 
-def _scaled(plain: Rotary, settings: Settings, scaling: Settings, base: float) -> Rotary:
+def _scaled(plain: Rotary, model: Model, scaling: Settings, base: float) -> Rotary:
     kinds = "default", "linear", "llama3", "yarn", "longrope", "su", "proportional"
     kind = scaling.choice("rope_type" if "rope_type" in scaling else "type", kinds, "default")
     scaling.skip("type")
     trained = plain.context
-    for source in (scaling, settings):
+    for source in (scaling, model.settings):
         trained = source.size("original_max_position_embeddings", trained, high=1 << 40)
     if kind == "linear":
         factor = scaling.number("factor", low=0.1)
-        # Llama's fine-tunes leave the context as it was trained. Gemma's files give the longer one.
-        is_final = "gemma" in str(settings.values.get("model_type"))
-        return Rotary(plain.frequencies / factor, max(plain.context, int(trained * factor) * (not is_final)))
+        context = plain.context if model.states_scaled_context else max(plain.context, int(trained * factor))
+        return Rotary(plain.frequencies / factor, context)
     if kind == "proportional":  # only the first pairs turn
         pairs = np.arange(len(plain.frequencies))
         turns = pairs < int(scaling.number("partial_rotary_factor", 1) * len(pairs))
@@ -150,7 +149,7 @@ def read_rotary(
         raise settings.error(f"RoPE turns pairs of values, so a head of {whole} cannot have {size} that turn")
     base = scaling.number("rope_theta", base if slides else settings.number("rope_theta", base), low=1.001)
     context = settings.size("max_position_embeddings", context, high=1 << 40)
-    rotary = _scaled(Rotary(base ** (-np.arange(0, size, 2) / size), context), settings, scaling, base)
+    rotary = _scaled(Rotary(base ** (-np.arange(0, size, 2) / size), context), model, scaling, base)
     model.context = min(max(model.context, rotary.context), _core.MAX_POSITIONS)
     if "dual_chunk_attention_config" in settings:  # within one chunk, such attention is plain
         chunks = settings.group("dual_chunk_attention_config")

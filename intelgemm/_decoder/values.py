@@ -168,6 +168,7 @@ def gate(x: Value, by: Value, activation: str) -> Value:
     return Operation("gate", x, by, first=_core.GATE_ACTIVATIONS.index(activation))
 
 
-def read_soft_cap(settings: Settings, x: Value, name: str = "final_logit_softcapping") -> Value:
+def read_soft_cap(settings: Settings, x: Value) -> Value:
     """cap * tanh(x / cap), if the setting gives a cap."""
+    name = "final_logit_softcapping"
     return Operation("soft_cap", x, number=settings.number(name)) if name in settings else x

@@ -148,6 +148,26 @@ def test_as_it_is_published(family, tmp_path):
     assert_same_bits(ours(edit(tmp_path, *without, **changes)), wanted)
 
 
+def test_gemma4_falls_back_on_the_outer_rope_theta(tmp_path):
+    rope = {kind: {"rope_type": "linear", "factor": 2.0} for kind in ("sliding_attention", "full_attention")}
+    model = saved(tmp_path, "gemma4", rope_parameters=rope, rope_theta=30.0)
+    assert_close(ours(edit(tmp_path, rope_parameters=rope, rope_theta=30.0)), model)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_gemmas_context_includes_its_linear_rope(family, tmp_path):
+    rope = {"sliding_attention": {}, "full_attention": {"rope_type": "linear", "factor": 8.0}}
+    saved(tmp_path, family)
+    assert ig.Decoder.load(edit(tmp_path, rope_parameters=rope, max_position_embeddings=300)).context == 300
+
+
+def test_every_layer_of_qwen3_moe_has_the_window(tmp_path):
+    settings = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = build("qwen3_moe", settings | {"use_sliding_window": True, "sliding_window": 5})
+    model.save_pretrained(tmp_path)
+    assert_close(ours(edit(tmp_path, max_window_layers=-1)), model)
+
+
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 192}
 INSIDE = {

@@ -78,3 +78,12 @@ def test_gguf_files(joins, settings, tmp_path):
         )
     models.gguf_file(tmp_path / "b.gguf", "llama", tensors, "F32", **sizes | settings)
     assert_same_model(tmp_path / "a.gguf", tmp_path / "b.gguf")
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_a_window_that_is_off_may_have_no_bound(kind, tmp_path):
+    config = SIZES | {"model_type": kind}
+    published = config | {"use_sliding_window": False, "sliding_window": 0, "max_window_layers": -1}
+    assert_same_model(networks.write(tmp_path / "a", config), networks.write(tmp_path / "b", published))
+    with pytest.raises(ValueError, match="max_window_layers must be from 0"):
+        load(networks.write(tmp_path / "c", published | {"use_sliding_window": True, "sliding_window": 8}))

@@ -2,37 +2,36 @@
 
 from collections.abc import Sequence
 
-from intelgemm._decoder.experts import Mixture, mix_experts, read_counts
+from intelgemm._decoder.experts import Mixture, read_counts, read_mlp_or_mixture
 from intelgemm._decoder.latent import latent_attention, read_indexer, read_latent
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
-from intelgemm._decoder.steps import ByLayer, linear, read_activation, read_mlp
-from intelgemm._decoder.tensors import Module
+from intelgemm._decoder.steps import ByLayer, linear, read_activation
 from intelgemm._decoder.values import Value, read_norm
 
 
 def read_deepseek_mixture(model: Model) -> ByLayer:
-    """A layer's mixture or MLP. The result takes its input, its module and the layer's index."""
     settings = model.settings
     settings.choice("scoring_func", ["sigmoid"], "sigmoid")
     settings.choice("topk_method", ["noaux_tc"], "noaux_tc")
     settings.size("moe_layer_freq", 1, high=1)
-    settings.skip("intermediate_size")  # for where no layer is dense
     first_sparse = settings.size("first_k_dense_replace", 3, low=0)
     kinds = ["dense" if index < first_sparse else "sparse" for index in range(model.layer_count)]
     kinds = settings.per_layer("mlp_layer_types", ["dense", "sparse"], kinds)
     width = settings.size("moe_intermediate_size", 2048)
-    counts = read_counts(settings, "n_routed_experts", 256, top_k=8)
-    mixture = Mixture(*counts, width, read_activation(settings), settings.flag("norm_topk_prob", True))
-    mixture.sets, mixture.kept_sets = settings.size("n_group", 8), settings.size("topk_group", 4)
-    mixture.is_sigmoid, mixture.scale = True, settings.number("routed_scaling_factor", 2.5)
-    mixture.shared_width = width * settings.size("n_shared_experts", 1, low=0)
+    mixture = Mixture(
+        *read_counts(settings, "n_routed_experts", 256, top_k=8),
+        width=width,
+        activation=read_activation(settings),
+        normalizes=settings.flag("norm_topk_prob", True),
+        is_sigmoid=True,
+        sets=settings.size("n_group", 8),
+        kept_sets=settings.size("topk_group", 4),
+        scale=settings.number("routed_scaling_factor", 2.5),
+        shared_width=width * settings.size("n_shared_experts", 1, low=0),
+    )
     model.skip_prediction_layers()
-
-    def feed_forward(x: Value, module: Module, index: int) -> Value:
-        return read_mlp(settings)(x, module) if kinds[index] == "dense" else mix_experts(x, module, mixture)
-
-    return feed_forward
+    return read_mlp_or_mixture(settings, mixture, lambda index: kinds[index] == "dense")
 
 
 def deepseek_v3(model: Model, indexers: Sequence[str] = (), index_neighbours: bool = False) -> Value:

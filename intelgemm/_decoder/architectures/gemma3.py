@@ -4,7 +4,7 @@ from functools import partial
 
 from intelgemm._decoder.attention import attend, read_heads, read_window, read_windows
 from intelgemm._decoder.model import Model
-from intelgemm._decoder.rotary import SLIDING, read_rotary
+from intelgemm._decoder.rotary import FULL, SLIDING, read_rotary
 from intelgemm._decoder.steps import linear, read_activation, read_mlp
 from intelgemm._decoder.values import Value, read_norm, read_soft_cap, rope
 
@@ -17,8 +17,9 @@ def gemma3_text(model: Model) -> Value:
     scale = settings.number("query_pre_attn_scalar", 256) ** -0.5
     period = settings.size("sliding_window_pattern", 6)
     windows = read_windows(model, read_window(settings), lambda layer: (layer + 1) % period != 0)
+    model.states_scaled_context = True
     read_turns = partial(read_rotary, model, heads.size, context=131072)
-    full_turns = read_turns(base=1e6, layer_type="full_attention")
+    full_turns = read_turns(base=1e6, layer_type=FULL)
     local_turns = read_turns(base=settings.number("rope_local_base_freq", 1e4), layer_type=SLIDING)
     settings.skip("attn_logit_softcapping", "hidden_act", "_sliding_window_pattern")  # as transformers does
 

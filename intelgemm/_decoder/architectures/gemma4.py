@@ -10,15 +10,15 @@ from intelgemm._core import MAX_HEAD_SIZE, MAX_IC
 from intelgemm._decoder.attention import Heads, attend, attend_like, read_heads, read_window, read_windows
 from intelgemm._decoder.experts import Mixture, Routing, mix_experts
 from intelgemm._decoder.model import Model
-from intelgemm._decoder.rotary import read_rotary
+from intelgemm._decoder.rotary import FULL, SLIDING, read_rotary
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import ByLayer, gated_mlp, linear, read_activation
 from intelgemm._decoder.tensors import Module, Vector
 from intelgemm._decoder.values import Norm, Value, gate, read_norm, read_soft_cap, rope
 
 _ROPE = {
-    "sliding_attention": {"rope_theta": 1e4},
-    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    SLIDING: {"rope_theta": 1e4},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 
 
@@ -48,13 +48,14 @@ def _read_attention(model: Model, first_shared: int) -> ByLayer:
     layer_heads, latest = _read_layer_heads(model, windows, reuses_keys), dict[int | None, Value]()
     settings.assume(rope_parameters=_ROPE)
     settings.expect(use_bidirectional_attention="vision")  # that is among an image's tokens
-    read_turns = cache(partial(read_rotary, model, context=131072))
+    model.states_scaled_context = True
+    read_turns = cache(partial(read_rotary, model, context=131072, base=settings.number("rope_theta", 1e4)))
     for kind in _ROPE:  # also for a kind that no layer has
         read_turns(layer_heads[0].size, layer_type=kind)
 
     def attention(x: Value, module: Module, index: int) -> Value:
         heads, window = layer_heads[index], windows[index]
-        turns = read_turns(heads.size, layer_type="sliding_attention" if window else "full_attention")
+        turns = read_turns(heads.size, layer_type=SLIDING if window else FULL)
 
         def project(name: str, count: int) -> Value:
             return linear(x, module[name], count * heads.size, bias).in_heads(count)

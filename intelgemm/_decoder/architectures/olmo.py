@@ -5,7 +5,7 @@ from functools import partial
 
 from intelgemm._decoder.attention import Window, attend, read_heads, read_window, read_windows
 from intelgemm._decoder.model import Model
-from intelgemm._decoder.rotary import read_rotary
+from intelgemm._decoder.rotary import FULL, SLIDING, read_rotary
 from intelgemm._decoder.steps import linear, read_mlp
 from intelgemm._decoder.values import Value, read_norm, rope
 
@@ -35,6 +35,6 @@ def olmo3(model: Model) -> Value:
     """OLMo 3: OLMo 2 with a window in most layers. Only the others scale their RoPE."""
     windows = read_windows(model, read_window(model.settings), lambda layer: (layer + 1) % 4 != 0)
     read = partial(read_rotary, model, read_heads(model).size, context=2048)
-    full = read(base=5e5, layer_type="full_attention")
-    sliding = read(base=model.settings.number("rope_theta", 5e5), layer_type="sliding_attention")
+    full = read(base=5e5, layer_type=FULL)
+    sliding = read(base=model.settings.number("rope_theta", 5e5), layer_type=SLIDING)
     return _layers(model, windows, lambda window: sliding if window else full)
