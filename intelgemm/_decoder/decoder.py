@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from intelgemm import _core
 from intelgemm._base import checks
-from intelgemm._base.objects import Unchanging
 from intelgemm._base.progress import progress as progress_bar
 from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.load import Source, open_checkpoint
@@ -19,7 +18,7 @@ from intelgemm._decoder.generation import Drafter, Sampling, stop_tokens
 from intelgemm._decoder.loading import ProgressBar, load_network, no_bar
 from intelgemm._decoder.tensors import FAST
 from intelgemm._layers import arrays
-from intelgemm._layers.layer import placement_of
+from intelgemm._layers.layer import Packed
 from intelgemm._layers.team import Team, workers_of
 
 Logits = NDArray[np.float32]
@@ -28,15 +27,13 @@ _RLock: Any = type(threading.RLock())
 Tokens = Sequence[int] | NDArray[Any]
 
 
-class Decoder(Unchanging):
+class Decoder(Packed):
     """A language model. It comes from `Decoder.load`, and is called as `net(tokens, cache)`.
 
     Its logits have the same bits for every kernel family, team, batch and way of cutting a prompt.
     """
 
     _network: Network
-    _team: Team
-    _activations: str
     _stop_tokens: frozenset[int]
     _identity: object  # its caches hold this, and so do not keep its weights alive
     _calls = 0
@@ -77,21 +74,9 @@ class Decoder(Unchanging):
         return self._network.context
 
     @property
-    def team(self) -> Team:
-        return self._team
-
-    @property
-    def activations(self) -> str:
-        return self._activations
-
-    @property
     def nbytes(self) -> int:
         """The memory that the packed weights and the embedding hold."""
         return self._network.nbytes
-
-    def placement(self) -> dict[int, int]:
-        """The packed weights' resident bytes on each NUMA node, as Linux reports them."""
-        return placement_of(self._network.matrices)
 
     def new_cache(self) -> Cache:
         """An empty cache for one sequence. It grows as it is used."""
@@ -282,5 +267,6 @@ def decoder_of(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no_b
 def decoder_around(network: Network, options: Options, stops: frozenset[int] = frozenset()) -> Decoder:
     decoder = Decoder.__new__(Decoder)
     decoder._team, decoder._activations = options.team, options.activations
+    decoder._matrices = network.matrices
     decoder._network, decoder._stop_tokens, decoder._identity = network, stops, object()
     return decoder

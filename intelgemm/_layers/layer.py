@@ -41,17 +41,33 @@ def weight_bytes(matrices: Iterable[_core.Matrix]) -> int:
     return round(sum(matrix.oc * matrix.ic * matrix.format.bytes_per_weight for matrix in matrices))
 
 
-def placement_of(matrices: Sequence[_core.Matrix]) -> dict[int, int]:
-    totals: Counter[int] = Counter()
-    try:
-        for matrix in set(matrices):
-            totals.update(matrix.placement())
-    except OSError:
-        return memory.placement_by_mapping(each for matrix in set(matrices) for each in matrix.ranges())
-    return dict(sorted(totals.items()))
+class Packed(Unchanging):
+    """A layer or a decoder: weights that are packed for one team."""
+
+    _matrices: _Matrices
+    _team: Team
+    _activations: str
+
+    @property
+    def team(self) -> Team:
+        return self._team
+
+    @property
+    def activations(self) -> str:
+        return self._activations
+
+    def placement(self) -> dict[int, int]:
+        """The packed weights' resident bytes on each NUMA node, as Linux reports them."""
+        matrices, totals = set(self._matrices), Counter[int]()
+        try:
+            for matrix in matrices:
+                totals.update(matrix.placement())
+        except OSError:
+            return memory.placement_by_mapping(each for matrix in matrices for each in matrix.ranges())
+        return dict(sorted(totals.items()))
 
 
-class Layer(_core.Callable, Unchanging):
+class Layer(_core.Callable, Packed):
     """Calls go straight to the extension, and come to `_call` only if they need a copy or an error."""
 
     _returns_tuple = False
@@ -68,21 +84,9 @@ class Layer(_core.Callable, Unchanging):
         return self._ic
 
     @property
-    def team(self) -> Team:
-        return self._team
-
-    @property
-    def activations(self) -> str:
-        return self._activations
-
-    @property
     def nbytes(self) -> int:
         """The memory that the packed weights, scales and biases hold."""
         return packed_bytes(self._matrices)
-
-    def placement(self) -> dict[int, int]:
-        """The resident bytes on each NUMA node, as Linux reports them."""
-        return placement_of(self._matrices)
 
     def prefetch(self) -> None:
         """Returns at once, while idle threads start loading this layer into their caches."""

@@ -49,3 +49,15 @@ def test_it_stops_where_the_generation_config_says(net, tmp_path):
     folder = networks.write(tmp_path, eos_token_id=text[0])
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [999, text[7]]}))
     assert list(load(folder).generate([1], temperature=1.0, seed=0)) == text[: text.index(text[7]) + 1]
+
+
+@pytest.mark.parametrize("named_in", ["tokenizer_config.json", "special_tokens_map.json"])
+@pytest.mark.parametrize("name", ["<end>", {"content": "<end>"}], ids=str)
+def test_it_stops_at_the_tokenizers_own_end(net, tmp_path, named_in, name):
+    text = list(net.generate([1], temperature=1.0, seed=0))
+    folder = networks.write(tmp_path)
+    (folder / named_in).write_text(json.dumps({"eos_token": name}))
+    (folder / "tokenizer.json").write_text(
+        json.dumps({"added_tokens": [{"id": text[7], "content": "<end>"}]})
+    )
+    assert list(load(folder).generate([1], temperature=1.0, seed=0)) == text[: text.index(text[7]) + 1]
