@@ -63,9 +63,11 @@ void add_steps(py::module_& m) {
                        const Floats& factors, const Floats& biases, const Floats& norm) {
     auto count = [&](const char* name) { return sizes.attr(name).cast<int>(); };
     DeltaSettings settings{in[0], in[1], in[2], in[3], in[4], in[5], out, count("key_size")};
-    settings.heads_alternate = count("heads_alternate"), settings.taps = count("taps");
+    settings.heads_alternate = count("heads_alternate");
+    settings.taps = count("taps");
     settings.convolution = as_vector(convolution);
-    settings.decay_factors = as_vector(factors), settings.rate_biases = as_vector(biases);
+    settings.decay_factors = as_vector(factors);
+    settings.rate_biases = as_vector(biases);
     settings.norm = {as_vector(norm), sizes.attr("epsilon").cast<float>()};
     return DeltaRule(settings);
   };

@@ -277,9 +277,7 @@ void Attention::append(Program& program, Pass& pass) const {
   const AttentionTask& task = program.make<AttentionTask>(program, pass, settings_, format_, jobs);
   if (jobs.storing == Storing::in_stage && !settings_.lender) {
     const int rows = pass.rows(), count = rows * shape_.heads;
-    // A key and its value touch about one line for each three values of the key.
-    append_loop(program, "store", count,
-                pass.knobs.threads_for(int64_t(count) * format_.key_size() * kLine / 3),
+    append_loop(program, "store", count, pass.knobs.threads_for(format_.stored_bytes(count)),
                 [&task, &pass, rows](int seat, int index) {
                   const Sequence& sequence = pass.sequence_of(index % rows);
                   task.store(seat, sequence, index / rows, index % rows - sequence.first_row);

@@ -30,15 +30,15 @@ class Indexer final : public Step {
     const Kernels& kernels = *pass.knobs.kernels;
     const int rows = pass.rows(), heads = settings_.weights.size();
     const size_t step = pass.step;
-    append_loop(
-        program, "store", rows, pass.knobs.threads_for(int64_t(rows) * format_.key_size() * kLine / 3),
-        [this, &pass, &kernels, step](int, int row) {
-          const int position = pass.position_of(row);
-          alignas(kLine) float key[kMaxHeadSize];
-          settings_.key.evaluate(kernels, pass.buffers, row, 0, key);
-          format_.store(kernels, key, pass.sequence_of(row).state_of(step).block(0, position / kBlockKeys),
-                        position % kBlockKeys);
-        });
+    append_loop(program, "store", rows, pass.knobs.threads_for(format_.stored_bytes(rows)),
+                [this, &pass, &kernels, step](int, int row) {
+                  const int position = pass.position_of(row);
+                  alignas(kLine) float key[kMaxHeadSize];
+                  settings_.key.evaluate(kernels, pass.buffers, row, 0, key);
+                  format_.store(kernels, key,
+                                pass.sequence_of(row).state_of(step).block(0, position / kBlockKeys),
+                                position % kBlockKeys);
+                });
     if (pass.longest() <= settings_.out.size) return;  // attention then reads no list
 
     const int room = int(round_up(pass.longest(), 16 * kBlockKeys));

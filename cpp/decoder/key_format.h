@@ -45,6 +45,8 @@ class KeyFormat {
   int value_size() const { return sizes_[!is_latent_]; }
   int padded_value() const { return padded(!is_latent_); }
   int64_t block_bytes() const { return scales_offset_ + 2 * kBlockKeys * int64_t(sizeof(uint16_t)); }
+  // What storing so many positions touches: about one line for each three values of a key.
+  int64_t stored_bytes(int count) const { return int64_t(count) * key_size() * kLine / 3; }
   int64_t repacked_bytes() const { return is_latent_ ? part_bytes(0) : 0; }
 
   // `parts` has the floats of both, end to end. If some are not finite, the scores of that position become
