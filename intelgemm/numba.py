@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 
 from intelgemm import _core
-from intelgemm._base.checks import extra as _extra
+from intelgemm._base.checks import importing as _importing
 
-try:
+with _importing("numba", "intelgemm.numba"):
     import llvmlite.binding
     import numba
     from numba import types
     from numba.core.errors import TypingError
-except ImportError as error:
-    raise ImportError(f"intelgemm.numba needs {_extra('numba')}: {error}") from error
 
 __all__ = ["linear", "moe"]
 

@@ -67,6 +67,15 @@ def extra(name: str) -> str:
     return f'the `{name}` extra (run pip install ".[{name}]" in intelgemm\'s checkout)'
 
 
+@contextmanager
+def importing(name: str, user: str) -> Iterator[None]:
+    """Around the imports that `user` needs from the extra of this name."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(f"{user} needs {extra(name)}: {error}") from error
+
+
 def spans(numbers: Iterable[int]) -> str:
     """Numbers as Linux lists them: 0-3,8."""
     runs: list[list[int]] = []

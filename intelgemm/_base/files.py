@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -39,13 +39,20 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def parse_stored(data: bytes, schema: type[_Schema], format: str, version: int, description: str) -> _Schema:
-    """JSON that names its own format and version. Raises ValueError with the cause."""
+def json_object(data: bytes, what: str) -> dict[str, Any]:
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is damaged: {error!s:.80}") from None
-    if not isinstance(document, dict) or document.get("format") != format:
+        raise ValueError(f"{what} is not valid JSON: {error!s:.100}") from None
+    if not isinstance(document, dict):
+        raise ValueError(f"{what} must be a JSON object, got {type(document).__name__}")
+    return document
+
+
+def parse_stored(data: bytes, schema: type[_Schema], format: str, version: int, description: str) -> _Schema:
+    """JSON that names its own format and version. Raises ValueError with the cause."""
+    document = json_object(data, "it is damaged: it")
+    if document.get("format") != format:
         raise ValueError(f"it is not {description}")
     if (found := document.get("version")) != version:
         raise ValueError(f"its version is {found!r:.40}, and this intelgemm reads {version}")

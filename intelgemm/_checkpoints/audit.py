@@ -17,7 +17,7 @@ _HARMLESS_TENSOR = re.compile(
     r"(.*\.)?(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|_extra_state)"
     r"|.*\.(k|v|kv|q|prob|input|output|activation)_(scale|zero_point)|.*_proj_activation_scale|.*\.input_global_scale"
 )
-_KEYS = "quantization_config", "compression_config"
+QUANTIZATION_KEYS = "quantization_config", "compression_config"
 _METHODS = {None, "compressed-tensors", "fp8", "fbgemm_fp8", "bitsandbytes", "gptq", "awq", "auto-round"}
 _METHODS |= {"w8a8_int8", "mxfp4", "modelopt"}
 _USED_SETTINGS = """quant_method config_groups weight_block_size bits group_size checkpoint_format version
@@ -63,14 +63,14 @@ def require_no_strangers(place: str, module: str, own: list[str]) -> None:
 
 def quantization_settings(config: dict[str, Any]) -> dict[str, Any]:
     for source in (config, config.get("text_config")):
-        for name in _KEYS:
+        for name in QUANTIZATION_KEYS:
             if isinstance(source, dict) and isinstance(source.get(name), dict) and source[name]:
                 return dict(source[name])
     return {}
 
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: own for key, own in config.items() if key not in _KEYS}
+    kept = {key: own for key, own in config.items() if key not in QUANTIZATION_KEYS}
     inner = config.get("text_config")
     return kept | {"text_config": without_quantization(inner)} if isinstance(inner, dict) else kept
 

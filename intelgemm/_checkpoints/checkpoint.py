@@ -44,7 +44,7 @@ class Options:
 
     def for_module(self, module: str) -> "Options":
         """Within a whole model, some matrices never get under 8 bits."""
-        is_spared = names.needs_8_bits(module) and self.precision.for_floats[0] < 8
+        is_spared = names.is_spared(module, self.precision.for_floats[0])
         return replace(self, precision=AS_STORED) if is_spared else self
 
 

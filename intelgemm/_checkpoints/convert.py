@@ -133,7 +133,7 @@ class Conversion:
         is_ragged = self._group and weight.ic % self._group
         if is_ragged and names.is_routed_expert(module):
             raise weight.tensor.error(f"has {weight.ic} columns, which groups of {self._group} do not fill")
-        is_spared = names.needs_8_bits(module) if self._bits < 8 else names.is_head_or_router(module)
+        is_spared = names.is_head_or_router(module) or names.is_spared(module, self._bits)
         if is_embedding or is_conv1d or is_ragged or (is_spared and not is_exact):
             self.conv1d += is_conv1d
             self.left_float.append(module)

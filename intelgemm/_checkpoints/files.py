@@ -1,6 +1,5 @@
 """Where a checkpoint's files are: in a folder, or on the Hub, from which each is fetched when needed."""
 
-import json
 import os
 import re
 from contextlib import suppress
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from intelgemm._base.checks import extra
+from intelgemm._base.files import json_object
 from intelgemm._base.objects import once
 from intelgemm._checkpoints import audit
 
@@ -28,21 +28,11 @@ def refuse_placeholder(path: Path, head: bytes) -> None:
         raise ValueError(f"{path} is a pickle or a zip archive, which is never loaded: use safetensors")
 
 
-def parse_json(path: Path, data: bytes, what: str = "it") -> dict[str, Any]:
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}: {what} is not valid JSON: {error!s:.100}") from None
-    if not isinstance(document, dict):
-        raise ValueError(f"{path}: {what} must be a JSON object, got {type(document).__name__}")
-    return document
-
-
 def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_JSON_BYTES:
         raise ValueError(f"{path} is larger than {_MAX_JSON_BYTES >> 20} MB")
     refuse_placeholder(path, data := path.read_bytes())
-    return parse_json(path, data)
+    return json_object(data, f"{path}: it")
 
 
 class Folder:

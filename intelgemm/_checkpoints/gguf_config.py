@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from intelgemm._base.checks import Json
 from intelgemm._checkpoints import gguf_families
-from intelgemm._checkpoints.gguf_vocabulary import Json
 from intelgemm._checkpoints.tensors import Tensor
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from intelgemm._base.checks import Json as Json
+from intelgemm._base.checks import Json
 from intelgemm._checkpoints import splitters
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token

@@ -32,9 +32,9 @@ def is_head_or_router(module: str) -> bool:
     return bool(re.search(_HEAD_OR_ROUTER, module))
 
 
-def needs_8_bits(module: str) -> bool:
-    """With fewer, a head or a router costs much accuracy. The decoder runs `kv_b_proj` only as int8."""
-    return is_head_or_router(module) or module.endswith("kv_b_proj")
+def is_spared(module: str, bits: int) -> bool:
+    """Under 8 bits, a head or a router costs much accuracy. The decoder runs `kv_b_proj` only as int8."""
+    return bits < 8 and (is_head_or_router(module) or module.endswith("kv_b_proj"))
 
 
 def is_routed_expert(module: str) -> bool:

@@ -4,9 +4,9 @@ import base64
 from pathlib import Path
 from typing import Any
 
-from intelgemm._base.checks import extra
+from intelgemm._base.checks import Json, importing
 from intelgemm._checkpoints.files import Folder, read_json
-from intelgemm._checkpoints.gguf_vocabulary import Json, Vocabulary
+from intelgemm._checkpoints.gguf_vocabulary import Vocabulary
 from intelgemm._checkpoints.splitters import LETTERS
 
 # Only a tokenizer's class says how it cuts text up.
@@ -14,10 +14,8 @@ _SPLITTERS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "TikTokenToke
 
 
 def _sentencepiece(path: Path) -> Json:
-    try:
+    with importing("text", path.name):
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
-    except ImportError as error:
-        raise ImportError(f"{path.name} needs {extra('text')}: {error}") from None
     model: Any = ModelProto.FromString(path.read_bytes())
     rules = model.normalizer_spec
     if model.trainer_spec.model_type != model.trainer_spec.BPE or rules.precompiled_charsmap:

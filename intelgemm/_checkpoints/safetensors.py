@@ -6,7 +6,8 @@ from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from intelgemm._checkpoints.files import parse_json, refuse_placeholder
+from intelgemm._base.files import json_object
+from intelgemm._checkpoints.files import refuse_placeholder
 from intelgemm._checkpoints.gguf_blocks import QUANTIZED_TYPES
 from intelgemm._checkpoints.tensors import DTYPES, MAX_DIMENSIONS, Tensor, stamp_of
 
@@ -28,7 +29,7 @@ def read_header(path: Path) -> dict[str, Tensor]:
         if 8 + length > size:
             raise ValueError(f"{path} is cut short: it has {size} bytes, and its header ends at {8 + length}")
         file.seek(8)
-        header = parse_json(path, file.read(length), "the header")
+        header = json_object(file.read(length), f"{path}: the header")
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from intelgemm import _core
 from intelgemm._base import checks
+from intelgemm._checkpoints.audit import QUANTIZATION_KEYS
 
 _Value = TypeVar("_Value")
 
@@ -22,7 +23,7 @@ init_method max_length min_length do_sample early_stopping num_beams num_beam_gr
 temperature diversity_penalty repetition_penalty length_penalty no_repeat_ngram_size num_return_sequences
 encoder_no_repeat_ngram_size""".split()
 _HARMLESS += "mamba_ssm_dtype", "moe_router_dtype"  # the decoder has float32 for both
-_HARMLESS += "quantization_config", "compression_config"  # the checkpoint's reader accounts for these
+_HARMLESS += QUANTIZATION_KEYS  # the checkpoint's reader accounts for these
 # These change nothing only while they have these values.
 _OFF = """is_encoder_decoder add_cross_attention tie_encoder_decoder rope_interleaved use_mrope attention_bias
 mlp_bias use_sliding_window use_bidirectional_attention""".split()

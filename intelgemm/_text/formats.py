@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from intelgemm._base.checks import Json as Json
+from intelgemm._base.checks import Json
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from intelgemm._base import checks
+from intelgemm._base.checks import Json
 from intelgemm._base.objects import once
 from intelgemm._layers.dtypes import Array
-from intelgemm._text.formats import Calls, Json, is_bare_string
+from intelgemm._text.formats import Calls, is_bare_string
 from intelgemm._text.tokenizer import Tokenizer
 
 MAX_SCHEMA_BYTES = 1 << 17
@@ -63,10 +64,8 @@ class Grammars:
 
     @once
     def _vocabulary(self) -> Any:
-        try:
+        with checks.importing("text", "a schema"):
             import llguidance
-        except ImportError as error:
-            raise ImportError(f"a schema needs {checks.extra('text')}: {error}") from None
         size = max(self._vocab_size, max(self._tokenizer.added, default=0) + 1)
         return llguidance.LLTokenizer(self._tokenizer.json, size, self._stops or None)
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from intelgemm._base import checks
-from intelgemm._base.checks import Json as Json
+from intelgemm._base.checks import Json
 from intelgemm._text.tokenizer import require_text
 
 _ROLES = "system", "developer", "user", "assistant", "tool"

@@ -50,7 +50,7 @@ def _stop_strings(given: Any) -> tuple[str, ...]:
     return stops
 
 
-def _forced(choice: Any, tools: dict[str, formats.Json]) -> dict[str, formats.Json]:
+def _forced(choice: Any, tools: dict[str, checks.Json]) -> dict[str, checks.Json]:
     """The tools of which the answer must call one."""
     if isinstance(choice, str):
         if checks.choice("tool_choice", choice, ["auto", "none", "required"]) == "required" and not tools:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from intelgemm._base.checks import Json
 from intelgemm._text import formats
 
 
@@ -13,7 +14,7 @@ class Framing:
     starts_reasoning: bool = False  # the prompt has opened it
     drops_a_space: bool = False  # which the tokenizer puts before a first word
     calls: formats.Calls | None = None
-    tools: dict[str, formats.Json] = field(default_factory=dict)
+    tools: dict[str, Json] = field(default_factory=dict)
     most_calls: int | None = None
     stops: tuple[str, ...] = ()
 
@@ -80,7 +81,7 @@ class Splitter:
     def calls_so_far(self) -> str:
         return self._held if self.part == "calls" else ""
 
-    def end(self) -> tuple[list[tuple[str, formats.Json]], str]:
+    def end(self) -> tuple[list[tuple[str, Json]], str]:
         """The tool calls. If they cannot be read, their text."""
         framing = self._framing
         if self.part != "calls" or not framing.calls:

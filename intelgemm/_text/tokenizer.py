@@ -48,10 +48,8 @@ def _complete(description: dict[str, Any], config: dict[str, Any], template: str
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, template: str = "") -> None:
-        try:
+        with checks.importing("text", "text"):
             import tokenizers
-        except ImportError as error:
-            raise ImportError(f"text needs {checks.extra('text')}: {error}") from None
         if not (description := checkpoint.side_file("tokenizer.json")):
             raise ValueError(f"{checkpoint.place} has no tokenizer.json or vocabulary for text")
         config = checkpoint.side_file("tokenizer_config.json")

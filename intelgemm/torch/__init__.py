@@ -1,11 +1,9 @@
 """Runs torch and transformers models on int8 layers."""
 
-from intelgemm._base.checks import extra as _extra
+from intelgemm._base.checks import importing as _importing
 
-try:
+with _importing("torch", "intelgemm.torch"):
     import torch as _torch  # noqa: F401
-except ImportError as _error:
-    raise ImportError(f"intelgemm.torch needs {_extra('torch')}: {_error}") from _error
 
 from intelgemm.torch._decoding import use_decoder
 from intelgemm.torch._parallel import ColumnParallelLinear, RowParallelLinear, rank_team

@@ -108,10 +108,10 @@ class _Parallel(nn.Module):
         if not distributed.is_initialized():
             raise ValueError(f"{type(self).__name__} needs torch.distributed.init_process_group first")
         self.out_features, self.in_features, self._group = oc, ic, group
-        size = (oc, ic)[self._axis]
+        name, size = ("oc", oc) if self._axis == 0 else ("ic", ic)
         ranks, rank = distributed.get_world_size(group), distributed.get_rank(group)
         if size < ranks:
-            raise ValueError(f"weight's {'oi'[self._axis]}c must be at least the {ranks} ranks, got {size}")
+            raise ValueError(f"weight's {name} must be at least the {ranks} ranks, got {size}")
         self._slices = [slice(size * index // ranks, size * (index + 1) // ranks) for index in range(ranks)]
         self._own = self._slices[rank]
         return (self._own, ALL) if self._axis == 0 else (ALL, self._own)

@@ -54,10 +54,8 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
 
 
 def empty_model(checkpoint: Shards, dtype: torch.dtype | None, **options: Any) -> Any:
-    try:
+    with checks.importing("torch", "from_pretrained"):
         import transformers
-    except ImportError as error:
-        raise ImportError(f"from_pretrained needs {checks.extra('torch')}: {error}") from error
     place, model_type = checkpoint.place, checkpoint.config.get("model_type")
     if model_type not in transformers.CONFIG_MAPPING or not (path := place.fetch("config.json")):
         raise ValueError(f"{place} needs a config.json with a model_type of transformers, got {model_type!r}")

@@ -37,10 +37,8 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 def run(args: Namespace) -> None:
-    try:
+    with checks.importing("serve", "serve"):
         from intelgemm._tools.server.app import Service, serve
-    except ImportError as error:
-        raise ImportError(f"serve needs {checks.extra('serve')}: {error}") from None
     key = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
     if key == "":
         raise ValueError(f"the API key is empty; to have none, leave out --api-key and {_KEY_VARIABLE}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from functools import partial
 from itertools import cycle
 from statistics import mean
 from typing import Any
@@ -19,6 +18,7 @@ from intelgemm._tools.measure.speed import against_roofline
 
 SECONDS_EACH = 4.0
 _ROUTINGS = 512
+_Calls = tuple[Iterator[Callable[..., Any]], int]  # endless calls, and the weights that one reads
 
 
 def _mlps(hidden: int, width: int, count: int, options: Options) -> list[GatedMLP]:
@@ -33,16 +33,8 @@ def _stored_bytes(block: Block) -> int:
     return 3 * block.hidden * block.width * max(block.experts, 1)
 
 
-def _route(moe: MoE, ids: Any, weights: Any, x: Any) -> Any:
-    return moe(x, ids, weights)
-
-
-def _copies(block: Block, options: Options) -> int:
-    return timing.cold_count(timing.weight_bytes(_stored_bytes(block), 1, options.precision), options.team)
-
-
-def _mixtures(block: FeedForward, mb: int, options: Options) -> tuple[Iterator[Callable[..., Any]], int]:
-    sets = [_mlps(block.hidden, block.width, block.experts, options) for _ in range(_copies(block, options))]
+def _mixtures(block: FeedForward, mb: int, copies: int, options: Options) -> _Calls:
+    sets = [_mlps(block.hidden, block.width, block.experts, options) for _ in range(copies)]
     if shared_bytes := 3 * block.hidden * block.shared_width:
         # A shared expert's turn comes round only after enough else has been read to evict it.
         count = timing.cold_count(shared_bytes + 3 * block.hidden * block.width * block.top_k, options.team)
@@ -57,19 +49,19 @@ def _mixtures(block: FeedForward, mb: int, options: Options) -> tuple[Iterator[C
     for turn in range(max(_ROUTINGS // len(mixtures), 1) * len(mixtures)):
         start = turn // len(sets) * block.top_k
         routings.append(decks.take(range(start, start + block.top_k), axis=1, mode="wrap"))
-    calls = [partial(_route, moe, ids, weights) for moe, ids in zip(cycle(mixtures), routings)]
+    calls = [lambda x, moe=moe, ids=ids: moe(x, ids, weights) for moe, ids in zip(cycle(mixtures), routings)]
     read = mean(len(np.unique(ids)) for ids in routings) * 3 * block.hidden * block.width + shared_bytes
     return cycle(calls), round(read)
 
 
-def _cold_calls(block: Block, mb: int, options: Options) -> tuple[Iterator[Callable[..., Any]], int]:
-    """Endless calls, and the weights that one reads."""
-    size, count = _stored_bytes(block), _copies(block, options)
+def _cold_calls(block: Block, mb: int, options: Options) -> _Calls:
+    size = _stored_bytes(block)
+    count = timing.cold_count(timing.weight_bytes(size, 1, options.precision), options.team)
     if isinstance(block, Projection):
         parts = [timing.random_layers(block.ic, oc, count, options) for oc in block.ocs]
         return cycle([MultiLinear(layers) for layers in zip(*parts, strict=True)]), size
     if block.experts:
-        return _mixtures(block, mb, options)
+        return _mixtures(block, mb, count, options)
     return cycle(_mlps(block.hidden, block.width, count, options)), size
 
 

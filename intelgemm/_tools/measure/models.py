@@ -4,9 +4,9 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from intelgemm._base import checks
+from intelgemm._base.checks import Json
 from intelgemm._checkpoints import audit
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.files import read_json
@@ -20,7 +20,6 @@ from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.wrappers import WRAPPERS
 from intelgemm._tools.measure import lookalike
 
-Config = dict[str, Any]
 _HEADS = "num_attention_heads", "num_key_value_heads"
 _OTHER_HEADS = "num_global_key_value_heads", "linear_num_key_heads"
 _WIDTHS = "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"
@@ -53,11 +52,11 @@ class FeedForward:
 Block = Projection | FeedForward
 
 
-def _declared(architecture: Architecture, config: Config) -> Declaration:
+def _declared(architecture: Architecture, config: Json) -> Declaration:
     return Declaration(architecture, Model(Settings("the model", config)))
 
 
-def _understood(config: Config) -> tuple[Architecture, Config]:
+def _understood(config: Json) -> tuple[Architecture, Json]:
     """With every size that it has, under its usual name."""
     config = config | {"vocab_size": _VOCABULARY}
     with suppress(ValueError):
@@ -68,11 +67,11 @@ def _understood(config: Config) -> tuple[Architecture, Config]:
     return lookalike.architecture, lookalike.usual_sizes(config)
 
 
-def _with_fewer_heads(config: Config, tp: int) -> Config:
+def _with_fewer_heads(config: Json, tp: int) -> Json:
     return config | {name: -(-config[name] // tp) for name in (*_HEADS, *_OTHER_HEADS) if config.get(name)}
 
 
-def _one_rank(config: Config, tp: int) -> tuple[Architecture, Config]:
+def _one_rank(config: Json, tp: int) -> tuple[Architecture, Json]:
     tp = checks.integer("tp", tp, 1, 4096)
     architecture, config = _understood(config)
     if keys := config.get("linear_num_key_heads"):
@@ -86,7 +85,7 @@ def _one_rank(config: Config, tp: int) -> tuple[Architecture, Config]:
     return architecture, config
 
 
-def rank_config(config: Config, tp: int) -> Config:
+def rank_config(config: Json, tp: int) -> Json:
     """The settings of a model that is one rank's part of this one, and that could run alone."""
     _, config = _one_rank(config, tp)
     queries, keys = (config[name] for name in _HEADS)
@@ -106,13 +105,13 @@ def _block_of(step: steps.Step) -> Block | None:
     return None
 
 
-def decoder_blocks(config: Config, tp: int) -> list[Block]:
+def decoder_blocks(config: Json, tp: int) -> list[Block]:
     counts = Counter(filter(None, map(_block_of, _declared(*_one_rank(config, tp)).steps)))
     blocks = [replace(block, layers=count) for block, count in counts.items()]
     return sorted(blocks, key=lambda block: block.name == "mlp")
 
 
-def _model(kind: str, layers: int, hidden: int, heads: int, context: int, **more: int) -> dict[str, Any]:
+def _model(kind: str, layers: int, hidden: int, heads: int, context: int, **more: int) -> Json:
     sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads}
     return {"model_type": kind, "max_position_embeddings": context, **sizes, **more}
 
@@ -128,7 +127,7 @@ MODELS = {
 }
 
 
-def open_model(model: str, revision: str | None = None) -> tuple[dict[str, Any], Checkpoint | None]:
+def open_model(model: str, revision: str | None = None) -> tuple[Json, Checkpoint | None]:
     """Its config, and its checkpoint if it has weights."""
     if model.lower() in MODELS:
         return MODELS[model.lower()], None

@@ -1,7 +1,6 @@
 """The cost model's times on the target, one sub-NUMA cluster of a Xeon 6980P. Nothing here is measured."""
 
 from math import ceil
-from typing import Any
 
 from intelgemm._base.checks import PLANES, Json
 from intelgemm._checkpoints.checkpoint import Options
@@ -10,7 +9,7 @@ from intelgemm._decoder.tensors import FAST
 from intelgemm._planning import planner
 from intelgemm._planning.costs import CLUSTER_CORES, CLUSTER_GBPS, REGION_US, TARGET_RANGE, Machine, estimate
 from intelgemm._planning.plan import INT8, Form
-from intelgemm._tools.measure.models import Block, Config, Projection
+from intelgemm._tools.measure.models import Block, Projection
 from intelgemm._tools.measure.shapes import Shape
 
 SGLANG_R1_MS = 68  # as it publishes, for a token of int8 DeepSeek-R1 on the six clusters of two 6980Ps
@@ -39,7 +38,7 @@ def _our_us(machine: Machine, mb: int, ic: int, oc: int, planes: int = 1, form: 
     return estimate(machine, planner.choose(machine, *sizes)[0], *sizes).total
 
 
-def projection(shapes: list[Shape]) -> dict[str, Any]:
+def projection(shapes: list[Shape]) -> Json:
     """Each time is a range. The keys without `best` are its slow end."""
     slow, fast = TARGET_RANGE
     rows = [{"shape": str(shape), "floor_us": shape.ic * shape.oc / CLUSTER_GBPS / 1e3} for shape in shapes]
@@ -59,7 +58,7 @@ def projection(shapes: list[Shape]) -> dict[str, Any]:
     return {"cores": CLUSTER_CORES, "gbps": CLUSTER_GBPS, "assumptions": assumptions, "shapes": rows}
 
 
-def _attention_ns(config: dict[str, Any], activations: str) -> float:
+def _attention_ns(config: Json, activations: str) -> float:
     """For each position of a sequence, in one layer."""
     planes = 1 if activations == FAST else 2
     heads, latent = config["num_attention_heads"], config.get("kv_lora_rank")
@@ -72,7 +71,7 @@ def _attention_ns(config: dict[str, Any], activations: str) -> float:
     return float(max(cached / CLUSTER_GBPS, (integers + floats) / CLUSTER_CORES))
 
 
-def whole_layers(config: Config, blocks: list[Block], options: Options, context: int, mb: int) -> Json:
+def whole_layers(config: Json, blocks: list[Block], options: Options, context: int, mb: int) -> Json:
     """The milliseconds of one rank's layers, from fast to slow. A test holds them to the simulator's."""
     latent = config.get("kv_lora_rank")
     attention_ns = mb * context * _attention_ns(config, options.activations)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from intelgemm._base import checks
+from intelgemm._base.checks import Json
 from intelgemm._text.choosing import Logprob
 from intelgemm._text.job import Answer, Piece
-from intelgemm._text.messages import Json, object_with
+from intelgemm._text.messages import object_with
 from intelgemm._text.requests import CHAT_OPTIONS, OPTIONS, Request, Requests
 
 MAX_CHOICES = 16
