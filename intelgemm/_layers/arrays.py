@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from intelgemm import _core
+from intelgemm._base import checks
 from intelgemm._layers.dtypes import DTYPE_CODES, Array, is_float, native
 
 
@@ -35,8 +36,7 @@ def as_array(name: str, value: Any) -> Array:
 
 def activations(x: Any, ic: int | None = None) -> Array:
     """A contiguous [..., ic] of a dtype that the kernels read."""
-    if not isinstance(x, np.ndarray):
-        raise TypeError(f"x must be an array of bfloat16, float16 or float32, got {type(x).__name__}")
+    checks.of_type("x", x, np.ndarray, "an array of bfloat16, float16 or float32")
     if native(x.dtype) not in DTYPE_CODES:
         advice = "; int8 needs its scales=" if x.dtype == np.int8 else ""
         raise TypeError(f"x must be bfloat16, float16 or float32, got {x.dtype}{advice}")
@@ -78,8 +78,7 @@ def check_width(shape: tuple[int, ...], ic: int | None) -> None:
 
 
 def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    if not isinstance(out, np.ndarray):
-        raise TypeError(f"out must be a NumPy array as x is, got {type(out).__name__}")
+    checks.of_type("out", out, np.ndarray, "a NumPy array as x is")
     if native(out.dtype) != dtype:
         raise TypeError(f"out must have the result's dtype, {dtype}, got {out.dtype}")
     if out.shape != shape:

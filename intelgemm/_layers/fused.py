@@ -46,8 +46,7 @@ def _require_same(parts: dict[str, Any], *attributes: str) -> None:
 
 def _common(parts: dict[str, _Part], kind: type[_Part]) -> tuple[Team, str]:
     for name, part in parts.items():
-        if not isinstance(part, kind):
-            raise TypeError(f"{name} must be an intelgemm.{kind.__name__}, got {type(part).__name__}")
+        checks.of_type(name, part, kind, f"an intelgemm.{kind.__name__}")
     _require_same(parts, "team", "activations")
     first = next(iter(parts.values()))
     return first.team, first.activations
@@ -80,8 +79,7 @@ class MultiLinear(Layer):
 
     @named_as_a_call
     def _call(self, x: Any, *, out: Any = None, scales: Any = None, out_dtype: Any = None) -> tuple[Any, ...]:
-        if out is not None and not isinstance(out, tuple | list):
-            raise TypeError(f"out must be a tuple of {len(self._ocs)} arrays, got {type(out).__name__}")
+        checks.of_type("out", out, tuple | list | None, f"a tuple of {len(self._ocs)} arrays")
         if out is not None and len(out) != len(self._ocs):
             raise ValueError(f"out must hold {len(self._ocs)} arrays, got {len(out)}")
         return tuple(self._run(x, out or [None] * len(self._ocs), scales, out_dtype))

@@ -1,8 +1,10 @@
 """This CPU, and the kernel families that it can run."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from intelgemm import _core
@@ -24,17 +26,11 @@ class Cpu:
 
 @cache
 def _cpuinfo() -> dict[str, str]:
-    fields: dict[str, str] = {}
-    try:
-        with Path("/proc/cpuinfo").open() as lines:
-            for line in iter(lines.readline, "\n"):
-                if not line:
-                    break
-                key, _, value = line.partition(":")
-                fields[key.strip()] = value.strip()
-    except OSError:
-        pass
-    return fields
+    """Of the first CPU. Reading about hundreds takes long."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        fields = (line.partition(":") for line in takewhile(str.strip, lines))
+        return {key.strip(): value.strip() for key, _, value in fields}
+    return {}
 
 
 def this_cpu_flags() -> set[str]:

@@ -104,14 +104,9 @@ class Plan:
     @property
     def shares(self) -> list[list[Box]]:
         """For each of the team's threads, the (oc_start, oc_stop, ic_start, ic_stop) that it starts with."""
-        planes = checks.PLANES[self.activations]
-        sizes = self._pass_rows, planes, self.ic, self.oc
+        passes = max(-(-self.mb // 1024), 1)  # of a large batch, which are all shared out alike
+        sizes = -(-self.mb // passes), checks.PLANES[self.activations], self.ic, self.oc
         return _core.shares(self._knobs, *sizes, self._form.native, self._group_ends)
-
-    @property
-    def _pass_rows(self) -> int:
-        """A larger batch runs in passes, which are all shared out alike."""
-        return -(-self.mb // max(-(-self.mb // 1024), 1))
 
     @property
     def balance(self) -> float:

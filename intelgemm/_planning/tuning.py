@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass, fields
 from functools import lru_cache
 from pathlib import Path
 from types import GenericAlias
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, defstruct, to_builtins
+from msgspec.structs import astuple
 
 from intelgemm._base import checks, files
 from intelgemm._machine.cpu import FAMILIES, Cpu
@@ -24,7 +25,7 @@ MAX_BYTES = 16 << 20
 _STORED_KNOBS = [name for name in KNOB_VALUES if name not in ("ridge_rows", "stream_bytes")]
 
 
-class Case(NamedTuple):
+class Case(Struct, frozen=True):
     """What a set of knobs won at. `among` is the families that competed."""
 
     max_mb: int
@@ -32,7 +33,7 @@ class Case(NamedTuple):
     oc: int
     activations: str
     among: str
-    weights: str = "int8"  # their format, in the words of `Form`
+    weights: str = "int8"  # their format, in the words of `Form`. The first files lack it
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,8 @@ _COST_TYPES["rates"] = GenericAlias(dict, (str, _Rates))
 _Costs = defstruct("costs", _COST_TYPES.items())
 
 
-class _Plan(Struct):
-    max_mb: int
-    ic: int
-    oc: int
-    activations: str
-    among: str
+class _Plan(Case, frozen=True, kw_only=True):
     knobs: dict[Any, Any]
-    weights: str = "int8"  # the first files lack it
 
 
 _Entry = defstruct("entry", [("costs", _Costs), ("plans", list[_Plan])])
@@ -87,7 +82,7 @@ def _tuning_of(entry: Any, team: str) -> Tuning:
             raise ValueError("a plan needs threads or a family that its entry lacks")
     costs = to_builtins(entry.costs)
     rates = {checks.choice("a family", isa, FAMILIES): Rates(**it) for isa, it in costs.pop("rates").items()}
-    knobs = {Case(*(getattr(plan, name) for name in Case._fields)): plan.knobs for plan in entry.plans}
+    knobs = {Case(*astuple(plan)[:-1]): plan.knobs for plan in entry.plans}
     return Tuning(Costs(**costs, rates=DEFAULT_RATES | rates), knobs)
 
 
@@ -135,7 +130,7 @@ def _as_json(tuning: Tuning) -> dict[str, Any]:
     costs = asdict(tuning.costs)
     costs["rates"] = {isa: asdict(it) for isa, it in tuning.costs.rates.items() if it != DEFAULT_RATES[isa]}
     kept = {case: {key: it[key] for key in _STORED_KNOBS if key in it} for case, it in tuning.knobs.items()}
-    return {"costs": costs, "plans": [case._asdict() | {"knobs": knobs} for case, knobs in kept.items()]}
+    return {"costs": costs, "plans": [to_builtins(case) | {"knobs": knobs} for case, knobs in kept.items()]}
 
 
 def save(cpu: Cpu, node_ends: tuple[int, ...], costs: Costs, knobs: dict[Case, Any]) -> Path | None:

@@ -52,8 +52,7 @@ class Constraint:
 
 
 def _json(schema: Any) -> str:
-    if not isinstance(schema, dict | bool):
-        raise TypeError(f"a schema must be a JSON object, got {type(schema).__name__}")
+    checks.of_type("a schema", schema, dict | bool, "a JSON object")
     schema = {True: {}, False: {"not": {}}}[schema] if isinstance(schema, bool) else schema
     return f"%json {json.dumps(schema | {'x-guidance': _COMPACT})}"
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from typing import Any
 
 from intelgemm._base import checks
@@ -11,22 +12,16 @@ from intelgemm._text.tokenizer import require_text
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _REASONING = "reasoning_content", "reasoning", "thinking"  # templates differ in their names for it
 _MAX_TOOLS = 128
+_list = partial(checks.of_type, kind=list | tuple, words="a list")
 
 
 def object_with(name: str, value: Any, *keys: str) -> Json:
     """What is null or an empty list is left out. Any other key is an error."""
-    if not isinstance(value, dict):
-        raise TypeError(f"{name} must be an object, got {type(value).__name__}")
+    checks.of_type(name, value, dict, "an object")
     given = {key: each for key, each in value.items() if each is not None and (key in keys or each != [])}
     if unknown := [f"{key!s:.60}" for key in given if key not in keys]:
         raise ValueError(f"{name} has {checks.listed(unknown)}, which intelgemm does not apply")
     return given
-
-
-def _list(name: str, value: Any) -> list[Any]:
-    if not isinstance(value, list | tuple):
-        raise TypeError(f"{name} must be a list, got {type(value).__name__}")
-    return list(value)
 
 
 def _content(name: str, content: Any) -> str:

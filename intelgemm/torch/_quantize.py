@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from intelgemm._base import checks
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers import tensors
 from intelgemm._layers.team import Team, team_or_default
@@ -89,13 +90,11 @@ def _names(pattern: str, module: str) -> bool:
 
 
 def find_targets(model: nn.Module, skip: str | Iterable[str]) -> list[Target]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    checks.of_type("model", model, nn.Module, "a torch.nn.Module")
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     modules, skipped = dict(model.named_modules(remove_duplicate=False)), set()
     for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"skip must be a list of module names, got {type(pattern).__name__}")
+        checks.of_type("skip", pattern, str, "a list of module names")
         if not (named := {id(module) for name, module in modules.items() if _names(pattern, name)}):
             raise ValueError(f"skip must name modules of the model, and none is called {pattern!r}")
         skipped |= named

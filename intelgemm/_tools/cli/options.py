@@ -23,11 +23,9 @@ def add_team_arguments(parser: ArgumentParser, *, several: bool = False, all_nod
 
 
 def numbers(text: str) -> list[int]:
-    try:
+    with suppress(ValueError):
         if listed := parse_list(text.replace(" ", "")):
             return listed
-    except ValueError:
-        pass
     raise ArgumentTypeError(f"must be a number, or a list such as 1,2,8-11, got {text!r}")
 
 

@@ -51,10 +51,8 @@ def run(args: Namespace) -> None:
         raise ValueError(f"the page cannot be {args.output}, since .json is for its data")
     if args.source and args.source.suffix.lower() in (".html", ".htm"):
         raise ValueError(f"--from takes the page's data, such as {args.source.with_suffix('.json')}")
-    if args.context is not None and not args.model:
-        raise ValueError("--context goes with --model")
-    if args.all_nodes and not args.model:
-        raise ValueError("--all-nodes goes with --model")
+    if (args.context is not None or args.all_nodes) and not args.model:
+        raise ValueError(f"{'--all-nodes' if args.all_nodes else '--context'} goes with --model")
     stored = args.output.with_suffix(".json")
     if args.source:
         flags = "threads", "node", "model", "bits", "group_size", "seconds"

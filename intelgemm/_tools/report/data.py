@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, defstruct, to_builtins
 
 from intelgemm._base.files import parse_stored
+from intelgemm._tools import typed_files
 
 FORMAT, VERSION = "intelgemm-roofline", 1
 Report = dict[str, Any]
@@ -53,10 +54,7 @@ _REPORT = _record(*_ORIGIN, *_MEASURED, (_PROJECTION, "projection"))
 
 
 def read(path: Path) -> Report:
-    with path.open("rb") as file:
-        text = file.read(_MAX_BYTES)
-    try:
-        stored = parse_stored(text, _REPORT, FORMAT, VERSION, "the data of `intelgemm roofline`")
-        return dict(to_builtins(stored))
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    def parse(data: bytes) -> Any:
+        return parse_stored(data, _REPORT, FORMAT, VERSION, "the data of `intelgemm roofline`")
+
+    return dict(to_builtins(typed_files.read(path, _MAX_BYTES, parse)))
