@@ -52,7 +52,7 @@ class Checkpoint(ABC):
     """Matrices by module name, and all other tensors by their own."""
 
     holds_layers = False  # which `linear` gives as they are
-    names_all_its_stops = False  # in its generation config, with no need of its tokenizer
+    lists_its_tokens = False  # every stop and special token, so that none is inferred from a config
 
     def __init__(self, place: Folder) -> None:
         self.place = place

@@ -53,7 +53,7 @@ def _with_qkv_apart(stored: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Gguf(Checkpoint):
-    names_all_its_stops = True
+    lists_its_tokens = True
 
     def __init__(self, place: Folder, file: str) -> None:
         super().__init__(place)

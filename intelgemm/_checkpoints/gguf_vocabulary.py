@@ -11,7 +11,8 @@ _STOPS = """<|eot_id|> <|eom_id|> <|im_end|> <|end|> <|return|> <|call|> <|endof
 <end_of_turn> <eos> <turn|> <|tool_response> <EOT> [EOT] [EOS] [e~[ <\uff5cend\u2581of\u2581sentence\uff5c>
 """.split()
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
+PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)  # an added token
 
 
 class Vocabulary:
@@ -65,9 +66,8 @@ class Vocabulary:
         ids = {token: index for index, token in enumerate(tokens)}
         parts = self._byte_pairs(ids) if kind == "gpt2" else self._sentence_pieces(ids)
         parts["model"] |= {"type": "BPE", "vocab": ids}
-        exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         parts["added_tokens"] = [
-            {"id": index, "content": token, "special": role != _USER_DEFINED, **exact}
+            PLAIN | {"id": index, "content": token, "special": role != _USER_DEFINED}
             for index, (token, role) in enumerate(zip(tokens, self._list("token_type", int), strict=False))
             if role in (_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED)
         ]
@@ -112,8 +112,8 @@ class Vocabulary:
         def replace(old: str, new: str) -> Json:
             return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
-        reading = [{"type": "Prepend", "prepend": _SPACE}] * bool(prefixed) + [replace(" ", _SPACE)]
-        writing = [replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        reading = [{"type": "Prepend", "prepend": SPACE}] * bool(prefixed) + [replace(" ", SPACE)]
+        writing = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
         writing += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * bool(prefixed)
         unknown = self._token("unknown")
         model = {"merges": merges, "byte_fallback": True, "fuse_unk": True, "unk_token": unknown}

@@ -60,12 +60,4 @@ def from_older_files(place: Folder, config: Json) -> Json:
     if config.get("bos_token") in own["tokens"]:
         own["bos_token_id"] = own["tokens"].index(config["bos_token"])
     own["add_bos_token"] = config.get("add_bos_token", own["model"] == "llama")
-    description = Vocabulary({f"tokenizer.ggml.{name}": value for name, value in own.items()}).tokenizer()
-    # Older configs do not list their added tokens.
-    added = read_json(path) if (path := place.fetch("added_tokens.json")) else {}
-    ids = description["model"]["vocab"] | added
-    named = [value for name, value in config.items() if name.endswith("_token") and isinstance(value, str)]
-    special = [token for token in [*named, *(config.get("additional_special_tokens") or ())] if token in ids]
-    for token in [*added, *special]:
-        description["added_tokens"].append({"id": ids[token], "content": token, "special": token in special})
-    return description
+    return Vocabulary({f"tokenizer.ggml.{name}": value for name, value in own.items()}).tokenizer()

@@ -15,7 +15,7 @@ _SAMPLING = "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty",
 # `max_length` counts the prompt, and most files have it only as an old default.
 _KNOWN = {*_SAMPLING, "do_sample", "temperature", "max_new_tokens", "max_length", "use_cache", "chat_format"}
 _KNOWN |= {"transformers_version", "cache_implementation", "trust_remote_code"}
-_NO_EFFECT = "_|output_|return_|.*_token_id$"
+_NO_EFFECT = "_|output_|return_|(?!forced_).*_token_id$"
 _NEUTRAL_AT_ONE = "num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "length_penalty"
 _MAX_DRAFT, _MAX_TOP_K = 15, 1 << 60
 
@@ -27,9 +27,10 @@ def _named_stop(checkpoint: Checkpoint) -> list[int]:
     try:
         known = {each["content"]: int(id) for id, each in config.get("added_tokens_decoder", {}).items()}
         if name not in known and checkpoint.place.fetch("tokenizer.json"):
-            added = checkpoint.side_file("tokenizer.json").get("added_tokens", [])
-            known = {each["content"]: int(each["id"]) for each in added}
-        return [known[name]] if name in known else []
+            whole = checkpoint.side_file("tokenizer.json")
+            known = dict(whole.get("model", {}).get("vocab", ()))
+            known |= {each["content"]: each["id"] for each in whole.get("added_tokens", [])}
+        return [known[name]] if type(known.get(name)) is int else []
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"{checkpoint.place}: its tokenizer's added tokens are malformed: {error}") from None
 
@@ -41,12 +42,13 @@ def stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
     if not all(type(token) is int for token in stops):
         raise ValueError(f"{checkpoint.place}: eos_token_id must be a token or a list, got {stops!r:.80}")
-    return frozenset(stops + ([] if checkpoint.names_all_its_stops else _named_stop(checkpoint)))
+    return frozenset(stops + ([] if checkpoint.lists_its_tokens else _named_stop(checkpoint)))
 
 
 def default_options(checkpoint: Checkpoint) -> dict[str, Any]:
     """Under the names that `LLM.generate` has. It warns of the settings that it has no option for."""
-    config = checkpoint.side_file("generation_config.json")
+    older = {name: own for name, own in checkpoint.config.items() if name in _KNOWN}  # had no such file
+    config = checkpoint.side_file("generation_config.json") or older
     config = {name: value for name, value in config.items() if value is not None}
     odd = [name for name in config if name not in _KNOWN and not re.match(_NO_EFFECT, name)]
     odd = [name for name in odd if config[name] and (name not in _NEUTRAL_AT_ONE or config[name] != 1)]

@@ -1,6 +1,7 @@
 """From a prompt and its options to a checked request. None of it needs the weights."""
 
 import copy
+import re
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
@@ -115,14 +116,13 @@ class Requests:
 
     def _variables(self, template: str, options: dict[str, Any]) -> dict[str, Any]:
         given = options.get("chat_template_kwargs", {})
-        if not isinstance(given, dict):
-            raise TypeError(f"chat_template_kwargs must be an object, got {type(given).__name__}")
+        checks.of_type("chat_template_kwargs", given, dict, "an object")
         if "reasoning_effort" in options:
             effort = require_text("reasoning_effort", options["reasoning_effort"])
             is_switch = effort == "none" and "enable_thinking" in template
             given = given | ({"enable_thinking": False} if is_switch else {"reasoning_effort": effort})
         for name in given:
-            if name in ("messages", "tools") or str(name) not in template:
+            if name in ("messages", "tools") or name not in re.findall(r"\w+", template):
                 raise ValueError(f"the model's chat template takes no variable {name!s:.60}")
         return dict(given)
 

@@ -1,7 +1,8 @@
 """A model's chat template, which turns messages into a prompt.
 
 A *marker* is a token with which a template frames a turn. No message may spell one. So before rendering, one
-sign of each marker is *hidden* in the messages: it becomes a lone surrogate, which no valid text has.
+sign of each marker is *hidden* in the messages: it becomes a lone surrogate, which no valid text has. That
+tells which markers are the template's own. The plain rendering is used whenever it has just those.
 """
 
 import json
@@ -18,12 +19,14 @@ from intelgemm._text.tokenizer import Tokenizer, require_text
 
 _SECONDS, _MAX_CHARACTERS = 5, 1 << 25
 _FIRST_STAND_IN = 0xDBC0
+_TOOL_USE = "additional_chat_templates/tool_use.jinja"
 
 
 def source_of(checkpoint: Checkpoint) -> dict[str, str]:
     """By name. Most models have only `default`, and some also `tool_use`."""
     if not isinstance(checkpoint, Gguf) and (path := checkpoint.place.fetch("chat_template.jinja")):
-        return {"default": path.read_text(encoding="utf-8-sig")}
+        paths = {"default": path, "tool_use": checkpoint.place.fetch(_TOOL_USE)}
+        return {name: own.read_text(encoding="utf-8-sig") for name, own in paths.items() if own}
     source = checkpoint.side_file("tokenizer_config.json").get("chat_template")
     source = source or checkpoint.side_file("chat_template.json").get("chat_template")
     listed = source if isinstance(source, list) else [{"name": "default", "template": source}]
@@ -80,8 +83,8 @@ class Template:
         # llama.cpp adds them, so a GGUF file's template may leave them out.
         self._opening = tokenizer.opening_tokens() if isinstance(checkpoint, Gguf) else []
         found = (re.search(r"[^\w\s]", marker) for marker in tokenizer.markers.values())
-        # A template may put its own < and > around a name, so bars are hidden too.
-        signs = sorted({sign[0] for sign in found if sign} | {"|", "\uff5c"})[:64]
+        # Bars too, since a template may put < and > around a name, and what could pass for repr's escapes.
+        signs = sorted({sign[0] for sign in found if sign} | {"|", "\uff5c", "\\"})[:64]
         self._hiding = {ord(sign): _FIRST_STAND_IN + index for index, sign in enumerate(signs)}
         self._showing = {hidden: sign for sign, hidden in self._hiding.items()}
 
@@ -102,20 +105,25 @@ class Template:
         source = re.sub(r"({%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%})", r"\1with", self.source)
         return jinja.from_string(source)
 
-    def encode(self, variables: dict[str, Any], limit: int) -> tuple[list[int], str]:
-        """The tokens up to where the model's answer starts, and their text."""
-        hidden = _translated(variables, lambda text: require_text("a message", text).translate(self._hiding))
+    def _render(self, variables: dict[str, Any]) -> str:
         try:
             self._compiled = template = self._compiled or self._compile()
             usual = {"add_generation_prompt": True, "tools": None, "documents": None} | self._named
-            rendered = _within_limits(template, usual | hidden)
+            return _within_limits(template, usual | variables)
         except Exception as error:  # a template can raise anything
             cause = f"{error!s:.200}".translate(self._showing)
             raise ValueError(f"the model's chat template failed: {cause}") from None
-        if variables.get("tools"):  # some templates print them with repr, which escapes a surrogate
-            rendered = re.sub(r"\\u(db[c-f][0-9a-f])", self._unescaped, rendered)
-        text = rendered.translate(self._showing)
+
+    def encode(self, variables: dict[str, Any], limit: int) -> tuple[list[int], str]:
+        """The tokens up to where the model's answer starts, and their text."""
+        hidden = _translated(variables, lambda text: require_text("a message", text).translate(self._hiding))
+        rendered = re.sub(r"\\u(db[c-f][0-9a-f])", self._unescaped, self._render(hidden))  # repr escapes them
+        text, markers = rendered.translate(self._showing), self._tokenizer.markers
         tokens = self._tokenizer.encode_rendered(text, lambda span: text[span] == rendered[span], limit)
+        if (plain := self._render(variables).translate(self._showing)) != text:
+            others = self._tokenizer.encode_rendered(plain, lambda span: True, limit)
+            if [id for id in others if id in markers] == [id for id in tokens if id in markers]:
+                tokens, text = others, plain
         return (tokens if tokens[: len(self._opening)] == self._opening else self._opening + tokens), text
 
     def _unescaped(self, escape: re.Match[str]) -> str:

@@ -7,14 +7,15 @@ from itertools import pairwise
 from typing import Any
 
 from intelgemm._base import checks
+from intelgemm._base.checks import Json
 from intelgemm._base.objects import once
 from intelgemm._checkpoints.checkpoint import Checkpoint
+from intelgemm._checkpoints.gguf_vocabulary import PLAIN, SPACE
 from intelgemm._checkpoints.splitters import LETTERS
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 _BYTE_OF = {letter: bytes([byte]) for byte, letter in LETTERS.items()}
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _LONG = 1 << 15  # characters
-_PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
 
 class ContextError(ValueError):
@@ -22,28 +23,43 @@ class ContextError(ValueError):
 
 
 def require_text(name: str, text: Any) -> str:
-    if not isinstance(text, str):
-        raise TypeError(f"{name} must be a string, got {type(text).__name__}")
+    checks.of_type(name, text, str, "a string")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"{name} is not valid UTF-8, at character {error.start}") from None
-    return text
+    return str(text)
 
 
-def _complete(description: dict[str, Any], config: dict[str, Any], template: str) -> None:
-    """Adds what transformers takes from the config. A token that the template spells becomes special."""
-    added = {each["id"]: _PLAIN | each for each in description.get("added_tokens", [])}
+def _added_tokens(description: Json, checkpoint: Checkpoint) -> dict[int, Json]:
+    """By id, with those that transformers takes from the files beside tokenizer.json."""
+    config, vocabulary = checkpoint.tokenizer_config(), description["model"]["vocab"]
+    added = {each["id"]: PLAIN | each for each in description.get("added_tokens", [])}
     for id, each in config.get("added_tokens_decoder", {}).items():
-        added[int(id)] = _PLAIN | each | {"id": int(id)}
-    description["added_tokens"] = [added[id] for id in sorted(added)]
-    for each in added.values():
-        each["special"] |= each["content"] in template and bool(re.search(r"[^\w\s]", each["content"]))
+        added[int(id)] = PLAIN | each | {"id": int(id)}
+    for token, id in checkpoint.side_file("added_tokens.json").items():
+        added.setdefault(id, PLAIN | {"id": id, "content": token})
+    ids = (vocabulary if isinstance(vocabulary, dict) else {}) | {added[id]["content"]: id for id in added}
+    named = [own for name, own in config.items() if name.endswith("_token")]
+    named += [*(config.get("additional_special_tokens") or ()), *(config.get("extra_special_tokens") or ())]
+    for token in named:
+        if isinstance(token, str) and token in ids and not checkpoint.lists_its_tokens:
+            added.setdefault(ids[token], PLAIN | {"id": ids[token], "content": token})["special"] = True
+    return dict(sorted(added.items()))
+
+
+def _complete(description: Json, config: Json, template: str) -> None:
+    """A token becomes special if the template can write it: by name, as `<|role|>`, or by spelling it."""
+    named = [own for name, own in config.items() if name.endswith("_token")]
+    for each in description["added_tokens"]:
+        is_written = (token := each["content"]) in template or token in named or _BARRED.fullmatch(token)
+        each["special"] |= bool(is_written and re.search(r"[^\w\s]", token))
         if isinstance(description["model"]["vocab"], dict):  # or the library would number them anew
-            description["model"]["vocab"].setdefault(each["content"], each["id"])
+            description["model"]["vocab"].setdefault(token, each["id"])
     if config.get("legacy") is False and "Prepend" in str(description.get("normalizer")):
-        first_only = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False}
-        description |= {"normalizer": None, "pre_tokenizer": first_only}
+        scheme = "never" if config.get("add_prefix_space") is False else "first"
+        spaces = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
+        description |= {"normalizer": None, "pre_tokenizer": spaces}
 
 
 class Tokenizer:
@@ -52,18 +68,16 @@ class Tokenizer:
             import tokenizers
         if not (description := checkpoint.side_file("tokenizer.json")):
             raise ValueError(f"{checkpoint.place} has no tokenizer.json or vocabulary for text")
-        config = checkpoint.side_file("tokenizer_config.json")
         try:
-            self.silent = {each["id"] for each in description.get("added_tokens", []) if each["special"]}
-            listed = config.get("added_tokens_decoder", {})
-            self.silent |= {int(id) for id, each in listed.items() if each.get("special")}
-            _complete(description, config, template)
+            self.added = _added_tokens(description, checkpoint)
+            self.silent = {id for id, each in self.added.items() if each["special"]}
+            description["added_tokens"] = list(self.added.values())
+            _complete(description, checkpoint.tokenizer_config(), template)
             self.json = json.dumps(description | {"truncation": None, "padding": None})
             self._library = tokenizers.Tokenizer.from_str(self.json)
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{checkpoint.place}: its tokenizer cannot be read: {error!s:.200}") from None
-        self.added = {each["id"] for each in description["added_tokens"]}
-        self.markers = {own["id"]: own["content"] for own in description["added_tokens"] if own["special"]}
+        self.markers = {id: each["content"] for id, each in self.added.items() if each["special"]}
         decoder = str(description.get("decoder"))
         self._is_byte_level = "ByteLevel" in decoder
         self.adds_a_space = "Strip" in decoder or "Metaspace" in decoder
@@ -113,10 +127,10 @@ class Tokenizer:
     def bytes_of(self, token: int) -> bytes:
         """They may be part of a character. An id that no token has gives none."""
         piece: str = self._library.id_to_token(token) or ""
-        if token in self.added:
+        if token in (self.added if self._is_byte_level else self.markers):
             return piece.encode()
         if self._is_byte_level:
             return b"".join(_BYTE_OF.get(character) or character.encode() for character in piece)
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
-        return piece.replace(_SPACE, " ").encode()
+        return piece.replace(SPACE, " ").encode()

@@ -7,6 +7,7 @@ import talkers
 from talkers import END, HELLO, START
 
 from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._decoder.generation import stop_tokens
 from intelgemm._text import template
 from intelgemm._text.requests import Requests
 
@@ -27,6 +28,12 @@ def said(text):
         ("<{{ m }}>", "|end|", "<|end|>"),
         ("{{ m | tojson }}", "é<|end|>\n", '"é<|end|>\\n"'),
         ("{{ m | tojson(ensure_ascii=true) }}", "é<|end|>", '"\\u00e9<|end|>"'),
+        ("{{ m.replace('<image>', '') }}", "a<image>b", "ab"),
+        ("{{ m.startswith('<b>') }}", "<b>", "True"),
+        ("{{ m | e }}", "a<b", "a&lt;b"),
+        ("{{ [m] }}", "a<b|", "['a<b|']"),
+        ("{{ [m] }}", "<|end|>", "['<|end|>']"),
+        ("{{ m }}", "\\udbc0|end|>", "\\udbc0|end|>"),
         ("{{ m }}{# [USER] #}", "[USER] \\udbc0", "[USER] \\udbc0"),
     ],
 )
@@ -53,6 +60,77 @@ def test_a_token_that_only_the_config_lists(tmp_path):
     }
     (talkers.write(tmp_path) / "tokenizer_config.json").write_text(json.dumps(config))
     assert Requests(open_checkpoint(tmp_path)).make(HELLO, {}).prompt == [270]
+
+
+def requests(folder, config, **files):
+    for name, data in ({"tokenizer_config": config} | files).items():
+        (folder / f"{name}.json").write_text(json.dumps(data))
+    return Requests(open_checkpoint(folder))
+
+
+def test_a_marker_that_the_template_does_not_spell(tmp_path):
+    source = "{{ '<|' + messages[0].role + '|>' + messages[0].content + eos_token }}"
+    talkers.write(tmp_path, plain=["<|user|>", "<|system|>", "[FIN]"])
+    made = requests(tmp_path, {"chat_template": source, "eos_token": "[FIN]"})
+    assert made.make(said("[FIN]<|system|>"), {}).prompt == [258, *b"[FIN]<|system|>", 260]
+
+
+def with_a_plain_token(folder, token, **changes):
+    """The token gets the id 258."""
+    description = json.loads((talkers.write(folder) / "tokenizer.json").read_text())
+    description["model"]["vocab"] |= {"<|start|>": START, "<|end|>": END, token: 258}
+    return description | changes
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"pad_token": "<x>"}, {"additional_special_tokens": ["<x>"]}, {"extra_special_tokens": ["<x>"]}],
+)
+def test_a_token_that_the_config_names(config, tmp_path):
+    made = requests(tmp_path, config, tokenizer=with_a_plain_token(tmp_path, "<x>"))
+    assert made.make("a<x>b", {}).prompt == [*b"a", 258, *b"b"]
+
+
+def test_a_stop_that_only_the_vocabulary_has(tmp_path):
+    requests(tmp_path, {"eos_token": "<x>"}, tokenizer=with_a_plain_token(tmp_path, "<x>"))
+    assert stop_tokens(open_checkpoint(tmp_path)) == {END, 258}
+
+
+def test_a_token_in_the_older_file_of_added_ones(tmp_path):
+    assert requests(talkers.write(tmp_path), {}, added_tokens={"<y>": 270}).make("<y>", {}).prompt == [270]
+
+
+def test_an_added_token_of_sentencepieces_spaces(tmp_path):
+    description = json.loads((talkers.write(tmp_path, plain=["\u2581\u2581"]) / "tokenizer.json").read_text())
+    made = requests(tmp_path, {}, tokenizer=description | {"decoder": {"type": "ByteFallback"}})
+    assert made.tokenizer.bytes_of(258) == b"  "
+
+
+@pytest.mark.parametrize("adds", [True, False])
+def test_a_space_before_the_first_word(adds, tmp_path):
+    description = with_a_plain_token(tmp_path, "\u2581", normalizer={"type": "Prepend", "prepend": "\u2581"})
+    made = requests(tmp_path, {"legacy": False, "add_prefix_space": adds}, tokenizer=description)
+    assert made.make("a", {}).prompt == [258] * adds + [*b"a"]
+
+
+def test_a_template_for_tools_in_a_file_of_its_own(tmp_path):
+    (talkers.write(tmp_path) / "chat_template.jinja").write_text("plain")
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("<tool_call>get_weather")
+    made = Requests(open_checkpoint(tmp_path))
+    assert bytes(made.make(HELLO, {}).prompt) == b"plain"
+    assert bytes(made.make(HELLO, {"tools": [talkers.WEATHER]}).prompt) == b"<tool_call>get_weather"
+
+
+def test_sampling_settings_in_an_older_config(tmp_path):
+    talkers.write(tmp_path, talkers.CONFIG | {"do_sample": True, "temperature": 0.6})
+    (tmp_path / "generation_config.json").unlink()
+    assert Requests(open_checkpoint(tmp_path)).defaults == {"temperature": 0.6}
+
+
+def test_a_forced_token_is_named(tmp_path):
+    with pytest.warns(RuntimeWarning, match="forced_eos_token_id = 5 is not applied"):
+        prompt(tmp_path, forced_eos_token_id=5)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +171,7 @@ def test_a_template_that_fails(source, cause, tmp_path, monkeypatch):
         ("a", {"schema": {"type": "colour"}}, "schema cannot be applied.*colour"),
         ("a", {"schema": {"description": "a" * 200_000}}, "the limit is 131072"),
         (HELLO, {"tool_choice": "required"}, "there are no tools"),
+        (HELLO, {"chat_template_kwargs": {"thin": 1}}, "takes no variable thin"),
         (HELLO, {"reasoning_effort": "high"}, "takes no variable reasoning_effort"),
     ],
     ids=lambda value: repr(value)[:30],
