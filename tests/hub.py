@@ -12,7 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 def serving(branches, failing=(), is_mirror=False, is_gated=False):
     """Gives the environment for a client. `branches/main` may be a link. `failing` files get status 503.
 
-    A mirror gives no cause with its 404. All of it is down while there is a file `down` beside `branches`.
+    A mirror gives no cause with its 404. All of it is down while there is a file `down` beside `branches`,
+    which may hold the status.
     """
 
     def commit_of(folder):
@@ -24,7 +25,7 @@ def serving(branches, failing=(), is_mirror=False, is_gated=False):
     class Handler(BaseHTTPRequestHandler):
         def reply(self):
             if branches.with_name("down").exists():
-                return 503, {}, b""
+                return int(branches.with_name("down").read_text() or 503), {}, b""
             if "/resolve/" not in self.path:
                 folder = folder_of(
                     found[1] if (found := re.search(r"/(?:revision|tree)/(\w+)", self.path)) else "main"

@@ -15,7 +15,7 @@ def progress(total: int) -> Iterator[Callable[[str], None]]:
     console = Console(stderr=True)
     title = TextColumn("{task.description}", markup=False)
     columns = title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    is_off = not console.is_terminal
+    is_off = not (console.is_terminal and console.file.isatty())  # FORCE_COLOR passes for a terminal
     with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=is_off) as bar:
         task, started, every = bar.add_task("", total=total), 0, total // 500 + 1
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from intelgemm._base.checks import extra
+from intelgemm._base import checks
 from intelgemm._base.files import json_object
 from intelgemm._base.objects import once
 from intelgemm._checkpoints import audit
@@ -71,7 +71,7 @@ class Hub(Folder):
             import huggingface_hub.constants
             import huggingface_hub.errors
         except ImportError:
-            message = f"{repository} is no file or folder, and the Hub needs {extra('hub')}"
+            message = f"{repository} is no file or folder, and the Hub needs {checks.extra('hub')}"
             raise FileNotFoundError(message) from None
         self._repository, self._revision = repository, revision or "main"
         self._options, self._hub, self._fetched = options, huggingface_hub, dict[str, Path | None]()
@@ -129,7 +129,7 @@ class Hub(Folder):
             asked = {"revision": self._revision, "token": self._options.get("token")}
             listed = self._hub.list_repo_files(self._repository, **asked)
         except Exception as error:
-            if _status(error) < 500 or not self.path.is_dir():
+            if _status(error) in (400, 401, 404) or not self.path.is_dir():
                 raise self._refusal(error) from None
             audit.warn(self, "the Hub is away, so only the files that were downloaded before are used")
             self._is_offline = True
@@ -144,10 +144,8 @@ def _status(error: object) -> int:
 
 def locate(source: Any, revision: str | None = None, **hub_options: Any) -> tuple[Folder, str | None]:
     """The place, and the one file in it that was named, if one was."""
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"source must be a file, a folder or a Hub id, got {type(source).__name__}")
-    if revision is not None and not isinstance(revision, str):
-        raise TypeError(f"revision must be a branch, a tag or a commit, got {type(revision).__name__}")
+    checks.of_type("source", source, str | os.PathLike, "a file, a folder or a Hub id")
+    checks.of_type("revision", revision, str | None, "a branch, a tag or a commit")
     path = Path(source).expanduser().absolute()
     if path.exists():
         if revision not in (None, "main"):

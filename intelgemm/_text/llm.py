@@ -1,5 +1,6 @@
 """Text in, text out."""
 
+import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from queue import SimpleQueue
@@ -85,10 +86,13 @@ class LLM:
         def pieces() -> Generator[Piece, None, None]:
             try:
                 self._scheduler.submit([job])
+                process = os.getpid()
                 while not isinstance(piece := queue.get(), Exception):
                     yield piece
                     if piece.is_last:
                         return
+                    if os.getpid() != process:
+                        raise RuntimeError("a stream that began before a fork cannot go on in the child")
                 raise piece
             finally:
                 job.is_cancelled = True

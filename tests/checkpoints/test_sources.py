@@ -82,6 +82,8 @@ def test_a_type_names_a_gguf_file_which_then_runs_without_the_hub(branches):
         branches.with_name("down").touch()
         for offline in "01":
             assert run_python(code, **variables | {"HF_HUB_OFFLINE": offline}) == name
+        branches.with_name("down").write_text("403")  # as from a proxy
+        assert run_python(code, **variables) == name
 
 
 @pytest.mark.parametrize("exists", [False, True])

@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import select
+import socket
 import subprocess
 import sys
 import time
@@ -135,3 +136,36 @@ def test_a_files_control_characters_are_spelled_out(tmp_path, is_error):
     (model / "config.json").write_text(json.dumps(talkers.CONFIG | (odd if is_error else {})))
     said = piped("generate", model, "Hi", "--max-new-tokens", 1).stderr
     assert (b"\x1b" in said, rb"\x1b[2J" in said) == (False, True)
+
+
+def test_a_socket_is_read_as_a_pipe_is(model):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(b"abc")
+        ours.shutdown(socket.SHUT_WR)
+        done = subprocess.run(
+            line_of("generate", model), env=environment(), stdin=theirs, capture_output=True
+        )
+    assert prompts(done.stderr) == [3]
+
+
+@pytest.mark.parametrize(
+    ("name", "closed", "out"), [("chat", 0, b""), ("generate", 1, b""), ("generate", 2, b"ok\n")]
+)
+def test_a_closed_stream(model, name, closed, out):
+    line = ["sh", "-c", f'"$@" {closed}>&-', "sh", *line_of(name, model)]
+    done = subprocess.run(line, env=environment(), input=b"", capture_output=True)
+    assert (done.returncode, done.stdout) == (0, out)
+
+
+def test_a_pipe_gets_no_escape_codes(model):
+    done = subprocess.run(
+        line_of("generate", model), env=environment(FORCE_COLOR="1"), input=b"a", capture_output=True
+    )
+    assert (done.stdout, b"\x1b" in done.stderr) == (b"ok\n", False)
+    assert b"arguments: --\\x1b[2J" in piped("generate", "--\x1b[2J").stderr
+
+
+def test_a_missing_template_is_said(tmp_path):
+    done = piped("generate", talkers.reciting(tmp_path, list(b"ok"), template=None), "a")
+    assert (done.stdout, b"No chat template" in done.stderr) == (b"ok\n", True)

@@ -9,6 +9,7 @@ import networks
 import numpy as np
 import pytest
 import talkers
+from helpers import run_python
 from talkers import CONFIG, END, HELLO
 
 import intelgemm as ig
@@ -165,3 +166,20 @@ def test_a_strict_tool_holds_a_call_that_the_model_begins(plain, tmp_path):
     free, held = (llm.generate(HELLO, tools=each) for each in tools)
     assert (free.text, free.tool_calls) == ("So<tool_call>junk", [])
     assert (held.text, held.tool_calls[0]["function"]) == ("So", {"name": "ring", "arguments": "{}"})
+
+
+def test_a_stream_that_a_child_inherits_is_an_error(tmp_path):
+    code = f"""
+import os, intelgemm as ig
+stream = ig.LLM({str(talkers.reciting(tmp_path, list(b"abc")))!r}).stream("x")
+first = next(stream)
+if not os.fork():
+    try:
+        next(stream)
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+print(first, *stream, sep="")
+"""
+    assert run_python(code) == "a stream that began before a fork cannot go on in the child\nabc"

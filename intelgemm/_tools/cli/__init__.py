@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import NoReturn
 
 import intelgemm
+from intelgemm._base.checks import printable
 from intelgemm._tools.cli import terminal
 
 _NAMES = "generate", "chat", "serve", "score", "info", "bench", "plan", "tune", "roofline", "convert"
@@ -19,7 +20,7 @@ _COMMANDS = {name: import_module(f"{__name__}.{name}") for name in _NAMES}
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
 
 
 def _parse(words: list[str]) -> tuple[str, argparse.Namespace]:
@@ -42,6 +43,8 @@ def _terminate(*_: object) -> NoReturn:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in ("stdin", "stdout", "stderr"):  # a parent may have closed one
+        setattr(sys, stream, getattr(sys, stream) or open(os.devnull, "r+"))  # noqa: SIM115
     name, args = _parse(list(sys.argv[1:] if argv is None else argv))
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGHUP):  # so that partial files are removed

@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def _is_piped() -> bool:
     """A parent process may hand down a pipe that nobody ever writes to."""
-    if not sys.stdin or stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFREG):
+    if stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFREG, stat.S_IFSOCK):
         return False
     if not (ready := select.select([0], [], [], _PIPE_SECONDS)[0]):
         terminal.note(f"Standard input gave nothing in {_PIPE_SECONDS} s, so it is left out; - waits for it.")
@@ -49,6 +49,8 @@ def run(args: Namespace) -> None:
     elif speaker.opening:
         raise ValueError("--system needs a model with a chat template, and no --raw")
     else:
+        if not args.raw:
+            terminal.note("No chat template was found, so the text is continued.")
         request = speaker.request(text)
     speaker.load()
     speaker.answer(request)
