@@ -80,10 +80,11 @@ class Conversion:
         self._partial = files.sibling(self._out / "model" if self._out.exists() else self._out)
         files.require_writable(self._partial)
         self.left_float: list[str] = [] if "lm_head" in checkpoint.matrices() else ["lm_head"]
-        self.exact = self.requantized = self.conv1d = 0
+        self.exact = self.requantized = self.unshrunk = 0
         self._has_experts = False
-        # transformers wants float experts back in the stacks in which they came.
-        stacked = checkpoint.stacked if isinstance(checkpoint, Shards) else {}
+        # Float stacks of experts load to the same 8 bits. transformers reads Gemma 4's in no other form.
+        stay = not self._group or str(checkpoint.config.get("model_type")).startswith("gemma4")
+        stacked = checkpoint.stacked if isinstance(checkpoint, Shards) and stay else {}
         stacks = {module: each.stack for module, each in stacked.items()}
         stacks = {module: name for module, name in stacks.items() if checkpoint.tensor(name).dtype in FLOATS}
         matrices = [module for module in checkpoint.matrices() if module not in stacks]
@@ -117,7 +118,8 @@ class Conversion:
         tensor = self._checkpoint.tensor(name)
         tensor.read(slice(0))  # refuses a type that we cannot read
         if len(tensor.shape) > 2 and re.match("[FIU]8", tensor.dtype) and not audit.is_harmless(name):
-            raise tensor.error(f"is a stack of {tensor.dtype} matrices, which intelgemm does not read")
+            raise tensor.error(f"is a stack of {tensor.dtype} matrices, which convert does not read")
+        self.unshrunk += len(tensor.shape) == 3 and ".experts." in name
         dtype = tensor.dtype if tensor.dtype in DTYPES else "F32"
         return Item(name, [(name, dtype, tensor.shape)], lambda: (self._checkpoint.read(name),))
 
@@ -135,7 +137,7 @@ class Conversion:
             raise weight.tensor.error(f"has {weight.ic} columns, which groups of {self._group} do not fill")
         is_spared = names.is_head_or_router(module) or names.is_spared(module, self._bits)
         if is_embedding or is_conv1d or is_ragged or (is_spared and not is_exact):
-            self.conv1d += is_conv1d
+            self.unshrunk += is_conv1d
             self.left_float.append(module)
             if is_float:
                 return self._copy(f"{module}.weight")

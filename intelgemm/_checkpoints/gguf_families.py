@@ -70,6 +70,8 @@ def _granite(file: File) -> None:
 def _olmo(file: File) -> None:
     if file.own.get("attention.sliding_window"):
         file.config["model_type"] = "olmo3"
+        if "rope_scaling" in file.config:  # its converter stored YaRN's whole factor under this name
+            file.config["rope_scaling"]["attention_factor"] = file.own.pop("rope.scaling.attn_factor", None)
         file.windows(file.config["rope_theta"])
 
 

@@ -8,7 +8,7 @@ MLP_PARTS, MIXTRAL_PARTS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "
 _EMBEDDING = re.compile(r"(^|\.)(wte|wpe|shared|\w*embed\w*|\w*embd|\w*_emb|relative_attention_bias)$")
 _TOKEN_EMBEDDING = r"(^|\.)(embed_tokens|wte|(word_|tok_)?embeddings|embed_in|token_embd|shared)$"
 _NOT_A_MATRIX = re.compile(r"(^|\.)(\w*norm\w*|ln|ln_\w+|\w*conv\w*)$", re.IGNORECASE)
-_HEAD_OR_ROUTER = r"(^|\.)(lm_head|embed_out|gate|router|router\.layer|shared_expert_gate|score|classifier)$"
+_HEAD_OR_ROUTER = r"(^|\.)(lm_head|embed_out|(shared_expert_)?gate|router(\.layer|\.proj)?|score|classifier)$"
 
 
 def is_embedding(module: str) -> bool:
@@ -33,8 +33,8 @@ def is_head_or_router(module: str) -> bool:
 
 
 def is_spared(module: str, bits: int) -> bool:
-    """Under 8 bits, a head or a router costs much accuracy. The decoder runs `kv_b_proj` only as int8."""
-    return bits < 8 and (is_head_or_router(module) or module.endswith("kv_b_proj"))
+    """Whether it keeps 8 bits in a model that has fewer. docs/checkpoints.md gives the reasons."""
+    return bits < 8 and (is_head_or_router(module) or bool(re.search(r"kv_b_proj$|vision_tower\.", module)))
 
 
 def is_routed_expert(module: str) -> bool:

@@ -21,7 +21,7 @@ label2id problem_type chunk_size_feed_forward torchscript use_bfloat16 tf_legacy
 finetuning_task task_specific_params cache_implementation remove_invalid_values resid_pdrop embd_pdrop
 init_method max_length min_length do_sample early_stopping num_beams num_beam_groups top_k top_p typical_p
 temperature diversity_penalty repetition_penalty length_penalty no_repeat_ngram_size num_return_sequences
-encoder_no_repeat_ngram_size""".split()
+encoder_no_repeat_ngram_size max_sequence_length _from_model_config num_logits_to_keep pad_token""".split()
 _HARMLESS += "mamba_ssm_dtype", "moe_router_dtype"  # the decoder has float32 for both
 _HARMLESS += QUANTIZATION_KEYS  # the checkpoint's reader accounts for these
 # These change nothing only while they have these values.
@@ -88,16 +88,8 @@ class Settings:
     def choice(self, name: str, options: Collection[str], default: str | None = None) -> str:
         return self._read(name, default, lambda label, value: checks.choice(label, value, options))
 
-    def _of_type(self, name: str, kind: type[_Value], words: str) -> _Value:
-        def check(label: str, value: Any) -> _Value:
-            if not isinstance(value, kind):
-                raise TypeError(f"{label} must be {words}, got {value!r}")
-            return value
-
-        return self._read(name, kind(), check)
-
     def items(self, name: str) -> list[Any]:
-        return self._of_type(name, list, "a list")
+        return list(self._read(name, [], partial(checks.of_type, kind=list, words="a list")))
 
     def per_layer(self, name: str, options: Sequence[_Value], defaults: list[_Value]) -> list[_Value]:
         """A list with one of the options for each layer, as `defaults` is."""
@@ -109,7 +101,7 @@ class Settings:
         return given
 
     def group(self, name: str) -> "Settings":
-        values = self._of_type(name, dict, "a JSON object")
+        values = self._read(name, {}, partial(checks.of_type, kind=dict, words="a JSON object"))
         return self._groups.setdefault(name, Settings(self._place, values, f"{self._prefix}{name}."))
 
     def _unknown(self) -> list[str]:

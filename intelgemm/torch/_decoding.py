@@ -42,6 +42,8 @@ class _Modules(Checkpoint):
                 self._layers[name] = module.first_layer()
             elif isinstance(module, nn.Linear | Quantized):
                 raise ValueError(f"use_decoder needs a dense, fully converted model, and {name} is not one")
+            for key in module._buffers.keys() - module._non_persistent_buffers_set:
+                self._floats[f"{name}.{key}"] = tensors.to_numpy(key, module._buffers[key])
 
     @property
     def config(self) -> dict[str, Any]:

@@ -209,6 +209,8 @@ def from_pretrained(
     checkpoint = None if usual.get("gguf_file") else open_checkpoint(source, revision, **hub_options)
     if not isinstance(checkpoint, Shards):
         raise ValueError(f"{source} is GGUF, and we read safetensors here: run `intelgemm convert` first")
+    if any(name.endswith("_proj_blocks") for name in checkpoint.others()):
+        raise ValueError(f"{source} has gpt-oss's experts in MXFP4, which only ig.Decoder and ig.LLM read")
     checkpoint.check_settings()
     model = empty_model(checkpoint, dtype, **{name: usual[name] for name in _MODEL_OPTIONS if name in usual})
     _warn_if_slow(model.dtype)

@@ -158,7 +158,7 @@ def test_a_wrong_name_gets_a_hint(tmp_path):
 
 def test_convert_says_why_conv1d_stays_float(tmp_path):
     models.small("gpt2").save_pretrained(tmp_path / "in")
-    assert "8 of those are Conv1D" in command("convert", tmp_path / "in", tmp_path / "out").stdout
+    assert "8 tensors of Conv1D" in command("convert", tmp_path / "in", tmp_path / "out").stdout
 
 
 def test_part_of_a_model(tmp_path):

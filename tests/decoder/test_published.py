@@ -1,5 +1,7 @@
 """Files as their makers publish them give the bits of the clean ones."""
 
+from types import SimpleNamespace
+
 import gguf
 import models
 import networks
@@ -7,6 +9,8 @@ import numpy as np
 import pytest
 from networks import SIZES, all_logits, load, tokens
 from reference import assert_same_bits
+
+from intelgemm._checkpoints.gguf_config import translate
 
 TEXT, LLAMA = tokens(40), SIZES | {"model_type": "llama"}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1250}
@@ -87,3 +91,16 @@ def test_a_window_that_is_off_may_have_no_bound(kind, tmp_path):
     assert_same_model(networks.write(tmp_path / "a", config), networks.write(tmp_path / "b", published))
     with pytest.raises(ValueError, match="max_window_layers must be from 0"):
         load(networks.write(tmp_path / "c", published | {"use_sliding_window": True, "sliding_window": 8}))
+
+
+def test_keys_that_older_llamas_have(tmp_path):
+    older = LLAMA | {"max_sequence_length": 2048, "_from_model_config": True}
+    assert_same_model(networks.write(tmp_path / "a", LLAMA), networks.write(tmp_path / "b", older))
+
+
+def test_olmo3s_gguf_has_yarns_whole_factor():
+    own = {"block_count": 4, "attention.sliding_window": 9, "rope.scaling.type": "yarn"}
+    own |= {"rope.scaling.factor": 8.0, "rope.scaling.attn_factor": 1.2079}
+    metadata = {"general.architecture": "olmo2"} | {f"olmo2.{name}": value for name, value in own.items()}
+    config, left = translate(metadata, {"model.embed_tokens.weight": SimpleNamespace(shape=(7, 8))})
+    assert (config["rope_parameters"]["full_attention"]["attention_factor"], left) == (1.2079, {})

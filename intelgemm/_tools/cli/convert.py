@@ -25,6 +25,6 @@ def run(args: Namespace) -> None:
         conversion.write(step)
     counts = f"{conversion.requantized} matrices quantized, {conversion.exact} kept bit for bit"
     print(f"Wrote {args.out}: {counts}, {len(conversion.left_float)} left as floats.")
-    if conversion.conv1d:
-        print(f"{conversion.conv1d} of those are Conv1D, which transformers reads only as floats.", end=" ")
-        print("They take no less space, and intelgemm quantizes them as it loads.")
+    if count := conversion.unshrunk:
+        print(f"{count} tensors of Conv1D or of stacked experts stay float, as transformers needs.", end=" ")
+        print("They take no less space, and intelgemm quantizes them as it loads: give it the same --bits.")

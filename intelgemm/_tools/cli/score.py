@@ -8,7 +8,8 @@ from intelgemm._base import checks
 from intelgemm._base.progress import progress
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._decoder.decoder import Decoder, decoder_of
+from intelgemm._decoder.decoder import decoder_of
+from intelgemm._decoder.loading import declaration_of
 from intelgemm._decoder.tensors import FAST, PRECISE
 from intelgemm._layers.team import Team
 from intelgemm._text.tokenizer import Tokenizer
@@ -32,11 +33,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_precision_arguments(parser)
     options.add_revision_argument(parser)
     add("--json", action="store_true", help="print one JSON object")
-
-
-def _context(given: int | None, nets: list[Decoder]) -> int:
-    most = min(net.context for net in nets)
-    return checks.integer("--context", min(_CONTEXT, most) if given is None else given, 2, most)
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -66,10 +62,12 @@ def run(args: Namespace) -> None:
         if reference.side_file("tokenizer.json") and Tokenizer(reference).encode(text) != tokens:
             raise ValueError(f"{args.against} cuts the text into other tokens, so it is another model")
         sources.append((reference, Options(building.team, PRECISE)))
+    models = [declaration_of(checkpoint.for_decoder()).model for checkpoint, _ in sources]
+    if len({model.vocab_size for model in models}) > 1:
+        raise ValueError(f"the vocabularies differ: {models[0].vocab_size} and {models[1].vocab_size} tokens")
+    most = min(model.context for model in models)
+    context = checks.integer("--context", args.context or min(_CONTEXT, most), 2, most)
     nets = [decoder_of(checkpoint, own, progress) for checkpoint, own in sources]
-    if len({net.vocab_size for net in nets}) > 1:
-        raise ValueError(f"the vocabularies differ: {nets[0].vocab_size} and {nets[1].vocab_size} tokens")
-    context = _context(args.context, nets)
     pieces = accuracy.cut(tokens[: args.max_tokens], context, opening=tokenizer.opening_tokens())
     with progress(len(pieces)) as step:
         report = accuracy.score(nets, pieces, step)

@@ -1,0 +1,84 @@
+"""Loading, `convert` and `intelgemm.torch` give one model, or say why they cannot."""
+
+import json
+
+import pytest
+import talkers
+import torch
+import transformers
+from families import FAMILIES, SIZES, TEXT, build
+from networks import all_logits
+from reference import assert_same_bits
+from safetensors.torch import load_file, save_file
+
+import intelgemm as ig
+import intelgemm.torch
+from intelgemm._tools.cli import _parse as parse
+from intelgemm._tools.cli import bench, score
+from intelgemm._tools.cli import convert as convert_command
+
+WHOLE_GROUPS = {"hidden_size": 128, "intermediate_size": 64, "moe_intermediate_size": 32, "head_dim": 32}
+WHOLE_GROUPS |= {"shared_expert_intermediate_size": 32, "global_head_dim": 32, "linear_value_head_dim": 32}
+
+
+def stacked(folder, family):
+    kind, settings = FAMILIES[family]
+    sizes = {name: size for name, size in WHOLE_GROUPS.items() if name in SIZES | settings}
+    build(kind, settings | sizes).save_pretrained(folder, save_original_format=False)
+    return folder
+
+
+def convert(source, out):
+    convert_command.run(parse(["convert", str(source), str(out), "--bits", "4"])[1])
+    return out
+
+
+def logits(folder, **options):
+    return all_logits(ig.Decoder.load(folder, activations="int8x2", **options), TEXT[:20])
+
+
+def test_stacked_experts_get_the_bits(tmp_path, capsys):
+    source = stacked(tmp_path / "in", "qwen3_5_moe")
+    assert_same_bits(logits(convert(source, tmp_path / "out")), logits(source, bits=4))
+    assert "stay float" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", ["gemma4 with experts", "gpt_oss"])
+def test_stacks_that_stay_float_are_said(family, tmp_path, capsys):
+    source = stacked(tmp_path / "in", family)
+    assert_same_bits(logits(convert(source, tmp_path / "out"), bits=4), logits(source, bits=4))
+    assert "stacked experts stay float" in capsys.readouterr().out
+
+
+def test_transformers_loads_a_converted_vision_model(tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = json.loads(json.dumps(SIZES | FAMILIES["gemma3"][1]))
+    config = transformers.AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
+    (model := transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path / "in")
+    loaded = type(model).from_pretrained(convert(tmp_path / "in", tmp_path / "out"))
+    wanted, got = (each.model.vision_tower.state_dict() for each in (model, loaded))
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+def test_mxfp4_experts_are_named_where_they_are_not_read(tmp_path):
+    tensors = load_file(file := stacked(tmp_path, "gpt_oss") / "model.safetensors")
+    name = "model.layers.0.mlp.experts.down_proj"
+    save_file(tensors | {f"{name}_blocks": tensors.pop(name).byte()}, file)
+    with pytest.raises(ValueError, match="experts in MXFP4, which only"):
+        intelgemm.torch.from_pretrained(tmp_path)
+
+
+def test_use_decoder_takes_stored_buffers(tmp_path):
+    model = intelgemm.torch.from_pretrained(stacked(tmp_path, "gemma4"))
+    wanted = list(ig.Decoder.load(tmp_path, activations="int8x2").generate(TEXT[:9], max_new_tokens=3))
+    got = intelgemm.torch.use_decoder(model).generate(torch.tensor([TEXT[:9]]), max_new_tokens=3)
+    assert got[0, 9:].tolist() == wanted
+
+
+@pytest.mark.parametrize("command", [score, bench], ids=["score", "bench"])
+def test_a_context_is_refused_before_the_weights_load(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "decoder_of", lambda *_: pytest.fail("it loaded the weights"))
+    (text := talkers.write(tmp_path) / "text").write_text("Some words")
+    words = ["score", tmp_path, text] if command is score else ["bench", "--model", tmp_path]
+    with pytest.raises(ValueError, match=r"--context must be from \d to (4999|5000)"):
+        command.run(parse([*map(str, words), "--context", "9999"])[1])
