@@ -70,7 +70,7 @@ def test_a_tuning_file_in_format_1():
     assert key == ("AMD EPYC (family 25, model 1)", "2")
     assert (round(entry.costs.team_gbps, 2), round(entry.costs.rates["avx2"].products, 2)) == (8.13, 11.08)
     assert (case, knobs["hint"], knobs["distance"], len(knobs)) == (
-        (4, 7168, 160, "int8", "avx2", "int8"),
+        tuning.Case(4, 7168, 160, "int8", "avx2", "int8"),
         "nta",
         2048,
         11,
