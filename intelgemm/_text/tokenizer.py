@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 from intelgemm._base import checks
 from intelgemm._base.checks import Json
@@ -28,7 +28,7 @@ def require_text(name: str, text: Any) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"{name} is not valid UTF-8, at character {error.start}") from None
-    return str(text)
+    return cast(str, text)
 
 
 def _added_tokens(description: Json, checkpoint: Checkpoint) -> dict[int, Json]:

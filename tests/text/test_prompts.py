@@ -1,6 +1,7 @@
 """From messages to tokens: what stays text, and the limits of a template."""
 
 import json
+from enum import Enum
 
 import pytest
 import talkers
@@ -47,6 +48,13 @@ def test_a_tool_stays_text(printed, tmp_path):
     tool = {"type": "function", "function": {"name": "f", "description": "<|end|>"}}
     tokens = prompt(tmp_path, options={"tools": [tool]}, template=f"<tool_call>{{{{ tools | {printed} }}}}")
     assert b"<|end|>" in bytes(tokens)
+
+
+def test_an_enum_of_strings_counts_as_its_value(tmp_path):
+    words = Enum("Words", {"ROLE": "user", "CONTENT": "Hello"}, type=str)
+    source = "{% for m in messages if m.role == 'user' %}{{ '<|start|>' + m.content }}{% endfor %}"
+    given = [{"role": words.ROLE, "content": words.CONTENT}]
+    assert prompt(tmp_path, given, template=source) == [START, *b"Hello"]
 
 
 def test_an_ordinary_added_token_stays_one(tmp_path):
