@@ -158,9 +158,6 @@ class RotaryEmbedding(Step):
 class OpStep(Step):
     def __init__(self, op: Op, input: Formula, outputs: Sequence[Place], adds: bool) -> None: ...
 
-class OutputHead(Step):
-    def __init__(self, op: Op, input: Formula) -> None: ...
-
 class Attention(Step):
     def __init__(self, planes: int, window: int, scale: float, inputs: Sequence[Formula], *rest: object): ...
 

@@ -55,12 +55,6 @@ __attribute__((format(printf, 2, 3))) int fail(int code, const char* format, ...
   return code;
 }
 
-int64_t all_ocs(const Op& op) {
-  int64_t total = 0;
-  for (int i = 0; i < op.outputs(); ++i) total += op.oc(i);
-  return total;
-}
-
 int64_t bytes_spanned(const ig_rows& a) {
   return ((a.rows - 1) * a.stride + a.columns) * size_of(Dtype(a.dtype));
 }
@@ -71,8 +65,8 @@ int check(const Op& op, const ig_rows& x, const ig_rows& out) {
     return fail(IG_BAD_ARGUMENT, "out's dtype must be a float type, got %d", out.dtype);
   if (x.columns != op.ic())
     return fail(IG_WRONG_IC, "x must have shape [..., %d], got [..., %ld]", op.ic(), x.columns);
-  if (out.columns != all_ocs(op))
-    return fail(IG_WRONG_OC, "out must have shape [..., %ld], got [..., %ld]", all_ocs(op), out.columns);
+  if (out.columns != op.all_ocs())
+    return fail(IG_WRONG_OC, "out must have shape [..., %ld], got [..., %ld]", op.all_ocs(), out.columns);
   if (x.rows < 0 || out.rows != x.rows)
     return fail(IG_BAD_ARGUMENT, "x and out must have as many rows, got %ld and %ld", x.rows, out.rows);
   for (const ig_rows* each : {&x, &out}) {
@@ -158,7 +152,7 @@ int64_t call_by_handle_v1(int64_t handle, void* x, void* out, int64_t dtype, int
                        {out, int(dtype), rows, widths[1], widths[1], nullptr}, nullptr);
   if (const auto layer = code == IG_OK ? nullptr : find_layer(handle)) {
     widths[0] = layer->op().ic();
-    widths[1] = all_ocs(layer->op());
+    widths[1] = layer->op().all_ocs();
   }
   return code;
 }

@@ -35,7 +35,6 @@ void add_steps(py::module_& m) {
   Shared<Step>(m, "Step");
   Shared<Elementwise, Step>(m, "Elementwise").def(py::init<Formula, Place>());
   Shared<OpStep, Step>(m, "OpStep").def(py::init<OpPtr, Formula, std::vector<Place>, bool>());
-  Shared<OutputHead, Step>(m, "OutputHead").def(py::init<OpPtr, Formula>());
   Shared<RotaryEmbedding, Step>(m, "RotaryEmbedding").def(py::init<std::vector<float>, float, Place>());
 
   auto embedding = [](const py::array& table, std::optional<Floats> scales, int dtype, Place output) {

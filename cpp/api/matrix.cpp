@@ -7,8 +7,6 @@
 #include "formats/int8.h"
 #include "formats/search.h"
 #include "ops/reading.h"
-#include "ops/rows.h"
-#include "runtime/float_mode.h"
 
 namespace intelgemm {
 namespace {

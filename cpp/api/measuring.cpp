@@ -1,4 +1,3 @@
-
 #include "api/arrays.h"
 #include "api/knobs.h"
 #include "api/parts.h"

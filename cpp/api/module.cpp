@@ -6,7 +6,6 @@
 #include "ops/layer.h"
 #include "ops/linear.h"
 #include "ops/moe.h"
-#include "runtime/float_mode.h"
 
 namespace intelgemm {
 namespace {
@@ -142,7 +141,8 @@ PYBIND11_MODULE(_core, m) {
     }
   });
   Executor::around_long_wait = [](const std::function<void()>& wait) {
-    Py_IsInitialized() && PyGILState_Check() ? without_gil(wait) : wait();
+    if (Py_IsInitialized() && PyGILState_Check()) return without_gil(wait);
+    wait();
   };
   add_constants(m);
   add_executor(m);

@@ -1,4 +1,4 @@
-// Sizes, arithmetic on them, and a base for objects that others point to.
+// Sizes, arithmetic on them, access at any alignment, and a base for objects that others point to.
 #pragma once
 
 #include <cstddef>
@@ -22,6 +22,18 @@ struct Uncopyable {
 namespace {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class T>
+[[gnu::always_inline]] inline T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+[[gnu::always_inline]] inline void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
 }  // namespace
 
 // The types that rows come in.

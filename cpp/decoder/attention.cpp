@@ -1,8 +1,6 @@
 #include "decoder/attention.h"
 
 #include "decoder/jobs.h"
-#include "program/program.h"
-#include "runtime/loader.h"
 
 namespace intelgemm {
 namespace {

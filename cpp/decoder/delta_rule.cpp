@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "program/program.h"
-
 namespace intelgemm {
 namespace {
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "decoder/step.h"
-#include "program/program.h"
 
 namespace intelgemm {
 

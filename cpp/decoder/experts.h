@@ -6,7 +6,6 @@
 
 #include "decoder/formula.h"
 #include "ops/moe.h"
-#include "program/program.h"
 
 namespace intelgemm {
 
@@ -80,14 +79,11 @@ class RowChooser final : public Chooser {
   RowChooser(const Router& router, const View& logits, const View& errors)
       : router_(router), logits_(logits), errors_(errors) {}
 
-  void choose(const Kernels& kernels, int row, int64_t* ids, float* weights) const {
+  void choose(const Kernels& kernels, int row, int64_t* ids, float* weights) const override {
     alignas(kLine) float scores[kMaxExperts], scratch[2 * kMaxExperts];
     const Term terms[] = {{logits_.floats(row), 1.0f}, {errors_.floats(row), 1.0f}};
     kernels.mix(terms, 2, 0, router_.experts, Dtype::float32, scores);
     router_.route(kernels, scores, scratch, ids, weights);
-  }
-  void choose(const Kernels& kernels, int64_t* ids, float* weights) const override {
-    choose(kernels, 0, ids, weights);
   }
   float shared_weight(const Kernels& kernels, int row) const override {
     if (!router_.weighs_shared()) return 1;

@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "decoder/step.h"
-#include "program/program.h"
 
 namespace intelgemm {
 

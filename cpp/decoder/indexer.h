@@ -5,7 +5,6 @@
 
 #include "decoder/formula.h"
 #include "decoder/jobs.h"
-#include "program/program.h"
 
 namespace intelgemm {
 
@@ -17,8 +16,7 @@ struct IndexerSettings {
 
 // Integers in the order of the floats, and then against that of the positions. Even a NaN has its place.
 inline uint64_t rank_of(float score, int position) {
-  uint32_t bits;
-  std::memcpy(&bits, &score, sizeof bits);
+  const auto bits = load<uint32_t>(&score);
   return uint64_t(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~uint32_t(position);
 }
 

@@ -16,18 +16,12 @@ constexpr int kMaxHeadSize = 4096;
 
 constexpr uint16_t kBfloatNan = 0x7FC0;
 
-inline uint16_t bfloat_bits(float exact) {
-  uint32_t bits;
-  std::memcpy(&bits, &exact, sizeof bits);
-  return uint16_t(bits >> 16);
-}
+inline uint16_t bfloat_bits(float exact) { return uint16_t(load<uint32_t>(&exact) >> 16); }
 
 // Where a position's first quad lies in a plane of keys. Its other quads follow a line apart.
 inline int key_offset(int slot, int size) {
   return slot / kPanelWidth * kPanelWidth * size + slot % kPanelWidth * kQuadInputs;
 }
-
-inline int64_t scales_bytes(int count) { return round_up(count * int64_t(sizeof(RowScale)), kLine); }
 
 class KeyFormat {
  public:
@@ -69,12 +63,8 @@ class KeyFormat {
           continue;
         }
         uint8_t* to = block + key_offset(slot, size);
-        for (int first = 0; first < size; first += kQuadInputs, to += kLine) {
-          uint32_t quad;
-          std::memcpy(&quad, from + first, sizeof quad);
-          quad ^= 0x80808080;
-          std::memcpy(to, &quad, sizeof quad);
-        }
+        for (int first = 0; first < size; first += kQuadInputs, to += kLine)
+          intelgemm::store(to, load<uint32_t>(from + first) ^ 0x80808080);
       }
     }
   }

@@ -5,7 +5,8 @@
 
 namespace intelgemm {
 
-// With `adds`, the op's results are added to what its outputs hold.
+// With `adds`, the op's results are added to what its outputs hold. The output head is the one that writes
+// kLogitsBuffer. It takes only the rows whose logits are wanted.
 class OpStep final : public Step {
  public:
   OpStep(OpPtr op, const Formula& input, std::vector<Place> outputs, bool adds)
@@ -15,8 +16,10 @@ class OpStep final : public Step {
     std::pmr::vector<Output> outs(program.memory());
     outs.reserve(outputs_.size());
     for (const Place& place : outputs_) outs.emplace_back(pass.at(place), adds_);
-    op_->append(program, input_.in(pass), outs.data(), {});
+    const Rows x = writes_logits() ? input_.in(pass).picked(pass.picks, outs[0].rows) : input_.in(pass);
+    if (x.count() > 0) op_->append(program, x, outs.data(), {});
   }
+  bool writes_logits() const override { return outputs_[0].buffer == kLogitsBuffer; }
   int64_t scratch_per_row() const override { return op_->scratch_per_row({}); }
 
  private:
@@ -24,22 +27,6 @@ class OpStep final : public Step {
   const NormedRows input_;
   const std::vector<Place> outputs_;
   const bool adds_;
-};
-
-// From the rows whose logits are wanted to kLogitsBuffer.
-class OutputHead final : public Step {
- public:
-  OutputHead(OpPtr op, const Formula& input) : op_(std::move(op)), input_(input) {}
-
-  void append(Program& program, Pass& pass) const override {
-    const Output out(pass.buffers[kLogitsBuffer]);
-    if (out.rows > 0) op_->append(program, input_.in(pass).picked(pass.picks, out.rows), &out, {});
-  }
-  bool writes_logits() const override { return true; }
-
- private:
-  const OpPtr op_;
-  const NormedRows input_;
 };
 
 // Multiplies each head of a row by a matrix of its own, all in one stage. Latent attention does that to take

@@ -10,7 +10,6 @@
 #include <random>
 
 #include "program/executor.h"
-#include "program/program.h"
 #include "schedule/knobs.h"
 
 namespace intelgemm {

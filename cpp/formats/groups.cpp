@@ -46,31 +46,33 @@ template <FormatId Id>
 void pack(const Format& format, const Plain& rows, int channels, int64_t ic, uint8_t* panel) {
   constexpr int kBits = kTraits[Id].bits;
   std::memset(panel, 0, size_t(format.bytes_of(int(ceil_div(ic, kQuadInputs)))));
-  for_each_factor(format, rows, channels, ic, [&](int16_t x, auto at) { std::memcpy(panel + at, &x, 2); });
+  for_each_factor(format, rows, channels, ic, [&](int16_t x, auto at) { store(panel + at, x); });
   for_each_unit(format, ic, [&](int64_t first, int inputs, int64_t at) {
     for (int channel = 0; channel < channels; ++channel) {
       uint32_t quads[kUnitQuads] = {}, lines[kBits] = {};
       const int8_t* from = rows.weights + channel * ic + first;
-      inputs == kUnitInputs ? std::memcpy(quads, from, kUnitInputs) : std::memcpy(quads, from, inputs);
+      if (inputs == kUnitInputs)
+        std::memcpy(quads, from, kUnitInputs);  // a known size is inlined
+      else
+        std::memcpy(quads, from, inputs);
       for_each_field<Id>([&](int quad, const Field& field) {
         const uint32_t stored = quads[quad] ^ kEachByte << (kBits - 1);
         lines[field.line] |= (stored & field.mask) >> field.first_bit << field.shift;
       });
       for (int line = 0; line < kBits; ++line)
-        std::memcpy(panel + at + line * kLine + channel * kQuadInputs, lines + line, kQuadInputs);
+        store(panel + at + line * kLine + channel * kQuadInputs, lines[line]);
     }
   });
 }
 
 template <FormatId Id>
 void unpack(const Format& format, const uint8_t* panel, int channels, int64_t ic, const Plain& rows) {
-  for_each_factor(format, rows, channels, ic, [&](int16_t& x, auto at) { std::memcpy(&x, panel + at, 2); });
+  for_each_factor(format, rows, channels, ic, [&](int16_t& x, auto at) { x = load<int16_t>(panel + at); });
   for_each_unit(format, ic, [&](int64_t first, int inputs, int64_t at) {
     for (int channel = 0; channel < channels; ++channel) {
       uint32_t quads[kUnitQuads] = {};
       for_each_field<Id>([&](int quad, const Field& field) {
-        uint32_t word;
-        std::memcpy(&word, panel + at + field.line * kLine + channel * kQuadInputs, kQuadInputs);
+        const auto word = load<uint32_t>(panel + at + field.line * kLine + channel * kQuadInputs);
         quads[quad] |= word >> field.shift << field.first_bit & field.mask;
       });
       const auto* codes = reinterpret_cast<const uint8_t*>(quads);
@@ -87,11 +89,18 @@ constexpr std::array<Format, 2 * kHeaderShifts> variants() {
     const int shift = i / 2, offsets = i % 2;
     const int groups = groups_in_unit(Id);
     Format& format = all[i];
-    format.id = Id, format.has_offsets = offsets, format.group_size = (kUnitInputs << shift) / groups;
-    format.cut_quads = kSegmentUnits * kUnitQuads, format.read_quads = 1, format.sum_words = 2;
-    format.unit_shift = 3, format.unit_bytes = kTraits[Id].bits * kLine;
-    format.header_shift = shift, format.header_bytes = groups * (1 + offsets) * kMultipliersBytes;
-    format.pack = pack<Id>, format.unpack = unpack<Id>;
+    format.id = Id;
+    format.has_offsets = offsets;
+    format.group_size = (kUnitInputs << shift) / groups;
+    format.cut_quads = kSegmentUnits * kUnitQuads;
+    format.read_quads = 1;
+    format.sum_words = 2;
+    format.unit_shift = 3;
+    format.unit_bytes = kTraits[Id].bits * kLine;
+    format.header_shift = shift;
+    format.header_bytes = groups * (1 + offsets) * kMultipliersBytes;
+    format.pack = pack<Id>;
+    format.unpack = unpack<Id>;
   }
   return all;
 }

@@ -29,16 +29,13 @@ void pack(const Format&, const Plain& rows, int channels, int64_t ic, uint8_t* p
   for_each_quad(channels, ic, [=](int64_t plain, int64_t packed, size_t inputs) {
     uint32_t values = 0;
     std::memcpy(&values, rows.weights + plain, inputs);
-    values ^= kPlus128;
-    std::memcpy(panel + packed, &values, kQuadInputs);
+    store(panel + packed, values ^ kPlus128);
   });
 }
 
 void unpack(const Format&, const uint8_t* panel, int channels, int64_t ic, const Plain& rows) {
   for_each_quad(channels, ic, [=](int64_t plain, int64_t packed, size_t inputs) {
-    uint32_t values;
-    std::memcpy(&values, panel + packed, kQuadInputs);
-    values ^= kPlus128;
+    const uint32_t values = load<uint32_t>(panel + packed) ^ kPlus128;
     std::memcpy(rows.weights + plain, &values, inputs);
   });
 }

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdint>
-#include <cstring>
+
+#include "base/sizes.h"
 
 namespace intelgemm {
 
@@ -19,11 +19,8 @@ inline T nearest(T x, T lowest, T highest) {
 }
 
 inline float to_bfloat16(float x) {
-  uint32_t bits;
-  std::memcpy(&bits, &x, sizeof bits);
-  bits = (bits + 0x8000u) & 0xFFFF0000u;
-  std::memcpy(&x, &bits, sizeof bits);
-  return x;
+  const uint32_t bits = (load<uint32_t>(&x) + 0x8000u) & 0xFFFF0000u;
+  return load<float>(&bits);
 }
 
 // Writes one group's integers, and returns its scale, or NaN if a weight is not finite. It tries several

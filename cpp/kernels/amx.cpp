@@ -87,7 +87,8 @@ void dot_tiles(const Dot& d, Pass pass) {
     return d.sums + tile / Panels * kAmxRows * kSumsStride + tile % Panels * kPanelWidth;
   };
   unroll<Height * Panels>([&](auto tile) IG_LAMBDA {
-    d.accumulate ? load_tile<tile.value, true>(sums(tile), kStride) : zero_tile<tile.value>();
+    if (d.accumulate) return load_tile<tile.value, true>(sums(tile), kStride);
+    zero_tile<tile.value>();
   });
   // In locals, or each "memory" clobber would load them again.
   const uint8_t *const first_weights = d.weights, *const first_x = d.x;

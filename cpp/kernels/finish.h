@@ -69,8 +69,8 @@ void finish(const Finish& f) {
   specialize(f.dtype, [&](auto dtype) {
     specialize<1, 2>(f.planes, [&](auto planes) {
       const bool whole = f.last_width == kPanelWidth && !f.bypass_cache;
-      whole ? finish_as<V, Sum, dtype.value, planes.value, true>(f)
-            : finish_as<V, Sum, dtype.value, planes.value, false>(f);
+      if (whole) return finish_as<V, Sum, dtype.value, planes.value, true>(f);
+      finish_as<V, Sum, dtype.value, planes.value, false>(f);
     });
   });
 }

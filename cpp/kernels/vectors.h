@@ -46,18 +46,6 @@ struct Vectors {
 };
 
 template <class T>
-IG_INLINE T load(const void* from) {
-  T value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
-}
-
-template <class T>
-IG_INLINE void store(void* to, T value) {
-  __builtin_memcpy(to, &value, sizeof value);
-}
-
-template <class T>
 constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }

@@ -2,4 +2,4 @@
 
 #include "measure/loops.h"
 
-constexpr intelgemm::MeasuringKernels intelgemm::kAvx2Measuring = {read<Ymm>, dot_paired_with_spills<Avx2>};
+constexpr intelgemm::MeasuringKernels intelgemm::kAvx2Measuring = {read<Ymm>, dot_paired<Avx2>};

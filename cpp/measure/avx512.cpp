@@ -2,5 +2,4 @@
 
 #include "measure/loops.h"
 
-constexpr intelgemm::MeasuringKernels intelgemm::kAvx512Measuring = {read<Zmm>,
-                                                                     dot_paired_with_spills<Avx512>};
+constexpr intelgemm::MeasuringKernels intelgemm::kAvx512Measuring = {read<Zmm>, dot_paired<Avx512>};

@@ -72,7 +72,10 @@ class Baseline {
         items_(size_t(threads)) {
     if (balanced && (!weights.in_panels || balanced->threads > threads))
       throw std::invalid_argument("the baseline cannot run with those knobs");
-    balanced ? assign_shares(*balanced) : assign_blocks();
+    if (balanced)
+      assign_shares(*balanced);
+    else
+      assign_blocks();
     std::map<int, std::vector<Item>> parts;
     for (std::vector<Item>& own : items_) {
       for (Item& item : own) {
@@ -120,9 +123,12 @@ class Baseline {
       kernels_.for_format[kInt8Id].finish(f);
     };
 
-    mb == 1 ? quantize(0, 1) : for_each_thread([&](int thread) {
-      quantize(int(int64_t(mb) * thread / threads_), int(int64_t(mb) * (thread + 1) / threads_));
-    });
+    if (mb == 1)
+      quantize(0, 1);
+    else
+      for_each_thread([&](int thread) {
+        quantize(int(int64_t(mb) * thread / threads_), int(int64_t(mb) * (thread + 1) / threads_));
+      });
     for_each_thread([&](int thread) {
       alignas(kLine) int32_t own[kBlock * kSumsStride];
       for (const Item& item : items_[thread]) {

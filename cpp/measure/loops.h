@@ -42,12 +42,7 @@ void dot_paired(const Dot& whole) {
         dot_tile<M, i.value + 1, 2, Hint::none, kPairedQuadStep>(d, {});
     });
   }
-}
-
-template <class M>
-void dot_paired_with_spills(const Dot& d) {
-  dot_paired<M>(d);
-  add_listed<M, 2, kPairedQuadStep>(d, 0, 0, d.rows);
+  if constexpr (M::kSpills) add_listed<M, 2, kPairedQuadStep>(whole, 0, 0, whole.rows);
 }
 
 }  // namespace

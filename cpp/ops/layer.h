@@ -76,9 +76,8 @@ class Layer : Uncopyable {
     for (int i = 0; i < op.outputs(); ++i)
       new (outs + i)
           Output(view(static_cast<uint8_t*>(batch.outputs[i]), op.oc(i), batch.out_stride, batch.out_dtype));
-    const Rows x =
-        Rows::given(view(static_cast<const uint8_t*>(batch.x), op.ic(), batch.x_stride, batch.dtype),
-                    batch.scales ? batch.scales + first : nullptr);
+    const Rows x(view(static_cast<const uint8_t*>(batch.x), op.ic(), batch.x_stride, batch.dtype),
+                 batch.scales ? batch.scales + first : nullptr);
     const Routing& all = batch.routing;
     const Routing routing{all.ids + first * all.top_k, all.weights + first * all.top_k, all.top_k};
 

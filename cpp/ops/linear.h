@@ -24,11 +24,7 @@ class Linear final : public Op {
     multiply.append_to(program);
   }
   int64_t scratch_per_row(const Routing&) const override { return encoded_bytes(ic()); }
-  int64_t weights() const override {
-    int64_t total = 0;
-    for (int index = 0; index < outputs(); ++index) total += int64_t(ic()) * oc(index);
-    return total;
-  }
+  int64_t weights() const override { return ic() * all_ocs(); }
   std::array<Lines, 2> objects() const override { return {Lines(this, &matrices_), Lines(parts_)}; }
 
  private:

@@ -81,7 +81,6 @@ class Matrix {
   int ic() const { return ic_; }
   int oc() const { return slabs_[0].oc; }
   bool has_bias() const { return slabs_[0].has_bias; }
-  bool is_rotated() const { return slabs_[0].is_rotated; }
   const std::vector<Slab>& slabs() const { return slabs_; }
   const std::vector<Allocation>& memory() const { return memory_; }
 

@@ -10,11 +10,11 @@
 
 namespace intelgemm {
 
-// Routes a lone row, on each thread that needs to know. All of them get the same answer.
+// Routes a row, on each thread that needs to know. All of them get the same answer.
 class Chooser {
  public:
-  virtual void choose(const Kernels& kernels, int64_t* ids, float* weights) const = 0;
-  virtual float shared_weight(const Kernels& kernels, int row) const = 0;  // for any row
+  virtual void choose(const Kernels& kernels, int row, int64_t* ids, float* weights) const = 0;
+  virtual float shared_weight(const Kernels& kernels, int row) const = 0;
   virtual void rehearse() const = 0;
 
  protected:

@@ -2,8 +2,6 @@
 #pragma once
 
 #include "ops/moe.h"
-#include "ops/op.h"
-#include "runtime/float_mode.h"
 
 namespace intelgemm {
 
@@ -168,7 +166,7 @@ class alignas(kLinePair) Moe::Routed final : public Task {
     Visits visits(memory, top_k);
     auto* const ids = reinterpret_cast<int64_t*>(memory + Visits::bytes(top_k));
     auto* const weights = reinterpret_cast<float*>(ids + top_k);
-    call_.chooser->choose(*multiplier_.knobs().kernels, ids, weights);
+    call_.chooser->choose(*multiplier_.knobs().kernels, 0, ids, weights);
     visits.sort({ids, weights, top_k}, 1, call_.moe.routed_, reinterpret_cast<int32_t*>(weights + top_k));
     return visits;
   }

@@ -1,8 +1,5 @@
 #include "ops/multiply.h"
 
-#include "runtime/float_mode.h"
-#include "runtime/loader.h"
-
 namespace intelgemm {
 
 Multiplier::Multiplier(Program& program, const Knobs& knobs, Rounding rounding)
@@ -38,15 +35,15 @@ void Multiplier::prepare(Program& program, const Extent& extent, bool has_one_li
 
   Workspace& workspace = program.workspace();
   const int64_t rows = tallest_ + kAmxRows;
-  floats_offset_ = knobs_.share_rows ? 0 : int(own_scales_bytes() + rows * encoded_stride_);
+  floats_offset_ = knobs_.share_rows ? 0 : int(scales_bytes(tallest_) + rows * encoded_stride_);
   sums_offset_ = floats_offset_ + int(2 * round_up(extent.widest, kLineFloats) * kFloatBytes);
   const int panels = knobs_.depth > 0 ? knobs_.span_panels() : kMaxStreams;
   workspace.reserve_own(sums_offset_ + rows * panels * sum_words_ * kLine);
   if (knobs_.split_ic) {
-    workspace.sum_counters.reserve(extent.panels * int64_t(sizeof(PartialSums::Progress)));
+    workspace.sum_counters.reserve(extent.panels * int64_t(sizeof(PartialSums)));
     workspace.partial_sums.reserve(extent.panels * partial_sums_bytes());
   }
-  const int64_t shared_bytes = shared_scales_bytes() + (rows_ * planes_ + kAmxRows) * encoded_stride_;
+  const int64_t shared_bytes = scales_bytes(rows_) + (rows_ * planes_ + kAmxRows) * encoded_stride_;
   if (sharing_ == Sharing::team) workspace.reserve_shared(shared_bytes);
   if (sharing_ == Sharing::node) {
     workspace.node_rows.reserve(shared_bytes);
@@ -63,7 +60,7 @@ Stage Multiplier::stage_of(const Task& task) const {
 // The memory holds all the rows' scales, and then the encoded rows.
 Encoded Multiplier::shared_rows(uint8_t* memory, const RowBlock& block) const {
   auto* const scales = reinterpret_cast<RowScale*>(memory);
-  uint8_t* const x = memory + shared_scales_bytes() + block.first * planes_ * encoded_stride_;
+  uint8_t* const x = memory + scales_bytes(rows_) + block.first * planes_ * encoded_stride_;
   return {x, encoded_stride_, lines_, scales + block.first, true, block.encoding};
 }
 
@@ -134,7 +131,7 @@ Encoded Multiplier::node_rows(const Product& product, const RowBlock& block, int
 Encoded Multiplier::own_rows(const Product& product, const RowBlock& block, Run run, int seat,
                              const Claim& claim) const {
   uint8_t* const own = workspace_.own(seat);
-  const Encoded x{own + own_scales_bytes(),         encoded_stride_, lines_,
+  const Encoded x{own + scales_bytes(tallest_),     encoded_stride_, lines_,
                   reinterpret_cast<RowScale*>(own), false,           block.encoding};
   const int64_t list = has_one_list_ ? 0 : product.node;
   if (!workspace_.label(seat).change_to({claim.serial(), list << 32 | product.block})) return x;

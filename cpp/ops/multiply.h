@@ -4,52 +4,38 @@
 
 #include <cstring>
 
-#include "kernels/kernels.h"
 #include "ops/matrix.h"
 #include "ops/products.h"
 #include "program/program.h"
-#include "runtime/lines.h"
-#include "runtime/waiting.h"
 
 namespace intelgemm {
 
 // The sums so far of panels whose ic is split among threads. Whoever adds the last part finishes the
 // panels, so nobody waits for a neighbour and no further stage is needed. The sums are exact in any order.
-class PartialSums {
- public:
-  // Lives in zeroed memory, and is ready for the next stage once its panels are complete.
-  struct alignas(kLinePair) Progress {
-    std::atomic<bool> locked;
-    int quads;
-  };
-
-  // `totals` has room for `rows` times `row_bytes`.
-  PartialSums(Progress& progress, uint8_t* totals, int rows, int row_bytes)
-      : progress_(progress), totals_(totals), rows_(rows), row_bytes_(row_bytes) {}
+// It lives in zeroed memory, and is ready for the next stage once its panels are complete.
+struct alignas(kLinePair) PartialSums {
+  std::atomic<bool> locked;
+  int added_quads;
 
   // Adds `quads` worth of sums. Returns true if they were the last, and then `sums` holds the totals.
+  // Until then those are in `memory`, which has room for `rows` times `row_bytes`.
   template <class Sum>
-  bool add(Sum* sums, int quads, int all_quads) const {
-    prefetch_to_write(&progress_);
-    for (int at = 0; at < rows_ * row_bytes_; at += kLine) prefetch_to_write(totals_ + at);
-    wait_until(10'000, [this] { return !progress_.locked.exchange(true, std::memory_order_acquire); });
-    const bool is_first = progress_.quads == 0, is_last = (progress_.quads += quads) == all_quads;
-    INTELGEMM_ASSERT(progress_.quads <= all_quads);
-    const int columns = row_bytes_ / int(sizeof(Sum));
-    Sum* totals = reinterpret_cast<Sum*>(totals_);
-    for (int row = 0; row < rows_; ++row, sums += kSumsStride, totals += columns) {
+  bool add(Sum* sums, uint8_t* memory, int rows, int row_bytes, int quads, int all_quads) {
+    prefetch_to_write(this);
+    for (int at = 0; at < rows * row_bytes; at += kLine) prefetch_to_write(memory + at);
+    wait_until(10'000, [this] { return !locked.exchange(true, std::memory_order_acquire); });
+    const bool is_first = added_quads == 0, is_last = (added_quads += quads) == all_quads;
+    INTELGEMM_ASSERT(added_quads <= all_quads);
+    const int columns = row_bytes / int(sizeof(Sum));
+    Sum* totals = reinterpret_cast<Sum*>(memory);
+    for (int row = 0; row < rows; ++row, sums += kSumsStride, totals += columns) {
       for (int i = 0; !is_first && i < columns; ++i) sums[i] += totals[i];
-      if (!is_last) std::memcpy(totals, sums, size_t(row_bytes_));
+      if (!is_last) std::memcpy(totals, sums, size_t(row_bytes));
     }
-    if (is_last) progress_.quads = 0;
-    progress_.locked.store(false, std::memory_order_release);
+    if (is_last) added_quads = 0;
+    locked.store(false, std::memory_order_release);
     return is_last;
   }
-
- private:
-  Progress& progress_;
-  uint8_t* const totals_;
-  const int rows_, row_bytes_;
 };
 
 // Does a thread's part of a list of products. It holds no list, so each thread may bring its own.
@@ -82,12 +68,10 @@ class Multiplier {
   };
 
   // A seat's own memory holds the rows' scales, the encoded rows, two rows of floats, and the sums.
-  int64_t own_scales_bytes() const { return round_up(tallest_ * int64_t(sizeof(RowScale)), kLine); }
   float* float_rows(int seat) const {
     return reinterpret_cast<float*>(workspace_.own(seat) + floats_offset_);
   }
   int32_t* sums(int seat) const { return reinterpret_cast<int32_t*>(workspace_.own(seat) + sums_offset_); }
-  int64_t shared_scales_bytes() const { return round_up(rows_ * int64_t(sizeof(RowScale)), kLine); }
   int64_t partial_sums_bytes() const { return int64_t(tallest_) * sum_words_ * kLine; }  // of a panel
   bool is_eager(int share) const { return share % eager_spacing_ == eager_spacing_ / 2; }
   Encoded shared_rows(uint8_t* memory, const RowBlock& block) const;

@@ -29,7 +29,8 @@ void Multiplier::multiply_run(const Product& product, const Run& run, const Enco
   dot.x_lines = x.lines;
   dot.has_outliers = rounding_ == Rounding::int8_plus;
   dot.hint = knobs_.hint;
-  knobs_.depth > 0 ? multiply_in_blocks(product, run, x, dot, seat) : stream(product, run, x, dot, seat);
+  if (knobs_.depth > 0) return multiply_in_blocks(product, run, x, dot, seat);
+  stream(product, run, x, dot, seat);
 }
 
 // For few rows, which take each weight as it arrives from memory.
@@ -130,11 +131,13 @@ bool Multiplier::add_partial_sums(const Tile& tile, int quads, int seat) const {
   const Trace::Scope traced(trace_, seat, Activity::reduce);
   const Slab& slab = tile.product.slab;
   const int index = tile.product.first_panel + tile.panel;
-  const PartialSums partial(workspace_.sum_counters.of<PartialSums::Progress>(slab.node)[index],
-                            workspace_.partial_sums.of(slab.node) + index * partial_sums_bytes(),
-                            tile.product.out.rows * planes_, tile.width * slab.format->sum_words * kLine);
-  return slab.format->sum_words == 1 ? partial.add(reinterpret_cast<uint32_t*>(tile.sums), quads, slab.quads)
-                                     : partial.add(reinterpret_cast<double*>(tile.sums), quads, slab.quads);
+  PartialSums& partial = workspace_.sum_counters.of<PartialSums>(slab.node)[index];
+  uint8_t* const totals = workspace_.partial_sums.of(slab.node) + index * partial_sums_bytes();
+  const int rows = tile.product.out.rows * planes_, words = slab.format->sum_words;
+  auto add = [&](auto* sums) {
+    return partial.add(sums, totals, rows, tile.width * words * kLine, quads, slab.quads);
+  };
+  return words == 1 ? add(reinterpret_cast<uint32_t*>(tile.sums)) : add(reinterpret_cast<double*>(tile.sums));
 }
 
 // Writes the outputs of the rows before `end_row` that are not finished yet.

@@ -2,6 +2,8 @@
 // a program. So the same op serves a layer that is called alone, and a longer program.
 #pragma once
 
+#include <numeric>
+
 #include "ops/multiply.h"
 
 namespace intelgemm {
@@ -23,6 +25,9 @@ class Op {
   int ic() const { return ic_; }
   int outputs() const { return outputs_; }
   int oc(int output) const { return output == 0 ? first_oc_ : other_ocs_[size_t(output) - 1]; }
+  int64_t all_ocs() const {
+    return std::accumulate(other_ocs_.begin(), other_ocs_.end(), int64_t(first_oc_));
+  }
 
   // `outs` has a view for each output. No view overlaps another. One overlaps x only if the op has read x
   // by the stage that writes it, as an MLP has.

@@ -97,14 +97,21 @@ inline const uint8_t* reorder(const uint8_t* x, Dtype dtype, int ic, const int32
   auto gather = [&](int size) __attribute__((always_inline)) {
     for (int i = 0; i < ic; ++i) std::memcpy(to + size * i, x + size * order[i], size_t(size));
   };
-  size_of(dtype) == 4 ? gather(4) : size_of(dtype) == 2 ? gather(2) : gather(1);
+  if (size_of(dtype) == 4) gather(4);
+  if (size_of(dtype) == 2) gather(2);
+  if (size_of(dtype) == 1) gather(1);
   return to;
 }
+
+inline int64_t scales_bytes(int64_t rows) { return round_up(rows * int64_t(sizeof(RowScale)), kLine); }
 
 // The rows of a view, or a selection of them, and what is done to each before it is quantized.
 class Rows {
  public:
-  explicit Rows(const ConstView& view) : view_(view), count_(view.rows) {}
+  // Rows of int8 come with their `scales`.
+  explicit Rows(const ConstView& view, const float* scales = nullptr) : view_(view), count_(view.rows) {
+    factors_ = scales;
+  }
   // Both are float32, in the same rows of memory.
   static Rows gated(const View& gate, const View& up, Gating gating) {
     INTELGEMM_ASSERT(gate.dtype == Dtype::float32 && gate.stride == up.stride && gate.data != up.data);
@@ -122,13 +129,6 @@ class Rows {
     rows.kind_ = norm.size() > 0 ? Kind::normed : Kind::plain;
     rows.factors_ = norm.weights.data();
     rows.norm_epsilon_ = norm.epsilon;
-    return rows;
-  }
-
-  // Rows of int8, each with its scale. For any other view, `scales` is not read.
-  static Rows given(const ConstView& view, const float* scales) {
-    Rows rows(view);
-    rows.factors_ = scales;
     return rows;
   }
 

@@ -6,14 +6,10 @@
 
 #include "program/program.h"
 #include "runtime/arena.h"
-#include "runtime/lines.h"
-#include "runtime/lookahead.h"
 #include "runtime/per_process.h"
 
 namespace intelgemm {
 
-// Predicts which layer will be called next. Decode calls the same layers in the same order for every
-// token, so the layer that followed the last time will most likely follow again.
 // The objects that a call reads before it gets to its weights, such as the layer and its slabs. They are
 // worth prefetching, since a model's weights have pushed them out of the caches since the last token.
 using CallObjects = std::array<Lines, 4>;
@@ -39,6 +35,8 @@ struct Prediction {
   std::vector<Span> many_spans;
 };
 
+// Predicts which layer will be called next. Decode calls the same layers in the same order for every
+// token, so the layer that followed the last time will most likely follow again.
 class Predictor {
  public:
   // Notes that the layer which holds `own` runs now, and starts with `weights`. Returns whether `own` can

@@ -1,9 +1,7 @@
 // What each thread did when, for the report's timeline. While tracing is off, no clock is read.
 #pragma once
 
-#include "runtime/board.h"
 #include "runtime/team.h"
-#include "runtime/waiting.h"
 
 namespace intelgemm {
 

@@ -22,7 +22,6 @@ class Allocation {
  public:
   Allocation(size_t bytes, const Home& home);
   Allocation(Allocation&& other) noexcept;
-  Allocation& operator=(Allocation&&) = delete;
   ~Allocation();
 
   uint8_t* data() const { return data_; }

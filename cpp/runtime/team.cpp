@@ -151,7 +151,10 @@ Ticket Team::post(int seat, const Stage& stage) {
   notice_.caller_seat.store(seat, kRelaxed);
   // A caller with a seat finishes the stage alone if a worker falls asleep just now. One that only
   // waits needs the full fence between this store and its look at the sleepers.
-  seat >= 0 ? notice_.ticket.store(ticket, std::memory_order_release) : notice_.ticket.store(ticket);
+  if (seat >= 0)
+    notice_.ticket.store(ticket, std::memory_order_release);
+  else
+    notice_.ticket.store(ticket);
   return ticket;
 }
 

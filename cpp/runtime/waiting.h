@@ -26,19 +26,14 @@ inline void relax() {
 }
 
 // Whether `ready` came true within the time. The shortest waits never read the clock.
-template <class Ready, class Pause>
-bool spin_until(int64_t limit_ns, Ready&& ready, Pause&& pause) {
+template <class Ready, class Pause = void (&)()>
+bool spin_until(int64_t limit_ns, Ready&& ready, Pause&& pause = relax) {
   for (int i = 0; i < 4; ++i, pause())
     if (ready()) return true;
   // The clock is read after each look, since a look at a large team's reports takes a while.
   for (const int64_t start = now_ns(); !ready(); pause())
     if (now_ns() - start >= limit_ns) return false;
   return true;
-}
-
-template <class Ready>
-bool spin_until(int64_t limit_ns, Ready&& ready) {
-  return spin_until(limit_ns, ready, relax);
 }
 
 // UMWAIT rests the core until a line is written, or for about 10 us. It needs a CPU that has it, and returns
@@ -78,7 +73,10 @@ void wait_until(int64_t spin_ns, Ready&& ready) {
   if (spin_until(spin_ns, ready)) return;
   constexpr int64_t kYieldNs = 2'000'000;
   for (const int64_t start = now_ns(); !spin_until(0, ready);)
-    now_ns() - start < kYieldNs ? sched_yield() : usleep(20);
+    if (now_ns() - start < kYieldNs)
+      sched_yield();
+    else
+      usleep(20);
 }
 
 inline void sleep_while(std::atomic<uint32_t>& word, uint32_t value) {

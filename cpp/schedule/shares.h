@@ -222,7 +222,10 @@ class Share {
       const int length = (last - first) / width;
       emit(length, 1, width, length);
       const int left = last - first;  // under a bundle, each is better cut into streams of its own
-      knobs_.fold > 1 && left < kBundlePanels ? emit(left, 1, 1, 0) : emit(1, 0, left, 1);
+      if (knobs_.fold > 1 && left < kBundlePanels)
+        emit(left, 1, 1, 0);
+      else
+        emit(1, 0, left, 1);
     }
   }
 
@@ -268,7 +271,8 @@ inline std::vector<std::vector<Box>> describe_shares(const Knobs& knobs, int64_t
                         run.quad_begin * kQuadInputs, std::min<int64_t>(ic, run.quad_end * kQuadInputs)};
           const bool continues = !boxes.empty() && boxes.back().oc_stop == box.oc_start &&
                                  boxes.back().ic_start == box.ic_start && boxes.back().ic_stop == box.ic_stop;
-          continues ? void(boxes.back().oc_stop = box.oc_stop) : boxes.push_back(box);
+          if (!continues) boxes.push_back(box);
+          boxes.back().oc_stop = box.oc_stop;
         });
   }
   return shares;

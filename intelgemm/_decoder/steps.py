@@ -132,7 +132,7 @@ class Head(Step):
         layer = weights.linear(self.matrix)
         if layer.activations == FAST:  # its error goes straight into the logits, and most rows skip it
             layer = linear_on(layer._matrix, layer.team, PRECISE)
-        return Loaded(_core.OutputHead(layer._op, wires.inputs[0]), layer._matrices)
+        return Loaded(_core.OpStep(layer._op, wires.inputs[0], wires.outputs, False), layer._matrices)
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,8 @@ class NetworkCase {
                           kHidden, Dtype::float32};
     parts.steps.insert(parts.steps.begin(), std::make_shared<TokenEmbedding>(table, x));
     const Formula last{{x}, {norm(kHidden)}};
-    parts.steps.push_back(std::make_shared<OutputHead>(linear(kHidden, {kVocabulary}), last));
+    const std::vector<Place> logits{{kLogitsBuffer, 0, kVocabulary}};
+    parts.steps.push_back(std::make_shared<OpStep>(linear(kHidden, {kVocabulary}), last, logits, false));
     parts.buffer_widths = {kVocabulary, kHidden,       q.size,     k.size,
                            v.size,      attended.size, turns.size, selection.size};
     parts.knobs = {&kernels, threads, 1 + planner.below(9000)};

@@ -41,8 +41,9 @@ void attend_to_a_prompt(bool is_latent, int planes) {
   const auto head = std::make_shared<Linear>(Rounding::int8, std::vector<MatrixPtr>{matrix},
                                              test::random_knobs(random, kPortable, 1));
   NetworkParts parts{};
-  parts.steps = {std::make_shared<TokenEmbedding>(table, x), std::make_shared<Attention>(attention),
-                 std::make_shared<OutputHead>(head, Formula{{attended}})};
+  parts.steps = {
+      std::make_shared<TokenEmbedding>(table, x), std::make_shared<Attention>(attention),
+      std::make_shared<OpStep>(head, Formula{{attended}}, std::vector{Place{kLogitsBuffer, 0, 1}}, false)};
   parts.buffer_widths = {1, hidden, attended.size};
   parts.knobs = {&kernels_named("amx"), 1, 1};
   parts.pass_rows = kTokens;
