@@ -105,7 +105,7 @@ class Conversion:
                 wanted = [name for name in checkpoint.place.names(4) if not _NO_SIDE_FILE.fullmatch(name)]
             except FileNotFoundError:
                 audit.warn(checkpoint.place, "its files are not listed, so only the usual ones are kept")
-                wanted = [*_FROM_GGUF, *_USUAL_SIDE_FILES.split()]
+                wanted = [*_FROM_GGUF, *_USUAL_SIDE_FILES.split(), names.TOOL_TEMPLATE]
             return {name: path for name in wanted if (path := checkpoint.place.fetch(name))}
         try:
             made = {name: checkpoint.side_file(name) for name in _FROM_GGUF}

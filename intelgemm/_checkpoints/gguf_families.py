@@ -3,7 +3,8 @@
 from collections.abc import Container
 from typing import Any
 
-_LAYER_TYPES = "full_attention", "sliding_attention"
+from intelgemm._checkpoints.names import FULL, RECURRENT, SLIDING
+
 WITH_OWN_ROPE_KEYS = "phi3", "granite"
 _SIGMOID = 2  # a value of expert_gating_func
 
@@ -37,9 +38,9 @@ class File:
         """Only the full layers scale their RoPE."""
         full = self.config.pop("rope_scaling", {}) | {"rope_theta": self.config.pop("rope_theta")}
         sliding = {"rope_theta": self.own.pop("rope.freq_base_swa", sliding_base)}
-        self.config["rope_parameters"] = {"full_attention": full, "sliding_attention": sliding}
+        self.config["rope_parameters"] = {FULL: full, SLIDING: sliding}
         self.config["sliding_window"] = self.own.pop("attention.sliding_window", None) or None
-        self.by_layer("layer_types", "attention.sliding_window_pattern", _LAYER_TYPES)
+        self.by_layer("layer_types", "attention.sliding_window_pattern", (FULL, SLIDING))
 
     def experts(self) -> None:
         self.move(num_local_experts="expert_count", num_experts_per_tok="expert_used_count")
@@ -140,7 +141,7 @@ def _qwen_hybrid(file: File) -> None:
     file.move(linear_conv_kernel_dim="ssm.conv_kernel", linear_key_head_dim="ssm.state_size")
     file.move(linear_num_key_heads="ssm.group_count", linear_num_value_heads="ssm.time_step_rank")
     file.move(full_attention_interval="full_attention_interval")
-    file.by_layer("layer_types", "attention.recurrent_layers", ("full_attention", "linear_attention"))
+    file.by_layer("layer_types", "attention.recurrent_layers", (FULL, RECURRENT))
     config["linear_value_head_dim"] = own.pop("ssm.inner_size") // config["linear_num_value_heads"]
     config["gguf.heads_alternate"] = config["model_type"] != "qwen3_next"
     own.pop("rope.dimension_sections", None)  # they tell an image's rows from its columns
@@ -170,10 +171,10 @@ def _gemma4(file: File) -> None:
         file.drop(f"{name}_swa", config["head_dim"])
     if isinstance(widths := config["intermediate_size"], list):  # the tensors' shapes check the other layers
         config |= {"intermediate_size": widths[0], "use_double_wide_mlp": True}
-    first_full = config["layer_types"].index("full_attention")
+    first_full = config["layer_types"].index(FULL)
     config["attention_k_eq_v"] = f"model.layers.{first_full}.self_attn.v_proj.weight" not in file.tensors
     if isinstance(heads := config["num_key_value_heads"], list):
-        config["num_key_value_heads"] = heads[config["layer_types"].index("sliding_attention")]
+        config["num_key_value_heads"] = heads[config["layer_types"].index(SLIDING)]
         config["num_global_key_value_heads"] = heads[first_full]
 
 

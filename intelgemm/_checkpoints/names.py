@@ -1,9 +1,11 @@
-"""What a module is, as far as its name says. A checkpoint holds no classes."""
+"""The names that checkpoints use. They hold no classes, so only its name says what a module is."""
 
 import re
 
 # The gate, up and down matrices of an MLP: as most models call them, and as Mixtral's experts do.
 MLP_PARTS, MIXTRAL_PARTS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"  # in `layer_types`
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 _EMBEDDING = re.compile(r"(^|\.)(wte|wpe|shared|\w*embed\w*|\w*embd|\w*_emb|relative_attention_bias)$")
 _TOKEN_EMBEDDING = r"(^|\.)(embed_tokens|wte|(word_|tok_)?embeddings|embed_in|token_embd|shared)$"

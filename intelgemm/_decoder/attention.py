@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._checkpoints.names import FULL, SLIDING
 from intelgemm._decoder.model import Model
-from intelgemm._decoder.rotary import FULL, SLIDING
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import Folds, Loaded, Step, Wires, linear
 from intelgemm._decoder.tensors import FAST, Module, Vector, Weights
@@ -31,18 +31,18 @@ class Attention(Step):
         sinks, selection, lender = (options.pop(name, None) for name in ("sinks", "selection", "lender"))
         if options:
             raise TypeError(f"attention has no option {', '.join(options)}")
-        self._stored: tuple[Value, ...] = lender._stored if lender else inputs[1:]
-        if inputs[0].size != self._stored[0].size or self._stored[0].heads != self._stored[-1].heads:
+        self.stored: tuple[Value, ...] = lender.stored if lender else inputs[1:]
+        if inputs[0].size != self.stored[0].size or self.stored[0].heads != self.stored[-1].heads:
             raise ValueError("keys must have the size of the queries, and as many heads as the values")
         self._sinks = [Vector(str(sinks), inputs[0].heads)] if sinks else []
         super().__init__(*inputs, *filter(None, [selection]), tensors=self._sinks)
-        self._scale, self._window = scale, min(window or _core.MAX_POSITIONS, _core.MAX_POSITIONS)
+        self._scale, self.window = scale, min(window or _core.MAX_POSITIONS, _core.MAX_POSITIONS)
         self._selects, self._lender = bool(selection), lender
         self._natives: dict[int, _core.Step] = {}  # by their planes
         self._trial: Trial | None = None
 
     def problem(self) -> str | None:
-        queries, keys = self.inputs[0].heads, self._stored[0].heads
+        queries, keys = self.inputs[0].heads, self.stored[0].heads
         if queries % keys:
             return f"num_attention_heads, {queries}, must be a multiple of num_key_value_heads, {keys}"
         return None
@@ -51,7 +51,7 @@ class Attention(Step):
         count, lender = len(self.inputs) - self._selects, self._lender
         sinks = weights.vector(self._sinks[0]) if self._sinks else np.empty(0, np.float32)
         selection = wires.inputs[-1].pieces[0] if self._selects else None
-        rest = self._window, self._scale, wires.inputs[:count], wires.outputs[0], sinks, selection
+        rest = self.window, self._scale, wires.inputs[:count], wires.outputs[0], sinks, selection
         for planes in (1, 2):
             self._natives[planes] = _core.Attention(planes, *rest, lender and lender._natives[planes])
         if weights.options.activations != FAST or weights.are_made_up:
@@ -74,7 +74,8 @@ def attend_like(q: Value, earlier: Value) -> Value:
     """Attends to the keys and values of the `attend` that gave `earlier`, with its scale and window."""
     (lender,) = earlier.sources
     assert isinstance(lender, Attention)
-    return Attention(q, scale=lender._scale, lender=lender).new_output(q.heads, earlier.size)
+    step = Attention(q, scale=lender._scale, window=lender.window, lender=lender)
+    return step.new_output(q.heads, earlier.size)
 
 
 @dataclass(frozen=True)

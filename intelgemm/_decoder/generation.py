@@ -10,6 +10,7 @@ from typing import Any
 from intelgemm._base import checks
 from intelgemm._checkpoints import audit
 from intelgemm._checkpoints.checkpoint import Checkpoint
+from intelgemm._checkpoints.token_files import TokenFiles
 
 _SAMPLING = "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
 # `max_length` counts the prompt, and most files have it only as an old default.
@@ -17,22 +18,12 @@ _KNOWN = {*_SAMPLING, "do_sample", "temperature", "max_new_tokens", "max_length"
 _KNOWN |= {"transformers_version", "cache_implementation", "trust_remote_code"}
 _NO_EFFECT = "_|output_|return_|(?!forced_).*_token_id$"
 _NEUTRAL_AT_ONE = "num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "length_penalty"
+# Before there was a generation_config.json, these stood in config.json.
+OLDER_SETTINGS = """max_length min_length do_sample early_stopping top_k top_p temperature diversity_penalty
+repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size forced_bos_token_id forced_eos_token_id
+""".split()
+OLDER_SETTINGS += _NEUTRAL_AT_ONE
 _MAX_DRAFT, _MAX_TOP_K = 15, 1 << 60
-
-
-def _named_stop(checkpoint: Checkpoint) -> list[int]:
-    """The tokenizer's own, which the model's settings may lack."""
-    if not (name := (config := checkpoint.tokenizer_config()).get("eos_token")):
-        return []
-    try:
-        known = {each["content"]: int(id) for id, each in config.get("added_tokens_decoder", {}).items()}
-        if name not in known and checkpoint.place.fetch("tokenizer.json"):
-            whole = checkpoint.side_file("tokenizer.json")
-            known = dict(whole.get("model", {}).get("vocab", ()))
-            known |= {each["content"]: each["id"] for each in whole.get("added_tokens", [])}
-        return [known[name]] if type(known.get(name)) is int else []
-    except (AttributeError, KeyError, TypeError) as error:
-        raise ValueError(f"{checkpoint.place}: its tokenizer's added tokens are malformed: {error}") from None
 
 
 def stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:
@@ -42,12 +33,16 @@ def stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
     if not all(type(token) is int for token in stops):
         raise ValueError(f"{checkpoint.place}: eos_token_id must be a token or a list, got {stops!r:.80}")
-    return frozenset(stops + ([] if checkpoint.lists_its_tokens else _named_stop(checkpoint)))
+    try:
+        return frozenset(stops + TokenFiles(checkpoint).stops())
+    except (AttributeError, ImportError, KeyError, TypeError, ValueError) as error:  # a decoder needs no text
+        audit.warn(checkpoint.place, f"its tokenizer's eos_token may not end an answer: {error!s:.200}")
+        return frozenset(stops)
 
 
 def default_options(checkpoint: Checkpoint) -> dict[str, Any]:
     """Under the names that `LLM.generate` has. It warns of the settings that it has no option for."""
-    older = {name: own for name, own in checkpoint.config.items() if name in _KNOWN}  # had no such file
+    older = {name: own for name, own in checkpoint.config.items() if name in OLDER_SETTINGS}
     config = checkpoint.side_file("generation_config.json") or older
     config = {name: value for name, value in config.items() if value is not None}
     odd = [name for name in config if name not in _KNOWN and not re.match(_NO_EFFECT, name)]

@@ -6,14 +6,13 @@ from math import ceil, floor, log, tau
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._checkpoints.names import SLIDING
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import Loaded, Step, Wires
 from intelgemm._decoder.tensors import Vector, Weights
 from intelgemm._decoder.values import Value
 from intelgemm._layers.dtypes import Array
-
-FULL, SLIDING = "full_attention", "sliding_attention"  # the values of `layer_types`
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from intelgemm import _core
 from intelgemm._base import checks
 from intelgemm._checkpoints.audit import QUANTIZATION_KEYS
+from intelgemm._decoder.generation import OLDER_SETTINGS
 
 _Value = TypeVar("_Value")
 
@@ -19,9 +20,8 @@ gradient_checkpointing ep_size router_aux_loss_coef router_jitter_noise aux_loss
 output_router_logits output_attentions output_hidden_states output_scores return_dict_in_generate id2label
 label2id problem_type chunk_size_feed_forward torchscript use_bfloat16 tf_legacy_loss tokenizer_class prefix
 finetuning_task task_specific_params cache_implementation remove_invalid_values resid_pdrop embd_pdrop
-init_method max_length min_length do_sample early_stopping num_beams num_beam_groups top_k top_p typical_p
-temperature diversity_penalty repetition_penalty length_penalty no_repeat_ngram_size num_return_sequences
-encoder_no_repeat_ngram_size max_sequence_length _from_model_config num_logits_to_keep pad_token""".split()
+init_method max_sequence_length _from_model_config num_logits_to_keep pad_token""".split()
+_HARMLESS += OLDER_SETTINGS  # generation.py applies or names these
 _HARMLESS += "mamba_ssm_dtype", "moe_router_dtype"  # the decoder has float32 for both
 _HARMLESS += QUANTIZATION_KEYS  # the checkpoint's reader accounts for these
 # These change nothing only while they have these values.

@@ -15,17 +15,17 @@ from typing import Any, NoReturn
 
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.gguf import Gguf
+from intelgemm._checkpoints.names import TOOL_TEMPLATE
 from intelgemm._text.tokenizer import Tokenizer, require_text
 
 _SECONDS, _MAX_CHARACTERS = 5, 1 << 25
 _FIRST_STAND_IN = 0xDBC0
-_TOOL_USE = "additional_chat_templates/tool_use.jinja"
 
 
 def source_of(checkpoint: Checkpoint) -> dict[str, str]:
     """By name. Most models have only `default`, and some also `tool_use`."""
     if not isinstance(checkpoint, Gguf) and (path := checkpoint.place.fetch("chat_template.jinja")):
-        paths = {"default": path, "tool_use": checkpoint.place.fetch(_TOOL_USE)}
+        paths = {"default": path, "tool_use": checkpoint.place.fetch(TOOL_TEMPLATE)}
         return {name: own.read_text(encoding="utf-8-sig") for name, own in paths.items() if own}
     source = checkpoint.side_file("tokenizer_config.json").get("chat_template")
     source = source or checkpoint.side_file("chat_template.json").get("chat_template")
@@ -78,8 +78,6 @@ def _within_limits(template: Any, variables: dict[str, Any]) -> str:
 class Template:
     def __init__(self, checkpoint: Checkpoint, source: str, tokenizer: Tokenizer) -> None:
         self.source, self._tokenizer, self._compiled = source, tokenizer, None
-        config = checkpoint.tokenizer_config()
-        self._named = {key: own for key, own in config.items() if key.endswith("_token") and type(own) is str}
         # llama.cpp adds them, so a GGUF file's template may leave them out.
         self._opening = tokenizer.opening_tokens() if isinstance(checkpoint, Gguf) else []
         found = (re.search(r"[^\w\s]", marker) for marker in tokenizer.markers.values())
@@ -108,8 +106,8 @@ class Template:
     def _render(self, variables: dict[str, Any]) -> str:
         try:
             self._compiled = template = self._compiled or self._compile()
-            usual = {"add_generation_prompt": True, "tools": None, "documents": None} | self._named
-            return _within_limits(template, usual | variables)
+            usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+            return _within_limits(template, usual | self._tokenizer.by_role | variables)
         except Exception as error:  # a template can raise anything
             cause = f"{error!s:.200}".translate(self._showing)
             raise ValueError(f"the model's chat template failed: {cause}") from None
@@ -120,7 +118,7 @@ class Template:
         rendered = re.sub(r"\\u(db[c-f][0-9a-f])", self._unescaped, self._render(hidden))  # repr escapes them
         text, markers = rendered.translate(self._showing), self._tokenizer.markers
         tokens = self._tokenizer.encode_rendered(text, lambda span: text[span] == rendered[span], limit)
-        if (plain := self._render(variables).translate(self._showing)) != text:
+        if hidden != variables and (plain := self._render(variables).translate(self._showing)) != text:
             others = self._tokenizer.encode_rendered(plain, lambda span: True, limit)
             if [id for id in others if id in markers] == [id for id in tokens if id in markers]:
                 tokens, text = others, plain

@@ -7,11 +7,11 @@ from itertools import pairwise
 from typing import Any, cast
 
 from intelgemm._base import checks
-from intelgemm._base.checks import Json
 from intelgemm._base.objects import once
 from intelgemm._checkpoints.checkpoint import Checkpoint
-from intelgemm._checkpoints.gguf_vocabulary import PLAIN, SPACE
+from intelgemm._checkpoints.gguf_vocabulary import SPACE
 from intelgemm._checkpoints.splitters import LETTERS
+from intelgemm._checkpoints.token_files import TokenFiles
 
 _BYTE_OF = {letter: bytes([byte]) for byte, letter in LETTERS.items()}
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
@@ -31,26 +31,9 @@ def require_text(name: str, text: Any) -> str:
     return cast(str, text)
 
 
-def _added_tokens(description: Json, checkpoint: Checkpoint) -> dict[int, Json]:
-    """By id, with those that transformers takes from the files beside tokenizer.json."""
-    config, vocabulary = checkpoint.tokenizer_config(), description["model"]["vocab"]
-    added = {each["id"]: PLAIN | each for each in description.get("added_tokens", [])}
-    for id, each in config.get("added_tokens_decoder", {}).items():
-        added[int(id)] = PLAIN | each | {"id": int(id)}
-    for token, id in checkpoint.side_file("added_tokens.json").items():
-        added.setdefault(id, PLAIN | {"id": id, "content": token})
-    ids = (vocabulary if isinstance(vocabulary, dict) else {}) | {added[id]["content"]: id for id in added}
-    named = [own for name, own in config.items() if name.endswith("_token")]
-    named += [*(config.get("additional_special_tokens") or ()), *(config.get("extra_special_tokens") or ())]
-    for token in named:
-        if isinstance(token, str) and token in ids and not checkpoint.lists_its_tokens:
-            added.setdefault(ids[token], PLAIN | {"id": ids[token], "content": token})["special"] = True
-    return dict(sorted(added.items()))
-
-
-def _complete(description: Json, config: Json, template: str) -> None:
+def _complete(files: TokenFiles, template: str) -> None:
     """A token becomes special if the template can write it: by name, as `<|role|>`, or by spelling it."""
-    named = [own for name, own in config.items() if name.endswith("_token")]
+    description, config, named = files.description, files.config, files.by_role.values()
     for each in description["added_tokens"]:
         is_written = (token := each["content"]) in template or token in named or _BARRED.fullmatch(token)
         each["special"] |= bool(is_written and re.search(r"[^\w\s]", token))
@@ -66,13 +49,14 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, template: str = "") -> None:
         with checks.importing("text", "text"):
             import tokenizers
-        if not (description := checkpoint.side_file("tokenizer.json")):
+        files = TokenFiles(checkpoint)
+        if not (description := files.description):
             raise ValueError(f"{checkpoint.place} has no tokenizer.json or vocabulary for text")
         try:
-            self.added = _added_tokens(description, checkpoint)
+            self.added, self.by_role = files.added(), files.by_role
             self.silent = {id for id, each in self.added.items() if each["special"]}
             description["added_tokens"] = list(self.added.values())
-            _complete(description, checkpoint.tokenizer_config(), template)
+            _complete(files, template)
             self.json = json.dumps(description | {"truncation": None, "padding": None})
             self._library = tokenizers.Tokenizer.from_str(self.json)
         except Exception as error:  # the library raises nothing narrower

@@ -92,7 +92,12 @@ def with_a_plain_token(folder, token, **changes):
 
 @pytest.mark.parametrize(
     "config",
-    [{"pad_token": "<x>"}, {"additional_special_tokens": ["<x>"]}, {"extra_special_tokens": ["<x>"]}],
+    [
+        {"pad_token": "<x>"},
+        {"additional_special_tokens": ["<x>"]},
+        {"extra_special_tokens": ["<x>"]},
+        {"extra_special_tokens": {"image_token": "<x>"}},
+    ],
 )
 def test_a_token_that_the_config_names(config, tmp_path):
     made = requests(tmp_path, config, tokenizer=with_a_plain_token(tmp_path, "<x>"))
@@ -102,6 +107,18 @@ def test_a_token_that_the_config_names(config, tmp_path):
 def test_a_stop_that_only_the_vocabulary_has(tmp_path):
     requests(tmp_path, {"eos_token": "<x>"}, tokenizer=with_a_plain_token(tmp_path, "<x>"))
     assert stop_tokens(open_checkpoint(tmp_path)) == {END, 258}
+
+
+def test_a_stop_that_only_the_older_file_of_added_tokens_has(tmp_path):
+    requests(talkers.write(tmp_path), {"eos_token": "<y>"}, added_tokens={"<y>": 270})
+    assert stop_tokens(open_checkpoint(tmp_path)) == {END, 270}
+
+
+def test_a_template_knows_an_extra_token_by_its_role(tmp_path):
+    config = {"chat_template": "{{ image_token }}", "extra_special_tokens": {"image_token": "<x>"}}
+    assert requests(tmp_path, config, tokenizer=with_a_plain_token(tmp_path, "<x>")).make(
+        HELLO, {}
+    ).prompt == [258]
 
 
 def test_a_token_in_the_older_file_of_added_ones(tmp_path):
@@ -134,6 +151,14 @@ def test_sampling_settings_in_an_older_config(tmp_path):
     talkers.write(tmp_path, talkers.CONFIG | {"do_sample": True, "temperature": 0.6})
     (tmp_path / "generation_config.json").unlink()
     assert Requests(open_checkpoint(tmp_path)).defaults == {"temperature": 0.6}
+
+
+@pytest.mark.parametrize("name", ["num_beams", "no_repeat_ngram_size", "forced_eos_token_id"])
+def test_a_setting_in_an_older_config_that_is_not_applied(name, tmp_path):
+    talkers.write(tmp_path, talkers.CONFIG | {name: 4, "typical_p": 1.0, "early_stopping": False})
+    (tmp_path / "generation_config.json").unlink()
+    with pytest.warns(RuntimeWarning, match=f"setting {name} = 4 is not applied"):
+        Requests(open_checkpoint(tmp_path))
 
 
 def test_a_forced_token_is_named(tmp_path):

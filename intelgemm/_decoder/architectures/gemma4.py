@@ -6,11 +6,12 @@ made from the keys, and experts beside the MLP.
 
 from functools import cache, partial
 
+from intelgemm._checkpoints.names import FULL, SLIDING
 from intelgemm._core import MAX_HEAD_SIZE, MAX_IC
 from intelgemm._decoder.attention import Heads, attend, attend_like, read_heads, read_window, read_windows
 from intelgemm._decoder.experts import Mixture, Routing, mix_experts
 from intelgemm._decoder.model import Model
-from intelgemm._decoder.rotary import FULL, SLIDING, read_rotary
+from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.steps import ByLayer, gated_mlp, linear, read_activation
 from intelgemm._decoder.tensors import Module, Vector

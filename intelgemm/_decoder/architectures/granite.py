@@ -1,5 +1,6 @@
 """Granite: Llama with factors for the embedding, the scores, each block's result and the logits."""
 
+from intelgemm._checkpoints.names import FULL, RECURRENT
 from intelgemm._decoder.attention import attend, read_heads, read_windows
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.rotary import read_rotary
@@ -33,9 +34,9 @@ def granite(model: Model) -> Value:
 def granitemoehybrid(model: Model) -> Value:
     """Granite 4, where every layer is attention and there are no experts."""
     settings = model.settings
-    if {"mamba", "linear_attention"} & set(map(str, settings.items("layer_types") or ["mamba"])):
+    if {"mamba", RECURRENT} & set(map(str, settings.items("layer_types") or ["mamba"])):
         raise settings.error("it has Mamba layers, which the decoder does not run")
-    settings.per_layer("layer_types", ["attention", "full_attention"], ["attention"] * model.layer_count)
+    settings.per_layer("layer_types", ["attention", FULL], ["attention"] * model.layer_count)
     settings.size("num_local_experts", 8, low=0, high=0)
     settings.skip("num_experts_per_tok", "intermediate_size", "time_step_limit")
     settings.skip(*(name for name in settings.values if name.startswith("mamba_")))

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from intelgemm._checkpoints.names import FULL, SLIDING
 from intelgemm._decoder.attention import Window, attend, read_heads, read_window, read_windows
 from intelgemm._decoder.model import Model
-from intelgemm._decoder.rotary import FULL, SLIDING, read_rotary
+from intelgemm._decoder.rotary import read_rotary
 from intelgemm._decoder.steps import linear, read_mlp
 from intelgemm._decoder.values import Value, read_norm, rope
 

@@ -26,19 +26,19 @@ def read_qwen_mixture(settings: Settings, has_shared: bool) -> ByLayer:
 
 
 def _layers(
-    model: Model, heads: Heads, windows: list[Window], moe: ByLayer | None, *, bias: bool, norms_heads: bool
+    model: Model, heads: Heads, windows: list[Window], moe: ByLayer | None, *, bias: bool, is_qwen3: bool
 ) -> Value:
-    """`bias` is that of q, k and v. The models that norm their heads have it on o_proj too."""
+    """`bias` is that of q, k and v, and in Qwen3 also that of o."""
     settings, root = model.settings, model.root
     norm, turns = read_norm(settings), read_rotary(model, heads.size, context=32768)
 
     x = model.embed(root.model.embed_tokens)
     for index, (layer, window) in enumerate(zip(model.layers, windows, strict=True)):
         q, k, v = heads.project(norm(x, layer.input_layernorm), layer.self_attn, bias)
-        if norms_heads:
+        if is_qwen3:
             q, k = norm(q, layer.self_attn.q_norm), norm(k, layer.self_attn.k_norm)
         attended = attend(rope(q, turns), rope(k, turns), v, window=window)
-        x = x + linear(attended, layer.self_attn.o_proj, x.width, bias and norms_heads)
+        x = x + linear(attended, layer.self_attn.o_proj, x.width, bias and is_qwen3)
         normed = norm(x, layer.post_attention_layernorm)
         x = x + (moe(normed, layer.mlp, index) if moe else read_mlp(settings)(normed, layer.mlp))
     return model.head(norm(x, root.model.norm), root.lm_head)
@@ -57,12 +57,12 @@ def _read_windows(model: Model, slides: Callable[[int, int], bool] | None) -> li
 
 def qwen2(model: Model) -> Value:
     heads, windows = read_heads(model, keys=32), _read_windows(model, ge)
-    return _layers(model, heads, windows, None, bias=True, norms_heads=False)
+    return _layers(model, heads, windows, None, bias=True, is_qwen3=False)
 
 
 def qwen3(model: Model) -> Value:
     heads, bias = read_heads(model, keys=32, size=128), model.settings.flag("attention_bias", False)
-    return _layers(model, heads, _read_windows(model, ge), None, bias=bias, norms_heads=True)
+    return _layers(model, heads, _read_windows(model, ge), None, bias=bias, is_qwen3=True)
 
 
 def qwen2_moe(model: Model) -> Value:
@@ -71,11 +71,11 @@ def qwen2_moe(model: Model) -> Value:
     model.settings.assume(moe_intermediate_size=1408, shared_expert_intermediate_size=5632)
     windows = _read_windows(model, lambda index, bound: index % 2 == 0 and index < bound)
     moe, bias = read_qwen_mixture(model.settings, has_shared=True), model.settings.flag("qkv_bias", True)
-    return _layers(model, read_heads(model, keys=16), windows, moe, bias=bias, norms_heads=False)
+    return _layers(model, read_heads(model, keys=16), windows, moe, bias=bias, is_qwen3=False)
 
 
 def qwen3_moe(model: Model) -> Value:
     heads, bias = read_heads(model, keys=4), model.settings.flag("attention_bias", False)
     model.settings.expect(qkv_bias=bias, use_qk_norm=True, shared_expert_intermediate_size=0)
     moe = read_qwen_mixture(model.settings, has_shared=False)
-    return _layers(model, heads, _read_windows(model, None), moe, bias=bias, norms_heads=True)
+    return _layers(model, heads, _read_windows(model, None), moe, bias=bias, is_qwen3=True)

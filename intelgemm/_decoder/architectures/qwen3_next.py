@@ -1,5 +1,6 @@
 """Qwen3-Next: a gated delta rule in most layers, and attention with a gate in the others."""
 
+from intelgemm._checkpoints.names import FULL, RECURRENT
 from intelgemm._decoder.architectures.qwen import read_qwen_mixture
 from intelgemm._decoder.attention import attend, read_heads
 from intelgemm._decoder.delta_rule import delta_rule, read_delta
@@ -15,7 +16,7 @@ def _layers(model: Model, feed_forward: ByLayer) -> Value:
     heads, bias = read_heads(model, keys=2, size=256), settings.flag("attention_bias", False)
     norm, delta = read_norm(settings, offset=1), read_delta(settings)
     turns = read_rotary(model, heads.size, context=32768, part=0.25)
-    period, options = settings.size("full_attention_interval", 4), ["full_attention", "linear_attention"]
+    period, options = settings.size("full_attention_interval", 4), [FULL, RECURRENT]
     kinds = [options[(index + 1) % period > 0] for index in range(model.layer_count)]
     kinds = settings.per_layer("layer_types", options, kinds)
     settings.expect(attn_output_gate=True)
@@ -34,7 +35,7 @@ def _layers(model: Model, feed_forward: ByLayer) -> Value:
     x = model.embed(root.model.embed_tokens)
     for index, layer in enumerate(model.layers):
         normed = norm(x, layer.input_layernorm)
-        if kinds[index] == "full_attention":
+        if kinds[index] == FULL:
             x = x + gated_attention(normed, layer.self_attn)
         else:
             x = x + linear(delta_rule(normed, layer.linear_attn, delta), layer.linear_attn.out_proj, x.width)

@@ -8,6 +8,7 @@ import numpy as np
 
 from intelgemm import _core
 from intelgemm._base import checks
+from intelgemm._checkpoints.names import FULL, SLIDING
 from intelgemm._decoder.attention import attend, read_heads
 from intelgemm._decoder.experts import Mixture, mix_experts
 from intelgemm._decoder.latent import latent_attention, read_latent
@@ -31,7 +32,7 @@ _NO_MATRIX = re.compile(r".*(loss|coef|dropout|bias|norm|eps|_act|activation|sca
 
 def require_known_matrices(config: dict[str, Any], unread: Collection[str]) -> None:
     kinds = config["layer_types"] if "layer_types" in unread and type(config["layer_types"]) is list else []
-    usual = "full_attention", "sliding_attention", "chunked_attention"
+    usual = FULL, SLIDING, "chunked_attention"
     unknown = {f"layers of {kind}" for kind in kinds if kind not in usual}
     structural = (name for name in unread if config[name] and re.search(_STRUCTURE, name))
     unknown |= {name for name in structural if not _NO_MATRIX.fullmatch(name)}
