@@ -101,21 +101,18 @@ class Hub(Folder):
         return self._fetched[name]
 
     def _download(self, name: str) -> Path | None:
+        errors = self._hub.errors
         try:
             path = self._hub.hf_hub_download(self._repository, name, revision=self._revision, **self._options)
-        except self._hub.errors.LocalEntryNotFoundError as error:
-            # It is absent if a mirror says 404 without the Hub's error code, or if the Hub said so before.
-            was_absent = (self._cache / ".no_exist" / self.path.name / name).exists()
-            if was_absent or _status(error.__cause__) == 404:
-                return None
-            with suppress(OSError):
-                self.names()  # which finds out whether all of the Hub is away
-            if self._is_offline:
-                return None
-            raise self._refusal(error) from None
-        except self._hub.errors.EntryNotFoundError:
-            return None
         except Exception as error:  # the HTTP client's own errors differ between versions
+            is_absent = isinstance(error, errors.EntryNotFoundError)
+            if isinstance(error, errors.LocalEntryNotFoundError):  # a mirror's 404 lacks the Hub's error code
+                is_absent = _status(error.__cause__) == 404
+            if is_absent or (self._cache / ".no_exist" / self.path.name / name).exists():
+                return None
+            with suppress(OSError):  # the listing also finds out whether all of the Hub is away
+                if name not in self.names(name.count("/") + 1) or self._is_offline:
+                    return self.at_hand(name)
             raise self._refusal(error) from None
         self._revision = Path(path).parents[name.count("/")].name
         return Path(path)
@@ -129,9 +126,9 @@ class Hub(Folder):
             asked = {"revision": self._revision, "token": self._options.get("token")}
             listed = self._hub.list_repo_files(self._repository, **asked)
         except Exception as error:
-            if _status(error) in (400, 401, 404) or not self.path.is_dir():
+            if _status(error) in (400, 404) or not self.path.is_dir():
                 raise self._refusal(error) from None
-            audit.warn(self, "the Hub is away, so only the files that were downloaded before are used")
+            audit.warn(self, "the Hub is away or refuses, so only files that were downloaded before are used")
             self._is_offline = True
             return super().names(depth)
         return sorted(name for name in listed if name.count("/") < depth)

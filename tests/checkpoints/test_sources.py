@@ -1,5 +1,7 @@
 """A source that changes or fails while it is read never gives a mixture, or a part for the whole."""
 
+import shutil
+
 import hub
 import models
 import networks
@@ -67,6 +69,31 @@ def test_a_gated_model(branches):
         assert "gated" in run_python(START + code, **variables)
 
 
+def test_a_downloaded_model_runs_without_a_login(branches):
+    code = START + "print(ig.Decoder.load('owner/name').context)"
+    with hub.serving(branches) as variables:
+        context = run_python(code, **variables)
+    shutil.rmtree(branches.with_name("cache") / "models--owner--name/.no_exist")  # other tools leave none
+    with hub.serving(branches, is_gated=True) as variables:
+        assert run_python(code, **variables) == context
+        branches.with_name("down").write_text("401")
+        assert run_python(code, **variables) == context
+
+
+def test_convert_keeps_the_usual_files_where_none_are_listed(tmp_path, monkeypatch):
+    def refuse(depth):
+        raise FileNotFoundError
+
+    checkpoint = open_checkpoint(networks.write(tmp_path / "source"))
+    name = "additional_chat_templates/tool_use.jinja"
+    (tmp_path / "source" / name).parent.mkdir()
+    (tmp_path / "source" / name).write_text("tools")
+    monkeypatch.setattr(checkpoint.place, "names", refuse)
+    with pytest.warns(RuntimeWarning, match="only the usual ones"):
+        Conversion(checkpoint, tmp_path / "out").write(print)
+    assert (tmp_path / "out" / name).read_text() == "tools"
+
+
 def test_a_type_names_a_gguf_file_which_then_runs_without_the_hub(branches):
     for layer, kind in enumerate(["Q4_K", "Q4_K_M"]):
         (folder := branches / "gguf" / kind).mkdir(parents=True)
@@ -82,8 +109,9 @@ def test_a_type_names_a_gguf_file_which_then_runs_without_the_hub(branches):
         branches.with_name("down").touch()
         for offline in "01":
             assert run_python(code, **variables | {"HF_HUB_OFFLINE": offline}) == name
-        branches.with_name("down").write_text("403")  # as from a proxy
-        assert run_python(code, **variables) == name
+        for status in ("401", "403", "429"):  # as for an expired login, from a proxy, and when it is busy
+            branches.with_name("down").write_text(status)
+            assert run_python(code, **variables) == name
 
 
 @pytest.mark.parametrize("exists", [False, True])
