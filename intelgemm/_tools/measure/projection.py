@@ -5,6 +5,9 @@ from math import ceil
 from intelgemm._base.checks import PLANES, Json
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._core import AMX_ROWS
+from intelgemm._decoder.attention import Attention
+from intelgemm._decoder.declaration import declare
+from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.tensors import FAST
 from intelgemm._planning import planner
 from intelgemm._planning.costs import CLUSTER_CORES, CLUSTER_GBPS, REGION_US, TARGET_RANGE, Machine, estimate
@@ -58,13 +61,12 @@ def projection(shapes: list[Shape]) -> Json:
     return {"cores": CLUSTER_CORES, "gbps": CLUSTER_GBPS, "assumptions": assumptions, "shapes": rows}
 
 
-def _attention_ns(config: Json, activations: str) -> float:
-    """For each position of a sequence, in one layer."""
+def _attention_ns(step: Attention, activations: str) -> float:
+    """For each position that it sees."""
     planes = 1 if activations == FAST else 2
-    heads, latent = config["num_attention_heads"], config.get("kv_lora_rank")
-    key = latent + config["qk_rope_head_dim"] if latent else config["head_dim"]
-    value, key_heads = (latent, 1) if latent else (key, config["num_key_value_heads"])
-    cached = planes * (key if latent else 2 * key * key_heads)
+    heads, key_heads = step.inputs[0].heads, step.stored[0].heads
+    key, value = step.stored[0].size, step.outputs[0].size
+    cached = planes * sum(each.width for each in step.stored)
     tile_rows = key_heads * ceil(heads / key_heads / AMX_ROWS) * AMX_ROWS
     integers = (2 * planes - 1) * tile_rows * (key + value) / TARGET_RANGE[0].costs.rates["amx"].products
     floats = heads * (_SOFTMAX_NS + value * _VALUE_NS) / 64
@@ -74,7 +76,8 @@ def _attention_ns(config: Json, activations: str) -> float:
 def whole_layers(config: Json, blocks: list[Block], options: Options, context: int, mb: int) -> Json:
     """The milliseconds of one rank's layers, from fast to slow. A test holds them to the simulator's."""
     latent = config.get("kv_lora_rank")
-    attention_ns = mb * context * _attention_ns(config, options.activations)
+    steps = [step for step in declare(Settings("the model", config)).steps if isinstance(step, Attention)]
+    sequence_ns = sum(min(context, step.window) * _attention_ns(step, options.activations) for step in steps)
 
     def on(machine: Machine) -> float:
         def stage(rows: int, ic: int, oc: int) -> float:
@@ -82,7 +85,7 @@ def whole_layers(config: Json, blocks: list[Block], options: Options, context: i
             return us - machine.costs.call_us
 
         light = machine.costs.stage_us(CLUSTER_CORES)
-        total: float = config["num_hidden_layers"] * (attention_ns / 1e3 + (4 if latent else 2) * light)
+        total: float = mb * sequence_ns / 1e3 + config["num_hidden_layers"] * (4 if latent else 2) * light
         for block in blocks:
             if isinstance(block, Projection):
                 us = stage(mb, block.ic, sum(block.ocs))
