@@ -1,22 +1,29 @@
 """Progress on standard error, if that is a terminal."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from intelgemm._base.checks import printable
 
+Progress = Callable[[str], None]  # called with each step's name, as it starts
+ProgressBar = Callable[[int], AbstractContextManager[Progress]]  # takes the number of steps
+
+
+def no_bar(total: int) -> AbstractContextManager[Progress]:
+    return nullcontext(lambda name: None)
+
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[str], None]]:
-    """Call the result as each step starts. It draws only then, so that no thread disturbs a timing."""
-    from rich.console import Console  # only now, since importing it is slow
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+def progress(total: int) -> Iterator[Progress]:
+    """It draws only as a step starts, so that no thread disturbs a timing."""
+    from rich import progress as bars  # only now, since importing it is slow
+    from rich.console import Console
 
     console = Console(stderr=True)
-    title = TextColumn("{task.description}", markup=False)
-    columns = title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    title = bars.TextColumn("{task.description}", markup=False)
+    columns = title, bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn()
     is_off = not (console.is_terminal and console.file.isatty())  # FORCE_COLOR passes for a terminal
-    with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=is_off) as bar:
+    with bars.Progress(*columns, console=console, auto_refresh=False, transient=True, disable=is_off) as bar:
         task, started, every = bar.add_task("", total=total), 0, total // 500 + 1
 
         def step(name: str) -> None:

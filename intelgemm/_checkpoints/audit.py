@@ -56,11 +56,6 @@ def strangers(matrices: Iterable[str], others: Iterable[str]) -> dict[str, list[
     return dict(found)
 
 
-def require_no_strangers(place: str, module: str, own: list[str]) -> None:
-    if own:
-        raise ValueError(f"{place}: {module} comes with {listed(own)}, which intelgemm does not apply")
-
-
 def quantization_settings(config: dict[str, Any]) -> dict[str, Any]:
     for source in (config, config.get("text_config")):
         for name in QUANTIZATION_KEYS:

@@ -13,7 +13,7 @@ from intelgemm._base import checks
 from intelgemm._base.objects import once
 from intelgemm._checkpoints import audit, names
 from intelgemm._checkpoints.files import Folder, read_json
-from intelgemm._checkpoints.tensors import DTYPES, Tensor
+from intelgemm._checkpoints.tensors import Tensor
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._layers.dtypes import Array, is_float
 from intelgemm._layers.linear import Linear
@@ -53,6 +53,7 @@ class Checkpoint(ABC):
 
     holds_layers = False  # which `linear` gives as they are
     lists_its_tokens = False  # every stop and special token, so that none is inferred from a config
+    is_low_bit: bool | once[bool] = False  # some weights have under 8 bits
 
     def __init__(self, place: Folder) -> None:
         self.place = place
@@ -65,11 +66,6 @@ class Checkpoint(ABC):
     def settings(self) -> dict[str, Any]:
         """`config`, and whatever else the checkpoint says about its model."""
         return self.config
-
-    @once
-    def is_low_bit(self) -> bool:
-        """Whether some weights have under 8 bits."""
-        return False
 
     def for_decoder(self) -> "Checkpoint":
         """The same, with all that the decoder's architectures need under their names.
@@ -152,13 +148,8 @@ class Checkpoint(ABC):
     def bias(self, module: str, oc: int) -> Array | None:
         return None if self.read(f"{module}.bias") is None else self.vector(f"{module}.bias", oc)
 
-    def embedding(self, module: str) -> Array:
-        """In a dtype that the kernels read, which is the file's own if possible."""
-        weight = self.weight(module)
-        if weight.tensor.dtype in ("F16", "BF16"):
-            return weight.dense(DTYPES[weight.tensor.dtype])
-        # GGUF's blocks have few bits and a float16 scale, so float16 loses next to nothing of them.
-        return weight.dense(np.float32 if weight.tensor.dtype in DTYPES else np.float16)
+    def embedding(self, module: str, dtype: Any) -> Array:
+        return self.weight(module).dense(dtype)
 
     def require_room(self, team: Team, size: int) -> None:
         workers_of(team).require_room(size, f"the weights of {self.place}")
@@ -181,7 +172,8 @@ class Checkpoint(ABC):
 
     def usable_weight(self, module: str) -> Weight:
         """A weight that means the same without the tensors around it, but for its bias."""
-        audit.require_no_strangers(str(self.place), module, self._strangers.get(module, []))
+        if strangers := checks.listed(self._strangers.get(module, [])):
+            raise ValueError(f"{self.place}: {module} comes with {strangers}, which intelgemm does not apply")
         return self.weight(module)
 
     @once

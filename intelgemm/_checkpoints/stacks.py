@@ -8,6 +8,7 @@ from intelgemm._checkpoints.tensors import Tensor
 
 _Finder = Callable[[str], Tensor]
 _MAX_EXPERTS = 1 << 16
+MXFP4_SUFFIX = "_blocks"  # of a stack that alternates
 _SIDE_PARTS = ("scale", "scale_inv", "zero_point")
 
 
@@ -61,7 +62,7 @@ def find_alternating_stacks(stored: Mapping[str, str], tensor: _Finder) -> dict[
     """By module. Each has a bias, and holds floats or MXFP4's blocks."""
     found: dict[str, Stacked] = {}
     for name in stored:
-        if not (match := re.fullmatch(r"((.*\.experts)\.(gate_up|down)_proj)(_blocks)?", name)):
+        if not (match := re.fullmatch(rf"((.*\.experts)\.(gate_up|down)_proj)({MXFP4_SUFFIX})?", name)):
             continue
         base, prefix, kind, blocks = match.groups()
         sizes = tensor(name).shape if f"{base}_bias" in stored else ()

@@ -71,9 +71,3 @@ def common_length(cache: Cache, tokens: list[int]) -> int:
         else:
             step //= 8
     return length
-
-
-def reuse_prefix(cache: Cache, tokens: list[int]) -> list[int]:
-    """Keeps what the cache has in common with `tokens`. Returns the rest of them, which is at least one."""
-    cache.truncate(min(common_length(cache, tokens), len(tokens) - 1))
-    return tokens[len(cache) :]

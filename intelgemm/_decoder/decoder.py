@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from intelgemm import _core
 from intelgemm._base import checks
+from intelgemm._base.progress import ProgressBar, no_bar
 from intelgemm._base.progress import progress as progress_bar
 from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.load import Source, open_checkpoint
 from intelgemm._decoder.cache import Cache
 from intelgemm._decoder.declaration import Network
 from intelgemm._decoder.generation import Drafter, Sampling, stop_tokens
-from intelgemm._decoder.loading import ProgressBar, load_network, no_bar
+from intelgemm._decoder.loading import load_network
 from intelgemm._decoder.tensors import FAST
 from intelgemm._layers import arrays
 from intelgemm._layers.layer import Packed

@@ -1,22 +1,24 @@
 """From a checkpoint to a network. All that can be wrong with it is found before the long work."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from intelgemm import _core
 from intelgemm._base.checks import listed
+from intelgemm._base.progress import Progress, ProgressBar, no_bar
 from intelgemm._checkpoints import audit, names
 from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.gguf import Gguf
-from intelgemm._checkpoints.tensors import Tensor, drop_from_page_cache
+from intelgemm._checkpoints.tensors import DTYPES, Tensor, drop_from_page_cache
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._decoder.balance import column_factors, unit_factors
 from intelgemm._decoder.declaration import Declaration, Network, declare
+from intelgemm._decoder.model import Model
 from intelgemm._decoder.settings import refusal
 from intelgemm._decoder.tensors import FAST, Matrix, Vector
 from intelgemm._decoder.wrappers import is_beside_the_text_model, text_settings
@@ -24,19 +26,20 @@ from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.quantize import quantize_weight
 
-Progress = Callable[[str], None]
-# Takes the number of matrices, and gives what to call as each one starts to load.
-ProgressBar = Callable[[int], AbstractContextManager[Progress]]
-
-
-def no_bar(total: int) -> AbstractContextManager[Progress]:
-    return nullcontext(lambda name: None)
-
 
 def _stored_as(checkpoint: Checkpoint, matrix: Matrix) -> str:
     if matrix.use == "embedding" and names.is_token_embedding(matrix.module):
         return checkpoint.tied_head() or matrix.module
     return (names.is_head(matrix.module) and checkpoint.tied_embedding()) or matrix.module
+
+
+def _embedding_dtype(checkpoint: Checkpoint, weight: Weight, options: Options) -> np.dtype[Any]:
+    """One that the kernels read, which is the file's own if possible."""
+    if weight.tensor.dtype in DTYPES:
+        return DTYPES[weight.tensor.dtype if weight.tensor.dtype in ("F16", "BF16") else "F32"]
+    # float16 loses next to nothing of GGUF's blocks. But a converted file, which has float32, would differ.
+    may_round = options.activations == FAST or (checkpoint.is_low_bit and not options.precision.bits)
+    return DTYPES["F16" if may_round else "F32"]
 
 
 class _StoredWeights:
@@ -114,9 +117,11 @@ class _StoredWeights:
         """Beside weights of a few bits, a fast decoder loses next to nothing by an embedding of 8."""
         module, bits, size = self._begin(matrix), self.options.precision.bits, _core.EMBEDDING_GROUP
         is_low_bit = bits < 8 if bits else self._checkpoint.is_low_bit
+        weight = self._checkpoint.weight(module)
         if not (is_low_bit and self.options.rotates) or matrix.ic % size:
-            return self._checkpoint.embedding(module), None
-        weight, table = self._checkpoint.weight(module), np.empty((matrix.oc, matrix.ic), np.int8)
+            dtype = _embedding_dtype(self._checkpoint, weight, self.options)
+            return self._checkpoint.embedding(module, dtype), None
+        table = np.empty((matrix.oc, matrix.ic), np.int8)
         scales = np.empty((matrix.oc, matrix.ic // size), np.float32)
 
         def fill(rows: slice) -> None:
@@ -158,29 +163,28 @@ def _match_names(declaration: Declaration, checkpoint: Checkpoint) -> tuple[list
     return matrices, vectors
 
 
-def _bytes_of(matrices: list[Matrix], packed_bytes: Callable[[Matrix], float]) -> int:
-    """An embedding, or a matrix that its step packs, takes about two bytes a weight."""
-    return int(sum(packed_bytes(one) if one.use == "linear" else 2 * one.oc * one.ic for one in matrices))
-
-
-def _check_shapes(checkpoint: Checkpoint, matrices: list[Matrix], options: Options) -> dict[Matrix, int]:
-    """Returns what each matrix would take as a layer."""
-    packed, two_dimensional = {}, set(checkpoint.matrices())
+def _check_shapes(checkpoint: Checkpoint, matrices: list[Matrix], options: Options) -> int:
+    """Returns about how many bytes they would take."""
+    total, two_dimensional = 0, set(checkpoint.matrices())
     for matrix in matrices:
         if matrix.module not in two_dimensional:
             raise checkpoint.tensor(f"{matrix.module}.weight").error("must be a matrix")
         weight = checkpoint.weight(matrix.module)
         parts = 1 if matrix.half is None else 2
         weight.require_shape(parts * matrix.oc, matrix.ic)
-        packed[matrix] = checkpoint.packed_bytes(weight, options.for_module(matrix.module).precision) // parts
-    return packed
+        if matrix.use == "linear":
+            total += checkpoint.packed_bytes(weight, options.for_module(matrix.module).precision) // parts
+        else:  # a matrix that its step packs takes about two bytes a weight
+            size = _embedding_dtype(checkpoint, weight, options).itemsize if matrix.use == "embedding" else 2
+            total += size * matrix.oc * matrix.ic
+    return total
 
 
 def _names_in(checkpoint: Checkpoint) -> set[str]:
     return {f"{module}.weight" for module in checkpoint.matrices()} | set(checkpoint.others())
 
 
-def declaration_of(checkpoint: Checkpoint) -> Declaration:
+def _declaration_of(checkpoint: Checkpoint) -> Declaration:
     """Of a checkpoint from `for_decoder`."""
     if not checkpoint.settings:
         raise ValueError(f"{checkpoint.place} has no config.json, which a decoder needs beside the weights")
@@ -188,19 +192,26 @@ def declaration_of(checkpoint: Checkpoint) -> Declaration:
     return declare(text_settings(checkpoint.place, checkpoint.settings), _names_in(checkpoint))
 
 
+def model_of(checkpoint: Checkpoint) -> Model:
+    """Its sizes, before any weights load."""
+    return _declaration_of(checkpoint.for_decoder()).model
+
+
 def load_network(checkpoint: Checkpoint, options: Options, bar: ProgressBar = no_bar) -> Network:
     checkpoint = checkpoint.for_decoder()
-    matrices, vectors = _match_names(declaration := declaration_of(checkpoint), checkpoint)
+    declaration = _declaration_of(checkpoint)
+    matrices, vectors = _match_names(declaration, checkpoint)
 
     # The shapes may take a download, so the least that it could need is asked for first.
     team, precision = options.team, options.precision
     least = 0.5 if checkpoint.is_low_bit and not precision.bits else precision.form.native.bytes_per_weight
-    checkpoint.require_room(team, _bytes_of(matrices, lambda matrix: least * matrix.oc * matrix.ic))
-    packed = _check_shapes(checkpoint, matrices, options)
+    checkpoint.require_room(team, int(least * sum(matrix.oc * matrix.ic for matrix in matrices)))
+    size = _check_shapes(checkpoint, matrices, options)
     for vector in vectors:
         checkpoint.vector(vector.name, *vector.shape)
-    checkpoint.require_room(team, _bytes_of(matrices, packed.__getitem__))
+    checkpoint.require_room(team, size)
     with bar(len(matrices)) as progress:
-        network = declaration.load(weights := _StoredWeights(checkpoint, options, progress))
+        weights = _StoredWeights(checkpoint, options, progress)
+        network = declaration.load(weights)
     weights.end()
     return network

@@ -70,11 +70,13 @@ class Weights(Protocol):
 
     def balanced(self, norm: Array, readers: Sequence[Matrix], sizes: Array | None) -> Array:
         """Other weights for a norm, which `linear` makes up for in these matrices. See balance.py."""
+        return norm
 
     def linear(self, matrix: Matrix) -> Linear: ...
 
     def mlp(self, matrices: Sequence[Matrix]) -> list[Linear]:
         """The gate, up and down matrices, which may be balanced among themselves."""
+        return list(map(self.linear, matrices))
 
     def weight(self, matrix: Matrix) -> Weight:
         """For a matrix that its step packs in a way of its own."""

@@ -10,8 +10,7 @@ from pathlib import Path
 from types import GenericAlias
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, defstruct, to_builtins
-from msgspec.structs import astuple
+from msgspec import Meta, Struct, convert, defstruct, to_builtins
 
 from intelgemm._base import checks, files
 from intelgemm._machine.cpu import FAMILIES, Cpu
@@ -82,7 +81,7 @@ def _tuning_of(entry: Any, team: str) -> Tuning:
             raise ValueError("a plan needs threads or a family that its entry lacks")
     costs = to_builtins(entry.costs)
     rates = {checks.choice("a family", isa, FAMILIES): Rates(**it) for isa, it in costs.pop("rates").items()}
-    knobs = {Case(*astuple(plan)[:-1]): plan.knobs for plan in entry.plans}
+    knobs = {convert(to_builtins(plan), Case): plan.knobs for plan in entry.plans}
     return Tuning(Costs(**costs, rates=DEFAULT_RATES | rates), knobs)
 
 

@@ -7,11 +7,11 @@ from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from intelgemm._base import checks
+from intelgemm._base.progress import no_bar
 from intelgemm._base.progress import progress as progress_bar
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.load import Source, open_checkpoint
 from intelgemm._decoder.decoder import Decoder, decoder_of
-from intelgemm._decoder.loading import no_bar
 from intelgemm._decoder.tensors import FAST
 from intelgemm._layers.team import Team
 from intelgemm._machine import memory

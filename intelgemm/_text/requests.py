@@ -9,7 +9,7 @@ from typing import Any
 from intelgemm._base import checks
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._decoder.generation import default_options, stop_tokens
-from intelgemm._decoder.loading import declaration_of
+from intelgemm._decoder.loading import model_of
 from intelgemm._text import formats, messages
 from intelgemm._text.choosing import Choosing
 from intelgemm._text.grammar import Constraint, Grammars
@@ -66,7 +66,7 @@ class Requests:
     """Makes the requests for one model."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        model = declaration_of(checkpoint.for_decoder()).model
+        model = model_of(checkpoint)
         self.context, self._vocab_size = model.context, model.vocab_size
         sources = source_of(checkpoint)
         self.tokenizer = Tokenizer(checkpoint, "".join(sources.values()))

@@ -13,7 +13,7 @@ from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.files import Folder
 from intelgemm._checkpoints.tensors import DTYPES, Tensor
 from intelgemm._checkpoints.weight import Weight
-from intelgemm._decoder.cache import Cache, reuse_prefix
+from intelgemm._decoder.cache import Cache, common_length
 from intelgemm._decoder.decoder import Decoder, decoder_of
 from intelgemm._layers import tensors
 from intelgemm._layers.dtypes import Array
@@ -72,7 +72,7 @@ class _Modules(Checkpoint):
         oc, ic = (tensor := self.tensor(f"{module}.weight")).shape
         return Weight(tensor, oc, ic, tensor.dtype, lambda rows: self._floats[tensor.name][rows])
 
-    def embedding(self, module: str) -> Array:
+    def embedding(self, module: str, dtype: Any) -> Array:
         return np.ascontiguousarray(self._floats[f"{module}.weight"])
 
     def linear(self, module: str, options: Options) -> Linear:
@@ -115,7 +115,10 @@ class Generate:
             if attention_mask is not None:
                 rows = map(torch.masked_select, input_ids, attention_mask.bool())
             caches.extend(net.new_cache() for _ in range(len(input_ids) - len(caches)))
-            new = [reuse_prefix(cache, row.tolist()) for cache, row in zip(caches, rows, strict=True)]
+            new = []
+            for cache, row in zip(caches, rows, strict=True):
+                cache.truncate(common_length(cache, row[:-1].tolist()))  # the last token gives the logits
+                new.append(row[len(cache) :].tolist())
             return CausalLMOutputWithPast(logits=torch.from_numpy(net.step(new, caches))[:, None])
 
         _refuse_unsupported(options, "position_ids", "assistant_model", "prompt_lookup_num_tokens")

@@ -17,6 +17,7 @@ from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.load import Source, open_checkpoint
 from intelgemm._checkpoints.names import MIXTRAL_PARTS, MLP_PARTS
 from intelgemm._checkpoints.shards import Shards
+from intelgemm._checkpoints.stacks import MXFP4_SUFFIX
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._layers import arrays, dtypes, tensors
 from intelgemm._layers.team import Team
@@ -209,7 +210,7 @@ def from_pretrained(
     checkpoint = None if usual.get("gguf_file") else open_checkpoint(source, revision, **hub_options)
     if not isinstance(checkpoint, Shards):
         raise ValueError(f"{source} is GGUF, and we read safetensors here: run `intelgemm convert` first")
-    if any(name.endswith("_proj_blocks") for name in checkpoint.others()):
+    if any(name.endswith("_proj" + MXFP4_SUFFIX) for name in checkpoint.others()):
         raise ValueError(f"{source} has gpt-oss's experts in MXFP4, which only ig.Decoder and ig.LLM read")
     checkpoint.check_settings()
     model = empty_model(checkpoint, dtype, **{name: usual[name] for name in _MODEL_OPTIONS if name in usual})

@@ -105,8 +105,7 @@ def find_targets(model: nn.Module, skip: str | Iterable[str]) -> list[Target]:
 
     found = {name: _examine(name, own) for name, own in model.named_modules() if id(own) not in skipped}
     if left := [f"{name} ({why})" for name, why in found.items() if isinstance(why, str)]:
-        more = f" and {len(left) - 3} more" if len(left) > 3 else ""
-        warnings.warn(f"left as floats: {', '.join(left[:3])}{more}", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"left as floats: {checks.listed(left, 3)}", RuntimeWarning, stacklevel=3)
     return [target for target in found.values() if isinstance(target, Target)]
 
 

@@ -77,4 +77,6 @@ def empty_model(checkpoint: Shards, dtype: torch.dtype | None, **options: Any) -
     _keep_in_float32(model, dtype)
     if path := place.fetch("generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(path.parent)
+    else:  # an older config.json has the sampling settings, which its class drops
+        model.generation_config = transformers.GenerationConfig.from_model_config(settings | config.to_dict())
     return model.eval()

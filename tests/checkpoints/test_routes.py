@@ -121,3 +121,26 @@ def test_from_pretrained_loads_what_transformers_saved(tmp_path, make, skip):
     want = intelgemm.torch.quantize(model, skip=skip)(input_ids=ids, use_cache=False).logits
     assert type(loaded) is type(model)
     assert torch.equal(loaded(input_ids=ids, use_cache=False).logits, want)
+
+
+def test_from_pretrained_takes_sampling_settings_from_an_older_config(tmp_path):
+    networks.write(tmp_path, networks.CONFIG | {"do_sample": True, "temperature": 0.6})
+    settings = intelgemm.torch.from_pretrained(tmp_path).generation_config
+    assert (settings.do_sample, settings.temperature) == (True, 0.6)
+
+
+@pytest.mark.parametrize("activations", ["int8", "int8x2"])
+def test_a_converted_gguf_file_gives_its_sources_bits(tmp_path, activations):
+    models.write_gguf(models.small("llama"), tmp_path / "source")
+    assert command("convert", tmp_path / "source", tmp_path / "out").returncode == 0
+    nets = (networks.load(tmp_path / name, activations=activations) for name in ("source", "out"))
+    assert_same_bits(*(networks.all_logits(net, networks.tokens(20)) for net in nets))
+
+
+def test_from_pretrained_keeps_the_default_tokens_of_a_wrapped_model(tmp_path):
+    with_images().save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["text_config"]["eos_token_id"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert intelgemm.torch.from_pretrained(tmp_path).generation_config.eos_token_id == 2

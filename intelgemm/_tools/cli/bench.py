@@ -11,7 +11,7 @@ from intelgemm._base import checks, files
 from intelgemm._base.progress import progress
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._decoder.decoder import decoder_of
-from intelgemm._decoder.loading import declaration_of
+from intelgemm._decoder.loading import model_of
 from intelgemm._decoder.tensors import FAST
 from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import FAMILIES, forced_isa, usable_isa
@@ -104,8 +104,7 @@ def _timed_model(args: Namespace, config: Row, checkpoint: Checkpoint | None, te
     tp, building = args.tp or 1, options.building(args, team, FAST)
     if checkpoint and tp == 1:
         if args.context:  # before the weights load
-            most = declaration_of(checkpoint.for_decoder()).model.context - 1
-            checks.integer("--context", max(args.context), 0, most)
+            token.checked_context(max(args.context), model_of(checkpoint).context)
         try:
             return WholeModel(decoder_of(checkpoint, building, progress))
         except MemoryError as error:

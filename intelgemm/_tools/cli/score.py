@@ -9,7 +9,7 @@ from intelgemm._base.progress import progress
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.load import open_checkpoint
 from intelgemm._decoder.decoder import decoder_of
-from intelgemm._decoder.loading import declaration_of
+from intelgemm._decoder.loading import model_of
 from intelgemm._decoder.tensors import FAST, PRECISE
 from intelgemm._layers.team import Team
 from intelgemm._text.tokenizer import Tokenizer
@@ -62,7 +62,7 @@ def run(args: Namespace) -> None:
         if reference.side_file("tokenizer.json") and Tokenizer(reference).encode(text) != tokens:
             raise ValueError(f"{args.against} cuts the text into other tokens, so it is another model")
         sources.append((reference, Options(building.team, PRECISE)))
-    models = [declaration_of(checkpoint.for_decoder()).model for checkpoint, _ in sources]
+    models = [model_of(checkpoint) for checkpoint, _ in sources]
     if len({model.vocab_size for model in models}) > 1:
         raise ValueError(f"the vocabularies differ: {models[0].vocab_size} and {models[1].vocab_size} tokens")
     most = min(model.context for model in models)

@@ -1,12 +1,13 @@
 """The bandwidth benchmark: layers called from Python on cold weights, beside the roofline."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import groupby
 from statistics import median
 from typing import Any
 
+from intelgemm._base.progress import Progress
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.layer import weight_bytes
 from intelgemm._layers.linear import Linear
@@ -16,7 +17,6 @@ from intelgemm._tools.measure.probe import Probe, cold_bytes
 from intelgemm._tools.measure.shapes import Shape
 
 Rows = list[dict[str, Any]]
-Step = Callable[[str], None]
 
 SECONDS_PER_SHAPE = 9.0
 _SHAPES_TOGETHER = 8  # with more, a turn would be too far from the roofline's
@@ -69,7 +69,9 @@ def _result(shape: Shape, layers: Sequence[Linear], turns: speed.Turns) -> dict[
     return row
 
 
-def _race(shapes: list[Shape], options: Options, probe: Probe, step: Step, each: float, rival: bool) -> Rows:
+def _race(
+    shapes: list[Shape], options: Options, probe: Probe, step: Progress, each: float, rival: bool
+) -> Rows:
     names = str(shapes[0]) + (f" and {len(shapes) - 1} more" if shapes[1:] else "")
     steps_due = [index * each for index in range(len(shapes))]
 
@@ -95,7 +97,9 @@ def _race(shapes: list[Shape], options: Options, probe: Probe, step: Step, each:
     return [_result(shape, layers[shape[1:]], turns) for shape in shapes]
 
 
-def bench(shapes: Sequence[Shape], options: Options, step: Step, seconds: float, rival: bool = False) -> Rows:
+def bench(
+    shapes: Sequence[Shape], options: Options, step: Progress, seconds: float, rival: bool = False
+) -> Rows:
     """A row of results for each shape. With `rival`, the baseline is timed too."""
     together, probe = groups(shapes, options.team, 1 + rival), Probe(options.team)
     return [row for group in together for row in _race(group, options, probe, step, seconds, rival)]

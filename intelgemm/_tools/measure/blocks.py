@@ -33,6 +33,10 @@ def _stored_bytes(block: Block) -> int:
     return 3 * block.hidden * block.width * max(block.experts, 1)
 
 
+def _routed(moe: MoE, ids: Any, weights: Any) -> Callable[[Any], Any]:
+    return lambda x: moe(x, ids, weights)
+
+
 def _mixtures(block: FeedForward, mb: int, copies: int, options: Options) -> _Calls:
     sets = [_mlps(block.hidden, block.width, block.experts, options) for _ in range(copies)]
     if shared_bytes := 3 * block.hidden * block.shared_width:
@@ -49,7 +53,7 @@ def _mixtures(block: FeedForward, mb: int, copies: int, options: Options) -> _Ca
     for turn in range(max(_ROUTINGS // len(mixtures), 1) * len(mixtures)):
         start = turn // len(sets) * block.top_k
         routings.append(decks.take(range(start, start + block.top_k), axis=1, mode="wrap"))
-    calls = [lambda x, moe=moe, ids=ids: moe(x, ids, weights) for moe, ids in zip(cycle(mixtures), routings)]
+    calls = [_routed(moe, ids, weights) for moe, ids in zip(cycle(mixtures), routings)]
     read = mean(len(np.unique(ids)) for ids in routings) * 3 * block.hidden * block.width + shared_bytes
     return cycle(calls), round(read)
 

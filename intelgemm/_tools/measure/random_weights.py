@@ -1,7 +1,7 @@
 """Random weights for any declaration, so that a model can be timed without its checkpoint."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,14 @@ from intelgemm._checkpoints.weight import Weight
 from intelgemm._decoder.declaration import declare
 from intelgemm._decoder.decoder import Decoder, decoder_around
 from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.tensors import FAST, Matrix, Vector
+from intelgemm._decoder.tensors import FAST, Matrix, Vector, Weights
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import workers_of
 from intelgemm._tools.measure import timing
 
 
-class RandomWeights:
+class RandomWeights(Weights):
     """With `share_experts`, all the layers have the same routed experts, of which a token reads few."""
 
     are_made_up = True
@@ -34,9 +34,6 @@ class RandomWeights:
 
     def vector(self, vector: Vector) -> Array:
         return np.full(vector.shape, not vector.name.endswith("bias"), np.float32)
-
-    def balanced(self, norm: Array, readers: Sequence[Matrix], sizes: Array | None) -> Array:
-        return norm
 
     def _next_layer(self, oc: int, ic: int) -> Linear:
         workers_of(self.options.team).require_room(oc * ic, "the model's layers")
@@ -51,9 +48,6 @@ class RandomWeights:
         if expert[0] not in self._experts:
             self._experts[expert[0]] = self._next_layer(matrix.oc, matrix.ic)
         return self._experts[expert[0]]
-
-    def mlp(self, matrices: Sequence[Matrix]) -> list[Linear]:
-        return list(map(self.linear, matrices))
 
     def _floats(self, matrix: Matrix, variance: float) -> Array:
         uniform = self._random.random((matrix.oc, matrix.ic), np.float32) - 0.5

@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any
 
 from intelgemm import _core
+from intelgemm._base.progress import Progress
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.layer import weight_bytes
 from intelgemm._layers.linear import Linear
@@ -108,7 +109,7 @@ def _scaling(shape: Shape, team: Team, seconds: float, precision: Precision) -> 
     return {"threads": len(team.cpus), **best}
 
 
-def survey(shapes: list[Shape], options: Options, step: bench.Step, seconds: float) -> dict[str, Any]:
+def survey(shapes: list[Shape], options: Options, step: Progress, seconds: float) -> dict[str, Any]:
     team, precision = options.team, options.precision
     machine, rows = facts(team), bench.bench(shapes, options, step, seconds)
     results, batches = dict(zip(shapes, rows, strict=True)), []

@@ -32,7 +32,7 @@ class WholeModel:
         """A row for each of the given contexts, and all that is known of a token at the first."""
         net, rows, tokens, each = self.net, [], list[dict[str, Any]](), seconds or _SECONDS
         fitting: Any = [context for context in CONTEXTS if context + PROMPT <= net.context] or [None]
-        contexts = [token.checked_context(net, context) for context in given or fitting]
+        contexts = [token.checked_context(context, net.context) for context in given or fitting]
         with progress(len(contexts)) as step:
             for context in contexts:
                 step(f"{len(net.team.cpus)} threads at a context of {context}")

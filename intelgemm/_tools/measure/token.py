@@ -10,8 +10,7 @@ import numpy as np
 from intelgemm._base import checks
 from intelgemm._decoder.cache import Cache
 from intelgemm._decoder.decoder import Decoder
-from intelgemm._layers.team import workers_of
-from intelgemm._tools.measure.probe import Probe
+from intelgemm._tools.measure.probe import Probe, cold_bytes
 from intelgemm._tools.measure.speed import against_roofline, overall_note
 
 CONTEXT, SECONDS = 32, 10.0
@@ -27,8 +26,8 @@ def made_up_cache(net: Decoder, context: int) -> Cache:
     return cache
 
 
-def checked_context(net: Decoder, context: int | None) -> int:
-    most = net.context - 1
+def checked_context(context: int | None, limit: int) -> int:
+    most = limit - 1
     return checks.integer("--context", min(CONTEXT, most) if context is None else context, 0, most)
 
 
@@ -53,7 +52,7 @@ def prompt_parts(net: Decoder, context: int, count: int, seconds: float) -> dict
 
 def measure(net: Decoder, probe: Probe, context: int | None, mb: int, seconds: Any) -> dict[str, Any]:
     """One step of `mb` sequences that each have `context` tokens. Only the weights' bytes count."""
-    context = checked_context(net, context)
+    context = checked_context(context, net.context)
     network, rng = net._network, np.random.default_rng(0)
     caches = [made_up_cache(net, context) for _ in range(mb)]
     ns = np.zeros(len(network.parts), np.int64)
@@ -82,7 +81,7 @@ def measure(net: Decoder, probe: Probe, context: int | None, mb: int, seconds: A
     parts.append({"part": _OUTSIDE_THE_STEPS, "us": speed.us - us.total(), "bytes": 0})
     token = {"context": context, "mb": mb, "activations": net.activations, "bytes": network.token_bytes}
     token |= asdict(speed) | {"tokens_per_second": mb * 1e6 / speed.us}
-    return token | {"cold": network.token_bytes >= 4 * workers_of(net.team).llc_bytes, "parts": parts}
+    return token | {"cold": network.token_bytes >= cold_bytes(net.team), "parts": parts}
 
 
 def summary(token: dict[str, Any]) -> str:
