@@ -79,7 +79,7 @@ class HollowModel:
     def bytes_in_layers(self, context: int) -> int:
         """That a token reads: weights, keys and values at a byte each, and the delta rules' matrices."""
         weights = sum(part.weights for part in self.net._network.parts if part.kind != "head")
-        stored = [value for step in self._steps if isinstance(step, Attention) for value in step._stored]
+        stored = [value for step in self._steps if isinstance(step, Attention) for value in step.stored]
         rules = [step.sizes for step in self._steps if isinstance(step, DeltaRule)]
         remembered = sum(4 * rule.heads * rule.key_size * rule.size for rule in rules)
         return weights + context * sum(value.width for value in stored) + remembered

@@ -163,7 +163,14 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def exit_at_once(*error) -> None:
+    """Freeing a model would wait for ever for fibers that are not running."""
+    sys.__excepthook__(*error)
+    os._exit(1)
+
+
 def main() -> None:
+    sys.excepthook = exit_at_once
     args = parse_arguments()
     os.environ.pop("INTELGEMM_ISA", None)
     library = extension.install(extension.build(args.build.resolve(), args.real))
