@@ -103,6 +103,9 @@ void add_cache(py::module_& m) {
       .def(py::init<const Cache&>())
       .def("length", &Cache::length)
       .def("bytes", &Cache::bytes)
+      .def("bytes_beside", &Cache::bytes_beside, py::arg("other"))
+      .def("most_bytes", &Cache::most_bytes, py::arg("length"), py::arg("at_once"))
+      .def("resumable", &Cache::resumable, py::arg("length"))
       .def("truncate", &Cache::truncate)
       .def("snapshot", &Cache::snapshot)
       .def("missing_bytes", &Cache::missing_bytes)
@@ -143,7 +146,10 @@ void add_network(py::module_& m) {
   auto note = [](Sampler& sampler, const std::vector<int>& tokens) {
     for (int token : tokens) sampler.note(token);
   };
-  py::class_<Sampler>(m, "Sampler").def("choose", choose).def("note", note);
+  py::class_<Sampler>(m, "Sampler")
+      .def("choose", choose)
+      .def("note", note)
+      .def("set_offset", &Sampler::set_offset, py::arg("token"), py::arg("offset"));
   py::class_<Profile>(m, "Profile").def(py::init()).def("times", [](const Profile& profile) {
     py::list times;
     for (const StageTime& time : profile.times())

@@ -6,6 +6,7 @@
 
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numeric>
 #include <random>
 
@@ -48,6 +49,7 @@ class Sampler {
         settings_(settings),
         random_(settings.seed),
         pieces_(size_t(ceil_div(vocabulary, kPiece))),
+        offsets_(pieces_.size()),
         tops_(pieces_.size()),
         samples_(pieces_.size()),
         sums_(pieces_.size()),
@@ -58,6 +60,8 @@ class Sampler {
 
   // The repetition penalty applies to this token from now on.
   void note(int token) { pieces_.at(size_t(token / kPiece)).is_seen[token % kPiece] = 1; }
+  // From now on this is added to the token's logit, after the repetition penalty.
+  void set_offset(int token, float offset) { offsets_.at(size_t(token / kPiece))[token % kPiece] = offset; }
   // It notes the token too.
   int choose(const float* logits) {
     const DefaultFloatMode mode;
@@ -107,6 +111,7 @@ class Sampler {
         values[i] = vectors(piece.weights)[i] > 0 ? lowered : values[i];
       }
     }
+    for (const auto& [place, offset] : offsets_[index]) piece.logits[place] += offset;
     Four tops[kSums];
     std::fill_n(tops, kSums, Four{} - kInfinity);
     for (int at = 0; at < kPiece / kFour; at += kSums)
@@ -277,6 +282,7 @@ class Sampler {
   const SamplerSettings settings_;
   std::mt19937_64 random_;
   std::vector<Piece> pieces_;
+  std::vector<std::map<int, float>> offsets_;  // for each piece, by the token's place in it
   // For each piece: its highest logit, one at random, and the weight of its tokens in the draw.
   std::vector<float> tops_, samples_, sums_;
   std::vector<float> between_;  // the logits between two bounds, in any order

@@ -93,13 +93,30 @@ class State {
   int64_t missing_bytes(int begin, int end, int at_once) const {
     int missing = 0;
     for (int index = begin / kBlockKeys; index < blocks_for(end); ++index) missing += !owns(index);
-    // A recurrent state has the last blocks of the pass before, and those of this one.
-    const int most_at_once = shape_.is_recurrent ? 5 : blocks_for(shape_.window + kUndoTokens + at_once) + 1;
-    return std::min(missing, most_at_once) * shape_.block_bytes * shape_.heads;
+    return std::min(missing, most_blocks_in_a_pass(at_once)) * shape_.block_bytes * shape_.heads;
+  }
+
+  // The most that it ever holds on its way to this length, with all that it keeps for going back.
+  int64_t most_bytes(int length, int at_once) const {
+    const int64_t for_one_length = blocks_for(shape_.window + kUndoTokens) + 1;
+    const int64_t for_going_back = int64_t(Lengths().size() - 1) * for_one_length;
+    const int64_t blocks =
+        std::min<int64_t>(blocks_for(length), most_blocks_in_a_pass(at_once) + for_going_back);
+    return blocks * shape_.block_bytes * shape_.heads;
   }
 
   int64_t bytes() const {
     const int64_t held = int64_t(blocks_.size()) - std::count(blocks_.begin(), blocks_.end(), nullptr);
+    return held * shape_.heads * shape_.block_bytes;
+  }
+
+  // Of the blocks that it does not share with `other`, a state of the same step.
+  int64_t bytes_beside(const State& other) const {
+    int64_t held = 0;
+    for (size_t index = 0; index < blocks_.size(); ++index) {
+      const bool is_shared = index < other.blocks_.size() && blocks_[index] == other.blocks_[index];
+      held += blocks_[index] && !is_shared;
+    }
     return held * shape_.heads * shape_.block_bytes;
   }
 
@@ -131,6 +148,10 @@ class State {
   using Block = std::vector<Allocation>;  // its parts may lie on different nodes
 
   bool owns(int index) const { return size_t(index) < blocks_.size() && blocks_[index].use_count() == 1; }
+  // A recurrent state has the last blocks of the pass before, and those of this one.
+  int most_blocks_in_a_pass(int at_once) const {
+    return shape_.is_recurrent ? 5 : blocks_for(shape_.window + kUndoTokens + at_once) + 1;
+  }
   bool skips(int index, int begin, int end) const {
     return shape_.is_recurrent && begin <= index * kBlockKeys &&
            index < shape_.first_block_seen(end - kUndoTokens);
@@ -186,14 +207,33 @@ class Cache {
     return total;
   }
 
+  // What it does not share with `other`, a cache of the same network.
+  int64_t bytes_beside(const Cache& other) const {
+    int64_t total = 0;
+    for (size_t step = 0; step < states_.size(); ++step)
+      if (states_[step]) total += states_[step]->bytes_beside(other.state_of(step));
+    return total;
+  }
+  int64_t most_bytes(int length, int at_once) const {
+    int64_t total = 0;
+    for_each_state([&](const State& state) { total += state.most_bytes(length, at_once); });
+    return total;
+  }
+  // The longest length, up to `wanted`, from which it can go on without running any token again.
+  int resumable(int wanted) const {
+    if (wanted >= length()) return length();
+    // One state's going back may take another to a length that it lacks.
+    for (int tried = -1; std::exchange(tried, wanted) != wanted;)
+      for_each_state([&](const State& state) { wanted = state.resumable(wanted); });
+    return wanted;
+  }
+
   // Says that the sequence has `wanted` tokens, as each call must do first. Returns how many it holds.
   int truncate(int wanted) {
     const int before = std::max(length(), std::exchange(kept_[kBeforeCall], wanted));
+    kept_[kNow] = resumable(wanted);
     for (int& kept : kept_) kept = std::min(kept, wanted);
     if (wanted >= before) return length();
-    // One state's going back may take another to a length that it lacks.
-    for (int tried = -1; std::exchange(tried, length()) != length();)
-      for_each_state([&](const State& state) { kept_[kNow] = state.resumable(length()); });
     free_the_rest();
     return length();
   }
