@@ -5,20 +5,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from charset_normalizer import from_bytes
+from bs4.dammit import UnicodeDammit
 
 _Parsed = TypeVar("_Parsed")
+_WITHOUT_A_MARK = ["utf-8", "windows-1252"]  # the first that fits, unless a byte order mark decides
+_ENCODINGS = [*_WITHOUT_A_MARK, "utf-16le", "utf-16be"]
 
 
 def text_of(data: bytes, max_bytes: int) -> str:
     """Its lines end in a line feed alone."""
     if len(data) > max_bytes:
         raise ValueError(f"it is larger than {max_bytes >> 20} MB")
-    # A table of numbers looks like no language, so nothing is refused for being too messy.
-    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1e9).best()
-    if text is None or "\0" in str(text):
+    if not data:
+        return ""
+    decoded = UnicodeDammit(data, user_encodings=_WITHOUT_A_MARK)
+    text = decoded.unicode_markup or ""
+    is_known = decoded.original_encoding in _ENCODINGS and not decoded.contains_replacement_characters
+    if not is_known or "\0" in text:
         raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
-    return re.sub(r"\r\n?", "\n", str(text).rstrip("\x1a"))
+    return re.sub(r"\r\n?", "\n", text.rstrip("\x1a"))
 
 
 def read(path: Path, max_bytes: int, parse: Callable[[bytes], _Parsed]) -> _Parsed:
@@ -28,3 +33,7 @@ def read(path: Path, max_bytes: int, parse: Callable[[bytes], _Parsed]) -> _Pars
             return parse(file.read(max_bytes + 1))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    return read(path, max_bytes, lambda data: text_of(data, max_bytes))
