@@ -1,6 +1,5 @@
 """All the measurements of the roofline report, as plain data."""
 
-import platform
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from functools import partial
@@ -136,7 +135,6 @@ def survey(shapes: list[Shape], options: Options, step: Progress, seconds: float
         with timing.caller_on(part := Team(cpus=team.cpus[:threads], runtime="native")):
             scaling.append(_scaling(smallest, part, seconds / 4, precision))
     return {
-        "host": platform.node(),
         "date": datetime.now(timezone.utc).isoformat(timespec="minutes"),
         "machine": machine,
         "team_nodes": [node.number for node in workers_of(team).seating.nodes],

@@ -48,7 +48,7 @@ _PARTS = _Some[_record((str, "part"), (_NUMBER, "us bytes"))], "parts"
 _STAGES = list[_record((str, "part stage"), (_NUMBER, "count threads bytes us waited_us"))], "stages?"  # type: ignore[misc]
 _RUN = (str, "model activations"), (int, "context"), (_COUNT, "mb bytes"), (_NUMBER, "threads?")
 _TOKEN = _record(*_RUN, *_SPEED, (bool, "cold"), (_SIZE, "tokens_per_second"), _PARTS, _STAGES)
-_ORIGIN = (str, "label host date baseline_isa"), (_MACHINE, "machine"), (_Some[int], "team_nodes")
+_ORIGIN = (str, "label host? date baseline_isa"), (_MACHINE, "machine"), (_Some[int], "team_nodes")
 _MEASURED = (_SIZE, "peak_gops"), (_Some[_RESULT], "results"), _BATCHES, _SCALING, (_TOKEN, "token?")
 _REPORT = _record(*_ORIGIN, *_MEASURED, (_PROJECTION, "projection"))
 

@@ -90,7 +90,9 @@ def _token(whole: dict[str, Any]) -> str:
 def page(report: Report) -> str:
     results, model = report["results"], report["projection"]
     facts = _terms(describe(report["machine"]))
-    origin = filter(None, [report["label"], report["host"], report["machine"]["cpu"], report["date"][:10]])
+    origin = filter(
+        None, [report["label"], report.get("host"), report["machine"]["cpu"], report["date"][:10]]
+    )
     ladder = f"The baseline is blocks of 32 on Intel OpenMP, in {report['baseline_isa']}. {_ABOUT['ladder']}"
     target = f"{model['cores']:g} cores at {model['gbps']:g} GB/s"
     projection = plots.projection(report), f"<div><p>It assumes that:</p>{_list(model['assumptions'])}</div>"
@@ -108,5 +110,5 @@ def page(report: Report) -> str:
         _section(f"5. Projection for {target} (modelled)", _ABOUT["model"], projection),
     ]
     style = files("intelgemm._tools.report").joinpath("page.css").read_text()
-    title = f"<title>intelgemm roofline: {escape(report['host'])}</title>"
+    title = f"<title>intelgemm roofline: {escape(report['label'] or report['machine']['cpu'])}</title>"
     return f"{_HEAD}{title}<style>{style}</style></head><body>{''.join(body)}</body></html>\n"
