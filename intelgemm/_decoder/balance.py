@@ -15,17 +15,43 @@ from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
 
 _ROWS, _MOST = 256, 8.0  # that stand for a matrix; the largest factor
+_MOST_CANCELLING = 65536.0  # for a factor that only undoes what a norm and its readers do to each other
+_OUTLIER = 4.0  # from which such a factor is worth it in any matrix
 _LOUD = 8  # times the median unit
 
 
-def column_factors(matrices: Sequence[Weight], input_sizes: Array | None) -> Array:
-    """They make the columns equal, or as large as their inputs. Every machine sums in the same order."""
+def _column_sizes(matrices: Sequence[Weight]) -> Array:
+    """Every machine sums in the same order."""
+    squares = [np.square(each.floats(slice(_ROWS)), dtype=np.float64).sum(axis=0) for each in matrices]
+    return np.asarray(np.sqrt(sum(each / (fsum(each) or 1) for each in squares)))
+
+
+def _around_one(values: Array) -> Array:
+    return np.asarray(np.nan_to_num(values / np.median(values), nan=1))
+
+
+def _cancelling(norm: Array, columns: Array) -> Array:
+    """By how much each of a norm's weights stands out, as far as its column does the opposite."""
+    candidates = [np.ones(len(norm)), _around_one(np.abs(norm)), _around_one(1 / columns)]
+    return np.asarray(np.clip(np.median(candidates, axis=0), 1 / _MOST_CANCELLING, _MOST_CANCELLING))
+
+
+def column_factors(matrices: Sequence[Weight], norm: Array, input_sizes: Array | None) -> Array:
+    """They make the columns equal, or as large as their inputs."""
     with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-        squares = [np.square(each.floats(slice(_ROWS)), dtype=np.float64).sum(axis=0) for each in matrices]
-        columns = np.sqrt(sum(each / (fsum(each) or 1) for each in squares))
-        factors = 1 / columns if input_sizes is None else np.sqrt(np.abs(input_sizes) / columns)
-        factors = np.nan_to_num(factors / np.median(factors), nan=1)
-        return np.asarray(np.clip(factors, 1 / _MOST, _MOST), np.float32)
+        columns = _column_sizes(matrices)
+        factors = _around_one(1 / columns if input_sizes is None else np.sqrt(np.abs(input_sizes) / columns))
+        cancelling = _cancelling(norm, columns)
+        lowest, highest = np.minimum(cancelling, 1 / _MOST), np.maximum(cancelling, _MOST)
+        return np.asarray(np.clip(factors, lowest, highest), np.float32)
+
+
+def outlier_factors(matrices: Sequence[Weight], norm: Array) -> Array | None:
+    """For the columns that make up for a far larger or smaller weight of the norm, if there are any."""
+    with _core.DefaultFloatMode(), np.errstate(all="ignore"):
+        cancelling = _cancelling(norm, _column_sizes(matrices))
+        is_outlier = (cancelling > _OUTLIER) | (cancelling < 1 / _OUTLIER)
+        return np.where(is_outlier, cancelling, 1).astype(np.float32) if is_outlier.any() else None
 
 
 def unit_factors(gate: Linear, up: Linear) -> Array | None:

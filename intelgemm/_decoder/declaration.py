@@ -1,7 +1,7 @@
 """A network before it is loaded. Declaring one reads no weights, so benchmarks and checks can do it too."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from intelgemm import _core
 from intelgemm._decoder import trial
@@ -56,14 +56,22 @@ class Declaration:
         pass_rows = max(step.pass_rows for step in self.steps)
         return _core.Network(workers_of(team).executor, steps, self._wiring.buffer_widths, knobs, pass_rows)
 
-    def _run_trials(self, loaded: list[Loaded], team: Team) -> None:
+    def _run_sampled(self, loaded: list[Loaded], tokens: list[int], team: Team) -> None:
         steps = list[_core.Step]()
         for each in loaded:  # steps that share their keys share a trial, which looks at the first
             samplers = each.fast[1].samplers if each.fast else []
             steps += [*(sampler for sampler in samplers if sampler not in steps), each.native]
         network = self._network(steps, team)
-        tokens = [self.model.vocab_size * index // (trial.TOKENS + 1) for index in range(1, trial.TOKENS + 1)]
         network.run([network.new_cache()], [tokens], [0], lambda size: None, None, None)
+
+    def _run_trials(self, loaded: list[Loaded], team: Team) -> None:
+        spread = [self.model.vocab_size * index // (trial.TOKENS + 1) for index in range(1, trial.TOKENS + 1)]
+        self._run_sampled(loaded, spread, team)
+        for each in loaded:
+            if each.fast:
+                each.fast[1].keep_samples_of_tokens()
+        on_noise = [replace(each, native=each.noise or each.native) for each in loaded]
+        self._run_sampled(on_noise, list(range(trial.TOKENS)), team)
 
     def load(self, weights: Weights) -> Network:
         loaded = [self._wiring.load(each, weights) for each in self._wiring.wired]

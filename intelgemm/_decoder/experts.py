@@ -98,6 +98,12 @@ class Experts(Step):
             return f"num_experts_per_tok is {mixture.top_k}, of only {size * mixture.kept_sets} experts"
         return None
 
+    def adjusted(self, weights: Weights, norm: Array) -> Array:
+        if len(self.inputs) > 1:  # the router has a norm of its own
+            return norm
+        experts = [matrix for matrices in (self._shared, *self._routed()) for matrix in matrices[:2]]
+        return weights.without_outliers(norm, [*experts, *self._routers])
+
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         mixture, vectors = self.mixture, {use: weights.vector(each) for use, each in self._vectors.items()}
         routers = list(map(weights.weight, self._routers))

@@ -16,7 +16,7 @@ from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.gguf import Gguf
 from intelgemm._checkpoints.tensors import DTYPES, Tensor, drop_from_page_cache
 from intelgemm._checkpoints.weight import Weight
-from intelgemm._decoder.balance import column_factors, unit_factors
+from intelgemm._decoder.balance import column_factors, outlier_factors, unit_factors
 from intelgemm._decoder.declaration import Declaration, Network, declare
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.settings import refusal
@@ -25,6 +25,8 @@ from intelgemm._decoder.wrappers import is_beside_the_text_model, text_settings
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.quantize import quantize_weight
+
+_SAMPLED_READERS = 4  # a mixture has hundreds
 
 
 def _stored_as(checkpoint: Checkpoint, matrix: Matrix) -> str:
@@ -79,7 +81,24 @@ class _StoredWeights:
         weights = [self._checkpoint.weight(matrix.module) for matrix in readers]
         if not all(map(self._is_quantized_here, weights)):
             return norm
-        factors = column_factors(weights, sizes)
+        return self._moved_into(readers, norm, column_factors(weights, norm, sizes))
+
+    def without_outliers(self, norm: Array, readers: Sequence[Matrix]) -> Array:
+        def weight_of(matrix: Matrix) -> Weight:
+            return self._checkpoint.weight(_stored_as(self._checkpoint, matrix))
+
+        def may_change(matrix: Matrix) -> bool:
+            return self._is_quantized_here(weight_of(matrix))
+
+        sample = readers[:_SAMPLED_READERS]
+        if not all(map(may_change, sample)):
+            return norm
+        factors = outlier_factors(list(map(weight_of, sample)), norm)
+        if factors is None or not all(map(may_change, readers)):
+            return norm
+        return self._moved_into(readers, norm, factors)
+
+    def _moved_into(self, readers: Sequence[Matrix], norm: Array, factors: Array) -> Array:
         self._factors |= dict.fromkeys(readers, factors)
         with _core.DefaultFloatMode():
             return norm / factors
@@ -111,7 +130,8 @@ class _StoredWeights:
         return [gate, up, make(down, down_bias)]
 
     def weight(self, matrix: Matrix) -> Weight:
-        return self._checkpoint.weight(self._begin(matrix))
+        weight = self._checkpoint.weight(self._begin(matrix))
+        return weight.times(self._factors.pop(matrix)) if matrix in self._factors else weight
 
     def embedding(self, matrix: Matrix) -> tuple[Array, Array | None]:
         """Beside weights of a few bits, a fast decoder loses next to nothing by an embedding of 8."""

@@ -10,7 +10,7 @@ from intelgemm import _core
 from intelgemm._checkpoints.names import MLP_PARTS
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.tensors import FAST, PRECISE, Matrix, Module, Tensor, Weights
-from intelgemm._decoder.trial import Trial
+from intelgemm._decoder.trial import Trial, noise
 from intelgemm._decoder.values import Node, Value
 from intelgemm._layers.dtypes import DTYPE_CODES, Array
 from intelgemm._layers.fused import Clamped, GatedMLP, MultiLinear
@@ -47,6 +47,7 @@ class Loaded:
     unread_bytes: int = 0  # of those matrices, that one token does not read
     other_bytes: int = 0  # that it holds beside them
     fast: tuple[_core.Step, Trial] | None = None  # which takes the place of `native` if the trial allows it
+    noise: _core.Step | None = None  # which takes the place of `native` while a trial runs on noise
 
     @property
     def token_bytes(self) -> int:
@@ -91,7 +92,10 @@ class Embedding(Step):
         table, scales = weights.embedding(self.matrix)
         dtype = DTYPE_CODES.get(table.dtype, _core.INT8_CODE)
         size = table.nbytes + (0 if scales is None else scales.nbytes)
-        return Loaded(_core.TokenEmbedding(table, scales, dtype, wires.outputs[0]), other_bytes=size)
+        native = _core.TokenEmbedding(table, scales, dtype, wires.outputs[0])
+        rows = noise(self.matrix.ic)
+        stand_in = _core.TokenEmbedding(rows, None, DTYPE_CODES[rows.dtype], wires.outputs[0])
+        return Loaded(native, other_bytes=size, noise=stand_in)
 
 
 class Projection(Step):
@@ -127,6 +131,9 @@ class Head(Step):
     def __init__(self, x: Value, matrix: Matrix) -> None:
         super().__init__(x, tensors=[matrix])
         self.matrix = matrix
+
+    def adjusted(self, weights: Weights, norm: Array) -> Array:
+        return weights.without_outliers(norm, [self.matrix])
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         layer = weights.linear(self.matrix)

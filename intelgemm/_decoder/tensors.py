@@ -72,6 +72,10 @@ class Weights(Protocol):
         """Other weights for a norm, which `linear` makes up for in these matrices. See balance.py."""
         return norm
 
+    def without_outliers(self, norm: Array, readers: Sequence[Matrix]) -> Array:
+        """As `balanced`, but it changes only the weights that their columns make up for by far."""
+        return norm
+
     def linear(self, matrix: Matrix) -> Linear: ...
 
     def mlp(self, matrices: Sequence[Matrix]) -> list[Linear]:

@@ -52,6 +52,20 @@ def test_only_a_layer_with_uneven_heads_gets_a_second_plane(tmp_path, uneven):
     assert "16-bit attention in 1 of its layers" in repr(load(networks.write(tmp_path, LLAMA, tensors)))
 
 
+@pytest.mark.parametrize("layer", [0, 1])
+@pytest.mark.parametrize("uneven", ["q_proj", "k_proj", "v_proj"])
+def test_a_channel_that_no_trial_token_excites_gets_a_second_plane(tmp_path, uneven, layer):
+    """Nothing but the embedding of token 1 has an input 5."""
+    tensors = networks.tensors_of(LLAMA)
+    for name, each in tensors.items():
+        if "o_proj" in name or "down_proj" in name:
+            each[5] = 0
+    tensors["model.embed_tokens.weight"][:, 5] = np.arange(LLAMA["vocab_size"]) == 1
+    assert "16-bit" not in repr(load(networks.write(tmp_path, LLAMA, tensors)))
+    tensors[f"model.layers.{layer}.self_attn.{uneven}.weight"][31, 5] = 30
+    assert "16-bit attention in 1 of its layers" in repr(load(networks.write(tmp_path, LLAMA, tensors)))
+
+
 def test_a_flat_softmax_over_many_keys_loses_none_of_them(tmp_path):
     config = LLAMA | {"attention_bias": False}
     tensors, text = networks.tensors_of(config), tokens(3000)

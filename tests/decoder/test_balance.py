@@ -30,3 +30,30 @@ def test_a_few_loud_units_of_an_mlp(tmp_path):
     changed = {name: each * factors[:, None] for name, each in TENSORS.items() if "up_proj" in name}
     changed |= {name: each / factors for name, each in TENSORS.items() if "down_proj" in name}
     assert growth_of_the_error(tmp_path, changed) < 1.3
+
+
+@pytest.mark.parametrize("factor", [300, 1 / 300])
+@pytest.mark.parametrize(
+    ("norm", "readers"),
+    [
+        ("input_layernorm", ("q_proj", "k_proj", "v_proj", "kv_a_proj_with_mqa")),
+        ("post_attention_layernorm", ("gate_proj", "up_proj", "gate", "shared_expert_gate")),
+        ("model.norm", ("lm_head",)),
+    ],
+)
+@pytest.mark.parametrize("config", [CONFIG, networks.LATENT], ids=["dense", "mixture"])
+def test_a_norm_with_a_few_extreme_weights(config, norm, readers, factor, tmp_path):
+    tensors = networks.tensors_of(config)
+    factors = np.where(np.arange(config["hidden_size"]) % 37 == 3, factor, 1).astype(np.float32)
+    changed = {
+        name: each / factors
+        for name, each in tensors.items()
+        if name.split(".")[-2] in readers and each.ndim == 2
+    }
+    changed |= {name: each * factors for name, each in tensors.items() if norm in name}
+    plain, uneven = (networks.write(tmp_path / str(len(own)), config, tensors | own) for own in ({}, changed))
+    wanted = all_logits(load(plain, activations="int8x2"), TEXT)
+    errors = [
+        np.median(list(map(relative_error, all_logits(load(each), TEXT), wanted))) for each in (plain, uneven)
+    ]
+    assert errors[1] < 1.5 * errors[0]
