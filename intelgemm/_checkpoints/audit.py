@@ -1,4 +1,4 @@
-"""Every tensor and quantization setting of a checkpoint is used, known to be harmless, or named.
+"""Every tensor and quantization setting of a checkpoint is used, known to be harmless, or refused.
 
 All the readers ask here, so that they agree.
 """
@@ -11,6 +11,7 @@ from typing import Any
 
 from intelgemm._base.checks import listed, printable
 from intelgemm._checkpoints import names
+from intelgemm._checkpoints.overrides import how_to_drop
 
 # Buffers that follow from the settings, and scales for engines whose activations or cache have fixed ranges.
 _HARMLESS_TENSOR = re.compile(
@@ -70,8 +71,12 @@ def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     return kept | {"text_config": without_quantization(inner)} if isinstance(inner, dict) else kept
 
 
+def _is_known_setting(name: str) -> bool:
+    return name in _USED_SETTINGS or bool(_HARMLESS_SETTING.fullmatch(name))
+
+
 def check_quantization(place: object, settings: dict[str, Any]) -> None:
-    """Refuses what is known to change the weights' meaning, and warns of what is not known at all."""
+    """Refuses what is known to change the weights' meaning, and what is not known at all."""
     method, transforms = settings.get("quant_method"), settings.get("transform_config")
     refused = {
         "the rotations in transform_config": isinstance(transforms, dict) and transforms.get("config_groups"),
@@ -82,7 +87,10 @@ def check_quantization(place: object, settings: dict[str, Any]) -> None:
     for what, is_there in refused.items():
         if is_there:
             raise ValueError(f"{place}: config.json calls for what intelgemm does not apply: {what}")
-    names = (key for key in settings if key not in _USED_SETTINGS and not _HARMLESS_SETTING.fullmatch(key))
-    unknown = [f"{name} = {settings[name]!r:.40}" for name in names if settings[name]]
-    if named := listed([f"quant_method = {method!r:.40}"] * (method not in _METHODS) + unknown):
-        warn(place, f"intelgemm goes by the tensors, and does not know the quantization setting {named}")
+    unknown = [name for name, value in settings.items() if value and not _is_known_setting(name)]
+    if not isinstance(method, str | None) or method not in _METHODS:
+        unknown.insert(0, "quant_method")
+    if unknown:
+        named = listed(f"{name} = {settings[name]!r:.40}" for name in unknown)
+        problem = f"the quantization setting {named} is not known, and may change what the weights mean"
+        raise ValueError(f"{place}: {problem}; {how_to_drop(unknown[0])}")

@@ -13,6 +13,7 @@ from intelgemm._base import checks
 from intelgemm._base.objects import once
 from intelgemm._checkpoints import audit, names
 from intelgemm._checkpoints.files import Folder, read_json
+from intelgemm._checkpoints.overrides import NO_OVERRIDES
 from intelgemm._checkpoints.tensors import Tensor
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._layers.dtypes import Array, is_float
@@ -53,6 +54,7 @@ class Checkpoint(ABC):
 
     holds_layers = False  # which `linear` gives as they are
     lists_its_tokens = False  # every stop and special token, so that none is inferred from a config
+    overrides = NO_OVERRIDES
     is_low_bit: bool | once[bool] = False  # some weights have under 8 bits
 
     def __init__(self, place: Folder) -> None:
@@ -75,7 +77,7 @@ class Checkpoint(ABC):
         return self
 
     def check_settings(self) -> None:  # noqa: B027
-        """Raises or warns now of quantization settings that reading a weight would."""
+        """Raises now the error about quantization settings that reading a weight would."""
 
     def shape_at_hand(self, name: str) -> tuple[int, ...] | None:
         """None if finding it would take a download."""

@@ -28,7 +28,7 @@ SHARD_BYTES = 4 << 30
 # Weights in any format, what describes their files, and hidden files. A numbered folder is a further module.
 _NO_SIDE_FILE = re.compile(
     r"(?!\d+_\w+/).*\.(safetensors|gguf|bin|pth?|h5|msgpack|onnx|onnx_data|ot|tflite|mlmodel|index\.json)"
-    r"|(hf_)?(quant(ize)?_)?config\.json|(.*/)?\..*"
+    r"|(hf_|adapter_)?(quant(ize)?_)?config\.json|(.*/)?\..*"
 )
 _USUAL_SIDE_FILES = """LICENSE chat_template.jinja chat_template.json special_tokens_map.json merges.txt
 vocab.json added_tokens.json tokenizer.model tiktoken.model preprocessor_config.json processor_config.json"""
@@ -45,6 +45,14 @@ _PACKED_EXPERTS = _W8A8 | {"targets": [_EXPERTS], "format": "pack-quantized"}
 def _packed(q: Array, scale: Array, bits: int) -> tuple[Array, ...]:
     codes = np.pad(q.view(np.uint8) + np.uint8(1 << bits - 1), ((0, 0), (0, -q.shape[1] % (32 // bits))))
     return codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4, scale, np.array(q.shape, np.int64)
+
+
+def _require_a_whole_config(checkpoint: Gguf) -> None:
+    if checkpoint.describes_a_model and "model_type" not in checkpoint.config:
+        problem = (
+            "config.json has no place for all that this GGUF file says, so the result would be incomplete"
+        )
+        raise ValueError(f"{checkpoint.place}: {problem}. intelgemm loads the GGUF file as it is")
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,8 @@ class Conversion:
         if checkpoint.is_low_bit and precision.bits is None:
             advice = "which intelgemm loads as they are; to quantize them again, give --bits"
             raise ValueError(f"{checkpoint.place} has weights of under 8 bits, {advice}")
+        if isinstance(checkpoint, Gguf):
+            _require_a_whole_config(checkpoint)
         if self._out.exists() and (not self._out.is_dir() or any(self._out.iterdir())):
             raise FileExistsError(f"{out} is there already; name a new or empty folder")
         self._out.parent.mkdir(parents=True, exist_ok=True)
@@ -87,6 +97,10 @@ class Conversion:
         stacked = checkpoint.stacked if isinstance(checkpoint, Shards) and stay else {}
         stacks = {module: each.stack for module, each in stacked.items()}
         stacks = {module: name for module, name in stacks.items() if checkpoint.tensor(name).dtype in FLOATS}
+        if isinstance(checkpoint, Shards) and (adapted := stacks.keys() & checkpoint.adapted.keys()):
+            raise ValueError(
+                f"{checkpoint.place}: its adapter changes {min(adapted)}, which stays in a stack"
+            )
         matrices = [module for module in checkpoint.matrices() if module not in stacks]
         copied = [*checkpoint.others(), *dict.fromkeys(stacks.values())]
         self.items = [*map(self._matrix, matrices), *map(self._copy, copied)]
@@ -107,11 +121,7 @@ class Conversion:
                 audit.warn(checkpoint.place, "its files are not listed, so only the usual ones are kept")
                 wanted = [*_FROM_GGUF, *_USUAL_SIDE_FILES.split(), names.TOOL_TEMPLATE]
             return {name: path for name in wanted if (path := checkpoint.place.fetch(name))}
-        try:
-            made = {name: checkpoint.side_file(name) for name in _FROM_GGUF}
-        except ValueError as error:
-            audit.warn("the tokenizer is not converted", str(error))
-            return {}
+        made = {name: checkpoint.side_file(name) for name in _FROM_GGUF}
         return {name: json.dumps(own).encode() for name, own in made.items() if own and made[_FROM_GGUF[0]]}
 
     def _copy(self, name: str) -> Item:
@@ -127,6 +137,7 @@ class Conversion:
         checkpoint, read = self._checkpoint, partial(self._checkpoint.weight, module)
         weight = checkpoint.usable_weight(module)
         shape, is_float = (weight.oc, weight.ic), weight.tensor.dtype in FLOATS
+        is_adapted = isinstance(checkpoint, Shards) and module in checkpoint.adapted
         # transformers quantizes only nn.Linear. Loading quantizes these to the same bits anyway.
         is_embedding = names.is_embedding(module)
         is_conv1d = is_float and isinstance(checkpoint, Shards) and checkpoint.is_conv1d(module)
@@ -139,8 +150,10 @@ class Conversion:
         if is_embedding or is_conv1d or is_ragged or (is_spared and not is_exact):
             self.unshrunk += is_conv1d
             self.left_float.append(module)
-            if is_float:
+            if is_float and not is_adapted:
                 return self._copy(f"{module}.weight")
+            if is_conv1d:
+                return Item(module, [(f"{module}.weight", "F32", shape[::-1])], lambda: (read().dense().T,))
             return Item(module, [(f"{module}.weight", "F32", shape)], lambda: (read().dense(),))
         self.exact, self.requantized = self.exact + is_exact, self.requantized + (not is_exact)
         scale = f"{module}.weight_scale", "F32", (weight.oc, weight.ic // (self._group or weight.ic))
@@ -177,7 +190,7 @@ class Conversion:
         ignored += ["re:.*\\." + module.replace(".", "\\.") + "$" for module in ignored if "." in module]
         if any(module.endswith((".gate", ".router")) for module in self.left_float):
             ignored.append(r"re:.*\.(gate|router)$")  # transformers renames some routers as it loads them
-        config = audit.without_quantization(self._checkpoint.config)
+        config = audit.without_quantization(self._checkpoint.overrides.applied_to(self._checkpoint.config))
         return config | {"quantization_config": settings | {"ignore": ignored}}
 
     def _shards(self) -> dict[str, list[Item]]:

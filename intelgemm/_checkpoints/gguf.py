@@ -36,6 +36,15 @@ def split_files(name: str) -> list[str]:
     return [f"{split[1]}-{index + 1:05}-of-{split[2]}.gguf" for index in range(int(split[2]))]
 
 
+def _require_all_parts(place: Folder, file: str, metadata: dict[str, Any], tensors: int) -> None:
+    count = metadata.get("split.count")
+    has_all_tensors = metadata.get("split.tensors.count", tensors) == tensors
+    if type(count) is int and count > 1 and (count != len(split_files(file)) or not has_all_tensors):
+        names = f"NAME-00001-of-{count:05}.gguf and so on"
+        advice = f"Keep them as {names}, or join them with llama-gguf-split --merge"
+        raise ValueError(f"{place}: {file} is one part of a model that is split into {count}. {advice}")
+
+
 def _with_qkv_apart(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """The converter may join them. The output matrix shows how many of the rows are queries."""
     apart = dict(stored)
@@ -64,6 +73,7 @@ class Gguf(Checkpoint):
                 raise MissingPartError(f"{place} lacks {name}, which belongs with {file}")
             metadata, tensors = gguf_header.read_header(Path(path))
             self._metadata, stored = metadata | self._metadata, stored | tensors
+        _require_all_parts(place, file, self._metadata, len(stored))
         self._architecture = str(self._metadata.get("general.architecture"))
         self._in_file = stored
         self._index(self._architecture in gguf_config.PLAIN)
@@ -121,6 +131,11 @@ class Gguf(Checkpoint):
 
     def _setting(self, key: str) -> Any:
         return self._metadata.get(f"{self._architecture}.{key}")
+
+    @property
+    def describes_a_model(self) -> bool:
+        """Otherwise it is just some tensors."""
+        return self._setting("block_count") is not None and "token_embd.weight" in self._in_file
 
     def _heads(self, tensor: Tensor) -> int:
         """How many heads have their rows interleaved in this tensor, or 0."""

@@ -49,6 +49,8 @@ class Vocabulary:
         config = {_SAMPLING.get(name, name): value for name, value in own.items() if name}
         if config.get("temperature", bool(config.keys() & {"top_k", "top_p", "min_p"})):
             config = {"do_sample": True, "temperature": 0.8} | config  # llama.cpp's default
+        if suppressed := self._list("suppress_tokens", int):
+            config["suppress_tokens"] = suppressed
         return config | ({"eos_token_id": stops} if (stops := self._stops()) else {})
 
     def tokenizer_config(self) -> Json:
@@ -59,9 +61,10 @@ class Vocabulary:
         return {key: value for key, value in config.items() if value}
 
     def tokenizer(self) -> Json:
-        if not (tokens := self._list("tokens", str)):
+        tokens, kind = self._list("tokens", str), self._get("model")
+        if not tokens or kind in (None, "none", "no_vocab"):
             return {}
-        if (kind := self._get("model")) not in ("gpt2", "llama", "gemma4"):
+        if kind not in ("gpt2", "llama", "gemma4"):
             raise ValueError(f"its tokenizer is of the kind {kind!r:.40}, not gpt2, llama or gemma4")
         ids = {token: index for index, token in enumerate(tokens)}
         parts = self._byte_pairs(ids) if kind == "gpt2" else self._sentence_pieces(ids)
@@ -72,7 +75,9 @@ class Vocabulary:
             if role in (_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED)
         ]
         by_default = kind != "gpt2" or self._get("pre") in (*splitters.LIKE_LLAMA3, "tekken")
-        if self._get("add_bos_token", by_default) and (bos := self._token("bos")):
+        # Gemma 4 always needs it, and its early files say otherwise.
+        adds_bos = kind == "gemma4" or self._get("add_bos_token", by_default)
+        if adds_bos and (bos := self._token("bos")):
             start, text = {"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
             parts["post_processor"] = {
                 "type": "TemplateProcessing",

@@ -7,61 +7,53 @@ from difflib import get_close_matches
 from typing import Any
 
 from intelgemm._base import checks
-from intelgemm._checkpoints import audit, gguf_header, names
+from intelgemm._checkpoints import audit, choosing, gguf_header, names
 from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.files import Folder, locate
-from intelgemm._checkpoints.gguf import Gguf, split_files
+from intelgemm._checkpoints.gguf import Gguf
+from intelgemm._checkpoints.overrides import NO_OVERRIDES, Overrides
 from intelgemm._checkpoints.shards import Shards
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import Team, workers_of
 from intelgemm._planning.plan import INT8
 
 Source = str | os.PathLike[str]
-_USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 
-def _gguf_sets(listed: list[str]) -> list[str]:
-    """The first file of each model. `mmproj` is a model's image encoder."""
-    sets = sorted({split_files(name)[0] for name in listed if name.endswith(".gguf")})
-    return [name for name in sets if "mmproj" not in name.lower()] or sets
+def _named_file(place: Folder, file: str) -> Checkpoint:
+    path = place.fetch(file)
+    if path is None:
+        raise FileNotFoundError(f"{place} has no file {file}")
+    with path.open("rb") as stream:
+        is_gguf = stream.read(4) == gguf_header.MAGIC
+    return Gguf(place, file) if is_gguf else Shards(place, [file])
 
 
-def _of_type(place: Folder, kind: str) -> str:
-    sets, pattern = _gguf_sets(place.names(3)), rf"(?i)(^|[-._/]){re.escape(kind)}([-./]|$)"
-    if len(found := [name for name in sets if re.search(pattern, name)]) != 1:
-        raise ValueError(f"{place} must have one GGUF file for {kind}, and has {', '.join(sets) or 'none'}")
-    return found[0]
+def _model_in(place: Folder) -> Checkpoint:
+    if files := choosing.safetensors_files(place):
+        return Shards(place, files)
+    if file := choosing.only_gguf(place):
+        return Gguf(place, file)
+    raise choosing.why_no_model(place)
 
 
 def open_checkpoint(
-    source: Source, revision: str | None = None, gguf_file: str | None = None, **hub_options: Any
+    source: Source,
+    revision: str | None = None,
+    gguf_file: str | None = None,
+    overrides: Overrides = NO_OVERRIDES,
+    **hub_options: Any,
 ) -> Checkpoint:
     kind = re.fullmatch(r"(.+):([\w.-]+)", source) if isinstance(source, str) else None
     kind = None if kind and os.path.exists(kind[0]) else kind
     place, file = locate(kind[1] if kind else source, revision, **hub_options)
-    file = _of_type(place, kind[2]) if kind else file
+    file = choosing.gguf_of_type(place, kind[2]) if kind else file
     if gguf_file is not None and (file or not isinstance(gguf_file, str)):
         raise ValueError(f"gguf_file must name a file in the source, a folder or Hub id; got {gguf_file!r}")
-    if file := file or gguf_file:
-        if not (path := place.fetch(file)):
-            raise FileNotFoundError(f"{place} has no file {file}")
-        with path.open("rb") as stream:
-            return Gguf(place, file) if stream.read(4) == gguf_header.MAGIC else Shards(place, [file])
-    if usual := next(filter(place.fetch, _USUAL_FILES), None):
-        return Shards(place, [usual])
-    listed = place.names()
-    for suffix in (".safetensors.index.json", ".safetensors"):
-        if files := [name for name in listed if name.endswith(suffix)]:
-            return Shards(place, files)
-    sets = _gguf_sets(listed)
-    sets = [name for name in sets if "q8_0" in name.lower()] or sets or _gguf_sets(place.names(3))
-    if len(sets) == 1:
-        return Gguf(place, sets[0])
-    if sets:
-        raise ValueError(f"{place} has several GGUF files ({', '.join(sets)}); name one, or add :Q4_K_M")
-    if pickles := [name for name in listed if name.endswith((".bin", ".pt", ".pth"))]:
-        raise ValueError(f"{place} has only pickles such as {pickles[0]}, never loaded: use safetensors")
-    raise FileNotFoundError(f"{place} has no .safetensors or .gguf file")
+    file = file or gguf_file
+    checkpoint = _named_file(place, file) if file else _model_in(place)
+    checkpoint.overrides = overrides
+    return checkpoint
 
 
 class _NoSuchLayerError(KeyError):

@@ -7,7 +7,7 @@ from typing import Any
 
 from intelgemm._base.checks import listed
 from intelgemm._base.objects import once
-from intelgemm._checkpoints import audit, encodings, fp4, names, safetensors
+from intelgemm._checkpoints import audit, encodings, fp4, lora, names, safetensors
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.files import Folder, MissingPartError, read_json
 from intelgemm._checkpoints.older_vocabularies import from_older_files
@@ -129,17 +129,34 @@ class Shards(Checkpoint):
             settings = {"quant_method": "modelopt", "quant_algo": "NVFP4"}  # older files say so elsewhere
         if not settings and any(name.endswith(".qweight") for name in self._file_of):
             settings = (own := self.side_file("quantize_config.json")) and {"quant_method": "gptq"} | own
+        settings = self.overrides.applied_to(settings)
         audit.check_quantization(self.place, settings)
         return settings
 
     def check_settings(self) -> None:
         self._quantization  # noqa: B018
+        self.adapted  # noqa: B018
+
+    @once
+    def adapted(self) -> dict[str, lora.Update]:
+        """The matrices that an adapter beside the model changes."""
+        updates = lora.read_adapter(self.place)
+        for module in updates:
+            if module not in self._main_tensors and module not in self.stacked:
+                raise lora.refusal(self.place, f"the model stores no matrix {module}")
+            if module == self.tied_head():
+                raise lora.refusal(self.place, f"{module} is the embedding too")
+        return updates
 
     @once
     def is_low_bit(self) -> bool:
         return bool(re.search(r"""'(num_)?bits': [1-7]\b|(?i:fp4)""", str(self._quantization)))
 
     def weight(self, module: str) -> Weight:
+        weight = self._stored_weight(module)
+        return self.adapted[module].merged_into(weight) if module in self.adapted else weight
+
+    def _stored_weight(self, module: str) -> Weight:
         settings = self._quantization
         if stacked := self.stacked.get(module):
             main, part = self.tensor(stacked.stack).part(stacked.expert), "weight"
@@ -161,7 +178,7 @@ class Shards(Checkpoint):
         named = [name for name in known if f"{module}.{name}" in self._file_of]
         there = list(stacked.sides) if stacked else named
         if left := audit.unused((f"{module}.{name}" for name in there if name not in asked), ()):
-            audit.warn(self.place, f"{main.name} is {weight.format}, so {listed(left)} is not applied")
+            raise main.error(f"is {weight.format}, which has no use for the {listed(left)} beside it")
         if stacked and stacked.half is not None:
             return weight.rows(stacked.half * weight.oc // 2, (stacked.half + 1) * weight.oc // 2)
         return weight

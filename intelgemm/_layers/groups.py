@@ -1,6 +1,5 @@
 """Weights of a few bits, with a scale for each group of inputs. docs/numerics.md has their arithmetic."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +10,9 @@ from intelgemm._planning.plan import Form
 from intelgemm._planning.precision import form_of, integers_of
 
 _LARGEST_MULTIPLIER = 32767
-_FAR_APART = "some groups' scales are so far below the largest of their row that they are rounded coarsely"
+_FAR_APART = "a row's groups have scales too far below its largest to be held; pass bits=8"
+# A few groups that are next to zero are dead weights. If more are, the row's result rests on them.
+_MOST_COARSE_GROUPS = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Groups:
         return zero
 
     def pack_into(self, matrix: _core.Matrix, first_row: int = 0, source: object = "the weights") -> None:
-        """A row's scales and offsets become int16 multiples of one power of two. It warns if that shows."""
+        """A row's scales and offsets become int16 multiples of one power of two. It raises if that shows."""
         ic, centre = matrix.ic, np.float32(matrix.format.traits.centre)
         with _core.DefaultFloatMode(), np.errstate(all="ignore"):
             tables = [self.scales] if self.offsets is None else [self.scales, self.offsets / centre]
@@ -93,9 +94,9 @@ class Groups:
             exact = np.ldexp(factors, -exponents[:, None])
             whole, scale = np.rint(exact), np.ldexp(np.float32(1), exponents)
             steps = 2**matrix.format.traits.bits  # in the range of a group's weights
-            is_lossy = (np.abs(whole - exact).max(axis=0) * steps > 2 * np.abs(exact).max(axis=0)).any()
-        if is_lossy:
-            warnings.warn(f"{source}: {_FAR_APART}", RuntimeWarning, stacklevel=1)
+            is_coarse = np.abs(whole - exact).max(axis=0) * steps > 2 * np.abs(exact).max(axis=0)
+        if (is_coarse.mean(axis=1) >= _MOST_COARSE_GROUPS).any():
+            raise ValueError(f"{source}: {_FAR_APART}")
         stored = whole[..., np.arange(0, ic, matrix.format.group_size) // (self.group_size or ic)]
         rows = np.ascontiguousarray(self.integers)
         matrix.pack(rows, scale, *stored.astype(np.int16, "C"), first=first_row)

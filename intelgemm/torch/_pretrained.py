@@ -19,6 +19,7 @@ from intelgemm._checkpoints.names import MIXTRAL_PARTS, MLP_PARTS
 from intelgemm._checkpoints.shards import Shards
 from intelgemm._checkpoints.stacks import MXFP4_SUFFIX
 from intelgemm._checkpoints.weight import Weight
+from intelgemm._decoder.wrappers import is_beside_the_text_model
 from intelgemm._layers import arrays, dtypes, tensors
 from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import this_cpu_flags
@@ -83,12 +84,22 @@ class _Loader:
         self._used.add(stored)
         return stored
 
-    def warn_of_unused(self) -> None:
+    def require_all_used(self) -> None:
         expected = "|".join(getattr(self._model, "_keys_to_ignore_on_load_unexpected", None) or ["(?!)"])
         tied = (self.find(name) for names in self._aliases.values() if len(names) > 1 for name in names)
         unused = audit.unused(self._stored.values(), [*self._used, *filter(None, tied)])
-        if unused := [name for name in unused if not re.search(expected, name)]:
-            audit.warn(self._checkpoint.place, f"the model has no use for the tensor {checks.listed(unused)}")
+        unused = [name for name in unused if not (re.search(expected, name) or self._changes_no_logit(name))]
+        if unused:
+            problem = f"the model has no use for the tensor {checks.listed(unused)}"
+            raise ValueError(f"{self._checkpoint.place}: {problem}")
+
+    def _changes_no_logit(self, name: str) -> bool:
+        """An encoder beside a text model, or a layer that guesses tokens further ahead."""
+        config = self._checkpoint.config.get("text_config") or self._checkpoint.config
+        layer = re.search(r"\.layers\.(\d+)\.", name)
+        predicts = config.get("num_nextn_predict_layers") or config.get("num_mtp_layers")
+        is_past_the_last = layer and int(layer[1]) >= config.get("num_hidden_layers", 0)
+        return bool(predicts and is_past_the_last) or is_beside_the_text_model(name)
 
     def weight(self, shape: tuple[int, ...], *names: str) -> Weight:
         if (stored := self.require(*names)) not in self._matrices:
@@ -218,5 +229,5 @@ def from_pretrained(
     targets, loader = find_targets(model, skip), _Loader(checkpoint, model)
     loader.fill_floats(targets)
     convert(model, targets, lambda target, name: loader.pack(target, name, options.for_module(target.name)))
-    loader.warn_of_unused()
+    loader.require_all_used()
     return model

@@ -148,7 +148,7 @@ def quantize(
     targets = find_targets(model, skip)
     converted = [own.first_layer().activations for own in model.modules() if isinstance(own, Quantized)]
     if not targets and set(converted) - {activations}:
-        warnings.warn("the model is int8 already, and keeps its activations", RuntimeWarning, stacklevel=2)
+        raise ValueError(f"the model is int8 already, so its activations cannot become {activations}")
     for target in targets:  # before anything is changed
         for name, values in target.module.named_parameters(target.name, recurse=False):
             if not values.is_cpu:

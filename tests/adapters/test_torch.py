@@ -230,8 +230,8 @@ def test_a_weight_and_then_its_bias_may_change_size():
     assert torch.equal(layer(X), torch.ones(3, 7))
 
 
-def test_converting_twice_says_what_it_ignores():
-    with pytest.warns(RuntimeWarning, match="int8 already"):
+def test_converting_twice_cannot_change_the_activations():
+    with pytest.raises(ValueError, match="int8 already"):
         quantize(quantize(Gated()), activations="int8")
 
 

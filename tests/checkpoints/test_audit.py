@@ -39,7 +39,7 @@ def test_a_tensor_beside_a_matrix(read, part, tmp_path):
 
 @every_reader
 def test_a_scale_beside_floats(read, tmp_path):
-    with pytest.warns(RuntimeWarning, match="weight_scale_inv is not applied"):
+    with pytest.raises(ValueError, match=r"no use for the .*weight_scale_inv"):
         read(with_tensor(tmp_path, f"{UP}.weight_scale_inv"))
 
 
@@ -58,7 +58,7 @@ def test_a_setting_that_changes_the_weights(read, settings, words, tmp_path):
 
 @every_reader
 def test_an_unknown_setting(read, tmp_path):
-    with pytest.warns(RuntimeWarning, match="novel_idea = 3"):
+    with pytest.raises(ValueError, match=r"novel_idea = 3.*--set novel_idea=null"):
         read(networks.write(tmp_path, quantization_config={"quant_method": "fp8", "novel_idea": 3}))
 
 

@@ -2,7 +2,6 @@
 
 import json
 import tracemalloc
-import warnings
 
 import gguf
 import models
@@ -84,17 +83,41 @@ def test_groups_are_packed_a_few_panels_at_a_time(tmp_path):
     assert_same_bits(layer.to_float()[-2000:], ig.Linear(weight[-2000:], bits=4).to_float())
 
 
-@pytest.mark.parametrize(("kind", "ratio", "warns"), [("Q8_0", 30, 0), ("Q8_0", 1e3, 1), ("Q4_0", 1e4, 1)])
-def test_a_scale_that_is_rounded_coarsely_is_announced(tmp_path, kind, ratio, warns):
+def with_a_loud_group(path, kind, ratio):
     weight = random_rows(32, 512, F32)
     weight[:, 0] = 2.5 * ratio
-    models.gguf_file(tmp_path / "m.gguf", "any", {"a.weight": weight}, kind)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        got = ig.load(tmp_path / "m.gguf", group_size=32)["a"].to_float()
-    assert sum("rounded coarsely" in str(each.message) for each in caught) == warns
-    stored = gguf.dequantize(gguf.quantize(weight, kind := gguf.GGMLQuantizationType[kind]), kind)
-    assert (relative_error(got[:, 32:], stored[:, 32:]) > 0.003) == warns
+    models.gguf_file(path, "any", {"a.weight": weight}, kind)
+    return weight
+
+
+@pytest.mark.parametrize(("kind", "ratio"), [("Q8_0", 1e3), ("Q4_0", 1e4)])
+def test_groups_that_would_be_rounded_coarsely_are_refused(tmp_path, kind, ratio):
+    with_a_loud_group(tmp_path / "m.gguf", kind, ratio)
+    with pytest.raises(ValueError, match="too far below its largest to be held; pass bits=8"):
+        ig.load(tmp_path / "m.gguf", group_size=32)["a"]
+    assert ig.load(tmp_path / "m.gguf", bits=8)["a"].bits == 8
+
+
+def test_groups_a_little_apart_are_held(tmp_path):
+    weight = with_a_loud_group(tmp_path / "m.gguf", "Q8_0", 30)
+    got = ig.load(tmp_path / "m.gguf", group_size=32)["a"].to_float()
+    stored = gguf.dequantize(gguf.quantize(weight, kind := gguf.GGMLQuantizationType.Q8_0), kind)
+    assert relative_error(got[:, 32:], stored[:, 32:]) < 0.003
+
+
+def test_one_dead_group_in_a_long_row_is_held():
+    weight = random_rows(16, 2048, F32)
+    weight[:, :32] *= 1e-6
+    assert np.abs(ig.Linear(weight, bits=4).to_float()[:, :32]).max() < 1e-4 * np.abs(weight).max()
+
+
+def test_a_gguf_file_that_config_json_cannot_describe_is_not_converted(tmp_path):
+    tensors = {"token_embd.weight": random_rows(4, 32, F32), "blk.0.ffn_up.weight": random_rows(4, 32, F32)}
+    models.gguf_file(
+        tmp_path / "m.gguf", "llama", tensors | {"rope_freqs.weight": np.ones(8, F32)}, block_count=1
+    )
+    done = command("convert", tmp_path / "m.gguf", tmp_path / "out")
+    assert (done.returncode, "incomplete" in done.stderr, (tmp_path / "out").exists()) == (2, True, False)
 
 
 def with_images():
