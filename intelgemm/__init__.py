@@ -13,7 +13,7 @@ if _find_spec("intelgemm._core") is None:
 
 from intelgemm import _pickles  # noqa: F401
 from intelgemm._checkpoints.load import load
-from intelgemm._decoder.decoder import Decoder
+from intelgemm._engine.decoder import Decoder
 from intelgemm._layers.fused import GatedMLP, MoE, MultiLinear
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.quantize import quantize_rows

@@ -137,7 +137,10 @@ def logits_of(model):
 
 def ours(folder, activations="int8x2"):
     """A prompt, 60 tokens one at a time, and another prompt."""
-    return all_logits(ig.Decoder.load(folder, activations=activations), TEXT, range(70, 131))
+    net = ig.Decoder.load(
+        folder, activations=activations, context=len(TEXT)
+    )  # which gives Phi its long factors
+    return all_logits(net, TEXT, range(70, 131))
 
 
 def has_a_near_tie(model):

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 
 import networks
 import numpy as np
-from helpers import environment
+from helpers import environment, team
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import intelgemm as ig
+from intelgemm._engine.decoder import runner_of
 from intelgemm._text.tokenizer import _BYTE_OF
 
 START, END = 256, 257
@@ -54,10 +56,61 @@ def reciting(folder, tokens, **options):
     return write(folder, tensors=tensors, **options)
 
 
+class Actor:
+    """An LLM that wants to say a given text. Each of its other tokens is far less likely."""
+
+    def __init__(self, folder, template, special=(), plain=(), **named_tokens):
+        self._end = 258 + len(special) + len(plain)  # no text has it
+        sizes = {"vocab_size": self._end + 1, "max_position_embeddings": 1 << 15, "num_hidden_layers": 1}
+        write(folder, CONFIG | sizes | {"eos_token_id": self._end}, special=special, plain=plain)
+        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template} | named_tokens))
+        self.llm = ig.LLM(folder, team=team(1))
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.prompt = ""  # of the latest answer
+        self._script = []
+        runner = runner_of(self.llm.decoder)
+        self._run, runner.run = runner.run, self._run_scripted
+
+    def _run_scripted(self, lists, caches, wanted):
+        logits = self._run(lists, caches, wanted)
+        if len(logits):
+            self.prompt = self.prompt or self.tokenizer.decode(caches[0]._tokens, skip_special_tokens=False)
+            logits[0, self._script.pop(0) if self._script else self._end] = 100
+        return logits
+
+    def learn(self, text):
+        """A list gives its tokens."""
+        self._script = self.tokenizer.encode(text).ids if isinstance(text, str) else list(text)
+        self.prompt = ""
+        return self._script.copy()
+
+    def say(self, text, messages=HELLO, **options):
+        return self.llm.generate(messages, max_tokens=len(self.learn(text)) + 100, **options)
+
+    def is_free_to_say(self, text, messages=HELLO, **options):
+        """The answer, if no token of the text was ruled out."""
+        script = self.learn(text)
+        answer = self.say(text, messages, **options)
+        return answer if answer.tokens in (script, [*script, self._end]) else None
+
+
+def tool(name="act", strict=False, schema=None, **properties):
+    parameters = schema or {"type": "object", "properties": properties, "required": list(properties)}
+    function = {"name": name, "description": "Acts.", "parameters": parameters}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+
+
+def calls_of(answer):
+    return [
+        (each["function"]["name"], json.loads(each["function"]["arguments"])) for each in answer.tool_calls
+    ]
+
+
 @contextmanager
-def serving(model, *flags, **variables):
-    """Gives the process and its address."""
-    line = [sys.executable, "-m", "intelgemm", "serve", *map(str, [model, "--port", 0, *flags])]
+def serving(model, *flags, before="", **variables):
+    """Gives the process and its address. It runs the code `before` first."""
+    code = f"{before}import runpy; runpy.run_module('intelgemm', run_name='__main__')"
+    line = [sys.executable, "-c", code, "serve", *map(str, [model, "--port", 0, *flags])]
     with subprocess.Popen(line, env=environment(**variables), stderr=subprocess.PIPE, text=True) as server:
         try:
             log = ""

@@ -12,6 +12,7 @@ from intelgemm._decoder.declaration import declare
 from intelgemm._decoder.delta_rule import DeltaRule
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.tensors import FAST, Matrix
+from intelgemm._engine.decoder import runner_of
 from intelgemm._layers.linear import empty_matrix, linear_on
 from intelgemm._machine import host, topology, workers
 from intelgemm._planning import costs, planner, plans
@@ -78,7 +79,7 @@ class HollowModel:
 
     def bytes_in_layers(self, context: int) -> int:
         """That a token reads: weights, keys and values at a byte each, and the delta rules' matrices."""
-        weights = sum(part.weights for part in self.net._network.parts if part.kind != "head")
+        weights = sum(part.weights for part in runner_of(self.net).network.parts if part.kind != "head")
         stored = [value for step in self._steps if isinstance(step, Attention) for value in step.stored]
         rules = [step.sizes for step in self._steps if isinstance(step, DeltaRule)]
         remembered = sum(4 * rule.heads * rule.key_size * rule.size for rule in rules)

@@ -71,3 +71,44 @@ def common_length(cache: Cache, tokens: list[int]) -> int:
         else:
             step //= 8
     return length
+
+
+def tokens_of(cache: Cache) -> list[int]:
+    """Its own list, which the caller must not change."""
+    return cache._tokens
+
+
+def withdraw(cache: Cache, count: int) -> None:
+    """Takes back the last tokens, which were guesses. Their keys and values stay until the next call."""
+    del cache._tokens[len(cache) - count :]
+
+
+def confirm(cache: Cache, token: int) -> None:
+    """Puts back the first of the tokens that were withdrawn."""
+    cache._tokens.append(token)
+
+
+def snapshot(cache: Cache) -> None:
+    """Lets it go back to its present length without running tokens again. It keeps the last two such."""
+    with cache._lock:
+        cache._native.snapshot(len(cache))
+
+
+def resumable_length(cache: Cache, length: int) -> int:
+    """The longest, up to `length`, to which it can go back without running tokens again."""
+    with cache._lock:
+        return cache._native.resumable(length)
+
+
+def prefix_of(cache: Cache, length: int) -> Cache:
+    """A copy with the first tokens, and with no snapshots."""
+    twin = cache.copy()
+    twin._native.snapshot(0)
+    twin._native.snapshot(length)
+    twin.truncate(length)
+    return twin
+
+
+def bytes_beside(cache: Cache, other: Cache) -> int:
+    """The memory that it keeps alive, without what `other` does too."""
+    return cache._native.bytes_beside(other._native)

@@ -94,14 +94,27 @@ def architecture_of(settings: Settings) -> Architecture:
     return ARCHITECTURES[settings.choice("model_type", ARCHITECTURES)]
 
 
-def declare(settings: Settings, stored: Container[str] = ()) -> Declaration:
+def _context_of(model: Model) -> int:
+    most = model.longest_context
+    if model.wanted_context is None:
+        return min(most, model.default_context or most)
+    if model.wanted_context > most:
+        raise ValueError(f"the context must be from 1 to {most} for this model, got {model.wanted_context}")
+    return model.wanted_context
+
+
+def declare(settings: Settings, stored: Container[str] = (), context: int | None = None) -> Declaration:
     """Of a model that the decoder can run. `stored` is the names of its checkpoint's tensors."""
     architecture = architecture_of(settings)
     for name in settings.items("architectures"):
         if not str(name).endswith("ForCausalLM"):
             raise settings.error(f"it is a {name!s:.80}, and the decoder runs language models")
-    declaration = Declaration(architecture, model := Model(settings, stored))
-    model.context = model.context or settings.size("max_position_embeddings", high=_core.MAX_POSITIONS)
+    model = Model(settings, stored, context)
+    declaration = Declaration(architecture, model)
+    model.longest_context = model.context or settings.size(
+        "max_position_embeddings", high=_core.MAX_POSITIONS
+    )
+    model.context = _context_of(model)
     for step in declaration.steps:
         if problem := step.problem():
             raise settings.error(problem)

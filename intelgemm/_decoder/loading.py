@@ -16,6 +16,7 @@ from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.gguf import Gguf
 from intelgemm._checkpoints.tensors import DTYPES, Tensor, drop_from_page_cache
 from intelgemm._checkpoints.weight import Weight
+from intelgemm._decoder import generation
 from intelgemm._decoder.balance import column_factors, outlier_factors, unit_factors
 from intelgemm._decoder.declaration import Declaration, Network, declare
 from intelgemm._decoder.model import Model
@@ -204,12 +205,26 @@ def _names_in(checkpoint: Checkpoint) -> set[str]:
     return {f"{module}.weight" for module in checkpoint.matrices()} | set(checkpoint.others())
 
 
+def _overridden_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """A setting that the user gives, and that no file has, is taken to be one of the text model's."""
+    overrides, outer = checkpoint.overrides, checkpoint.settings
+    if not overrides.settings:
+        return outer
+    inner = outer.get("text_config")
+    placed = {*outer, *audit.quantization_settings(outer), *generation.setting_names(checkpoint)}
+    new = {name: value for name, value in overrides.settings.items() if name not in placed}
+    if not isinstance(inner, dict):
+        return overrides.applied_to(outer, new)
+    return overrides.applied_to(outer | {"text_config": overrides.applied_to(inner, new)})
+
+
 def _declaration_of(checkpoint: Checkpoint) -> Declaration:
     """Of a checkpoint from `for_decoder`."""
     if not checkpoint.settings:
         raise ValueError(f"{checkpoint.place} has no config.json, which a decoder needs beside the weights")
     checkpoint.check_settings()
-    return declare(text_settings(checkpoint.place, checkpoint.settings), _names_in(checkpoint))
+    settings = text_settings(checkpoint.place, _overridden_settings(checkpoint))
+    return declare(settings, _names_in(checkpoint), checkpoint.overrides.context)
 
 
 def model_of(checkpoint: Checkpoint) -> Model:

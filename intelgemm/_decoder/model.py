@@ -12,12 +12,17 @@ from intelgemm._decoder.wrappers import renamed_modules
 class Model:
     """`root` leads to every tensor. `stored` holds their names, where there is a checkpoint."""
 
-    def __init__(self, settings: Settings, stored: Container[str] = ()) -> None:
+    def __init__(
+        self, settings: Settings, stored: Container[str] = (), wanted_context: int | None = None
+    ) -> None:
         self.settings, self.root = settings, Module("", stored, renamed_modules(stored))
         self.hidden = settings.size("hidden_size")
         self.vocab_size = settings.size("vocab_size", high=1 << 24)
         self.layer_count = settings.size("num_hidden_layers", high=4096)
         self.context = 0  # the most positions; `read_rotary` raises it
+        self.longest_context = 0  # that a user may ask for
+        self.wanted_context = wanted_context  # by the user
+        self.default_context: int | None = None  # where a longer one would change the logits
         self.states_scaled_context = False  # max_position_embeddings includes the factor of linear RoPE
         self.skipped: list[Module] = []  # whose tensors are known to change no logit
 

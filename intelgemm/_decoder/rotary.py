@@ -55,9 +55,10 @@ def _yarn(plain: Rotary, scaling: Settings, trained: int, base: float) -> Rotary
     return Rotary(frequencies, context, scaling.number("attention_factor", factor), magnitude(overall) ** 2)
 
 
-def _long(plain: Rotary, scaling: Settings, trained: int) -> Rotary:
+def _long(plain: Rotary, model: Model, scaling: Settings, trained: int) -> Rotary:
     """transformers takes the long factors for any call that ends past `trained`. Here the context decides."""
-    name = "long_factor" if plain.context > trained else "short_factor"
+    model.default_context = trained
+    name = "long_factor" if (model.wanted_context or 0) > trained else "short_factor"
     divisors, pairs = scaling.items(name), len(plain.frequencies)
     if len(divisors) != pairs or not all(type(each) in (int, float) and each >= 0.1 for each in divisors):
         raise scaling.error(f"{name} must be {pairs} numbers from 0.1 on, got {divisors!r:.60}")
@@ -83,7 +84,7 @@ def _scaled(plain: Rotary, model: Model, scaling: Settings, base: float) -> Rota
         turns = pairs < int(scaling.number("partial_rotary_factor", 1) * len(pairs))
         return replace(plain, frequencies=plain.frequencies * turns / scaling.number("factor", 1, low=0.1))
     if kind in ("longrope", "su") or (kind == "yarn" and "long_factor" in scaling):  # Phi-3's older names
-        return _long(plain, scaling, trained)
+        return _long(plain, model, scaling, trained)
     if kind == "llama3":
         return _llama3(plain, scaling, trained)
     return _yarn(plain, scaling, trained, base) if kind == "yarn" else plain

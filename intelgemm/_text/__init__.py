@@ -1,1 +1,1 @@
-"""Text in and text out: tokenizers, templates, and the scheduler that batches requests."""
+"""Text in and text out: tokenizers, chat templates, tool calls and schemas, around the engine."""

@@ -1,32 +1,73 @@
 """Text in, text out."""
 
-import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from queue import SimpleQueue
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from intelgemm._base import checks
+from intelgemm._base.checks import Json
 from intelgemm._base.progress import no_bar
 from intelgemm._base.progress import progress as progress_bar
-from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._checkpoints import checkpoint
 from intelgemm._checkpoints.load import Source, open_checkpoint
-from intelgemm._decoder.decoder import Decoder, decoder_of
+from intelgemm._checkpoints.overrides import Overrides
 from intelgemm._decoder.tensors import FAST
+from intelgemm._engine.decoder import Decoder, decoder_of
 from intelgemm._layers.team import Team
-from intelgemm._machine import memory
-from intelgemm._text.job import Answer, Job, Listener, Piece
-from intelgemm._text.requests import Request, Requests
-from intelgemm._text.scheduler import Scheduler
+from intelgemm._text.formats.notations import to_json
+from intelgemm._text.messages import ToolCall
+from intelgemm._text.options import Options
+from intelgemm._text.prompts import Prompter
+from intelgemm._text.replies import Logprob, Piece
+from intelgemm._text.service import Service
+from intelgemm._text.tokenizer import require_text
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+@dataclass
+class Answer:
+    """`tokens` include the one at which the model stopped. `logprobs` has an entry for each."""
+
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: str | None = None  # "stop", "length" or "tool_calls"
+    logprobs: list[Logprob] | None = None
+    reasoning: str | None = None
+    tool_calls: list[Json] = field(default_factory=list)  # in OpenAI's form
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt, which did not have to be read again
+
+
+def in_openais_form(call: ToolCall) -> Json:
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": to_json(call.arguments)},
+    }
+
+
+def _answer_of(pieces: list[Piece], has_logprobs: bool) -> Answer:
+    ending = pieces[-1].ending
+    assert ending
+    return Answer(
+        text="".join(piece.text for piece in pieces),
+        tokens=[piece.token for piece in pieces if piece.token is not None],
+        finish_reason=ending.reason,
+        logprobs=[piece.logprob for piece in pieces if piece.logprob] if has_logprobs else None,
+        reasoning="".join(piece.reasoning for piece in pieces) or None,
+        tool_calls=[in_openais_form(call) for piece in pieces for call in piece.calls],
+        prompt_tokens=ending.usage.prompt_tokens,
+        cached_tokens=ending.usage.cached_tokens,
+    )
 
 
 class LLM:
     """A model with its tokenizer and chat template. Calls from several threads run in the same steps.
 
-    It takes the options of `Decoder.load`. `cache_bytes` bounds the memory of its caches, and is half of
-    what is free after loading by default.
+    It takes the options of `Decoder.load`. `chat_template` takes the place of the model's own. `cache_bytes`
+    bounds the memory of its caches, and is half of what is free after loading by default.
     """
 
     def __init__(
@@ -39,74 +80,44 @@ class LLM:
         group_size: int | None = None,
         revision: str | None = None,
         gguf_file: str | None = None,
+        context: int | None = None,
+        settings: Mapping[str, Any] | None = None,
         progress: bool = False,
+        chat_template: str | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        options = Options.of(team, activations, bits, group_size)
+        building = checkpoint.Options.of(team, activations, bits, group_size)
         bar = progress_bar if checks.flag("progress", progress) else no_bar
         if cache_bytes is not None:
-            checks.integer("cache_bytes", cache_bytes, 1, 1 << 60)
-        checkpoint = open_checkpoint(source, revision, gguf_file)
-        self._join(Requests(checkpoint), decoder_of(checkpoint, options, bar), cache_bytes)
-
-    def _join(self, requests: Requests, decoder: Decoder, cache_bytes: int | None) -> None:
-        self._requests, self._decoder = requests, decoder
-        self._scheduler = Scheduler(decoder, cache_bytes or (memory.room_in_process() or 8 << 30) // 2)
+            cache_bytes = checks.integer("cache_bytes", cache_bytes, 1, 1 << 60)
+        if chat_template is not None:
+            chat_template = require_text("chat_template", chat_template)
+        opened = open_checkpoint(source, revision, gguf_file, Overrides.of(settings, context))
+        prompter = Prompter(opened, chat_template)
+        self._service = Service(prompter, decoder_of(opened, building, bar, prompter.rules), cache_bytes)
 
     @property
     def decoder(self) -> Decoder:
-        return self._decoder
+        return self._service.decoder
 
     def generate(self, prompt: Prompt, **options: Any) -> Answer:
         """Continues a string, or answers messages. The options have OpenAI's names; see docs/text.md."""
-        job, pieces = self._run(self._requests.make(prompt, options))
-        with closing(pieces):
-            for _ in pieces:
-                pass
-        return job.answer
+        prepared = self._service.prompter.prepare(prompt, Options.of(options))
+        with closing(self._service.pieces(prepared)) as pieces:
+            return _answer_of(list(pieces), has_logprobs=prepared.request.top_logprobs is not None)
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The text of `generate`'s answer, as it comes. Closing the iterator ends the work."""
-        _, pieces = self._run(self._requests.make(prompt, options))
+        prepared = self._service.prompter.prepare(prompt, Options.of(options))
 
         def texts() -> Iterator[str]:
-            with closing(pieces):
+            with closing(self._service.pieces(prepared)) as pieces:
                 yield from (piece.text for piece in pieces if piece.text)
 
         return texts()
 
-    def _job(self, request: Request, listener: Listener) -> Job:
-        return Job(request, self._decoder, self._requests.tokenizer, listener)
-
-    def _run(self, request: Request) -> tuple[Job, Generator[Piece, None, None]]:
-        """The job starts when its first piece is asked for."""
-        queue = SimpleQueue[Piece | Exception]()
-        job = self._job(request, queue.put)
-
-        def pieces() -> Generator[Piece, None, None]:
-            try:
-                self._scheduler.submit([job])
-                process = os.getpid()
-                while not isinstance(piece := queue.get(), Exception):
-                    yield piece
-                    if piece.is_last:
-                        return
-                    if os.getpid() != process:
-                        raise RuntimeError("a stream that began before a fork cannot go on in the child")
-                raise piece
-            finally:
-                job.is_cancelled = True
-
-        return job, pieces()
-
     def __repr__(self) -> str:
-        return f"<intelgemm.LLM around {self._decoder!r}>"
+        return f"<intelgemm.LLM around {self.decoder!r}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an LLM cannot be pickled; load its checkpoint again")
-
-
-def llm_around(requests: Requests, decoder: Decoder, cache_bytes: int | None = None) -> LLM:
-    llm = LLM.__new__(LLM)
-    llm._join(requests, decoder, cache_bytes)
-    return llm

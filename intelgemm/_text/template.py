@@ -1,9 +1,4 @@
-"""A model's chat template, which turns messages into a prompt.
-
-A *marker* is a token with which a template frames a turn. No message may spell one. So before rendering, one
-sign of each marker is *hidden* in the messages: it becomes a lone surrogate, which no valid text has. That
-tells which markers are the template's own. The plain rendering is used whenever it has just those.
-"""
+"""A model's chat template, which runs in a sandbox and within limits."""
 
 import json
 import re
@@ -13,20 +8,31 @@ from datetime import datetime
 from time import monotonic
 from typing import Any, NoReturn
 
+from intelgemm._base.checks import Json
+from intelgemm._base.objects import once
 from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.gguf import Gguf
 from intelgemm._checkpoints.names import TOOL_TEMPLATE
-from intelgemm._text.tokenizer import Tokenizer, require_text
+from intelgemm._text.formats import deepseek
+from intelgemm._text.hiding import Hiding, translated
 
 _SECONDS, _MAX_CHARACTERS = 5, 1 << 25
-_FIRST_STAND_IN = 0xDBC0
+_CODE = re.compile(r"{{.*?}}|{%.*?%}", re.DOTALL)
 
 
-def source_of(checkpoint: Checkpoint) -> dict[str, str]:
-    """By name. Most models have only `default`, and some also `tool_use`."""
-    if not isinstance(checkpoint, Gguf) and (path := checkpoint.place.fetch("chat_template.jinja")):
+class TemplateError(ValueError):
+    """The template does not take these messages."""
+
+
+class _LimitError(ValueError):
+    """Trying other messages would only take as long again."""
+
+
+def _stored_sources(checkpoint: Checkpoint) -> dict[str, str]:
+    path = None if isinstance(checkpoint, Gguf) else checkpoint.place.fetch("chat_template.jinja")
+    if path:
         paths = {"default": path, "tool_use": checkpoint.place.fetch(TOOL_TEMPLATE)}
-        return {name: own.read_text(encoding="utf-8-sig") for name, own in paths.items() if own}
+        return {name: each.read_text(encoding="utf-8-sig") for name, each in paths.items() if each}
     source = checkpoint.side_file("tokenizer_config.json").get("chat_template")
     source = source or checkpoint.side_file("chat_template.json").get("chat_template")
     listed = source if isinstance(source, list) else [{"name": "default", "template": source}]
@@ -34,12 +40,12 @@ def source_of(checkpoint: Checkpoint) -> dict[str, str]:
     return {str(each.get("name")): each["template"] for each in usable}
 
 
-def _translated(value: Any, translate: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {_translated(key, translate): _translated(each, translate) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_translated(each, translate) for each in value]
-    return translate(value) if isinstance(value, str) else value
+def sources_of(checkpoint: Checkpoint) -> dict[str, str]:
+    """By name. Most models have only `default`, and some also `tool_use`."""
+    if sources := _stored_sources(checkpoint):
+        return sources
+    ours = deepseek.template_for(checkpoint.settings.get("model_type"))
+    return {"default": ours} if ours else {}
 
 
 def _refuse(message: str) -> NoReturn:
@@ -49,18 +55,18 @@ def _refuse(message: str) -> NoReturn:
 def _limited(context: Any, operator: str, left: Any, right: Any) -> Any:
     sizes = [len(each) if hasattr(each, "__len__") else abs(each) for each in (left, right)]
     if operator == "**" and max(sizes) > 1024:
-        _refuse("a power is too large")
+        raise _LimitError("a power is too large")
     if operator == "*" and type(left) is not type(right) and sizes[0] * sizes[1] > _MAX_CHARACTERS:
-        _refuse("a repetition is too long")
+        raise _LimitError("a repetition is too long")
     return left * right if operator == "*" else left**right
 
 
-def _within_limits(template: Any, variables: dict[str, Any]) -> str:
+def _within_limits(template: Any, variables: Json) -> str:
     deadline, tracer = monotonic() + _SECONDS, sys.gettrace()
 
-    def watch(frame: Any, *_: Any) -> Any:
+    def watch(frame: Any, *_: Any) -> Callable[..., Any] | None:
         if monotonic() > deadline:
-            _refuse(f"it took more than {_SECONDS} s")
+            raise _LimitError(f"it took more than {_SECONDS} s")
         return watch if frame.f_code.co_filename == "<template>" else None
 
     pieces, size = [], 0
@@ -68,61 +74,61 @@ def _within_limits(template: Any, variables: dict[str, Any]) -> str:
     try:
         for piece in template.generate(variables):
             pieces.append(piece)
-            if (size := size + len(piece)) > _MAX_CHARACTERS:
-                _refuse(f"it gave more than {_MAX_CHARACTERS} characters")
+            size += len(piece)
+            if size > _MAX_CHARACTERS:
+                raise _LimitError(f"it gave more than {_MAX_CHARACTERS} characters")
     finally:
         sys.settrace(tracer)
     return "".join(pieces)
 
 
 class Template:
-    def __init__(self, checkpoint: Checkpoint, source: str, tokenizer: Tokenizer) -> None:
-        self.source, self._tokenizer, self._compiled = source, tokenizer, None
-        # llama.cpp adds them, so a GGUF file's template may leave them out.
-        self._opening = tokenizer.opening_tokens() if isinstance(checkpoint, Gguf) else []
-        found = (re.search(r"[^\w\s]", marker) for marker in tokenizer.markers.values())
-        # Bars too, since a template may put < and > around a name, and what could pass for repr's escapes.
-        signs = sorted({sign[0] for sign in found if sign} | {"|", "\uff5c", "\\"})[:64]
-        self._hiding = {ord(sign): _FIRST_STAND_IN + index for index, sign in enumerate(signs)}
-        self._showing = {hidden: sign for sign, hidden in self._hiding.items()}
+    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+        """`named_tokens` are variables such as `bos_token`."""
+        self.source = source
+        self._usual = {"add_generation_prompt": True, "tools": None, "documents": None} | named_tokens
 
-    def _to_json(self, value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        shown = _translated(value, lambda text: text.translate(self._showing))
-        return json.dumps(shown, ensure_ascii=ensure_ascii, **options).translate(self._hiding)
+    def reads(self, variable: object) -> bool:
+        """A name after a dot or in quotes is a field of a message, and not a variable."""
+        pattern = rf"""(?<![\w.'"]){re.escape(str(variable))}(?![\w'"])"""
+        return any(re.search(pattern, code) for code in _CODE.findall(self.source))
 
-    def _compile(self) -> Any:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
+    @once
+    def _compiled(self) -> Any:
+        from jinja2 import pass_context
+        from jinja2.sandbox import SandboxedEnvironment
 
-        # Templates are written for the environment that transformers gives them.
-        options: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True}
-        jinja: Any = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"], **options)
-        jinja.intercepted_binops, jinja.call_binop = {"*", "**"}, _limited
-        jinja.filters["tojson"] = self._to_json
+        @pass_context
+        def to_json(context: Any, value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+            hiding: Hiding = context["_hiding"]
+            return hiding.hide(
+                json.dumps(translated(value, hiding.show), ensure_ascii=ensure_ascii, **options)
+            )
+
+        @pass_context
+        def from_json(context: Any, text: str) -> Any:
+            hiding: Hiding = context["_hiding"]
+            return translated(json.loads(hiding.show(text)), hiding.hide)
+
+        # Templates are written for the environment that transformers gives them. Some that were made for
+        # llama.cpp also change their own lists, which are copies here.
+        jinja: Any = SandboxedEnvironment(
+            extensions=["jinja2.ext.loopcontrols"], trim_blocks=True, lstrip_blocks=True
+        )
+        jinja.intercepted_binops = {"*", "**"}
+        jinja.call_binop = _limited
+        jinja.filters.update(tojson=to_json, from_json=from_json)
         jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         # Its `generation` blocks only mark text for training.
-        source = re.sub(r"({%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%})", r"\1with", self.source)
-        return jinja.from_string(source)
+        return jinja.from_string(
+            re.sub(r"({%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%})", r"\1with", self.source)
+        )
 
-    def _render(self, variables: dict[str, Any]) -> str:
+    def render(self, variables: Json, hiding: Hiding) -> str:
+        """What is hidden in the variables stays hidden."""
         try:
-            self._compiled = template = self._compiled or self._compile()
-            usual = {"add_generation_prompt": True, "tools": None, "documents": None}
-            return _within_limits(template, usual | self._tokenizer.by_role | variables)
+            text = _within_limits(self._compiled, self._usual | variables | {"_hiding": hiding})
         except Exception as error:  # a template can raise anything
-            cause = f"{error!s:.200}".translate(self._showing)
-            raise ValueError(f"the model's chat template failed: {cause}") from None
-
-    def encode(self, variables: dict[str, Any], limit: int) -> tuple[list[int], str]:
-        """The tokens up to where the model's answer starts, and their text."""
-        hidden = _translated(variables, lambda text: require_text("a message", text).translate(self._hiding))
-        rendered = re.sub(r"\\u(db[c-f][0-9a-f])", self._unescaped, self._render(hidden))  # repr escapes them
-        text, markers = rendered.translate(self._showing), self._tokenizer.markers
-        tokens = self._tokenizer.encode_rendered(text, lambda span: text[span] == rendered[span], limit)
-        if hidden != variables and (plain := self._render(variables).translate(self._showing)) != text:
-            others = self._tokenizer.encode_rendered(plain, lambda span: True, limit)
-            if [id for id in others if id in markers] == [id for id in tokens if id in markers]:
-                tokens, text = others, plain
-        return (tokens if tokens[: len(self._opening)] == self._opening else self._opening + tokens), text
-
-    def _unescaped(self, escape: re.Match[str]) -> str:
-        return chr(code) if (code := int(escape[1], 16)) in self._showing else escape[0]
+            kind = ValueError if isinstance(error, _LimitError) else TemplateError
+            raise kind(f"the model's chat template failed: {hiding.show(f'{error!s:.200}')}") from None
+        return hiding.unescaped(text)

@@ -2,9 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any
 
 from intelgemm._base import checks
 from intelgemm._base.objects import once
@@ -12,23 +11,19 @@ from intelgemm._checkpoints.checkpoint import Checkpoint
 from intelgemm._checkpoints.gguf_vocabulary import SPACE
 from intelgemm._checkpoints.splitters import LETTERS
 from intelgemm._checkpoints.token_files import TokenFiles
+from intelgemm._engine.requests import ContextError
 
 _BYTE_OF = {letter: bytes([byte]) for byte, letter in LETTERS.items()}
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _LONG = 1 << 15  # characters
 
 
-class ContextError(ValueError):
-    """A text has more tokens than the model takes."""
-
-
 def require_text(name: str, text: Any) -> str:
     checks.of_type(name, text, str, "a string")
     try:
-        text.encode()
+        return str(text.encode(), "utf-8")  # of an enum, its value
     except UnicodeEncodeError as error:
         raise ValueError(f"{name} is not valid UTF-8, at character {error.start}") from None
-    return cast(str, text)
 
 
 def _complete(files: TokenFiles, template: str) -> None:
@@ -62,6 +57,7 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{checkpoint.place}: its tokenizer cannot be read: {error!s:.200}") from None
         self.markers = {id: each["content"] for id, each in self.added.items() if each["special"]}
+        self.added_by_text = {each["content"]: id for id, each in self.added.items() if each["content"]}
         decoder = str(description.get("decoder"))
         self._is_byte_level = "ByteLevel" in decoder
         self.adds_a_space = "Strip" in decoder or "Metaspace" in decoder
@@ -88,19 +84,35 @@ class Tokenizer:
         """With no template. A marker that the text spells out is taken as one."""
         return list(self._encoded(require_text("the text", text), True, limit).ids)
 
-    def encode_rendered(self, text: str, is_own: Callable[[slice], bool], limit: int) -> list[int]:
-        """A marker counts only if `is_own` says that the template wrote that part of the text."""
+    def encode_rendered(self, text: str, hidden: str, limit: int) -> list[int]:
+        """A marker counts only where `hidden`, which has a user's signs hidden, spells it too."""
         encoded = self._encoded(text, False, limit)
         ids, spans = encoded.ids, encoded.offsets
-        own = [at for at, id in enumerate(ids) if id in self.markers and is_own(slice(*spans[at]))]
+
+        def is_the_templates(at: int) -> bool:
+            start, end = spans[at]
+            return bool(hidden[start:end].strip() == self.markers[ids[at]].strip())
+
+        own = [at for at, id in enumerate(ids) if id in self.markers and is_the_templates(at)]
         tokens = list[int]()
         for before, after in pairwise([-1, *own, len(ids)]):
             between = ids[before + 1 : after]
             if any(id in self.markers for id in between):
                 start = spans[before][1] if before >= 0 else 0
                 end = spans[after][0] if after < len(ids) else None
-                between = self._literal.encode(text[start:end], add_special_tokens=False).ids
+                between = self._spelled(text[start:end])
             tokens += between + ids[after : after + 1]
+        return tokens
+
+    def _spelled(self, text: str) -> list[int]:
+        """Without a marker, even if the vocabulary would make one from its letters."""
+        encoded = self._literal.encode(text, add_special_tokens=False)
+        tokens = list[int]()
+        for id, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
+            if id in self.markers and self.markers[id] != self.by_role.get("unk_token") and end - start > 1:
+                tokens += self._spelled(text[start]) + self._spelled(text[start + 1 : end])
+            else:
+                tokens.append(id)
         return tokens
 
     def opening_tokens(self) -> list[int]:

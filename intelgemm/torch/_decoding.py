@@ -14,7 +14,7 @@ from intelgemm._checkpoints.files import Folder
 from intelgemm._checkpoints.tensors import DTYPES, Tensor
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._decoder.cache import Cache, common_length
-from intelgemm._decoder.decoder import Decoder, decoder_of
+from intelgemm._engine.decoder import Decoder, decoder_of
 from intelgemm._layers import tensors
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear

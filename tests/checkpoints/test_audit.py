@@ -62,8 +62,25 @@ def test_an_unknown_setting(read, tmp_path):
         read(networks.write(tmp_path, quantization_config={"quant_method": "fp8", "novel_idea": 3}))
 
 
-def test_from_pretrained_names_what_it_leaves(tmp_path):
-    with pytest.warns(RuntimeWarning, match=r"no use for the tensor model\.extra"):
+@every_reader
+@pytest.mark.parametrize("method", ["turned", ["fp8"]], ids=str)
+def test_an_unknown_method(read, method, tmp_path):
+    with pytest.raises(ValueError, match="quant_method"):
+        read(networks.write(tmp_path, quantization_config={"quant_method": method}))
+
+
+def test_settings_override_the_files(tmp_path):
+    odd = {"novel_idea": 3, "quantization_config": {"quant_method": "fp8", "other_idea": 1}}
+    wanted = networks.all_logits(networks.load(networks.write(tmp_path / "plain", rms_norm_eps=0.5)), [1, 2])
+    settings = {"novel_idea": None, "other_idea": None, "rms_norm_eps": 0.5}
+    net = networks.load(networks.write(tmp_path / "odd", **odd), settings=settings)
+    assert (networks.all_logits(net, [1, 2]) == wanted).all()
+    with pytest.raises(ValueError, match="misspelt = 1"):
+        networks.load(tmp_path / "plain", settings={"misspelt": 1})
+
+
+def test_from_pretrained_refuses_what_it_would_leave(tmp_path):
+    with pytest.raises(ValueError, match=r"no use for the tensor model\.extra"):
         from_pretrained(with_tensor(tmp_path, "model.extra"))
     with pytest.raises(ValueError, match="Qwen3ForSequenceClassification"):
         from_pretrained(networks.write(tmp_path, architectures=["Qwen3ForSequenceClassification"]))

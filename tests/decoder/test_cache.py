@@ -10,6 +10,7 @@ from networks import CONFIG, load, tokens
 from reference import assert_same_bits
 
 import intelgemm as ig
+from intelgemm._engine.decoder import runner_of
 
 FULL = CONFIG | {"use_sliding_window": False, "max_position_embeddings": 9000}
 SLIDING = FULL | {"use_sliding_window": True, "sliding_window": 256, "max_window_layers": 0}
@@ -98,7 +99,7 @@ def test_drafts_give_the_same_tokens(mixed):
 
 def test_a_window_frees_during_a_prompt(sliding, monkeypatch):
     asked = []
-    monkeypatch.setattr(sliding, "_require_room", asked.append)
+    monkeypatch.setattr(runner_of(sliding), "require_room", asked.append)
     after(sliding, tokens(8000))
     assert 256 * TOKEN_BYTES < asked[0] < 8000 * TOKEN_BYTES / 2
 

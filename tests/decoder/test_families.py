@@ -40,7 +40,7 @@ def test_each_family(family, tmp_path, monkeypatch):
     assert np.median(list(map(relative_error, fast, precise))) < 0.2  # small models magnify its rounding
 
     monkeypatch.setenv("INTELGEMM_ISA", "portable")
-    net = ig.Decoder.load(tmp_path, team=ig.Team(5))
+    net = ig.Decoder.load(tmp_path, team=ig.Team(5), context=len(TEXT))
     net(TEXT[:100] + TEXT[:30], cache := net.new_cache())
     cache.truncate(40)
     assert_same_bits(net(TEXT[40:], cache, all_logits=True), fast[40:])
@@ -241,3 +241,15 @@ def test_the_readme_lists_what_runs():
     assert set(re.findall(r"`(\w+)`", table)) == {
         name.removesuffix("_text") for name in [*ARCHITECTURES, *WRAPPERS]
     }
+
+
+def test_phi_takes_its_short_factors_unless_the_context_is_longer(tmp_path):
+    (model := build(*FAMILIES["phi3"])).save_pretrained(tmp_path)
+    net = ig.Decoder.load(tmp_path, activations="int8x2")
+    wanted = model(torch.tensor([TEXT[:64]])).logits[0].detach().numpy()
+    assert (
+        net.context,
+        relative_error(net(TEXT[:64], net.new_cache(), all_logits=True), wanted) < 0.005,
+    ) == (64, True)
+    with pytest.raises(ValueError, match=f"context must be from 1 to {model.config.max_position_embeddings}"):
+        ig.Decoder.load(tmp_path, context=1 << 20)

@@ -15,7 +15,10 @@ import pytest
 import talkers
 from helpers import environment
 
-ECHO = "{{ messages[-1].content }}"  # so that a prompt has a token for each byte of the message
+from intelgemm._tools.typed_files import text_of
+
+# A prompt has a token for each byte of the messages.
+ECHO = "{% for m in messages %}{{ m.content }}{% endfor %}"
 
 
 @pytest.fixture(scope="module")
@@ -95,14 +98,47 @@ def test_endless_input_is_refused(model):
     assert (done.returncode, b"context" in done.stderr) == (2, True)
 
 
-def test_a_full_context_drops_the_oldest_turns_and_clear_drops_all(tmp_path):
-    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
-    model = talkers.reciting(tmp_path, list(b"ok"), template=template)
-    (model / "config.json").write_text(json.dumps(talkers.CONFIG | {"max_position_embeddings": 100}))
-    lines = [letter * 30 for letter in "abc"] + ["/help", "/clear", "d" * 30]
-    done = piped("chat", model, data="\n".join(lines).encode())
-    assert (done.returncode, done.stdout.split(), done.stderr.count(b"is full")) == (0, [b"ok"] * 4, 1)
-    assert prompts(done.stderr) == [30, 30, 62, 30]
+@pytest.mark.parametrize("text", ["tea,€3\ncake,€5", "✓ build\n✗ lint", "20 °C", "é", "日本"])
+def test_valid_utf8_is_read_as_utf8(text):
+    assert text_of(text.encode(), 1 << 20) == text
+
+
+@pytest.mark.parametrize("data", [b"\x81\xff\x8d", "text".encode("utf-16-le"), b"\xff\xfea\x00\x00\xd8"])
+def test_what_is_in_no_known_encoding_is_refused(data):
+    with pytest.raises(ValueError, match="not text in UTF-8"):
+        text_of(data, 1 << 20)
+
+
+def test_a_slow_pipe_is_waited_for(model):
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(line_of("generate", model, "Why?"), env=environment(), **streams) as child:
+        assert b"Waiting for standard input" in child.stderr.readline()
+        assert prompts(child.communicate(b"abc")[1]) == [len("abc\n\nWhy?")]
+
+
+def test_a_full_context_drops_the_oldest_turns_on_a_terminal_and_clear_drops_all(model):
+    with terminal("chat", model, "--context", 100) as chat:
+        for line in [letter * 30 for letter in "abc"] + ["/help", "/clear", "d" * 30]:
+            chat.type(f"{line}\r".encode())
+        chat.type(b"\x04")
+        assert (chat.child.wait(60), chat.screen.count(b"is full")) == (0, 1)
+        assert prompts(chat.screen) == [30, 30, 62, 30]
+
+
+def test_a_piped_chat_ends_when_the_context_is_full(model):
+    done = piped("chat", model, "--context", 100, data=b"\n".join([b"a" * 40] * 3))
+    assert (done.returncode, done.stdout.split(), b"100 tokens" in done.stderr) == (2, [b"ok"] * 2, True)
+
+
+def test_a_chat_template_from_a_file(model, tmp_path):
+    (tmp_path / "mine.jinja").write_text(f"é{ECHO}", encoding="utf-16")
+    assert prompts(piped("generate", model, "abc", "--chat-template", tmp_path / "mine.jinja").stderr) == [5]
+
+
+def test_a_generation_setting_is_refused_until_it_is_dropped(tmp_path):
+    model = talkers.reciting(tmp_path, list(b"ok"), num_beams=4)
+    assert b"--set num_beams=null" in piped("generate", model, "Hi").stderr
+    assert piped("generate", model, "Hi", "--set", "num_beams=null").stdout == b"ok\n"
 
 
 def test_a_paste_is_one_message_and_a_wrong_byte_spoils_only_its_own(model):

@@ -1,20 +1,26 @@
-"""Each family's tool calls and reasoning: reading them, and forcing a call."""
+"""Each format's writer, reader and grammar agree, and what is no call stays text."""
 
 import json
+import random
 import re
 
 import jsonschema
 import pytest
+import random_schemas
 import talkers
+from talkers import HELLO, calls_of, tool
 
 import intelgemm as ig
-from intelgemm._text import formats
-from intelgemm._text.splitting import Framing, Splitter
+from intelgemm._text.formats import harmony, hermes, known, llama, qwen, think
+from intelgemm._text.formats.calls import Call
+from intelgemm._text.marks import Marks
+from intelgemm._text.reader import Framing, Reader
+from intelgemm._text.schemas import Schema
 
 SCHEMA = {
     "type": "object",
     "properties": {
-        "city": {"type": "string"},
+        "city": {"type": "string", "maxLength": 3},
         "days": {"type": "array", "items": {"$ref": "#/$defs/day"}, "maxItems": 2},
         "unit": {"type": "string", "enum": ["1", "C"]},
     },
@@ -22,106 +28,147 @@ SCHEMA = {
     "required": ["days", "unit"],
     "additionalProperties": False,
 }
-ARGUMENTS = {"city": "12", "days": [3]}
-JSON = json.dumps(ARGUMENTS)
+TOOLS = {"get": Schema("get", SCHEMA)}
+CALL = Call("get", {"city": "12", "days": [3], "unit": "1"})
+TURNS = "{{ tools | tojson if tools }}"
+TURNS += "{% for m in messages %}<|start|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}"
+JSON_CALL = hermes.HERMES.write([CALL])
+every_format = pytest.mark.parametrize("calls", known.CALL_FORMATS, ids=lambda calls: calls.name)
+every_cut = pytest.mark.parametrize("step", [1, 3, 1000])
 
 
-def deepseek(text):
-    return text.replace("|", "\uff5c").replace("~", "\u2581")
+def read(text, step, is_cut=False, tokens=None, **framing):
+    """The reasoning, the text and the calls."""
+    reader = Reader(Framing(Marks(tokens or {}), **{"tools": TOOLS} | framing))
+    parts = [reader.feed(text[at : at + step]) for at in range(0, len(text), step)]
+    parts.append(reader.end("", is_cut))
+    calls = [call for part in parts for call in part.calls]
+    return "".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls
 
 
-# Each stands for its family's template too.
-CALLS = {
-    "hermes": f'<tool_call>\n{{"arguments": {JSON}, "name": "get"}}\n</tool_call>\n',
-    "qwen3.5": "<tool_call>\n<function=get>\n<parameter=city>\n12\n</parameter>\n"
-    "<parameter=days>\n[3]\n</parameter>\n</function>\n</tool_call>\n",
-    "glm": "<tool_call>get\n<arg_key>city</arg_key>\n<arg_value>12</arg_value>\n<arg_key>days</arg_key>"
-    "<arg_value>[3]</arg_value>\n</tool_call>",
-    "minimax": '<minimax:tool_call>\n<invoke name="get">\n<parameter name="city">12</parameter>\n'
-    '<parameter name="days">[3]</parameter>\n</invoke>\n</minimax:tool_call>',
-    "deepseek v3.2": deepseek(
-        '<|DSML|function_calls>\n<|DSML|invoke name="get">\n<|DSML|parameter name="city" string="true">12'
-        '</|DSML|parameter>\n<|DSML|parameter name="days" string="false">[3]</|DSML|parameter>\n'
-        "</|DSML|invoke>"
-    ),
-    "deepseek v3.1": deepseek(
-        f"<|tool~calls~begin|><|tool~call~begin|>get<|tool~sep|>{JSON}<|tool~call~end|>"
-    ),
-    "deepseek r1": deepseek(
-        f"<|tool~calls~begin|><|tool~call~begin|>function<|tool~sep|>get\n```json\n{JSON}\n```"
-    ),
-    "kimi": f"<|tool_calls_section_begin|><|tool_call_begin|>functions.get:0"
-    f"<|tool_call_argument_begin|>{JSON}",
-    "mistral": f"[TOOL_CALLS]get[CALL_ID]abcdefgh1[ARGS]{JSON}",
-    "mistral nemo": f'[TOOL_CALLS][{{"name": "get", "arguments": {JSON}}}]',
-    "granite 3": f'<|tool_call|>[{{"name": "get", "arguments": {JSON}}}]',
-    "gemma4": '<|tool_call>call:get{city:<|"|>12<|"|>,days:[3]}<tool_call|>',
-    "llama3": f'{{"name": "get", "parameters": {JSON}}}',
-    "gpt-oss": f"<|channel|>commentary to=functions.get <|constrain|>json<|message|>{JSON}",
-}
-TEMPLATES = CALLS | {
-    "llama3": "ipython",
-    "deepseek r1": deepseek("<|tool~sep|>' + tool['function']['name'] + '\\n"),
-}
+def template_of(calls):
+    return f"{{# {' '.join(calls.signs)} #}}{TURNS}"
 
 
-def split(text, step, **framing):
-    splitter, parts = Splitter(Framing(**framing), False), {"text": "", "reasoning": ""}
-    for at in range(0, len(text), step):
-        for part, more in splitter.feed(text[at : at + step], at + step >= len(text)).items():
-            parts[part] += more
-    calls, rest = splitter.end()
-    return parts["reasoning"], parts["text"] + rest, calls
+def tags_of(calls):
+    return sorted({*re.findall(r"<[^<>\s=]+>|\[[A-Z_]+\]", " ".join(calls.literals()))})
 
 
-def test_every_format_has_a_case():
-    assert {formats.calls_of(each) for each in TEMPLATES.values()} == set(formats.CALLS)
+@every_format
+@every_cut
+def test_calls_are_read_as_they_are_written(calls, step):
+    before = "" if calls in (llama.LLAMA, harmony.CALLS) else "Wait."
+    _, text, found = read(f"{before}{calls.write([CALL, CALL])} Done.", step, calls=calls)
+    assert (text.split(), found) == ([*before.split(), "Done."], [CALL, CALL])
 
 
-@pytest.mark.parametrize("family", CALLS)
-@pytest.mark.parametrize("step", [1, 1000])
-def test_calls_are_read(family, step):
-    framing = {"calls": formats.calls_of(TEMPLATES[family]), "tools": {"get": SCHEMA}}
-    assert split("Wait." + 2 * CALLS[family], step, **framing) == ("", "Wait.", 2 * [("get", ARGUMENTS)])
-    for broken in (CALLS[family].partition("[3]")[0], CALLS[family].replace("get", "put")):
-        assert split(broken, step, **framing) == ("", broken, [])
+@every_format
+@every_cut
+def test_what_is_no_call_of_a_known_tool_is_text(calls, step):
+    written = calls.write([CALL]).lstrip()
+    for broken in (written.partition("[3]")[0], written.replace("get", "put")):
+        for is_cut in (False, True):
+            assert read(broken, step, is_cut, calls=calls) == ("", broken, [])
 
 
-@pytest.mark.parametrize("family", CALLS)
-def test_a_required_call_is_valid(family, tmp_path):
-    """The model is random, and its frames are special tokens."""
-    special = sorted(set(re.findall(r"<[^<>\s=\"]+>|\[[A-Z_]+\]", CALLS[family])))
-    template = f"{{# {TEMPLATES[family]} #}}{{{{ tools | tojson }}}}"
-    llm = ig.LLM(talkers.write(tmp_path, template=template, special=special))
-    tools = [
-        {"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("get", "put")
-    ]
-    for seed, choice in enumerate(
-        ["required", "required", {"type": "function", "function": {"name": "put"}}]
-    ):
-        ends = {ord('"'): 3, ord("<"): 3}
+@every_format
+@pytest.mark.parametrize("has_tokens", [True, False])
+def test_whatever_a_random_model_must_call_fits(calls, has_tokens, tmp_path):
+    llm = ig.LLM(talkers.write(tmp_path, template=template_of(calls), special=tags_of(calls) * has_tokens))
+    named = {"type": "function", "function": {"name": "put"}}
+    ends = {ord(sign): 3 for sign in '"<]},'} | dict.fromkeys(range(258, 288), 3)
+    for seed in range(6):
+        schema = random_schemas.with_a_value(random.Random(seed))[0] if seed > 3 and has_tokens else SCHEMA
+        tools = [tool("get", True, schema), tool("put", True, schema)]
+        options = {"temperature": 1, "seed": seed, "logit_bias": ends, "parallel_tool_calls": False}
         answer = llm.generate(
-            talkers.HELLO, tools=tools, tool_choice=choice, temperature=1, seed=seed, logit_bias=ends
+            HELLO, tools=tools, tool_choice=named if seed % 2 else "required", max_tokens=2000, **options
         )
-        (call,) = answer.tool_calls
-        jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
-        assert (answer.finish_reason, answer.text) == ("tool_calls", "")
-    assert call["function"]["name"] == "put"
+        if schema is SCHEMA or answer.finish_reason != "length":
+            assert answer.tool_calls, answer
+            ((name, arguments),) = calls_of(answer)
+            jsonschema.validate(arguments, schema)
+            assert (answer.finish_reason, answer.text, name == "put" or not seed % 2) == (
+                "tool_calls",
+                "",
+                True,
+            )
+
+
+@every_format
+def test_a_template_that_writes_no_tools_and_no_calls_is_given_them(calls, tmp_path):
+    actor = talkers.Actor(
+        tmp_path, template_of(calls).replace("tools | tojson if tools", "''"), tags_of(calls)
+    )
+    call = {"id": "1", "function": {"name": "get", "arguments": CALL.arguments}}
+    actor.say("", [*HELLO, {"role": "assistant", "tool_calls": [call]}], tools=[tool("get", schema=SCHEMA)])
+    assert (json.dumps(SCHEMA) in actor.prompt, calls.write([CALL]) in actor.prompt) == (True, True)
+
+
+@pytest.mark.parametrize("reasoning", known.REASONING_FORMATS, ids=lambda each: each.opening)
+@every_cut
+def test_reasoning_is_read_as_it_is_written(reasoning, step):
+    header = "<|channel|>final <|constrain|>json<|message|>" if reasoning is harmony.REASONING else ""
+    got = read(
+        f"\n{reasoning.write('Hm.')}{header}Yes <think>.\nNo", step, reasoning=reasoning, stops=("Hm", "\n")
+    )
+    assert (got[0].strip(), got[1]) == ("Hm.", "Yes <think>.")
+
+
+@every_cut
+def test_analysis_after_a_remark_is_reasoning(step):
+    said = "<|channel|>commentary<|message|>Wait. <|end|><|start|>assistant" + harmony.REASONING.write("Hm.")
+    call = '<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"days": []}'
+    assert read(said + call, step, reasoning=harmony.REASONING, calls=harmony.CALLS) == (
+        "Hm.",
+        "Wait. ",
+        [("get", {"days": []})],
+    )
+
+
+@every_cut
+@pytest.mark.parametrize(
+    ("text", "calls", "tokens"),
+    [
+        (f"It says {JSON_CALL} there.", hermes.HERMES, {"<tool_call>": 1}),
+        (f"Write `{JSON_CALL}` for that.", hermes.HERMES, {}),
+        (f"So:\n```xml\n{JSON_CALL}\n```", hermes.HERMES, {}),
+        (f"It says {qwen.QWEN.write([CALL])}", qwen.QWEN, {"<tool_call>": 1}),
+        (f"It is {llama.LLAMA.write([CALL])}", llama.LLAMA, {}),
+        ('{"name": "get", "age": 3}', llama.LLAMA, {}),
+    ],
+    ids=["spelled", "a code span", "a code block", "without its first tag", "within text", "other JSON"],
+)
+def test_a_quoted_call_is_text(text, calls, tokens, step):
+    assert read(text, step, tokens=tokens, calls=calls) == ("", text, [])
+
+
+@every_cut
+def test_a_call_in_reasoning_counts_only_if_the_reasoning_is_left_open(step):
+    framing = {"calls": hermes.HERMES, "reasoning": think.THINK, "starts_reasoning": True}
+    assert read(f"So {JSON_CALL}", step, **framing) == ("So ", "", [CALL])
+    assert read(f"So {JSON_CALL}?</think>No.", step, **framing) == (f"So {JSON_CALL}?", "No.", [])
+    assert read(f"So {JSON_CALL}", step, is_cut=True, **framing) == (f"So {JSON_CALL}", "", [])
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("schema", "text", "value"),
     [
-        "<think>\nHm.</think>\n\nYes <think>.",
-        "<|channel>thought\nHm.<channel|>Yes <think>.",
-        "[THINK]Hm.[/THINK]Yes <think>.",
-        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes <think>.",
+        ({"type": ["string", "null"]}, "90210", "90210"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string"}, '"red"', '"red"'),
+        ({"enum": ["red"]}, '"red"', "red"),
+        ({"type": ["string", "number"]}, "3.10", "3.10"),
+        ({"type": "number"}, "3.10", 3.1),
+        ({"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 10}]}, "5", "5"),
+        ({"type": "number"}, "1e999", "1e999"),
+        ({"type": "array", "uniqueItems": True}, "[1]", [1]),
+        ({"type": "string"}, "a </parameter> b", "a </parameter> b"),
+        ({"$ref": "#/nowhere"}, "true", True),
     ],
+    ids=str,
 )
-@pytest.mark.parametrize("step", [1, 1000])
-def test_reasoning_is_read(text, step):
-    assert split(text, step, reasoning=formats.reasoning_of(text), stops=("Hm",)) == (
-        "Hm.",
-        "Yes <think>.",
-        [],
-    )
+def test_a_bare_value_gets_its_schemas_type(schema, text, value):
+    tools = {"get": Schema("get", {"type": "object", "properties": {"k": schema}})}
+    ((_, arguments),) = read(qwen.QWEN.write([Call("get", {"k": text})]), 1, calls=qwen.QWEN, tools=tools)[2]
+    assert repr(arguments) == repr({"k": value})

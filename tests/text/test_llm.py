@@ -13,6 +13,7 @@ from helpers import run_python
 from talkers import CONFIG, END, HELLO
 
 import intelgemm as ig
+from intelgemm._engine.decoder import runner_of
 
 ENDLESS = {"logit_bias": {END: -100}}
 
@@ -22,11 +23,16 @@ def llm(tmp_path):
     return ig.LLM(talkers.write(tmp_path))
 
 
+def engine_of(llm):
+    return llm._service.worker.engine
+
+
 def steps_of(llm, monkeypatch):
     """A list that gets the sizes of each step's sequences."""
-    steps, run = [], llm.decoder._run
+    steps, runner = [], runner_of(llm.decoder)
+    run = runner.run
     monkeypatch.setattr(
-        llm.decoder, "_run", lambda lists, *rest: steps.append(list(map(len, lists))) or run(lists, *rest)
+        runner, "run", lambda lists, *rest: steps.append(list(map(len, lists))) or run(lists, *rest)
     )
     return steps
 
@@ -74,8 +80,7 @@ def test_penalties_and_logprobs(llm):
 
 def test_the_defaults_are_the_models_own(llm, tmp_path):
     own = {"temperature": 0.7, "top_k": 9, "min_p": 0.2}
-    with pytest.warns(RuntimeWarning, match="num_beams = 4 is not applied"):
-        other = ig.LLM(talkers.write(tmp_path, do_sample=True, max_new_tokens=20, num_beams=4, **own))
+    other = ig.LLM(talkers.write(tmp_path, max_new_tokens=20, num_beams=1, **own))
     assert other.generate("Hi", seed=1) == llm.generate("Hi", seed=1, max_tokens=20, **own)
     assert other.generate("Hi", temperature=0).tokens == llm.generate("Hi", max_tokens=20).tokens
 
@@ -97,12 +102,12 @@ def test_the_same_answer_alone_among_others_and_from_a_prefix(config, tmp_path, 
         return (answer.text, answer.logprobs), answer.cached_tokens
 
     alone, llm = [ask(ig.LLM(folder), index)[0] for index in (0, 5, 15)], ig.LLM(folder)
-    steps, run, gate = steps_of(llm, monkeypatch), llm._scheduler._step, threading.Barrier(17)
-    submit = llm._scheduler.submit
+    steps, run, gate = steps_of(llm, monkeypatch), engine_of(llm).step, threading.Barrier(17)
+    submit = llm._service.worker.submit
     with monkeypatch.context() as patch, ThreadPoolExecutor(16) as pool:
         ready = threading.Event()
-        patch.setattr(llm._scheduler, "submit", lambda jobs: (submit(jobs), gate.wait()))
-        patch.setattr(llm._scheduler, "_step", lambda: (ready.wait(), run()))
+        patch.setattr(llm._service.worker, "submit", lambda jobs: (submit(jobs), gate.wait()))
+        patch.setattr(engine_of(llm), "step", lambda: ready.wait() and run())
         futures = [pool.submit(ask, llm, index) for index in range(16)]
         gate.wait()
         ready.set()
@@ -123,8 +128,8 @@ def test_a_long_prompt_goes_in_pieces_beside_another_answer(llm, monkeypatch):
 
 
 def test_a_closed_stream_costs_no_more(llm, monkeypatch):
-    steps, run, go = steps_of(llm, monkeypatch), llm._scheduler._retire, threading.Semaphore(0)
-    monkeypatch.setattr(llm._scheduler, "_retire", lambda: (go.acquire(), run()))
+    steps, run, go = steps_of(llm, monkeypatch), engine_of(llm).step, threading.Semaphore(1)
+    monkeypatch.setattr(engine_of(llm), "step", lambda: go.acquire() and run())
     pieces = llm.stream("Hi", logit_bias={65: 100})
     assert next(pieces) == "A"
     pieces.close()
@@ -145,15 +150,78 @@ def test_one_bad_request_fails_alone(tmp_path):
 
 
 def test_caches_stay_within_their_budget(llm, tmp_path):
-    budget = llm._scheduler.bytes_for(400)
+    budget = engine_of(llm).bytes_for(400)
     small, options = ig.LLM(tmp_path, cache_bytes=budget), {"max_tokens": 250, **ENDLESS}
     with ThreadPoolExecutor(4) as pool:
         texts = list(pool.map(lambda text: small.generate(text, **options).text, "abcd"))
     assert texts == [llm.generate(text, **options).text for text in "abcd"]
     with pytest.raises(ValueError, match="the prompt's cache needs"):
         small.generate("a" * 500)
-    with pytest.raises(MemoryError, match="outgrew"):
-        small.generate("a" * 300, **options)
+    cut, whole = (each.generate("a" * 300, **options) for each in (small, llm))
+    assert (cut.finish_reason, cut.tokens) == ("length", whole.tokens[: 448 - 300])
+
+
+def test_an_answer_that_the_system_has_no_memory_for_keeps_its_text(llm, monkeypatch):
+    def refuse(size):
+        raise MemoryError
+
+    pieces = llm.stream("Hi", logit_bias={65: 100}, max_tokens=4000)
+    first = next(pieces)
+    monkeypatch.setattr(runner_of(llm.decoder), "require_room", refuse)
+    text = first + "".join(pieces)
+    assert (set(text), len(text) < 4000) == ({"A"}, True)
+
+
+def test_prefixes_are_shared_only_within_one_salt(llm):
+    salts = "a", "b", None, "a", None
+    assert [llm.generate("x" * 99, max_tokens=1, cache_salt=salt).cached_tokens for salt in salts] == [
+        0,
+        0,
+        0,
+        98,
+        98,
+    ]
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_the_repetition_penalty_does_not_scale_the_others(llm, penalty):
+    answer = llm.generate(
+        "Hi", max_tokens=80, repetition_penalty=1.5, logit_bias={7: 9, END: -100}, **{penalty: 2}
+    )
+    rows = llm.decoder([*b"Hi", *answer.tokens], llm.decoder.new_cache(), all_logits=True)[1:-1]
+    rows[:, [7, END]] += 9, -100
+    for at, row in enumerate(rows):
+        seen, counts = list({*b"Hi", *answer.tokens[:at]}), np.bincount(answer.tokens[:at], minlength=288)
+        row[seen] = np.where(row[seen] < 0, row[seen] * 1.5, row[seen] / 1.5)
+        assert answer.tokens[at] == np.argmax(
+            row - 2 * (counts if penalty == "frequency_penalty" else counts > 0)
+        )
+
+
+@pytest.mark.parametrize(
+    ("setting", "start"),
+    [
+        ({"suppress_tokens": [98, 9999]}, "a"),
+        ({"begin_suppress_tokens": [97]}, ""),
+        ({"bad_words_ids": [[97, 98, 99]]}, "ab"),
+        ({"stop_strings": ["c"]}, "ab"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_generation_setting_is_applied(tmp_path, setting, start):
+    llm = ig.LLM(talkers.reciting(tmp_path, list(b"abc"), **setting))
+    text = llm.generate("x", max_tokens=3).text
+    assert (text.startswith(start), text.startswith("abc"[: len(start) + 1])) == (True, False)
+
+
+def test_other_settings_leave_a_models_words_alone(tmp_path):
+    harmless = {
+        "begin_suppress_tokens": [98],
+        "bad_words_ids": [[120, 98]],
+        "do_sample": False,
+        "temperature": 9,
+    }
+    assert ig.LLM(talkers.reciting(tmp_path, list(b"abc"), **harmless)).generate("x").text == "abc"
 
 
 @pytest.mark.parametrize("plain", [True, False])
@@ -163,7 +231,7 @@ def test_a_strict_tool_holds_a_call_that_the_model_begins(plain, tmp_path):
     tools = [
         [{"type": "function", "function": {"name": "ring", "strict": strict}}] for strict in (False, True)
     ]
-    free, held = (llm.generate(HELLO, tools=each) for each in tools)
+    free, held = (llm.generate(HELLO, tools=each, parallel_tool_calls=False) for each in tools)
     assert (free.text, free.tool_calls) == ("So<tool_call>junk", [])
     assert (held.text, held.tool_calls[0]["function"]) == ("So", {"name": "ring", "arguments": "{}"})
 

@@ -12,7 +12,7 @@ import tokenizers
 import transformers
 
 from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._decoder.generation import stop_tokens
+from intelgemm._decoder.generation import token_rules
 from intelgemm._text.tokenizer import _BYTE_OF, Tokenizer
 
 LINES = topics["execmodel"].splitlines()
@@ -44,14 +44,16 @@ def test_a_vocabulary_and_merges(tmp_path, pairs, kind):
 def test_a_stop_that_only_the_older_vocabulary_has(tmp_path, pairs):
     pairs.save_model(str(tmp_path))
     ours(tmp_path, eos_token="$")
-    assert pairs.token_to_id("$") in stop_tokens(open_checkpoint(tmp_path))
+    assert pairs.token_to_id("$") in token_rules(open_checkpoint(tmp_path), 1000).stops
 
 
 def test_a_decoder_loads_without_a_readable_vocabulary(tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(b"\xff" * 20)
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
-    with pytest.warns(RuntimeWarning, match="eos_token may not end an answer.*lacks tokenizer"):
-        assert networks.load(networks.write(tmp_path)).vocab_size == networks.CONFIG["vocab_size"]
+    net = networks.load(networks.write(tmp_path))
+    assert net([1], net.new_cache()).shape == (networks.CONFIG["vocab_size"],)
+    with pytest.raises(ValueError, match=r"eos_token, which ends an answer, is not known.*lacks tokenizer"):
+        net.generate([1])
 
 
 def test_a_class_that_is_not_known_is_named(tmp_path, pairs):

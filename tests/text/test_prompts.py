@@ -8,9 +8,17 @@ import talkers
 from talkers import END, HELLO, START
 
 from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._decoder.generation import stop_tokens
+from intelgemm._decoder.generation import token_rules
 from intelgemm._text import template
-from intelgemm._text.requests import Requests
+from intelgemm._text.options import Options
+from intelgemm._text.prompts import Prompter
+
+FIRST = "{{ messages[0].content }}"
+
+
+class Requests(Prompter):
+    def make(self, given, options):
+        return self.prepare(given, Options.of(options)).request
 
 
 def prompt(folder, given=HELLO, options=None, **model):
@@ -30,7 +38,7 @@ def said(text):
         ("{{ m | tojson }}", "é<|end|>\n", '"é<|end|>\\n"'),
         ("{{ m | tojson(ensure_ascii=true) }}", "é<|end|>", '"\\u00e9<|end|>"'),
         ("{{ m.replace('<image>', '') }}", "a<image>b", "ab"),
-        ("{{ m.startswith('<b>') }}", "<b>", "True"),
+        ("{{ m.startswith('<b>') }}{{ m }}", "<b>", "True<b>"),
         ("{{ m | e }}", "a<b", "a&lt;b"),
         ("{{ [m] }}", "a<b|", "['a<b|']"),
         ("{{ [m] }}", "<|end|>", "['<|end|>']"),
@@ -46,7 +54,9 @@ def test_a_message_stays_text(source, text, shown, tmp_path):
 @pytest.mark.parametrize("printed", ["tojson", "string"])
 def test_a_tool_stays_text(printed, tmp_path):
     tool = {"type": "function", "function": {"name": "f", "description": "<|end|>"}}
-    tokens = prompt(tmp_path, options={"tools": [tool]}, template=f"<tool_call>{{{{ tools | {printed} }}}}")
+    tokens = prompt(
+        tmp_path, options={"tools": [tool]}, template=f"<tool_call>{{{{ tools | {printed} }}}}{FIRST}"
+    )
     assert b"<|end|>" in bytes(tokens)
 
 
@@ -63,11 +73,11 @@ def test_an_ordinary_added_token_stays_one(tmp_path):
 
 def test_a_token_that_only_the_config_lists(tmp_path):
     config = {
-        "chat_template": "<new>",
+        "chat_template": "<new>" + FIRST,
         "added_tokens_decoder": {"270": {"content": "<new>", "special": True}},
     }
     (talkers.write(tmp_path) / "tokenizer_config.json").write_text(json.dumps(config))
-    assert Requests(open_checkpoint(tmp_path)).make(HELLO, {}).prompt == [270]
+    assert Requests(open_checkpoint(tmp_path)).make(HELLO, {}).prompt == [270, *b"Hello"]
 
 
 def requests(folder, config, **files):
@@ -106,19 +116,19 @@ def test_a_token_that_the_config_names(config, tmp_path):
 
 def test_a_stop_that_only_the_vocabulary_has(tmp_path):
     requests(tmp_path, {"eos_token": "<x>"}, tokenizer=with_a_plain_token(tmp_path, "<x>"))
-    assert stop_tokens(open_checkpoint(tmp_path)) == {END, 258}
+    assert token_rules(open_checkpoint(tmp_path), 288).stops == {END, 258}
 
 
 def test_a_stop_that_only_the_older_file_of_added_tokens_has(tmp_path):
     requests(talkers.write(tmp_path), {"eos_token": "<y>"}, added_tokens={"<y>": 270})
-    assert stop_tokens(open_checkpoint(tmp_path)) == {END, 270}
+    assert token_rules(open_checkpoint(tmp_path), 288).stops == {END, 270}
 
 
 def test_a_template_knows_an_extra_token_by_its_role(tmp_path):
-    config = {"chat_template": "{{ image_token }}", "extra_special_tokens": {"image_token": "<x>"}}
+    config = {"chat_template": "{{ image_token }}" + FIRST, "extra_special_tokens": {"image_token": "<x>"}}
     assert requests(tmp_path, config, tokenizer=with_a_plain_token(tmp_path, "<x>")).make(
         HELLO, {}
-    ).prompt == [258]
+    ).prompt == [258, *b"Hello"]
 
 
 def test_a_token_in_the_older_file_of_added_ones(tmp_path):
@@ -139,30 +149,32 @@ def test_a_space_before_the_first_word(adds, tmp_path):
 
 
 def test_a_template_for_tools_in_a_file_of_its_own(tmp_path):
-    (talkers.write(tmp_path) / "chat_template.jinja").write_text("plain")
+    (talkers.write(tmp_path) / "chat_template.jinja").write_text("plain" + FIRST)
     (tmp_path / "additional_chat_templates").mkdir()
-    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("<tool_call>get_weather")
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(
+        "{# <tool_call> {{ tools }} #}" + FIRST + "{{ tools | length }}{{ tools | tojson }}"
+    )
     made = Requests(open_checkpoint(tmp_path))
-    assert bytes(made.make(HELLO, {}).prompt) == b"plain"
-    assert bytes(made.make(HELLO, {"tools": [talkers.WEATHER]}).prompt) == b"<tool_call>get_weather"
+    assert bytes(made.make(HELLO, {}).prompt) == b"plainHello"
+    assert bytes(made.make(HELLO, {"tools": [talkers.WEATHER]}).prompt).startswith(b"Hello1[")
 
 
 def test_sampling_settings_in_an_older_config(tmp_path):
     talkers.write(tmp_path, talkers.CONFIG | {"do_sample": True, "temperature": 0.6})
     (tmp_path / "generation_config.json").unlink()
-    assert Requests(open_checkpoint(tmp_path)).defaults == {"temperature": 0.6}
+    assert Requests(open_checkpoint(tmp_path)).defaults == Options(temperature=0.6)
 
 
 @pytest.mark.parametrize("name", ["num_beams", "no_repeat_ngram_size", "forced_eos_token_id"])
 def test_a_setting_in_an_older_config_that_is_not_applied(name, tmp_path):
     talkers.write(tmp_path, talkers.CONFIG | {name: 4, "typical_p": 1.0, "early_stopping": False})
     (tmp_path / "generation_config.json").unlink()
-    with pytest.warns(RuntimeWarning, match=f"setting {name} = 4 is not applied"):
+    with pytest.raises(ValueError, match=f"setting {name} = 4 is not applied"):
         Requests(open_checkpoint(tmp_path))
 
 
 def test_a_forced_token_is_named(tmp_path):
-    with pytest.warns(RuntimeWarning, match="forced_eos_token_id = 5 is not applied"):
+    with pytest.raises(ValueError, match="forced_eos_token_id = 5 is not applied"):
         prompt(tmp_path, forced_eos_token_id=5)
 
 
@@ -203,6 +215,8 @@ def test_a_template_that_fails(source, cause, tmp_path, monkeypatch):
         ("a", {"logit_bias": {"999": 1}}, "a token of logit_bias"),
         ("a", {"schema": {"type": "colour"}}, "schema cannot be applied.*colour"),
         ("a", {"schema": {"description": "a" * 200_000}}, "the limit is 131072"),
+        (HELLO, {"tools": [talkers.tool(a={"description": "a" * (1 << 20)})]}, "bytes of the tools"),
+        ([{"role": "assistant", "tool_calls": [{}] * 20_000}], {}, "number of messages and calls"),
         (HELLO, {"tool_choice": "required"}, "there are no tools"),
         (HELLO, {"chat_template_kwargs": {"thin": 1}}, "takes no variable thin"),
         (HELLO, {"reasoning_effort": "high"}, "takes no variable reasoning_effort"),

@@ -17,8 +17,10 @@ import talkers
 import transformers
 from helpers import ROOT, command, environment, run_python
 
+import intelgemm as ig
 from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._text.requests import Requests
+from intelgemm._text.options import Options
+from intelgemm._text.prompts import Prompter
 from intelgemm._text.tokenizer import Tokenizer
 
 AWKWARD = "It's 12345 o'clock:\n\n  naïve 日本語 🙂\tend  "
@@ -35,7 +37,11 @@ def theirs(folder):
 
 
 def prompt_of(source, text):
-    return Requests(open_checkpoint(source)).make([{"role": "user", "content": text}], {}).prompt
+    return (
+        Prompter(open_checkpoint(source))
+        .prepare([{"role": "user", "content": text}], Options())
+        .request.prompt
+    )
 
 
 def test_closer_to_float32_than_llama_cpps_q8_0(folder):
@@ -160,3 +166,51 @@ def test_a_client_of_openai_with_granite():
         last = ask(messages=[*messages, choice.message, result], tools=[talkers.WEATHER])
         assert "23" in last.choices[0].message.content
         assert last.usage.prompt_tokens_details.cached_tokens > 100
+
+
+def two_rounds_about_zurich(llm, zurich, **options):
+    """Each round is a strict call, its result, and an answer."""
+    weather = talkers.WEATHER | {"function": talkers.WEATHER["function"] | {"strict": True}}
+    messages = []
+    for question, city, celsius in [
+        ("What is the weather in Zürich?", zurich, 23),
+        ("And what is the weather in Köln?", "Köln", 17),
+    ]:
+        messages.append({"role": "user", "content": question})
+        calling = llm.generate(messages, tools=[weather], temperature=0, max_tokens=400, **options)
+        ((name, arguments),) = talkers.calls_of(calling)
+        assert (name, bool(re.fullmatch(city, arguments["city"]))) == ("get_weather", True), calling
+        reply = {"role": "assistant", "content": calling.text, "tool_calls": calling.tool_calls}
+        result = {
+            "role": "tool",
+            "tool_call_id": calling.tool_calls[0]["id"],
+            "content": f'{{"celsius": {celsius}}}',
+        }
+        messages += [reply, result]
+        answer = llm.generate(messages, tools=[weather], temperature=0, max_tokens=400, **options)
+        assert (answer.finish_reason, str(celsius) in answer.text, answer.cached_tokens > 100) == (
+            "stop",
+            True,
+            True,
+        ), answer
+        messages.append({"role": "assistant", "content": answer.text})
+
+
+def test_granite_calls_tools_about_zurich():
+    """It gets the escape of ü wrong, under transformers in float32 too."""
+    two_rounds_about_zurich(ig.LLM("ibm-granite/granite-4.0-350m"), "Z[üö]rich")
+
+
+@pytest.mark.slow
+def test_smollm3_calls_tools_about_zurich_and_reasons_before_a_schema():
+    llm = ig.LLM("HuggingFaceTB/SmolLM3-3B")
+    two_rounds_about_zurich(llm, "Zürich", reasoning_effort="none")
+    schema = {
+        "type": "object",
+        "properties": {"sum": {"type": "integer"}},
+        "required": ["sum"],
+        "additionalProperties": False,
+    }
+    question = [{"role": "user", "content": "What is 17 + 25? Answer in JSON."}]
+    answer = llm.generate(question, schema=schema, temperature=0, max_tokens=1000)
+    assert ("42" in answer.reasoning, json.loads(answer.text)) == (True, {"sum": 42})

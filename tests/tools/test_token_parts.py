@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._engine.decoder import runner_of
 from intelgemm._tools.measure import projection, stages, token
 from intelgemm._tools.measure.models import decoder_blocks, rank_config
 from intelgemm._tools.measure.probe import Probe
@@ -16,10 +17,10 @@ PYTHON_US = 7
 
 def test_each_kind_gets_the_time_of_its_steps(tmp_path, monkeypatch):
     net, now = networks.load(networks.write(tmp_path)), [0.0]
-    times = np.array([STEP_US[part.kind] for part in net._network.parts])
+    times = np.array([STEP_US[part.kind] for part in runner_of(net).network.parts])
 
     def step(tokens, caches):
-        net._step_ns += 1000 * times
+        runner_of(net).step_ns += 1000 * times
         now[0] += (times.sum() + PYTHON_US) / 1e6
 
     monkeypatch.setattr(net, "step", step)
@@ -48,11 +49,11 @@ def test_modelled_attention_ends_at_the_window():
 def test_the_extension_times_every_step_once(tmp_path):
     """Steps do not overlap, so together they take less than the call."""
     net = networks.load(networks.write(tmp_path, networks.LATENT))
-    net._step_ns = np.zeros(len(net._network.parts), np.int64)
+    runner_of(net).step_ns = np.zeros(len(runner_of(net).network.parts), np.int64)
     start = token.perf_counter()
     net(networks.tokens(40), net.new_cache())
-    assert net._step_ns.min() > 0
-    assert net._step_ns.sum() < (token.perf_counter() - start) * 1e9
+    assert runner_of(net).step_ns.min() > 0
+    assert runner_of(net).step_ns.sum() < (token.perf_counter() - start) * 1e9
 
 
 def test_a_tokens_stages(tmp_path):

@@ -10,9 +10,10 @@ from typing import Any
 from intelgemm._base import checks, files
 from intelgemm._base.progress import progress
 from intelgemm._checkpoints.checkpoint import Checkpoint
-from intelgemm._decoder.decoder import decoder_of
+from intelgemm._checkpoints.overrides import Overrides
 from intelgemm._decoder.loading import model_of
 from intelgemm._decoder.tensors import FAST
+from intelgemm._engine.decoder import decoder_of
 from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import FAMILIES, forced_isa, usable_isa
 from intelgemm._planning.plan import INT8
@@ -104,7 +105,9 @@ def _timed_model(args: Namespace, config: Row, checkpoint: Checkpoint | None, te
     tp, building = args.tp or 1, options.building(args, team, FAST)
     if checkpoint and tp == 1:
         if args.context:  # before the weights load
-            token.checked_context(max(args.context), model_of(checkpoint).context)
+            longest = model_of(checkpoint).longest_context
+            token.checked_context(max(args.context), longest)
+            checkpoint.overrides = Overrides(context=longest)
         try:
             return WholeModel(decoder_of(checkpoint, building, progress))
         except MemoryError as error:

@@ -8,8 +8,8 @@ import sys
 from argparse import Namespace
 from contextlib import suppress
 
-from intelgemm._text.requests import Request
-from intelgemm._text.tokenizer import ContextError
+from intelgemm._engine.requests import ContextError
+from intelgemm._text.prompts import Prepared
 from intelgemm._tools.cli import speaking, terminal
 from intelgemm._tools.cli.speaking import add_arguments as add_arguments
 
@@ -31,33 +31,41 @@ def _start_editing() -> None:
         readline.parse_and_bind("set enable-bracketed-paste on")
 
 
-def _fitted(speaker: speaking.Speaker, messages: Messages) -> tuple[Messages, Request]:
+def _fitted(speaker: speaking.Speaker, messages: Messages) -> tuple[Messages, Prepared]:
     """Without as many of the oldest turns as it takes to leave room for an answer."""
     for first in range(0, len(messages) - 1, 2):
         with suppress(ContextError):
-            request = speaker.request(speaker.opening + messages[first:])
-            if request.max_tokens >= min(speaker.most_tokens, speaker.context // 4):
-                return messages[first:], request
-    return messages[-1:], speaker.request(speaker.opening + messages[-1:])
+            prepared = speaker.prepare(speaker.opening + messages[first:])
+            if prepared.request.max_tokens >= min(speaker.most_tokens, speaker.context // 4):
+                return messages[first:], prepared
+    return messages[-1:], speaker.prepare(speaker.opening + messages[-1:])
 
 
-def _turn(speaker: speaking.Speaker, messages: Messages, line: str) -> Messages:
+def _turn(speaker: speaking.Speaker, messages: Messages, line: str, is_terminal: bool) -> Messages:
+    """Only a person who sees it happen may lose the oldest messages. A pipe gets an error."""
     if line.strip() in ("/clear", "/help"):
         terminal.note(_HELP if "help" in line else "The chat starts anew.")
         return messages if "help" in line else []
-    asked, request = _fitted(speaker, [*messages, {"role": "user", "content": line}])
-    if len(asked) <= len(messages):
+    whole = [*messages, {"role": "user", "content": line}]
+    asked, prepared = (
+        _fitted(speaker, whole) if is_terminal else (whole, speaker.prepare(speaker.opening + whole))
+    )
+    if len(asked) < len(whole):
         terminal.note("The context is full, so the oldest messages are left out.")
-    return [*asked, {"role": "assistant", "content": speaker.answer(request)}]
+    return [*asked, {"role": "assistant", "content": speaker.answer(prepared)}]
 
 
 def run(args: Namespace) -> None:
     speaker, is_terminal = speaking.Speaker(args), sys.stdin.isatty()
     if not speaker.has_template:
-        raise ValueError(f"{args.model} has no chat template; `intelgemm generate` continues a text with it")
+        raise ValueError(
+            f"{args.model} has no chat template: give --chat-template, or use `intelgemm generate`"
+        )
     speaker.load()
     if isinstance(sys.stdin, io.TextIOWrapper):  # so that a wrong byte spoils only its own message
-        sys.stdin.reconfigure(errors="surrogateescape", newline=None)
+        sys.stdin.reconfigure(
+            encoding=None if is_terminal else "utf-8", errors="surrogateescape", newline=None
+        )
     if is_terminal:
         _start_editing()
         terminal.note(_HELP)
@@ -66,7 +74,7 @@ def run(args: Namespace) -> None:
         while True:
             try:
                 if (line := input("> " * is_terminal).removeprefix("\ufeff")).strip():
-                    messages = _turn(speaker, messages, line)
+                    messages = _turn(speaker, messages, line, is_terminal)
             except (KeyboardInterrupt, ValueError) as error:
                 if not is_terminal or isinstance(error, terminal.Terminated):
                     raise

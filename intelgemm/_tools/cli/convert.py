@@ -6,6 +6,7 @@ from pathlib import Path
 from intelgemm._base.progress import progress
 from intelgemm._checkpoints.convert import Conversion
 from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._checkpoints.overrides import Overrides
 from intelgemm._tools.cli import options
 
 
@@ -14,13 +15,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
     options.add_precision_arguments(parser)
     options.add_revision_argument(parser)
+    options.add_settings_argument(parser)
 
 
 def run(args: Namespace) -> None:
-    conversion = Conversion(open_checkpoint(args.source, args.revision), args.out, options.precision(args))
+    checkpoint = open_checkpoint(args.source, args.revision, overrides=Overrides.of(dict(args.set), None))
+    conversion = Conversion(checkpoint, args.out, options.precision(args))
     if "model_type" not in conversion.config():
-        print("The source does not describe its model in terms that config.json has.", end=" ")
-        print("`ig.load` will read the result, but the decoder and transformers need all of config.json.")
+        print("The source has no config.json with a model_type, so only `ig.load` reads it or the result.")
     with progress(len(conversion.items)) as step:
         conversion.write(step)
     counts = f"{conversion.requantized} matrices quantized, {conversion.exact} kept bit for bit"

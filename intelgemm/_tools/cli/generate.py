@@ -15,17 +15,17 @@ _PIPE_SECONDS, _BYTES_A_TOKEN = 5, 256
 
 def add_arguments(parser: ArgumentParser) -> None:
     speaking.add_arguments(parser)
-    parser.add_argument("text", nargs="?", metavar="TEXT", help="or - to wait for standard input")
+    parser.add_argument("text", nargs="?", metavar="TEXT", help="or - for standard input alone")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
 
 
 def _is_piped() -> bool:
-    """A parent process may hand down a pipe that nobody ever writes to."""
     if stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFREG, stat.S_IFSOCK):
         return False
-    if not (ready := select.select([0], [], [], _PIPE_SECONDS)[0]):
-        terminal.note(f"Standard input gave nothing in {_PIPE_SECONDS} s, so it is left out; - waits for it.")
-    return bool(ready)
+    is_silent = not select.select([0], [], [], _PIPE_SECONDS)[0]
+    if is_silent:  # a parent process may hand down a pipe that nobody ever writes to
+        terminal.note("Waiting for standard input. To run without it, add < /dev/null.")
+    return True
 
 
 def _read_input(context: int) -> str:
@@ -45,12 +45,12 @@ def run(args: Namespace) -> None:
     if not text and args.text is None:
         terminal.note(f"> {(text := _DEFAULT_TEXT)}")
     if speaker.has_template and not args.raw:
-        request = speaker.request([*speaker.opening, {"role": "user", "content": text}])
+        prepared = speaker.prepare([*speaker.opening, {"role": "user", "content": text}])
     elif speaker.opening:
         raise ValueError("--system needs a model with a chat template, and no --raw")
     else:
         if not args.raw:
             terminal.note("No chat template was found, so the text is continued.")
-        request = speaker.request(text)
+        prepared = speaker.prepare(text)
     speaker.load()
-    speaker.answer(request)
+    speaker.answer(prepared)

@@ -1,7 +1,9 @@
 """Options that several subcommands share."""
 
+import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
+from typing import Any
 
 from intelgemm._base.checks import PLANES
 from intelgemm._checkpoints.checkpoint import Options
@@ -63,6 +65,21 @@ def building(args: Namespace, team: Team, activations: str = "int8") -> Options:
 
 def add_revision_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--revision", help="with a Hub id: a branch, a tag or a commit")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise ArgumentTypeError(f"must be KEY=VALUE, got {text!r}")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
+
+
+def add_settings_argument(parser: ArgumentParser) -> None:
+    about = "overrides a setting of the model's files, with JSON or a word; null drops it"
+    parser.add_argument("--set", type=_setting, action="append", default=[], metavar="KEY=VALUE", help=about)
 
 
 def measuring_team(threads: int | None, node: int | None, all_nodes: bool = False) -> Team:

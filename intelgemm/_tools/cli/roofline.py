@@ -8,9 +8,12 @@ from typing import Any
 
 from intelgemm._base import checks, files
 from intelgemm._base.progress import progress
+from intelgemm._checkpoints.files import Hub
 from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._decoder.decoder import decoder_of
+from intelgemm._checkpoints.overrides import Overrides
+from intelgemm._decoder.loading import model_of
 from intelgemm._decoder.tensors import FAST
+from intelgemm._engine.decoder import decoder_of
 from intelgemm._layers.team import Team
 from intelgemm._tools.cli import options
 from intelgemm._tools.measure import baseline, bench, stages, survey, timing, token
@@ -35,12 +38,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _token(args: Namespace, team: Team) -> dict[str, Any]:
-    net = decoder_of(open_checkpoint(args.model), options.building(args, team, FAST), progress)
+    checkpoint = open_checkpoint(args.model)
+    checkpoint.overrides = Overrides(context=model_of(checkpoint).longest_context)
+    net = decoder_of(checkpoint, options.building(args, team, FAST), progress)
     with progress(1) as step, timing.caller_on(team):
         step("a whole token")
         whole = token.measure(net, Probe(team), args.context, 1, args.seconds)
         whole |= {"threads": len(team.cpus), "stages": stages.measure(net, whole["context"])}
-    return {"model": args.model} | whole
+    is_on_the_hub = isinstance(checkpoint.place, Hub)  # a path may name its owner
+    return {"model": args.model if is_on_the_hub else Path(args.model).absolute().name} | whole
 
 
 def run(args: Namespace) -> None:

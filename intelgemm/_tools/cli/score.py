@@ -1,6 +1,7 @@
 """Measure how well a model predicts a text, and how far it lies from another source of the same model."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,10 @@ from intelgemm._base import checks
 from intelgemm._base.progress import progress
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._decoder.decoder import decoder_of
+from intelgemm._checkpoints.overrides import Overrides
 from intelgemm._decoder.loading import model_of
 from intelgemm._decoder.tensors import FAST, PRECISE
+from intelgemm._engine.decoder import decoder_of
 from intelgemm._layers.team import Team
 from intelgemm._text.tokenizer import Tokenizer
 from intelgemm._tools import typed_files
@@ -32,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_activations_argument(parser, FAST)
     options.add_precision_arguments(parser)
     options.add_revision_argument(parser)
+    options.add_settings_argument(parser)
     add("--json", action="store_true", help="print one JSON object")
 
 
@@ -52,9 +55,10 @@ def run(args: Namespace) -> None:
     if args.context is not None:
         checks.integer("--context", args.context, 2, 1 << 30)
     building = options.building(args, Team(args.threads), FAST)
-    text = typed_files.read(args.file, _MAX_BYTES, lambda data: typed_files.text_of(data, _MAX_BYTES))
-    sources = [(open_checkpoint(args.model, args.revision), building)]
-    tokenizer = Tokenizer(sources[0][0])
+    text = typed_files.read_text(args.file, _MAX_BYTES)
+    checkpoint = open_checkpoint(args.model, args.revision, overrides=Overrides.of(dict(args.set), None))
+    sources = [(checkpoint, building)]
+    tokenizer = Tokenizer(checkpoint)
     if len(tokens := tokenizer.encode(text)) < 2:
         raise ValueError(f"{args.file} must have at least 2 tokens, got {len(tokens)}")
     if args.against is not None:
@@ -65,9 +69,11 @@ def run(args: Namespace) -> None:
     models = [model_of(checkpoint) for checkpoint, _ in sources]
     if len({model.vocab_size for model in models}) > 1:
         raise ValueError(f"the vocabularies differ: {models[0].vocab_size} and {models[1].vocab_size} tokens")
-    most = min(model.context for model in models)
+    most = min(model.longest_context for model in models)
     context = checks.integer("--context", args.context or min(_CONTEXT, most), 2, most)
-    nets = [decoder_of(checkpoint, own, progress) for checkpoint, own in sources]
+    for each, _ in sources:
+        each.overrides = replace(each.overrides, context=context)
+    nets = [decoder_of(each, own, progress) for each, own in sources]
     pieces = accuracy.cut(tokens[: args.max_tokens], context, opening=tokenizer.opening_tokens())
     with progress(len(pieces)) as step:
         report = accuracy.score(nets, pieces, step)

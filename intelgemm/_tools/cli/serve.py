@@ -6,11 +6,11 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from intelgemm._base import checks
-from intelgemm._layers.team import Team
-from intelgemm._text.llm import LLM
+from intelgemm._checkpoints.files import Hub
 from intelgemm._tools.cli import speaking, terminal
 
 _KEY_VARIABLE = "INTELGEMM_API_KEY"
+_BACKLOG = 2048
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,8 +18,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="to listen on (default: %(default)s, this machine alone)")
     add("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: %(default)s)")
-    add("--api-key", metavar="KEY", help=f"that clients must send (default: ${_KEY_VARIABLE}, or none)")
-    add("--name", help="of the model, for clients (default: MODEL)")
+    keys = parser.add_mutually_exclusive_group()
+    about_keys = f"that clients must send; repeat it for several (default: ${_KEY_VARIABLE}, or none)"
+    keys.add_argument("--api-key", action="append", metavar="KEY", help=about_keys)
+    keys.add_argument(
+        "--no-api-key", action="store_true", help="let anyone who can reach --host use the model"
+    )
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a further name of this server, or *",
+    )
+    add(
+        "--allow-origin", action="append", default=[], metavar="URL", help="a web site that may call it, or *"
+    )
+    add("--name", help="of the model, for clients (default: a Hub id, or the last part of a path)")
     add("--cache-gb", type=float, metavar="X", help="for keys and values (default: half of the free memory)")
     add("--max-requests", type=int, default=256, metavar="N", help="that may run or wait (default: 256)")
 
@@ -36,21 +51,41 @@ def _bound(host: str, port: int) -> socket.socket:
     return bound
 
 
+def _keys(args: Namespace) -> tuple[str, ...]:
+    from_environment = [os.environ[_KEY_VARIABLE]] if _KEY_VARIABLE in os.environ else []
+    keys = [] if args.no_api_key else args.api_key or from_environment
+    if "" in keys:
+        raise ValueError(f"the API key is empty; to have none, leave out --api-key and {_KEY_VARIABLE}")
+    return tuple(keys)
+
+
+def _names(args: Namespace, is_on_the_hub: bool) -> list[str]:
+    """Replies show the first, which is never a path on this machine."""
+    if args.name:
+        return [args.name]
+    last_part = Path(os.path.abspath(args.model)).name
+    return [args.model, last_part] if is_on_the_hub else [last_part, args.model]
+
+
 def run(args: Namespace) -> None:
     with checks.importing("serve", "serve"):
-        from intelgemm._tools.server.app import Service, serve
-    key = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
-    if key == "":
-        raise ValueError(f"the API key is empty; to have none, leave out --api-key and {_KEY_VARIABLE}")
+        from intelgemm._server.access import Access, is_loopback
+        from intelgemm._server.app import App, serve
+    keys = _keys(args)
     most = checks.integer("--max-requests", args.max_requests, 1, 1 << 16)
     size = None if args.cache_gb is None else int(checks.real("--cache-gb", args.cache_gb, 1e-6, 1e6) * 1e9)
     with _bound(args.host, checks.integer("--port", args.port, 0, 65535)) as bound:
-        loading = {name: getattr(args, name) for name in ("activations", "bits", "group_size", "revision")}
-        llm = LLM(args.model, team=Team(args.threads), progress=True, cache_bytes=size, **loading)
-        names = [args.name] if args.name else [args.model, Path(args.model).name]
         host, port = bound.getsockname()[:2]
-        if not key and not host.startswith(("127.", "::1")):
-            terminal.note("Anyone who can reach this machine can use the model, since it has no API key.")
-        bound.listen(2048)
+        if not (is_loopback(host) or keys or args.no_api_key):
+            advice = f"give --api-key or {_KEY_VARIABLE}, or --no-api-key to let anyone use the model"
+            raise ValueError(f"other machines can reach {args.host}, so it needs an API key: {advice}")
+        origins = tuple(origin.rstrip("/") for origin in args.allow_origin)
+        access = Access(
+            keys, hosts=(args.host, *args.allow_host), origins=origins, is_local=is_loopback(host)
+        )
+        model = speaking.OpenedModel(args)
+        names = _names(args, isinstance(model.checkpoint.place, Hub))
+        app = App(model.load(size), names, access, most)
+        bound.listen(_BACKLOG)
         terminal.note(f"Serving {names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-        serve(Service(llm, names, key, most), bound)
+        serve(app, bound)

@@ -1,22 +1,27 @@
-"""What `generate` and `chat` share: their options, loading a model, and streaming an answer."""
+"""What `generate`, `chat` and `serve` share: their options, loading a model, and streaming an answer."""
 
 import io
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from intelgemm._base import checks
 from intelgemm._base.progress import progress
 from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._decoder.decoder import decoder_of
+from intelgemm._checkpoints.overrides import Overrides
 from intelgemm._decoder.tensors import FAST
+from intelgemm._engine.decoder import decoder_of, runner_of
+from intelgemm._engine.requests import Usage
 from intelgemm._layers.team import Team
-from intelgemm._text.job import Job
-from intelgemm._text.llm import llm_around
-from intelgemm._text.requests import Request, Requests
+from intelgemm._text.options import Options
+from intelgemm._text.prompts import Prepared, Prompter
+from intelgemm._text.service import Service
+from intelgemm._tools import typed_files
 from intelgemm._tools.cli import options, terminal
 
+_MAX_TEMPLATE_BYTES = 1 << 20
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "draft"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -28,6 +33,9 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     options.add_activations_argument(parser, FAST)
     options.add_precision_arguments(parser)
     options.add_revision_argument(parser)
+    options.add_settings_argument(parser)
+    parser.add_argument("--context", type=int, metavar="N", help="the most tokens (default: the model's)")
+    parser.add_argument("--chat-template", type=Path, metavar="FILE", help="in place of the model's own")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,54 +52,74 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--draft", type=int, default=0, metavar="N", help="at temperature 0, guess N tokens from the text")
 
 
-def _summary(job: Job, token_bytes: int) -> str:
-    answer, start, first, last = job.answer, *job.times[:2], job.times[-1]
-    new, count = answer.prompt_tokens - answer.cached_tokens, len(answer.tokens)
-    earlier = f", after {answer.cached_tokens} cached" * bool(answer.cached_tokens)
-    summary = f"Prompt: {new} tokens at {new / (first - start):.0f} tokens/s{earlier}. Answer: {count}"
+def _summary(usage: Usage, token_bytes: int) -> str:
+    new, count = usage.prompt_tokens - usage.cached_tokens, usage.answer_tokens
+    earlier = f", after {usage.cached_tokens} cached" if usage.cached_tokens else ""
+    summary = (
+        f"Prompt: {new} tokens at {new / usage.first_token_seconds:.0f} tokens/s{earlier}. Answer: {count}"
+    )
     if count > 1:
-        gbps = job.passes * token_bytes / (last - first) / 1e9
-        summary += f" at {(count - 1) / (last - first):.1f} tokens/s, reading {gbps:.1f} GB/s of weights"
+        gbps = usage.passes * token_bytes / usage.answer_seconds / 1e9
+        summary += (
+            f" at {(count - 1) / usage.answer_seconds:.1f} tokens/s, reading {gbps:.1f} GB/s of weights"
+        )
     return summary
 
 
-class Speaker:
-    """It can make requests before it loads the weights, so that a bad one is refused early."""
+class OpenedModel:
+    """It can prepare requests before it loads the weights, so that a bad one is refused early."""
 
     def __init__(self, args: Namespace) -> None:
         self._building = options.building(args, Team(args.threads))
-        self.most_tokens = checks.integer("--max-new-tokens", args.max_new_tokens, 1, 1 << 60)
+        template = args.chat_template and typed_files.read_text(args.chat_template, _MAX_TEMPLATE_BYTES)
         if sys.stderr.isatty():
             terminal.note(f"Opening {args.model}")
-        self._checkpoint = open_checkpoint(args.model, args.revision)
-        self._requests = Requests(self._checkpoint)
-        self._options = {name: getattr(args, name) for name in _SAMPLING}
-        self._requests.choosing(self._options)
-        self.has_template, self.context = "default" in self._requests.templates, self._requests.context
+        overrides = Overrides.of(dict(args.set), args.context)
+        self.checkpoint = open_checkpoint(args.model, args.revision, overrides=overrides)
+        self.prompter = Prompter(self.checkpoint, template)
+
+    def load(self, cache_bytes: int | None = None) -> Service:
+        decoder = decoder_of(self.checkpoint, self._building, progress, self.prompter.rules)
+        return Service(self.prompter, decoder, cache_bytes)
+
+
+class Speaker:
+    def __init__(self, args: Namespace) -> None:
+        self.most_tokens = checks.integer("--max-new-tokens", args.max_new_tokens, 1, 1 << 60)
+        self._model = OpenedModel(args)
+        self._options = Options(
+            max_tokens=self.most_tokens, **{name: getattr(args, name) for name in _SAMPLING}
+        )
+        self._model.prompter.check(self._options)
+        self.has_template = self._model.prompter.has_template
+        self.context = self._model.prompter.context
         self.opening = [] if args.system is None else [{"role": "system", "content": args.system}]
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")
+            sys.stdout.reconfigure(errors="backslashreplace")
 
-    def request(self, prompt: Any) -> Request:
-        return self._requests.make(prompt, self._options | {"max_tokens": self.most_tokens})
+    def prepare(self, prompt: Any) -> Prepared:
+        return self._model.prompter.prepare(prompt, self._options)
 
     def load(self) -> None:
-        self._llm = llm_around(self._requests, decoder_of(self._checkpoint, self._building, progress))
+        self._service = self._model.load()
 
-    def answer(self, request: Request) -> str:
+    def answer(self, prepared: Prepared) -> str:
         """Prints it as it comes, and then its speed. Any reasoning goes to standard error."""
-        job, pieces = self._llm._run(request)
         shown = checks.printable if sys.stdout.isatty() else str
+        texts, ending = [], None
         try:
-            with closing(pieces):
+            with closing(self._service.pieces(prepared)) as pieces:
                 for piece in pieces:
                     terminal.note(piece.reasoning, end="")
                     print(shown(piece.text), end="", flush=True)
+                    texts.append(piece.text)
+                    ending = piece.ending
         finally:
             print(flush=True)
-        summary = _summary(job, self._llm.decoder._network.token_bytes)
-        if job.answer.finish_reason == "length":
-            limit = "--max-new-tokens" if request.max_tokens == self.most_tokens else "the context"
+        assert ending
+        summary = _summary(ending.usage, runner_of(self._service.decoder).network.token_bytes)
+        if ending.reason == "length":
+            limit = "--max-new-tokens" if ending.usage.answer_tokens == self.most_tokens else "the context"
             summary += f", cut off by {limit}"
         terminal.note(f"{summary}.")
-        return job.answer.text
+        return "".join(texts)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from intelgemm._decoder.decoder import Decoder
+from intelgemm._engine.decoder import Decoder
 from intelgemm._layers.dtypes import Array
 
 _ROWS_AT_ONCE = 128  # their logits take 150 MB in float64, with a large vocabulary

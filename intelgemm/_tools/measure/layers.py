@@ -8,6 +8,7 @@ from typing import Any
 from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._decoder.declaration import declare
 from intelgemm._decoder.settings import Settings
+from intelgemm._engine.decoder import runner_of
 from intelgemm._tools.measure import models, projection, timing, token
 from intelgemm._tools.measure.probe import Probe, cold_bytes
 from intelgemm._tools.measure.random_weights import RandomWeights
@@ -59,7 +60,7 @@ class RandomLayers(WholeModel):
         fewer = _fewer_layers(self._config, self._blocks, options)
         self._layers_run = fewer["num_hidden_layers"]
         self.net = RandomWeights(options, share_experts=True).decoder(fewer)
-        self._built = Counter(part.kind for part in self.net._network.parts)
+        self._built = Counter(part.kind for part in runner_of(self.net).network.parts)
 
     def _factor(self, kind: str) -> float:
         if kind in _OUTSIDE_THE_LAYERS:

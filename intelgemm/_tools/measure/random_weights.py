@@ -12,9 +12,10 @@ from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._checkpoints.tensors import Tensor
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._decoder.declaration import declare
-from intelgemm._decoder.decoder import Decoder, decoder_around
+from intelgemm._decoder.generation import TokenRules
 from intelgemm._decoder.settings import Settings
 from intelgemm._decoder.tensors import FAST, Matrix, Vector, Weights
+from intelgemm._engine.decoder import Decoder, decoder_around
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.team import workers_of
@@ -61,4 +62,6 @@ class RandomWeights(Weights):
         return self._floats(matrix, 1), None
 
     def decoder(self, config: dict[str, Any]) -> Decoder:
-        return decoder_around(declare(Settings("the model", config)).load(self), self.options)
+        declaration = declare(Settings("the model", config))
+        declaration.model.context = declaration.model.longest_context  # RoPE's factors change no timing
+        return decoder_around(declaration.load(self), self.options, TokenRules())

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from intelgemm import _core
-from intelgemm._decoder.decoder import Decoder
+from intelgemm._engine.decoder import Decoder, runner_of
 from intelgemm._tools.measure import token
 
 _TOKENS = 15
@@ -19,17 +19,17 @@ def measure(net: Decoder, context: int) -> list[dict[str, Any]]:
     `waited_us` is the time in which a mean thread of the team did not work. It loaded ahead or was idle.
     """
     cache, runs = token.made_up_cache(net, context), []
-    net._profile = profile = _core.Profile()
+    runner_of(net).profile = profile = _core.Profile()
     for each in np.random.default_rng(0).integers(net.vocab_size, size=_TOKENS).tolist():
         net([each], cache)
         cache.truncate(context)
         runs.append(profile.times())
-    net._profile = None
+    runner_of(net).profile = None
     figures = np.median([[stage[2:] for stage in run] for run in runs], axis=0)
     rows: dict[tuple[str, str, int], list[Any]] = {}
     seen = Counter[int]()
     for (part, name, *_), own in zip(runs[0], figures, strict=True):
-        rows.setdefault((net._network.parts[part].kind, name, seen[part]), []).append(own)
+        rows.setdefault((runner_of(net).network.parts[part].kind, name, seen[part]), []).append(own)
         seen[part] += 1
     result = []
     for (kind, name, _), alike in rows.items():

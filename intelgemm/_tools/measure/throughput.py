@@ -3,7 +3,7 @@
 from typing import Any
 
 from intelgemm._base.progress import progress
-from intelgemm._decoder.decoder import Decoder
+from intelgemm._engine.decoder import Decoder
 from intelgemm._tools.measure import token
 from intelgemm._tools.measure.probe import Probe
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from intelgemm._base import checks
 from intelgemm._decoder.cache import Cache
-from intelgemm._decoder.decoder import Decoder
+from intelgemm._engine.decoder import Decoder, runner_of
 from intelgemm._tools.measure.probe import Probe, cold_bytes
 from intelgemm._tools.measure.speed import against_roofline, overall_note
 
@@ -20,7 +20,7 @@ _OUTSIDE_THE_STEPS = "Python and planning"
 def made_up_cache(net: Decoder, context: int) -> Cache:
     """With made-up keys, since a long prompt would take minutes."""
     cache = net.new_cache()
-    net._require_room(cache._native.missing_bytes(context, context))
+    runner_of(net).require_room(cache._native.missing_bytes(context, context))
     cache._native.fill(context)
     cache._tokens += [0] * context
     return cache
@@ -37,23 +37,23 @@ def prompt_parts(net: Decoder, context: int, count: int, seconds: float) -> dict
     tokens = np.random.default_rng(0).integers(net.vocab_size, size=count).tolist()
     stop = perf_counter() + seconds
     while not runs or perf_counter() < stop:
-        net._step_ns = ns = np.zeros(len(net._network.parts), np.int64)
+        runner_of(net).step_ns = ns = np.zeros(len(runner_of(net).network.parts), np.int64)
         start = perf_counter()
         net(tokens, cache)
         total, us = (perf_counter() - start) * 1e6, defaultdict[str, float](float)
-        for part, own in zip(net._network.parts, ns.tolist(), strict=True):
+        for part, own in zip(runner_of(net).network.parts, ns.tolist(), strict=True):
             us[part.kind] += own / 1e3
         us[_OUTSIDE_THE_STEPS] = total - sum(us.values())
         runs.append(us)
         cache.truncate(context)
-    net._step_ns = None
+    runner_of(net).step_ns = None
     return sorted(runs, key=lambda us: sum(us.values()))[(len(runs) - 1) // 2]
 
 
 def measure(net: Decoder, probe: Probe, context: int | None, mb: int, seconds: Any) -> dict[str, Any]:
     """One step of `mb` sequences that each have `context` tokens. Only the weights' bytes count."""
     context = checked_context(context, net.context)
-    network, rng = net._network, np.random.default_rng(0)
+    network, rng = runner_of(net).network, np.random.default_rng(0)
     caches = [made_up_cache(net, context) for _ in range(mb)]
     ns = np.zeros(len(network.parts), np.int64)
     by_turn: list[tuple[float, Any]] = []
@@ -68,9 +68,9 @@ def measure(net: Decoder, probe: Probe, context: int | None, mb: int, seconds: A
             cache.truncate(context)
         return by_turn[-1][0]
 
-    net._step_ns = ns
+    runner_of(net).step_ns = ns
     turns = against_roofline({"token": turn}, probe, seconds or SECONDS)
-    net._step_ns = None
+    runner_of(net).step_ns = None
     speed, kept = turns.speed("token", network.token_bytes), set(turns.us["token"])
     shares = np.mean([steps / total for total, steps in by_turn if total in kept], axis=0)
     us, weights = Counter[str](), Counter[str]()

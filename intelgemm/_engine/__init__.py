@@ -1,0 +1,1 @@
+"""The one loop that generates: tokens in, and events out."""

@@ -1,0 +1,250 @@
+"""A whole language model, which decodes a token in one dispatch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NoReturn, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from intelgemm._base import checks
+from intelgemm._base.progress import ProgressBar, no_bar
+from intelgemm._base.progress import progress as progress_bar
+from intelgemm._checkpoints.checkpoint import Checkpoint, Options
+from intelgemm._checkpoints.load import Source, open_checkpoint
+from intelgemm._checkpoints.overrides import Overrides
+from intelgemm._decoder.cache import Cache, snapshot, tokens_of
+from intelgemm._decoder.declaration import Network
+from intelgemm._decoder.generation import TokenRules, token_rules
+from intelgemm._decoder.loading import load_network
+from intelgemm._decoder.runner import Logits, Runner
+from intelgemm._decoder.tensors import FAST
+from intelgemm._engine.engine import Engine
+from intelgemm._engine.job import Job
+from intelgemm._engine.requests import Failed, Request, Sampling, Token, checked_sampling
+from intelgemm._layers import arrays
+from intelgemm._layers.layer import Packed
+from intelgemm._layers.team import Team
+
+Tokens = Sequence[int] | NDArray[Any]
+
+
+class Decoder(Packed):
+    """A language model. It comes from `Decoder.load`, and is called as `net(tokens, cache)`.
+
+    Its logits have the same bits for every kernel family, team, batch and way of cutting a prompt.
+    """
+
+    _runner: Runner
+    _rules: TokenRules | str  # or why they cannot be read, which stops only `generate`
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        raise TypeError("a decoder comes from Decoder.load(source)")
+
+    @classmethod
+    def load(
+        cls,
+        source: Source,
+        *,
+        team: Team | None = None,
+        activations: str = FAST,
+        bits: int | None = None,
+        group_size: int | None = None,
+        revision: str | None = None,
+        gguf_file: str | None = None,
+        context: int | None = None,
+        settings: Mapping[str, Any] | None = None,
+        progress: bool = False,
+    ) -> "Decoder":
+        """Loads a file, a folder or a Hub id. With `progress`, it shows a bar on standard error.
+
+        `context` is the most tokens. `settings` override those of the model's files, and None drops one.
+        An architecture, a setting or a tensor that the decoder cannot apply raises ValueError.
+        """
+        options = Options.of(team, activations, bits, group_size)
+        bar = progress_bar if checks.flag("progress", progress) else no_bar
+        checkpoint = open_checkpoint(source, revision, gguf_file, Overrides.of(settings, context))
+        return decoder_of(checkpoint, options, bar)
+
+    @property
+    def vocab_size(self) -> int:
+        return self._runner.network.vocab_size
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a cache can hold."""
+        return self._runner.network.context
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the packed weights and the embedding hold."""
+        return self._runner.network.nbytes
+
+    def new_cache(self) -> Cache:
+        """An empty cache for one sequence. It grows as it is used."""
+        return self._runner.new_cache()
+
+    def __call__(self, tokens: Tokens, cache: Cache, *, all_logits: bool = False) -> Logits:
+        """Appends the tokens to the cache. Returns the last one's logits, or [len(tokens), vocab_size]."""
+        checks.flag("all_logits", all_logits)
+        own = self._checked("tokens", tokens)
+        logits = self._runner.run([own], [self._own("cache", cache)], [len(own) if all_logits else 1])
+        return logits if all_logits else logits[0]
+
+    @overload
+    def step(
+        self, tokens: Sequence[Tokens], caches: Sequence[Cache], *, all_logits: Literal[False] = ...
+    ) -> Logits: ...
+
+    @overload
+    def step(
+        self, tokens: Sequence[Tokens], caches: Sequence[Cache], *, all_logits: Literal[True]
+    ) -> list[Logits]: ...
+
+    def step(
+        self, tokens: Sequence[Tokens], caches: Sequence[Cache], *, all_logits: bool = False
+    ) -> Logits | list[Logits]:
+        """Appends each list of tokens to its cache, in one pass over the weights.
+
+        Returns the logits of each one's last token, as [len(caches), vocab_size]. With `all_logits` it
+        returns a list, with an array [len(its tokens), vocab_size] for each sequence.
+        """
+        checks.flag("all_logits", all_logits)
+        if not isinstance(caches, list | tuple) or not hasattr(tokens, "__len__"):
+            raise TypeError("step takes a list of lists of tokens, and a list of caches")
+        if len(tokens) != len(caches):
+            raise ValueError(f"tokens must have a list for each of {len(caches)} caches, got {len(tokens)}")
+        caches = [self._own(f"caches[{index}]", cache) for index, cache in enumerate(caches)]
+        if len(set(map(id, caches))) < len(caches):
+            raise ValueError("caches must all differ, and one cache is given twice; use cache.copy()")
+        lists = [self._checked(f"tokens[{index}]", each) for index, each in enumerate(tokens)]
+        wanted = [len(each) if all_logits else 1 for each in lists]
+        logits = self._runner.run(lists, caches, wanted, is_batch=True)
+        return np.split(logits, np.cumsum(list(map(len, lists))))[:-1] if all_logits else logits
+
+    def generate(
+        self,
+        tokens: Tokens,
+        *,
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        repetition_penalty: float = 1.0,
+        draft: int = 0,
+        cache: Cache | None = None,
+    ) -> Iterator[int]:
+        """Yields the tokens that follow, up to and including one that the model's generation config stops at.
+
+        Args:
+            temperature: 0 takes the likeliest token. Above 0, tokens are drawn, as `seed` decides.
+            top_k, top_p: draw only from the k likeliest, and from the fewest that have probability p.
+            repetition_penalty: above 1, makes each token of the text so far less likely.
+            draft: at temperature 0, guess up to this many tokens from the text so far, and check them in
+                one pass. The tokens are the same, and come sooner if the text repeats itself.
+            cache: go on from this one. It ends up with all the tokens but the last that was yielded.
+        """
+        prompt = self._checked("tokens", tokens)
+        cache = self.new_cache() if cache is None else self._own("cache", cache)
+        count = checks.integer("max_new_tokens", max_new_tokens, 0, 1 << 60)
+        self._runner.require_context(len(cache), len(prompt))
+        if (room := self.context + 1 - len(cache) - len(prompt)) < count:
+            raise ValueError(f"max_new_tokens is {count}, but the context of {self.context} leaves {room}")
+        sampling = checked_sampling(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            repetition_penalty=repetition_penalty,
+            draft=draft,
+        )
+        if isinstance(self._rules, str):
+            raise ValueError(self._rules)
+        return _generate(Engine(self._runner, self._rules), prompt, cache, count, sampling)
+
+    def _own(self, name: str, cache: Any) -> Cache:
+        if not isinstance(cache, Cache):
+            raise TypeError(f"{name} must come from new_cache(), got {type(cache).__name__}")
+        if not self._runner.owns(cache):
+            raise ValueError(f"{name} belongs to another model; use this decoder's new_cache()")
+        return cache
+
+    def _checked(self, name: str, tokens: Any) -> list[int]:
+        if isinstance(tokens, (list, tuple, range)) or bool(getattr(tokens, "shape", ())):  # before any copy
+            self._runner.require_context(0, len(tokens))
+        if type(tokens) is list and set(map(type, tokens)) == {int}:
+            values = tokens.copy()
+        else:
+            array = arrays.as_array(name, tokens)
+            if array.size and array.dtype.kind not in "iu":
+                raise TypeError(f"{name} must be integers, got {array.dtype}")
+            if array.ndim != 1:
+                raise ValueError(f"{name} must be one sequence's tokens, got shape {list(array.shape)}")
+            values = array.tolist()
+        if not values:
+            raise ValueError(f"{name} must hold at least one token, got none")
+        for token in (min(values), max(values)):
+            if not 0 <= token < self._runner.network.vocab_size:
+                raise ValueError(f"{name} must be from 0 to {self.vocab_size - 1}, got the token {token}")
+        return values
+
+    def __repr__(self) -> str:
+        sizes = f"vocab_size={self.vocab_size} context={self.context}"
+        if widened := self._runner.network.widened:
+            sizes += f", with 16-bit attention in {widened} of its layers, whose heads are too uneven for 8"
+        return f"<intelgemm.Decoder of {self.nbytes / 1e6:.0f} MB, {sizes}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a decoder cannot be pickled; load its checkpoint again")
+
+
+def _generate(
+    engine: Engine, prompt: list[int], cache: Cache, count: int, sampling: Sampling
+) -> Iterator[int]:
+    if not count:
+        return
+    job = Job(Request(tokens_of(cache) + prompt, count, sampling))
+    job.cache = cache
+    engine.add(job)
+    start = len(cache)
+    snapshot(cache)  # for undoing it all after an error
+    try:
+        while not engine.is_idle:
+            for _, event in engine.step():
+                if isinstance(event, Failed):
+                    raise event.error
+                if not isinstance(event, Token):
+                    return
+                state = len(cache), tokens_of(cache)[-1:]
+                yield event.token
+                if (len(cache), tokens_of(cache)[-1:]) != state:
+                    start = len(cache)
+                    raise ValueError("the cache was changed while generate was using it")
+    except (Exception, KeyboardInterrupt):
+        cache.truncate(min(start, len(cache)))
+        raise
+
+
+def runner_of(decoder: Decoder) -> Runner:
+    return decoder._runner
+
+
+def decoder_of(
+    checkpoint: Checkpoint, options: Options, bar: ProgressBar = no_bar, rules: TokenRules | None = None
+) -> Decoder:
+    """`rules` are the checkpoint's, if the caller has read them."""
+    network = load_network(checkpoint, options, bar)
+    try:
+        return decoder_around(network, options, rules or token_rules(checkpoint, network.vocab_size))
+    except ValueError as error:
+        return decoder_around(network, options, str(error))
+
+
+def decoder_around(network: Network, options: Options, rules: TokenRules | str) -> Decoder:
+    decoder = Decoder.__new__(Decoder)
+    decoder._team = options.team
+    decoder._activations = options.activations
+    decoder._matrices = network.matrices
+    decoder._runner = Runner(network, options.team)
+    decoder._rules = rules
+    return decoder

@@ -1,0 +1,90 @@
+"""One request while the engine has it."""
+
+from collections.abc import Callable, Hashable
+from time import perf_counter
+
+from intelgemm._decoder.cache import Cache
+from intelgemm._decoder.generation import TokenRules
+from intelgemm._decoder.runner import Logits, Runner
+from intelgemm._engine.drafter import TextDrafter
+from intelgemm._engine.requests import Request, Token, Usage
+from intelgemm._engine.sampler import Sampler, scored
+
+Restrict = Callable[[Logits], None]  # sets the logits of the tokens that may not come next to -inf
+
+
+class Job:
+    """Any thread may cancel it. All else is for the thread that runs the engine."""
+
+    def __init__(self, request: Request, restrict: Restrict | None = None, group: Hashable = None) -> None:
+        """Jobs of one `group`, such as several answers to one prompt, share one turn in the queue."""
+        self.request = request
+        self.group = object() if group is None else group
+        self.tokens = request.prompt  # with those of the answer, in a list of its own from the first one on
+        self.max_tokens = request.max_tokens
+        self.cache: Cache | None = None
+        self.answered = 0
+        self.cached_tokens = 0
+        self.passes = 0
+        self.is_stopped = False
+        self.is_over = False
+        self._restrict = restrict
+        self._sampler: Sampler | None = None
+        self._drafter = TextDrafter()
+        self._came_at = self._first_token_at = self._last_token_at = perf_counter()
+
+    def stop(self) -> None:
+        """Ends the answer with the token that it just got, as at a stop string."""
+        self.is_stopped = True
+
+    def cancel(self) -> None:
+        """It gets no more events."""
+        self.is_over = True
+
+    @property
+    def most_guesses(self) -> int:
+        return max(min(self.request.sampling.draft, self.max_tokens - self.answered - 1), 0)
+
+    @property
+    def length(self) -> int:
+        """The most tokens that its cache has after its next step."""
+        return len(self.tokens) + self.most_guesses
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - (0 if self.cache is None else len(self.cache))
+
+    def guesses(self) -> list[int]:
+        most = self.most_guesses
+        return self._drafter.guess(self.tokens, most) if most else []
+
+    def choose(self, logits: Logits, runner: Runner, rules: TokenRules) -> Token:
+        """Adds the next token to the answer. It may change the logits."""
+        if self._sampler is None:
+            self._sampler = Sampler(runner, rules, self.request.sampling, self.tokens)
+            self.tokens = self.tokens.copy()
+            self._first_token_at = perf_counter()
+        top_logprobs = self.request.top_logprobs
+        changed = logits if top_logprobs is None else logits.copy()
+        self._sampler.apply_biases_and_rules(changed, self.tokens)
+        if self._restrict:
+            self._restrict(changed)
+        token = self._sampler.choose(changed)
+        self.tokens.append(token)
+        self.answered += 1
+        self._last_token_at = perf_counter()
+        return Token(token) if top_logprobs is None else scored(token, logits, top_logprobs)
+
+    def release(self) -> None:
+        """Frees all that only running needs."""
+        self.cache = self._sampler = self._restrict = None
+
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=len(self.request.prompt),
+            cached_tokens=self.cached_tokens,
+            answer_tokens=self.answered,
+            passes=self.passes,
+            first_token_seconds=self._first_token_at - self._came_at,
+            answer_seconds=self._last_token_at - self._first_token_at,
+        )

@@ -1,0 +1,149 @@
+"""The caches of running and finished jobs, from which later ones start.
+
+A window or a recurrent state cannot go back far. So for such a model a prompt leaves *waypoints*: copies of
+its cache at a few lengths. One of them lies where it parted from an earlier prompt, since a third is likely
+to part there too.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+from intelgemm._decoder.cache import (
+    Cache,
+    bytes_beside,
+    common_length,
+    prefix_of,
+    resumable_length,
+    tokens_of,
+)
+
+_MAX_FINISHED = 128
+_MAX_WAYPOINTS = 8  # of one sequence
+_LEAST_STRIDE = 256
+_LEAST_GAIN = 32  # the tokens that a waypoint must save
+
+
+class Match(NamedTuple):
+    cache: Cache | None  # a new one, with as many of the tokens as need not be read again
+    shared: int  # the tokens that an earlier sequence has too
+
+
+@dataclass(eq=False)
+class _Sequence:
+    cache: Cache
+    scope: Hashable
+    stride: int
+    fork: int  # where it wants a waypoint, or 0
+    is_running: bool = True
+    waypoints: list[Cache] = field(default_factory=list)  # the shortest first
+    nbytes: int = 0  # without a running job's own cache, which the scheduler counts
+
+
+class PrefixCache:
+    def __init__(self, takes_waypoints: bool) -> None:
+        self.nbytes = 0  # a block that several sequences share counts for each
+        self._takes_waypoints = takes_waypoints
+        self._sequences: dict[Cache, _Sequence] = {}  # the one that was used last comes last
+
+    def longest(self, tokens: list[int], scope: Hashable) -> Match:
+        """Short of the last token, which must be run for its logits."""
+        best_length, most_shared = 0, 0
+        best: tuple[_Sequence, Cache] | None = None
+        for sequence in self._sequences.values():
+            if sequence.scope != scope:
+                continue
+            shared = min(common_length(sequence.cache, tokens), len(tokens) - 1)
+            most_shared = max(most_shared, shared)
+            if shared < max(best_length, 1):
+                continue
+            for cache in (*sequence.waypoints, sequence.cache):
+                length = resumable_length(cache, min(shared, len(cache)))
+                if length >= max(best_length, 1):
+                    best_length, best = length, (sequence, cache)
+        if best is None:
+            return Match(None, most_shared)
+        sequence, cache = best
+        # Any sequence has a shared system message, but only this one has its waypoint.
+        if 2 * best_length >= len(cache):
+            self._mark_as_used(sequence)
+        return Match(prefix_of(cache, best_length), most_shared)
+
+    def start(self, cache: Cache, scope: Hashable, prompt_tokens: int, shared: int) -> None:
+        """From now on others may start from this running cache."""
+        stride = max(prompt_tokens // _MAX_WAYPOINTS, _LEAST_STRIDE)
+        wants_a_fork = self._takes_waypoints and shared >= len(cache) + _LEAST_GAIN
+        self._sequences[cache] = _Sequence(cache, scope, stride, fork=shared if wants_a_fork else 0)
+
+    def most_to_read(self, cache: Cache, wanted: int) -> int:
+        """A piece of a prompt ends with the token after its fork."""
+        fork = self._sequences[cache].fork
+        return min(wanted, fork + 1 - len(cache)) if fork else wanted
+
+    def note_piece(self, cache: Cache) -> None:
+        """After a piece of a prompt was read. It may take a waypoint."""
+        if not self._takes_waypoints:
+            return
+        sequence, length = self._sequences[cache], len(cache) - 1
+        last = len(sequence.waypoints[-1]) if sequence.waypoints else 0
+        is_at_the_fork = 0 < sequence.fork <= length
+        if is_at_the_fork:
+            sequence.fork = 0
+        if is_at_the_fork or length >= last + sequence.stride:
+            sequence.waypoints.append(prefix_of(cache, length))
+            self._thin_and_count(sequence)
+
+    def finish(self, cache: Cache) -> None:
+        sequence = self._sequences[cache]
+        cache.truncate(len(cache))  # frees any guesses
+        sequence.is_running = False
+        for other in list(self._sequences.values()):
+            if other is not sequence and not other.is_running and self._covers(sequence, other):
+                sequence.waypoints += other.waypoints
+                self.drop(other.cache)
+        self._thin_and_count(sequence)
+        self._mark_as_used(sequence)
+        finished = [each.cache for each in self._sequences.values() if not each.is_running]
+        for oldest in finished[:-_MAX_FINISHED]:
+            self.drop(oldest)
+
+    def drop(self, cache: Cache) -> None:
+        self.nbytes -= self._sequences.pop(cache).nbytes
+
+    def shrink(self, nbytes: int) -> None:
+        """Drops finished sequences, the least recently used first, and then the running ones' waypoints."""
+        if self.nbytes <= nbytes:
+            return
+        for sequence in sorted(self._sequences.values(), key=lambda each: each.is_running):
+            sequence.waypoints.clear()
+            self._thin_and_count(sequence)
+            if self.nbytes > nbytes and not sequence.is_running:
+                self.drop(sequence.cache)
+            if self.nbytes <= nbytes:
+                return
+
+    @staticmethod
+    def _covers(sequence: _Sequence, other: _Sequence) -> bool:
+        if other.scope != sequence.scope:
+            return False
+        return common_length(other.cache, tokens_of(sequence.cache)) == len(other.cache)
+
+    def _mark_as_used(self, sequence: _Sequence) -> None:
+        self._sequences[sequence.cache] = self._sequences.pop(sequence.cache)
+
+    def _thin_and_count(self, sequence: _Sequence) -> None:
+        waypoints = sequence.waypoints
+        waypoints.sort(key=len)
+        while len(waypoints) > _MAX_WAYPOINTS:
+            earlier, _ = min(pairwise(waypoints), key=lambda pair: len(pair[1]) - len(pair[0]))
+            waypoints.remove(earlier)
+        self.nbytes -= sequence.nbytes
+        if sequence.is_running:
+            # A running cache soon drops the blocks of windows that it still shares with them.
+            sequence.nbytes = sum(waypoint.nbytes for waypoint in waypoints[-1:])
+            sequence.nbytes += sum(bytes_beside(one, following) for one, following in pairwise(waypoints))
+        else:
+            sequence.nbytes = sequence.cache.nbytes
+            sequence.nbytes += sum(bytes_beside(waypoint, sequence.cache) for waypoint in waypoints)
+        self.nbytes += sequence.nbytes

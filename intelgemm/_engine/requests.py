@@ -1,0 +1,111 @@
+"""What the engine is asked for, and the events with which it answers."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from math import log
+from secrets import randbits
+from typing import Any, Literal, NamedTuple
+
+from intelgemm._base import checks
+
+_MAX_DRAFT = 15
+_NO_TOP_K = 1 << 60
+
+
+class ContextError(ValueError):
+    """A prompt has more tokens than the model or its caches take."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are chosen from logits. docs/text.md says what each field means."""
+
+    temperature: float = 0.0
+    top_k: int = _NO_TOP_K
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    biases: Mapping[int, float] = field(default_factory=dict)
+    draft: int = 0
+
+    @property
+    def log_min_p(self) -> float:
+        return log(self.min_p or 1e-100)
+
+
+def checked_sampling(
+    *,
+    temperature: Any = 0.0,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = 0.0,
+    seed: Any = None,
+    repetition_penalty: Any = 1.0,
+    presence_penalty: Any = 0.0,
+    frequency_penalty: Any = 0.0,
+    biases: Mapping[int, float] | None = None,
+    draft: Any = 0,
+) -> Sampling:
+    """From a user's values. Without a seed, it takes a random one."""
+    sampling = Sampling(
+        temperature=checks.real("temperature", temperature, 0, 1e6),
+        top_k=_NO_TOP_K if top_k is None else checks.integer("top_k", top_k, 1, _NO_TOP_K),
+        top_p=1.0 if top_p is None else checks.real("top_p", top_p, 0, 1),
+        min_p=checks.real("min_p", min_p, 0, 1),
+        seed=randbits(64) if seed is None else checks.integer("seed", seed, 0, (1 << 64) - 1),
+        repetition_penalty=checks.real("repetition_penalty", repetition_penalty, 1e-6, 1e6),
+        presence_penalty=checks.real("presence_penalty", presence_penalty, -2, 2),
+        frequency_penalty=checks.real("frequency_penalty", frequency_penalty, -2, 2),
+        biases=biases or {},
+        draft=checks.integer("draft", draft, 0, _MAX_DRAFT),
+    )
+    if sampling.draft and sampling.temperature != 0:
+        raise ValueError(f"draft needs a temperature of 0, got {sampling.temperature}")
+    return sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    top_logprobs: int | None = None  # how many of the likeliest tokens to score beside each chosen one
+    scope: Hashable = None  # prefixes are shared only within one
+
+
+class Score(NamedTuple):
+    token: int
+    logprob: float
+
+
+class Token(NamedTuple):
+    """The answer's next token. Its scores are the model's own, before any option."""
+
+    token: int
+    logprob: float | None = None
+    top: tuple[Score, ...] = ()
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, which did not have to be read again
+    answer_tokens: int
+    passes: int  # over the weights, after the first token
+    first_token_seconds: float  # since the request came
+    answer_seconds: float  # from the first token to the last
+
+
+class Finished(NamedTuple):
+    reason: Literal["stop", "length"]
+    usage: Usage
+
+
+class Failed(NamedTuple):
+    error: Exception
+
+
+Event = Token | Finished | Failed  # a request gets tokens, and then one of the other two

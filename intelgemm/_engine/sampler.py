@@ -1,0 +1,54 @@
+"""Chooses one answer's tokens from their logits. cpp/decoder/sampler.h does the work on the vocabulary."""
+
+from collections import Counter
+
+import numpy as np
+
+from intelgemm._decoder.generation import TokenRules
+from intelgemm._decoder.runner import Logits, Runner
+from intelgemm._engine.requests import Sampling, Score, Token
+
+
+def scored(token: int, logits: Logits, count: int) -> Token:
+    """With its log probability, and those of the `count` likeliest tokens."""
+    highest = logits.max()
+    total = float(highest) + float(np.log(np.exp(logits - highest).sum(dtype=np.float64)))
+    count = min(count, len(logits))
+    likeliest = np.argpartition(logits, -count)[-count:].tolist() if count else []
+    likeliest.sort(key=lambda each: (-logits[each], each))
+    top = tuple(Score(each, float(logits[each]) - total) for each in likeliest)
+    return Token(token, float(logits[token]) - total, top)
+
+
+class Sampler:
+    """The biases apply first, then the repetition penalty, and then the other penalties."""
+
+    def __init__(self, runner: Runner, rules: TokenRules, sampling: Sampling, prompt: list[int]) -> None:
+        self._rules = rules
+        self._sampling = sampling
+        self._counts = Counter[int]()
+        self._is_first = True
+        biases = dict(sampling.biases) | dict.fromkeys(rules.suppressed, -np.inf)
+        self._biased_tokens = np.fromiter(biases, np.intp)
+        self._biases = np.fromiter(biases.values(), np.float32)
+        self._native = runner.network.native.new_sampler(sampling)
+        if sampling.repetition_penalty != 1:
+            self._native.note(prompt)
+
+    def apply_biases_and_rules(self, logits: Logits, text: list[int]) -> None:
+        if len(self._biases):
+            logits[self._biased_tokens] += self._biases
+        if self._is_first:
+            logits[list(self._rules.suppressed_first)] = -np.inf
+        for *start, last in self._rules.bad_words:
+            if not start or text[-len(start) :] == start:
+                logits[last] = -np.inf
+
+    def choose(self, logits: Logits) -> int:
+        token = self._native.choose(logits)
+        self._is_first = False
+        presence, frequency = self._sampling.presence_penalty, self._sampling.frequency_penalty
+        if presence or frequency:
+            self._counts[token] += 1
+            self._native.set_offset(token, -presence - frequency * self._counts[token])
+        return token

@@ -1,0 +1,204 @@
+"""One request for completions, from its body to the end of its reply, within limits of time and memory."""
+
+import asyncio
+import threading
+from contextlib import suppress
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message, Send
+
+from intelgemm._engine.job import Job
+from intelgemm._server.dialect import Exchange
+from intelgemm._server.errors import CLIENT_LEFT, HttpError, as_http
+from intelgemm._text.replies import Piece
+
+MAX_BODY_BYTES = 8 << 20
+MAX_HELD_BYTES = 1 << 30
+BODY_SECONDS = 60
+SENDING_SECONDS = 60  # that a client may keep its reply waiting, in all
+_WATCH_SECONDS = 1
+_PART_BYTES = 1 << 16
+_PIECES_AT_ONCE = 64  # before other requests get their turn
+# What Python takes for each.
+_BYTES_A_PROMPT_TOKEN, _BYTES_A_PIECE, _BYTES_A_LOGPROB = 40, 300, 160
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Ledger:
+    """Counts what all requests hold outside the caches: bodies, prompts, and unsent replies."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._limit = MAX_HELD_BYTES
+        self._held: dict[Connection, int] = {}
+        self._lock = threading.Lock()
+
+    def open(self, connection: "Connection") -> None:
+        with self._lock:
+            self._held[connection] = 0
+
+    def connections(self) -> list["Connection"]:
+        with self._lock:
+            return list(self._held)
+
+    def add(self, connection: "Connection", size: int) -> None:
+        """Past the limit, the request that holds the most is ended."""
+        with self._lock:
+            if connection not in self._held:
+                return
+            self._held[connection] += size
+            self.nbytes += size
+            largest = max(self._held, key=self._held.__getitem__) if self.nbytes > self._limit else None
+        if largest:
+            largest.abort(
+                HttpError(503, f"prompts and unsent replies may take {self._limit >> 20} MB in all")
+            )
+
+    def close(self, connection: "Connection") -> None:
+        with self._lock:
+            self.nbytes -= self._held.pop(connection, 0)
+
+
+def _queued_bytes(piece: Piece) -> int:
+    return _BYTES_A_PIECE + (_BYTES_A_LOGPROB * (1 + len(piece.logprob.top)) if piece.logprob else 0)
+
+
+class Connection:
+    def __init__(self, request: Request, send: Send, ledger: Ledger) -> None:
+        self.jobs: list[Job] = []
+        self.has_begun_to_reply = False
+        self._request = request
+        self._send = send
+        self._ledger = ledger
+        self._loop = asyncio.get_running_loop()
+        self._pieces = asyncio.Queue[tuple[int, Piece] | None]()  # None only wakes the reader
+        self._error: Exception | None = None
+        self._is_sending = False
+
+    def abort(self, error: Exception) -> None:
+        """From any thread."""
+        if self._error is None:
+            self._error = error
+            self.cancel_jobs()
+            self._put(None)
+
+    def cancel_jobs(self) -> None:
+        for job in self.jobs:
+            job.cancel()
+
+    def require_not_aborted(self) -> None:
+        if self._error:
+            raise self._error
+
+    def tell(self, index: int, piece: Piece | Exception) -> None:
+        """From the engine's thread."""
+        if isinstance(piece, Exception):
+            self.abort(piece)
+        else:
+            self._ledger.add(self, _queued_bytes(piece))
+            self._put((index, piece))
+
+    def _put(self, item: tuple[int, Piece] | None) -> None:
+        with suppress(RuntimeError):  # the loop has ended
+            self._loop.call_soon_threadsafe(self._pieces.put_nowait, item)
+
+    async def body(self) -> bytes:
+        try:
+            return await asyncio.wait_for(self._read_body(), BODY_SECONDS)
+        except asyncio.TimeoutError:
+            raise HttpError(408, f"the body did not arrive within {BODY_SECONDS} s") from None
+
+    async def _read_body(self) -> bytes:
+        too_large = HttpError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MB")
+        if int(self._request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        body = bytearray()
+        async for part in self._request.stream():
+            body += part
+            self._ledger.add(self, len(part))
+            self.require_not_aborted()
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+        return bytes(body)
+
+    def hold_prompts(self, exchange: Exchange) -> None:
+        prompts = {id(answer.request.prompt): len(answer.request.prompt) for answer in exchange.answers}
+        self._ledger.add(self, _BYTES_A_PROMPT_TOKEN * sum(prompts.values()))
+        self.require_not_aborted()
+
+    async def reply(self, exchange: Exchange) -> int:
+        """Returns the status. Raises an error that comes before the reply has begun."""
+        replying = asyncio.ensure_future(
+            self._stream(exchange) if exchange.streams else self._whole(exchange)
+        )
+        watchers = [asyncio.ensure_future(each) for each in (self._until_it_leaves(), self._until_too_slow())]
+        try:
+            await asyncio.wait([replying, *watchers], return_when=asyncio.FIRST_COMPLETED)
+            return replying.result() if replying.done() else CLIENT_LEFT
+        finally:
+            for task in (replying, *watchers):
+                task.cancel()
+
+    async def _until_it_leaves(self) -> None:
+        with suppress(ClientDisconnect):
+            while (await self._request.receive())["type"] != "http.disconnect":
+                pass
+
+    async def _until_too_slow(self) -> None:
+        """Sending gives way to other tasks only while it waits for the client."""
+        waited = 0
+        while waited < SENDING_SECONDS:
+            await asyncio.sleep(_WATCH_SECONDS)
+            waited += _WATCH_SECONDS * self._is_sending
+
+    async def _next_piece(self) -> tuple[int, Piece]:
+        if self._pieces.qsize() % _PIECES_AT_ONCE == _PIECES_AT_ONCE - 1:
+            await asyncio.sleep(0)
+        item = await self._pieces.get()
+        if item is None:
+            raise self._error or AssertionError
+        self._ledger.add(self, -_queued_bytes(item[1]))
+        return item
+
+    async def _sent(self, message: Message) -> None:
+        self._is_sending = True
+        await self._send(message)
+        self._is_sending = False
+
+    async def _begin(self, headers: list[tuple[bytes, bytes]]) -> None:
+        self.has_begun_to_reply = True
+        await self._sent({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _write(self, data: bytes, is_last: bool = False) -> None:
+        await self._sent({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+    async def _stream(self, exchange: Exchange) -> int:
+        """It begins with the first token, so that an earlier error has its own status."""
+        unfinished = len(exchange.answers)
+        try:
+            while unfinished:
+                index, piece = await self._next_piece()
+                unfinished -= piece.ending is not None
+                if not self.has_begun_to_reply:
+                    await self._begin(_STREAM_HEADERS)
+                await self._write(exchange.event(index, piece))
+        except Exception as error:
+            if not self.has_begun_to_reply:
+                raise
+            refusal = as_http(error)
+            await self._write(exchange.error_event(refusal), is_last=True)
+            return refusal.status
+        await self._write(exchange.last_events(), is_last=True)
+        return 200
+
+    async def _whole(self, exchange: Exchange) -> int:
+        unfinished = len(exchange.answers)
+        while unfinished:
+            index, piece = await self._next_piece()
+            unfinished -= piece.ending is not None
+            self._ledger.add(self, 2 * exchange.keep(index, piece))  # it is copied once, at the end
+        data = exchange.whole()
+        await self._begin([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))])
+        for start in range(0, len(data), _PART_BYTES):
+            await self._write(data[start : start + _PART_BYTES], is_last=start + _PART_BYTES >= len(data))
+        return 200

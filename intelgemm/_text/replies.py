@@ -1,0 +1,115 @@
+"""From the engine's events to the pieces of an answer."""
+
+import codecs
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+from secrets import token_hex
+from typing import Literal, NamedTuple
+
+from intelgemm._engine.job import Job
+from intelgemm._engine.requests import Event, Failed, Finished, Token, Usage
+from intelgemm._text.constraints import Guide
+from intelgemm._text.messages import ToolCall
+from intelgemm._text.prompts import Prepared
+from intelgemm._text.reader import Parts, Reader
+from intelgemm._text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token with its log probability by the model alone, before any penalty, temperature or schema."""
+
+    token: int
+    bytes: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()  # the likeliest tokens in its place
+
+    @property
+    def text(self) -> str:
+        return self.bytes.decode(errors="replace")
+
+
+class Ending(NamedTuple):
+    reason: Literal["stop", "length", "tool_calls"]
+    usage: Usage
+
+
+class Piece(NamedTuple):
+    """What one token adds. One more piece, without a token, has the ending and all that was held back."""
+
+    text: str
+    reasoning: str
+    calls: list[ToolCall]
+    token: int | None = None
+    logprob: Logprob | None = None
+    ending: Ending | None = None
+
+
+Listener = Callable[[Piece | Exception], None]
+
+
+def _with_ids(parts: Parts) -> list[ToolCall]:
+    """Mistral's templates take only ids of nine letters and digits."""
+    return [ToolCall(token_hex(5)[:9], call.name, call.arguments) for call in parts.calls]
+
+
+class Reply:
+    """Of one request. It gets its job's events, and tells the listener, on the engine's thread."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        tokenizer: Tokenizer,
+        stops: Collection[int],
+        listener: Listener,
+        group: Hashable = None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._listener = listener
+        self._marks = prepared.framing.marks
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._guide = prepared.constraint and Guide(prepared.constraint, prepared.framing, tokenizer, stops)
+        self._reader = self._guide.reader if self._guide else Reader(prepared.framing)
+        self.job = Job(prepared.request, self._guide.restrict if self._guide else None, group)
+
+    def take(self, event: Event) -> None:
+        if isinstance(event, Failed):
+            self._listener(event.error)
+        else:
+            self._listener(self._piece(event) if isinstance(event, Token) else self._last_piece(event))
+
+    def _marked_text(self, token: int) -> str:
+        if token in self._stops:
+            return ""
+        if mark := self._marks.of_token.get(token):
+            return self._characters.decode(b"", final=True) + mark
+        return (
+            ""
+            if token in self._tokenizer.silent
+            else self._characters.decode(self._tokenizer.bytes_of(token))
+        )
+
+    def _logprob(self, event: Token) -> Logprob | None:
+        if event.logprob is None:
+            return None
+        bytes_of = self._tokenizer.bytes_of
+        top = tuple(Logprob(token, bytes_of(token), logprob) for token, logprob in event.top)
+        return Logprob(event.token, bytes_of(event.token), event.logprob, top)
+
+    def _piece(self, event: Token) -> Piece:
+        if self._guide:
+            self._guide.take(event.token)
+        parts = self._reader.feed(self._marked_text(event.token))
+        if self._reader.is_stopped or (self._guide and self._guide.is_complete):
+            self.job.stop()
+        return Piece(parts.text, parts.reasoning, _with_ids(parts), event.token, self._logprob(event))
+
+    def _last_piece(self, event: Finished) -> Piece:
+        is_cut = event.reason == "length"
+        parts = self._reader.end(self._characters.decode(b"", final=True), is_cut)
+        if is_cut and not self._reader.is_stopped:
+            ending = Ending("length", event.usage)
+        else:
+            ending = Ending("tool_calls" if self._reader.call_count else "stop", event.usage)
+        return Piece(parts.text, parts.reasoning, _with_ids(parts), ending=ending)

@@ -1,0 +1,85 @@
+"""What later requests reuse, and the memory that this takes. The engine runs on the test's own thread."""
+
+import networks
+import numpy as np
+import pytest
+
+from intelgemm._decoder.generation import TokenRules
+from intelgemm._engine.decoder import runner_of
+from intelgemm._engine.engine import Engine
+from intelgemm._engine.job import Job
+from intelgemm._engine.requests import Request, Token
+
+PLAIN = networks.SIZES
+CONFIGS = {"keys": PLAIN, "window": networks.GEMMA, "recurrent": networks.HYBRID}
+RANDOM = np.random.default_rng(0)
+
+
+def tokens(count):
+    return RANDOM.integers(1, 100, count).tolist()
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def net(request, tmp_path_factory):
+    config = CONFIGS[request.param] | {"max_position_embeddings": 5000}
+    return networks.load(networks.write(tmp_path_factory.mktemp("model"), config))
+
+
+def engine_of(net, cache_bytes=1 << 30):
+    return Engine(runner_of(net), TokenRules(), cache_bytes)
+
+
+def answers(engine, prompts, max_tokens=3, after_each_step=lambda: None):
+    """For each prompt, its tokens and how many of its own were cached."""
+    jobs = {Job(Request(prompt, max_tokens)): [] for prompt in prompts}
+    for job in jobs:
+        engine.fit(job)
+        engine.add(job)
+    while not engine.is_idle:
+        for job, event in engine.step():
+            jobs[job] += [event.token] if isinstance(event, Token) else []
+        after_each_step()
+    return [(answer, job.cached_tokens) for job, answer in jobs.items()]
+
+
+def test_instructions_before_several_documents_are_read_once(net):
+    engine, instructions = engine_of(net), tokens(1500)
+    prompts = [[*instructions, index + 100, *tokens(1200)] for index in range(3)]
+    got = [answers(engine, [prompt])[0] for prompt in prompts]
+    assert [answer for answer, _ in got] == [list(net.generate(each, max_new_tokens=3)) for each in prompts]
+    assert (got[1][1] > 400, got[2][1]) == (True, 1500)
+
+
+def test_instructions_outlive_the_later_turns_of_a_chat(net):
+    engine, instructions = engine_of(net), tokens(300)
+    answers(engine, [[*instructions, 100, *tokens(300)]])
+    chat = [*instructions, 101, *tokens(300)]
+    for _ in range(4):
+        ((answer, _),) = answers(engine, [chat])
+        chat = chat + answer + tokens(200)
+    assert answers(engine, [[*instructions, 102]])[0][1] == 300
+
+
+def test_all_that_is_held_stays_within_the_limit(net):
+    limit = int(2.5 * engine_of(net).bytes_for(1400))
+    engine, shared = engine_of(net, limit), tokens(700)
+    prompts = [shared[: 100 * index] + tokens(600) for index in range(8)]
+
+    def check():
+        for job in engine.scheduler.running:
+            assert job.cache is None or job.cache.nbytes <= engine.bytes_for(job.length)
+        running = sum(job.cache.nbytes for job in engine.scheduler.running if job.cache)
+        assert running + engine.prefixes.nbytes <= limit
+
+    got = answers(engine, prompts, 150, check)
+    assert [answer for answer, _ in got] == [list(net.generate(each, max_new_tokens=150)) for each in prompts]
+
+
+def test_the_prefix_that_was_used_last_stays(tmp_path):
+    net = networks.load(networks.write(tmp_path, PLAIN))
+    engine = engine_of(net, 4 * engine_of(net).bytes_for(100))
+    first, second, third, fourth = ([index, *tokens(99)] for index in range(4))
+    cached = [
+        answers(engine, [prompt])[0][1] for prompt in (first, second, third, first, fourth, first, second)
+    ]
+    assert cached == [0, 0, 0, 99, 0, 99, 0]

@@ -1,0 +1,121 @@
+"""The team's choice of a token, against the distribution that sorting the vocabulary gives."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from helpers import team
+from networks import CONFIG
+
+from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._engine.decoder import runner_of
+from intelgemm._engine.requests import checked_sampling
+from intelgemm._tools.measure.random_weights import RandomWeights
+
+DEFAULTS = {"temperature": 1.0, "top_k": None, "top_p": None, "seed": 0, "repetition_penalty": 1.0}
+
+
+@cache
+def network(size, threads):
+    return runner_of(
+        RandomWeights(Options(team(threads))).decoder(CONFIG | {"vocab_size": size})
+    ).network.native
+
+
+def draws(logits, count, threads=1, **options):
+    sampler = network(len(logits), threads).new_sampler(checked_sampling(**DEFAULTS | options))
+    return np.array([sampler.choose(np.float32(logits)) for _ in range(count)])
+
+
+def probabilities(logits, temperature=1.0, top_k=None, top_p=1.0):
+    order = np.argsort(-logits, kind="stable")
+    weights = np.exp((logits[order].astype(np.float64) - logits.max()) / temperature)
+    weights[logits[order] < logits[order][min(top_k or len(logits), len(logits)) - 1]] = 0
+    weights[1:][weights.cumsum()[:-1] >= top_p * weights.sum()] = 0
+    return (weights / weights.sum())[np.argsort(order)]
+
+
+def random_logits(kind, size):
+    normal = np.random.default_rng(size).standard_normal(size, np.float32)
+    return {
+        "peaked": normal * 4,
+        "flat": normal / 4,
+        "ties": np.round(normal * 2),
+        "equal": normal * 0,
+        "masked": np.where(normal > 2, normal, -np.inf),
+        "rising": np.sort(normal),
+    }[kind]
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, [1, 4, 2, 3]),
+        ({"temperature": 0.5}, [1, 16, 4, 9]),
+        ({"temperature": 1e-40}, [0, 1, 0, 0]),
+        ({"top_k": 2}, [0, 4, 0, 3]),
+        ({"top_p": 0.75}, [0, 4, 2, 3]),
+        ({"top_p": 0.0}, [0, 1, 0, 0]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
+        ({"min_p": 0.4}, [0, 4, 2, 3]),
+        ({"min_p": 0.4, "temperature": 0.5}, [0, 16, 0, 9]),
+        ({"min_p": 0.4, "top_p": 0.72}, [0, 4, 2, 3]),
+        ({"min_p": 1.0}, [0, 1, 0, 0]),
+    ],
+)
+def test_four_tokens(options, weights):
+    shares = np.bincount(draws(np.log([1, 4, 2, 3]), 4000, **options), minlength=4) / 4000
+    assert shares == pytest.approx(np.divide(weights, sum(weights)), abs=0.025)
+
+
+@pytest.mark.parametrize("kind", ["peaked", "flat", "ties", "equal", "masked", "rising"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1.5},
+        {"top_k": 40},
+        {"top_k": 1000},
+        {"top_p": 0.0301},
+        {"top_p": 0.9001, "temperature": 0.7},
+        {"top_k": 700, "top_p": 0.5001},
+    ],
+    ids=str,
+)
+def test_the_distribution(kind, options):
+    logits, count = random_logits(kind, 3001), 6000
+    wanted, got = (
+        probabilities(logits, **options),
+        np.bincount(draws(logits, count, **options), minlength=3001),
+    )
+    assert not got[wanted == 0].any()
+    assert got[wanted > 20 / count].all()
+    # The Kolmogorov-Smirnov distance, by index and by likelihood. A true sample exceeds this once in 100,000.
+    for order in (np.arange(3001), np.argsort(wanted, kind="stable")):
+        assert np.abs((got / count - wanted)[order].cumsum()).max() < 2.5 / count**0.5
+
+
+@pytest.mark.parametrize("top_k", [1, 2, 7, 255, 256, 257, 1100, 2999, 3000, 3001, 10**12])
+def test_top_k_is_exact(top_k):
+    logits = random_logits("flat", 3001)
+    drawn = set(draws(logits, 15 * min(top_k, 3001), temperature=1e6, top_k=top_k).tolist())
+    assert drawn == set(np.argsort(-logits)[:top_k].tolist())
+
+
+def test_a_seed_gives_the_same_tokens_on_any_team():
+    logits, options = (
+        random_logits("flat", 150_001),
+        {"top_k": 90_000, "top_p": 0.6, "repetition_penalty": 1.3},
+    )
+    alone, *others = (draws(logits, 30, threads, **options).tolist() for threads in (1, 2, 43))
+    assert others == [alone, alone]
+    assert len(set(alone)) > 25
+
+
+@pytest.mark.parametrize("logits", [[3, 2, 1], [-2, -3, -9]])
+def test_the_repetition_penalty(logits):
+    assert draws(logits, 2, temperature=0.0, repetition_penalty=2.0).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_first_of_several_infinite_logits_wins(temperature):
+    assert draws([0] * 300 + [np.inf, 1, np.inf], 1, temperature=temperature).tolist() == [300]
