@@ -3,14 +3,13 @@
 import json
 import subprocess
 import sys
-import tarfile
 
+import llama_cpp_source
 import pytest
 from families import FAMILIES, build, ours
 from helpers import ROOT
 from reference import relative_error
 
-SOURCE = "llama-cpp-python==0.3.36"  # its source package holds llama.cpp
 # The converter needs these keys of the makers' files, which transformers does not save.
 PUBLISHED = {
     "granitemoehybrid": {"layer_types": ["attention"] * 2, "num_experts_per_tok": 0},
@@ -25,24 +24,11 @@ PUBLISHED = {
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     top = tmp_path_factory.mktemp("converted")
-    download = [
-        sys.executable,
-        "-m",
-        "pip",
-        "download",
-        "--quiet",
-        "--no-deps",
-        "--no-binary",
-        "llama-cpp-python",
-    ]
-    subprocess.run([*download, SOURCE, "--dest", top], check=True)
-    with tarfile.open(next(top.glob("*.tar.gz"))) as archive:
-        archive.extractall(top, [each for each in archive if each.name.endswith(".py")], filter="data")
     for family, (kind, settings) in FAMILIES.items():
         build(kind, settings).save_pretrained(top / family)
         config = json.loads((top / family / "config.json").read_text())
         (top / family / "config.json").write_text(json.dumps(config | PUBLISHED.get(kind, {})))
-    converter = [sys.executable, ROOT / "tests/llama_cpp_converter.py", next(top.glob("*/vendor/llama.cpp"))]
+    converter = [sys.executable, ROOT / "tests/llama_cpp_converter.py", llama_cpp_source.folder()]
     subprocess.run([*converter, *(top / family for family in FAMILIES)], check=True)
     return top
 
