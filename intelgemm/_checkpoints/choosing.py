@@ -10,8 +10,8 @@ from intelgemm._checkpoints.gguf import split_files
 _DEPTH = 3  # publishers give each type that comes in parts a folder
 _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
 # What publishers put beside a model: image encoders, draft heads and importance matrices.
-_HELPER_PREFIX = re.compile(r"(mtp|dflash|dspark|eagle\d*|draft|imatrix)([-_.]|$)", re.IGNORECASE)
-_HELPER_ANYWHERE = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
+_HELPER_PREFIX = re.compile(r"(mtp|dflash|dspark|eagle3|imatrix)([-_.]|$)", re.IGNORECASE)
+_HELPER_ANYWHERE = re.compile(r"mmproj|\bdraft\b|^(?!.*Q\d).*imatrix\.gguf$", re.IGNORECASE)
 _HELPER_KINDS = ("adapter", "imatrix", "mmproj", "clip", "clip-vision", "dflash", "eagle3", "controlvector")
 
 
@@ -32,7 +32,8 @@ def _says_it_is_a_helper(place: Folder, name: str) -> bool:
 
 
 def _first_parts(place: Folder) -> list[str]:
-    return sorted({split_files(name)[0] for name in place.names(_DEPTH) if name.endswith(".gguf")})
+    shown = (name for name in place.names(_DEPTH) if "/." not in f"/{name}")
+    return sorted({split_files(name)[0] for name in shown if name.endswith(".gguf")})
 
 
 def _models_among(place: Folder, names: list[str]) -> list[str]:
@@ -63,9 +64,7 @@ def only_gguf(place: Folder) -> str | None:
         return None
     models = _models_among(place, listed)
     if not models:
-        raise ValueError(
-            f"{place} has only GGUF files that go with a model ({', '.join(listed)}), and no model"
-        )
+        raise ValueError(f"{place} has only files that go with a model, and no model: {', '.join(listed)}")
     candidates = _with_type(models, "Q8_0") or models
     if len(candidates) > 1:
         raise ValueError(

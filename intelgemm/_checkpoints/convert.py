@@ -81,6 +81,9 @@ class Conversion:
         if checkpoint.is_low_bit and precision.bits is None:
             advice = "which intelgemm loads as they are; to quantize them again, give --bits"
             raise ValueError(f"{checkpoint.place} has weights of under 8 bits, {advice}")
+        known = {*checkpoint.config, *audit.quantization_settings(checkpoint.config)}
+        if others := checkpoint.overrides.settings.keys() - known:
+            raise ValueError(f"convert changes only the settings of config.json, which lacks {min(others)}")
         if isinstance(checkpoint, Gguf):
             _require_a_whole_config(checkpoint)
         if self._out.exists() and (not self._out.is_dir() or any(self._out.iterdir())):

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from intelgemm._base import checks
-from intelgemm._checkpoints import audit, choosing, gguf_header, names
+from intelgemm._checkpoints import audit, choosing, gguf_header, lora, names
 from intelgemm._checkpoints.checkpoint import Checkpoint, Options
 from intelgemm._checkpoints.files import Folder, locate
 from intelgemm._checkpoints.gguf import Gguf
@@ -33,6 +33,9 @@ def _model_in(place: Folder) -> Checkpoint:
     if files := choosing.safetensors_files(place):
         return Shards(place, files)
     if file := choosing.only_gguf(place):
+        if lora.SETTINGS_FILE in place.names():
+            problem = f"has an adapter, which cannot be merged into {file}; name that file to run it as it is"
+            raise ValueError(f"{place} {problem}")
         return Gguf(place, file)
     raise choosing.why_no_model(place)
 

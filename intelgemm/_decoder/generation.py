@@ -53,6 +53,8 @@ def _settings(checkpoint: Checkpoint) -> Json:
         if stored.get("temperature") == 1:  # transformers wrote all its defaults there
             stored.setdefault("do_sample", False)
     new = {name: value for name, value in checkpoint.overrides.settings.items() if name in _APPLIED}
+    if any(new.get(name) is not None for name in _DRAWING):
+        new.setdefault("do_sample", True)
     settings = checkpoint.overrides.applied_to(stored, new)
     return {name: value for name, value in settings.items() if value is not None}
 
@@ -84,11 +86,13 @@ def token_rules(checkpoint: Checkpoint, vocab_size: int) -> TokenRules:
     try:
         listed = checks.of_type("bad_words_ids", settings.get("bad_words_ids", []), list, "a list")
         words = [_tokens("each of bad_words_ids", word) for word in listed]
+        stops = _stops(checkpoint, settings)
+        words = [word for word in words if len(word) > 1 or not stops.issuperset(word)]  # as in transformers
         return TokenRules(
-            stops=_stops(checkpoint, settings),
+            stops=stops,
             suppressed=in_vocabulary("suppress_tokens"),
             suppressed_first=in_vocabulary("begin_suppress_tokens"),
-            bad_words=tuple(word for word in words if word and 0 <= word[-1] < vocab_size),
+            bad_words=tuple(word for word in words if 0 <= word[-1] < vocab_size),
         )
     except (TypeError, ValueError) as error:
         raise ValueError(f"{checkpoint.place}: {error}") from None

@@ -14,7 +14,7 @@ from intelgemm._layers.team import Team, workers_of
 
 Logits = NDArray[np.float32]
 _RLock: Any = type(threading.RLock())
-_BLOCK = 64  # tokens by which a cache grows
+BLOCK = 64  # tokens by which a cache grows
 _PAST_ANY_WINDOW = 1 << 22
 
 
@@ -34,15 +34,15 @@ class Runner:
     def owns(self, cache: Cache) -> bool:
         return cache._owner is self._identity
 
-    def most_cache_bytes(self, tokens: int, at_once: int) -> int:
-        """That a cache ever holds on its way to so many tokens, if it takes up to `at_once` in a pass."""
-        return self._empty.most_bytes((tokens // _BLOCK + 1) * _BLOCK, at_once)
+    def most_cache_bytes(self, blocks: int, at_once: int) -> int:
+        """That a cache ever holds on its way to so many blocks, with up to `at_once` tokens a pass."""
+        return self._empty.most_bytes(blocks * BLOCK, at_once)
 
     @property
     def forgets(self) -> bool:
         """Whether a window or a recurrent state drops what going back would need."""
-        blocks = _PAST_ANY_WINDOW // _BLOCK
-        return self._empty.most_bytes(_PAST_ANY_WINDOW, 1) < blocks * self._empty.most_bytes(_BLOCK, 1)
+        blocks = _PAST_ANY_WINDOW // BLOCK
+        return self._empty.most_bytes(_PAST_ANY_WINDOW, 1) < blocks * self._empty.most_bytes(BLOCK, 1)
 
     def require_context(self, cached: int, more: int) -> None:
         context = self.network.context

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from intelgemm._decoder.cache import Cache, confirm, snapshot, withdraw
 from intelgemm._decoder.generation import TokenRules
-from intelgemm._decoder.runner import Logits, Runner
+from intelgemm._decoder.runner import BLOCK, Logits, Runner
 from intelgemm._engine.job import Job
 from intelgemm._engine.pacing import MOST_PIECE, Pacer
 from intelgemm._engine.prefixes import PrefixCache
@@ -30,6 +30,7 @@ class _Turn(NamedTuple):
     cache: Cache
     tokens: list[int]
     wanted: int  # the logits of so many of the last ones
+    is_piece: bool = False  # of a prompt, or of the text of a job that was set aside
 
 
 class Engine:
@@ -51,7 +52,7 @@ class Engine:
 
     def bytes_for(self, tokens: int) -> int:
         """The most that a cache takes on its way to so many tokens."""
-        return self._bytes_for_blocks(tokens - tokens % 64)
+        return self._bytes_for_blocks(tokens // BLOCK + 1)
 
     def fit(self, job: Job) -> None:
         """Shortens its answer to what the caches can hold. Any thread may call it, before `add`."""
@@ -121,7 +122,7 @@ class Engine:
             cache = self._cache_of(job)
             count = self.prefixes.most_to_read(cache, left) if self.prefixes else left
             tokens = job.tokens[len(cache) : len(cache) + count]
-            turns.append(_Turn(job, cache, tokens, wanted=int(len(tokens) == job.unread)))
+            turns.append(_Turn(job, cache, tokens, wanted=int(len(tokens) == job.unread), is_piece=True))
             left -= len(tokens)
         return turns
 
@@ -137,7 +138,7 @@ class Engine:
         return job.cache
 
     def _run(self, turns: list[_Turn]) -> Events:
-        _, caches, lists, wanted = map(list, zip(*turns, strict=True))
+        _, caches, lists, wanted, _ = map(list, zip(*turns, strict=True))
         try:
             logits = self._runner.run(lists, caches, wanted)
         except (ValueError, MemoryError) as error:
@@ -150,16 +151,14 @@ class Engine:
 
     def _recover(self, turns: list[_Turn], error: Exception) -> Events:
         """A failed step changes no cache. Each job then runs alone, so that only the one at fault fails."""
-        is_out_of_memory = isinstance(error, MemoryError) and self.prefixes is not None
+        is_out_of_memory = isinstance(error, MemoryError)
+        job = turns[0].job
         if is_out_of_memory and self.prefixes and self.prefixes.nbytes:
             self.prefixes.shrink(0)
         elif len(turns) == 1:
-            job = turns[0].job
-            yield (
-                self._finished(job, "length")
-                if is_out_of_memory and job.answered
-                else self._failed(job, error)
-            )
+            # A caller who brought the cache gets it back as it was, with the error.
+            keeps_its_text = is_out_of_memory and job.answered and self.prefixes
+            yield self._finished(job, "length") if keeps_its_text else self._failed(job, error)
             return
         for turn in turns:
             yield from self._run([turn])
@@ -169,9 +168,8 @@ class Engine:
         guesses = turn.tokens[1:] if turn.wanted > 1 else []
         if guesses:
             withdraw(cache, len(guesses))
-        if job.answered:
-            job.passes += 1
-        elif self.prefixes:
+        job.passes += bool(job.answered)
+        if turn.is_piece and self.prefixes:
             self._note_piece(self.prefixes, turn)
         for index, logits in enumerate(rows):
             if job.is_over:

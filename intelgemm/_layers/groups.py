@@ -12,7 +12,7 @@ from intelgemm._planning.precision import form_of, integers_of
 _LARGEST_MULTIPLIER = 32767
 _FAR_APART = "a row's groups have scales too far below its largest to be held; pass bits=8"
 # A few groups that are next to zero are dead weights. If more are, the row's result rests on them.
-_MOST_COARSE_GROUPS = 1 / 3
+_MOST_COARSE_GROUPS, _MOST_LOST_GROUPS = 1 / 3, 1 / 16
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,11 @@ class Groups:
             whole, scale = np.rint(exact), np.ldexp(np.float32(1), exponents)
             steps = 2**matrix.format.traits.bits  # in the range of a group's weights
             is_coarse = np.abs(whole - exact).max(axis=0) * steps > 2 * np.abs(exact).max(axis=0)
-        if (is_coarse.mean(axis=1) >= _MOST_COARSE_GROUPS).any():
+            is_lost = exact.any(axis=0) & ~whole.any(axis=0)
+        if (
+            is_coarse.mean(axis=1).max() >= _MOST_COARSE_GROUPS
+            or is_lost.mean(axis=1).max() >= _MOST_LOST_GROUPS
+        ):
             raise ValueError(f"{source}: {_FAR_APART}")
         stored = whole[..., np.arange(0, ic, matrix.format.group_size) // (self.group_size or ic)]
         rows = np.ascontiguousarray(self.integers)

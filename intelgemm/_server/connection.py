@@ -31,6 +31,7 @@ class Ledger:
         self.nbytes = 0
         self._limit = MAX_HELD_BYTES
         self._held: dict[Connection, int] = {}
+        self._ended: set[Connection] = set()  # which free what they hold within a second
         self._lock = threading.Lock()
 
     def open(self, connection: "Connection") -> None:
@@ -44,11 +45,15 @@ class Ledger:
     def add(self, connection: "Connection", size: int) -> None:
         """Past the limit, the request that holds the most is ended."""
         with self._lock:
-            if connection not in self._held:
+            if connection not in self._held or connection in self._ended:
                 return
             self._held[connection] += size
             self.nbytes += size
             largest = max(self._held, key=self._held.__getitem__) if self.nbytes > self._limit else None
+            if largest:
+                self.nbytes -= self._held[largest]
+                self._held[largest] = 0
+                self._ended.add(largest)
         if largest:
             largest.abort(
                 HttpError(503, f"prompts and unsent replies may take {self._limit >> 20} MB in all")
@@ -57,6 +62,7 @@ class Ledger:
     def close(self, connection: "Connection") -> None:
         with self._lock:
             self.nbytes -= self._held.pop(connection, 0)
+            self._ended.discard(connection)
 
 
 def _queued_bytes(piece: Piece) -> int:
@@ -147,7 +153,7 @@ class Connection:
     async def _until_too_slow(self) -> None:
         """Sending gives way to other tasks only while it waits for the client."""
         waited = 0
-        while waited < SENDING_SECONDS:
+        while waited < SENDING_SECONDS and not (self._error and self._is_sending):
             await asyncio.sleep(_WATCH_SECONDS)
             waited += _WATCH_SECONDS * self._is_sending
 

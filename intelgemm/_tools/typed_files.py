@@ -1,5 +1,6 @@
 """Text files that people write, however an editor or a spreadsheet saved them."""
 
+import codecs
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,18 +10,22 @@ from bs4.dammit import UnicodeDammit
 
 _Parsed = TypeVar("_Parsed")
 _WITHOUT_A_MARK = ["utf-8", "windows-1252"]  # the first that fits, unless a byte order mark decides
-_ENCODINGS = [*_WITHOUT_A_MARK, "utf-16le", "utf-16be"]
+_EMPTY = b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
 
 def text_of(data: bytes, max_bytes: int) -> str:
     """Its lines end in a line feed alone."""
     if len(data) > max_bytes:
         raise ValueError(f"it is larger than {max_bytes >> 20} MB")
-    if not data:
+    if data in _EMPTY:
         return ""
     decoded = UnicodeDammit(data, user_encodings=_WITHOUT_A_MARK)
     text = decoded.unicode_markup or ""
-    is_known = decoded.original_encoding in _ENCODINGS and not decoded.contains_replacement_characters
+    marked = decoded.detector.sniffed_encoding
+    is_known = (
+        decoded.original_encoding in ([marked] if marked else _WITHOUT_A_MARK)
+        and not decoded.contains_replacement_characters
+    )
     if not is_known or "\0" in text:
         raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
     return re.sub(r"\r\n?", "\n", text.rstrip("\x1a"))

@@ -27,6 +27,7 @@ def folder_of(folder, *names):
         ["M-Q4_K_M.gguf", "mtp-M-Q8_0.gguf", "MTP/M-Q8_0.gguf", "eagle3-M-Q8_0.gguf", "M-mmproj-Q8_0.gguf"],
         ["Q4_K_M/M-Q4_K_M-00001-of-00001.gguf", "imatrix_unsloth.gguf", "M.imatrix.gguf"],
         ["Q8_0/M-Q8_0-00001-of-00001.gguf", "M-UD-TQ1_0.gguf", "Q4_K_M/M-Q4_K_M-00001-of-00001.gguf"],
+        ["Eagle2-Q4_K_M-imatrix.gguf", "M-draft-Q8_0.gguf", ".cache/M-Q8_0.gguf"],
         ["M-MTP-Q4_K_M.gguf", "tuned-Q8_0.gguf"],
     ],
     ids=lambda names: names[1],
@@ -49,6 +50,13 @@ def test_a_type_names_the_model_and_not_its_draft_head(tmp_path):
 def test_no_file_is_guessed(tmp_path, names, cause):
     with pytest.raises(ValueError, match=cause):
         ig.load(folder_of(tmp_path, *names))
+
+
+def test_an_adapter_is_not_ignored(tmp_path):
+    (folder_of(tmp_path, "M.gguf") / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="has an adapter"):
+        ig.load(tmp_path)
+    assert list(ig.load(tmp_path / "M.gguf")) == ["file0"]
 
 
 def test_a_renamed_part_is_called_a_part(tmp_path, monkeypatch):

@@ -109,6 +109,14 @@ def test_one_dead_group_in_a_long_row_is_held():
     weight = random_rows(16, 2048, F32)
     weight[:, :32] *= 1e-6
     assert np.abs(ig.Linear(weight, bits=4).to_float()[:, :32]).max() < 1e-4 * np.abs(weight).max()
+    weight[:, :128] *= 1e-6
+    with pytest.raises(ValueError, match="too far below"):
+        ig.Linear(weight, bits=4)
+
+
+def test_convert_refuses_a_setting_that_it_would_not_write(tmp_path):
+    done = command("convert", networks.write(tmp_path / "in"), tmp_path / "out", "--set", "rope_theta=5")
+    assert (done.returncode, "lacks rope_theta" in done.stderr) == (2, True)
 
 
 def test_a_gguf_file_that_config_json_cannot_describe_is_not_converted(tmp_path):

@@ -1,5 +1,7 @@
 """What later requests reuse, and the memory that this takes. The engine runs on the test's own thread."""
 
+from itertools import count
+
 import networks
 import numpy as np
 import pytest
@@ -15,8 +17,8 @@ CONFIGS = {"keys": PLAIN, "window": networks.GEMMA, "recurrent": networks.HYBRID
 RANDOM = np.random.default_rng(0)
 
 
-def tokens(count):
-    return RANDOM.integers(1, 100, count).tolist()
+def tokens(length):
+    return RANDOM.integers(1, 100, length).tolist()
 
 
 @pytest.fixture(scope="module", params=CONFIGS)
@@ -83,3 +85,14 @@ def test_the_prefix_that_was_used_last_stays(tmp_path):
         answers(engine, [prompt])[0][1] for prompt in (first, second, third, first, fourth, first, second)
     ]
     assert cached == [0, 0, 0, 99, 0, 99, 0]
+
+
+def test_jobs_that_were_set_aside_go_on_past_where_they_part(net):
+    engine, shared, steps = engine_of(net, int(2.6 * engine_of(net).bytes_for(900))), tokens(200), count()
+    prompts = [shared + tokens(100) for _ in range(4)]
+
+    def check():
+        assert next(steps) < 5000
+
+    got = answers(engine, prompts, 740, check)
+    assert [answer for answer, _ in got] == [list(net.generate(each, max_new_tokens=740)) for each in prompts]

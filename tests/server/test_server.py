@@ -271,6 +271,14 @@ def test_a_reply_that_outgrows_the_memory_for_replies_is_ended(folder):
         assert send(address, CHAT, MANY_SCORES | {"stream": False, "max_tokens": 3})[0] == 200
 
 
+def test_clients_that_do_not_read_cannot_outgrow_that_memory(folder):
+    with talkers.serving(folder, before=patched(MAX_HELD_BYTES=4 << 20)) as (_, address):
+        asleep = [start(address, CHAT, MANY_SCORES) for _ in range(3)]
+        for connection in asleep:
+            connection.sock.recv(1, socket.MSG_PEEK)
+        assert any(time.sleep(0.1) or metric(address, "intelgemm_running") == 0 for _ in range(400))
+
+
 def test_a_port_in_use_is_refused_before_loading():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = command("serve", "no/model", "--port", taken.getsockname()[1])

@@ -103,10 +103,17 @@ def test_valid_utf8_is_read_as_utf8(text):
     assert text_of(text.encode(), 1 << 20) == text
 
 
-@pytest.mark.parametrize("data", [b"\x81\xff\x8d", "text".encode("utf-16-le"), b"\xff\xfea\x00\x00\xd8"])
+@pytest.mark.parametrize(
+    "data", [b"\x81\xff\x8d", b"\xef\xbb\xbfa\xe9", "text".encode("utf-16-le"), b"\xff\xfea\x00\x00\xd8"]
+)
 def test_what_is_in_no_known_encoding_is_refused(data):
     with pytest.raises(ValueError, match="not text in UTF-8"):
         text_of(data, 1 << 20)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_empty_text(encoding):
+    assert text_of("".encode(encoding), 1 << 20) == ""
 
 
 def test_a_slow_pipe_is_waited_for(model):

@@ -214,10 +214,17 @@ def test_a_generation_setting_is_applied(tmp_path, setting, start):
     assert (text.startswith(start), text.startswith("abc"[: len(start) + 1])) == (True, False)
 
 
+def test_a_users_temperature_in_the_settings_draws(tmp_path):
+    llm = ig.LLM(talkers.write(tmp_path, do_sample=False), settings={"temperature": 1.5})
+    assert llm.generate("Hi", seed=1, max_tokens=9) == ig.LLM(tmp_path).generate(
+        "Hi", seed=1, max_tokens=9, temperature=1.5
+    )
+
+
 def test_other_settings_leave_a_models_words_alone(tmp_path):
     harmless = {
         "begin_suppress_tokens": [98],
-        "bad_words_ids": [[120, 98]],
+        "bad_words_ids": [[120, 98], [END]],
         "do_sample": False,
         "temperature": 9,
     }
