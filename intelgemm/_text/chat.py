@@ -15,7 +15,10 @@ from intelgemm._text.messages import Message
 from intelgemm._text.template import Template
 from intelgemm._text.tokenizer import Tokenizer, require_text
 
-_ROLE_TAG = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|</?(start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|<</?SYS>>")
+_ROLE_TAG = re.compile(
+    r"<[|\uff5c][^<>\s]+[|\uff5c]>|\[/?[A-Z_]{4,}\]|<</?SYS>>"
+    r"|</?((start|end)_of_\w+|(tool|function)_(response|results?))>"
+)
 _SHORTEST_FRAME = 3
 _PROBED_ROLES = [
     ("system", "user", "assistant", "user"),
@@ -49,6 +52,7 @@ class ChatEncoder:
         self._opening_tokens = opening_tokens
         self._conversations = Conversations(self.template, self.calls, self.reasoning)
         self._reasoning_tags = [self.reasoning.opening, self.reasoning.closing] if self.reasoning else []
+        self._named_markers = [marker for marker in tokenizer.markers.values() if marker in source]
 
     def _probe_texts(self) -> list[str]:
         chats = [[Message(role, probe_word(at)) for at, role in enumerate(roles)] for roles in _PROBED_ROLES]
@@ -64,11 +68,25 @@ class ChatEncoder:
         for text in self._probe_texts():
             tags = (found[0] for found in _ROLE_TAG.finditer(text))
             frames += [tag for tag in tags if tag not in markers and tag not in of_formats]
-            for word, following in zip(PROBE_WORD.findall(text), PROBE_WORD.split(text)[1:], strict=True):
-                ends_a_message = "name" not in word and "value" not in word
-                if ends_a_message and not any(marker in following for marker in markers):
-                    frames.append(following)
+            frames += self._unprotected_after(text, r"probe(\d+|user)word")
         return [frame for frame in dict.fromkeys(frames) if len(frame.strip()) >= _SHORTEST_FRAME]
+
+    def _unprotected_after(self, text: str, word: str) -> list[str]:
+        """The texts that follow such words of a probe, up to the next, if they have no marker."""
+        pairs = zip(PROBE_WORD.findall(text), PROBE_WORD.split(text)[1:], strict=True)
+        following = (after for each, after in pairs if re.fullmatch(word, each))
+        return [
+            after for after in following if not any(map(after.__contains__, self._tokenizer.markers.values()))
+        ]
+
+    @once
+    def _end_of_a_result(self) -> re.Pattern[str]:
+        """These tags are ordinary XML, and only a tool's result could forge anything with them."""
+        frames = [
+            each for text in self._probe_texts() for each in self._unprotected_after(text, r"proberesult\w+")
+        ]
+        patterns = [_frame_pattern(frame) for frame in frames if len(frame.strip()) >= _SHORTEST_FRAME]
+        return re.compile("|".join(patterns) or "(?!)")
 
     @once
     def _spelled_frame(self) -> re.Pattern[str]:
@@ -88,10 +106,10 @@ class ChatEncoder:
             raise self._refusal(found[0])
         return self._hiding.hide(text)
 
-    def _hide_reasoning_tags(self, text: str) -> str:
-        """Templates cut a message at those. What looks like the escape of a hidden sign is hidden too."""
+    def _hide_tags(self, text: str) -> str:
+        """Templates cut a message at some. What looks like the escape of a hidden sign is hidden too."""
         text = require_text("a message", text)
-        for tag in (*self._reasoning_tags, "\\udb"):
+        for tag in (*self._reasoning_tags, *self._named_markers, "\\udb"):
             text = text.replace(tag, self._hiding.hide(tag))
         return text
 
@@ -104,11 +122,14 @@ class ChatEncoder:
         A template may look for signs in a message, so its rendering without hiding is the right one. That is
         taken whenever it has no other frames than the rendering with hiding.
         """
+        for message in chat.messages:
+            if message.role == "tool" and (found := self._end_of_a_result.search(message.content)):
+                raise self._refusal(found[0])
         chat, hiding = self._conversations.fitted(chat), self._hiding
         hidden = self._conversations.render(chat, self._hide_all, hiding)
         text = hiding.show(hidden)
         tokens = self._tokenizer.encode_rendered(text, hidden, limit)
-        plain = self._conversations.render(chat, self._hide_reasoning_tags, hiding)
+        plain = self._conversations.render(chat, self._hide_tags, hiding)
         if hiding.show(plain) != text:
             others = self._tokenizer.encode_rendered(hiding.show(plain), plain, limit)
             if self._own_markers(others) == self._own_markers(tokens):

@@ -195,6 +195,14 @@ class Grammars:
         return Matcher(native, vocabulary)
 
 
+def _may_fit(call: Call, framing: Framing) -> bool:
+    schema = framing.tools[call.name]
+    try:
+        return any(schema.may_fit(call.arguments, each) for each in schema.alternatives(schema.root))
+    except UnenforceableError:  # the library's own grammar has held it
+        return True
+
+
 class Guide:
     """Follows one answer through its grammar."""
 
@@ -209,6 +217,9 @@ class Guide:
         self._matcher: Matcher | None = None  # while it holds the answer
         self._direct = constraint.direct
         self._bytes_of = tokenizer.bytes_of
+        self._added = tokenizer.added
+        self._silent = tokenizer.silent
+        self._quoted_tag: int | None = None
         self._lead = b""  # all that it has said, while it may yet open its reasoning
         self._last_block = 0  # at which it woke
         closing = (
@@ -250,6 +261,16 @@ class Guide:
         ):
             self._matcher = matcher
 
+    def _may_quote(self, matcher: Matcher, token: int) -> bool:
+        """A string may hold a tag such as <think>, for which the model takes the tag's own token."""
+        is_printed = token not in self._silent or token in self._framing.marks.of_token
+        if token not in self._added or not is_printed or token in self._stops:
+            return False
+        text, calls = self._bytes_of(token).decode(), self._framing.calls
+        if calls and any(text in literal for literal in calls.layout.notation.literals()):
+            return False  # the reader would take it for the end of the value
+        return matcher.copy().takes_text(text, self._framing.marks)
+
     def restrict(self, logits: Logits) -> None:
         self._wake_or_rest()
         if self._direct:
@@ -261,9 +282,14 @@ class Guide:
             if not self.reader.has_calls_in_reasoning:
                 logits[stops] = -np.inf
             return
-        ruled_out = self._matcher.ruled_out(len(logits))
+        ruled_out, likeliest = self._matcher.ruled_out(len(logits)), int(logits.argmax())
+        self._quoted_tag = (
+            likeliest if ruled_out[likeliest] and self._may_quote(self._matcher, likeliest) else None
+        )
+        if self._quoted_tag is not None:
+            ruled_out[likeliest] = False
         if self._matcher.may_end and stops:
-            if ruled_out[logits.argmax()]:  # it has finished, and would only be driven to go on
+            if ruled_out[likeliest]:  # it has finished, and would only be driven to go on
                 ruled_out[:] = True
             ruled_out[stops] = False
         np.putmask(logits, ruled_out, -np.inf)
@@ -273,8 +299,11 @@ class Guide:
     def take(self, token: int) -> None:
         """Before the reader gets its text."""
         is_skipped = token in self._stops or (self._reasons_freely and token != self._closing_token)
-        if self._matcher and not is_skipped:
+        if self._matcher and token == self._quoted_tag:
+            self._matcher.takes_text(self._bytes_of(token).decode(), self._framing.marks)
+        elif self._matcher and not is_skipped:
             self._matcher.take(token)
+        self._quoted_tag = None
         if self._direct:
             self._lead += self._bytes_of(token)
 
@@ -282,9 +311,12 @@ class Guide:
         """A block that the grammar did not follow is checked afterwards, in its usual spelling."""
         marks, reasoning = self._framing.marks, self._framing.reasoning
         is_followed = self._demands.holds_all or self._last_block == self.reader.blocks_begun
-        if self._matcher and is_followed and not self.reader.is_reasoning:
-            return True
         held = [call for call in calls if self._demands.must_call or call.name in self._demands.strict_tools]
+        if self._matcher and is_followed and not self.reader.is_reasoning:
+            # The grammar may have taken it for an answer in JSON, or cut its values elsewhere.
+            return all(
+                _may_fit(call, self._framing) for call in held if call.name in self._demands.strict_tools
+            )
         before = ""
         if self._demands.holds_all and self._framing.starts_reasoning and reasoning:
             before = reasoning.closing + reasoning.next_message

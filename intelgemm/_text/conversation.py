@@ -156,6 +156,13 @@ def _probe_tool(index: int, tool: Tool) -> Tool:
         if isinstance(each, dict):
             each["description"] = probe_word(f"about{index}x{place}")
     for place, inner in enumerate(list(schemas.within(parameters))):
+        word = probe_word(f"detail{index}x{place}")
+        if isinstance(inner.get("enum"), list):
+            inner["enum"].append(word)
+        elif "const" in inner:
+            inner["const"] = word
+        elif inner is not parameters and inner.get("description") and "properties" not in inner:
+            inner["description"] = word
         if isinstance(inner.get("properties"), dict) and inner["properties"]:
             inner["properties"][probe_word(f"key{index}x{place}")] = {"type": "string"}
     return Tool(function, tool.schema)
@@ -180,7 +187,7 @@ class Conversations:
     def fitted(self, chat: Chat) -> Chat:
         """The first arrangement under which nothing is left out."""
         if chat.tools:
-            chat = replace(chat, listing=self._listing_for(chat))
+            chat = self._with_a_first_question(replace(chat, listing=self._listing_for(chat)))
         probes = [_probe_message(index, message) for index, message in enumerate(chat.messages)]
         has_ours = chat.listing in (Listing.BOTH, Listing.OURS)
         has_instructions = has_ours or any(message.role in _INSTRUCTIONS for message in probes)
@@ -210,6 +217,16 @@ class Conversations:
                 raise TemplateError(
                     f"the model's chat template leaves out the tool_calls of messages[{index}]"
                 )
+
+    def _with_a_first_question(self, chat: Chat) -> Chat:
+        """Llama 3 puts the tools into the first message, and takes that for the user's."""
+        first = next((at for at, each in enumerate(chat.messages) if each.role not in _INSTRUCTIONS), 0)
+        if chat.messages[first].role != "assistant":
+            return chat
+        texts = {self.tried(replace(chat, messages=[Message(role, "?")])) for role in ("user", "assistant")}
+        if len(texts) > 1:
+            return chat
+        return replace(chat, messages=[*chat.messages[:first], Message("user", ""), *chat.messages[first:]])
 
     def _listing_for(self, chat: Chat) -> Listing:
         tools = [_probe_tool(index, tool) for index, tool in enumerate(chat.tools)]
@@ -247,9 +264,20 @@ class Conversations:
                 return min(texts, key=lambda habits: len(texts[habits]))
         return Habits(writes_calls=False)
 
+    def _opens_a_second_block(self, habits: Habits) -> bool:
+        """DeepSeek-R1's templates open only the first."""
+        if not self.calls:
+            return True
+        second = [Message("assistant", "Done."), *probe_round(1)]
+        texts = [self._tried_round(habits, probe_round(0) + more) for more in ([], second)]
+        one, two = (sum(map(text.count, self.calls.beginnings())) for text in texts)
+        return two > one
+
     @once
     def _habits(self) -> Habits:
         habits = self._habits_for_one_call()
+        if habits.writes_calls and not self._opens_a_second_block(habits):
+            habits = Habits(writes_calls=False)
         remark, thought, value = probe_word("remark"), probe_word("thought"), probe_word("value0")
         if habits.writes_calls:
             is_parallel = probe_word("value1") in self._tried_round(habits, probe_round(0, 1))
@@ -358,11 +386,11 @@ class Conversations:
             earliest = max(name_at - _LONGEST_HEAD, 0)
             starts = [text.rfind(beginning, earliest, name_at) for beginning in self.calls.beginnings()]
             start = min((each for each in starts if each >= 0), default=None)
-            if start is not None:
-                if self.calls.remark and text[start - 1] == " ":  # which belongs to the call
-                    start -= 1
-                text = text[:start] + self._framed_remark(remark) + text[start:]
-            text = text.replace(tag, "")
+            if start is None:
+                raise TemplateError("the model's chat template leaves out the text that goes with a call")
+            if self.calls.remark and text[start - 1] == " ":  # which belongs to the call
+                start -= 1
+            text = (text[:start] + self._framed_remark(remark) + text[start:]).replace(tag, "")
         return text
 
 

@@ -9,10 +9,10 @@ from intelgemm._text.formats import frames
 from intelgemm._text.formats.calls import Block, Call, CallFormat, Tools
 from intelgemm._text.formats.notations import NotACallError
 from intelgemm._text.formats.reasoning import ReasoningFormat
+from intelgemm._text.markdown import ends_in_code
 from intelgemm._text.marks import ANY_MARK, Marks
 
 _MAY_END_A_CALL = re.compile(f"[}}>\\]{ANY_MARK}]")
-_FENCE = re.compile(r"^ *```", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,6 @@ class _Sign(Enum):
     SILENT = auto()
 
 
-def _is_in_code(text: str) -> bool:
-    """Whether Markdown that ends here is within a code block or a code span."""
-    last_line = text.rpartition("\n")[2]
-    return len(_FENCE.findall(text)) % 2 == 1 or last_line.replace("```", "").count("`") % 2 == 1
-
-
 class Reader:
     """It holds back what may be the start of a sign. Its results do not depend on how the text is cut."""
 
@@ -68,6 +62,7 @@ class Reader:
         self._open: _Sign | None = None  # the block or header with which it begins
         self._new = Parts()
         self._said: list[str] = []
+        self._message_start = 0  # in `_said`, where an answer is several messages
         self._is_at_start = bool(framing.reasoning or framing.calls or framing.has_schema)  # of a message
         self._strips = framing.starts_reasoning or framing.has_schema  # the white space at the start
         self._drops_a_space = framing.drops_a_space
@@ -207,9 +202,10 @@ class Reader:
             self._may_reason = False
             self._is_at_start = True
             self._strips = self.is_reasoning or not self._said
+            self._message_start = len(self._said)
 
     def _would_be_a_quotation(self) -> bool:
-        return not self.is_reasoning and _is_in_code("".join(self._said))
+        return not self.is_reasoning and ends_in_code("".join(self._said[self._message_start :]))
 
     def _release(self, count: int) -> None:
         text = self._marks.show(self._held[:count])

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from fractions import Fraction
 from itertools import product
 from typing import Any
 from urllib.parse import unquote
@@ -14,12 +15,14 @@ MAX_NESTING = 100  # of objects and arrays in any JSON that a request brings
 MAX_DEPTH = 256  # of schemas within schemas, references included
 _MAX_WORK = 500_000  # for expanding one schema's references, allOf and anyOf
 
+_FAR_NUMBER, _FAR_LENGTH = 1e200, 1 << 30  # bounds past these stand for none
+
 TYPES = "object", "array", "string", "number", "integer", "boolean", "null"
 _LOWER_BOUNDS = "minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties"
 _UPPER_BOUNDS = "maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties"
 _OF_OBJECTS = "properties", "additionalProperties"
 _KEYWORDS = {*_LOWER_BOUNDS, *_UPPER_BOUNDS, *_OF_OBJECTS, "type", "enum", "required", "patternProperties"}
-_KEYWORDS |= {"items", "prefixItems", "additionalItems", "pattern", "format", "multipleOf"}
+_KEYWORDS |= {"items", "prefixItems", "pattern", "format", "multipleOf"}
 _HOLDS_SCHEMAS_BY_NAME = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
 _HOLDS_DATA = "const", "enum", "default", "examples"
 
@@ -61,6 +64,34 @@ def within(schema: Json) -> Iterator[Json]:
     while unvisited:
         unvisited += children(each := unvisited.pop())
         yield each
+
+
+def _normalize(schema: Json) -> None:
+    """Respells what older drafts, OpenAPI, pydantic and zod write in ways of their own."""
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"] = schema["items"]
+        schema["items"] = schema.pop("additionalItems", True)
+    if schema.get("nullable") is True and isinstance(schema.get("type"), str):
+        schema["type"] = [schema["type"], "null"]
+    if schema.get("not") in ({}, True):
+        del schema["not"]
+        schema["allOf"] = [False]
+    for keyword, says_nothing in (("uniqueItems", False), ("propertyNames", {"type": "string"})):
+        if schema.get(keyword) == says_nothing:
+            del schema[keyword]
+    for keyword in schema.keys() & {"maximum", "minimum", "maxLength", "maxItems"}:
+        limit = _FAR_NUMBER if keyword.endswith("imum") else _FAR_LENGTH
+        if (
+            isinstance(schema[keyword], int | float)
+            and schema[keyword] * (-1 if "min" in keyword else 1) > limit
+        ):
+            del schema[keyword]
+    tag = (
+        schema["discriminator"].get("propertyName") if isinstance(schema.get("discriminator"), dict) else None
+    )
+    if isinstance(tag, str) and "oneOf" in schema and isinstance(schema.setdefault("required", []), list):
+        schema["required"].append(tag)  # which tells the branches apart, even if it has a default
+        schema["anyOf"] = schema.pop("oneOf")
 
 
 def type_of(value: Any) -> str:
@@ -140,6 +171,9 @@ class Schema:
             raise ValueError(f"{name} is not JSON: {error}") from None
         self.name = name
         self.root: Json | bool = json.loads(self.text)
+        if isinstance(self.root, dict):
+            for each in within(self.root):
+                _normalize(each)
         self._work = 0
         self._known: dict[
             int, tuple[Json, list[Json]]
@@ -241,6 +275,8 @@ class Schema:
         if kind in ("number", "integer"):
             is_within = alternative.get("minimum", value) <= value <= alternative.get("maximum", value)
             low, high = alternative.get("exclusiveMinimum"), alternative.get("exclusiveMaximum")
+            step = alternative.get("multipleOf")
+            is_within &= not step or Fraction(str(value)) % Fraction(str(step)) == 0
             return bool(is_within and (low is None or low < value) and (high is None or value < high))
         if kind == "string":
             return bool(
@@ -256,7 +292,12 @@ class Schema:
         if kind == "object":
             if not value.keys() >= set(alternative.get("required", ())):
                 return False
-            inner = [(item, property_of(alternative, key)) for key, item in value.items()]
+            named = (
+                value.keys() & alternative.get("properties", {})
+                if "patternProperties" in alternative
+                else value
+            )
+            inner = [(value[key], property_of(alternative, key)) for key in named]
         return depth == 0 or all(
             any(self.may_fit(item, each, depth - 1) for each in self.alternatives(schema))
             for item, schema in inner

@@ -136,11 +136,47 @@ def test_analysis_after_a_remark_is_reasoning(step):
         (f"It says {qwen.QWEN.write([CALL])}", qwen.QWEN, {"<tool_call>": 1}),
         (f"It is {llama.LLAMA.write([CALL])}", llama.LLAMA, {}),
         ('{"name": "get", "age": 3}', llama.LLAMA, {}),
+        ('{"name": "get"}', llama.LLAMA, {}),
+        (f"- ~~~\n{JSON_CALL}\n~~~", hermes.HERMES, {}),
+        (f"````\n```\n{JSON_CALL}", hermes.HERMES, {}),
     ],
-    ids=["spelled", "a code span", "a code block", "without its first tag", "within text", "other JSON"],
+    ids=[
+        "spelled",
+        "a code span",
+        "a code block",
+        "without its first tag",
+        "within text",
+        "other JSON",
+        "a name",
+        "tildes",
+        "nested",
+    ],
 )
 def test_a_quoted_call_is_text(text, calls, tokens, step):
     assert read(text, step, tokens=tokens, calls=calls) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    "before", ["Escape the ` sign. ", "```ls -l``` is it.\n", "See `a`", "```\nx\n```\n"]
+)
+def test_a_call_after_backticks_is_one(before):
+    assert read(before + JSON_CALL, 1, calls=hermes.HERMES) == ("", before, [CALL])
+
+
+def test_a_held_string_may_hold_its_closing_tag_within_a_line(tmp_path):
+    actor, call = (
+        talkers.Actor(tmp_path, template_of(qwen.QWEN)),
+        Call("act", {"x": "a</parameter>b </parameter> c"}),
+    )
+    assert calls_of(
+        actor.is_free_to_say(qwen.QWEN.write([call]), tools=[tool(strict=True, x={"type": "string"})])
+    ) == [call]
+
+
+def test_an_answer_in_json_that_is_like_a_strict_call_and_does_not_fit_it_is_text(tmp_path):
+    actor, said = talkers.Actor(tmp_path, template_of(llama.LLAMA)), '{"name": "act", "parameters": {"x": 1}}'
+    answer = actor.say(said, tools=[tool(strict=True, x={"type": "string"})], schema={"type": "object"})
+    assert (answer.text, answer.tool_calls) == (said, [])
 
 
 @every_cut

@@ -65,7 +65,9 @@ class CallLayout:
 class ObjectLayout(CallLayout):
     """A JSON object with the name and the arguments. It is read with its keys in any order."""
 
-    def __init__(self, arguments_key: str = "arguments") -> None:
+    def __init__(self, arguments_key: str = "arguments", needs_arguments: bool = False) -> None:
+        """It `needs_arguments` where no tag tells it from an answer in JSON."""
+        self._needs_arguments = needs_arguments
         comma, colon = (GAP, ",", SPACE), (GAP, ":", SPACE)
         kind = Choice((), ('"type"', *colon, '"function"', *comma))
         other_key = "parameters" if arguments_key == "arguments" else "arguments"
@@ -77,6 +79,8 @@ class ObjectLayout(CallLayout):
     def read(self, text: str, start: int, marks: Marks, tools: Tools, is_whole: bool) -> tuple[Call, int]:
         call, end = json_at(text, start, marks)
         if not isinstance(call, dict) or call.keys() - {"name", "arguments", "parameters", "type", "id"}:
+            raise NotACallError
+        if "arguments" not in call and "parameters" not in call and self._needs_arguments:
             raise NotACallError
         name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
         if isinstance(arguments, str):

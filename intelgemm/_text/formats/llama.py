@@ -7,7 +7,7 @@ LLAMA = CallFormat(
     name="Llama 3",
     signs=("ipython",),
     opening=(Choice((), ("<|python_tag|>", GAP)),),
-    layout=ObjectLayout(arguments_key="parameters"),
+    layout=ObjectLayout(arguments_key="parameters", needs_arguments=True),
     separator=(GAP, ";", SPACE),
     weak_beginnings=("{",),
 )

@@ -102,12 +102,15 @@ def _typed(text: str, schema: Schema, key: str) -> Any:
         allowed = [each for one in objects for each in schema.alternatives(schemas.property_of(one, key))]
         fits = any(schema.may_fit(value, each) for each in allowed)
         text_fits = any(schema.may_fit(text, each) for each in allowed)
+        is_any_text = any(
+            each["type"] == "string" and not each.keys() & {"pattern", "format"} for each in allowed
+        )
         may_be_text = any(each["type"] == "string" for each in allowed)
     except (AttributeError, TypeError, UnenforceableError):  # a tool that is not strict may have any schema
-        fits = text_fits = may_be_text = True
+        fits = text_fits = is_any_text = may_be_text = True
     if isinstance(value, str):
         return value if (fits and not text_fits) or not may_be_text else text
-    if fits and text_fits and type(value) in (int, float):
+    if fits and text_fits and is_any_text and type(value) in (int, float):
         return value if json.dumps(value) == text else text  # 3.10 is a version
     return value if fits or not may_be_text else text
 
@@ -184,6 +187,7 @@ class Pairs(Notation):
             optional=[self._pair(grammar, json.dumps(key), each) for key, each in optional.items()],
             repeated=[] if others is None else [self._pair(grammar, other_key, others)],
             separator=lark.gap,
+            counts=values.member_counts(alternative, len(required), len(optional)),
         )
 
     def _pair(self, grammar: values.Values, key: str, schema: Any) -> str:
@@ -203,7 +207,9 @@ class Pairs(Notation):
         return lark.rule(*choices)
 
     def _closed(self, lark: Lark, text: str, padding: str) -> str:
-        return lark.closed(text, self.closing, padding=padding, without=frames.beginnings(self.opening)[0])
+        return lark.closed(
+            text, self.closing, padding=padding, next_opening=frames.beginnings(self.opening)[0]
+        )
 
     def _value(self, grammar: values.Values, alternative: Json) -> str:
         lark, constants = grammar.lark, grammar.constants_of(alternative)

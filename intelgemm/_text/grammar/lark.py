@@ -11,7 +11,7 @@ from intelgemm._text.marks import Marks
 
 ANY_TEXT = "/(?s:.*)/"
 # With no limit on white space, a model that is unsure may write nothing else.
-_WHITE_SPACE = r"/[ \t]{1,2}| ?(\r?\n){1,3}[ \t]{0,40}/"
+WHITE_SPACE = r"[ \t]{1,4}| {0,2}(\r?\n){1,3}[ \t]{0,40}"
 _MAX_TRACKED = 64  # llguidance's bits for a rule's parameter
 
 
@@ -28,7 +28,7 @@ class Lark:
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._count = 0
-        self.gap = f"{self.terminal(_WHITE_SPACE)}?"
+        self.gap = f"{self.terminal(f'/{WHITE_SPACE}/')}?"
 
     def new_name(self, prefix: str = "rule") -> str:
         self._count += 1
@@ -56,25 +56,38 @@ class Lark:
         """A format's fixed text. Its tags must be their own tokens, where the vocabulary has those."""
         return self._pieces(self.marks.split(self.marks.mark(frame)))
 
-    def closed(self, text: str, closing: str, *, padding: str = "", without: str = "") -> str:
-        """The terminal `text`, which holds neither `closing` nor `without`, and then its closing."""
-        frames = [self.marks.mark(frame) for frame in (closing, without) if frame]
-        spelled = [frame for frame in frames if self.marks.split(frame) == [frame]]
-        if spelled:
-            text = f"({text}) & ~/(?s:.*)({'|'.join(map(escaped, spelled))})(?s:.*)/"
-        first, *rest = self.marks.split(padding + frames[0])
+    def closed(self, text: str, closing: str, *, padding: str = "", next_opening: str = "") -> str:
+        """The terminal `text`, and then its closing.
+
+        A closing that is no token may not stand in the text. If a `next_opening` may follow it, then it may,
+        except before a line break or a tag, and that opening may not.
+        """
+        marked, excluded = self.marks.mark(closing), []
+        if self.marks.split(marked) == [closing]:
+            excluded.append(escaped(closing) + (r"[\r\n<]" if next_opening else ""))
+        if next_opening and self.marks.mark(next_opening) == next_opening:
+            excluded.append(escaped(next_opening))
+        if excluded:
+            text = f"({text}) & ~/(?s:.*)({'|'.join(excluded)})(?s:.*)/"
+        first, *rest = self.marks.split(padding + marked)
         if isinstance(first, int):
             return f"{self.terminal(text)} {self._pieces([first, *rest])}"
         return f"{self.terminal(f'({text}) {json.dumps(first)}')} {self._pieces(rest)}"
 
-    def any_order(self, required: list[str], optional: list[str], repeated: list[str], separator: str) -> str:
+    def any_order(
+        self,
+        required: list[str],
+        optional: list[str],
+        repeated: list[str],
+        separator: str,
+        counts: tuple[int, int | None],
+    ) -> str:
         """Members with separators between them. Only those of `repeated` may come twice."""
         in_order, required = required[:-_MAX_TRACKED], required[-_MAX_TRACKED:]
         once = (required + optional)[:_MAX_TRACKED]
         repeated = repeated + (required + optional)[_MAX_TRACKED:]
         if not once:
-            member = repeated and self.rule(*repeated)
-            return self.rule(f"{member} ({separator} {member})*", "") if member else ""
+            return self._repeated(repeated, separator, *counts)
         member, rest = self.new_name(), self.new_name()
         choices = [
             f"{self.rule(each)} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(once)
@@ -85,7 +98,15 @@ class Lark:
         may_go_on = "" if repeated else f" %if not(is_ones([0:{len(once)}]))"
         self.define(f"{rest}::_", f'{self.rule(separator)} {member}::_{may_go_on}\n    | ""{may_end}')
         members = " ".join([*(f"{each} {separator}" for each in in_order), f"{member}::0"])
-        return self.rule(members) if required else self.rule(members, "")
+        return self.rule(members) if required or counts[0] else self.rule(members, "")
+
+    def _repeated(self, members: list[str], separator: str, least: int, most: int | None) -> str:
+        if not members or most == 0:
+            return ""
+        member = self.rule(*members)
+        more = f"({separator} {member}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+        some = member if most == 1 else f"{member} {more}"
+        return self.rule(some) if least else self.rule(some, "")
 
     def text(self, start: str) -> str:
         """Without forcing, the model chooses how fixed text is cut into tokens."""

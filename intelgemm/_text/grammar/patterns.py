@@ -5,6 +5,7 @@ llguidance's own allows no \\u00fc, and a model that begins one is then forced i
 
 import json
 import re
+import unicodedata
 from functools import cache, lru_cache
 
 from intelgemm._text.schemas import UnenforceableError
@@ -15,7 +16,8 @@ _SURROGATES = 0xD800, 0xDFFF
 _EVERYTHING = [(0, _SURROGATES[0] - 1), (_SURROGATES[1] + 1, _LAST)]
 _UNESCAPED = [(0x20, 0x21), (0x23, 0x5B), (0x5D, _LAST)]
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
-_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[dDwWsSnrtfv]|[^A-Za-z0-9])"
+_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|p\{[LMNPSZ][a-z]?\}|[dDwWsSnrtfv]|[^A-Za-z0-9])"
+_PROPERTY = re.compile(r"\\p\{(\w+)\}")
 _PIECE = re.compile(
     r"(?P<structure>\((?:\?:|\?P?<\w+>|(?!\?))|[)|^$]|(?:[*+?]|\{\d+(?:,\d*)?\})\??)"
     rf"|(?P<atom>\[\^?(?:{_ESCAPE}|[^\\\]])+\]|{_ESCAPE}|[^\\(\[])"
@@ -25,6 +27,12 @@ _PIECE = re.compile(
 @cache
 def _first_plane() -> str:
     return "".join(map(chr, range(_PLANE)))
+
+
+@cache
+def _category(name: str) -> str:
+    """The letters of a Unicode category, for a class of Python's."""
+    return re.escape("".join(each for each in _first_plane() if unicodedata.category(each).startswith(name)))
 
 
 def _common(one: Ranges, other: Ranges) -> Ranges:
@@ -37,7 +45,13 @@ def _ranges_of(atom: str) -> Ranges:
         return _common([(ord(atom), ord(atom))], _EVERYTHING)
     if max(map(ord, atom)) >= _PLANE:
         raise re.error(f"{atom} has a character past U+FFFF")
-    runs = re.compile(f"{atom}+".replace("[[", r"[\["), re.ASCII)
+    if _PROPERTY.fullmatch(atom):
+        atom = f"[{atom}]"
+    # In a schema, \d and \w are ASCII, and \s is not.
+    flags = re.ASCII if re.search(r"\\[dDwW]", atom) else re.UNICODE
+    runs = re.compile(
+        _PROPERTY.sub(lambda found: _category(found[1]), f"{atom}+".replace("[[", r"[\[")), flags
+    )
     ranges = [(found.start(), found.end() - 1) for found in runs.finditer(_first_plane())]
     if runs.match(chr(_PLANE)):
         ranges.append((_PLANE, _LAST))

@@ -8,15 +8,17 @@ from typing import Any
 from intelgemm._base import checks
 from intelgemm._base.checks import Json
 from intelgemm._text import schemas
-from intelgemm._text.grammar import patterns
-from intelgemm._text.grammar.lark import Lark, escaped
+from intelgemm._text.grammar import numbers, patterns
+from intelgemm._text.grammar.lark import WHITE_SPACE, Lark, escaped
 from intelgemm._text.schemas import IntricateError, Schema, UnenforceableError
 
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _NUMBER = _INTEGER + r"(\.[0-9]+)?([eE][+-]?[0-9]{1,2}|[eE]-[0-9]{3})?"  # a larger exponent may overflow
 _BOUNDS = "minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"
-_LEFT_TO_THE_LIBRARY = "patternProperties", "minProperties", "maxProperties", "additionalItems"
-_DATE, _TIME = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?"
+_DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_DATE = rf"(\d{{4}}-({_DAY})|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?"
 _ZONE = r"([zZ]|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _BARE_FORMATS = {"date": _DATE, "time": _TIME + _ZONE, "date-time": f"{_DATE}[tT]{_TIME}{_ZONE}"}
 _BARE_FORMATS["uuid"] = "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
@@ -25,7 +27,8 @@ _FORMATS = (*_BARE_FORMATS, "duration", "email", "hostname", "ipv4", "ipv6", "ur
 _MAX_RULES = 10_000
 _MAX_PATTERN = 4096
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_FLEXIBLE = {"item_separator": ", ?", "key_separator": ": ?", "json_allow_general_unicode_escapes": True}
+_FLEXIBLE: Json = {"item_separator": ",", "key_separator": ":", "whitespace_pattern": WHITE_SPACE}
+_FLEXIBLE |= {"whitespace_flexible": True, "json_allow_general_unicode_escapes": True}
 
 
 def _rounded_inwards(keyword: str, bound: Any) -> Any:
@@ -56,7 +59,7 @@ def _for_the_library(schema: Json | bool, options: Json) -> str:
 def _cause(message: str) -> str:
     """Without the listing of the grammar, which follows it."""
     cause = re.split(r"\n\s*\d+ \|", message, maxsplit=1)[0].rpartition("JSON schema: ")[2]
-    return " ".join(cause.split())[:300]
+    return " ".join(cause.partition("Enable '")[0].split())[:300]  # its own options are not the user's
 
 
 def require_enforceable(schema: Schema) -> None:
@@ -89,20 +92,21 @@ def string_terminal(alternative: Json, in_json: bool) -> str:
     """What stands between a string's quotes."""
     least, most = int(alternative.get("minLength", 0)), alternative.get("maxLength")
     lengths = f"/{patterns.any_character(in_json)}{{{least},{'' if most is None else int(most)}}}/"
-    pattern = alternative.get("pattern")
-    if pattern is None and alternative.get("format") in _BARE_FORMATS:
-        pattern = f"^{_BARE_FORMATS[alternative['format']]}$"
-    return lengths if pattern is None else f"/{patterns.whole_string(pattern, in_json)}/ & {lengths}"
+    wanted = [alternative["pattern"]] if "pattern" in alternative else []
+    if alternative.get("format") in _BARE_FORMATS:
+        wanted.append(f"^{_BARE_FORMATS[alternative['format']]}$")
+    return " & ".join([*(f"/{patterns.whole_string(each, in_json)}/" for each in wanted), lengths])
 
 
 def _json_spellings(value: Any) -> str:
-    spellings = (json.dumps(value, ensure_ascii=is_ascii) for is_ascii in (False, True))
+    spellings = [json.dumps(value, ensure_ascii=is_ascii) for is_ascii in (False, True)]
+    spellings.append(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
     valid = (each.encode(errors="backslashreplace").decode() for each in spellings)
     return " | ".join(map(json.dumps, dict.fromkeys(valid)))
 
 
 class Values:
-    """A notation that differs from JSON overrides `constant`, `string`, `key` and `other_key`."""
+    """A notation that differs from JSON overrides `constants`, `string`, `key` and `other_key`."""
 
     def __init__(self, lark: Lark, schema: Schema) -> None:
         self.lark = lark
@@ -129,6 +133,8 @@ class Values:
         possible = []
         for each in self.schema.alternatives(schema):
             if "enum" in each:
+                if "pattern" in each and each["type"] == "string":
+                    raise IntricateError("an enum with a pattern is not supported here")
                 listed = each.pop("enum")
                 each["enum"] = [value for value in listed if self.schema.may_fit(value, each)]
             if each.get("enum") != []:
@@ -188,14 +194,20 @@ class Values:
 
     def _number(self, alternative: Json) -> str:
         keywords = (*_BOUNDS, "multipleOf")
-        if alternative.keys() & keywords:
-            return self._by_the_library(alternative, ("type", *keywords), {})
-        return self.lark.terminal(f"/{_INTEGER if alternative['type'] == 'integer' else _NUMBER}/")
+        if not alternative.keys() & keywords:
+            return self.lark.terminal(f"/{_INTEGER if alternative['type'] == 'integer' else _NUMBER}/")
+        plain = self._by_the_library(alternative, ("type", *keywords), {})
+        if alternative["type"] == "integer" or "multipleOf" in alternative:
+            return plain
+        low = max(alternative.get(keyword, -math.inf) for keyword in ("minimum", "exclusiveMinimum"))
+        high = min(alternative.get(keyword, math.inf) for keyword in ("maximum", "exclusiveMaximum"))
+        scientific = numbers.with_an_exponent(low, high)
+        return self.lark.rule(plain, self.lark.terminal(f"/{scientific}/")) if scientific else plain
 
     def members_of(self, alternative: Json) -> tuple[dict[str, Any], dict[str, Any], Any]:
         """The schemas of an object's required and optional properties, and that of any others or None."""
-        for keyword in alternative.keys() & _LEFT_TO_THE_LIBRARY:
-            raise IntricateError(f"{keyword} is not supported here")
+        if "patternProperties" in alternative:
+            raise IntricateError("patternProperties is not supported here")
         required = {key: schemas.property_of(alternative, key) for key in alternative.get("required", ())}
         listed = alternative.get("properties", {}).items()
         optional = {key: each for key, each in listed if key not in required and self.alternatives(each)}
@@ -215,12 +227,11 @@ class Values:
             optional=[member(self.key(name), each) for name, each in optional.items()],
             repeated=[] if others is None else [member(self.other_key(names), others)],
             separator=f'{gap} "," {gap}',
+            counts=member_counts(alternative, len(required), len(optional)),
         )
         return f'"{{" {gap} {members} {gap} "}}"'
 
     def _array(self, alternative: Json) -> str:
-        if isinstance(alternative.get("items"), list):
-            raise IntricateError("a list as items is not supported here; use prefixItems")
         firsts, others = alternative.get("prefixItems", []), alternative.get("items", True)
         least, most = int(alternative.get("minItems", 0)), alternative.get("maxItems", math.inf)
         if not self.alternatives(others):
@@ -238,6 +249,14 @@ class Values:
             items = f"{comma if index else ''} {self.value(schema)} {items}"
             items = self.lark.rule(items) if index < least else self.lark.rule(items, "")
         return f'"[" {gap} {items} {gap} "]"'
+
+
+def member_counts(alternative: Json, required: int, optional: int) -> tuple[int, int | None]:
+    """The fewest and the most. Beside named properties, `Lark.any_order` can only tell none from some."""
+    least, most = int(alternative.get("minProperties", 0)), alternative.get("maxProperties")
+    if (required or optional) and (least > max(required, 1) or most is not None):
+        raise IntricateError("minProperties or maxProperties beside properties is not supported here")
+    return least, None if most is None else int(most)
 
 
 def _as_pattern(text: str) -> str:
