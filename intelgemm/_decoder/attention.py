@@ -1,6 +1,6 @@
 """Causal attention, with its heads and its windows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,10 @@ from intelgemm import _core
 from intelgemm._checkpoints.names import FULL, SLIDING
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.steps import Folds, Loaded, Step, Wires, linear
+from intelgemm._decoder.steps import Folds, Loaded, Projection, Step, Wires, linear
 from intelgemm._decoder.tensors import FAST, Module, Vector, Weights
 from intelgemm._decoder.trial import Trial
-from intelgemm._decoder.values import Value
+from intelgemm._decoder.values import Node, Recut, Value
 
 Window = int | None  # the positions that a query sees, its own included; None for all
 _Slides = Callable[[int], bool]
@@ -40,12 +40,32 @@ class Attention(Step):
         self._selects, self._lender = bool(selection), lender
         self._natives: dict[int, _core.Step] = {}  # by their planes
         self._trial: Trial | None = None
+        self._is_lent = False
+        if lender:
+            lender._is_lent = True
 
     def problem(self) -> str | None:
         queries, keys = self.inputs[0].heads, self.stored[0].heads
         if queries % keys:
             return f"num_attention_heads, {queries}, must be a multiple of num_key_value_heads, {keys}"
         return None
+
+    def balance_neighbours(self, weights: Weights, uses: Mapping[Node, int]) -> None:
+        if len(self.stored) < 2 or self._lender or self._is_lent:
+            return
+        values, output = self.stored[1], self.outputs[0]
+        whole = values.whole if isinstance(values, Recut) else values
+        maker, reader = whole.sources[0], output.projection
+        is_read_once = uses[whole] == uses[values] == uses[output] == 1
+        if (
+            is_read_once
+            and isinstance(maker, Projection)
+            and isinstance(reader, Projection)
+            and len(reader.matrices) == 1
+        ):
+            weights.balance_values(
+                maker.matrices[maker.outputs.index(whole)], reader.matrices[0], values.heads
+            )
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         count, lender = len(self.inputs) - self._selects, self._lender

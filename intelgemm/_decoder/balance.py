@@ -30,9 +30,9 @@ def _around_one(values: Array) -> Array:
     return np.asarray(np.nan_to_num(values / np.median(values), nan=1))
 
 
-def _cancelling(norm: Array, columns: Array) -> Array:
-    """By how much each of a norm's weights stands out, as far as its column does the opposite."""
-    candidates = [np.ones(len(norm)), _around_one(np.abs(norm)), _around_one(1 / columns)]
+def _cancelling(inputs: Array, columns: Array) -> Array:
+    """By how much each input's size stands out, as far as its column does the opposite."""
+    candidates = [np.ones(len(inputs)), _around_one(np.abs(inputs)), _around_one(1 / columns)]
     return np.asarray(np.clip(np.median(candidates, axis=0), 1 / _MOST_CANCELLING, _MOST_CANCELLING))
 
 
@@ -50,17 +50,42 @@ def outlier_factors(matrices: Sequence[Weight], norm: Array) -> Array | None:
     """For the columns that make up for a far larger or smaller weight of the norm, if there are any."""
     with _core.DefaultFloatMode(), np.errstate(all="ignore"):
         cancelling = _cancelling(norm, _column_sizes(matrices))
-        is_outlier = (cancelling > _OUTLIER) | (cancelling < 1 / _OUTLIER)
+        is_outlier = _beyond(cancelling, _OUTLIER)
         return np.where(is_outlier, cancelling, 1).astype(np.float32) if is_outlier.any() else None
 
 
-def unit_factors(gate: Linear, up: Linear) -> Array | None:
+def _beyond(factors: Array, most: float) -> Array:
+    return (factors > most) | (factors < 1 / most)
+
+
+def unit_factors(gate: Linear, up: Linear, down: Weight) -> Array | None:
     """For the columns of an MLP's down matrix, if a few of its inputs will be far larger than the others.
 
     Most models have such units in a layer or two. Their rows of the gate and up matrices give them away.
     """
     with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-        sizes = gate._matrices[0].scales() * up._matrices[0].scales().astype(np.float64)
+        rows = up._matrices[0].scales().astype(np.float64)
+        sizes = gate._matrices[0].scales() * rows
         sizes = np.nan_to_num(sizes / np.median(sizes), posinf=0)
-        factors = np.where(sizes > _LOUD, np.minimum(np.sqrt(sizes), _MOST), 1).astype(np.float32)
-    return factors if (factors > 1).any() else None
+        factors = np.where(sizes > _LOUD, np.minimum(np.sqrt(sizes), _MOST), 1)
+        if _beyond(_around_one(rows), _MOST).any():
+            cancelling = _cancelling(rows, _column_sizes([down]))
+            factors = np.where(_beyond(cancelling, _MOST), cancelling, factors)
+    return factors.astype(np.float32) if (factors != 1).any() else None
+
+
+def value_factors(values: Weight, output: Weight, heads: int) -> tuple[Array, Array] | None:
+    """For the rows of attention's values, if some stand out and the output's columns make up for it.
+
+    It gives the same for those columns, too: each of the values' `heads` has several heads of the output.
+    """
+    readers = output.ic // values.oc
+    with _core.DefaultFloatMode(), np.errstate(all="ignore"):
+        columns = _column_sizes([output]).reshape(heads, readers, -1).max(axis=1).reshape(-1)
+        if not _beyond(_around_one(columns), _MOST).any():
+            return None
+        rows = np.abs(values.dense()).max(axis=1).astype(np.float64)
+        cancelling = _cancelling(rows, columns)
+        factors = np.where(_beyond(cancelling, _MOST), cancelling, 1).astype(np.float32)
+    of_columns = np.repeat(factors.reshape(heads, -1), readers, axis=0).reshape(-1)
+    return (factors, of_columns) if (factors != 1).any() else None

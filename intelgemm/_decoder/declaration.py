@@ -1,5 +1,6 @@
 """A network before it is loaded. Declaring one reads no weights, so benchmarks and checks can do it too."""
 
+from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
@@ -74,6 +75,9 @@ class Declaration:
         self._run_sampled(on_noise, list(range(trial.TOKENS)), team)
 
     def load(self, weights: Weights) -> Network:
+        uses = Counter(source for node in self._nodes for source in node.sources)
+        for step in self.steps:
+            step.balance_neighbours(weights, uses)
         loaded = [self._wiring.load(each, weights) for each in self._wiring.wired]
         if trials := {index: each.fast for index, each in enumerate(loaded) if each.fast}:
             self._run_trials(loaded, weights.options.team)

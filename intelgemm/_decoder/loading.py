@@ -17,7 +17,7 @@ from intelgemm._checkpoints.gguf import Gguf
 from intelgemm._checkpoints.tensors import DTYPES, Tensor, drop_from_page_cache
 from intelgemm._checkpoints.weight import Weight
 from intelgemm._decoder import generation
-from intelgemm._decoder.balance import column_factors, outlier_factors, unit_factors
+from intelgemm._decoder.balance import column_factors, outlier_factors, unit_factors, value_factors
 from intelgemm._decoder.declaration import Declaration, Network, declare
 from intelgemm._decoder.model import Model
 from intelgemm._decoder.settings import refusal
@@ -54,7 +54,9 @@ class _StoredWeights:
         self.options = replace(options, rotates=options.activations == FAST)
         self._checkpoint, self._progress = checkpoint, progress
         self._latest: Tensor | None = None
-        self._paths, self._factors = set[Path](), dict[Matrix, Array]()
+        self._paths = set[Path]()
+        self._factors: dict[Matrix, Array] = {}  # for a matrix's columns, until it is loaded
+        self._divisors: dict[Matrix, Array] = {}  # for its rows
 
     def _begin(self, matrix: Matrix) -> str:
         self._progress(matrix.module)
@@ -72,9 +74,9 @@ class _StoredWeights:
     def vector(self, vector: Vector) -> Array:
         return self._checkpoint.vector(vector.name, *vector.shape)
 
-    def _is_quantized_here(self, weight: Weight) -> bool:
-        """And to plain int8, for a decoder that may change the numbers."""
-        checkpoint, precision = self._checkpoint, self.options.precision
+    def _is_quantized_here(self, weight: Weight, module: str = "") -> bool:
+        """Whether loading rounds it to int8, in a decoder that may balance it first."""
+        checkpoint, precision = self._checkpoint, self.options.for_module(module).precision
         is_kept = checkpoint.holds_layers or weight.exact or checkpoint.keeps_groups(weight, precision)
         return self.options.rotates and not (is_kept or precision.for_floats[1])
 
@@ -89,7 +91,7 @@ class _StoredWeights:
             return self._checkpoint.weight(_stored_as(self._checkpoint, matrix))
 
         def may_change(matrix: Matrix) -> bool:
-            return self._is_quantized_here(weight_of(matrix))
+            return self._is_quantized_here(weight_of(matrix), matrix.module)
 
         sample = readers[:_SAMPLED_READERS]
         if not all(map(may_change, sample)):
@@ -98,6 +100,16 @@ class _StoredWeights:
         if factors is None or not all(map(may_change, readers)):
             return norm
         return self._moved_into(readers, norm, factors)
+
+    def balance_values(self, values: Matrix, output: Matrix, heads: int) -> None:
+        weights = [self._checkpoint.weight(matrix.module) for matrix in (values, output)]
+        factors = (
+            value_factors(weights[0], weights[1], heads)
+            if all(map(self._is_quantized_here, weights))
+            else None
+        )
+        if factors:
+            self._divisors[values], self._factors[output] = factors
 
     def _moved_into(self, readers: Sequence[Matrix], norm: Array, factors: Array) -> Array:
         self._factors |= dict.fromkeys(readers, factors)
@@ -110,11 +122,17 @@ class _StoredWeights:
             weight = weight.rows(matrix.half * matrix.oc, (matrix.half + 1) * matrix.oc)
         if matrix in self._factors:
             weight = weight.times(self._factors.pop(matrix))
-        return weight, self._checkpoint.bias(module, weight.oc)
+        bias = self._checkpoint.bias(module, weight.oc)
+        if matrix not in self._divisors:
+            return weight, bias
+        divisors = self._divisors.pop(matrix)
+        with _core.DefaultFloatMode():
+            return weight.over(divisors), None if bias is None else bias / divisors
 
     def linear(self, matrix: Matrix) -> Linear:
         options = self.options.for_module(matrix.module)
-        if matrix.half is None and matrix not in self._factors:  # the checkpoint may hold the layer already
+        is_balanced = matrix in self._factors or matrix in self._divisors
+        if matrix.half is None and not is_balanced:  # the checkpoint may hold the layer already
             return self._checkpoint.linear(self._begin(matrix), options)
         return self._checkpoint.linear_of(*self._parts(matrix), options)
 
@@ -126,7 +144,7 @@ class _StoredWeights:
         up = make(*(parts := self._parts(matrices[1])))
         (up_weight, up_bias), (down, down_bias) = parts, self._parts(matrices[2])
         may_change = up_bias is None and self._is_quantized_here(down)
-        if may_change and (factors := unit_factors(gate, up)) is not None:
+        if may_change and (factors := unit_factors(gate, up, down)) is not None:
             up, down = make(up_weight.over(factors), None), down.times(factors)
         return [gate, up, make(down, down_bias)]
 

@@ -1,6 +1,6 @@
 """A step is what takes stages of its own. This has their base, and the steps that every model is made of."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -76,6 +76,9 @@ class Step(Node):
     def adjusted(self, weights: Weights, norm: Array) -> Array:
         """The weights of a norm that it folds. This comes before `load`."""
         return norm
+
+    def balance_neighbours(self, weights: Weights, uses: Mapping[Node, int]) -> None:
+        """This comes before any step is loaded. `uses` counts the nodes that read each."""
 
     def load(self, weights: Weights, wires: Wires) -> Loaded:
         raise NotImplementedError

@@ -76,6 +76,10 @@ class Weights(Protocol):
         """As `balanced`, but it changes only the weights that their columns make up for by far."""
         return norm
 
+    def balance_values(self, values: Matrix, output: Matrix, heads: int) -> None:
+        """Before either is loaded, it may move factors from the values' rows to the output's columns."""
+        return
+
     def linear(self, matrix: Matrix) -> Linear: ...
 
     def mlp(self, matrices: Sequence[Matrix]) -> list[Linear]:

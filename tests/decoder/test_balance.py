@@ -57,3 +57,16 @@ def test_a_norm_with_a_few_extreme_weights(config, norm, readers, factor, tmp_pa
         np.median(list(map(relative_error, all_logits(load(each), TEXT), wanted))) for each in (plain, uneven)
     ]
     assert errors[1] < 1.5 * errors[0]
+
+
+@pytest.mark.parametrize("factor", [300, 1 / 300])
+@pytest.mark.parametrize(
+    ("maker", "reader", "period"), [("up_proj", "down_proj", 40), ("v_proj", "o_proj", 24)]
+)
+def test_extreme_rows_that_the_next_matrix_makes_up_for(maker, reader, period, factor, tmp_path):
+    def factors(count):
+        return np.where(np.arange(count) % period == 3, factor, 1).astype(np.float32)
+
+    changed = {name: each * factors(len(each))[:, None] for name, each in TENSORS.items() if maker in name}
+    changed |= {name: each / factors(each.shape[1]) for name, each in TENSORS.items() if reader in name}
+    assert growth_of_the_error(tmp_path, changed) < 1.3
