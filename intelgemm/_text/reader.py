@@ -134,11 +134,18 @@ class Reader:
         signs, reasoning = self._in_text | self._block_signs(weak=True), self._framing.reasoning
         if reasoning and self._may_reason:
             signs[self._marks.mark(reasoning.opening)] = _Sign.REASONING_OPENS
+            signs[self._marks.mark(reasoning.closing)] = _Sign.SILENT  # it may close what nobody opened
         return signs
 
     def _signs(self) -> dict[str, _Sign]:
-        if self.is_reasoning:
-            return self._in_reasoning
+        if self.is_reasoning and self._framing.reasoning:
+            opening = self._marks.mark(self._framing.reasoning.opening)
+            is_opened_again = self._strips and opening.startswith(self._held.lstrip()[: len(opening)])
+            return (
+                self._in_reasoning | {opening: _Sign.REASONING_OPENS}
+                if is_opened_again
+                else self._in_reasoning
+            )
         if self._framing.has_schema:
             return {}
         stops = self._framing.stops

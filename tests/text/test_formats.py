@@ -116,6 +116,13 @@ def test_reasoning_is_read_as_it_is_written(reasoning, step):
 
 
 @every_cut
+def test_a_needless_tag_at_the_start_is_no_text(step):
+    assert read("\n</think>\n\nYes.", step, reasoning=think.THINK) == ("", "Yes.", [])
+    again = read("<think>\nHm <think>.</think>Yes.", step, reasoning=think.THINK, starts_reasoning=True)
+    assert again == ("Hm <think>.", "Yes.", [])
+
+
+@every_cut
 def test_analysis_after_a_remark_is_reasoning(step):
     said = "<|channel|>commentary<|message|>Wait. <|end|><|start|>assistant" + harmony.REASONING.write("Hm.")
     call = '<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"days": []}'
