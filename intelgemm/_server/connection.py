@@ -25,7 +25,7 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 
 
 class Ledger:
-    """Counts what all requests hold outside the caches: bodies, prompts, and unsent replies."""
+    """Counts what all requests hold outside the caches: bodies, prompts, grammars and unsent replies."""
 
     def __init__(self) -> None:
         self.nbytes = 0
@@ -128,8 +128,9 @@ class Connection:
         return bytes(body)
 
     def hold_prompts(self, exchange: Exchange) -> None:
-        prompts = {id(answer.request.prompt): len(answer.request.prompt) for answer in exchange.answers}
-        self._ledger.add(self, _BYTES_A_PROMPT_TOKEN * sum(prompts.values()))
+        for answer in {id(each.request.prompt): each for each in exchange.answers}.values():  # siblings share
+            grammar_bytes = answer.constraint.nbytes if answer.constraint else 0
+            self._ledger.add(self, _BYTES_A_PROMPT_TOKEN * len(answer.request.prompt) + grammar_bytes)
         self.require_not_aborted()
 
     async def reply(self, exchange: Exchange) -> int:

@@ -23,6 +23,7 @@ from intelgemm._text.tokenizer import Tokenizer
 
 _MAX_ITEMS_IN_A_ROW = 10_000  # an object with that many keys is past the limit on bytes
 _MAX_ITEMS_FOR_A_TOKEN = 500_000  # about 25 ms, for which the other answers wait too
+_BYTES_A_CHARACTER = 40  # that a compiled grammar takes, for each of its source
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class _Vocabulary(SimpleNamespace):
 
 
 class Matcher:
-    def __init__(self, native: Any, vocabulary: Any) -> None:
+    def __init__(self, native: Any, vocabulary: Any, nbytes: int) -> None:
+        self.nbytes = nbytes
         self._native = native
         self._vocabulary = vocabulary
         self._require_no_error()
@@ -59,7 +61,7 @@ class Matcher:
             raise ValueError(f"the schema cannot be applied: {cause:.300}")
 
     def copy(self) -> "Matcher":
-        return Matcher(self._native.deep_copy(), self._vocabulary)
+        return Matcher(self._native.deep_copy(), self._vocabulary, self.nbytes)
 
     @property
     def may_end(self) -> bool:
@@ -92,6 +94,10 @@ class Constraint:
     # Where reasoning opens with plain letters, a model that was only kept from other text might stumble into
     # them. So it goes on with this grammar, which has no reasoning, as soon as it wants something else.
     direct: Matcher | None
+
+    @property
+    def nbytes(self) -> int:
+        return self.matcher.nbytes + (self.direct.nbytes if self.direct else 0)
 
 
 def _call_grammar(lark: Lark, calls: CallFormat, name: str, schema: Schema, is_strict: bool) -> str:
@@ -188,11 +194,12 @@ class Grammars:
             max_items_in_row=_MAX_ITEMS_IN_A_ROW, step_max_items=_MAX_ITEMS_FOR_A_TOKEN, verbose_errors=False
         )
 
-        def compiled() -> Any:
-            return llguidance.LLMatcher(vocabulary, _grammar(framing, demands), log_level=0, limits=limits)
+        def compiled() -> Matcher:
+            grammar = _grammar(framing, demands)
+            native = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+            return Matcher(native, vocabulary, _BYTES_A_CHARACTER * len(grammar))
 
-        native = on_a_deep_stack(compiled)
-        return Matcher(native, vocabulary)
+        return on_a_deep_stack(compiled)
 
 
 def _may_fit(call: Call, framing: Framing) -> bool:
