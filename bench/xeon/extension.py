@@ -19,7 +19,7 @@ CPP = ROOT / "cpp"
 # Every load and store in these folders passes through the model, which also replaces two of their files.
 _TRACED_FOLDERS = ("runtime", "schedule", "program", "ops", "decoder")
 _REPLACED_FILES = ("runtime/cpu.cpp", "runtime/thread.cpp")
-_BINDINGS = ("module", "matrix", "callable", "decoder")
+_UNUSED_BINDINGS = ("c_interface", "measuring")  # unused_parts.cpp stands in for these
 _WRAPPED = (
     *("sched_getcpu", "sched_yield", "usleep", "syscall"),
     "_ZNSt6chrono3_V212steady_clock3nowEv",
@@ -70,7 +70,8 @@ def build(folder: Path, real_time: bool) -> Path:
 
     traced = [path for name in _TRACED_FOLDERS for path in sorted((CPP / name).glob("*.cpp"))]
     traced = [path for path in traced if not any(map(path.match, _REPLACED_FILES))]
-    plain = [*(CPP / f"api/{name}.cpp" for name in _BINDINGS), HERE / "unused_parts.cpp"]
+    bindings = [path for path in sorted((CPP / "api").glob("*.cpp")) if path.stem not in _UNUSED_BINDINGS]
+    plain = [*bindings, HERE / "unused_parts.cpp"]
     plain += sorted((CPP / "formats").glob("*.cpp"))
     hidden = "-fvisibility=hidden"
     tracing = [hidden, *(["-O3"] if real_time else _INSTRUMENTED)]
