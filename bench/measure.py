@@ -20,16 +20,16 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import intelgemm as ig
-from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._bench import blocks, timing, token
+from intelgemm._bench.models import MODELS, FeedForward, rank_config
+from intelgemm._bench.probe import Probe
+from intelgemm._bench.random_weights import RandomWeights
+from intelgemm._bench.shapes import HEADLINE
+from intelgemm._bench.speed import against_roofline
+from intelgemm._bench.timing import with_knobs
+from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import planner_of
 from intelgemm._machine.cpu import this_cpu
-from intelgemm._tools.measure import blocks, timing, token
-from intelgemm._tools.measure.models import MODELS, FeedForward, rank_config
-from intelgemm._tools.measure.probe import Probe
-from intelgemm._tools.measure.random_weights import RandomWeights
-from intelgemm._tools.measure.shapes import HEADLINE
-from intelgemm._tools.measure.speed import against_roofline
-from intelgemm._tools.measure.timing import with_knobs
 
 
 def compare(label, above, below, seconds=3.0, middle=median):
@@ -56,7 +56,7 @@ def int8x2():
     team = ig.Team()
     for mb, ic, oc in HEADLINE[::2]:
         layers, turns, x = (
-            timing.cold_layers(ic, oc, Options(team)),
+            timing.cold_layers(ic, oc, LayerOptions(team)),
             timing.shared_rotation(),
             timing.random_rows(mb, ic),
         )
@@ -68,7 +68,7 @@ def int8x2():
 
 def batches():
     """The largest rise in the time a row from one mb to the next, on cold ic4096oc4096."""
-    layers, turns = timing.cold_layers(4096, 4096, Options(ig.Team())), timing.shared_rotation()
+    layers, turns = timing.cold_layers(4096, 4096, LayerOptions(ig.Team())), timing.shared_rotation()
     times = timing.alternate(
         {mb: timing.call_timer(turns(layers), timing.random_rows(mb, 4096)) for mb in range(1, 65)}, 15
     )
@@ -84,7 +84,7 @@ def limits():
     team = ig.Team()
     probe = Probe(team)
     for _, ic, oc in HEADLINE[::2]:
-        layers, rotation = timing.cold_layers(ic, oc, Options(team)), timing.shared_rotation()
+        layers, rotation = timing.cold_layers(ic, oc, LayerOptions(team)), timing.shared_rotation()
         timers = {
             mb: timing.call_timer(rotation(layers), timing.random_rows(mb, ic)) for mb in (256, *range(5, 33))
         }
@@ -98,8 +98,8 @@ def prompt_experts():
     """256 experts of 7168 x 352 called one by one on their rows of 1024 tokens, over one call of the MoE."""
     team, rng = ig.Team(), np.random.default_rng(0)
     firsts, downs = (
-        timing.random_layers(7168, 352, 512, Options(team)),
-        timing.random_layers(352, 7168, 256, Options(team)),
+        timing.random_layers(7168, 352, 512, LayerOptions(team)),
+        timing.random_layers(352, 7168, 256, LayerOptions(team)),
     )
     moe, x = ig.MoE(experts := list(map(ig.GatedMLP, firsts, firsts, downs))), timing.random_rows(1024, 7168)
     ids = np.stack([rng.permutation(256)[:8] for _ in x])
@@ -119,7 +119,7 @@ def mixtures():
     fewer = {"n_routed_experts": 32, "num_hidden_layers": 4, "first_k_dense_replace": 0}
     r1 = rank_config(MODELS["deepseek-r1"] | fewer, 6)
     for name, config in (("Qwen3-30B-A3B's sizes", qwen), ("R1's at 22 heads", r1)):
-        net = RandomWeights(Options(team, "int8+")).decoder(config | {"vocab_size": 1024})
+        net = RandomWeights(LayerOptions(team, "int8+")).decoder(config | {"vocab_size": 1024})
         print(
             f"  {name}, {net.nbytes / 1e9:.2f} GB.",
             token.summary(whole := token.measure(net, Probe(team), 32, 1, None)),
@@ -207,7 +207,7 @@ def fused():
     ):
         print(
             "  {block}: {us:.1f} us, {fraction:.3f} of {roofline_gbps:.1f} GB/s".format(
-                **blocks.measure(block, 1, Options(team), probe, 5)
+                **blocks.measure(block, 1, LayerOptions(team), probe, 5)
             )
         )
 
@@ -216,7 +216,7 @@ def lookahead():
     """mb1ic352oc1536 without look-ahead, over the same with it."""
     x = timing.random_rows(1, 352)
     sets = [
-        timing.cold_layers(352, 1536, Options(ig.Team(runtime="native", lookahead=on)))
+        timing.cold_layers(352, 1536, LayerOptions(ig.Team(runtime="native", lookahead=on)))
         for on in (False, True)
     ]
     gap = median(timing.alternate({0: timing.call_timer(sets[0], x)}, 0.5)[0]) / 1e6
@@ -253,7 +253,7 @@ def lookahead():
 def busy_core():
     """The mean call of mb1ic7168oc704 with a busy process on one of the team's cores, over that without."""
     team = ig.Team()
-    timer = timing.call_timer(timing.cold_layers(7168, 704, Options(team)), timing.random_rows(1, 7168))
+    timer = timing.call_timer(timing.cold_layers(7168, 704, LayerOptions(team)), timing.random_rows(1, 7168))
 
     def sustained():
         return mean(timing.alternate({0: timer}, 0.7)[0])
@@ -275,12 +275,12 @@ def tenfold():
     team = ig.Team()
 
     def linear(mb, ic, oc):
-        return partial(next(timing.random_layers(ic, oc, 1, Options(team))), timing.random_rows(mb, ic))
+        return partial(next(timing.random_layers(ic, oc, 1, LayerOptions(team))), timing.random_rows(mb, ic))
 
     def mixture(experts):
         firsts, downs = (
-            timing.random_layers(2048, 352, 2 * experts, Options(team)),
-            timing.random_layers(352, 2048, experts, Options(team)),
+            timing.random_layers(2048, 352, 2 * experts, LayerOptions(team)),
+            timing.random_layers(352, 2048, experts, LayerOptions(team)),
         )
         moe = ig.MoE(map(ig.GatedMLP, firsts, firsts, downs))
         return partial(
@@ -352,7 +352,7 @@ def beside_torch():
     import torch
 
     layers, x = (
-        itertools.cycle(timing.cold_layers(7168, 704, Options(ig.Team()))),
+        itertools.cycle(timing.cold_layers(7168, 704, LayerOptions(ig.Team()))),
         timing.random_rows(1, 7168),
     )
     values, result = torch.ones(1 << 18), torch.ones(1 << 18)

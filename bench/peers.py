@@ -15,10 +15,10 @@ from statistics import median
 import numpy as np
 
 import intelgemm as ig
-from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._bench import rival, timing
+from intelgemm._bench.shapes import HEADLINE, SHORT, parse_shape
+from intelgemm._layers.options import LayerOptions
 from intelgemm._machine.cpu import this_cpu
-from intelgemm._tools.measure import rival, timing
-from intelgemm._tools.measure.shapes import HEADLINE, SHORT, parse_shape
 
 # Without VNNI, the peers' 8-bit kernels saturate, so they are given their 7-bit or widening modes.
 SATURATES = "vnni" not in ig.isas()
@@ -139,7 +139,7 @@ def turns(peer, shape, count):
 def main(names):
     print(f"{this_cpu()}, {ig.isas()[0]}")
     for shape in map(parse_shape, names) if names else HEADLINE + SHORT:
-        layers = timing.cold_layers(shape.ic, shape.oc, Options(ig.Team()))
+        layers = timing.cold_layers(shape.ic, shape.oc, LayerOptions(ig.Team()))
         ours = timing.warmed(timing.call_timer(layers, timing.random_rows(shape.mb, shape.ic)))
         for peer in PEERS:
             try:

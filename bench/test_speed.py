@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import intelgemm as ig
-from intelgemm._checkpoints.checkpoint import Options
-from intelgemm._tools.measure.timing import random_layers, random_rows
+from intelgemm._bench.timing import random_layers, random_rows
+from intelgemm._layers.options import LayerOptions
 
 
 def layers(ic, oc, count=1, team=None):
-    return list(random_layers(ic, oc, count, Options(team or ig.Team())))
+    return list(random_layers(ic, oc, count, LayerOptions(team or ig.Team())))
 
 
 def timed(benchmark, call, *arguments):

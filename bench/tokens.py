@@ -14,7 +14,7 @@ from time import perf_counter
 from peers import SETUP
 
 import intelgemm as ig
-from intelgemm._tools.measure import rival
+from intelgemm._bench import rival
 
 TEXT = [20 + index * 7919 % 4000 for index in range(2048)]
 # The tokens in the cache, the tokens of a call, the calls of a turn, and the turns.

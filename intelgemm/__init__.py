@@ -12,13 +12,13 @@ if _find_spec("intelgemm._core") is None:
         raise ImportError("intelgemm's extension is not built: run `pip install -e .` in the checkout")
 
 from intelgemm import _pickles  # noqa: F401
-from intelgemm._checkpoints.load import load
 from intelgemm._engine.decoder import Decoder
 from intelgemm._layers.fused import GatedMLP, MoE, MultiLinear
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.quantize import quantize_rows
 from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import isas
+from intelgemm._models.opening import load
 from intelgemm._planning.plan import Plan
 from intelgemm._planning.plans import plan
 from intelgemm._text.llm import LLM

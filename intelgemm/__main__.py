@@ -1,5 +1,5 @@
 import sys
 
-from intelgemm._tools.cli import main
+from intelgemm._cli import main
 
 sys.exit(main())

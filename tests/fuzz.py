@@ -20,18 +20,18 @@ with atheris.instrument_imports(include=["intelgemm"]):
     import networks
 
     from intelgemm import Decoder, Team
-    from intelgemm._checkpoints.checkpoint import Options
-    from intelgemm._checkpoints.load import open_checkpoint
+    from intelgemm._bench import models, shape_files
+    from intelgemm._bench.report import data as report_data
+    from intelgemm._layers.options import LayerOptions
     from intelgemm._machine import topology
+    from intelgemm._models.opening import open_checkpoint
     from intelgemm._planning import tuning
-    from intelgemm._tools.measure import models, shape_files
-    from intelgemm._tools.report import data as report_data
 
 # libFuzzer limits the peak resident size, and Linux carries the parent's peak over an exec. A fork does not.
 if child := os.fork():
     sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
-SCRATCH, OPTIONS = tempfile.TemporaryDirectory(), Options(Team(1), "int8")
+SCRATCH, OPTIONS = tempfile.TemporaryDirectory(), LayerOptions(Team(1), "int8")
 warnings.filterwarnings("ignore", message="/.*: ")  # ours name their file, and NumPy's do not
 
 

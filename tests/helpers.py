@@ -14,7 +14,7 @@ import numpy as np
 
 import intelgemm as ig
 from intelgemm import _core
-from intelgemm._tools.measure.timing import with_knobs
+from intelgemm._bench.timing import with_knobs
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent

@@ -8,9 +8,9 @@ from reference import F32
 from safetensors.numpy import save_file
 
 import intelgemm as ig
-from intelgemm._decoder.declaration import declare
-from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.tensors import Vector
+from intelgemm._graph.settings import Settings
+from intelgemm._graph.tensors import Vector
+from intelgemm._models.registry import declare
 
 CONFIG = {
     "model_type": "qwen3",

@@ -14,7 +14,7 @@ from helpers import TESTS, run_python
 from reference import F32, random_rows
 from safetensors.numpy import save
 
-from intelgemm._tools.measure.models import MODELS
+from intelgemm._bench.models import MODELS
 
 pytestmark = pytest.mark.skipif(not ON_X86, reason="atheris is built for x86-64")
 

@@ -5,21 +5,21 @@ from functools import cache
 import numpy as np
 
 import intelgemm as ig
-from intelgemm._checkpoints.checkpoint import Options
-from intelgemm._decoder.attention import Attention
-from intelgemm._decoder.cache import Cache
-from intelgemm._decoder.declaration import declare
-from intelgemm._decoder.delta_rule import DeltaRule
-from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.tensors import FAST, Matrix
+from intelgemm._bench.random_weights import RandomWeights
+from intelgemm._bench.token import made_up_cache
 from intelgemm._engine.decoder import runner_of
+from intelgemm._graph.attention import Attention
+from intelgemm._graph.cache import Cache
+from intelgemm._graph.delta_rule import DeltaRule
+from intelgemm._graph.settings import Settings
+from intelgemm._graph.tensors import FAST, Matrix
 from intelgemm._layers.linear import empty_matrix, linear_on
+from intelgemm._layers.options import LayerOptions
 from intelgemm._machine import host, topology, workers
+from intelgemm._models.registry import declare
 from intelgemm._planning import costs, planner, plans
 from intelgemm._planning.plan import INT8
 from intelgemm._planning.precision import Precision
-from intelgemm._tools.measure.random_weights import RandomWeights
-from intelgemm._tools.measure.token import made_up_cache
 
 
 def team_of(node_of_cpu: list[int], seats: int, rows: int) -> ig.Team:
@@ -72,7 +72,7 @@ class _HollowWeights(RandomWeights):
 class HollowModel:
     def __init__(self, config: dict, team: ig.Team, bits: int) -> None:
         self._steps = declare(Settings("the model", config)).steps
-        self.net = _HollowWeights(Options(team, FAST, Precision(bits))).decoder(config)
+        self.net = _HollowWeights(LayerOptions(team, FAST, Precision(bits))).decoder(config)
 
     def cache(self, context: int) -> Cache:
         return made_up_cache(self.net, context)

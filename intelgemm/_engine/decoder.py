@@ -9,21 +9,22 @@ from numpy.typing import NDArray
 from intelgemm._base import checks
 from intelgemm._base.progress import ProgressBar, no_bar
 from intelgemm._base.progress import progress as progress_bar
-from intelgemm._checkpoints.checkpoint import Checkpoint, Options
-from intelgemm._checkpoints.load import Source, open_checkpoint
-from intelgemm._checkpoints.overrides import Overrides
-from intelgemm._decoder.cache import Cache, snapshot, tokens_of
-from intelgemm._decoder.declaration import Network
-from intelgemm._decoder.generation import TokenRules, token_rules
-from intelgemm._decoder.loading import load_network
-from intelgemm._decoder.runner import Logits, Runner
-from intelgemm._decoder.tensors import FAST
 from intelgemm._engine.engine import Engine
 from intelgemm._engine.job import Job
 from intelgemm._engine.requests import Failed, Request, Sampling, Token, checked_sampling
+from intelgemm._files.checkpoint import Checkpoint
+from intelgemm._files.overrides import Overrides
+from intelgemm._graph.cache import Cache, snapshot, tokens_of
+from intelgemm._graph.declaration import Network
+from intelgemm._graph.runner import Logits, Runner
+from intelgemm._graph.tensors import FAST
 from intelgemm._layers import arrays
 from intelgemm._layers.layer import Packed
+from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
+from intelgemm._models.generation import TokenRules, token_rules
+from intelgemm._models.loading import load_network
+from intelgemm._models.opening import Source, open_checkpoint
 
 Tokens = Sequence[int] | NDArray[Any]
 
@@ -60,7 +61,7 @@ class Decoder(Packed):
         `context` is the most tokens. `settings` override those of the model's files, and None drops one.
         An architecture, a setting or a tensor that the decoder cannot apply raises ValueError.
         """
-        options = Options.of(team, activations, bits, group_size)
+        options = LayerOptions.of(team, activations, bits, group_size)
         bar = progress_bar if checks.flag("progress", progress) else no_bar
         checkpoint = open_checkpoint(source, revision, gguf_file, Overrides.of(settings, context))
         return decoder_of(checkpoint, options, bar)
@@ -230,7 +231,7 @@ def runner_of(decoder: Decoder) -> Runner:
 
 
 def decoder_of(
-    checkpoint: Checkpoint, options: Options, bar: ProgressBar = no_bar, rules: TokenRules | None = None
+    checkpoint: Checkpoint, options: LayerOptions, bar: ProgressBar = no_bar, rules: TokenRules | None = None
 ) -> Decoder:
     """`rules` are the checkpoint's, if the caller has read them."""
     network = load_network(checkpoint, options, bar)
@@ -240,7 +241,7 @@ def decoder_of(
         return decoder_around(network, options, str(error))
 
 
-def decoder_around(network: Network, options: Options, rules: TokenRules | str) -> Decoder:
+def decoder_around(network: Network, options: LayerOptions, rules: TokenRules | str) -> Decoder:
     decoder = Decoder.__new__(Decoder)
     decoder._team = options.team
     decoder._activations = options.activations

@@ -10,14 +10,14 @@ from functools import cache, partial
 from time import perf_counter
 from typing import Literal, NamedTuple
 
-from intelgemm._decoder.cache import Cache, confirm, snapshot, withdraw
-from intelgemm._decoder.generation import TokenRules
-from intelgemm._decoder.runner import BLOCK, Logits, Runner
 from intelgemm._engine.job import Job
 from intelgemm._engine.pacing import MOST_PIECE, Pacer
 from intelgemm._engine.prefixes import PrefixCache
 from intelgemm._engine.requests import ContextError, Event, Failed, Finished
 from intelgemm._engine.scheduler import Scheduler
+from intelgemm._graph.cache import Cache, confirm, snapshot, withdraw
+from intelgemm._graph.runner import BLOCK, Logits, Runner
+from intelgemm._models.generation import TokenRules
 
 Events = Iterator[tuple[Job, Event]]
 _NO_LIMIT = 1 << 62

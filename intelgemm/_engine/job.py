@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable
 from time import perf_counter
 
-from intelgemm._decoder.cache import Cache
-from intelgemm._decoder.generation import TokenRules
-from intelgemm._decoder.runner import Logits, Runner
 from intelgemm._engine.drafter import TextDrafter
 from intelgemm._engine.requests import Request, Token, Usage
 from intelgemm._engine.sampler import Sampler, scored
+from intelgemm._graph.cache import Cache
+from intelgemm._graph.runner import Logits, Runner
+from intelgemm._models.generation import TokenRules
 
 Restrict = Callable[[Logits], None]  # sets the logits of the tokens that may not come next to -inf
 

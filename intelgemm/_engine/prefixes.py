@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from intelgemm._decoder.cache import (
+from intelgemm._graph.cache import (
     Cache,
     bytes_beside,
     common_length,

@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 
-from intelgemm._decoder.generation import TokenRules
-from intelgemm._decoder.runner import Logits, Runner
 from intelgemm._engine.requests import Sampling, Score, Token
+from intelgemm._graph.runner import Logits, Runner
+from intelgemm._models.generation import TokenRules
 
 
 def scored(token: int, logits: Logits, count: int) -> Token:

@@ -139,6 +139,15 @@ class Layer(_core.Callable, Packed):
         return [target if out is None else out for out, target in zip(outs, targets, strict=True)]
 
 
+def op_of(layer: Layer) -> _core.Op:
+    """The layer's computation, which a network can take as a step."""
+    return layer._op
+
+
+def matrices_of(packed: Packed) -> Sequence[_core.Matrix]:
+    return packed._matrices
+
+
 class SingleLayer(Layer):
     """A layer that takes x alone and gives one array."""
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from intelgemm._base import checks
 from intelgemm._base.objects import once
-from intelgemm._decoder.runner import Logits
+from intelgemm._graph.runner import Logits
 from intelgemm._text import schemas
 from intelgemm._text.formats import frames
 from intelgemm._text.formats.calls import Call, CallFormat

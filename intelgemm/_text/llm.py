@@ -9,12 +9,12 @@ from intelgemm._base import checks
 from intelgemm._base.checks import Json
 from intelgemm._base.progress import no_bar
 from intelgemm._base.progress import progress as progress_bar
-from intelgemm._checkpoints import checkpoint
-from intelgemm._checkpoints.load import Source, open_checkpoint
-from intelgemm._checkpoints.overrides import Overrides
-from intelgemm._decoder.tensors import FAST
 from intelgemm._engine.decoder import Decoder, decoder_of
+from intelgemm._files.overrides import Overrides
+from intelgemm._graph.tensors import FAST
+from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
+from intelgemm._models.opening import Source, open_checkpoint
 from intelgemm._text.formats.notations import to_json
 from intelgemm._text.messages import ToolCall
 from intelgemm._text.options import Options
@@ -86,7 +86,7 @@ class LLM:
         chat_template: str | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        building = checkpoint.Options.of(team, activations, bits, group_size)
+        building = LayerOptions.of(team, activations, bits, group_size)
         bar = progress_bar if checks.flag("progress", progress) else no_bar
         if cache_bytes is not None:
             cache_bytes = checks.integer("cache_bytes", cache_bytes, 1, 1 << 60)

@@ -7,11 +7,11 @@ from typing import Any
 
 from intelgemm._base import checks
 from intelgemm._base.checks import Json
-from intelgemm._checkpoints.checkpoint import Checkpoint
-from intelgemm._checkpoints.gguf import Gguf
-from intelgemm._decoder.generation import default_options, token_rules
-from intelgemm._decoder.loading import model_of
 from intelgemm._engine.requests import ContextError, Request
+from intelgemm._files.checkpoint import Checkpoint
+from intelgemm._files.gguf import Gguf
+from intelgemm._models.generation import default_options, token_rules
+from intelgemm._models.loading import model_of
 from intelgemm._text import messages
 from intelgemm._text.chat import ChatEncoder
 from intelgemm._text.constraints import Constraint, Demands, Grammars

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 from intelgemm._base.checks import Json
 from intelgemm._base.objects import once
-from intelgemm._checkpoints.checkpoint import Checkpoint
-from intelgemm._checkpoints.gguf import Gguf
-from intelgemm._checkpoints.names import TOOL_TEMPLATE
+from intelgemm._files.checkpoint import Checkpoint
+from intelgemm._files.gguf import Gguf
+from intelgemm._files.names import TOOL_TEMPLATE
 from intelgemm._text.formats import deepseek
 from intelgemm._text.hiding import Hiding, translated
 

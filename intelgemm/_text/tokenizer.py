@@ -7,11 +7,11 @@ from typing import Any
 
 from intelgemm._base import checks
 from intelgemm._base.objects import once
-from intelgemm._checkpoints.checkpoint import Checkpoint
-from intelgemm._checkpoints.gguf_vocabulary import SPACE
-from intelgemm._checkpoints.splitters import LETTERS
-from intelgemm._checkpoints.token_files import TokenFiles
 from intelgemm._engine.requests import ContextError
+from intelgemm._files.checkpoint import Checkpoint
+from intelgemm._files.gguf_vocabulary import SPACE
+from intelgemm._files.splitters import LETTERS
+from intelgemm._files.token_files import TokenFiles
 
 _BYTE_OF = {letter: bytes([byte]) for byte, letter in LETTERS.items()}
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")

@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from intelgemm._checkpoints.checkpoint import Checkpoint, Options
-from intelgemm._checkpoints.files import Folder
-from intelgemm._checkpoints.tensors import DTYPES, Tensor
-from intelgemm._checkpoints.weight import Weight
-from intelgemm._decoder.cache import Cache, common_length
 from intelgemm._engine.decoder import Decoder, decoder_of
+from intelgemm._files.checkpoint import Checkpoint
+from intelgemm._files.places import Folder
+from intelgemm._files.tensors import DTYPES, Tensor
+from intelgemm._files.weight import Weight
+from intelgemm._graph.cache import Cache, common_length
 from intelgemm._layers import tensors
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
+from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
 from intelgemm.torch._modules import Int8Linear, Quantized
 
@@ -75,7 +76,7 @@ class _Modules(Checkpoint):
     def embedding(self, module: str, dtype: Any) -> Array:
         return np.ascontiguousarray(self._floats[f"{module}.weight"])
 
-    def linear(self, module: str, options: Options) -> Linear:
+    def linear(self, module: str, options: LayerOptions) -> Linear:
         if ((layer := self._layers[module]).team, layer.activations) != (options.team, options.activations):
             raise ValueError(f"use_decoder needs one team and one `activations`, and {module} differs")
         return layer
@@ -91,7 +92,7 @@ def _decoder(model: Any) -> Decoder:
     layers = [module.first_layer() for module in model.modules() if isinstance(module, Quantized)]
     if not layers or not hasattr(model, "generation_config"):
         raise ValueError("use_decoder needs a transformers model from `quantize` or `from_pretrained`")
-    return decoder_of(_Modules(model), Options(layers[0].team, layers[0].activations))
+    return decoder_of(_Modules(model), LayerOptions(layers[0].team, layers[0].activations))
 
 
 class Generate:

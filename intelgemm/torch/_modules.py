@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from intelgemm import _core
-from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.fused import GatedMLP, MoE
 from intelgemm._layers.groups import Groups
 from intelgemm._layers.layer import PICKLE_VERSION, check_pickle_version
 from intelgemm._layers.linear import Linear, linear_of
+from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.quantize import quantize_weight
 from intelgemm._layers.tensors import is_captured
 from intelgemm._planning.plan import INT8
@@ -72,7 +72,9 @@ class Stack:
         found = np.stack([quantize_weight(matrix.numpy())[1] for matrix in self.matrices(values)])
         return None if np.array_equal(scales, found) else torch.from_numpy(scales)
 
-    def packed(self, values: torch.Tensor, bias: _Maybe, options: Options, scales: _Maybe = None) -> "Stack":
+    def packed(
+        self, values: torch.Tensor, bias: _Maybe, options: LayerOptions, scales: _Maybe = None
+    ) -> "Stack":
         team, activations, precision = options.team, options.activations, options.precision._asdict()
         matrices, layers = self.matrices(values.detach()), []
         for index, matrix in enumerate(matrices):
@@ -95,11 +97,11 @@ class Stack:
         return None
 
     @property
-    def options(self) -> Options:
+    def options(self) -> LayerOptions:
         """Those of its layers, for new weights."""
         first = self.layers[0]
         size = first.group_size or (None if first.bits == 8 else _core.MAX_IC)
-        return Options(first.team, first.activations, Precision(first.bits, size))
+        return LayerOptions(first.team, first.activations, Precision(first.bits, size))
 
 
 class Quantized(nn.Module):

@@ -10,14 +10,14 @@ import torch
 from torch import distributed, nn
 
 from intelgemm._base import checks
-from intelgemm._checkpoints.checkpoint import Options
-from intelgemm._checkpoints.load import Layers, Source, open_checkpoint
-from intelgemm._checkpoints.tensors import ALL
+from intelgemm._files.tensors import ALL
 from intelgemm._layers import arrays, tensors
 from intelgemm._layers.linear import Linear, linear_of
+from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
 from intelgemm._machine.host import allowed_topology
 from intelgemm._machine.seating import cores_of_rank
+from intelgemm._models.opening import Layers, Source, open_checkpoint
 from intelgemm.torch._calls import Call
 
 _Module = TypeVar("_Module", bound="_Parallel")
@@ -83,7 +83,7 @@ class _Parallel(nn.Module):
     ) -> _Module:
         """Keeps only this rank's slice of the layer `name`, as `intelgemm.load` calls it."""
         checkpoint = open_checkpoint(source, revision)
-        options = Options.of(team, activations, bits, group_size)
+        options = LayerOptions.of(team, activations, bits, group_size)
         stored = Layers(checkpoint, options)._module(name)
         weight, module = checkpoint.usable_weight(stored), cls.__new__(cls)
         rows, columns = module._place(weight.oc, weight.ic, group)

@@ -12,17 +12,18 @@ import torch
 from torch import nn
 
 from intelgemm._base import checks
-from intelgemm._checkpoints import audit
-from intelgemm._checkpoints.checkpoint import Options
-from intelgemm._checkpoints.load import Source, open_checkpoint
-from intelgemm._checkpoints.names import MIXTRAL_PARTS, MLP_PARTS
-from intelgemm._checkpoints.shards import Shards
-from intelgemm._checkpoints.stacks import MXFP4_SUFFIX
-from intelgemm._checkpoints.weight import Weight
-from intelgemm._decoder.wrappers import is_beside_the_text_model
+from intelgemm._files import audit
+from intelgemm._files.names import MIXTRAL_PARTS, MLP_PARTS
+from intelgemm._files.shards import Shards
+from intelgemm._files.stacks import MXFP4_SUFFIX
+from intelgemm._files.weight import Weight
+from intelgemm._graph.wrappers import is_beside_the_text_model
 from intelgemm._layers import arrays, dtypes, tensors
+from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import this_cpu_flags
+from intelgemm._models.opening import Source, open_checkpoint
+from intelgemm._weights.recipe import options_in_a_model
 from intelgemm.torch._modules import Int8Experts, Stack
 from intelgemm.torch._quantize import Target, convert, find_targets, torch_team
 from intelgemm.torch._skeleton import empty_model
@@ -165,7 +166,7 @@ class _Loader:
                 if value is not None and name not in module._non_persistent_buffers_set:
                     module._buffers[name] = self.floats(f"{path}.{name}".lstrip("."), value)
 
-    def pack(self, target: Target, name: str, options: Options) -> Stack:
+    def pack(self, target: Target, name: str, options: LayerOptions) -> Stack:
         stack, full_name = target.stacks[name], f"{target.name}.{name}"
         bias, value = target.module._parameters.get(stack.bias_name), getattr(target.module, name)
         first_expert = (f"{target.name}.0.{spelling}.weight" for spelling in _SPELLINGS[0])
@@ -207,7 +208,7 @@ def from_pretrained(
     The float model is never held. `dtype` is that of what stays float, by default the config's. The
     other options are those of `quantize`, and the usual ones of transformers' `from_pretrained`.
     """
-    options = Options.of(torch_team(team), activations, bits, group_size)
+    options = LayerOptions.of(torch_team(team), activations, bits, group_size)
     if unknown := set(usual) - {*_HUB_OPTIONS, *_MODEL_OPTIONS, *_OTHER_OPTIONS, "gguf_file"}:
         raise TypeError(f"from_pretrained does not take {checks.listed(sorted(unknown))}")
     if str(usual.get("device_map")) not in ("None", "cpu", "auto", str({"": "cpu"})):
@@ -228,6 +229,10 @@ def from_pretrained(
     _warn_if_slow(model.dtype)
     targets, loader = find_targets(model, skip), _Loader(checkpoint, model)
     loader.fill_floats(targets)
-    convert(model, targets, lambda target, name: loader.pack(target, name, options.for_module(target.name)))
+    convert(
+        model,
+        targets,
+        lambda target, name: loader.pack(target, name, options_in_a_model(options, target.name)),
+    )
     loader.require_all_used()
     return model

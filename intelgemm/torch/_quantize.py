@@ -13,11 +13,12 @@ import torch
 from torch import nn
 
 from intelgemm._base import checks
-from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers import tensors
+from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team, team_or_default
 from intelgemm._machine.host import allowed_topology
 from intelgemm._machine.seating import threads_from_environment
+from intelgemm._weights.recipe import options_in_a_model
 from intelgemm.torch._fusing import activation_of, fuse
 from intelgemm.torch._modules import Int8Conv1D, Int8Experts, Int8Linear, Quantized, Stack, after_loading
 
@@ -144,7 +145,7 @@ def quantize(
         activations: "int8x2" keeps the accuracy that plain "int8" loses on some models.
         bits, group_size: as for `intelgemm.Linear`.
     """
-    options = Options.of(torch_team(team), activations, bits, group_size)
+    options = LayerOptions.of(torch_team(team), activations, bits, group_size)
     targets = find_targets(model, skip)
     converted = [own.first_layer().activations for own in model.modules() if isinstance(own, Quantized)]
     if not targets and set(converted) - {activations}:
@@ -159,7 +160,7 @@ def quantize(
     def pack(target: Target, name: str) -> Stack:
         stack, own = target.stacks[name], target.module
         bias = own._parameters.get(stack.bias_name)
-        return stack.packed(getattr(own, name), bias, options.for_module(target.name))
+        return stack.packed(getattr(own, name), bias, options_in_a_model(options, target.name))
 
     convert(model, targets, pack)
     return model

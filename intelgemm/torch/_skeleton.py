@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from intelgemm._base import checks
-from intelgemm._checkpoints import audit, names
-from intelgemm._checkpoints.shards import Shards
+from intelgemm._files import audit, names
+from intelgemm._files.shards import Shards
 from intelgemm._layers import tensors
 
 _OTHER_HEADS = re.compile("Classification|QuestionAnswering|MultipleChoice|Reward")

@@ -9,8 +9,8 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.platforms import current_platform
 
 from intelgemm._base import checks
-from intelgemm._checkpoints import audit, names
-from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._files import audit, names
+from intelgemm._layers.options import LayerOptions
 from intelgemm.vllm._stored import TAKEN, Stored, stored_by
 
 NAME = "intelgemm"
@@ -77,7 +77,7 @@ class Config(QuantizationConfig):  # type: ignore[misc]
 
         from intelgemm.vllm import _methods
 
-        options = Options(_methods.rank_team(), self.activations)
+        options = LayerOptions(_methods.rank_team(), self.activations)
         if isinstance(layer, RoutedExperts):
             return _methods.ExpertsMethod(layer.moe_config, self._stored_as(f"{prefix}.0.gate_proj"), options)
         if not isinstance(layer, LinearBase | ParallelLMHead):

@@ -13,9 +13,9 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
 from vllm.model_executor.utils import set_weight_attrs
 
-from intelgemm._checkpoints.checkpoint import Options
 from intelgemm._layers.fused import ACTIVATIONS, GatedMLP, MoE
 from intelgemm._layers.linear import Linear
+from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
 from intelgemm._machine.host import allowed_topology
 from intelgemm.torch._calls import Call
@@ -42,7 +42,7 @@ def _unknown(*shape: int) -> torch.Tensor:
     return torch.full(shape, torch.nan, dtype=torch.float32)
 
 
-def _linear(weight: torch.Tensor, scale: torch.Tensor | None, options: Options) -> Linear:
+def _linear(weight: torch.Tensor, scale: torch.Tensor | None, options: LayerOptions) -> Linear:
     if scale is None:
         return Linear(weight, team=options.team, activations=options.activations)
     if weight.dtype == torch.int32:  # each byte is 128 too large
@@ -74,7 +74,7 @@ def _for_floats(loader: Any) -> Any:
 
 @register_weight_loader_v2_supported_method
 class IntelgemmLinearMethod(LinearMethodBase):  # type: ignore[misc]
-    def __init__(self, stored: Stored | None, options: Options) -> None:
+    def __init__(self, stored: Stored | None, options: LayerOptions) -> None:
         self._stored, self._options = stored, options
         self._name = "weight_packed" if stored and stored.is_packed else "weight"
 
@@ -124,7 +124,7 @@ class IntelgemmLinearMethod(LinearMethodBase):  # type: ignore[misc]
 class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
     """vLLM routes the rows, and adds any shared expert."""
 
-    def __init__(self, moe: Any, stored: Stored | None, options: Options) -> None:
+    def __init__(self, moe: Any, stored: Stored | None, options: LayerOptions) -> None:
         super().__init__(moe)
         self._stored, self._options = stored, options
         suffix = "_packed" * bool(stored and stored.is_packed)

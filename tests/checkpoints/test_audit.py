@@ -11,9 +11,9 @@ import transformers
 from reference import F32, relative_error
 
 import intelgemm as ig
-from intelgemm._checkpoints.convert import Conversion
-from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._tools.measure.models import decoder_blocks
+from intelgemm._bench.models import decoder_blocks
+from intelgemm._models.opening import open_checkpoint
+from intelgemm._weights.convert import Conversion
 from intelgemm.torch import from_pretrained
 
 UP = "model.layers.0.mlp.up_proj"

@@ -20,8 +20,8 @@ from safetensors.torch import load_file
 
 import intelgemm as ig
 import intelgemm.torch
-from intelgemm._checkpoints import convert
-from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._models.opening import open_checkpoint
+from intelgemm._weights import convert
 
 MODEL = models.small("llama")
 FLOATS = random_rows(8, 64, F32)
@@ -259,7 +259,7 @@ def test_a_bad_file(tmp_path, data, words):
 
 
 def test_gguf_that_we_cannot_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("intelgemm._checkpoints.gguf.find_spec", lambda name: None)
+    monkeypatch.setattr("intelgemm._files.gguf.find_spec", lambda name: None)
     models.gguf_file(
         path := tmp_path / "m.gguf", "llama", {"blk.0.ffn_up.weight": FLOATS.reshape(2, 256)}, "TQ2_0"
     )

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 import intelgemm as ig
 import intelgemm.torch
-from intelgemm._checkpoints.gguf_blocks import WIDENED_TYPES
+from intelgemm._files.gguf_blocks import WIDENED_TYPES
 
 OC, IC = 48, 512
 UP = "model.layers.0.mlp.up_proj"

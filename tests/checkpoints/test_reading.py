@@ -16,8 +16,8 @@ FP8 = [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
 
 
 def write(folder, tensors, block=None):
-    from intelgemm._checkpoints import safetensors
-    from intelgemm._checkpoints.tensors import DTYPES
+    from intelgemm._files import safetensors
+    from intelgemm._files.tensors import DTYPES
 
     names = {dtype: name for name, dtype in DTYPES.items()}
     with (folder / "model.safetensors").open("wb") as file:

@@ -10,8 +10,8 @@ from helpers import run_python
 from reference import F32, random_rows
 
 import intelgemm as ig
-from intelgemm._checkpoints.convert import Conversion
-from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._models.opening import open_checkpoint
+from intelgemm._weights.convert import Conversion
 
 START = "import time; time.sleep = lambda seconds: None\nimport numpy as np, pathlib, intelgemm as ig\n"
 

@@ -14,8 +14,8 @@ from reference import assert_same_bits, relative_error
 from safetensors.torch import load_file, save_file
 
 import intelgemm as ig
-from intelgemm._decoder.architectures import ARCHITECTURES
-from intelgemm._decoder.wrappers import WRAPPERS
+from intelgemm._graph.wrappers import WRAPPERS
+from intelgemm._models.families import ARCHITECTURES
 
 
 def saved(folder, family, **changes):

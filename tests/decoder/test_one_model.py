@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 
 import intelgemm as ig
 import intelgemm.torch
-from intelgemm._tools.cli import _parse as parse
-from intelgemm._tools.cli import bench, score
-from intelgemm._tools.cli import convert as convert_command
+from intelgemm._cli import _parse as parse
+from intelgemm._cli import bench, score
+from intelgemm._cli import convert as convert_command
 
 WHOLE_GROUPS = {"hidden_size": 128, "intermediate_size": 64, "moe_intermediate_size": 32, "head_dim": 32}
 WHOLE_GROUPS |= {"shared_expert_intermediate_size": 32, "global_head_dim": 32, "linear_value_head_dim": 32}

@@ -9,10 +9,10 @@ import networks
 import numpy as np
 import pytest
 
-from intelgemm._checkpoints.checkpoint import Options
-from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._checkpoints.tensors import drop_from_page_cache
-from intelgemm._decoder import loading
+from intelgemm._files.tensors import drop_from_page_cache
+from intelgemm._layers.options import LayerOptions
+from intelgemm._models import loading
+from intelgemm._models.opening import open_checkpoint
 
 
 def cached_share(path):
@@ -40,6 +40,6 @@ def test_during_and_after_loading(tmp_path):
     def bar(total):
         return nullcontext(lambda name: shares.append(cached_share(file)))
 
-    loading.load_network(open_checkpoint(tmp_path), Options(None), bar)
+    loading.load_network(open_checkpoint(tmp_path), LayerOptions(None), bar)
     assert 0 < max(shares) < 0.5
     assert cached_share(file) == 0

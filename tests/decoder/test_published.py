@@ -10,7 +10,7 @@ import pytest
 from networks import SIZES, all_logits, load, tokens
 from reference import assert_same_bits
 
-from intelgemm._checkpoints.gguf_config import translate
+from intelgemm._files.gguf_config import translate
 
 TEXT, LLAMA = tokens(40), SIZES | {"model_type": "llama"}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1250}

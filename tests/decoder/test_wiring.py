@@ -6,13 +6,13 @@ import pytest
 from networks import CONFIG, LATENT, all_logits, tokens
 from reference import relative_error
 
-from intelgemm._decoder import architectures
-from intelgemm._decoder.attention import attend
-from intelgemm._decoder.declaration import declare
-from intelgemm._decoder.rotary import read_rotary
-from intelgemm._decoder.settings import Settings
-from intelgemm._decoder.steps import linear
-from intelgemm._decoder.values import Operation, join, rms_norm, rope
+from intelgemm._graph.attention import attend
+from intelgemm._graph.rotary import read_rotary
+from intelgemm._graph.settings import Settings
+from intelgemm._graph.steps import linear
+from intelgemm._graph.values import Operation, join, rms_norm, rope
+from intelgemm._models import families as architectures
+from intelgemm._models.registry import declare
 
 TEXT = tokens(70)
 HIDDEN = 48

@@ -6,11 +6,11 @@ import networks
 import numpy as np
 import pytest
 
-from intelgemm._decoder.generation import TokenRules
 from intelgemm._engine.decoder import runner_of
 from intelgemm._engine.engine import Engine
 from intelgemm._engine.job import Job
 from intelgemm._engine.requests import Request, Token
+from intelgemm._models.generation import TokenRules
 
 PLAIN = networks.SIZES
 CONFIGS = {"keys": PLAIN, "window": networks.GEMMA, "recurrent": networks.HYBRID}

@@ -7,10 +7,10 @@ import pytest
 from helpers import team
 from networks import CONFIG
 
-from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._bench.random_weights import RandomWeights
 from intelgemm._engine.decoder import runner_of
 from intelgemm._engine.requests import checked_sampling
-from intelgemm._tools.measure.random_weights import RandomWeights
+from intelgemm._layers.options import LayerOptions
 
 DEFAULTS = {"temperature": 1.0, "top_k": None, "top_p": None, "seed": 0, "repetition_penalty": 1.0}
 
@@ -18,7 +18,7 @@ DEFAULTS = {"temperature": 1.0, "top_k": None, "top_p": None, "seed": 0, "repeti
 @cache
 def network(size, threads):
     return runner_of(
-        RandomWeights(Options(team(threads))).decoder(CONFIG | {"vocab_size": size})
+        RandomWeights(LayerOptions(team(threads))).decoder(CONFIG | {"vocab_size": size})
     ).network.native
 
 

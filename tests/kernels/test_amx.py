@@ -54,7 +54,7 @@ def test_a_new_thread_can_call(isa):
 def test_a_refused_permission_falls_back_with_its_reason(isa):
     code = """
         import ctypes, helpers, numpy as np, intelgemm as ig, reference as ref
-        from intelgemm._tools.measure.facts import facts
+        from intelgemm._bench.facts import facts
         stack = np.zeros(4096, np.uint8)  # a signal stack too small for Linux to grant real tiles
         if not helpers.EMULATED:
             small = (ctypes.c_size_t * 3)(stack.ctypes.data, 0, stack.size)

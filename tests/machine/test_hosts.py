@@ -47,7 +47,7 @@ def test_numa_calls_are_refused():
 helpers.refuse_system_calls([237, 279], 1)
 layer = check()
 assert abs(sum(layer.placement().values()) - layer.nbytes) < 8
-from intelgemm._tools.cli import main
+from intelgemm._cli import main
 main(["info"])
 """
     assert "by first touch" in run_python(CHECK + code)
@@ -216,7 +216,7 @@ print(len(threads()) <= before)
 @x86_only
 def test_pinning_is_refused():
     code = (
-        "helpers.refuse_system_calls([203], 22)\ncheck(ig.Team(2))\nfrom intelgemm._tools.cli import "
+        "helpers.refuse_system_calls([203], 22)\ncheck(ig.Team(2))\nfrom intelgemm._cli import "
         "main\nmain(['info'])"
     )
     assert "not pinned" in run_python(CHECK + code)

@@ -19,7 +19,7 @@ from helpers import ROOT, TESTS, forced, refuse_system_calls
 from reference import assert_same_bits, random_rows, random_weights
 
 import intelgemm as ig
-from intelgemm._tools.measure.facts import facts
+from intelgemm._bench.facts import facts
 
 IN_GUEST = "NUMA_GUEST" in os.environ
 MBIND, MOVE_PAGES = 237, 279

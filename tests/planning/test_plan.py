@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import intelgemm as ig
+from intelgemm._bench.shapes import HEADLINE
 from intelgemm._planning import planner
 from intelgemm._planning.costs import TARGET as GRANITE_RAPIDS
 from intelgemm._planning.plans import Planner, PlanTable
-from intelgemm._tools.measure.shapes import HEADLINE
 
 LLM_SHAPES = [
     *[(7168, oc) for oc in (256, 352, 576, 704, 1536, 2112, 4096)],

@@ -13,12 +13,12 @@ import reference as ref
 from helpers import command, environment
 
 import intelgemm as ig
+from intelgemm._bench.calibrate import fitted
+from intelgemm._bench.search import beats_noise
+from intelgemm._bench.shapes import HEADLINE, SHORT
 from intelgemm._machine.cpu import Cpu, candidate_isas, this_cpu
 from intelgemm._planning import planner, tuning
 from intelgemm._planning.costs import TARGET, Costs, estimate
-from intelgemm._tools.measure.calibrate import fitted
-from intelgemm._tools.measure.search import beats_noise
-from intelgemm._tools.measure.shapes import HEADLINE, SHORT
 
 
 @pytest.fixture

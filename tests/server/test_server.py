@@ -19,7 +19,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from talkers import END, HELLO
 
 import intelgemm as ig
-from intelgemm._tools.cli import main
+from intelgemm._cli import main
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 ENDLESS = {"messages": HELLO, "logit_bias": {END: -100}, "stream": True}
@@ -211,7 +211,7 @@ def test_other_machines_need_a_key(monkeypatch, capsys):
     bound = MagicMock(
         **{"__enter__.return_value.getsockname.return_value": ("0.0.0.0", 1), "__exit__.return_value": False}
     )
-    monkeypatch.setattr("intelgemm._tools.cli.serve._bound", lambda host, port: bound)
+    monkeypatch.setattr("intelgemm._cli.serve._bound", lambda host, port: bound)
     monkeypatch.delenv("INTELGEMM_API_KEY", raising=False)
     for flags, cause in [
         ([], "--no-api-key"),

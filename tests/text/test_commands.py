@@ -14,7 +14,6 @@ from contextlib import contextmanager
 import pytest
 import talkers
 from helpers import environment
-
 from intelgemm._tools.typed_files import text_of
 
 # A prompt has a token for each byte of the messages.

@@ -8,7 +8,7 @@ import talkers
 from talkers import HELLO, START, tool
 
 import intelgemm as ig
-from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._models.opening import open_checkpoint
 from intelgemm._text.formats import deepseek
 from intelgemm._text.options import Options
 from intelgemm._text.prompts import Prompter

@@ -11,8 +11,8 @@ import sentencepiece
 import tokenizers
 import transformers
 
-from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._decoder.generation import token_rules
+from intelgemm._models.generation import token_rules
+from intelgemm._models.opening import open_checkpoint
 from intelgemm._text.tokenizer import _BYTE_OF, Tokenizer
 
 LINES = topics["execmodel"].splitlines()

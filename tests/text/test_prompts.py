@@ -7,8 +7,8 @@ import pytest
 import talkers
 from talkers import END, HELLO, START
 
-from intelgemm._checkpoints.load import open_checkpoint
-from intelgemm._decoder.generation import token_rules
+from intelgemm._models.generation import token_rules
+from intelgemm._models.opening import open_checkpoint
 from intelgemm._text import template
 from intelgemm._text.options import Options
 from intelgemm._text.prompts import Prompter

@@ -18,7 +18,7 @@ import transformers
 from helpers import ROOT, command, environment, run_python
 
 import intelgemm as ig
-from intelgemm._checkpoints.load import open_checkpoint
+from intelgemm._models.opening import open_checkpoint
 from intelgemm._text.options import Options
 from intelgemm._text.prompts import Prompter
 from intelgemm._text.tokenizer import Tokenizer

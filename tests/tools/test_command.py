@@ -7,7 +7,7 @@ import pytest
 from helpers import command
 
 import intelgemm as ig
-from intelgemm._tools import cli
+from intelgemm import _cli as cli
 
 
 def test_info_gives_a_reason_for_each_family_not_in_use():

@@ -6,10 +6,10 @@ import networks
 import pytest
 from helpers import command, team
 
-from intelgemm._checkpoints.checkpoint import Options
-from intelgemm._tools.measure import layers, token
-from intelgemm._tools.measure.blocks import describe
-from intelgemm._tools.measure.models import decoder_blocks, open_model
+from intelgemm._bench import layers, token
+from intelgemm._bench.blocks import describe
+from intelgemm._bench.models import decoder_blocks, open_model
+from intelgemm._layers.options import LayerOptions
 
 
 def table(config, tp):
@@ -99,7 +99,7 @@ def test_a_table_of_speeds(tmp_path):
 def test_a_prompts_time_is_scaled_to_all_the_layers(monkeypatch):
     monkeypatch.setattr(layers, "cold_bytes", lambda team: 1)
     model = layers.RandomLayers(
-        networks.LATENT | {"num_hidden_layers": 31, "first_k_dense_replace": 3}, 1, Options(team(1))
+        networks.LATENT | {"num_hidden_layers": 31, "first_k_dense_replace": 3}, 1, LayerOptions(team(1))
     )
     monkeypatch.setattr(token, "prompt_parts", lambda *_: {"head": 1e6, "attention": 4000, "MLP": 1})
     assert model.prompt_us(0, 8, 0) == 31 * 1000 + 3
@@ -112,7 +112,7 @@ def test_a_few_layers_of_any_family_stand_for_all(name, tp, monkeypatch):
     config = getattr(networks, name)
     lists = {key: 6 * value for key, value in config.items() if isinstance(value, list)}
     config = config | lists | {"num_hidden_layers": 6 * config["num_hidden_layers"]}
-    model = layers.RandomLayers(config, tp, Options(team(1)))
+    model = layers.RandomLayers(config, tp, LayerOptions(team(1)))
     assert model._built.keys() == model._declared.keys()
     assert 4 <= model._layers_run < config["num_hidden_layers"]
     assert model.prompt_us(0, 8, 0) > 0

@@ -17,8 +17,8 @@ from pathlib import Path
 import pytest
 from helpers import TESTS, command, run_python
 
-from intelgemm._tools.measure.shape_files import parse_shapes
-from intelgemm._tools.report import data, page, verdict
+from intelgemm._bench.report import data, page, verdict
+from intelgemm._bench.shape_files import parse_shapes
 
 STORED = TESTS / "data/roofline-v1.json"  # every later release must draw it
 HOSTILE = "<script>alert(1)</script> $x^{ =1+1"
@@ -136,7 +136,7 @@ def test_bad_data(tmp_path, old, new, words):
     ],
 )
 def test_a_mistake_comes_before_the_work(tmp_path, hidden, arguments, words):
-    code = f"import sys, intelgemm._tools.cli\n{hidden}\nsys.exit(intelgemm._tools.cli.main({arguments}))"
+    code = f"import sys, intelgemm._cli\n{hidden}\nsys.exit(intelgemm._cli.main({arguments}))"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n"), list(tmp_path.iterdir())) == (2, 1, [])
     assert words in done.stderr
@@ -162,7 +162,7 @@ def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
 def test_the_baseline_is_right():
     code = """
         import intelgemm as ig, reference as ref
-        from intelgemm._tools.measure import baseline, timing
+        from intelgemm._bench import baseline, timing
         for ic, oc, threads in [(1100, 70, 2), (70, 300, 3), (2000, 33, 7)]:
             of, weights = baseline.calls(ic, oc, 2, threads), list(timing.random_weights(ic, oc, 2))[1]
             for mb, variant in [(mb, variant) for mb in (1, 4, 37) for variant in baseline.VARIANTS]:

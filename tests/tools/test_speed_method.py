@@ -6,11 +6,11 @@ import sys
 import pytest
 
 import intelgemm as ig
+from intelgemm._bench import bench, rival
+from intelgemm._bench.probe import Probe, cold_bytes
+from intelgemm._bench.shapes import HEADLINE, SHORT, Shape
+from intelgemm._bench.speed import Turns, against_roofline, at_best_bandwidth
 from intelgemm._machine import memory
-from intelgemm._tools.measure import bench, rival
-from intelgemm._tools.measure.probe import Probe, cold_bytes
-from intelgemm._tools.measure.shapes import HEADLINE, SHORT, Shape
-from intelgemm._tools.measure.speed import Turns, against_roofline, at_best_bandwidth
 
 
 def fraction_and_kept(rooflines):
@@ -42,9 +42,7 @@ def test_the_roofline_is_the_best_read_now_and_not_the_best_at_the_start():
 
 
 def test_a_rival_may_print_and_its_last_words_are_kept():
-    program = (
-        "print('banner'); from intelgemm._tools.measure import rival; rival.serve(lambda text: 1 / int(text))"
-    )
+    program = "print('banner'); from intelgemm._bench import rival; rival.serve(lambda text: 1 / int(text))"
     with rival.process("them", [sys.executable, "-c", program], os.environ) as turn:
         assert turn("4") == 0.25
         with pytest.raises(OSError, match=r"of them ended with status 1: ZeroDivisionError"):

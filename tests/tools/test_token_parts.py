@@ -4,12 +4,12 @@ import networks
 import numpy as np
 import pytest
 
-from intelgemm._checkpoints.checkpoint import Options
+from intelgemm._bench import projection, stages, token
+from intelgemm._bench.models import decoder_blocks, rank_config
+from intelgemm._bench.probe import Probe
+from intelgemm._bench.report import page
 from intelgemm._engine.decoder import runner_of
-from intelgemm._tools.measure import projection, stages, token
-from intelgemm._tools.measure.models import decoder_blocks, rank_config
-from intelgemm._tools.measure.probe import Probe
-from intelgemm._tools.report import page
+from intelgemm._layers.options import LayerOptions
 
 STEP_US = {"embedding": 1, "q, k, v": 20, "attention": 300, "o": 40, "MLP": 500, "head": 60}
 PYTHON_US = 7
@@ -38,7 +38,9 @@ def test_modelled_attention_ends_at_the_window():
 
     def modelled(context, window, shared=0):
         config = rank_config(sizes | {"sliding_window": window, "num_kv_shared_layers": shared}, 1)
-        times = projection.whole_layers(config, decoder_blocks(config, 1), Options(None, "int8+"), context, 1)
+        times = projection.whole_layers(
+            config, decoder_blocks(config, 1), LayerOptions(None, "int8+"), context, 1
+        )
         return times["ms"][0]
 
     assert modelled(128, 128) == modelled(128, 32768)

@@ -1,0 +1,124 @@
+"""What `generate`, `chat` and `serve` share: their options, loading a model, and streaming an answer."""
+
+import io
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from intelgemm._base import checks, typed_files
+from intelgemm._base.progress import progress
+from intelgemm._cli import options, terminal
+from intelgemm._engine.decoder import decoder_of, runner_of
+from intelgemm._engine.requests import Usage
+from intelgemm._files.overrides import Overrides
+from intelgemm._graph.tensors import FAST
+from intelgemm._layers.team import Team
+from intelgemm._models.opening import open_checkpoint
+from intelgemm._text.options import Options
+from intelgemm._text.prompts import Prepared, Prompter
+from intelgemm._text.service import Service
+
+_MAX_TEMPLATE_BYTES = 1 << 20
+_SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "draft"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def add_model_arguments(parser: ArgumentParser) -> None:
+    source = f"a file, a folder or a Hub id (default: {DEFAULT_MODEL})"
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=source)
+    parser.add_argument("--threads", type=int, metavar="N", help="default: one for each allowed core")
+    options.add_activations_argument(parser, FAST)
+    options.add_precision_arguments(parser)
+    options.add_revision_argument(parser)
+    options.add_settings_argument(parser)
+    parser.add_argument("--context", type=int, metavar="N", help="the most tokens (default: the model's)")
+    parser.add_argument("--chat-template", type=Path, metavar="FILE", help="in place of the model's own")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add, own = parser.add_argument, "default: the model's generation config"
+    add("--system", metavar="TEXT", help="a system message")
+    add("--max-new-tokens", type=int, default=512, metavar="N", help="of an answer (default: 512)")
+    add("--temperature", type=float, metavar="T", help=f"0 takes the likeliest token ({own}, or 0)")
+    add("--top-k", type=int, metavar="K", help=f"draw from the K likeliest, or with 0 from all ({own})")
+    add("--top-p", type=float, metavar="P", help=f"draw from the fewest tokens with probability P ({own})")
+    add("--min-p", type=float, metavar="P", help=f"leave out tokens under P times the likeliest ({own})")
+    add("--repetition-penalty", type=float, metavar="X", help=f"above 1, repeats are less likely ({own})")
+    add("--seed", type=int, metavar="N", help="makes the draws repeatable")
+    add("--draft", type=int, default=0, metavar="N", help="at temperature 0, guess N tokens from the text")
+
+
+def _summary(usage: Usage, token_bytes: int) -> str:
+    new, count = usage.prompt_tokens - usage.cached_tokens, usage.answer_tokens
+    earlier = f", after {usage.cached_tokens} cached" if usage.cached_tokens else ""
+    summary = (
+        f"Prompt: {new} tokens at {new / usage.first_token_seconds:.0f} tokens/s{earlier}. Answer: {count}"
+    )
+    if count > 1:
+        gbps = usage.passes * token_bytes / usage.answer_seconds / 1e9
+        summary += (
+            f" at {(count - 1) / usage.answer_seconds:.1f} tokens/s, reading {gbps:.1f} GB/s of weights"
+        )
+    return summary
+
+
+class OpenedModel:
+    """It can prepare requests before it loads the weights, so that a bad one is refused early."""
+
+    def __init__(self, args: Namespace) -> None:
+        self._building = options.building(args, Team(args.threads))
+        template = args.chat_template and typed_files.read_text(args.chat_template, _MAX_TEMPLATE_BYTES)
+        if sys.stderr.isatty():
+            terminal.note(f"Opening {args.model}")
+        overrides = Overrides.of(dict(args.set), args.context)
+        self.checkpoint = open_checkpoint(args.model, args.revision, overrides=overrides)
+        self.prompter = Prompter(self.checkpoint, template)
+
+    def load(self, cache_bytes: int | None = None) -> Service:
+        decoder = decoder_of(self.checkpoint, self._building, progress, self.prompter.rules)
+        return Service(self.prompter, decoder, cache_bytes)
+
+
+class Speaker:
+    def __init__(self, args: Namespace) -> None:
+        self.most_tokens = checks.integer("--max-new-tokens", args.max_new_tokens, 1, 1 << 60)
+        self._model = OpenedModel(args)
+        self._options = Options(
+            max_tokens=self.most_tokens, **{name: getattr(args, name) for name in _SAMPLING}
+        )
+        self._model.prompter.check(self._options)
+        self.has_template = self._model.prompter.has_template
+        self.context = self._model.prompter.context
+        self.opening = [] if args.system is None else [{"role": "system", "content": args.system}]
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+
+    def prepare(self, prompt: Any) -> Prepared:
+        return self._model.prompter.prepare(prompt, self._options)
+
+    def load(self) -> None:
+        self._service = self._model.load()
+
+    def answer(self, prepared: Prepared) -> str:
+        """Prints it as it comes, and then its speed. Any reasoning goes to standard error."""
+        shown = checks.printable if sys.stdout.isatty() else str
+        texts, ending = [], None
+        try:
+            with closing(self._service.pieces(prepared)) as pieces:
+                for piece in pieces:
+                    terminal.note(piece.reasoning, end="")
+                    print(shown(piece.text), end="", flush=True)
+                    texts.append(piece.text)
+                    ending = piece.ending
+        finally:
+            print(flush=True)
+        assert ending
+        summary = _summary(ending.usage, runner_of(self._service.decoder).network.token_bytes)
+        if ending.reason == "length":
+            limit = "--max-new-tokens" if ending.usage.answer_tokens == self.most_tokens else "the context"
+            summary += f", cut off by {limit}"
+        terminal.note(f"{summary}.")
+        return "".join(texts)

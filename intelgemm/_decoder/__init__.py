@@ -1,1 +1,0 @@
-"""Whole models: from a checkpoint to a network that decodes a token in one dispatch."""

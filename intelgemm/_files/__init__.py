@@ -1,0 +1,1 @@
+"""Finding and reading tensors: the Hub, safetensors, GGUF and their encodings."""

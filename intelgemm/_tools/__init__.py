@@ -1,1 +1,0 @@
-"""The `intelgemm` command, with its measurements and its report."""
