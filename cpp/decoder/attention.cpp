@@ -1,300 +1,460 @@
+// attention_schedule.h has the terms. A *softmax* here is what the kernels call a query's state: its running
+// sums over the keys that it has seen so far.
 #include "decoder/attention.h"
 
-#include "decoder/jobs.h"
+#include <algorithm>
+#include <utility>
+
+#include "base/sizes.h"
+#include "decoder/attention_schedule.h"
+#include "kernels/kernels.h"
+#include "program/program.h"
+#include "program/workspace.h"
+#include "runtime/board.h"
+#include "runtime/float_mode.h"
+#include "runtime/lines.h"
+#include "runtime/loader.h"
+#include "runtime/team.h"
+#include "schedule/knobs.h"
 
 namespace intelgemm {
 namespace {
 
-using Storing = AttentionJobs::Storing;
+constexpr float kLog2E = 1.44269504f;  // the kernels take powers of two
 
-constexpr float kLog2E = 1.44269504f;
-
-size_t step_with_keys(const Pass& pass, const AttentionSettings& settings) {
-  if (!settings.lender) return pass.step;
-  return size_t(std::find(pass.steps.begin(), pass.steps.end(), settings.lender) - pass.steps.begin());
+KeyFormat format_of(const AttentionSettings& settings) {
+  const bool is_latent = settings.values.pieces.empty();
+  return KeyFormat(settings.keys.size(), settings.out.size, is_latent, settings.planes);
 }
 
+StateShape shape_of(const AttentionSettings& settings, const KeyFormat& format) {
+  return {.heads = settings.keys.heads(), .window = settings.window, .block_bytes = format.block_bytes()};
+}
+
+// The number of the step whose state has the keys and values.
+size_t kv_step_of(const Pass& pass, const AttentionSettings& settings) {
+  if (!settings.kv_source) return pass.step;
+  return size_t(std::find(pass.steps.begin(), pass.steps.end(), settings.kv_source) - pass.steps.begin());
+}
+
+// The main stage, and what the stages before and after it do for each of their indices.
 class alignas(kLinePair) AttentionTask final : public Task {
  public:
   AttentionTask(Program& program, const Pass& pass, const AttentionSettings& settings,
-                const KeyFormat& format, const AttentionJobs& jobs)
-      : settings_(settings),
-        jobs_(jobs),
-        kernels_(*pass.knobs.kernels),
-        workspace_(program.workspace()),
-        buffers_(pass.buffers),
-        step_(step_with_keys(pass, settings)),
-        storing_(settings.lender ? Storing::by_lender : jobs.storing),
-        format_(format),
-        shape_(jobs.shape),
-        readers_(jobs.readers),
-        tallest_(jobs.tallest),
-        value_size_(format.padded_value()),
-        state_size_(value_size_ + kStateExtra) {
-    program.workspace().reserve_own(kFloatBytes * (2 * tallest_ * state_size_ + head_floats()) +
-                                    format.repacked_bytes() + gathered_bytes() +
-                                    format.queries_bytes(kernels_, tallest_));
-    program.workspace().reserve_shared(kFloatBytes * jobs.states * state_size_);
-    program.workspace().chores.reserve((jobs.batches.back().stored + 1) * int64_t(sizeof(Chores)));
-    if (format.repacked_bytes() > 0 && !jobs.shared_blocks.empty())
-      repacked_ = program.floats(int(jobs.shared_blocks.size()), int(format.repacked_bytes() / 4)).data;
-  }
+                const KeyFormat& format, const AttentionSchedule& schedule);
 
-  void run(int seat, Claim& claim) const override {
-    const DefaultFloatMode mode;
-    settings_.queries.prefetch();
-    const Scratch own = scratch(seat);
-    int prepared = -1, positions[kMaxBatchQueries];
-    Attend work;
-    format_.start(kernels_, work, tallest_, own.queries);
-    work.positions = positions;
-    work.window = shape_.window;
-    ThreadState saved;
-    kernels_.enter(tallest_, saved);
-    do {
-      const auto [first, end] = jobs_.jobs_in(claim.share(), claim.chunk(), claim.chunks());
-      for (const Job* job = first; job != end; ++job) {
-        const QueryBatch& batch = jobs_.batches[job->batch];
-        if (prepared < 0) prefetch_block(block_of(*job, job->first_block));
-        if (batch.first == 0) share_storing(batch, job->end_block, own, claim);
-        if (std::exchange(prepared, job->batch) != job->batch) prepare_queries(batch, own, work, positions);
-        share_storing(batch, job->end_block, own, claim);
-        run_job(*job, batch, own, work);
-      }
-    } while (claim.next());
-    kernels_.leave(saved);
-  }
-
-  void rehearse(int seat) const override {
-    const int seats = jobs_.seats();
-    if (!owns_a_share(seat, seats, jobs_.shares)) return;
-    const auto [first, end] = jobs_.jobs_in(first_share_from(seat, seats, jobs_.shares), 0, 1);
-    if (first == end) return;
-    Lines(this, this + 1).fetch();
-    Lines(&workspace_, &workspace_ + 1).fetch();
-    for (const auto* each : {&settings_.queries, &settings_.keys, &settings_.values})
-      each->rehearse(buffers_);
-    const uint8_t* const block = block_of(*first, first->first_block);
-    if (jobs_.batches[first->batch].first == 0) prefetch_range(block, shape_.block_bytes);
-  }
+  void run(int seat, Claim& claim) const override;
+  void rehearse(int seat) const override;
   const char* name() const override { return "attend"; }
 
+  bool stores(Storing way) const { return storing_ == way; }
   // Adds one row's key and value of one head to the state. `row` counts within the sequence.
-  void store(int seat, const Sequence& sequence, int head, int row) const {
-    store(scratch(seat), sequence, head, row);
+  void store(int seat, const Sequence& sequence, int kv_head, int row) const {
+    store(scratch_of(seat), sequence, kv_head, row);
   }
 
-  bool repacks_first() const { return repacked_ != nullptr; }
-  void repack(int index) const {
-    const auto [batch, block] = jobs_.shared_blocks[index];
-    format_.repack(kernels_, keys_of(jobs_.batches[batch].sequence).block(0, block),
-                   repacked_ + index * format_.repacked_bytes());
-  }
+  bool repacks_shared_blocks() const { return shared_values_ != nullptr; }
+  void repack_shared_block(int index) const;
 
-  void merge(int seat, int index) const {
-    const auto [number, query] = jobs_.merges[index];
-    const QueryBatch& batch = jobs_.batches[number];
-    for (int section = batch.first_section(); section < batch.end_section(); ++section)
-      prefetch_range(split_states(batch, section) + query * state_size_, state_size_ * kFloatBytes);
-    const Scratch own = scratch(seat);
-    float* const total = own.totals;
-    kernels_.attention.clear(total, 1, value_size_);
-    for (int section = batch.first_section(); section < batch.end_section(); ++section)
-      kernels_.attention.merge(split_states(batch, section) + query * state_size_, 1, value_size_, total);
-    conclude(batch, query, total, own);
-  }
+  int64_t partials_bytes() const { return kFloatBytes * schedule_.partials * softmax_floats_; }
+  void merge_partials(int seat, const SplitQuery& query) const;
 
  private:
-  // A seat's own memory.
+  // A seat's memory, in this order.
   struct Scratch {
-    float *states, *totals, *head;
-    uint8_t *repacked, *gathered, *queries;
+    float* section_softmaxes;  // of a batch, over one section
+    float* total_softmaxes;    // of a batch, over the sections so far
+    float* head;               // one query, or one key and its value
+    uint8_t* repacked;         // one block's latent values
+    uint8_t* gathered;         // one block of selected keys
+    uint8_t* queries;          // a batch, encoded
   };
 
+  int64_t batch_softmax_floats() const { return int64_t(largest_batch_) * softmax_floats_; }
   int64_t head_floats() const { return round_up(format_.key_size() + format_.value_size(), kLineFloats); }
-  int64_t gathered_bytes() const { return jobs_.selects() ? shape_.block_bytes : 0; }
-  Scratch scratch(int seat) const {
-    float* const states = reinterpret_cast<float*>(workspace_.own(seat));
-    float* const head = states + 2 * tallest_ * state_size_;
-    auto* const repacked = reinterpret_cast<uint8_t*>(head + head_floats());
-    uint8_t* const gathered = repacked + format_.repacked_bytes();
-    return {states, states + tallest_ * state_size_, head, repacked, gathered, gathered + gathered_bytes()};
+  int64_t gathered_bytes() const { return schedule_.selects_keys() ? shape_.block_bytes : 0; }
+  int64_t scratch_bytes() const;
+  Scratch scratch_of(int seat) const;
+
+  // These take a query's index within its batch. The row counts within the sequence.
+  int row_of(const QueryBatch& batch, int index) const { return (batch.first_query + index) / heads_per_kv_; }
+  int head_of(const QueryBatch& batch, int index) const {
+    return batch.kv_head * heads_per_kv_ + (batch.first_query + index) % heads_per_kv_;
   }
 
-  float* split_states(const QueryBatch& batch, int section) const {
-    const int64_t first = batch.first_state + (section - batch.first_section()) * batch.count;
-    return reinterpret_cast<float*>(workspace_.shared()) + first * state_size_;
+  const State& kv_of(const Sequence& sequence) const { return sequence.state_of(kv_step_); }
+  const uint8_t* block_of(const WorkItem& item, int index) const {
+    const QueryBatch& batch = schedule_.batches[item.batch];
+    return kv_of(batch.sequence).block(batch.kv_head, index);
   }
+  float* partials_of(const QueryBatch& batch, int section) const;
 
-  const State& keys_of(const Sequence& sequence) const { return sequence.state_of(step_); }
+  void store(const Scratch& scratch, const Sequence& sequence, int kv_head, int row) const;
+  void store_as_chores(const WorkItem& item, const Scratch& scratch, Claim& claim) const;
+  void store_rows_of_block(const QueryBatch& batch, int index, const Scratch& scratch) const;
 
-  const uint8_t* block_of(const Job& job, int index) const {
-    const QueryBatch& batch = jobs_.batches[job.batch];
-    return keys_of(batch.sequence).block(batch.head, index);
-  }
-
-  // The start of each of the streams in which the kernel would have prefetched it.
-  void prefetch_block(const uint8_t* block) const {
-    const int64_t length = shape_.block_bytes / 4;
-    for (int quarter = 0; quarter < 4; ++quarter) Lines(block + quarter * length, length).fetch();
-  }
-
-  void prepare_queries(const QueryBatch& batch, const Scratch& own, Attend& work, int* positions) const {
-    work.count = batch.count;
-    for (int query = batch.first; query < batch.first + std::min(batch.count, kMaxDecodeRows); ++query) {
-      settings_.queries.prefetch_values(buffers_, batch.sequence.first_row + query / readers_,
-                                        batch.head * readers_ + query % readers_);
-    }
-    for (int i = 0; i < batch.count; ++i) {
-      const int query = batch.first + i, row = query / readers_;
-      positions[i] = jobs_.last_seen(batch.sequence, row);
-      settings_.queries.evaluate(kernels_, buffers_, batch.sequence.first_row + row,
-                                 batch.head * readers_ + query % readers_, own.head);
-      format_.set_query(kernels_, work, i, own.head, settings_.scale * kLog2E);
-    }
-  }
-
-  void store(const Scratch& own, const Sequence& sequence, int head, int index) const {
-    const int row = sequence.first_row + index, position = sequence.position + index;
-    settings_.keys.prefetch();
-    settings_.values.prefetch();
-    settings_.keys.prefetch_values(buffers_, row, head);
-    settings_.values.prefetch_values(buffers_, row, head);
-    settings_.keys.evaluate(kernels_, buffers_, row, head, own.head);
-    settings_.values.evaluate(kernels_, buffers_, row, head, own.head + format_.key_size());
-    format_.store(kernels_, own.head, keys_of(sequence).block(head, position / kBlockKeys),
-                  position % kBlockKeys);
-  }
-
-  // The first batch comes here before it prepares its queries, so the others seldom wait.
-  void share_storing(const QueryBatch& batch, int end_block, const Scratch& own, Claim& claim) const {
-    if (storing_ != Storing::as_chores || end_block * kBlockKeys <= batch.sequence.position) return;
-    workspace_.chores.of<Chores>(0)[batch.stored].complete(
-        claim, batch.sequence.rows, true, [&](int row) { store(own, batch.sequence, batch.head, row); });
-  }
-
-  const uint8_t* repacked(const QueryBatch& batch, int index, const uint8_t* block, Scratch own) const {
-    if (repacked_ && batch.first_shared >= 0)
-      return repacked_ + (batch.first_shared + index) * format_.repacked_bytes();
-    format_.repack(kernels_, block, own.repacked);
-    return own.repacked;
-  }
-
-  // A block of the keys that the batch's row has selected, which are numbered from 0 in their order.
-  const uint8_t* gather(const QueryBatch& batch, int index, const Scratch& own) const {
-    const int row = batch.first / readers_, first = index * kBlockKeys;
-    const auto* const positions =
-        reinterpret_cast<const int32_t*>(settings_.selection.in(buffers_).at(batch.sequence.first_row + row));
-    const State& keys = keys_of(batch.sequence);
-    for (int key = first; key <= std::min(jobs_.last_seen(batch.sequence, row), first + kBlockKeys - 1);
-         ++key)
-      format_.copy_latent(keys.block(0, positions[key] / kBlockKeys), positions[key] % kBlockKeys,
-                          own.gathered, key - first);
-    return own.gathered;
-  }
-
-  void run_job(const Job& job, const QueryBatch& batch, const Scratch& own, Attend& work) const {
-    const AttentionKernels& kernels = kernels_.attention;
-    const Sequence& sequence = batch.sequence;
-    const bool is_split = batch.first_state >= 0, is_last = &job == &jobs_.jobs.back();
-    if (!is_split) kernels.clear(own.totals, batch.count, value_size_);
-    for (int index = job.first_block; index < job.end_block;) {
-      const int section = section_of(index), end = std::min(job.end_block, first_block_of(section + 1));
-      work.states = is_split ? split_states(batch, section) : own.states;
-      kernels.clear(work.states, batch.count, value_size_);
-      for (; index < end; ++index) {
-        work.first_key = index * kBlockKeys;
-        const int first_row = work.first_key - sequence.position;
-        const int end_row = std::min(sequence.rows, first_row + kBlockKeys);
-        for (int row = std::max(first_row, 0); storing_ == Storing::in_job && row < end_row; ++row)
-          store(own, sequence, batch.head, row);
-        const uint8_t* const block = jobs_.selects() ? gather(batch, index, own) : block_of(job, index);
-        const uint8_t* const next = index + 1 < job.end_block ? block_of(job, index + 1)
-                                    : is_last                 ? block
-                                                              : block_of((&job)[1], (&job)[1].first_block);
-        work.ahead = jobs_.selects() ? 0 : int64_t(uintptr_t(next) - uintptr_t(block));
-        format_.attend(kernels_, work, block, repacked(batch, index, block, own));
-      }
-      if (!is_split) kernels.merge(work.states, batch.count, value_size_, own.totals);
-    }
-    for (int i = 0; !is_split && i < batch.count; ++i) conclude(batch, i, own.totals + i * state_size_, own);
-  }
-
-  void conclude(const QueryBatch& batch, int index, float* total, const Scratch& own) const {
-    const int query = batch.first + index, head = batch.head * readers_ + query % readers_;
-    if (!settings_.sinks.empty()) {  // the state of one key whose value is zero
-      kernels_.attention.clear(own.states, 1, value_size_);
-      own.states[value_size_] = 1;
-      own.states[value_size_ + kLineFloats] = settings_.sinks[head] * kLog2E;
-      kernels_.attention.merge(own.states, 1, value_size_, total);
-    }
-    const View out = settings_.out.in(buffers_, head);
-    kernels_.attention.conclude(total, value_size_, format_.value_size(),
-                                out.floats(batch.sequence.first_row + query / readers_));
-  }
+  void prefetch_first_block(const WorkItem& item) const;
+  void prepare_queries(const QueryBatch& batch, const Scratch& scratch, Attend& work, int* positions) const;
+  void run_item(const WorkItem& item, const Scratch& scratch, Attend& work) const;
+  void attend_to_block(const WorkItem& item, int index, const Scratch& scratch, Attend& work) const;
+  const uint8_t* block_after(const WorkItem& item, int index) const;
+  const uint8_t* gather_selected(const QueryBatch& batch, int index, const Scratch& scratch) const;
+  const uint8_t* repacked_values(const QueryBatch& batch, int index, const uint8_t* block,
+                                 const Scratch& scratch) const;
+  void write_result(const QueryBatch& batch, int index, float* softmax, const Scratch& scratch) const;
+  void add_sink(float score, float* softmax, const Scratch& scratch) const;
 
   const AttentionSettings& settings_;
-  const AttentionJobs& jobs_;
+  const AttentionSchedule& schedule_;
   const Kernels& kernels_;
   const Workspace& workspace_;
   const View* const buffers_;
-  const size_t step_;
-  const Storing storing_;
-  uint8_t* repacked_ = nullptr;  // the values of all the shared blocks
+  const size_t kv_step_;
+  const std::optional<Storing> storing_;  // none if an earlier step has stored the keys
+  uint8_t* shared_values_ = nullptr;      // of all the shared blocks, repacked
+  // These are copies, which the threads get with the task and without a further cache miss.
   const KeyFormat format_;
-  const KeysShape shape_;
-  const int readers_, tallest_;
-  const int value_size_;  // padded
-  const int state_size_;
+  const StateShape shape_;
+  const int heads_per_kv_;
+  const int largest_batch_;
+  const int padded_value_size_;
+  const int softmax_floats_;
 };
 
-const AttentionJobs& jobs_for(Program& program, Pass& pass, KeysShape shape, int readers, int selected) {
-  for (const AttentionJobs* jobs : pass.known_jobs)
-    if (jobs->shape == shape && jobs->readers == readers && jobs->selected == selected) return *jobs;
-  return *pass.known_jobs.emplace_back(&program.make<AttentionJobs>(program, pass, shape, readers, selected));
+AttentionTask::AttentionTask(Program& program, const Pass& pass, const AttentionSettings& settings,
+                             const KeyFormat& format, const AttentionSchedule& schedule)
+    : settings_(settings),
+      schedule_(schedule),
+      kernels_(*pass.knobs.kernels),
+      workspace_(program.workspace()),
+      buffers_(pass.buffers),
+      kv_step_(kv_step_of(pass, settings)),
+      storing_(settings.kv_source ? std::nullopt : std::optional(schedule.storing)),
+      format_(format),
+      shape_(schedule.shape),
+      heads_per_kv_(schedule.heads_per_kv),
+      largest_batch_(schedule.largest_batch),
+      padded_value_size_(format.padded_value_size()),
+      softmax_floats_(padded_value_size_ + kStateExtra) {
+  const int64_t kv_heads = schedule.batches.back().kv_index + 1;
+  program.workspace().reserve_own(scratch_bytes());
+  program.workspace().reserve_shared(partials_bytes());
+  program.workspace().chores.reserve(kv_heads * int64_t(sizeof(Chores)));
+  if (format.repacked_bytes() > 0 && !schedule.shared_blocks.empty()) {
+    const int blocks = int(schedule.shared_blocks.size());
+    shared_values_ = program.floats(blocks, int(format.repacked_bytes() / kFloatBytes)).data;
+  }
+}
+
+void AttentionTask::run(int seat, Claim& claim) const {
+  const DefaultFloatMode mode;
+  settings_.queries.prefetch();
+  const Scratch scratch = scratch_of(seat);
+  int positions[kMaxBatchQueries];
+  Attend work;
+  format_.place_queries(kernels_, work, largest_batch_, scratch.queries);
+  work.positions = positions;
+  work.window = shape_.window;
+
+  ThreadState saved;
+  kernels_.enter(largest_batch_, saved);
+  const QueryBatch* prepared = nullptr;
+  do {
+    const auto [first, end] = schedule_.items_in(claim.share(), claim.chunk(), claim.chunks());
+    for (const WorkItem* item = first; item != end; ++item) {
+      const QueryBatch& batch = schedule_.batches[item->batch];
+      if (!prepared) prefetch_first_block(*item);
+      // The first batch stores before it prepares its queries, so the others seldom wait.
+      if (batch.first_query == 0) store_as_chores(*item, scratch, claim);
+      if (prepared != &batch) prepare_queries(batch, scratch, work, positions);
+      prepared = &batch;
+      store_as_chores(*item, scratch, claim);
+      run_item(*item, scratch, work);
+    }
+  } while (claim.next());
+  kernels_.leave(saved);
+}
+
+void AttentionTask::rehearse(int seat) const {
+  const int seats = schedule_.seats();
+  if (!owns_a_share(seat, seats, schedule_.shares)) return;
+  const int share = first_share_from(seat, seats, schedule_.shares);
+  const auto [first, end] = schedule_.items_in(share, /*chunk=*/0, /*of_chunks=*/1);
+  if (first == end) return;
+  Lines(this, this + 1).fetch();
+  Lines(&workspace_, &workspace_ + 1).fetch();
+  settings_.queries.rehearse(buffers_);
+  settings_.keys.rehearse(buffers_);
+  settings_.values.rehearse(buffers_);
+  const uint8_t* const block = block_of(*first, first->blocks.first);
+  if (schedule_.batches[first->batch].first_query == 0) prefetch_range(block, shape_.block_bytes);
+}
+
+void AttentionTask::repack_shared_block(int index) const {
+  const SharedBlock& shared = schedule_.shared_blocks[index];
+  const State& kv = kv_of(schedule_.batches[shared.batch].sequence);
+  format_.repack(kernels_, kv.block(0, shared.block), shared_values_ + index * format_.repacked_bytes());
+}
+
+void AttentionTask::merge_partials(int seat, const SplitQuery& query) const {
+  const QueryBatch& batch = schedule_.batches[query.batch];
+  const int first_section = batch.blocks.first_section();
+  const int end_section = batch.blocks.end_section();
+  auto partial_of = [&](int section) { return partials_of(batch, section) + query.index * softmax_floats_; };
+  for (int section = first_section; section < end_section; ++section)
+    prefetch_range(partial_of(section), softmax_floats_ * kFloatBytes);
+
+  const Scratch scratch = scratch_of(seat);
+  float* const total = scratch.total_softmaxes;
+  kernels_.attention.clear(total, 1, padded_value_size_);
+  for (int section = first_section; section < end_section; ++section)
+    kernels_.attention.merge(partial_of(section), 1, padded_value_size_, total);
+  write_result(batch, query.index, total, scratch);
+}
+
+int64_t AttentionTask::scratch_bytes() const {
+  const int64_t floats = 2 * batch_softmax_floats() + head_floats();
+  return floats * kFloatBytes + format_.repacked_bytes() + gathered_bytes() +
+         format_.queries_bytes(kernels_, largest_batch_);
+}
+
+AttentionTask::Scratch AttentionTask::scratch_of(int seat) const {
+  Scratch scratch;
+  scratch.section_softmaxes = reinterpret_cast<float*>(workspace_.own(seat));
+  scratch.total_softmaxes = scratch.section_softmaxes + batch_softmax_floats();
+  scratch.head = scratch.total_softmaxes + batch_softmax_floats();
+  scratch.repacked = reinterpret_cast<uint8_t*>(scratch.head + head_floats());
+  scratch.gathered = scratch.repacked + format_.repacked_bytes();
+  scratch.queries = scratch.gathered + gathered_bytes();
+  return scratch;
+}
+
+float* AttentionTask::partials_of(const QueryBatch& batch, int section) const {
+  const int64_t first = batch.first_partial + (section - batch.blocks.first_section()) * batch.queries;
+  return reinterpret_cast<float*>(workspace_.shared()) + first * softmax_floats_;
+}
+
+void AttentionTask::store(const Scratch& scratch, const Sequence& sequence, int kv_head, int row) const {
+  const int pass_row = sequence.first_row + row;
+  settings_.keys.prefetch();
+  settings_.values.prefetch();
+  settings_.keys.prefetch_values(buffers_, pass_row, kv_head);
+  settings_.values.prefetch_values(buffers_, pass_row, kv_head);
+  settings_.keys.evaluate(kernels_, buffers_, pass_row, kv_head, scratch.head);
+  settings_.values.evaluate(kernels_, buffers_, pass_row, kv_head, scratch.head + format_.key_size());
+
+  const int position = sequence.position + row;
+  uint8_t* const block = kv_of(sequence).block(kv_head, position / kBlockKeys);
+  format_.store(kernels_, scratch.head, block, position % kBlockKeys);
+}
+
+// If storing is a chore, this returns once the new keys that the item reads are there.
+void AttentionTask::store_as_chores(const WorkItem& item, const Scratch& scratch, Claim& claim) const {
+  if (!stores(Storing::as_chores)) return;
+  const QueryBatch& batch = schedule_.batches[item.batch];
+  const bool reads_new_keys = item.blocks.end * kBlockKeys > batch.sequence.position;
+  if (!reads_new_keys) return;
+  Chores& chores = workspace_.chores.of<Chores>(0)[batch.kv_index];
+  chores.complete(claim, batch.sequence.rows, /*is_eager=*/true,
+                  [&](int row) { store(scratch, batch.sequence, batch.kv_head, row); });
+}
+
+void AttentionTask::store_rows_of_block(const QueryBatch& batch, int index, const Scratch& scratch) const {
+  const Sequence& sequence = batch.sequence;
+  const int first_row = std::max(index * kBlockKeys - sequence.position, 0);
+  const int end_row = std::min((index + 1) * kBlockKeys - sequence.position, sequence.rows);
+  for (int row = first_row; row < end_row; ++row) store(scratch, sequence, batch.kv_head, row);
+}
+
+// The kernel prefetches each later block in four streams. This asks for the start of each.
+void AttentionTask::prefetch_first_block(const WorkItem& item) const {
+  constexpr int kStreams = 4;
+  const uint8_t* const block = block_of(item, item.blocks.first);
+  const int64_t length = shape_.block_bytes / kStreams;
+  for (int stream = 0; stream < kStreams; ++stream) Lines(block + stream * length, length).fetch();
+}
+
+void AttentionTask::prepare_queries(const QueryBatch& batch, const Scratch& scratch, Attend& work,
+                                    int* positions) const {
+  const Sequence& sequence = batch.sequence;
+  work.count = batch.queries;
+  for (int index = 0; index < std::min(batch.queries, kMaxDecodeRows); ++index)
+    settings_.queries.prefetch_values(buffers_, sequence.first_row + row_of(batch, index),
+                                      head_of(batch, index));
+  for (int index = 0; index < batch.queries; ++index) {
+    const int row = row_of(batch, index);
+    const int head = head_of(batch, index);
+    positions[index] = schedule_.last_seen(sequence, row);
+    settings_.queries.evaluate(kernels_, buffers_, sequence.first_row + row, head, scratch.head);
+    format_.set_query(kernels_, work, index, scratch.head, settings_.scale * kLog2E);
+  }
+}
+
+// Sections are summed alone and then merged whether or not the batch is split, so the bits are the same.
+void AttentionTask::run_item(const WorkItem& item, const Scratch& scratch, Attend& work) const {
+  const QueryBatch& batch = schedule_.batches[item.batch];
+  auto sum_section = [&](int section, float* softmaxes) {
+    work.states = softmaxes;
+    kernels_.attention.clear(softmaxes, batch.queries, padded_value_size_);
+    const BlockRange blocks = item.blocks.in_section(section);
+    for (int index = blocks.first; index < blocks.end; ++index) attend_to_block(item, index, scratch, work);
+  };
+
+  if (batch.is_split()) {
+    const int section = item.blocks.first_section();
+    sum_section(section, partials_of(batch, section));
+    return;
+  }
+  kernels_.attention.clear(scratch.total_softmaxes, batch.queries, padded_value_size_);
+  for (int section = item.blocks.first_section(); section < item.blocks.end_section(); ++section) {
+    sum_section(section, scratch.section_softmaxes);
+    kernels_.attention.merge(scratch.section_softmaxes, batch.queries, padded_value_size_,
+                             scratch.total_softmaxes);
+  }
+  for (int index = 0; index < batch.queries; ++index)
+    write_result(batch, index, scratch.total_softmaxes + index * softmax_floats_, scratch);
+}
+
+void AttentionTask::attend_to_block(const WorkItem& item, int index, const Scratch& scratch,
+                                    Attend& work) const {
+  const QueryBatch& batch = schedule_.batches[item.batch];
+  if (stores(Storing::in_item)) store_rows_of_block(batch, index, scratch);
+  const uint8_t* block;
+  if (schedule_.selects_keys()) {
+    block = gather_selected(batch, index, scratch);
+    work.ahead = 0;
+  } else {
+    block = block_of(item, index);
+    work.ahead = int64_t(uintptr_t(block_after(item, index)) - uintptr_t(block));
+  }
+  work.first_key = index * kBlockKeys;
+  format_.attend(kernels_, work, block, repacked_values(batch, index, block, scratch));
+}
+
+// The block that this thread is likely to read next, or the same one if it is the stage's last.
+const uint8_t* AttentionTask::block_after(const WorkItem& item, int index) const {
+  if (index + 1 < item.blocks.end) return block_of(item, index + 1);
+  if (&item == &schedule_.items.back()) return block_of(item, index);
+  const WorkItem& next = *(&item + 1);
+  return block_of(next, next.blocks.first);
+}
+
+// Makes a block of the keys that the batch's row has selected, which are numbered from 0 in their order.
+const uint8_t* AttentionTask::gather_selected(const QueryBatch& batch, int index,
+                                              const Scratch& scratch) const {
+  const int row = row_of(batch, 0);
+  const uint8_t* const selection = settings_.selection.in(buffers_).at(batch.sequence.first_row + row);
+  const auto* const positions = reinterpret_cast<const int32_t*>(selection);
+  const State& kv = kv_of(batch.sequence);
+  const int first = index * kBlockKeys;
+  const int end = std::min(first + kBlockKeys, schedule_.last_seen(batch.sequence, row) + 1);
+  for (int key = first; key < end; ++key) {
+    const int position = positions[key];
+    format_.copy_latent(kv.block(0, position / kBlockKeys), position % kBlockKeys, scratch.gathered,
+                        key - first);
+  }
+  return scratch.gathered;
+}
+
+const uint8_t* AttentionTask::repacked_values(const QueryBatch& batch, int index, const uint8_t* block,
+                                              const Scratch& scratch) const {
+  if (repacks_shared_blocks() && batch.shares_blocks())
+    return shared_values_ + (batch.first_shared + index) * format_.repacked_bytes();
+  format_.repack(kernels_, block, scratch.repacked);
+  return scratch.repacked;
+}
+
+void AttentionTask::write_result(const QueryBatch& batch, int index, float* softmax,
+                                 const Scratch& scratch) const {
+  const int head = head_of(batch, index);
+  if (!settings_.sinks.empty()) add_sink(settings_.sinks[head], softmax, scratch);
+  float* const out = settings_.out.in(buffers_, head).floats(batch.sequence.first_row + row_of(batch, index));
+  kernels_.attention.conclude(softmax, padded_value_size_, format_.value_size(), out);
+}
+
+// A sink is the softmax of one key whose value is zero.
+void AttentionTask::add_sink(float score, float* softmax, const Scratch& scratch) const {
+  float* const sink = scratch.section_softmaxes;
+  float* const sum_of_weights = sink + padded_value_size_;
+  float* const largest_score = sum_of_weights + kLineFloats;
+  kernels_.attention.clear(sink, 1, padded_value_size_);
+  *sum_of_weights = 1;
+  *largest_score = score * kLog2E;
+  kernels_.attention.merge(sink, 1, padded_value_size_, softmax);
 }
 
 }  // namespace
 
 Attention::Attention(AttentionSettings settings)
     : settings_(std::move(settings)),
-      format_(settings_.lender ? settings_.lender->format_
-                               : KeyFormat(settings_.keys.size(), settings_.out.size,
-                                           settings_.values.pieces.empty(), settings_.planes)),
-      shape_(settings_.lender
-                 ? settings_.lender->shape_
-                 : KeysShape{settings_.keys.pieces.at(0).heads, settings_.window, format_.block_bytes()}) {}
+      format_(settings_.kv_source ? settings_.kv_source->format_ : format_of(settings_)),
+      shape_(settings_.kv_source ? settings_.kv_source->shape_ : shape_of(settings_, format_)) {}
 
 void Attention::append(Program& program, Pass& pass) const {
-  // A short sequence selects all its keys. They need no gathering, which would give the same bits.
-  const int most = settings_.selection.size ? settings_.selection.size : kMaxPositions;
-  const bool selects = pass.longest() > most;
-  if (!selects) pass.most_positions = std::min(pass.most_positions, most);
-  const AttentionJobs& jobs =
-      jobs_for(program, pass, shape_, settings_.out.heads / shape_.heads, selects ? most : kMaxPositions);
-  const AttentionTask& task = program.make<AttentionTask>(program, pass, settings_, format_, jobs);
-  if (jobs.storing == Storing::in_stage && !settings_.lender) {
-    const int rows = pass.rows(), count = rows * shape_.heads;
-    append_loop(program, "store", count, pass.knobs.threads_for(format_.stored_bytes(count)),
-                [&task, &pass, rows](int seat, int index) {
-                  const Sequence& sequence = pass.sequence_of(index % rows);
-                  task.store(seat, sequence, index / rows, index % rows - sequence.first_row);
-                });
+  const AttentionSchedule& schedule = schedule_for(program, pass);
+  const AttentionTask& task = program.make<AttentionTask>(program, pass, settings_, format_, schedule);
+
+  if (task.stores(Storing::in_stage)) {
+    const int rows = pass.rows();
+    const int count = rows * shape_.heads;
+    auto store = [&task, &pass, rows](int seat, int index) {
+      const int kv_head = index / rows;
+      const int row = index % rows;
+      const Sequence& sequence = pass.sequence_of(row);
+      task.store(seat, sequence, kv_head, row - sequence.first_row);
+    };
+    append_loop(program, "store", count, pass.knobs.threads_for(format_.bytes_touched(count)), store);
   }
-  if (task.repacks_first()) {
-    const int count = int(jobs.shared_blocks.size());
-    append_loop(program, "repack", count, pass.knobs.threads_for(count * format_.repacked_bytes()),
-                [&task](int, int index) { task.repack(index); });
+
+  if (task.repacks_shared_blocks()) {
+    const int count = int(schedule.shared_blocks.size());
+    auto repack = [&task](int /*seat*/, int index) { task.repack_shared_block(index); };
+    append_loop(program, "repack", count, pass.knobs.threads_for(count * format_.repacked_bytes()), repack);
   }
-  Stage stage{&task, jobs.shares, jobs.chunks};
-  stage.description = {Lines(&task, &task + 1), Lines(&settings_, &settings_ + 1), Lines(&jobs, &jobs + 1)};
+
+  Stage stage = {.task = &task, .shares = schedule.shares, .chunks = schedule.chunks};
+  stage.description = {Lines(&task, &task + 1), Lines(&settings_, &settings_ + 1),
+                       Lines(&schedule, &schedule + 1)};
   stage.input = Lines(pass.buffers, pass.buffer_count * int64_t(sizeof(View)));
-  stage.bytes = jobs.bytes;
+  stage.bytes = schedule.bytes;
   program.append(stage);
-  if (jobs.merges.empty()) return;
-  const int64_t bytes = int64_t(jobs.states) * (format_.padded_value() + kStateExtra) * kFloatBytes;
-  append_loop(program, "merge", int(jobs.merges.size()), pass.knobs.threads_for(bytes),
-              [&task](int seat, int index) { task.merge(seat, index); });
+
+  if (!schedule.split_queries.empty()) {
+    const int count = int(schedule.split_queries.size());
+    auto merge = [&task, queries = schedule.split_queries.data()](int seat, int index) {
+      task.merge_partials(seat, queries[index]);
+    };
+    append_loop(program, "merge", count, pass.knobs.threads_for(task.partials_bytes()), merge);
+  }
+}
+
+std::optional<StateShape> Attention::state_shape() const {
+  if (settings_.kv_source) return std::nullopt;
+  return shape_;
+}
+
+int64_t Attention::scratch_per_position() const { return format_.repacked_bytes() / kBlockKeys; }
+
+// That of an earlier layer of the same shape, or else a new one.
+const AttentionSchedule& Attention::schedule_for(Program& program, Pass& pass) const {
+  int most_selected = kMaxPositions;
+  if (const int listed = settings_.selection.size; listed > 0) {
+    if (pass.longest() > listed) {
+      most_selected = listed;
+    } else {
+      // A short sequence selects all its keys. They need no gathering, which would give the same bits.
+      pass.expire_after(listed);
+    }
+  }
+  const int heads_per_kv = settings_.out.heads / shape_.heads;
+  for (const AttentionSchedule* known : pass.schedules) {
+    if (known->shape == shape_ && known->heads_per_kv == heads_per_kv &&
+        known->most_selected == most_selected)
+      return *known;
+  }
+  const auto& schedule = program.make<AttentionSchedule>(program, pass, shape_, heads_per_kv, most_selected);
+  pass.schedules.push_back(&schedule);
+  return schedule;
 }
 
 }  // namespace intelgemm

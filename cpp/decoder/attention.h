@@ -3,37 +3,48 @@
 // threads. A prompt first stores its keys, in a stage of its own, and repacks latent values in another.
 #pragma once
 
+#include <memory>
+#include <optional>
+#include <vector>
+
 #include "decoder/formula.h"
+#include "decoder/key_format.h"
+#include "decoder/state.h"
+#include "decoder/step.h"
 
 namespace intelgemm {
 
+class Attention;
+
 struct AttentionSettings {
-  int planes;
-  int window;  // the positions that a query sees, its own included
-  float scale;
-  Formula queries, keys;
-  Formula values;  // it has no pieces in latent attention
-  Place out;
+  int planes = 1;
+  int window = kMaxPositions;  // the positions that a query sees, its own included
+  float scale = 1;             // of the scores
+  Formula queries = {};
+  Formula keys = {};
+  Formula values = {};  // it has no pieces in latent attention
+  Place out = {};
   std::vector<float> sinks = {};  // for each query head, a score that joins the softmax and has no value
   // If it has a size, each row sees only the positions that an Indexer has listed there.
   Place selection = {};
-  // If set, this is an earlier step, whose keys and values are read in place of any of its own.
-  std::shared_ptr<const class Attention> lender = {};
+  // If set, this earlier step's keys and values are shared, and `window`, `keys` and `values` are unused.
+  std::shared_ptr<const Attention> kv_source = {};
 };
 
 class Attention final : public Step {
  public:
   explicit Attention(AttentionSettings settings);
+
   void append(Program& program, Pass& pass) const override;
-  std::optional<KeysShape> state_shape() const override {
-    return settings_.lender ? std::nullopt : std::optional(shape_);
-  }
-  int64_t scratch_per_position() const override { return format_.repacked_bytes() / kBlockKeys; }
+  std::optional<StateShape> state_shape() const override;
+  int64_t scratch_per_position() const override;
 
  private:
+  const AttentionSchedule& schedule_for(Program& program, Pass& pass) const;
+
   const AttentionSettings settings_;
   const KeyFormat format_;
-  const KeysShape shape_;
+  const StateShape shape_;
 };
 
 }  // namespace intelgemm

@@ -1,15 +1,30 @@
 #include "decoder/delta_rule.h"
 
+#include <algorithm>
 #include <cmath>
+#include <utility>
+
+#include "base/sizes.h"
+#include "base/view.h"
+#include "kernels/kernels.h"
+#include "program/program.h"
+#include "program/workspace.h"
+#include "runtime/float_mode.h"
+#include "schedule/knobs.h"
 
 namespace intelgemm {
 namespace {
 
-constexpr float kForgotten = -30;  // the logarithm of a decay that counts as zero, which keeps denormals out
+// A smaller decay counts as zero, which keeps denormals out.
+constexpr float kLeastLogDecay = -30;
+constexpr float kLogOfForgotten = kLeastLogDecay - 1;  // stands for all the smaller ones
+constexpr float kLeastDecay = 0x1p-44f;                // lies between the exponentials of those two
 
 // log(1 + y) for y from 0 to 1. It is our own, since C libraries differ in the last bit.
 float log_of_one_plus(float y) {
-  const float z = y / (2 + y), square = z < 0x1p-20f ? 0 : z * z;
+  // The series of 2 atanh(z).
+  const float z = y / (2 + y);
+  const float square = z < 0x1p-20f ? 0 : z * z;
   float sum = 0;
   for (int power = 15; power > 0; power -= 2) sum = sum * square + 1.0f / float(power);
   return 2 * z * sum;
@@ -19,198 +34,312 @@ void add_products(const float* __restrict a, const float* __restrict b, int coun
   for (int i = 0; i < count; ++i) sums[i] += a[i] * b[i];
 }
 
+// The RMSNorm whose results have a length of one.
+Norm unit_length_norm(int size) {
+  const DefaultFloatMode mode;
+  const volatile float count = float(size);  // so that it is read within the mode
+  const volatile float epsilon = 1e-6f / count;
+  return {.weights = std::vector<float>(size_t(size), 1 / std::sqrt(count)), .epsilon = epsilon};
+}
+
 }  // namespace
 
-// One head of one sequence, for the rows of a pass.
+DeltaRule::Layout::Layout(const DeltaSettings& settings)
+    : padded_key(int(round_up(settings.key_size, kLineFloats))),
+      padded_value(int(round_up(settings.out.size, kLineFloats))),
+      channels(2 * padded_key + padded_value),
+      stride(padded_value + kBlockKeys),
+      updates_at(padded_key * stride),
+      log_decays_at(updates_at + kBlockKeys * padded_value),
+      inputs_at(log_decays_at + kBlockKeys),
+      block_floats(inputs_at + (settings.taps - 1 + kBlockKeys) * channels) {}
+
+// One head of one sequence, for the rows of a pass. A token's *slot* is its place within its block.
 class DeltaRule::Head {
  public:
-  static int64_t scratch_floats(const DeltaRule& rule) {
-    return rule.block_floats_ + 2 * rule.channels_ + 4 * rule.stride_;
+  static int64_t scratch_floats(const Layout& layout) {
+    return layout.block_floats + 2 * layout.channels + kSumRows * layout.stride;
   }
 
-  Head(const DeltaRule& rule, const Pass& pass, int head, float* scratch)
-      : rule_(rule),
-        settings_(rule.settings_),
-        kernels_(*pass.knobs.kernels),
-        buffers_(pass.buffers),
-        head_(head),
-        spare_(scratch),
-        mixed_(spare_ + rule.block_floats_),
-        ones_(mixed_ + rule.channels_),
-        sums_(ones_ + rule.channels_) {
-    std::fill_n(ones_, rule.channels_, 1.0f);
-  }
-
-  // Blocks that the state does not store pass through the seat's own memory, and so stay in its caches.
-  void run(const Sequence& sequence, const State& state) {
-    auto stored = [&](int position) {
-      return state.holds(position / kBlockKeys)
-                 ? reinterpret_cast<float*>(state.block(head_, position / kBlockKeys))
-                 : spare_;
-    };
-    float* block = sequence.position > 0 ? stored(sequence.position - 1) : nullptr;
-    if (block) load_ahead(block, (sequence.position - 1) % kBlockKeys + 1);
-    if (block && sequence.rows == 1 && head_ + 1 < settings_.out.heads)
-      following_ =
-          reinterpret_cast<const float*>(state.block(head_ + 1, (sequence.position - 1) / kBlockKeys));
-    for (int row = 0; row < sequence.rows; ++row) {
-      const int position = sequence.position + row, slot = position % kBlockKeys;
-      if (slot == 0) start_block(std::exchange(block, stored(position)), stored(position));
-      convolve(block, slot, sequence.first_row + row);
-      take_token(block, slot, sequence.first_row + row);
-    }
-  }
+  Head(const DeltaRule& rule, const Pass& pass, int head, float* scratch);
+  void run(const Sequence& sequence, const State& state);
 
  private:
-  // The sums go down columns, in which order memory is slow. So this reads ahead of them, in a few streams.
-  void load_ahead(const float* block, int tokens) const {
-    constexpr int kStreams = 4;
-    const int count = rule_.updates_at_ + tokens * rule_.value_room_,
-              length = count / kLineFloats / kStreams * kLineFloats;
-    for (int at = 0; at < length; at += kLineFloats)
-      for (int i = 0; i < kStreams; ++i) __builtin_prefetch(block + i * length + at);
-  }
+  static constexpr int kSumRows = 4;
+  // For each token of a block and for S, up to whole vectors.
+  static constexpr int kDecaysRoom = kBlockKeys + kLineFloats;
 
-  const float* part_of(const Place& place, int row, int index, int size) const {
-    const int within = place.size / size;
-    return place.in(buffers_, index / within).floats(row) + index % within * size;
-  }
+  struct Gates {
+    float strength = 0;
+    float log_decay = 0;
+  };
 
-  // Writes what is left at `slot` of each token up to it, and returns what is left of S.
-  float decays_until(const float* block, int slot, float* left) const {
-    const float* const logarithms = block + rule_.decays_at_;
-    std::fill_n(left, kBlockKeys + kLineFloats, 0.0f);
-    for (int i = 0; i <= slot; ++i) left[i] = logarithms[slot] - logarithms[i];
-    left[slot + 1] = logarithms[slot];
-    for (int i = 0; i <= slot + 1; ++i) left[i] = left[i] < kForgotten ? kForgotten - 1 : left[i];
-    kernels_.exponentials(left, slot + 2);
-    for (int i = 0; i <= slot + 1; ++i) left[i] = left[i] < 0x1p-44f ? 0 : left[i];
-    return left[slot + 1];
-  }
-
-  // The two may be the same. `before` is null at the start of a sequence.
-  void start_block(const float* before, float* block) const {
-    const int stride = rule_.stride_, width = rule_.value_room_,
-              history = (settings_.taps - 1) * rule_.channels_;
-    if (!before) {
-      std::fill_n(block, rule_.updates_at_, 0.0f);
-      std::fill_n(block + rule_.inputs_at_, history, 0.0f);
-      return;
-    }
-    alignas(kLine) float left[kBlockKeys + kLineFloats], weights[2][kBlockKeys];
-    const float kept = decays_until(before, kBlockKeys - 1, left);
-    for (int pair = 0; pair < rule_.key_room_; pair += 2) {
-      for (int i = 0; i < 2; ++i) {
-        const float* const keys = before + (pair + i) * stride + width;
-        for (int token = 0; token < kBlockKeys; ++token) weights[i][token] = keys[token] * left[token];
-      }
-      const float* const us = before + rule_.updates_at_;
-      kernels_.combine({us, width, kBlockKeys, width, {weights[0], weights[1]}, {sums_, sums_ + stride}});
-      for (int i = 0; i < 2; ++i) {
-        const int start = (pair + i) * stride;
-        for (int j = 0; j < width; ++j) block[start + j] = before[start + j] * kept + sums_[i * stride + j];
-        std::fill_n(block + start + width, kBlockKeys, 0.0f);
-      }
-    }
-    std::copy_n(before + rule_.inputs_at_ + kBlockKeys * rule_.channels_, history, block + rule_.inputs_at_);
-  }
-
-  // Leaves the token's q, k and v in `mixed_`. q and k have a length of one.
-  void convolve(float* block, int slot, int row) const {
-    const int heads = settings_.out.heads, key_heads = rule_.key_heads_, channels = rule_.channels_;
-    const int key_head = settings_.heads_alternate ? head_ % key_heads : head_ / (heads / key_heads);
-    const int key_width = key_heads * settings_.key_size, all = 2 * key_width + heads * settings_.out.size;
-    float* const inputs = block + rule_.inputs_at_ + slot * channels;
-    std::fill_n(mixed_, channels, 0.0f);
-    for (int part = 0; part < 3; ++part) {
-      const Place& place = part == 0 ? settings_.q : part == 1 ? settings_.k : settings_.v;
-      int size = part < 2 ? settings_.key_size : settings_.out.size, index = part < 2 ? key_head : head_;
-      const int start = part * rule_.key_room_;
-      std::copy_n(part_of(place, row, index, size), size, inputs + (settings_.taps - 1) * channels + start);
-      for (int tap = 0; tap < settings_.taps; ++tap) {
-        add_products(&settings_.convolution[tap * all + part * key_width + index * size],
-                     inputs + tap * channels + start, size, mixed_ + start);
-      }
-    }
-    kernels_.gate(mixed_, ones_, channels, {Activation::silu}, mixed_);
-    for (float* const x : {mixed_, mixed_ + rule_.key_room_}) rule_.unit_length_.apply(kernels_, x, x);
-  }
-
-  void take_token(float* block, int slot, int row) const {
-    const int stride = rule_.stride_, width = rule_.value_room_, size = settings_.out.size;
-    const float *const q = mixed_, *const k = q + rule_.key_room_, *const v = k + rule_.key_room_;
-    const float rate = *part_of(settings_.rates, row, head_, 1) + settings_.rate_biases[head_];
-    alignas(kLine) float powers[kLineFloats] = {
-        -std::min(std::fabs(rate), 60.0f), -std::min(*part_of(settings_.strengths, row, head_, 1), 60.0f)};
-    kernels_.exponentials(powers, 2);
-    const float strength = 1 / (1 + std::min(powers[1], 0x1p40f));
-    float logarithm = settings_.decay_factors[head_] * (std::max(rate, 0.0f) + log_of_one_plus(powers[0]));
-    // The limit keeps the sums small, so that their differences stay precise.
-    float* const logarithms = block + rule_.decays_at_;
-    logarithms[slot] = (slot > 0 ? logarithms[slot - 1] : 0) + std::max(logarithm, kForgotten - 1);
-    alignas(kLine) float left[kBlockKeys + kLineFloats];
-    const float kept = decays_until(block, slot, left);
-
-    // k and q times S, and times the keys of the block's tokens. The latter then weigh those tokens' u.
-    float *const by_key = sums_, *const by_query = sums_ + stride, *const recalled = sums_ + 2 * stride,
-                 *const result = sums_ + 3 * stride;
-    for (int i = 0; i < settings_.key_size; ++i) block[i * stride + width + slot] = k[i];
-    const int columns = width + int(round_up(slot + 1, kLineFloats));
-    kernels_.combine({block, stride, settings_.key_size, columns, {k, q}, {by_key, by_query}, following_});
-    for (float* const products : {by_key + width, by_query + width})
-      std::transform(products, products + slot, left, products, std::multiplies());
-    const float* const us = block + rule_.updates_at_;
-    Combine updates{us, width, slot, width, {by_key + width, by_query + width}, {recalled, result}};
-    updates.following = following_ ? following_ + rule_.updates_at_ : nullptr;
-    kernels_.combine(updates);
-    float* const u = block + rule_.updates_at_ + slot * width;
-    const float own = by_query[width + slot], scale = 1 / std::sqrt(float(settings_.key_size));
-    for (int i = 0; i < width; ++i) u[i] = strength * (v[i] - (by_key[i] * kept + recalled[i]));
-    for (int i = 0; i < width; ++i) result[i] = (by_query[i] * kept + result[i] + own * u[i]) * scale;
-
-    settings_.norm.apply(kernels_, result, result);
-    std::copy_n(part_of(settings_.gates, row, head_, size), size, recalled);
-    kernels_.gate(recalled, result, size, {Activation::silu}, result);
-    std::copy_n(result, size, settings_.out.in(buffers_, head_).floats(row));
-  }
+  float* block_at(const State& state, int position) const;
+  const float* input(const Place& place, int row, int head, int size) const;
+  void prefetch_block(const float* block, int tokens) const;
+  float decays_until(const float* block, int slot, float* token_decays) const;
+  void start_first_block(float* block) const;
+  void start_block(const float* before, float* block) const;
+  void convolve(float* block, int slot, int row) const;
+  Gates gates_of(int row) const;
+  float* take_token(float* block, int slot, Gates gates) const;
+  void write_result(float* result, int row) const;
 
   const DeltaRule& rule_;
   const DeltaSettings& settings_;
+  const Layout& layout_;
   const Kernels& kernels_;
   const View* const buffers_;
   const int head_;
-  const float* following_ = nullptr;  // the next head's block, which this thread is likely to take
-  float *const spare_, *const mixed_, *const ones_, *const sums_;
+  const float* next_heads_block_ = nullptr;  // which this thread is likely to take, and so prefetches
+  // The seat's memory.
+  float* const spare_block_;
+  float* const qkv_;  // of the current token, after the convolution
+  float* const ones_;
+  float* const sums_;  // [kSumRows][stride]
 };
+
+DeltaRule::Head::Head(const DeltaRule& rule, const Pass& pass, int head, float* scratch)
+    : rule_(rule),
+      settings_(rule.settings_),
+      layout_(rule.layout_),
+      kernels_(*pass.knobs.kernels),
+      buffers_(pass.buffers),
+      head_(head),
+      spare_block_(scratch),
+      qkv_(spare_block_ + layout_.block_floats),
+      ones_(qkv_ + layout_.channels),
+      sums_(ones_ + layout_.channels) {
+  std::fill_n(ones_, layout_.channels, 1.0f);
+}
+
+void DeltaRule::Head::run(const Sequence& sequence, const State& state) {
+  float* block = nullptr;
+  if (sequence.position > 0) {
+    const int last = sequence.position - 1;
+    block = block_at(state, last);
+    prefetch_block(block, last % kBlockKeys + 1);
+    if (sequence.rows == 1 && head_ + 1 < settings_.out.heads)
+      next_heads_block_ = reinterpret_cast<const float*>(state.block(head_ + 1, last / kBlockKeys));
+  }
+  for (int row = sequence.first_row; row < sequence.end_row(); ++row) {
+    const int position = sequence.position + row - sequence.first_row;
+    const int slot = position % kBlockKeys;
+    if (slot == 0) {
+      const float* const before = block;
+      block = block_at(state, position);
+      if (before) {
+        start_block(before, block);
+      } else {
+        start_first_block(block);
+      }
+    }
+    convolve(block, slot, row);
+    float* const result = take_token(block, slot, gates_of(row));
+    write_result(result, row);
+  }
+}
+
+// Blocks that the state does not store pass through the seat's own memory, and so stay in its caches.
+float* DeltaRule::Head::block_at(const State& state, int position) const {
+  const int index = position / kBlockKeys;
+  return state.holds(index) ? reinterpret_cast<float*>(state.block(head_, index)) : spare_block_;
+}
+
+// One head of an input. Each of the place's own heads may hold several of this size.
+const float* DeltaRule::Head::input(const Place& place, int row, int head, int size) const {
+  const int together = place.size / size;
+  return place.in(buffers_, head / together).floats(row) + head % together * size;
+}
+
+// The sums go down columns, in which order memory is slow. So this reads ahead of them, in a few streams.
+void DeltaRule::Head::prefetch_block(const float* block, int tokens) const {
+  constexpr int kStreams = 4;
+  const int floats = layout_.updates_at + tokens * layout_.padded_value;
+  const int stream_floats = floats / kLineFloats / kStreams * kLineFloats;
+  for (int at = 0; at < stream_floats; at += kLineFloats)
+    for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(block + stream * stream_floats + at);
+}
+
+// Writes what is left at `slot` of each token up to it, and returns what is left of S.
+float DeltaRule::Head::decays_until(const float* block, int slot, float* decays) const {
+  const float* const log_decays = block + layout_.log_decays_at;
+  const int count = slot + 2;  // the last is that of S
+  std::fill_n(decays, kDecaysRoom, 0.0f);
+  for (int i = 0; i <= slot; ++i) decays[i] = log_decays[slot] - log_decays[i];
+  decays[count - 1] = log_decays[slot];
+  for (int i = 0; i < count; ++i) decays[i] = decays[i] < kLeastLogDecay ? kLogOfForgotten : decays[i];
+  kernels_.exponentials(decays, count);
+  for (int i = 0; i < count; ++i) decays[i] = decays[i] < kLeastDecay ? 0 : decays[i];
+  return decays[count - 1];
+}
+
+void DeltaRule::Head::start_first_block(float* block) const {
+  std::fill_n(block, layout_.updates_at, 0.0f);
+  std::fill_n(block + layout_.inputs_at, (settings_.taps - 1) * layout_.channels, 0.0f);
+}
+
+// Folds the tokens of the block before into S. The two blocks may be the same memory.
+void DeltaRule::Head::start_block(const float* before, float* block) const {
+  const int stride = layout_.stride;
+  const int width = layout_.padded_value;
+  alignas(kLine) float token_decays[kDecaysRoom];
+  const float s_decay = decays_until(before, kBlockKeys - 1, token_decays);
+
+  // The kernel makes two rows of S at once.
+  for (int first_row = 0; first_row < layout_.padded_key; first_row += 2) {
+    alignas(kLine) float weights[2][kBlockKeys];
+    for (int i = 0; i < 2; ++i) {
+      const float* const keys = before + (first_row + i) * stride + width;
+      for (int token = 0; token < kBlockKeys; ++token) weights[i][token] = keys[token] * token_decays[token];
+    }
+    kernels_.combine({.rows = before + layout_.updates_at,
+                      .stride = width,
+                      .count = kBlockKeys,
+                      .columns = width,
+                      .weights = {weights[0], weights[1]},
+                      .out = {sums_, sums_ + stride}});
+    for (int i = 0; i < 2; ++i) {
+      const int start = (first_row + i) * stride;
+      for (int j = 0; j < width; ++j) block[start + j] = before[start + j] * s_decay + sums_[i * stride + j];
+      std::fill_n(block + start + width, kBlockKeys, 0.0f);
+    }
+  }
+
+  const float* const last_inputs = before + layout_.inputs_at + kBlockKeys * layout_.channels;
+  std::copy_n(last_inputs, (settings_.taps - 1) * layout_.channels, block + layout_.inputs_at);
+}
+
+// Adds the token's inputs to the block, and leaves its q, k and v in `qkv_`.
+void DeltaRule::Head::convolve(float* block, int slot, int row) const {
+  const int heads = settings_.out.heads;
+  const int key_heads = rule_.key_heads_;
+  const int key_head = settings_.heads_alternate ? head_ % key_heads : head_ / (heads / key_heads);
+  const int all_keys = key_heads * settings_.key_size;
+  const int weights_per_tap = 2 * all_keys + heads * settings_.out.size;
+  const int channels = layout_.channels;
+  const int taps = settings_.taps;
+
+  // `part` is 0, 1 or 2, for q, k or v.
+  auto convolve_part = [&](int part, const Place& place, int head, int size) {
+    const int first_channel = part * layout_.padded_key;
+    float* const inputs = block + layout_.inputs_at + slot * channels + first_channel;
+    const float* const weights = settings_.convolution.data() + part * all_keys + head * size;
+    std::copy_n(input(place, row, head, size), size, inputs + (taps - 1) * channels);
+    for (int tap = 0; tap < taps; ++tap)
+      add_products(weights + tap * weights_per_tap, inputs + tap * channels, size, qkv_ + first_channel);
+  };
+  std::fill_n(qkv_, channels, 0.0f);
+  convolve_part(0, settings_.q, key_head, settings_.key_size);
+  convolve_part(1, settings_.k, key_head, settings_.key_size);
+  convolve_part(2, settings_.v, head_, settings_.out.size);
+  kernels_.gate(qkv_, ones_, channels, {.activation = Activation::silu}, qkv_);
+
+  float* const q = qkv_;
+  float* const k = q + layout_.padded_key;
+  rule_.unit_length_.apply(kernels_, q, q);
+  rule_.unit_length_.apply(kernels_, k, k);
+}
+
+// The limits keep denormals out, and the sums of logarithms small, so that their differences stay precise.
+DeltaRule::Head::Gates DeltaRule::Head::gates_of(int row) const {
+  const float rate = *input(settings_.rates, row, head_, 1) + settings_.rate_biases[head_];
+  const float raw_strength = *input(settings_.strengths, row, head_, 1);
+  alignas(kLine) float powers[kLineFloats] = {-std::min(std::fabs(rate), 60.0f),
+                                              -std::min(raw_strength, 60.0f)};
+  kernels_.exponentials(powers, 2);
+  const float softplus = std::max(rate, 0.0f) + log_of_one_plus(powers[0]);
+  return {.strength = 1 / (1 + std::min(powers[1], 0x1p40f)),
+          .log_decay = std::max(settings_.decay_factors[head_] * softplus, kLogOfForgotten)};
+}
+
+// Adds the token's k, u and decay to the block. Returns its result, which lies in the last row of `sums_`.
+float* DeltaRule::Head::take_token(float* block, int slot, Gates gates) const {
+  const int stride = layout_.stride;
+  const int width = layout_.padded_value;
+  const float* const q = qkv_;
+  const float* const k = q + layout_.padded_key;
+  const float* const v = k + layout_.padded_key;
+
+  float* const log_decays = block + layout_.log_decays_at;
+  log_decays[slot] = (slot > 0 ? log_decays[slot - 1] : 0) + gates.log_decay;
+  alignas(kLine) float token_decays[kDecaysRoom];
+  const float s_decay = decays_until(block, slot, token_decays);
+
+  // One pass multiplies k and q by the block's S, and by the keys of its tokens, this one included.
+  float* const k_s = sums_;
+  float* const q_s = sums_ + stride;
+  float* const k_keys = k_s + width;
+  float* const q_keys = q_s + width;
+  for (int i = 0; i < settings_.key_size; ++i) block[i * stride + width + slot] = k[i];
+  kernels_.combine({.rows = block,
+                    .stride = stride,
+                    .count = settings_.key_size,
+                    .columns = width + int(round_up(slot + 1, kLineFloats)),
+                    .weights = {k, q},
+                    .out = {k_s, q_s},
+                    .following = next_heads_block_});
+
+  // The products with the earlier tokens' keys, decayed, weigh those tokens' updates.
+  float* const k_updates = sums_ + 2 * stride;
+  float* const q_updates = sums_ + 3 * stride;
+  for (int i = 0; i < slot; ++i) k_keys[i] *= token_decays[i];
+  for (int i = 0; i < slot; ++i) q_keys[i] *= token_decays[i];
+  kernels_.combine({.rows = block + layout_.updates_at,
+                    .stride = width,
+                    .count = slot,
+                    .columns = width,
+                    .weights = {k_keys, q_keys},
+                    .out = {k_updates, q_updates},
+                    .following = next_heads_block_ ? next_heads_block_ + layout_.updates_at : nullptr});
+
+  float* const u = block + layout_.updates_at + slot * width;
+  float* const result = q_updates;
+  const float q_k = q_keys[slot];
+  const float scale = 1 / std::sqrt(float(settings_.key_size));
+  for (int i = 0; i < width; ++i) u[i] = gates.strength * (v[i] - (k_s[i] * s_decay + k_updates[i]));
+  for (int i = 0; i < width; ++i) result[i] = (q_s[i] * s_decay + result[i] + q_k * u[i]) * scale;
+  return result;
+}
+
+// Applies the norm and the gate.
+void DeltaRule::Head::write_result(float* result, int row) const {
+  const int size = settings_.out.size;
+  float* const gates = sums_ + 2 * layout_.stride;  // a copy, since the kernel reads whole vectors
+  settings_.norm.apply(kernels_, result, result);
+  std::copy_n(input(settings_.gates, row, head_, size), size, gates);
+  kernels_.gate(gates, result, size, {.activation = Activation::silu}, result);
+  std::copy_n(result, size, settings_.out.in(buffers_, head_).floats(row));
+}
 
 DeltaRule::DeltaRule(DeltaSettings settings)
     : settings_(std::move(settings)),
       key_heads_(settings_.k.heads * settings_.k.size / settings_.key_size),
-      key_room_(int(round_up(settings_.key_size, kLineFloats))),
-      value_room_(int(round_up(settings_.out.size, kLineFloats))),
-      channels_(2 * key_room_ + value_room_),
-      stride_(value_room_ + kBlockKeys),
-      updates_at_(key_room_ * stride_),
-      decays_at_(updates_at_ + kBlockKeys * value_room_),
-      inputs_at_(decays_at_ + kBlockKeys),
-      block_floats_(inputs_at_ + (settings_.taps - 1 + kBlockKeys) * channels_) {
-  const DefaultFloatMode mode;
-  const volatile float size = float(settings_.key_size);  // so that it is read within the mode
-  unit_length_ = {std::vector<float>(size_t(size), 1 / std::sqrt(size)), 1e-6f / size};
+      layout_(settings_),
+      unit_length_(unit_length_norm(settings_.key_size)) {}
+
+void DeltaRule::append(Program& program, Pass& pass) const {
+  const int heads = settings_.out.heads;
+  const int sequences = int(pass.sequences.size());
+  Workspace& workspace = program.workspace();
+  workspace.reserve_own(Head::scratch_floats(layout_) * kFloatBytes);
+  // The indices go head by head, so that each thread gets those that lie on its node.
+  auto run_head = [this, &pass, &workspace, step = pass.step, sequences](int seat, int index) {
+    const Sequence& sequence = pass.sequences[index % sequences];
+    Head head(*this, pass, index / sequences, reinterpret_cast<float*>(workspace.own(seat)));
+    head.run(sequence, sequence.state_of(step));
+  };
+  // A token reads what lies before the decays.
+  const int64_t bytes = int64_t(pass.rows()) * heads * layout_.log_decays_at * kFloatBytes;
+  append_loop(program, "delta rule", heads * sequences, pass.knobs.threads_for(bytes), run_head);
 }
 
-// Turns go by head, so that each thread gets those that lie on its node.
-void DeltaRule::append(Program& program, Pass& pass) const {
-  const int heads = settings_.out.heads, sequences = int(pass.sequences.size());
-  const int64_t bytes = int64_t(pass.rows()) * heads * decays_at_ * kFloatBytes;
-  program.workspace().reserve_own(Head::scratch_floats(*this) * kFloatBytes);
-  append_loop(
-      program, "delta rule", heads * sequences, pass.knobs.threads_for(bytes),
-      [this, &pass, &workspace = program.workspace(), step = pass.step, sequences](int seat, int index) {
-        const Sequence& sequence = pass.sequences[index % sequences];
-        Head head(*this, pass, index / sequences, reinterpret_cast<float*>(workspace.own(seat)));
-        head.run(sequence, sequence.state_of(step));
-      });
+std::optional<StateShape> DeltaRule::state_shape() const {
+  // With a window of two, the first token of a block needs the block before.
+  return StateShape{.heads = settings_.out.heads,
+                    .window = 2,
+                    .block_bytes = layout_.block_floats * kFloatBytes,
+                    .is_recurrent = true};
 }
 
 }  // namespace intelgemm

@@ -3,35 +3,52 @@
 // all the layers use in turn.
 #pragma once
 
+#include <algorithm>
+#include <memory>
+#include <memory_resource>
+#include <optional>
+#include <vector>
+
+#include "base/view.h"
+#include "decoder/cache.h"
 #include "decoder/state.h"
-#include "ops/op.h"
 
 namespace intelgemm {
+
+class AttentionSchedule;
+class Program;
+class Step;
+struct LightKnobs;
+
+using StepPtr = std::shared_ptr<const Step>;
 
 // This buffer is the caller's array. It has only the rows whose logits are wanted, and may have none.
 constexpr int kLogitsBuffer = 0;
 
 // The rows of a pass that belong to one sequence.
 struct Sequence {
-  Cache* cache;
-  int position;  // of its first row, which is the number of tokens in the cache
-  int first_row, rows;
+  Cache* cache = nullptr;
+  int position = 0;  // of its first row, which is the number of tokens in the cache
+  int first_row = 0;
+  int rows = 0;
+
+  int end_row() const { return first_row + rows; }
+  int end_position() const { return position + rows; }
   const State& state_of(size_t step) const { return cache->state_of(step); }
 };
 
-// Some columns of a buffer: one or more heads, whose starts are `stride` columns apart.
+// Some columns of a buffer: one or more heads of equal size.
 struct Place {
-  int buffer, first, size;
-  int heads = 1, stride = 0;
+  int buffer = 0;
+  int first = 0;  // the first head's first column
+  int size = 0;   // of one head
+  int heads = 1;
+  int stride = 0;  // columns from one head's start to the next
 
   View in(const View* buffers, int head = 0) const {
     return buffers[buffer].column_range(first + head * stride, size);
   }
 };
-
-class AttentionJobs;
-class Step;
-using StepPtr = std::shared_ptr<const Step>;
 
 // Its stages are kept for the next pass if they fit that too. So they must read the tokens, and each
 // sequence's cache and position, only when they run.
@@ -39,26 +56,32 @@ struct Pass {
   const LightKnobs& knobs;
   const std::vector<StepPtr>& steps;
   std::pmr::vector<Sequence> sequences;
-  std::pmr::vector<const AttentionJobs*> known_jobs;  // which layers of the same shape share
-  View* buffers;
-  int buffer_count;
+  std::pmr::vector<const AttentionSchedule*> schedules;  // layers of the same shape share one
+  View* buffers = nullptr;
+  int buffer_count = 0;
   const int32_t* tokens = nullptr;
-  const int32_t* picks = nullptr;      // the rows whose logits are wanted
-  size_t step = 0;                     // the one that is being appended
-  int most_positions = kMaxPositions;  // of a sequence, that the stages fit
+  const int32_t* logit_rows = nullptr;  // the rows whose logits are wanted
+  size_t step = 0;                      // the one that is being appended
+  int most_positions = kMaxPositions;   // of a sequence, that the stages fit
 
   View at(const Place& place, int head = 0) const { return place.in(buffers, head); }
-  int rows() const { return sequences.back().first_row + sequences.back().rows; }
+  int rows() const { return sequences.back().end_row(); }
+
   // The length that the longest sequence will have.
   int longest() const {
     int most = 0;
-    for (const Sequence& each : sequences) most = std::max(most, each.position + each.rows);
+    for (const Sequence& sequence : sequences) most = std::max(most, sequence.end_position());
     return most;
   }
+
+  // Says that a step's stages must be built again once a sequence is longer than this.
+  void expire_after(int positions) { most_positions = std::min(most_positions, positions); }
+
   const Sequence& sequence_of(int row) const {
-    return *std::partition_point(sequences.begin(), sequences.end(),
-                                 [=](const Sequence& each) { return each.first_row + each.rows <= row; });
+    auto ends_before = [row](const Sequence& sequence) { return sequence.end_row() <= row; };
+    return *std::partition_point(sequences.begin(), sequences.end(), ends_before);
   }
+
   int position_of(int row) const {
     const Sequence& sequence = sequence_of(row);
     return sequence.position + row - sequence.first_row;
@@ -68,12 +91,13 @@ struct Pass {
 class Step {
  public:
   virtual ~Step() = default;
-  // The floats that it takes from the program are its own only until its stages have run.
+
+  // Appends its stages. The floats that it takes from the program last only until those have run.
   virtual void append(Program& program, Pass& pass) const = 0;
-  // Each pass has other logits, so this step and those after it are never kept.
+  // Each pass has other logits, so the stages of such a step and of those after it are never kept.
   virtual bool writes_logits() const { return false; }
-  // Of what it remembers of a sequence, if anything. Each cache has one such state.
-  virtual std::optional<KeysShape> state_shape() const { return {}; }
+  // The shape of what it remembers of a sequence, if anything. Each cache has one such state.
+  virtual std::optional<StateShape> state_shape() const { return std::nullopt; }
   // The most memory that a row needs while it runs, beside the buffers.
   virtual int64_t scratch_per_row() const { return 0; }
   // The same for each position of a sequence that has several rows in the pass.

@@ -1,0 +1,208 @@
+#include "decoder/network.h"
+
+#include <algorithm>
+#include <cmath>
+#include <memory_resource>
+#include <optional>
+#include <utility>
+
+#include "base/view.h"
+#include "decoder/attention_schedule.h"
+#include "decoder/state.h"
+#include "kernels/kernels.h"
+#include "program/executor.h"
+#include "program/program.h"
+
+namespace intelgemm {
+namespace {
+
+// Never 0, and never reused, as an address might be.
+uint64_t new_identity() {
+  static std::atomic<uint64_t> made{0};
+  return ++made;
+}
+
+// Gives a kept pass these sequences, and returns whether its stages fit them.
+bool try_to_reuse(Pass& pass, const std::vector<Sequence>& sequences) {
+  if (pass.sequences.size() != sequences.size()) return false;
+  for (size_t i = 0; i < sequences.size(); ++i)
+    if (pass.sequences[i].rows != sequences[i].rows) return false;
+  // In place, since the stages point to them.
+  std::copy(sequences.begin(), sequences.end(), pass.sequences.begin());
+  if (pass.longest() > pass.most_positions) return false;
+  for (const AttentionSchedule* schedule : pass.schedules)
+    if (!schedule->fits_its_sequences()) return false;
+  return true;
+}
+
+// Appends the stage that sets is_bad[row] unless all the row's logits are finite.
+void append_check(Program& program, const LightKnobs& knobs, View logits, std::atomic<bool>* is_bad) {
+  static constexpr int kColumnsAtOnce = 512;
+  auto check = [&kernels = *knobs.kernels, logits, is_bad](int /*seat*/, int index) {
+    const int row = index % logits.rows;
+    const int first = index / logits.rows * kColumnsAtOnce;
+    const int count = std::min(kColumnsAtOnce, logits.columns - first);
+    if (!std::isfinite(kernels.amax(logits.at(row, first), Dtype::float32, count))) is_bad[row] = true;
+  };
+  const int count = logits.rows * int(ceil_div(logits.columns, kColumnsAtOnce));
+  append_loop(program, "check", count, knobs.threads_for(logits.rows * logits.stride), check);
+}
+
+}  // namespace
+
+// The part of a batch that one pass takes.
+struct Network::Slice {
+  // Takes the rows [begin, end) of all the continuations, laid end to end. The rows before have been run.
+  Slice(const ForwardBatch& batch, int64_t begin, int64_t end, float* logits) : logits(logits) {
+    int64_t its_end = 0;
+    for (size_t index = 0; index < batch.continuations.size(); ++index) {
+      const Continuation& continuation = batch.continuations[index];
+      const int64_t its_begin = its_end;
+      its_end += int64_t(continuation.tokens.size());
+      const int64_t from = std::max(begin, its_begin);
+      const int64_t to = std::min(end, its_end);
+      if (from >= to) continue;
+
+      sequences.push_back({.cache = continuation.cache,
+                           .position = continuation.cache->length(),
+                           .first_row = int(from - begin),
+                           .rows = int(to - from)});
+      const auto first_token = continuation.tokens.begin() + (from - its_begin);
+      tokens.insert(tokens.end(), first_token, first_token + (to - from));
+      for (int64_t row = std::max(from, its_end - continuation.logit_rows); row < to; ++row) {
+        logit_rows.push_back(int32_t(row - begin));
+        logit_owners.push_back(index);
+      }
+    }
+  }
+
+  std::vector<Sequence> sequences;
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> logit_rows;   // the rows whose logits are wanted
+  std::vector<size_t> logit_owners;  // the continuation of each of those
+  float* logits;                     // where they go
+};
+
+Network::Network(std::shared_ptr<Executor> executor, NetworkParts parts)
+    : executor_(std::move(executor)), parts_(std::move(parts)), identity_(new_identity()) {
+  while (kept_steps_ < parts_.steps.size() && !parts_.steps[kept_steps_]->writes_logits()) ++kept_steps_;
+  for (const StepPtr& step : parts_.steps) {
+    row_bytes_ = std::max(row_bytes_, step->scratch_per_row());
+    position_bytes_ = std::max(position_bytes_, step->scratch_per_position());
+  }
+  for (size_t buffer = kLogitsBuffer + 1; buffer < parts_.buffer_widths.size(); ++buffer)
+    row_bytes_ += parts_.buffer_widths[buffer] * kFloatBytes;
+}
+
+// Idle threads may still be loading its weights ahead.
+Network::~Network() { executor_->forget(); }
+
+std::unique_ptr<Cache> Network::new_cache() const {
+  std::vector<std::optional<State>> states(parts_.steps.size());
+  for (size_t step = 0; step < states.size(); ++step) {
+    const std::optional<StateShape> shape = parts_.steps[step]->state_shape();
+    if (shape) states[step].emplace(executor_, *shape);
+  }
+  return std::make_unique<Cache>(std::move(states));
+}
+
+std::unique_ptr<Sampler> Network::new_sampler(const SamplerSettings& settings) const {
+  return make_sampler(executor_, parts_.knobs, vocabulary(), settings);
+}
+
+int64_t Network::missing_bytes(const ForwardBatch& batch) const {
+  int64_t bytes = 0;
+  int64_t rows = 0;
+  for (const Continuation& continuation : batch.continuations) {
+    const int count = int(continuation.tokens.size());
+    bytes += continuation.cache->missing_bytes(count, parts_.pass_rows);
+    if (count > 1) bytes += position_bytes_ * (continuation.cache->length() + count);
+    rows += count;
+  }
+  const int64_t further_rows = std::min<int64_t>(rows, parts_.pass_rows) - most_rows_;
+  return bytes + row_bytes_ * std::max<int64_t>(further_rows, 0);
+}
+
+std::vector<size_t> Network::run(const ForwardBatch& batch, void (*between_passes)()) const {
+  int64_t rows = 0;
+  for (const Continuation& continuation : batch.continuations) rows += int64_t(continuation.tokens.size());
+  const int64_t passes = ceil_div(rows, parts_.pass_rows);
+
+  float* logits = batch.logits;
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    if (pass > 0) between_passes();
+    const Slice slice(batch, rows * pass / passes, rows * (pass + 1) / passes, logits);
+    for (const Sequence& sequence : slice.sequences) sequence.cache->reserve(sequence.rows);
+    const std::vector<size_t> failed = run_pass(slice, batch);
+    for (const Sequence& sequence : slice.sequences) sequence.cache->advance(sequence.rows);
+    if (!failed.empty()) return failed;
+    logits += int64_t(slice.logit_rows.size()) * vocabulary();
+  }
+
+  // The end of a prompt is where a sequence is the likeliest to be cut back to.
+  for (const Continuation& continuation : batch.continuations)
+    if (continuation.tokens.size() > kUndoTokens) continuation.cache->snapshot(continuation.cache->length());
+  return {};
+}
+
+// Returns the indices of the continuations in which some logits are not finite.
+std::vector<size_t> Network::run_pass(const Slice& slice, const ForwardBatch& batch) const {
+  const View logits = {.data = reinterpret_cast<uint8_t*>(slice.logits),
+                       .stride = vocabulary() * kFloatBytes,
+                       .rows = int(slice.logit_rows.size()),
+                       .columns = vocabulary(),
+                       .dtype = Dtype::float32};
+  std::vector<std::atomic<bool>> is_bad(slice.logit_rows.size());
+
+  Dispatch dispatch(*executor_, /*is_decoders=*/true);
+  Program& program = dispatch.program();
+  auto* const kept = static_cast<Pass*>(program.kept_for(identity_));
+  const bool is_reused = kept && try_to_reuse(*kept, slice.sequences);
+  Pass& pass = is_reused ? *kept : keep_new_pass(program, slice.sequences);
+  pass.tokens = slice.tokens.data();
+  pass.logit_rows = slice.logit_rows.data();
+  pass.buffers[kLogitsBuffer] = logits;
+  append_steps(program, pass, kept_steps_, parts_.steps.size());
+  if (logits.rows > 0) append_check(program, parts_.knobs, logits, is_bad.data());
+  program.time_into(batch.step_ns);
+  program.profile_into(batch.profile);
+  dispatch.run_repeating();
+
+  std::vector<size_t> failed;
+  for (size_t row = 0; row < is_bad.size(); ++row)
+    if (is_bad[row]) failed.push_back(slice.logit_owners[row]);
+  failed.erase(std::unique(failed.begin(), failed.end()), failed.end());
+  return failed;
+}
+
+// Replaces what the program keeps by a pass for these sequences, with the stages of the kept steps.
+Pass& Network::keep_new_pass(Program& program, const std::vector<Sequence>& sequences) const {
+  program.start_keeping();
+  const size_t buffer_count = parts_.buffer_widths.size();
+  Pass& pass = program.make<Pass>(
+      Pass{.knobs = parts_.knobs,
+           .steps = parts_.steps,
+           .sequences = std::pmr::vector<Sequence>(sequences.begin(), sequences.end(), program.memory()),
+           .schedules = std::pmr::vector<const AttentionSchedule*>(program.memory()),
+           .buffers = program.array<View>(buffer_count),
+           .buffer_count = int(buffer_count)});
+  for (size_t buffer = kLogitsBuffer + 1; buffer < buffer_count; ++buffer)
+    pass.buffers[buffer] = program.floats(pass.rows(), parts_.buffer_widths[buffer]);
+  if (pass.rows() > most_rows_) most_rows_ = pass.rows();
+  append_steps(program, pass, 0, kept_steps_);
+  program.keep(identity_, &pass);
+  return pass;
+}
+
+// Each step takes its scratch from the same floats.
+void Network::append_steps(Program& program, Pass& pass, size_t first, size_t end) const {
+  const Program::Mark mark = program.mark();
+  for (size_t step = first; step < end; ++step) {
+    pass.step = step;
+    program.start_part(step);
+    parts_.steps[step]->append(program, pass);
+    program.rewind(mark);
+  }
+}
+
+}  // namespace intelgemm
