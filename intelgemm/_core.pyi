@@ -1,3 +1,6 @@
+"""The types of the extension, whose bindings are in cpp/api."""
+
+from collections import abc
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -65,7 +68,9 @@ def refusal(family: str) -> str: ...
 def assume_emulated_xeon() -> None: ...
 def bind_error(node: int) -> int: ...
 def address(array: NDArray[Any]) -> int: ...
-def quantize_rows(isa: str, x: Any, dtype: int, rotates: bool, q: _Int8s, scales: _Floats) -> None: ...
+def quantize_rows(
+    isa: str, x: NDArray[Any], dtype: int, rotates: bool, q: _Int8s, scales: _Floats
+) -> None: ...
 def shares(
     knobs: object, mb: int, planes: int, ic: int, oc: int, format: Format, node_ends: _Ints
 ) -> list[list[tuple[int, int, int, int]]]: ...
@@ -79,7 +84,19 @@ class KnobTable:
     def __init__(self, table: Sequence[tuple[int, object]]) -> None: ...
 
 class Executor:
-    def __init__(self, **settings: Any) -> None: ...
+    def __init__(
+        self,
+        cpus: _Ints,
+        seat_of_cpu: _Ints,
+        node_ends: _Ints,
+        node_of_cpu: _Ints,
+        homes: Sequence[tuple[int, _Ints]],
+        lookahead_bytes: int,
+        lookahead: bool,
+        crowded: bool,
+        openmp: _Ints,
+        follows_host: bool,
+    ) -> None: ...
     def is_pinned(self) -> bool: ...
     def set_lookahead(self, on: bool) -> None: ...
     def trace(self, on: bool) -> list[tuple[int, int, int, int, int, int]]: ...
@@ -93,14 +110,26 @@ class BaselineWeights:
     def set(self, index: int, weights: _Int8s, scale: _Floats) -> None: ...
 
 class Baseline:
-    def __init__(self, weights: BaselineWeights, isa: str, openmp: _Ints, threads: int, balanced: object): ...
+    def __init__(
+        self, weights: BaselineWeights, isa: str, openmp: _Ints, threads: int, balanced: object
+    ) -> None: ...
     def run(self, index: int, oc: int, x: NDArray[Any]) -> NDArray[Any]: ...
 
 class Matrix:
     format: Format
     ic: int
     oc: int
-    def __init__(self, executor: Executor, format: Format, oc: int, ic: int, *rest: Any, **where: Any): ...
+    def __init__(
+        self,
+        executor: Executor,
+        format: Format,
+        oc: int,
+        ic: int,
+        bias: _Floats | None,
+        order: _Ints | NDArray[np.integer],
+        only_node: int = -1,
+        is_rotated: bool = False,
+    ) -> None: ...
     def pack(self, weights: _Int8s, scale: _Floats, *factors: _Int16s, first: int = 0) -> None: ...
     def read(self, executor: Executor, isa: str, file: int, offset: int, type: int, *scaling: Any) -> int: ...
     def order(self) -> list[int]: ...
@@ -117,28 +146,52 @@ class Linear(Op):
     def __init__(self, rounding: Rounding, matrices: Sequence[Matrix], knobs: KnobTable) -> None: ...
 
 class MlpWeights:
-    def __init__(self, gate: Matrix, up: Matrix, down: Matrix, activation: int, *clamping: float): ...
+    def __init__(
+        self, gate: Matrix, up: Matrix, down: Matrix, activation: int, steepness: float, limit: float
+    ) -> None: ...
 
 class GatedMlp(Op):
-    def __init__(self, rounding: Rounding, weights: MlpWeights, first: KnobTable, second: KnobTable): ...
+    def __init__(
+        self, rounding: Rounding, weights: MlpWeights, first: KnobTable, second: KnobTable
+    ) -> None: ...
 
 class Moe(Op):
-    def __init__(self, rounding: Rounding, experts: Sequence[MlpWeights], *knobs: object): ...
+    def __init__(
+        self,
+        rounding: Rounding,
+        experts: Sequence[MlpWeights],
+        shared_first: object,
+        first: Sequence[KnobTable],
+        second: Sequence[KnobTable],
+    ) -> None: ...
 
 class Layer:
     def __init__(self, executor: Executor, op: Op) -> None: ...
     def prefetch(self) -> None: ...
-    def run(self, x: int, dtype: int, rows: int, outputs: _Ints, out_dtype: int, *routing: int) -> None: ...
+    def run(
+        self,
+        x: int,
+        dtype: int,
+        rows: int,
+        outputs: _Ints,
+        out_dtype: int,
+        scales: int,
+        ids: int,
+        weights: int,
+        top_k: int,
+    ) -> None: ...
 
 class Handle:
     number: int
     def __init__(self, layer: Layer) -> None: ...
 
 class Place:
-    def __init__(self, buffer: int, first: int, size: int, heads: int, stride: int): ...
+    def __init__(self, buffer: int, first: int, size: int, heads: int, stride: int) -> None: ...
 
 class Operation:
-    def __init__(self, kind: int, first: int, number: float, operand: Place | None, weights: _Floats): ...
+    def __init__(
+        self, kind: int, first: int, number: float, operand: Place | None, weights: _Floats
+    ) -> None: ...
 
 class Formula:
     pieces: list[Place]
@@ -159,25 +212,60 @@ class OpStep(Step):
     def __init__(self, op: Op, input: Formula, outputs: Sequence[Place], adds: bool) -> None: ...
 
 class Attention(Step):
-    def __init__(self, planes: int, window: int, scale: float, inputs: Sequence[Formula], *rest: object): ...
+    def __init__(
+        self,
+        planes: int,
+        window: int,
+        scale: float,
+        inputs: Sequence[Formula],
+        out: Place,
+        sinks: _Floats,
+        selection: Place | None,
+        kv_source: Attention | None,
+    ) -> None: ...
 
 class Indexer(Step):
     def __init__(self, planes: int, inputs: Sequence[Formula], out: Place) -> None: ...
 
 class DeltaRule(Step):
-    def __init__(self, inputs: Sequence[Place], out: Place, sizes: object, *weights: _Floats): ...
+    def __init__(
+        self,
+        inputs: Sequence[Place],
+        out: Place,
+        sizes: object,  # has key_size, heads_alternate, taps and epsilon
+        convolution: _Floats,
+        decay_factors: _Floats,
+        rate_biases: _Floats,
+        norm: _Floats,
+    ) -> None: ...
 
 class Sample(Step):
     def __init__(self, formula: Formula, out: _Floats) -> None: ...
 
 class Headwise(Step):
-    def __init__(self, rounding: Rounding, matrices: Sequence[Matrix], knobs: KnobTable, *rest: object): ...
+    def __init__(
+        self,
+        rounding: Rounding,
+        matrices: Sequence[Matrix],
+        knobs: KnobTable,
+        factors: _Floats,
+        input: Place,
+        output: Place,
+    ) -> None: ...
 
 class Router:
-    def __init__(self, logits: Op, bias: Sequence[float], scales: Sequence[float], mixture: object): ...
+    def __init__(
+        self,
+        logits: Op,
+        bias: Sequence[float],
+        scales: Sequence[float],
+        mixture: object,  # has is_sigmoid, sets, kept_sets, top_k and normalizes
+    ) -> None: ...
 
 class Experts(Step):
-    def __init__(self, router: Router, op: Op, inputs: Sequence[Formula], output: Place, adds: bool): ...
+    def __init__(
+        self, router: Router, op: Op, inputs: Sequence[Formula], output: Place, adds: bool
+    ) -> None: ...
 
 class Cache:
     def __init__(self, other: Cache) -> None: ...
@@ -189,25 +277,39 @@ class Cache:
     def truncate(self, length: int) -> int: ...
     def snapshot(self, length: int) -> None: ...
     def missing_bytes(self, count: int, at_once: int) -> int: ...
-    def fill(self, positions: int) -> None: ...
+    def fill(self, length: int) -> None: ...
     def placement(self) -> dict[int, int]: ...
 
 class Profile:
     def times(self) -> list[tuple[int, str, int, int, int, int]]: ...
 
 class Sampler:
-    def note(self, tokens: list[int]) -> None: ...
+    def note(self, tokens: _Ints) -> None: ...
     def set_offset(self, token: int, offset: float) -> None: ...
-    def choose(self, logits: Any) -> int: ...
+    def choose(self, logits: _Floats) -> int: ...
 
 class Network:
     def __init__(
-        self, executor: Executor, steps: Sequence[Step], widths: _Ints, knobs: object, rows: int
-    ): ...
-    def new_sampler(self, settings: Any) -> Sampler: ...
+        self,
+        executor: Executor,
+        steps: Sequence[Step],
+        buffer_widths: _Ints,
+        knobs: object,  # has isa, threads and share_bytes
+        pass_rows: int,
+    ) -> None: ...
+    def new_sampler(
+        self,
+        settings: object,  # has repetition_penalty, temperature, top_k, top_p, log_min_p and seed
+    ) -> Sampler: ...
     def new_cache(self) -> Cache: ...
     def run(
-        self, caches: Sequence[Cache], tokens: Sequence[_Ints], *rest: Any
+        self,
+        caches: Sequence[Cache],
+        tokens: Sequence[_Ints],
+        logit_rows: _Ints,
+        require_room: abc.Callable[[int], object],
+        step_ns: NDArray[np.int64] | None,
+        profile: Profile | None,
     ) -> tuple[_Floats, list[int]]: ...
 
 class Callable: ...
