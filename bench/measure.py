@@ -12,6 +12,7 @@ import sys
 import tempfile
 import timeit
 from functools import partial
+from math import ceil
 from pathlib import Path
 from statistics import mean, median
 from time import perf_counter, sleep
@@ -20,33 +21,50 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import intelgemm as ig
-from intelgemm._bench import blocks, timing, token
-from intelgemm._bench.models import MODELS, FeedForward, rank_config
+from intelgemm._bench import timing, token
+from intelgemm._bench.models import MODELS, rank_config
 from intelgemm._bench.probe import Probe
 from intelgemm._bench.random_weights import RandomWeights
 from intelgemm._bench.shapes import HEADLINE
 from intelgemm._bench.speed import against_roofline
-from intelgemm._bench.timing import with_knobs
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import planner_of
 from intelgemm._machine.cpu import this_cpu
 
+MATRICES = list(dict.fromkeys(shape.matrix for shape in HEADLINE))
+
 
 def compare(label, above, below, seconds=3.0, middle=median):
+    """Prints the ratio of two timers."""
     samples = timing.alternate({"above": above, "below": below}, seconds)
-    first, second = middle(samples["above"]), middle(samples["below"])
-    ratio = timing.ratio(samples["above"], samples["below"])[0] if middle is median else first / second
-    print(f"  {label}: {first:.2f} us over {second:.2f} us = {ratio:.3f}", flush=True)
+    above_us = middle(samples["above"])
+    below_us = middle(samples["below"])
+    ratio = (
+        timing.ratio(samples["above"], samples["below"]).median if middle is median else above_us / below_us
+    )
+    print(f"  {label}: {above_us:.2f} us over {below_us:.2f} us = {ratio:.3f}", flush=True)
+
+
+def print_speed(label, speed):
+    print(f"  {label}: {speed['us']:.1f} us, {speed['fraction']:.3f} of {speed['roofline_gbps']:.1f} GB/s")
+
+
+def random_mlps(hidden, width, count, team):
+    gates_and_ups = timing.random_layers(hidden, width, 2 * count, LayerOptions(team))
+    downs = timing.random_layers(width, hidden, count, LayerOptions(team))
+    return [ig.GatedMLP(next(gates_and_ups), next(gates_and_ups), down) for down in downs]
 
 
 def looped(call, count):
+    """A timer that gives the mean microseconds of `count` calls."""
     return lambda: timeit.timeit(call, number=count) / count * 1e6
 
 
 def call():
     """A warm 16 x 64 layer against np.add on its output."""
     for ic, oc in ((64, 16), (16, 64)):
-        layer, x = ig.Linear(np.ones((oc, ic), np.float32)), timing.random_rows(1, ic).astype(np.float32)
+        layer = ig.Linear(np.ones((oc, ic), np.float32))
+        x = timing.random_rows(1, ic).astype(np.float32)
         y = layer(x)
         compare(f"ic{ic}oc{oc}", looped(lambda: layer(x), 5000), looped(lambda: np.add(y, y), 5000))  # noqa: B023
 
@@ -54,62 +72,60 @@ def call():
 def int8x2():
     """int8x2 against int8, on cold weights."""
     team = ig.Team()
-    for mb, ic, oc in HEADLINE[::2]:
-        layers, turns, x = (
-            timing.cold_layers(ic, oc, LayerOptions(team)),
-            timing.shared_rotation(),
-            timing.random_rows(mb, ic),
-        )
-        doubled = with_knobs(layers, planner_of(team).table(ic, oc, "int8x2").plan(mb)._knobs, "int8x2")
-        compare(
-            f"mb{mb}ic{ic}oc{oc}", timing.call_timer(turns(doubled), x), timing.call_timer(turns(layers), x)
-        )
+    for ic, oc in MATRICES:
+        layers = timing.cold_layers(ic, oc, LayerOptions(team))
+        knobs = timing.knobs_for(planner_of(team).table(ic, oc, "int8x2"), mb=1)
+        doubled = timing.with_knobs(layers, knobs, "int8x2")
+        rotation = timing.Rotation()
+        x = timing.random_rows(1, ic)
+        compare(f"mb1ic{ic}oc{oc}", rotation.timer(doubled, x), rotation.timer(layers, x))
+
+
+def batch_timers(ic, oc, batch_sizes, team):
+    layers = timing.cold_layers(ic, oc, LayerOptions(team))
+    rotation = timing.Rotation()
+    return {mb: rotation.timer(layers, timing.random_rows(mb, ic)) for mb in batch_sizes}
 
 
 def batches():
     """The largest rise in the time a row from one mb to the next, on cold ic4096oc4096."""
-    layers, turns = timing.cold_layers(4096, 4096, LayerOptions(ig.Team())), timing.shared_rotation()
-    times = timing.alternate(
-        {mb: timing.call_timer(turns(layers), timing.random_rows(mb, 4096)) for mb in range(1, 65)}, 15
-    )
-    rise, mb = max((timing.ratio(times[mb + 1], times[mb])[0] * mb / (mb + 1), mb) for mb in range(1, 64))
-    print(
-        f"  {rise:.3f}, from mb{mb}; us a row:",
-        {mb: round(median(times[mb]) / mb) for mb in (1, 2, 4, 5, 6, 8, 16, 32, 64)},
-    )
+    times = timing.alternate(batch_timers(4096, 4096, range(1, 65), ig.Team()), seconds=15)
+    rises = {mb: timing.ratio(times[mb + 1], times[mb]).median * mb / (mb + 1) for mb in range(1, 64)}
+    worst = max(rises, key=rises.get)
+    us_a_row = {mb: round(median(times[mb]) / mb) for mb in (1, 2, 4, 5, 6, 8, 16, 32, 64)}
+    print(f"  {rises[worst]:.3f}, from mb{worst}; us a row: {us_a_row}")
 
 
 def limits():
     """Cold batches against their limit: the longer of the roofline's read, and their rows at mb256's rate."""
     team = ig.Team()
     probe = Probe(team)
-    for _, ic, oc in HEADLINE[::2]:
-        layers, rotation = timing.cold_layers(ic, oc, LayerOptions(team)), timing.shared_rotation()
-        timers = {
-            mb: timing.call_timer(rotation(layers), timing.random_rows(mb, ic)) for mb in (256, *range(5, 33))
-        }
-        turns = against_roofline(timers, probe, 8)
-        reading, a_row = ic * oc / np.array(turns.roofline) / 1e3, np.array(turns.us[256]) / 256
-        fractions = {mb: median(np.maximum(reading, mb * a_row) / turns.us[mb]) for mb in range(5, 33)}
+    batch_sizes = range(5, 33)
+    for ic, oc in MATRICES:
+        turns = against_roofline(batch_timers(ic, oc, [256, *batch_sizes], team), probe, seconds=8)
+        reading_us = ic * oc / np.array(turns.roofline) / 1e3
+        us_a_row = np.array(turns.us[256]) / 256
+        fractions = {mb: median(np.maximum(reading_us, mb * us_a_row) / turns.us[mb]) for mb in batch_sizes}
         print(f"  ic{ic}oc{oc}:", *(f"{mb}: {fraction:.2f}" for mb, fraction in fractions.items()))
 
 
 def prompt_experts():
     """256 experts of 7168 x 352 called one by one on their rows of 1024 tokens, over one call of the MoE."""
-    team, rng = ig.Team(), np.random.default_rng(0)
-    firsts, downs = (
-        timing.random_layers(7168, 352, 512, LayerOptions(team)),
-        timing.random_layers(352, 7168, 256, LayerOptions(team)),
-    )
-    moe, x = ig.MoE(experts := list(map(ig.GatedMLP, firsts, firsts, downs))), timing.random_rows(1024, 7168)
+    experts = random_mlps(7168, 352, 256, ig.Team())
+    moe = ig.MoE(experts)
+    x = timing.random_rows(1024, 7168)
+    rng = np.random.default_rng(0)
     ids = np.stack([rng.permutation(256)[:8] for _ in x])
-    own = [x[(ids == index).any(axis=1)] for index in range(256)]
+    rows_by_expert = [x[(ids == index).any(axis=1)] for index in range(256)]
 
     def apart():
-        for expert, rows in zip(experts, own, strict=True):
+        for expert, rows in zip(experts, rows_by_expert, strict=True):
             expert(rows)
 
-    compare("top 8", looped(apart, 1), looped(lambda: moe(x, ids, np.ones(ids.shape, np.float32)), 1), 6)
+    def together():
+        moe(x, ids, np.ones(ids.shape, np.float32))
+
+    compare("top 8", looped(apart, 1), looped(together, 1), seconds=6)
 
 
 def mixtures():
@@ -117,25 +133,23 @@ def mixtures():
     team = ig.Team()
     qwen = MODELS["qwen3-30b-a3b"] | {"num_experts": 32, "num_hidden_layers": 6}
     fewer = {"n_routed_experts": 32, "num_hidden_layers": 4, "first_k_dense_replace": 0}
-    r1 = rank_config(MODELS["deepseek-r1"] | fewer, 6)
+    r1 = rank_config(MODELS["deepseek-r1"] | fewer, tp=6)
     for name, config in (("Qwen3-30B-A3B's sizes", qwen), ("R1's at 22 heads", r1)):
         net = RandomWeights(LayerOptions(team, "int8+")).decoder(config | {"vocab_size": 1024})
-        print(
-            f"  {name}, {net.nbytes / 1e9:.2f} GB.",
-            token.summary(whole := token.measure(net, Probe(team), 32, 1, None)),
-        )
-        print(
-            "   ",
-            *(f"{part}: {share} at {fraction or '-'};" for part, _, share, _, fraction in token.table(whole)),
-        )
+        timed = token.measure(net, Probe(team), context=32, mb=1)
+        print(f"  {name}, {net.nbytes / 1e9:.2f} GB. {token.summary(timed)}")
+        parts = [
+            f"{part}: {share} at {fraction or '-'};" for part, _, share, _, fraction in token.table(timed)
+        ]
+        print("   ", *parts)
 
 
 def four_sequences():
     """A step of four sequences of SmolLM2-360M, over a step of one."""
     for activations in ("int8+", "int8x2"):
         net = ig.Decoder.load("HuggingFaceTB/SmolLM2-360M-Instruct", activations=activations)
-        net(list(range(32)), cache := net.new_cache())
-
+        cache = net.new_cache()
+        net(list(range(32)), cache)
         caches = [cache.copy() for _ in range(4)]
 
         def step(count, net=net, caches=caches):
@@ -146,31 +160,37 @@ def four_sequences():
         compare(activations, looped(partial(step, 4), 1), looped(partial(step, 1), 1))
 
 
-def loading():
-    """Million weights a second a core, from the page cache into fresh memory."""
+def write_copies(folder, weight, count):
+    """A checkpoint of `count` copies of a torch matrix. FP8 gets scales for blocks of 128 x 128."""
     import torch
     from safetensors.torch import save_file
 
+    oc, ic = weight.shape
+    tensors = {}
+    for index in range(count):
+        tensors[f"layer{index}.weight"] = weight.clone()
+        if weight.dtype == torch.float8_e4m3fn:
+            tensors[f"layer{index}.weight_scale_inv"] = torch.ones(ceil(oc / 128), ceil(ic / 128))
+    save_file(tensors, f"{folder}/model.safetensors")
+    Path(folder, "config.json").write_text('{"quantization_config": {"weight_block_size": [128, 128]}}')
+
+
+def load_all(folder, team):
+    return list(ig.load(folder, team=team).values())
+
+
+def loading():
+    """Million weights a second a core, from the page cache into fresh memory."""
+    import torch
+
     team = ig.Team(runtime="native")
-    for dtype, (oc, ic) in itertools.product(
-        (torch.bfloat16, torch.float8_e4m3fn), ((2048, 7168), (7168, 352))
-    ):
-        count, weight = int(6e8 / oc / ic), torch.randn(oc, ic).to(dtype)
-        parts = {"weight": weight} | (
-            {"weight_scale_inv": torch.ones(oc // 128, -(-ic // 128))} if weight.itemsize == 1 else {}
-        )
-        with tempfile.TemporaryDirectory() as folder:
-            tensors = {
-                f"layer{index}.{name}": part.clone() for index in range(count) for name, part in parts.items()
-            }
-            save_file(tensors, f"{folder}/model.safetensors")
-            Path(folder, "config.json").write_text(
-                '{"quantization_config": {"weight_block_size": [128, 128]}}'
-            )
-            seconds = median(
-                timeit.repeat(lambda: list(ig.load(folder, team=team).values()), number=1, repeat=3)
-            )
-        print(f"  {dtype} of {oc} x {ic}: {count * oc * ic / seconds / len(team.cpus) / 1e6:.0f}")
+    for dtype in (torch.bfloat16, torch.float8_e4m3fn):
+        for oc, ic in ((2048, 7168), (7168, 352)):
+            count = int(6e8 / oc / ic)
+            with tempfile.TemporaryDirectory() as folder:
+                write_copies(folder, torch.randn(oc, ic).to(dtype), count)
+                seconds = median(timeit.repeat(partial(load_all, folder, team), number=1, repeat=3))
+            print(f"  {dtype} of {oc} x {ic}: {count * oc * ic / seconds / len(team.cpus) / 1e6:.0f}")
 
 
 def module():
@@ -180,11 +200,9 @@ def module():
     from intelgemm.torch import quantize
 
     probe = Probe(ig.Team(runtime="native"))
-    for _, ic, oc in HEADLINE[::2]:
-        modules = [
-            quantize(torch.nn.Linear(ic, oc, bias=False))
-            for _ in range(timing.cold_count(ic * oc, ig.Team(1)))
-        ]
+    for ic, oc in MATRICES:
+        count = timing.cold_count(ic * oc, ig.Team(1))
+        modules = [quantize(torch.nn.Linear(ic, oc, bias=False)) for _ in range(count)]
         timer = timing.warmed(timing.call_timer(modules, torch.randn(1, ic).bfloat16()))
 
         def turn(timer=timer):
@@ -193,33 +211,35 @@ def module():
             return us
 
         with torch.inference_mode():
-            speed = against_roofline({0: turn}, probe, 8).speed(0, ic * oc)
-        print(f"  ic{ic}oc{oc}: {speed.us:.1f} us, {speed.fraction:.3f} of {speed.roofline_gbps:.1f} GB/s")
+            turns = against_roofline({"module": turn}, probe, seconds=8)
+        print_speed(f"ic{ic}oc{oc}", turns.speed("module", ic * oc))
 
 
 def fused():
     """A 7168 x 352 MLP and a top-8 mixture of them at mb1, against the roofline."""
     team = ig.Team()
     probe = Probe(team)
-    for block in (
-        FeedForward("GatedMLP", 1, 7168, 352),
-        FeedForward("MoE", 1, 7168, 352, experts=256, top_k=8),
-    ):
-        print(
-            "  {block}: {us:.1f} us, {fraction:.3f} of {roofline_gbps:.1f} GB/s".format(
-                **blocks.measure(block, 1, LayerOptions(team), probe, 5)
-            )
-        )
+    mlp_bytes = 3 * 7168 * 352
+    mlps = random_mlps(7168, 352, max(256, timing.cold_count(mlp_bytes, team)), team)
+    moe = ig.MoE(mlps)
+    # The routings are dealt from one shuffled deck, so that no expert comes back while it is still cached.
+    deck = np.random.default_rng(0).permutation(len(mlps))
+    routings = deck[: len(deck) // 8 * 8].reshape(-1, 1, 8)
+    weights = np.full((1, 8), 1 / 8, np.float32)
+    routed = [lambda x, ids=ids: moe(x, ids, weights) for ids in routings]
+    for name, calls, size in (("GatedMLP", mlps, mlp_bytes), ("MoE", routed, 8 * mlp_bytes)):
+        timer = timing.call_timer(calls, timing.random_rows(1, 7168))
+        print_speed(name, against_roofline({name: timer}, probe, seconds=5).speed(name, size))
 
 
 def lookahead():
     """mb1ic352oc1536 without look-ahead, over the same with it."""
     x = timing.random_rows(1, 352)
-    sets = [
-        timing.cold_layers(352, 1536, LayerOptions(ig.Team(runtime="native", lookahead=on)))
-        for on in (False, True)
-    ]
-    gap = median(timing.alternate({0: timing.call_timer(sets[0], x)}, 0.5)[0]) / 1e6
+    without, with_lookahead = (
+        timing.cold_layers(352, 1536, LayerOptions(ig.Team(runtime="native", lookahead=is_on)))
+        for is_on in (False, True)
+    )
+    gap = timing.medians({"call": timing.call_timer(without, x)}, seconds=0.5)["call"] / 1e6
 
     def timer(layers, pause, shuffled):
         order = list(layers)
@@ -233,7 +253,8 @@ def lookahead():
             for layer in order[100:]:
                 start = perf_counter()
                 layer(x)
-                busy += (end := perf_counter()) - start
+                end = perf_counter()
+                busy += end - start
                 while perf_counter() < end + pause:
                     pass
             return busy / len(order[100:]) * 1e6
@@ -241,13 +262,13 @@ def lookahead():
         return time
 
     cases = {
-        "a call's gap": (gap, False),
-        "no gap": (0, False),
-        "random order": (0, True),
-        "random order, a gap": (gap, True),
+        "a call's gap": partial(timer, pause=gap, shuffled=False),
+        "no gap": partial(timer, pause=0, shuffled=False),
+        "random order": partial(timer, pause=0, shuffled=True),
+        "random order, a gap": partial(timer, pause=gap, shuffled=True),
     }
-    for label, case in cases.items():
-        compare(label, *(timer(layers, *case) for layers in sets), seconds=5)
+    for label, timer_of in cases.items():
+        compare(label, timer_of(without), timer_of(with_lookahead), seconds=5)
 
 
 def busy_core():
@@ -278,21 +299,16 @@ def tenfold():
         return partial(next(timing.random_layers(ic, oc, 1, LayerOptions(team))), timing.random_rows(mb, ic))
 
     def mixture(experts):
-        firsts, downs = (
-            timing.random_layers(2048, 352, 2 * experts, LayerOptions(team)),
-            timing.random_layers(352, 2048, experts, LayerOptions(team)),
-        )
-        moe = ig.MoE(map(ig.GatedMLP, firsts, firsts, downs))
-        return partial(
-            moe, timing.random_rows(1, 2048), np.arange(experts)[None], np.ones((1, experts), np.float32)
-        )
+        moe = ig.MoE(random_mlps(2048, 352, experts, team))
+        routing = np.arange(experts)[None], np.ones((1, experts), np.float32)
+        return partial(moe, timing.random_rows(1, 2048), *routing)
 
     def checkpoint(layers):
-        folder, weight = tempfile.TemporaryDirectory(), timing.random_rows(2048, 2048)
-        save_file(
-            {f"layer{index}.weight": weight for index in range(layers)}, f"{folder.name}/model.safetensors"
-        )
-        return lambda: list(ig.load(folder.name, team=team).values())
+        folder = tempfile.TemporaryDirectory()  # it lasts as long as the function below
+        weight = timing.random_rows(2048, 2048)
+        tensors = {f"layer{index}.weight": weight for index in range(layers)}
+        save_file(tensors, f"{folder.name}/model.safetensors")
+        return lambda: load_all(folder.name, team)
 
     def megabytes(field):
         return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
@@ -305,19 +321,16 @@ def tenfold():
         "checkpoint": lambda n: checkpoint(8 * n),
     }
     for name, make in cases.items():
-        calls, grown = [], []
+        calls = []
+        grown = []
         for factor in (1, 10):
-            Path("/proc/self/clear_refs").write_text("5")
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
             before = megabytes("VmRSS")
             calls.append(make(factor))
             calls[-1]()
             grown.append(megabytes("VmHWM") - before)
-        compare(
-            f"{name}, {grown[1]:.0f} MB over {grown[0]:.0f}",
-            looped(calls[1], 1),
-            looped(calls[0], 2),
-            seconds=1,
-        )
+        label = f"{name}, {grown[1]:.0f} MB over {grown[0]:.0f}"
+        compare(label, looped(calls[1], 1), looped(calls[0], 2), seconds=1)
 
 
 def numba():
@@ -331,11 +344,9 @@ def numba():
         for _ in range(1000):
             linear(handle, x, out)
 
-    layer, x, out = (
-        ig.Linear(np.ones((16, 64), np.float32)),
-        np.ones((1, 64), np.float32),
-        np.ones((1, 16), np.float32),
-    )
+    layer = ig.Linear(np.ones((16, 64), np.float32))
+    x = np.ones((1, 64), np.float32)
+    out = np.ones((1, 16), np.float32)
     loop(layer.handle, x, out)
     compiled = looped(lambda: loop(layer.handle, x, out), 5)
     compare("a call", lambda: compiled() / 1000, looped(lambda: layer(x, out=out), 5000))
@@ -351,33 +362,52 @@ def beside_torch():
     """mb1ic7168oc704 alternating with a parallel torch operator, over the two apart."""
     import torch
 
-    layers, x = (
-        itertools.cycle(timing.cold_layers(7168, 704, LayerOptions(ig.Team()))),
-        timing.random_rows(1, 7168),
-    )
-    values, result = torch.ones(1 << 18), torch.ones(1 << 18)
-    ours, theirs = looped(lambda: next(layers)(x), 50), looped(lambda: torch.exp(values, out=result), 50)
-    compare(
-        next(layers).team.runtime,
-        looped(lambda: (next(layers)(x), torch.exp(values, out=result)), 50),
-        lambda: ours() + theirs(),
-    )
+    team = ig.Team()
+    layers = itertools.cycle(timing.cold_layers(7168, 704, LayerOptions(team)))
+    x = timing.random_rows(1, 7168)
+    values = torch.ones(1 << 18)
+    result = torch.ones(1 << 18)
+
+    def both():
+        next(layers)(x)
+        torch.exp(values, out=result)
+
+    ours = looped(lambda: next(layers)(x), 50)
+    theirs = looped(lambda: torch.exp(values, out=result), 50)
+    compare(team.runtime, looped(both, 50), lambda: ours() + theirs())
 
 
-# torch comes last, because teams made after its import borrow its threads.
-MEASUREMENTS = {
-    each.__name__: each
-    for each in (
-        *(call, int8x2, batches, limits, fused, prompt_experts, mixtures, four_sequences, lookahead),
-        *(busy_core, tenfold, numba, loading, beside_torch, module),
-    )
-}
+# Those that import torch come last, because teams made after that borrow its threads.
+MEASUREMENTS = [
+    call,
+    int8x2,
+    batches,
+    limits,
+    fused,
+    prompt_experts,
+    mixtures,
+    four_sequences,
+    lookahead,
+    busy_core,
+    tenfold,
+    numba,
+    loading,
+    beside_torch,
+    module,
+]
+
+
+def main(wanted):
+    names = [measurement.__name__ for measurement in MEASUREMENTS]
+    unknown = [name for name in wanted if name not in names]
+    if unknown:
+        sys.exit(f"no measurement is called {', '.join(unknown)}; there are {', '.join(names)}")
+    print(f"{this_cpu()}, {ig.isas()[0]}")
+    for measurement in MEASUREMENTS:
+        if not wanted or measurement.__name__ in wanted:
+            print(f"{measurement.__name__}: {measurement.__doc__}")
+            measurement()
+
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(MEASUREMENTS):
-        sys.exit(f"no measurement is called {', '.join(unknown)}; there are {', '.join(MEASUREMENTS)}")
-    print(f"{this_cpu()}, {ig.isas()[0]}")
-    for name, measurement in MEASUREMENTS.items():
-        if name in (sys.argv[1:] or MEASUREMENTS):
-            print(f"{name}: {measurement.__doc__}")
-            measurement()
+    main(sys.argv[1:])

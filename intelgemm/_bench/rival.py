@@ -8,10 +8,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
 
-_SET_PARENT_DEATH_SIGNAL = 1
+_SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
 _MARK = "microseconds "  # some libraries print too
 
 
@@ -25,15 +23,26 @@ def serve(answer: Callable[[str], float]) -> None:
 @contextmanager
 def process(name: str, command: list[str], environment: dict[str, str]) -> Iterator[Callable[[str], float]]:
     """Starts a program that calls `serve`. The result runs one turn, given a request of one line."""
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    start = partial(subprocess.Popen, command, env=environment, start_new_session=True, **pipes)
-    with tempfile.TemporaryFile("w+") as log, start(stderr=log) as child:
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            command,
+            env=environment,
+            start_new_session=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            bufsize=1,
+        ) as child,
+    ):
 
         def turn(request: str) -> float:
             assert child.stdout
             child.send_signal(signal.SIGCONT)
             print(request, file=child.stdin)
-            if not (answer := next((line for line in child.stdout if line.startswith(_MARK)), None)):
+            answer = next((line for line in child.stdout if line.startswith(_MARK)), None)
+            if answer is None:
                 log.seek(0)
                 last_words = log.read().strip().rpartition("\n")[2]
                 raise OSError(f"the process of {name} ended with status {child.wait()}: {last_words}")

@@ -1,9 +1,9 @@
 """Looks for knobs that beat the planner's on one shape, a few related knobs at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from statistics import median
+from math import sqrt
 
 from intelgemm._base import checks
 from intelgemm._bench import bench, timing
@@ -12,14 +12,14 @@ from intelgemm._layers.linear import Linear
 from intelgemm._layers.options import LayerOptions
 from intelgemm._planning import planner
 from intelgemm._planning.costs import Machine
-from intelgemm._planning.plan import Form, Knobs
+from intelgemm._planning.plan import Knobs
 from intelgemm._planning.streaming import SHORTEST_FOLDED_IC, Streaming
 
-_Near = Callable[[Knobs], Iterator[Knobs]]
 _SMALLEST_WIN = 0.02
 _SECONDS_EACH = 0.08
-# Panels and fold.
+# Ways to stream, as panels and fold.
 _FOLDED = [*product((1, 2, 4), (2, 4)), *product((1, 4), (8, 12, 16)), (1, 1), (8, 12), (16, 12)]
+_UNFOLDED = [(panels, 1) for panels in (1, 2, 4, 8, 12, 16)]
 
 
 @dataclass(frozen=True)
@@ -30,62 +30,77 @@ class Outcome:
 
 
 def beats_noise(standing: Sequence[float], challenger: Sequence[float]) -> bool:
-    speedup, spread = timing.ratio(standing, challenger)
+    """Whether the challenger's times are shorter by more than chance explains."""
+    speedup = timing.ratio(standing, challenger)
     # The standard error of a median is about 0.93 interquartile ranges over the root of the count.
-    return bool(speedup - 1 > max(_SMALLEST_WIN, 3 * 0.93 * spread / len(standing) ** 0.5))
+    standard_error = 0.93 * speedup.spread / sqrt(len(standing))
+    return speedup.median - 1 > max(_SMALLEST_WIN, 3 * standard_error)
 
 
-def _neighbours(machine: Machine, mb: int, planes: int, ic: int, oc: int, form: Form) -> list[_Near]:
-    def families(knobs: Knobs) -> Iterator[Knobs]:
-        for isa in machine.isas:
-            yield planner.choose(replace(machine, isas=(isa,)), mb, planes, ic, oc, form)[0]
+class _Neighbours:
+    """For one shape, the knobs that differ from given ones in one respect."""
 
-    def splits(knobs: Knobs) -> Iterator[Knobs]:
-        for other in planner.candidates(replace(machine, isas=(knobs.isa,)), mb, planes, ic, oc, form):
+    def __init__(self, machine: Machine, layer: Linear, mb: int) -> None:
+        self._machine = machine
+        self._ic = layer.ic
+        planes = checks.PLANES[layer.activations]
+        self._problem = planner.bound_for(mb), planes, layer.ic, layer.oc, timing.plans_of(layer).form
+
+    def planned(self) -> Knobs:
+        return planner.choose(self._machine, *self._problem)[0]
+
+    def families(self, knobs: Knobs) -> Iterator[Knobs]:
+        for isa in self._machine.isas:
+            yield planner.choose(replace(self._machine, isas=(isa,)), *self._problem)[0]
+
+    def splits(self, knobs: Knobs) -> Iterator[Knobs]:
+        streaming = {name: getattr(knobs, name) for name in Streaming._fields}
+        for other in planner.candidates(replace(self._machine, isas=(knobs.isa,)), *self._problem):
             if other.threads * 2 >= knobs.threads:
-                yield replace(other, **{name: getattr(knobs, name) for name in Streaming._fields})
-        yield from (replace(knobs, chunks=chunks) for chunks in (1, 3, 6))
+                yield replace(other, **streaming)
+        for chunks in (1, 3, 6):
+            yield replace(knobs, chunks=chunks)
 
-    def streams(knobs: Knobs) -> Iterator[Knobs]:
+    def streams(self, knobs: Knobs) -> Iterator[Knobs]:
         if knobs.depth:
             for panels, depth in product((2, 4), (256, 512, 1024, 4096)):
                 yield replace(knobs, panels=panels, depth=depth)
         else:
-            orders = _FOLDED if ic >= SHORTEST_FOLDED_IC else [(panels, 1) for panels in (1, 2, 4, 8, 12, 16)]
-            yield from (replace(knobs, panels=panels, fold=fold) for panels, fold in orders)
+            for panels, fold in _FOLDED if self._ic >= SHORTEST_FOLDED_IC else _UNFOLDED:
+                yield replace(knobs, panels=panels, fold=fold)
 
-    def prefetches(knobs: Knobs) -> Iterator[Knobs]:
+    def prefetches(self, knobs: Knobs) -> Iterator[Knobs]:
         yield replace(knobs, hint="none")
         distances = [knobs.distance] if knobs.depth else [512, 1024, 2048, 4096]
         for hint, distance in product(("l1", "l2", "nta", "both"), distances):
             yield replace(knobs, hint=hint, distance=distance)
 
-    return [families, splits, streams, prefetches]
-
 
 def search(machine: Machine, layers: list[Linear], mb: int, pace: float = 1.0) -> Outcome:
-    """`pace` scales the time that it takes."""
-    activations, form = layers[0].activations, layers[0]._plans.form
-    shape = planner.bound_for(mb), checks.PLANES[activations], layers[0].ic, layers[0].oc, form
-    turns, x = timing.shared_rotation(), timing.random_rows(mb, layers[0].ic)
+    """Races knobs on the layers, which have one shape. `pace` scales the time that it takes."""
+    rotation = timing.Rotation()
+    x = timing.random_rows(mb, layers[0].ic)
 
     def race(entrants: list[Knobs], seconds_each: float) -> dict[Knobs, list[float]]:
-        variants = {knobs: timing.with_knobs(layers, knobs, activations) for knobs in entrants}
-        timers = {knobs: timing.call_timer(turns(own), x) for knobs, own in variants.items()}
+        variants = {knobs: timing.with_knobs(layers, knobs, layers[0].activations) for knobs in entrants}
+        timers = {knobs: rotation.timer(variant, x) for knobs, variant in variants.items()}
         return timing.alternate(timers, pace * seconds_each * len(timers))
 
-    best = planned = planner.choose(machine, *shape)[0]
-    for neighbours in _neighbours(machine, *shape):
-        times = race([best, *neighbours(best)], _SECONDS_EACH)
-        speedups = {knobs: timing.ratio(times[best], own)[0] for knobs, own in times.items()}
+    neighbours = _Neighbours(machine, layers[0], mb)
+    planned = neighbours.planned()
+    best = planned
+    for near in (neighbours.families, neighbours.splits, neighbours.streams, neighbours.prefetches):
+        times = race([best, *near(best)], _SECONDS_EACH)
+        speedups = {knobs: timing.ratio(times[best], us).median for knobs, us in times.items()}
         challenger = max(speedups, key=speedups.__getitem__)
         if challenger != best:  # the best of many is partly luck, so it must win a second race
             times = race([best, challenger], 4 * _SECONDS_EACH)
-            best = challenger if beats_noise(times[best], times[challenger]) else best
+            if beats_noise(times[best], times[challenger]):
+                best = challenger
     times = race([planned, best], 8 * _SECONDS_EACH)
     if beats_noise(times[planned], times[best]):
-        return Outcome(planned, best, timing.ratio(times[planned], times[best])[0])
-    return Outcome(planned, planned, 1.0)
+        return Outcome(planned, best, speedup=timing.ratio(times[planned], times[best]).median)
+    return Outcome(planned, planned, speedup=1.0)
 
 
 def time_together(chosen: dict[Shape, Knobs], options: LayerOptions, pace: float = 1.0) -> dict[Shape, float]:
@@ -93,10 +108,11 @@ def time_together(chosen: dict[Shape, Knobs], options: LayerOptions, pace: float
     times: dict[Shape, float] = {}
     for group in bench.groups(list(chosen), options.team):
         timers = {}
-        for ic, oc, own in bench.by_matrix(sorted(group, key=lambda shape: shape[1:])):
-            layers, turns = timing.cold_layers(ic, oc, options), timing.shared_rotation()
-            for shape in own:
+        for ic, oc, shapes in bench.by_matrix(sorted(group, key=lambda shape: shape.matrix)):
+            layers = timing.cold_layers(ic, oc, options)
+            rotation = timing.Rotation()
+            for shape in shapes:
                 variant = timing.with_knobs(layers, chosen[shape], options.activations)
-                timers[shape] = timing.call_timer(turns(variant), timing.random_rows(shape.mb, ic))
-        times |= {shape: median(us) for shape, us in timing.alternate(timers, pace * len(timers)).items()}
+                timers[shape] = rotation.timer(variant, timing.random_rows(shape.mb, ic))
+        times |= timing.medians(timers, pace * len(timers))
     return times

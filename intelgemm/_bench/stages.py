@@ -1,45 +1,78 @@
 """A token's stages on this machine: the time and the bytes of each, and how long its threads waited."""
 
-from collections import Counter
-from typing import Any
+from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from intelgemm import _core
 from intelgemm._bench import token
+from intelgemm._bench.records import Stage
 from intelgemm._engine.decoder import Decoder, runner_of
+from intelgemm._layers.dtypes import Array
 
-_TOKENS = 15
 HEADINGS = ["part", "stage", "count", "threads", "µs each", "MB each", "waiting"]
+_TOKENS = 15
 
 
-def measure(net: Decoder, context: int) -> list[dict[str, Any]]:
-    """Like stages of all the layers make one row, with the mean of their median times.
+class _Place(NamedTuple):
+    """Stages of different layers are alike if they have the same place."""
 
-    `waited_us` is the time in which a mean thread of the team did not work. It loaded ahead or was idle.
-    """
-    cache, runs = token.made_up_cache(net, context), []
-    runner_of(net).profile = profile = _core.Profile()
-    for each in np.random.default_rng(0).integers(net.vocab_size, size=_TOKENS).tolist():
-        net([each], cache)
+    step_kind: str
+    name: str
+    index_in_step: int
+
+
+def _profiled(net: Decoder, context: int) -> list[tuple[int, str, Array]]:
+    """For each stage: its step, its name, and the medians of its threads, bytes, time and busy time."""
+    runner = runner_of(net)
+    cache = token.made_up_cache(net, context)
+    profile = _core.Profile()
+    runs = []
+    runner.profile = profile
+    for token_id in np.random.default_rng(0).integers(net.vocab_size, size=_TOKENS).tolist():
+        net([token_id], cache)
         cache.truncate(context)
         runs.append(profile.times())
-    runner_of(net).profile = None
-    figures = np.median([[stage[2:] for stage in run] for run in runs], axis=0)
-    rows: dict[tuple[str, str, int], list[Any]] = {}
-    seen = Counter[int]()
-    for (part, name, *_), own in zip(runs[0], figures, strict=True):
-        rows.setdefault((runner_of(net).network.parts[part].kind, name, seen[part]), []).append(own)
-        seen[part] += 1
-    result = []
-    for (kind, name, _), alike in rows.items():
-        threads, size, ns, busy_ns = np.mean(alike, axis=0).tolist()
-        row = {"part": kind, "stage": name, "count": len(alike), "threads": threads, "bytes": size}
-        result.append(row | {"us": ns / 1e3, "waited_us": (ns - busy_ns / len(net.team.cpus)) / 1e3})
-    return result
+    runner.profile = None
+    medians = np.median([[figures for _, _, *figures in run] for run in runs], axis=0)
+    return [(step, name, figures) for (step, name, *_), figures in zip(runs[0], medians, strict=True)]
 
 
-def table(whole: dict[str, Any]) -> list[list[str]]:
-    forms = "{part}", "{stage}", "{count:g}", "{threads:.0f}", "{us:.1f}", "{mb}", "{waited_us:.1f} µs"
-    rows = (row | {"mb": f"{row['bytes'] / 1e6:.2f}" if row["bytes"] else ""} for row in whole["stages"])
-    return [[form.format_map(row) for form in forms] for row in rows]
+def measure(net: Decoder, context: int) -> list[Stage]:
+    """Like stages of all the layers make one row, with the mean of their median times."""
+    steps = runner_of(net).network.parts
+    alike = defaultdict[_Place, list[Array]](list)
+    seen_in_step = Counter[int]()
+    for step, name, figures in _profiled(net, context):
+        alike[_Place(steps[step].kind, name, seen_in_step[step])].append(figures)
+        seen_in_step[step] += 1
+    stages = []
+    for place, all_figures in alike.items():
+        threads, size, ns, busy_ns = np.mean(all_figures, axis=0).tolist()
+        stage = Stage(
+            part=place.step_kind,
+            stage=place.name,
+            count=len(all_figures),
+            threads=threads,
+            bytes=size,
+            us=ns / 1e3,
+            waited_us=(ns - busy_ns / len(net.team.cpus)) / 1e3,
+        )
+        stages.append(stage)
+    return stages
+
+
+def table(stages: list[Stage]) -> list[list[str]]:
+    return [
+        [
+            stage["part"],
+            stage["stage"],
+            f"{stage['count']:g}",
+            f"{stage['threads']:.0f}",
+            f"{stage['us']:.1f}",
+            f"{stage['bytes'] / 1e6:.2f}" if stage["bytes"] else "",
+            f"{stage['waited_us']:.1f} µs",
+        ]
+        for stage in stages
+    ]

@@ -1,106 +1,138 @@
 """Times a decoder's whole token against the roofline, and finds where that time goes."""
 
-from collections import Counter, defaultdict
-from dataclasses import asdict
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from intelgemm._base import checks
 from intelgemm._bench.probe import Probe, cold_bytes
+from intelgemm._bench.records import Token, TokenPart
 from intelgemm._bench.speed import against_roofline, overall_note
 from intelgemm._engine.decoder import Decoder, runner_of
 from intelgemm._graph.cache import Cache
+from intelgemm._layers.dtypes import Array
 
-CONTEXT, SECONDS = 32, 10.0
+CONTEXT = 32
+SECONDS = 10.0
+HEADINGS = ["part", "µs", "share", "MB", "fraction"]
+MAY_BE_CACHED = "Some of so small a model may stay in the caches."
 _OUTSIDE_THE_STEPS = "Python and planning"
 
 
+class _Run(NamedTuple):
+    us: float
+    step_us: Array  # of each of the network's steps
+
+
 def made_up_cache(net: Decoder, context: int) -> Cache:
-    """With made-up keys, since a long prompt would take minutes."""
+    """A cache of `context` made-up keys, since a long prompt would take minutes."""
     return runner_of(net).made_up_cache(context)
 
 
 def checked_context(context: int | None, limit: int) -> int:
+    """A context that leaves room for a token within the model's `limit`. None takes the default."""
     most = limit - 1
-    return checks.integer("--context", min(CONTEXT, most) if context is None else context, 0, most)
+    if context is None:
+        return min(CONTEXT, most)
+    return checks.integer("--context", context, 0, most)
+
+
+def _timed(net: Decoder, call: Callable[[], object]) -> _Run:
+    """Times one call of the decoder, and each of its steps."""
+    runner = runner_of(net)
+    step_ns = np.zeros(len(runner.network.parts), np.int64)
+    runner.step_ns = step_ns
+    try:
+        start = perf_counter()
+        call()
+        us = (perf_counter() - start) * 1e6
+    finally:
+        runner.step_ns = None
+    return _Run(us, step_ns / 1e3)
+
+
+def _parts(net: Decoder, run: _Run) -> list[TokenPart]:
+    """Sums the steps of each kind. The last part is the time between the steps."""
+    us = defaultdict[str, float](float)
+    weights = defaultdict[str, int](int)
+    for step, step_us in zip(runner_of(net).network.parts, run.step_us.tolist(), strict=True):
+        us[step.kind] += step_us
+        weights[step.kind] += step.weights
+    parts = [TokenPart(part=kind, us=us[kind], bytes=weights[kind]) for kind in us]
+    return [*parts, TokenPart(part=_OUTSIDE_THE_STEPS, us=run.us - sum(us.values()), bytes=0)]
 
 
 def prompt_parts(net: Decoder, context: int, count: int, seconds: float) -> dict[str, float]:
-    """The microseconds of each kind of step, for `count` tokens after `context`. It is the median run."""
-    cache, runs = made_up_cache(net, context), list[dict[str, float]]()
+    """The microseconds of each kind of step, for `count` tokens after `context`, in the median run."""
+    cache = made_up_cache(net, context)
     tokens = np.random.default_rng(0).integers(net.vocab_size, size=count).tolist()
+    runs: list[_Run] = []
     stop = perf_counter() + seconds
     while not runs or perf_counter() < stop:
-        runner_of(net).step_ns = ns = np.zeros(len(runner_of(net).network.parts), np.int64)
-        start = perf_counter()
-        net(tokens, cache)
-        total, us = (perf_counter() - start) * 1e6, defaultdict[str, float](float)
-        for part, own in zip(runner_of(net).network.parts, ns.tolist(), strict=True):
-            us[part.kind] += own / 1e3
-        us[_OUTSIDE_THE_STEPS] = total - sum(us.values())
-        runs.append(us)
+        runs.append(_timed(net, partial(net, tokens, cache)))
         cache.truncate(context)
-    runner_of(net).step_ns = None
-    return sorted(runs, key=lambda us: sum(us.values()))[(len(runs) - 1) // 2]
+    runs.sort(key=lambda run: run.us)
+    median_run = runs[(len(runs) - 1) // 2]
+    return {part["part"]: part["us"] for part in _parts(net, median_run)}
 
 
-def measure(net: Decoder, probe: Probe, context: int | None, mb: int, seconds: Any) -> dict[str, Any]:
-    """One step of `mb` sequences that each have `context` tokens. Only the weights' bytes count."""
-    context = checked_context(context, net.context)
-    network, rng = runner_of(net).network, np.random.default_rng(0)
+def measure(net: Decoder, probe: Probe, context: int, mb: int, seconds: float = SECONDS) -> Token:
+    """Times a step of `mb` sequences that each have `context` tokens."""
+    rng = np.random.default_rng(0)
     caches = [made_up_cache(net, context) for _ in range(mb)]
-    ns = np.zeros(len(network.parts), np.int64)
-    by_turn: list[tuple[float, Any]] = []
+    runs: list[_Run] = []
 
-    def turn() -> float:
+    def time_a_step() -> float:
         tokens = rng.integers(net.vocab_size, size=(mb, 1)).tolist()
-        ns[:] = 0
-        start = perf_counter()
-        net.step(tokens, caches)
-        by_turn.append(((perf_counter() - start) * 1e6, ns / 1e3))
+        runs.append(_timed(net, partial(net.step, tokens, caches)))
         for cache in caches:
             cache.truncate(context)
-        return by_turn[-1][0]
+        return runs[-1].us
 
-    runner_of(net).step_ns = ns
-    turns = against_roofline({"token": turn}, probe, seconds or SECONDS)
-    runner_of(net).step_ns = None
-    speed, kept = turns.speed("token", network.token_bytes), set(turns.us["token"])
-    shares = np.mean([steps / total for total, steps in by_turn if total in kept], axis=0)
-    us, weights = Counter[str](), Counter[str]()
-    for part, share in zip(network.parts, shares.tolist(), strict=True):
-        us[part.kind] += share * speed.us
-        weights[part.kind] += part.weights
-    parts = [{"part": kind, "us": us[kind], "bytes": weights[kind]} for kind in us]
-    parts.append({"part": _OUTSIDE_THE_STEPS, "us": speed.us - us.total(), "bytes": 0})
-    token = {"context": context, "mb": mb, "activations": net.activations, "bytes": network.token_bytes}
-    token |= asdict(speed) | {"tokens_per_second": mb * 1e6 / speed.us}
-    return token | {"cold": network.token_bytes >= cold_bytes(net.team), "parts": parts}
+    turns = against_roofline({"token": time_a_step}, probe, seconds)
+    size = runner_of(net).network.token_bytes
+    speed = turns.speed("token", size)
+    kept_us = set(turns.us["token"])  # of the runs that the speed is from
+    shares = np.mean([run.step_us / run.us for run in runs if run.us in kept_us], axis=0)
+    return {
+        "context": context,
+        "mb": mb,
+        "activations": net.activations,
+        "bytes": size,
+        **speed,  # type: ignore[typeddict-item]  # mypy wants the optional keys too
+        "tokens_per_second": mb * 1e6 / speed["us"],
+        "cold": size >= cold_bytes(net.team),
+        "parts": _parts(net, _Run(speed["us"], shares * speed["us"])),
+    }
 
 
-def summary(token: dict[str, Any]) -> str:
+def summary(token: Token) -> str:
     step = "A whole token" if token["mb"] == 1 else f"A step of {token['mb']} sequences"
-    step += " through all the layers" if "modelled" in token else ""
-    return (
+    if "layers_run" in token:
+        step += " through all the layers"
+    text = (
         f"{step} at a context of {token['context']}, with {token['activations']} activations: "
         f"{token['tokens_per_second']:.1f} tokens/s, reading {token['bytes'] / 1e6:.0f} MB of weights at "
         f"{token['gbps']:.1f} GB/s. That is {token['fraction']:.2f} of the roofline{overall_note(token)}, "
         f"with a spread of {token['spread']:.2f}."
-        + ("" if token["cold"] else " Some of so small a model may stay in the caches.")
     )
+    return text if token["cold"] else f"{text} {MAY_BE_CACHED}"
 
 
-HEADINGS = ["part", "µs", "share", "MB", "fraction"]
-
-
-def table(token: dict[str, Any]) -> list[list[str]]:
+def table(token: Token) -> list[list[str]]:
     """Each part's time, its share of the token, its weights, and their fraction of the roofline."""
-    speed = token["fraction"] * token["us"] / token["bytes"]
+    roofline_us_per_byte = token["fraction"] * token["us"] / token["bytes"]
     rows = []
     for part in token["parts"]:
-        us, size = part["us"], part["bytes"]
-        weights = [f"{size / 1e6:.1f}", f"{size / us * speed:.2f}"] if size and us else ["", ""]
-        rows.append([part["part"], f"{us:.0f}", f"{us / token['us']:.1%}", *weights])
+        row = [part["part"], f"{part['us']:.0f}", f"{part['us'] / token['us']:.1%}"]
+        if part["bytes"] and part["us"]:
+            fraction = part["bytes"] * roofline_us_per_byte / part["us"]
+            row += [f"{part['bytes'] / 1e6:.1f}", f"{fraction:.2f}"]
+        else:
+            row += ["", ""]
+        rows.append(row)
     return rows

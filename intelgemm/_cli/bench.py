@@ -1,24 +1,22 @@
-"""Time layers on cold weights, against the best plain read by the same cores."""
+"""Time layers on cold weights, or a model's tokens, against the best plain read by the same cores."""
 
-import csv
-import io
 import os
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from intelgemm._base import checks, files
+from intelgemm._base.checks import Json
 from intelgemm._base.progress import progress
-from intelgemm._bench import baseline, bench, blocks, models, throughput, timing, token
+from intelgemm._bench import baseline, bench, models, throughput, timing, token
 from intelgemm._bench.facts import facts
-from intelgemm._bench.layers import RandomLayers
 from intelgemm._bench.probe import Probe
-from intelgemm._bench.projection import SGLANG_R1_MS
+from intelgemm._bench.random_layers import RandomLayers
+from intelgemm._bench.records import Facts, ShapeResult, Throughput, Token
 from intelgemm._bench.shape_files import read_shapes
-from intelgemm._bench.shapes import HEADLINE, Shape, checked, looks_like_shape, parse_shape
-from intelgemm._bench.speed import STEADY, overall_note
-from intelgemm._bench.throughput import WholeModel
-from intelgemm._cli import options, terminal
+from intelgemm._bench.shapes import HEADLINE, MAX_MB, Shape, checked, looks_like_shape, parse_shape
+from intelgemm._bench.throughput import WholeModel, Workload
+from intelgemm._cli import bench_tables, options, terminal
 from intelgemm._engine.decoder import decoder_of
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.overrides import Overrides
@@ -28,19 +26,8 @@ from intelgemm._machine.cpu import FAMILIES, forced_isa, usable_isa
 from intelgemm._models.loading import model_of
 from intelgemm._planning.plan import INT8
 
-FORMAT_VERSION = 1
-Row = dict[str, Any]
-
-# The keys of the two tables with their formats, and the headings that differ from the keys.
-_COLUMNS = {"block": "", "shape": "", "layers": "", "isa": "", "threads": "", "us": ".1f", "gbps": ".1f"}
-_COLUMNS |= {"roofline_gbps": ".1f", "fraction": ".2f", "spread": ".2f", "overall": ".2f"}
-_COLUMNS |= {"baseline_us": ".1f", "speedup": ".2f"}
-_SPEEDS = {"threads": "", "context": "", "prompt": "", "prompt_tokens_per_second": ".1f"}
-_SPEEDS |= {"tokens_per_second": ".1f", "fraction": ".2f"}
-_HEADINGS = {"us": "µs", "gbps": "GB/s", "roofline_gbps": "roofline", "overall": "all states"}
-_HEADINGS |= {"baseline_us": "baseline µs", "tokens_per_second": "decode tokens/s"}
-_HEADINGS |= {"prompt_tokens_per_second": "prompt tokens/s"}
-_WHOLE = "us", "fraction"
+FORMAT_VERSION = 2
+_STANDARD_OUTPUT = "-"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -51,184 +38,190 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_team_arguments(parser, several=True)
     add("--isa", type=str.lower, choices=FAMILIES, help="force a kernel family")
     add("--baseline", action="store_true", help="time the usual OpenMP kernel too")
-    known = ", ".join(models.MODELS)
-    add("--model", help=f"time a checkpoint's whole token, or a layer of {known} or a config.json")
+    add("--activations", choices=checks.PLANES, help=f"default: int8, and {FAST} for a model")
+    options.add_precision_arguments(parser)
+    add("--seconds", type=options.seconds, help=f"for each shape (default: {bench.SECONDS_PER_SHAPE:g})")
+
+    add = parser.add_argument_group("a model's tokens a second").add_argument
+    add("--model", help=f"a checkpoint; or with random weights, a config.json, {', '.join(models.MODELS)}")
+    add("--revision", help=options.ABOUT_REVISION)
     contexts = ",".join(map(str, throughput.CONTEXTS))
     add("--context", type=options.lengths, metavar="N", help=f"cached tokens (default: {contexts})")
     add("--prompt", type=int, metavar="N", help=f"a prompt's tokens (default: {throughput.PROMPT})")
-    add("--activations", choices=checks.PLANES, help="default: int8, and int8+ for a whole token")
-    options.add_precision_arguments(parser)
-    options.add_revision_argument(parser)
-    add("--tp", type=int, metavar="N", help="with --model: the tensor-parallel ranks (default: 1)")
-    add("--seconds", type=options.seconds, help=f"for each shape (default: {bench.SECONDS_PER_SHAPE:g})")
+    add("--tp", type=int, metavar="N", help="time one of N tensor-parallel ranks (default: 1)")
+    add("--parts", action="store_true", help="also print where a token's time goes")
+
+    add = parser.add_argument_group("output").add_argument
     add("--label", default="", help="your own words, kept in the JSON and the CSV")
     add("--json", action="store_true", help="print one JSON object")
-    add("--csv", nargs="?", const="-", metavar="FILE", help="write CSV to the file, or else print it")
+    about_csv = "write CSV to the file, or else print it"
+    add("--csv", nargs="?", const=_STANDARD_OUTPUT, metavar="FILE", help=about_csv)
 
 
-def as_csv(rows: list[Row]) -> str:
-    def inert(value: Any) -> Any:  # or a spreadsheet would run it as a formula
-        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if is_formula else value
-
-    writer = csv.writer(text := io.StringIO())
-    writer.writerows([list(rows[0]), *([inert(value) for value in row.values()] for row in rows)])
-    return text.getvalue()
+def _check_output_flags(args: Namespace) -> None:
+    if args.json and args.csv == _STANDARD_OUTPUT:
+        raise ValueError("--json and --csv cannot both be printed; give --csv a file")
+    if args.csv not in (None, _STANDARD_OUTPUT):
+        files.require_writable(Path(args.csv))
 
 
-def _shapes(args: Namespace) -> list[Shape]:
-    shapes = [*map(parse_shape, args.names), *(read_shapes(args.shapes) if args.shapes else [])] or HEADLINE
-    batched = [checked(mb, ic, oc) for _, ic, oc in shapes for mb in args.mb or ()]
-    return list(dict.fromkeys(batched)) or shapes
+def _check_shape_flags(args: Namespace) -> None:
+    for flag in ("tp", "context", "prompt"):
+        if getattr(args, flag) is not None:
+            raise ValueError(f"--{flag} goes with --model")
+    if args.parts:
+        raise ValueError("--parts goes with --model")
+    if args.baseline and options.precision(args).form != INT8:
+        raise ValueError("the baseline has only int8 weights, so it takes no --bits or --group-size")
+
+
+def _check_model_flags(args: Namespace) -> None:
+    if args.names or args.shapes or args.baseline:
+        raise ValueError("--model takes no shapes and no --baseline")
+    if args.mb:
+        if len(args.mb) > 1:
+            raise ValueError("--model takes one --mb")
+        checks.integer("mb", args.mb[0], 1, MAX_MB)
+    if args.tp is not None:
+        checks.integer("tp", args.tp, 1, models.MAX_RANKS)
+    if args.prompt is not None:
+        checks.integer("--prompt", args.prompt, 1, 1 << 20)
+    for context in args.context or ():
+        checks.integer("--context", context, 0, 1 << 30)
 
 
 def _team(args: Namespace, threads: int | None) -> Team:
     return options.measuring_team(threads, args.node, args.all_nodes)
 
 
-def _bench_shapes(args: Namespace, counts: list[int | None]) -> Row:
-    shapes, seconds = _shapes(args), args.seconds or bench.SECONDS_PER_SHAPE
-    results: list[Row] = []
+def _shapes(args: Namespace) -> list[Shape]:
+    shapes = [parse_shape(name) for name in args.names]
+    if args.shapes:
+        shapes += read_shapes(args.shapes)
+    shapes = shapes or HEADLINE
+    if not args.mb:
+        return shapes
+    batched = [checked(mb, shape.ic, shape.oc) for shape in shapes for mb in args.mb]
+    return list(dict.fromkeys(batched))
+
+
+def _time_shapes(args: Namespace, thread_counts: Sequence[int | None]) -> list[ShapeResult]:
+    shapes = _shapes(args)
     if args.baseline:
         baseline.require_runtime()
-    for threads in counts:
-        bench.require_room(shapes, _team(args, threads), copies=1 + args.baseline)
-    with progress(len(shapes) * len(counts)) as step:
-        for threads in counts:
-            with timing.caller_on(team := _team(args, threads)):
+    for threads in thread_counts:
+        bench.require_room(shapes, _team(args, threads), copies=2 if args.baseline else 1)
+    seconds = args.seconds or bench.SECONDS_PER_SHAPE
+    results = []
+    with progress(len(shapes) * len(thread_counts)) as step:
+        for threads in thread_counts:
+            team = _team(args, threads)
+            with timing.caller_on(team):
                 results += bench.bench(shapes, options.building(args, team), step, seconds, args.baseline)
-    return {"results": results}
+    return results
 
 
-def _timed_model(args: Namespace, config: Row, checkpoint: Checkpoint | None, team: Team) -> WholeModel:
+def _open_model(args: Namespace) -> tuple[Json, Checkpoint | None]:
+    """Its config, and its checkpoint if that is to be timed. What cannot run is refused before any work."""
+    config, checkpoint = models.open_model(args.model, args.revision)
+    if checkpoint is None or args.tp not in (None, 1):
+        models.rank_config(config, args.tp or 1)
+        return config, None
+    longest = model_of(checkpoint).longest_context
+    if args.context:
+        token.checked_context(max(args.context), longest)
+        checkpoint.overrides = Overrides(context=longest)
+    return config, checkpoint
+
+
+def _load_model(args: Namespace, config: Json, checkpoint: Checkpoint | None, team: Team) -> WholeModel:
     """The checkpoint itself if the team can hold it, and else random layers of its sizes."""
-    tp, building = args.tp or 1, options.building(args, team, FAST)
-    if checkpoint and tp == 1:
-        if args.context:  # before the weights load
-            longest = model_of(checkpoint).longest_context
-            token.checked_context(max(args.context), longest)
-            checkpoint.overrides = Overrides(context=longest)
+    building = options.building(args, team, FAST)
+    if checkpoint:
         try:
             return WholeModel(decoder_of(checkpoint, building, progress))
         except MemoryError as error:
             terminal.note(f"Random layers are timed in the checkpoint's place: {error}")
-    return RandomLayers(config, tp, building)
+    return RandomLayers(models.rank_config(config, args.tp or 1), building)
 
 
-def _whole(args: Namespace, config: Row, checkpoint: Checkpoint | None, team: Team, probe: Probe) -> Row:
-    (mb,), model = args.mb or [1], _timed_model(args, config, checkpoint, team)
-    with timing.caller_on(team):
-        speeds, whole = model.measure(probe, args.context, args.prompt or throughput.PROMPT, mb, args.seconds)
-    if (args.model.lower(), args.tp, mb) == ("deepseek-r1", 6, 1):
-        whole["modelled"]["sglang_ms"] = SGLANG_R1_MS
-    return {model.key: whole, "speeds": speeds}
+def _time_model(args: Namespace, thread_counts: Sequence[int | None]) -> tuple[list[Throughput], Token]:
+    """A row for each team and context, and the last team's token at the first context."""
+    config, checkpoint = _open_model(args)
+    workload = Workload(
+        contexts=args.context,
+        prompt=args.prompt or throughput.PROMPT,
+        mb=args.mb[0] if args.mb else 1,
+        seconds=args.seconds,
+    )
 
-
-def _bench_model(args: Namespace, counts: list[int | None]) -> Row:
-    """Each team gets its rows of `speeds`. All the other figures are the last team's."""
-    tp, (mb,) = 1 if args.tp is None else args.tp, args.mb or [1]
-    config, checkpoint = models.open_model(args.model, args.revision)
-    parts, results, whole = models.decoder_blocks(config, tp), [], Row()
-    checked(mb, 1, 1)
-    for threads in counts:
-        blocks.require_room(parts, _team(args, threads))
-    for threads in counts:
-        with timing.caller_on(team := _team(args, threads)):
+    def time_on(team: Team) -> tuple[list[Throughput], Token]:
+        with timing.caller_on(team):
             probe = Probe(team)
-        try:
-            own = _whole(args, config, checkpoint, team, probe)
-            whole = own | {"speeds": whole.get("speeds", []) + own["speeds"]}
-        except (ValueError, MemoryError) as error:
-            if args.context or args.prompt or len(counts) > 1:
-                raise
-            terminal.note(f"Only the matrices are timed: {error}")
-    building, seconds = options.building(args, team), args.seconds or blocks.SECONDS_EACH
-    with progress(len(parts)) as step, timing.caller_on(team):
-        for part in parts:
-            step(part.name)
-            results.append(blocks.measure(part, mb, building, probe, seconds))
-    tokens = mb * 1e6 / sum(row["us"] * row["layers"] for row in results)
-    return {"model": args.model, "tp": tp, "tokens_per_second": tokens, "results": results, **whole}
+        model = _load_model(args, config, checkpoint, team)
+        with timing.caller_on(team):
+            return throughput.measure(model, probe, workload)
+
+    speeds = []
+    for threads in thread_counts:
+        rows, timed = time_on(_team(args, threads))
+        speeds += rows
+    return speeds, timed
 
 
-def _check(args: Namespace) -> None:
-    if args.csv and looks_like_shape(args.csv) and "." not in args.csv:  # as in `--csv mb1ic7168oc704`
-        args.names, args.csv = [args.csv, *args.names], "-"
-    if args.json and args.csv == "-":
-        raise ValueError("--json and --csv cannot both be printed; give --csv a file")
-    if args.csv not in (None, "-"):
-        files.require_writable(Path(args.csv))
-    for flag in ("tp", "context", "prompt"):
-        if args.model is None and getattr(args, flag) is not None:
-            raise ValueError(f"--{flag} goes with --model")
-    if args.model is not None and (args.names or args.shapes or args.baseline):
-        raise ValueError("--model takes no shapes and no --baseline")
-    if args.model is not None and len(args.mb or ()) > 1:
-        raise ValueError("--model takes one --mb")
-    if args.prompt is not None:
-        checks.integer("--prompt", args.prompt, 1, 1 << 20)
-    for context in args.context or ():
-        checks.integer("--context", context, 0, 1 << 30)
-    if args.isa:
-        os.environ["INTELGEMM_ISA"] = usable_isa("--isa", args.isa)
-    if options.precision(args).form != INT8 and args.baseline:
-        raise ValueError("the baseline has only int8 weights, so it takes no --bits or --group-size")
-    forced_isa()
+def _write_csv(args: Namespace, machine: Facts, rows: Sequence[Mapping[str, object]]) -> None:
+    text = bench_tables.as_csv([{**row, "cpu": machine["cpu"], "label": args.label} for row in rows])
+    if args.csv == _STANDARD_OUTPUT:
+        print(text, end="")
+    else:
+        files.write_atomically(Path(args.csv), text)
 
 
-def _print_rows(columns: dict[str, str], rows: list[Row]) -> None:
-    cells = ([format(row[key], form) for key, form in columns.items()] for row in rows)
-    terminal.print_table([_HEADINGS.get(key, key) for key in columns], cells)
+def _print_json(args: Namespace, machine: Facts, measured: Mapping[str, object]) -> None:
+    terminal.print_json({"version": FORMAT_VERSION, "label": args.label, "machine": machine, **measured})
 
 
-def _print(report: Row) -> None:
-    machine, rows = report["machine"], report["results"]
-    rank = f"One rank of {report['tp']} of " if report.get("tp", 1) > 1 else ""
-    subject = f"{rank}{report['model']}, measured" if "model" in report else "Measured"
-    print(f"{subject} on {machine['cpu']}, CPUs {machine['team_cpus']}")
-    shown = rows[0].keys() - (() if any(map(overall_note, rows)) else ["overall"])
-    columns = {key: form for key, form in _COLUMNS.items() if key in shown}
-    marked = [row if row.get("cold", True) else row | {"shape": f"{row['shape']}*"} for row in rows]
-    _print_rows(columns, marked)
-    print("The fraction is our GB/s over the roofline's, turn by turn. The spread is how much that varied.")
-    if marked != rows:
-        print("* Too small to keep out of the caches, so the fraction says little.")
-    if (kept := min(row["kept"] for row in rows)) < STEADY:
-        print(f"The bandwidth varied. These figures are from the {kept:.0%} of the run when it was highest.")
-    if tokens := report.get("tokens_per_second"):
-        print(f"These matrices allow at most {tokens:.1f} tokens/s. A whole token has more to do.")
-    if whole := report.get("token") or report.get("layers"):
-        print(f"\n{token.summary(whole)}")
-        terminal.print_table(token.HEADINGS, token.table(whole))
-    if whole and (model := whole.get("modelled")):
-        (fast, slow), cluster = model["ms"], f"{model['cores']} cores at {model['gbps']:g} GB/s"
-        print(f"The weights are random. {whole['layers_run']} layers were run, and scaled to all of them.")
-        print(f"Modelled, not measured: {fast:.1f} to {slow:.1f} ms on {cluster}, for the layers alone.")
-        if "sglang_ms" in model:
-            print(f"SGLang publishes {model['sglang_ms']} ms for a whole token on six such clusters.")
-    if whole:
-        print("\nTokens a second" + ", before the head and all-reduce" * ("modelled" in whole) + ":")
-        _print_rows(_SPEEDS, report["speeds"])
+def _report_shapes(args: Namespace, machine: Facts, results: list[ShapeResult]) -> None:
+    if args.csv:
+        _write_csv(args, machine, results)
+    if args.json:
+        _print_json(args, machine, {"results": results})
+    elif args.csv != _STANDARD_OUTPUT:
+        bench_tables.print_shapes(machine, results)
+
+
+def _report_model(args: Namespace, machine: Facts, speeds: list[Throughput], timed: Token) -> None:
+    tp = args.tp or 1
+    subject = {"model": args.model, "tp": tp}
+    if args.csv:
+        _write_csv(args, machine, [{**subject, **row} for row in speeds])
+    if args.json:
+        key = "layers" if "layers_run" in timed else "token"
+        _print_json(args, machine, {**subject, "speeds": speeds, key: timed})
+    elif args.csv != _STANDARD_OUTPUT:
+        title = args.model if tp == 1 else f"One rank of {tp} of {args.model}"
+        bench_tables.print_speeds(title, machine, speeds, timed)
+        if args.parts:
+            bench_tables.print_parts(timed)
 
 
 def run(args: Namespace) -> None:
-    _check(args)
-    counts = args.threads or [None]
-    report: Row = {"version": FORMAT_VERSION, "label": args.label, "machine": facts(_team(args, counts[-1]))}
-    report |= (_bench_shapes if args.model is None else _bench_model)(args, counts)
-    if args.csv:
-        rows = [row | {"cpu": report["machine"]["cpu"], "label": args.label} for row in report["results"]]
-        for row in rows:  # a new column goes last, for readers that count them
-            row["kept"] = row.pop("kept")
-            row |= {f"token_{key}": report["token"][key] for key in _WHOLE if "token" in report}
-            row |= {key: row.pop(key) for key in ("overall", "bits", "group_size") if key in row}
-            row |= {f"layers_{key}": report["layers"][key] for key in _WHOLE if "layers" in report}
-            for speed in report.get("speeds", ()):
-                where = f"threads{speed['threads']}_context{speed['context']}"
-                row[f"prompt_{where}"] = speed["prompt_tokens_per_second"]
-                row[f"decode_{where}"] = speed["tokens_per_second"]
-        text = as_csv(rows)
-        if args.csv == "-":
-            return print(text, end="")
-        files.write_atomically(Path(args.csv), text)
-    (terminal.print_json if args.json else _print)(report)
+    if args.csv and looks_like_shape(args.csv) and "." not in args.csv:  # as in `--csv mb1ic7168oc704`
+        args.names = [args.csv, *args.names]
+        args.csv = _STANDARD_OUTPUT
+    _check_output_flags(args)
+    if args.model is None:
+        _check_shape_flags(args)
+    else:
+        _check_model_flags(args)
+    if args.isa:
+        os.environ["INTELGEMM_ISA"] = usable_isa("--isa", args.isa)
+    forced_isa()  # refuses a wrong value of the variable
+
+    thread_counts = args.threads or [None]
+    machine = facts(_team(args, thread_counts[-1]))
+    if args.model is None:
+        _report_shapes(args, machine, _time_shapes(args, thread_counts))
+    else:
+        speeds, timed = _time_model(args, thread_counts)
+        _report_model(args, machine, speeds, timed)

@@ -13,6 +13,8 @@ from intelgemm._machine.seating import threads_from_environment
 from intelgemm._machine.topology import parse_list
 from intelgemm._planning.precision import BITS, Precision
 
+ABOUT_REVISION = "with a Hub id: a branch, a tag or a commit"
+
 
 def add_team_arguments(parser: ArgumentParser, *, several: bool = False, all_nodes: bool = True) -> None:
     kind, what = (numbers, "a list such as 1,2,8-11") if several else (int, "how many")
@@ -64,7 +66,7 @@ def building(args: Namespace, team: Team, activations: str = "int8") -> LayerOpt
 
 
 def add_revision_argument(parser: ArgumentParser) -> None:
-    parser.add_argument("--revision", help="with a Hub id: a branch, a tag or a commit")
+    parser.add_argument("--revision", help=ABOUT_REVISION)
 
 
 def _setting(text: str) -> tuple[str, Any]:

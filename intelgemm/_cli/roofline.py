@@ -4,7 +4,6 @@ import json
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from intelgemm._base import checks, files
 from intelgemm._base.progress import progress
@@ -22,6 +21,8 @@ from intelgemm._layers.team import Team
 from intelgemm._models.loading import model_of
 from intelgemm._models.opening import open_checkpoint
 
+_MEASURING_FLAGS = "threads", "node", "model", "bits", "group_size", "seconds"
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
@@ -37,19 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--from", dest="source", type=Path, metavar="JSON", help="draw from stored data, and measure nothing")
 
 
-def _token(args: Namespace, team: Team) -> dict[str, Any]:
-    checkpoint = open_checkpoint(args.model)
-    checkpoint.overrides = Overrides(context=model_of(checkpoint).longest_context)
-    net = decoder_of(checkpoint, options.building(args, team, FAST), progress)
-    with progress(1) as step, timing.caller_on(team):
-        step("a whole token")
-        whole = token.measure(net, Probe(team), args.context, 1, args.seconds)
-        whole |= {"threads": len(team.cpus), "stages": stages.measure(net, whole["context"])}
-    is_on_the_hub = isinstance(checkpoint.place, Hub)  # a path may name its owner
-    return {"model": args.model if is_on_the_hub else Path(args.model).absolute().name} | whole
-
-
-def run(args: Namespace) -> None:
+def _check(args: Namespace) -> None:
     if find_spec("matplotlib") is None:
         raise ImportError(f"the page needs matplotlib, from {checks.extra('report')}")
     files.require_writable(args.output)
@@ -57,39 +46,72 @@ def run(args: Namespace) -> None:
         raise ValueError(f"the page cannot be {args.output}, since .json is for its data")
     if args.source and args.source.suffix.lower() in (".html", ".htm"):
         raise ValueError(f"--from takes the page's data, such as {args.source.with_suffix('.json')}")
-    if (args.context is not None or args.all_nodes) and not args.model:
-        raise ValueError(f"{'--all-nodes' if args.all_nodes else '--context'} goes with --model")
-    stored = args.output.with_suffix(".json")
-    if args.source:
-        flags = "threads", "node", "model", "bits", "group_size", "seconds"
-        if args.shapes or any(getattr(args, flag) is not None for flag in flags):
-            raise ValueError("--from measures nothing, so it takes no shapes, and only --label and -o")
-        report = data.read(args.source)
-    else:
-        shapes = list(dict.fromkeys(map(parse_shape, args.shapes))) or HEADLINE
-        files.require_writable(stored)
-        baseline.require_runtime()
-        team = options.measuring_team(args.threads, args.node)
-        bench.require_room(shapes, team, copies=survey.COPIES)
+    if args.all_nodes and not args.model:
+        raise ValueError("--all-nodes goes with --model")
+    if args.context is not None and not args.model:
+        raise ValueError("--context goes with --model")
+    asks_to_measure = args.shapes or any(getattr(args, flag) is not None for flag in _MEASURING_FLAGS)
+    if args.source and asks_to_measure:
+        raise ValueError("--from measures nothing, so it takes no shapes, and only --label and -o")
+
+
+def _measure_token(args: Namespace, team: Team) -> data.ModelToken:
+    checkpoint = open_checkpoint(args.model)
+    longest = model_of(checkpoint).longest_context
+    context = token.checked_context(args.context, longest)
+    checkpoint.overrides = Overrides(context=longest)
+    net = decoder_of(checkpoint, options.building(args, team, FAST), progress)
+    is_on_the_hub = isinstance(checkpoint.place, Hub)
+    name = args.model if is_on_the_hub else Path(args.model).absolute().name  # a path may name its owner
+    with progress(1) as step, timing.caller_on(team):
+        step("a whole token")
+        timed = token.measure(net, Probe(team), context, mb=1, seconds=args.seconds or token.SECONDS)
+        return {"model": name, **timed, "threads": len(team.cpus), "stages": stages.measure(net, context)}
+
+
+def _measure(args: Namespace) -> data.Report:
+    shapes = list(dict.fromkeys(map(parse_shape, args.shapes))) or HEADLINE
+    baseline.require_runtime()
+    team = options.measuring_team(args.threads, args.node)
+    bench.require_room(shapes, team, copies=survey.COPIES)
+    timed = None
+    if args.model:  # first, so that a model which cannot run is refused before the long work
         decoders_team = options.measuring_team(None, None, all_nodes=True) if args.all_nodes else team
-        whole = {"token": _token(args, decoders_team)} if args.model else {}
-        with progress(survey.steps(shapes, team)) as step, timing.caller_on(team):
-            seconds = args.seconds or bench.SECONDS_PER_SHAPE
-            measured = survey.survey(shapes, options.building(args, team), step, seconds)
-        report = {"format": data.FORMAT, "version": data.VERSION, "label": "", **measured, **whole}
-    if args.label is not None:
-        report["label"] = args.label
-    if not args.source:
-        files.write_atomically(stored, json.dumps(report, indent=1))
+        timed = _measure_token(args, decoders_team)
+    seconds = args.seconds or bench.SECONDS_PER_SHAPE
+    with progress(survey.steps(shapes, team)) as step, timing.caller_on(team):
+        report = survey.survey(shapes, options.building(args, team), step, seconds)
+    if timed:
+        report["token"] = timed
+    return report
 
-    from intelgemm._bench.report.page import page  # loads matplotlib
 
-    files.write_atomically(args.output, page(report))
+def _findings(report: data.Report) -> list[str]:
     lines = verdict.noise(report)
     for row in report["results"]:
         fraction = f"{row['fraction']:.2f} of the roofline{overall_note(row)}"
         lines.append(f"{row['shape']}: {fraction}. {verdict.limit(report, row)}")
-    lines += [token.summary(report["token"])] if report.get("token") else []
-    also = "" if args.source else f" and its data, {stored}"
-    lines += [*verdict.changes(report), f"Wrote the HTML page {args.output}{also}"]
-    print(checks.printable("\n".join(lines)))
+    if "token" in report:
+        lines.append(token.summary(report["token"]))
+    return lines + verdict.changes(report)
+
+
+def run(args: Namespace) -> None:
+    _check(args)
+    data_path = args.output.with_suffix(".json")
+    if args.source:
+        report = data.read(args.source)
+    else:
+        files.require_writable(data_path)
+        report = _measure(args)
+    if args.label is not None:
+        report["label"] = args.label
+    written = f"Wrote the HTML page {args.output}"
+    if not args.source:
+        files.write_atomically(data_path, json.dumps(report, indent=1))
+        written += f" and its data, {data_path}"
+
+    from intelgemm._bench.report.page import page  # only now, since it loads matplotlib
+
+    files.write_atomically(args.output, page(report))
+    print(checks.printable("\n".join([*_findings(report), written])))

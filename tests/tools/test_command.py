@@ -57,6 +57,8 @@ def test_bench_figures_agree_with_each_other():
         (["bench", "--seconds", "nan"], "must be above 0"),
         (["bench", "--node", "0", "--all-nodes"], "not allowed with"),
         (["bench", "--prompt", "8"], "--prompt goes with --model"),
+        (["bench", "--parts"], "--parts goes with --model"),
+        (["bench", "--model", "deepseek-r1", "--tp", "0"], "tp must be from 1"),
         (["bench", "--model", "deepseek-r1", "--context", "32,long"], "a list such as 32,4096"),
         (["bench", "--model", "deepseek-r1", "--prompt", "0"], "--prompt must be from 1"),
         (["frobnicate"], "invalid choice"),

@@ -41,7 +41,9 @@ class Page(HTMLParser):
 def test_a_report_is_measured_stored_and_drawn_again(tmp_path):
     done = command("roofline", "mb2ic1024oc512", "-o", tmp_path / "a.html", "--label", "mine")
     assert done.returncode == 0, done.stderr
-    (row,) = data.read(tmp_path / "a.json")["results"]
+    report = data.read(tmp_path / "a.json")
+    assert (report["version"], "projection" in report) == (2, False)
+    (row,) = report["results"]
     steps = [
         "baseline",
         "layout",
@@ -58,6 +60,10 @@ def test_a_report_is_measured_stored_and_drawn_again(tmp_path):
     )
     assert command("roofline", "--from", tmp_path / "a.json", "-o", tmp_path / "b.html").returncode == 0
     assert (tmp_path / "a.html").read_text() == (tmp_path / "b.html").read_text()
+
+
+def test_version_1_is_read_whole():
+    assert data.read(STORED) == json.loads(STORED.read_text())
 
 
 def test_version_1_draws_and_its_text_stays_text(tmp_path):
@@ -113,7 +119,7 @@ def test_what_limits_a_shape():
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"version": 1', '"version": 2', "its version is 2"),
+        ('"version": 1', '"version": 3', "its version is 3"),
         ('"peak_gops"', '"other"', "missing required field `peak_gops`"),
         ('"mb": 1,', '"mb": "x",', r"results\[0\].mb"),
     ],
@@ -164,10 +170,11 @@ def test_the_baseline_is_right():
         import intelgemm as ig, reference as ref
         from intelgemm._bench import baseline, timing
         for ic, oc, threads in [(1100, 70, 2), (70, 300, 3), (2000, 33, 7)]:
-            of, weights = baseline.calls(ic, oc, 2, threads), list(timing.random_weights(ic, oc, 2))[1]
+            kernels = baseline.Kernels(ic, oc, 2, threads)
+            _, weights = timing.random_weights(ic, oc, 2)
             for mb, variant in [(mb, variant) for mb in (1, 4, 37) for variant in baseline.VARIANTS]:
                 x, knobs = ref.random_rows(mb, ic), ig.plan(min(mb, 4), ic, oc, threads=threads)._knobs
-                ref.assert_same_bits(of(variant, knobs)[1](x), ref.linear(x, *weights))
+                ref.assert_same_bits(kernels.calls(variant, knobs)[1](x), ref.linear(x, *weights))
         print(ig._machine.openmp.loaded().name)
     """
     assert run_python(code) == "libiomp5.so"
@@ -192,10 +199,9 @@ def test_csv_with_lists_and_the_baseline():
     assert [(row["mb"], row["isa"], row["label"]) for row in rows] == [
         (mb, "portable", "'=1+1") for mb in "12"
     ]
-    released = (
-        "shape mb ic oc isa threads us gbps roofline_gbps fraction spread predicted_us cold baseline_us"
-    )
-    assert " ".join(rows[0]).startswith(f"{released} speedup cpu label")
+    columns = """shape mb ic oc isa threads us gbps roofline_gbps fraction spread kept overall predicted_us
+    cold bits group_size baseline_us speedup cpu label"""
+    assert list(rows[0]) == columns.split()
     assert all(float(row["speedup"]) > 0 for row in rows)
     assert parse_shapes(done.stdout.encode()) == [(1, 1024, 512), (2, 1024, 512)]
 

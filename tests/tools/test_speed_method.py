@@ -15,10 +15,9 @@ from intelgemm._machine import memory
 
 def fraction_and_kept(rooflines):
     """For a kernel that reads 24 GB/s whatever the host gives."""
-    speed = at_best_bandwidth([Turns({0: [1.0] * 3}, {0: [gbps] * 3}, 1) for gbps in rooflines]).speed(
-        0, 24_000
-    )
-    return speed.fraction, speed.kept
+    bursts = [Turns(us={0: [1.0] * 3}, reads={0: [gbps] * 3}) for gbps in rooflines]
+    speed = at_best_bandwidth(bursts).speed(0, 24_000)
+    return speed["fraction"], speed["kept"]
 
 
 @pytest.mark.parametrize("fast", [10, 50, 90])
@@ -38,7 +37,7 @@ def test_the_roofline_is_the_best_read_now_and_not_the_best_at_the_start():
     probe = Probe(ig.Team())
     later = probe.finalists[5]
     probe.gbps = lambda read: 48.0 if read == later else 30.0
-    assert against_roofline({0: lambda: 1.0}, probe, 0).speed(0, 24_000).fraction == 0.5
+    assert against_roofline({0: lambda: 1.0}, probe, 0).speed(0, 24_000)["fraction"] == 0.5
 
 
 def test_a_rival_may_print_and_its_last_words_are_kept():

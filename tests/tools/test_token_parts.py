@@ -4,19 +4,18 @@ import networks
 import numpy as np
 import pytest
 
-from intelgemm._bench import projection, stages, token
-from intelgemm._bench.models import decoder_blocks, rank_config
+from intelgemm._bench import stages, token
 from intelgemm._bench.probe import Probe
 from intelgemm._bench.report import page
 from intelgemm._engine.decoder import runner_of
-from intelgemm._layers.options import LayerOptions
 
 STEP_US = {"embedding": 1, "q, k, v": 20, "attention": 300, "o": 40, "MLP": 500, "head": 60}
 PYTHON_US = 7
 
 
 def test_each_kind_gets_the_time_of_its_steps(tmp_path, monkeypatch):
-    net, now = networks.load(networks.write(tmp_path)), [0.0]
+    net = networks.load(networks.write(tmp_path))
+    now = [0.0]
     times = np.array([STEP_US[part.kind] for part in runner_of(net).network.parts])
 
     def step(tokens, caches):
@@ -29,23 +28,6 @@ def test_each_kind_gets_the_time_of_its_steps(tmp_path, monkeypatch):
     parts = {part["part"]: part["us"] for part in measured["parts"]}
     twice = {kind: 2 * us for kind, us in STEP_US.items()}  # two layers, and two tables to embed with
     assert parts == pytest.approx(twice | {"head": 60, "Python and planning": PYTHON_US})
-
-
-def test_modelled_attention_ends_at_the_window():
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
-    sizes |= {"model_type": "gemma4_text", "vocab_size": 300, "num_hidden_layers": 4}
-    sizes["layer_types"] = ["sliding_attention", "full_attention"] * 2
-
-    def modelled(context, window, shared=0):
-        config = rank_config(sizes | {"sliding_window": window, "num_kv_shared_layers": shared}, 1)
-        times = projection.whole_layers(
-            config, decoder_blocks(config, 1), LayerOptions(None, "int8+"), context, 1
-        )
-        return times["ms"][0]
-
-    assert modelled(128, 128) == modelled(128, 32768)
-    saved = [modelled(32768, 32768, shared) - modelled(32768, 128, shared) for shared in (0, 2)]
-    assert 0 < saved[0] == pytest.approx(saved[1])
 
 
 def test_the_extension_times_every_step_once(tmp_path):

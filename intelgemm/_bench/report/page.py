@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterable
 from html import escape
 from importlib.resources import files
-from typing import Any
 
 from intelgemm._bench import stages, token
 from intelgemm._bench.facts import describe
 from intelgemm._bench.report import plots, verdict
-from intelgemm._bench.report.data import Report
+from intelgemm._bench.report.data import ModelToken, Projection, Report, Result
 from intelgemm._bench.speed import overall_note
 
 _TERMS = {
@@ -35,8 +34,8 @@ _ABOUT = {
     "own bytes. The split matters on many cores, and look-ahead when there is other work between calls.",
     "call": "A call of median length. Threads wake, quantize the rows, stream their weights, reduce any "
     "partial sums, and wait for the others.",
-    "model": "This is the planner's cost model for one sub-NUMA cluster of a Xeon 6980P. It is not a "
-    "measurement, and uses none from this machine.",
+    "projection": "This is a cost model for one sub-NUMA cluster of a Xeon 6980P, which was stored with the "
+    "data. It is not a measurement, and uses none from this machine.",
 }
 _HEAD = """<!doctype html><html lang='en'><head><meta charset='utf-8'>
 <meta name='viewport' content='width=device-width, initial-scale=1'>
@@ -60,54 +59,88 @@ def _section(title: str, explanation: str, parts: Iterable[str]) -> str:
     return f"<h2>{escape(title)}</h2><p>{escape(explanation)}</p><div class='grid'>{''.join(parts)}</div>"
 
 
-def _verdict(report: Report, row: dict[str, Any]) -> str:
+def _row(tag: str, cells: list[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+
+def _table(headings: list[str], rows: list[list[str]]) -> str:
+    return "<table>" + _row("th", headings) + "".join(_row("td", row) for row in rows) + "</table>"
+
+
+def _heading(report: Report) -> str:
+    origin = [report["label"], report.get("host", ""), report["machine"]["cpu"], report["date"][:10]]
+    line = " · ".join(part for part in origin if part)
+    return f"<h1>Where the bandwidth goes</h1><p class='quiet'>{escape(line)}</p>"
+
+
+def _verdict(report: Report, row: Result) -> str:
     figures = (
         f"Medians: {row['us']:.1f} µs, {row['gbps']:.1f} of {row['roofline_gbps']:.1f} GB/s, spread "
         f"{row['spread']:.2f}, {row['isa']}{overall_note(row)}"
-    ) + (f", {row['bits']:g} bits in groups of {row['group_size']:g}" if row.get("group_size") else "")
+    )
+    if row.get("group_size"):
+        figures += f", {row.get('bits', 8):g} bits in groups of {row['group_size']:g}"
     return (
         f"<div class='verdict'><p>{escape(row['shape'])}: <b>{row['fraction']:.2f}</b> of the roofline</p>"
         f"<p>{_prose(verdict.limit(report, row))}</p><p class='quiet'>{escape(figures)}</p></div>"
     )
 
 
-def _table(headings: list[str], rows: list[list[str]]) -> str:
-    lines = [("th", headings), *(("td", row) for row in rows)]
-    cells = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in lines)
-    return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
-
-
-def _token(whole: dict[str, Any]) -> str:
-    about = f"{whole['model']}. {token.summary(whole)} {_ABOUT['parts']}"
-    parts = _table(token.HEADINGS, token.table(whole))
-    text = _section("Where a token's time goes (measured)", about, [parts])
-    if whole.get("stages"):
-        about = f"On {whole.get('threads') or 0:g} threads. {_ABOUT['stages']}"
-        text += _section("A token's stages (measured)", about, [_table(stages.HEADINGS, stages.table(whole))])
+def _token(timed: ModelToken) -> str:
+    about = f"{timed['model']}. {token.summary(timed)} {_ABOUT['parts']}"
+    text = _section(
+        "Where a token's time goes (measured)", about, [_table(token.HEADINGS, token.table(timed))]
+    )
+    if timed.get("stages"):
+        about = f"On {timed.get('threads', 0):g} threads. {_ABOUT['stages']}"
+        table = _table(stages.HEADINGS, stages.table(timed["stages"]))
+        text += _section("A token's stages (measured)", about, [table])
     return text
 
 
-def page(report: Report) -> str:
-    results, model = report["results"], report["projection"]
-    facts = _terms(describe(report["machine"]))
-    origin = filter(
-        None, [report["label"], report.get("host"), report["machine"]["cpu"], report["date"][:10]]
+def _findings(report: Report) -> list[str]:
+    sections = []
+    noise = verdict.noise(report)
+    if noise:
+        sections.append(f"<h2>These timings are noisy</h2>{_list(noise)}")
+    sections.append(
+        _section("Verdict", _ABOUT["verdict"], [_verdict(report, row) for row in report["results"]])
     )
+    if "token" in report:
+        sections.append(_token(report["token"]))
+    sections.append(f"<h2>What to change</h2>{_list(verdict.changes(report))}")
+    return sections
+
+
+def _projection(model: Projection) -> str:
+    title = f"5. Projection for {model['cores']:g} cores at {model['gbps']:g} GB/s (modelled)"
+    assumptions = f"<div><p>It assumes that:</p>{_list(model['assumptions'])}</div>"
+    return _section(title, _ABOUT["projection"], [plots.projection(model), assumptions])
+
+
+def _evidence(report: Report) -> list[str]:
+    results = report["results"]
     ladder = f"The baseline is blocks of 32 on Intel OpenMP, in {report['baseline_isa']}. {_ABOUT['ladder']}"
-    target = f"{model['cores']:g} cores at {model['gbps']:g} GB/s"
-    projection = plots.projection(report), f"<div><p>It assumes that:</p>{_list(model['assumptions'])}</div>"
-    body = [
-        f"<h1>Where the bandwidth goes</h1><p class='quiet'>{escape(' · '.join(origin))}</p>",
-        f"<h2>Terms</h2><dl>{_terms(_TERMS.items())}</dl>",
-        f"<h2>These timings are noisy</h2>{_list(noise)}" if (noise := verdict.noise(report)) else "",
-        _section("Verdict", _ABOUT["verdict"], (_verdict(report, row) for row in results)),
-        _token(report["token"]) if report.get("token") else "",
-        f"<h2>What to change</h2>{_list(verdict.changes(report))}<h2>The machine</h2><dl>{facts}</dl>",
+    sections = [
         _section("1. The roofline (measured)", _ABOUT["roofline"], [plots.roofline(report)]),
-        _section("2. Bandwidth against threads (measured)", _ABOUT["threads"], [plots.scaling(report)]),
+        _section(
+            "2. Bandwidth against threads (measured)", _ABOUT["threads"], [plots.scaling(report["scaling"])]
+        ),
         _section("3. From the usual kernel to ours (measured)", ladder, map(plots.ladder, results)),
         _section("4. One call, by thread (measured)", _ABOUT["call"], map(plots.timeline, results)),
-        _section(f"5. Projection for {target} (modelled)", _ABOUT["model"], projection),
+    ]
+    if "projection" in report:
+        sections.append(_projection(report["projection"]))
+    return sections
+
+
+def page(report: Report) -> str:
+    body = [
+        _heading(report),
+        f"<h2>Terms</h2><dl>{_terms(_TERMS.items())}</dl>",
+        *_findings(report),
+        f"<h2>The machine</h2><dl>{_terms(describe(report['machine']))}</dl>",
+        *_evidence(report),
     ]
     style = files("intelgemm._bench.report").joinpath("page.css").read_text()
     title = f"<title>intelgemm roofline: {escape(report['label'] or report['machine']['cpu'])}</title>"

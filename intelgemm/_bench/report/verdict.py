@@ -1,28 +1,34 @@
 """The report in words: what limits each shape, and what to change."""
 
-from typing import Any
-
-from intelgemm._bench.report.data import Report
+from intelgemm._bench.report.data import Report, Result, Timeline
+from intelgemm._bench.shapes import Shape
 from intelgemm._bench.speed import STEADY
 
 _AT_THE_ROOFLINE = 0.9
+_NEAR_THE_PEAK = 0.55  # of the arithmetic's best rate
+_NOISY_SPREAD = 0.15
 
 
-def limit(report: Report, row: dict[str, Any]) -> str:
+def _streaming_share(timeline: Timeline, threads: int) -> float:
+    """The part of a call in which a mean thread reads weights."""
+    us = sum(span["end"] - span["start"] for span in timeline["spans"] if span["activity"] == "stream")
+    return us / threads / timeline["us"]
+
+
+def limit(report: Report, row: Result) -> str:
+    """A sentence on what keeps a shape from being faster."""
     if not row["cold"]:
         return "This layer is too small to keep out of the caches, so the fraction says little."
     if row["fraction"] >= _AT_THE_ROOFLINE:
         return "Memory bandwidth limits it: only more channels or faster memory would help much."
     if row["spread"] > 1 - row["fraction"]:
         return "The gap is within the spread, so no cause can be named. Measure on a quieter machine."
-    arithmetic = 2 * row["mb"] * row["ic"] * row["oc"] / report["peak_gops"] / 1e3 / row["us"]
-    if arithmetic > 0.55:
+    arithmetic = Shape(row["mb"], row["ic"], row["oc"]).gops(row["us"]) / report["peak_gops"]
+    if arithmetic > _NEAR_THE_PEAK:
         cure = "more cores" if row["isa"] in ("amx", "vnni", "avxvnni") else "more cores, or a CPU with VNNI,"
         need = f"at its peak, {row['isa']} would still take {min(arithmetic, 1):.0%} of this time"
         return f"Arithmetic limits it: {need}, so {cure} would help."
-    timeline = row["timeline"]
-    streaming = sum(span["end"] - span["start"] for span in timeline["spans"] if span["activity"] == "stream")
-    fixed = 1 - streaming / report["machine"]["threads"] / timeline["us"]
+    fixed = 1 - _streaming_share(row["timeline"], report["machine"]["threads"])
     if fixed > (1 - row["fraction"]) / 2:
         cause = f"{fixed:.0%} of the call goes to waking, quantizing and waiting"
         return f"Fixed costs limit it: {cause}. Fuse layers to share them."
@@ -31,15 +37,18 @@ def limit(report: Report, row: dict[str, Any]) -> str:
 
 def changes(report: Report) -> list[str]:
     """What is amiss on this machine."""
-    machine, advice = report["machine"], []
+    machine = report["machine"]
+    advice = []
     if machine["huge_share"] < 0.9:
         advice.append(f"Turn on huge pages: they hold {machine['huge_pages']}.")
     nodes = {node for row in report["results"] for node in row["placement"]}
-    if away := ", ".join(sorted(nodes - set(map(str, report["team_nodes"])))):
+    away = ", ".join(sorted(nodes - set(map(str, report["team_nodes"]))))
+    if away:
         advice.append(f"The weights are on node {away}, away from the threads: allow memory on their node.")
     if machine["cpu_quota"] is not None and machine["cpu_quota"] < machine["cores"]:
         advice.append(f"Raise the CPU quota: it covers {machine['cpu_quota']:g} of {machine['cores']} cores.")
-    if "refused" in (amx := machine["kernels"].get("amx", "")):
+    amx = machine["kernels"].get("amx", "")
+    if "refused" in amx:
         advice.append(f"AMX is there but unused: {amx}.")
     if any("INTELGEMM_ISA" in state for state in machine["kernels"].values()):
         advice.append("INTELGEMM_ISA forces a kernel family: unset it to let the planner choose.")
@@ -48,9 +57,11 @@ def changes(report: Report) -> list[str]:
 
 def noise(report: Report) -> list[str]:
     """What to know before trusting any figure."""
-    rows, warnings = report["results"], []
-    if (spread := max(row["spread"] for row in rows)) > 0.15:
+    warnings = []
+    spread = max(row["spread"] for row in report["results"])
+    if spread > _NOISY_SPREAD:
         warnings.append(f"The fractions spread by up to {spread:.2f}: measure again when nothing else runs.")
-    if (kept := min(row["kept"] or 1 for row in rows)) < STEADY:
+    kept = min(row.get("kept", 1) for row in report["results"])
+    if kept < STEADY:
         warnings.append(f"The bandwidth varied. The fractions are from the run's fastest {kept:.0%}.")
     return warnings
