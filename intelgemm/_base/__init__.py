@@ -1,1 +1,1 @@
-"""Checks of arguments, and files that are written whole."""
+"""What every part uses: checks of arguments, reading and writing files, and progress bars."""

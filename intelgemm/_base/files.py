@@ -17,18 +17,21 @@ def sibling(path: Path) -> Path:
 
 
 def require_writable(path: Path) -> None:
-    """Fails now, rather than after the long work."""
+    """Raises OSError if `path` cannot be written, so that long work is not done in vain."""
     if path.is_dir():
         raise IsADirectoryError(f"cannot write {path}: it is a folder")
     try:
-        (trial := sibling(path.resolve())).touch()
+        trial = sibling(path.resolve())
+        trial.touch()
         trial.unlink()
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_atomically(path: Path, text: str) -> None:
-    partial = sibling(path := path.resolve())
+    """Replaces a file's contents in one step. A symbolic link is followed, and stays."""
+    path = path.resolve()
+    partial = sibling(path)
     try:
         with partial.open("w", encoding="utf-8", newline="") as file:
             file.write(text)
@@ -40,6 +43,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def json_object(data: bytes, what: str) -> dict[str, Any]:
+    """Parses a JSON object. Raises ValueError with a sentence that starts with `what`."""
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -50,11 +54,12 @@ def json_object(data: bytes, what: str) -> dict[str, Any]:
 
 
 def parse_stored(data: bytes, schema: type[_Schema], format: str, version: int, description: str) -> _Schema:
-    """JSON that names its own format and version. Raises ValueError with the cause."""
+    """Parses JSON that names its own format and version. Raises ValueError with the cause."""
     document = json_object(data, "it is damaged: it")
     if document.get("format") != format:
         raise ValueError(f"it is not {description}")
-    if (found := document.get("version")) != version:
+    found = document.get("version")
+    if found != version:
         raise ValueError(f"its version is {found!r:.40}, and this intelgemm reads {version}")
     try:
         return msgspec.convert(document, schema)

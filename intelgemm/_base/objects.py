@@ -10,20 +10,22 @@ class once(Generic[_Value]):
     """`functools.cached_property` without its lock, which a forked child could inherit while it is held."""
 
     def __init__(self, compute: Callable[[Any], _Value]) -> None:
-        self._compute, self.__doc__ = compute, compute.__doc__
+        self._compute = compute
+        self.__doc__ = compute.__doc__
 
-    def __get__(self, instance: Any, owner: Any = None) -> _Value:
-        value: Any = self
-        if instance is not None:
-            value = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
-        return value  # type: ignore[no-any-return]
+    def __get__(self, instance: object, owner: type | None = None) -> _Value:
+        if instance is None:  # it was looked up on the class
+            return self  # type: ignore[return-value]
+        # If two threads race, both get the value that was stored first.
+        value: _Value = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return value
 
 
 class Unchanging:
-    """It never changes, so a copy can be the object itself, as for a tuple."""
+    """A base for objects that never change, so that a copy can be the object itself, as for a tuple."""
 
-    def __copy__(self) -> Any:
+    def __copy__(self: _Value) -> _Value:
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self: _Value, memo: dict[int, object]) -> _Value:
         return self
