@@ -26,7 +26,7 @@ class Cpu:
 
 @cache
 def _cpuinfo() -> dict[str, str]:
-    """Of the first CPU. Reading about hundreds takes long."""
+    """What Linux says of the first CPU. Reading about hundreds takes long."""
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         fields = (line.partition(":") for line in takewhile(str.strip, lines))
         return {key.strip(): value.strip() for key, _, value in fields}
@@ -40,9 +40,17 @@ def this_cpu_flags() -> set[str]:
 @cache
 def this_cpu() -> Cpu:
     fields = _cpuinfo()
-    texts = (fields.get(key, "") for key in ("cpu family", "model"))
-    family, model = (int(text) if text.isdecimal() else 0 for text in texts)
-    return Cpu(fields.get("model name", os.uname().machine), fields.get("vendor_id", ""), family, model)
+
+    def number(key: str) -> int:
+        text = fields.get(key, "")
+        return int(text) if text.isdecimal() else 0
+
+    return Cpu(
+        name=fields.get("model name", os.uname().machine),
+        vendor=fields.get("vendor_id", ""),
+        family=number("cpu family"),
+        model=number("model"),
+    )
 
 
 def isas() -> list[str]:
@@ -51,7 +59,10 @@ def isas() -> list[str]:
 
 
 def usable_isa(setting: str, name: str) -> str:
-    if why := _core.refusal(checks.choice(setting, name, FAMILIES)):
+    """Returns the name of a family that runs here, or raises ValueError about the `setting` that gave it."""
+    checks.choice(setting, name, FAMILIES)
+    why = _core.refusal(name)
+    if why:
         raise ValueError(f"{setting} is {name!r}, but {why}; usable here: {', '.join(isas())}")
     return name
 
@@ -63,7 +74,8 @@ def forced_isa() -> str | None:
 
 def candidate_isas() -> tuple[str, ...]:
     """The families that the planner may choose from. Only AMX has a rival, at small batches."""
-    if forced := forced_isa():
+    forced = forced_isa()
+    if forced:
         return (forced,)
     usable = isas()
     return tuple(usable[: 2 if usable[0] == "amx" else 1])

@@ -14,6 +14,7 @@ BY_HOST = "as many as the host's OpenMP, and at most one a core"
 
 
 def allowed_topology() -> Topology:
+    """The machine as this process may use it, even if OpenMP has since pinned the calling thread."""
     host = openmp.loaded()
     return read_topology(allowed=os.sched_getaffinity(0) | (host.place_cpus() if host else set()))
 
@@ -36,7 +37,10 @@ def choose_runtime(runtime: str, placed: bool) -> tuple[Runtime | None, str]:
 
 
 def sized_like(host: Runtime | None, seating: Seating, topology: Topology, node: int | None) -> Seating:
-    """For a team with no place. `node` has its memory. Of two threads on a core, only one works."""
+    """Gives a team of the default size as many threads as the host's OpenMP has, but at most one a core.
+
+    It is for a team that was given no nodes or CPUs. `node` is its `memory_node`.
+    """
     if host is None or seating.sized_by != BY_CORES:
         return seating
     # The runtime counted the CPUs when it was loaded, and the process may have lost some since.

@@ -10,15 +10,19 @@ from intelgemm._base.checks import extra
 from intelgemm._machine.topology import read_text
 
 _LIBRARY = re.compile(r"/[^\n]*/lib(?:gomp|iomp5|omp)[-.][^/\n]*$", re.MULTILINE)
+_FLAGS_FIELD = 6  # of /proc/self/stat, after the command's name
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
 
 @dataclass(frozen=True)
 class Runtime:
+    """An OpenMP library that this process has loaded."""
+
     name: str
     library: ctypes.CDLL
 
     def entry_points(self) -> list[int]:
+        """The addresses of the functions that the extension calls, with 0 for a missing one."""
         names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads"
         return [_address(self.library, name) for name in names]
 
@@ -26,7 +30,7 @@ class Runtime:
         return int(self.library.omp_get_max_threads())
 
     def place_cpus(self) -> set[int]:
-        """What the process was allowed before the runtime pinned the calling thread to one place."""
+        """The CPUs that the process was allowed before the runtime pinned the calling thread to one place."""
         if not hasattr(self.library, "omp_get_place_proc_ids") or not self.library.omp_get_proc_bind():
             return set()
         cpus: set[int] = set()
@@ -49,13 +53,14 @@ def loaded() -> Runtime | None:
             runtimes.append(Runtime(Path(path).name, ctypes.CDLL(path, os.RTLD_NOLOAD)))
         except OSError:
             continue  # mapped as data, or deleted since
+    # Among several, the one whose symbols are global is the one that gets called.
     visible = _address(ctypes.CDLL(None), "GOMP_parallel")
     usable = [runtime for runtime in runtimes if all(runtime.entry_points())]
     return min(usable, key=lambda runtime: runtime.entry_points()[0] != visible, default=None)
 
 
 def intel_library() -> Path | None:
-    """The wheel puts it in the environment's lib folder, outside site-packages."""
+    """Finds Intel's runtime. Its wheel puts it in the environment's lib folder, outside site-packages."""
     from importlib import metadata
 
     try:
@@ -66,7 +71,8 @@ def intel_library() -> Path | None:
 
 
 def load_intel() -> Runtime:
-    if (path := intel_library()) is None:
+    path = intel_library()
+    if path is None:
         advice = f"import torch first, or get {extra('openmp')}"
         raise ValueError(f"runtime is 'openmp', but no OpenMP runtime is loaded: {advice}")
     # Global, so that libraries loaded later bind to it and start no pool of their own.
@@ -74,6 +80,6 @@ def load_intel() -> Runtime:
 
 
 def in_forked_child() -> bool:
-    """Asks Linux, since the fork may have come before our import."""
+    """Whether this process was forked without exec. Linux is asked, as that may precede our import."""
     fields = read_text(Path("/proc/self/stat")).rpartition(")")[2].split()
-    return len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+    return len(fields) > _FLAGS_FIELD and bool(int(fields[_FLAGS_FIELD]) & _FORKED_WITHOUT_EXEC)

@@ -4,9 +4,9 @@ A seat is a thread's place in the team. Seats are numbered from 0, node after no
 """
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, cycle, groupby, islice
-from typing import Any
 
 from intelgemm import _core
 from intelgemm._base import checks
@@ -27,7 +27,7 @@ class NodeSeats:
 @dataclass(frozen=True)
 class Seating:
     nodes: tuple[NodeSeats, ...]
-    sized_by: str
+    sized_by: str  # what decided the number of threads, in words for the user
 
     @property
     def cpus(self) -> list[int]:
@@ -40,7 +40,10 @@ class Seating:
 
 
 def threads_from_environment() -> tuple[int, str] | None:
-    if ours := os.environ.get(name := "INTELGEMM_NUM_THREADS", "").strip():
+    """The number of threads that a variable asks for, and its name. Only a bad value of ours is an error."""
+    name = "INTELGEMM_NUM_THREADS"
+    ours = os.environ.get(name, "").strip()
+    if ours:
         if not ours.isdecimal():
             raise ValueError(f"{name} must be a positive integer, got {ours!r}")
         return checks.integer(name, int(ours), 1, _core.MAX_THREADS), name
@@ -50,69 +53,123 @@ def threads_from_environment() -> tuple[int, str] | None:
     return None
 
 
+def _by_node(cores: Iterable[Core]) -> list[list[Core]]:
+    """Groups cores that are in the order of their nodes."""
+    return [list(on_node) for _, on_node in groupby(cores, lambda core: core.node)]
+
+
 def _evenly_over_nodes(cores: list[Core]) -> list[Core]:
-    """An order in which any first few cores are shared among the nodes by their sizes."""
-    by_node = [list(own) for _, own in groupby(cores, lambda core: core.node)]
-    places = {core: (index + 0.5) / len(own) for own in by_node for index, core in enumerate(own)}
-    return sorted(cores, key=places.__getitem__)
+    """Orders the cores so that any first few are shared among the nodes by their sizes."""
+    places = {}
+    for on_node in _by_node(cores):
+        for index, core in enumerate(on_node):
+            places[core] = (index + 0.5) / len(on_node)
+    return sorted(cores, key=lambda core: places[core])
+
+
+def _starting_from(cores: list[Core], cpu: int | None) -> list[Core]:
+    """Orders the cores from the one with this CPU onwards, round its node and then round the other nodes."""
+    home = next((core for core in cores if cpu in core.cpus), None)
+    if home is None:
+        return cores
+
+    def place(core: Core) -> tuple[bool, bool, int, bool]:
+        return core.node != home.node, core.node < home.node, core.node, core.cpus < home.cpus
+
+    return sorted(cores, key=place)
+
+
+def _siblings_last(cores: list[Core]) -> list[int]:
+    """The cores' CPUs, with every core's first before any core's second."""
+    depth = max(len(core.cpus) for core in cores)
+    return [core.cpus[level] for level in range(depth) for core in cores if level < len(core.cpus)]
+
+
+def _checked_memory_node(topology: Topology, memory_node: int) -> int:
+    number = checks.integer("memory_node", memory_node, 0, 1 << 20)
+    with_memory = [number for number, node in topology.nodes.items() if node.has_memory]
+    if number not in with_memory:
+        those = checks.spans(with_memory)
+        raise ValueError(f"memory_node must be a node with memory ({those}), got {memory_node}")
+    return number
+
+
+def _default_size(topology: Topology, cores: int) -> tuple[int, str]:
+    """The number of threads for so many cores, and what decided it."""
+    threads = min(cores, _core.MAX_THREADS)
+    if topology.quota is not None and topology.quota < threads:
+        return topology.within_quota(threads), f"a CPU quota of {topology.quota:g}"
+    return threads, BY_CORES
 
 
 def choose_seats(
     topology: Topology,
-    threads: Any = None,
-    nodes: Any = None,
-    cpus: Any = None,
-    memory_node: Any = None,
+    threads: int | None = None,
+    nodes: Iterable[int] | None = None,
+    cpus: Iterable[int] | None = None,
+    memory_node: int | None = None,
     near: int | None = None,
 ) -> Seating:
-    """It takes the arguments of `Team`. One with no place starts from the CPU `near`, so processes spread."""
-    cores, sized_by = list(topology.cores), "threads"
+    """Checks the arguments of `Team`, and gives each of its threads a CPU.
+
+    A team with no place starts from the CPU `near`, so that several processes spread out.
+    """
+    size = None  # the number of threads, and what decided it
     if threads is not None:
-        threads = checks.integer("threads", threads, 1, _core.MAX_THREADS)
-    elif nodes is None and cpus is None and (wanted := threads_from_environment()):
-        threads, sized_by = wanted
-    if nodes is not None:
+        size = checks.integer("threads", threads, 1, _core.MAX_THREADS), "threads"
+    elif nodes is None and cpus is None:
+        size = threads_from_environment()
+
+    cores = list(topology.cores)
+    if nodes is None:
+        cores = _starting_from(cores, near)
+    else:
         nodes = checks.members("nodes", nodes, {core.node for core in cores}, "the nodes with allowed CPUs")
         cores = _evenly_over_nodes([core for core in cores if core.node in nodes])
     if memory_node is not None:
-        with_memory = [number for number, node in topology.nodes.items() if node.has_memory]
-        if checks.integer("memory_node", memory_node, 0, 1 << 20) not in with_memory:
-            those = checks.spans(with_memory)
-            raise ValueError(f"memory_node must be a node with memory ({those}), got {memory_node}")
+        memory_node = _checked_memory_node(topology, memory_node)
 
-    if nodes is None and (home := next((core for core in cores if near in core.cpus), None)):
-        cores.sort(key=lambda it: (it.node != home.node, it.node < home.node, it.node, it.cpus < home.cpus))
     node_of = {cpu: core.node for core in cores for cpu in core.cpus}
-    if cpus is not None:
-        order = checks.members("cpus", cpus, node_of, "the allowed CPUs" + " of those nodes" * bool(nodes))
-        if threads is None:
-            threads = checks.integer("the number of cpus", len(order), 1, _core.MAX_THREADS)
-            sized_by = "cpus"
-    else:  # every core before any core's second thread
-        depth = max(len(core.cpus) for core in cores)
-        order = [core.cpus[level] for level in range(depth) for core in cores if level < len(core.cpus)]
-    if threads is None:
-        threads, sized_by = min(len(cores), _core.MAX_THREADS), BY_CORES
-        if topology.quota is not None and topology.quota < threads:
-            threads, sized_by = topology.within_quota(threads), f"a CPU quota of {topology.quota:g}"
+    if cpus is None:
+        order = _siblings_last(cores)
+    else:
+        meaning = "the allowed CPUs" if nodes is None else "the allowed CPUs of those nodes"
+        order = checks.members("cpus", cpus, node_of, meaning)
+        if size is None:
+            size = checks.integer("the number of cpus", len(order), 1, _core.MAX_THREADS), "cpus"
+    threads, sized_by = size or _default_size(topology, len(cores))
 
-    seats = sorted(islice(cycle(order), threads), key=lambda cpu: (node_of[cpu], cpu * (cpus is None)))
-    memory_of = topology.nearest_memory if memory_node is None else lambda node: int(memory_node)
-    by_node = (NodeSeats(at, memory_of(at), tuple(own)) for at, own in groupby(seats, node_of.__getitem__))
+    seats = list(islice(cycle(order), threads))
+    if cpus is None:  # those that were given keep their order within a node
+        seats.sort()
+    by_node = []
+    for node in sorted({node_of[cpu] for cpu in seats}):
+        memory = topology.nearest_memory(node) if memory_node is None else memory_node
+        by_node.append(NodeSeats(node, memory, tuple(cpu for cpu in seats if node_of[cpu] == node)))
     return Seating(tuple(by_node), sized_by)
 
 
 def seat_of_each_cpu(topology: Topology, seats: list[int]) -> dict[int, int]:
-    """Where a caller counts as that seat's thread: on its CPU, or on a sibling that has no seat."""
-    seat_of = {cpu: seat for seat, cpu in reversed(list(enumerate(seats)))}
+    """The seat that a caller takes on each CPU: the first on that CPU, or else a sibling's.
+
+    `seats` has the CPU of each seat.
+    """
+    seat_of: dict[int, int] = {}
+    for seat, cpu in enumerate(seats):
+        seat_of.setdefault(cpu, seat)
     for core in topology.cores:
-        if seated := [seat_of[cpu] for cpu in core.cpus if cpu in seat_of]:
-            seat_of = dict.fromkeys(core.cpus, seated[0]) | seat_of
+        seated = [seat_of[cpu] for cpu in core.cpus if cpu in seat_of]
+        if seated:
+            for cpu in core.cpus:
+                seat_of.setdefault(cpu, seated[0])
     return seat_of
 
 
 def node_of_each_cpu(topology: Topology, seating: Seating) -> dict[int, int]:
-    return {cpu: at for at, node in enumerate(seating.nodes) for cpu in topology.nodes[node.number].cpus}
+    """For every CPU on one of the team's nodes, that node's index in `seating.nodes`."""
+    return {
+        cpu: index for index, node in enumerate(seating.nodes) for cpu in topology.nodes[node.number].cpus
+    }
 
 
 def homes_of(topology: Topology, seating: Seating) -> list[tuple[int, list[int]]]:
@@ -127,12 +184,17 @@ def homes_of(topology: Topology, seating: Seating) -> list[tuple[int, list[int]]
 
 
 def cores_of_rank(topology: Topology, rank: int, ranks: int) -> list[Core]:
-    """A machine's cores shared among its processes: whole nodes where there are enough, else parts of one."""
-    nodes = [list(own) for _, own in groupby(topology.cores, lambda core: core.node)]
+    """One process's share of a machine's cores: whole nodes where there are enough, else a part of one."""
+    nodes = _by_node(topology.cores)
+
+    def first_node(of_rank: int) -> int:
+        return of_rank * len(nodes) // ranks
+
     if ranks <= len(nodes):
-        own_nodes = nodes[rank * len(nodes) // ranks : (rank + 1) * len(nodes) // ranks]
-        return [core for own in own_nodes for core in own]
-    node = rank * len(nodes) // ranks
-    sharers = [other for other in range(ranks) if other * len(nodes) // ranks == node]
-    start, stop = (len(nodes[node]) * (sharers.index(rank) + step) // len(sharers) for step in (0, 1))
-    return nodes[node][start : max(stop, start + 1)]
+        return [core for node in nodes[first_node(rank) : first_node(rank + 1)] for core in node]
+    cores = nodes[first_node(rank)]
+    sharers = [other for other in range(ranks) if first_node(other) == first_node(rank)]
+    place = sharers.index(rank)
+    start = len(cores) * place // len(sharers)
+    stop = len(cores) * (place + 1) // len(sharers)
+    return cores[start : max(stop, start + 1)]

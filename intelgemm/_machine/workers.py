@@ -2,32 +2,46 @@
 
 import ctypes
 from collections import Counter
+from collections.abc import Iterable
 from time import monotonic
-from typing import Any
 
 from intelgemm import _core
 from intelgemm._machine import host, memory
 from intelgemm._machine.seating import choose_seats, homes_of, node_of_each_cpu, seat_of_each_cpu
 
+# A check for room asks for this much more, which then serves small layers for this long.
 _SPARE_BYTES = 32 << 20
+_SPARE_SECONDS = 0.1
 
 
 def _as_table(by_cpu: dict[int, int]) -> list[int]:
+    """A list that is indexed by CPU, with -1 for those that have no entry."""
     return [by_cpu.get(cpu, -1) for cpu in range(max(by_cpu, default=0) + 1)]
 
 
 class Workers:
-    """The arguments are those of `Team`."""
+    """A team's running threads, and where they and its weights lie. It takes the arguments of `Team`."""
 
-    _spare_bytes, _spare_until = 0, 0.0
-
-    def __init__(self, threads: Any, nodes: Any, cpus: Any, memory_node: Any, runtime: str, lookahead: bool):
+    def __init__(
+        self,
+        threads: int | None,
+        nodes: Iterable[int] | None,
+        cpus: Iterable[int] | None,
+        memory_node: int | None,
+        runtime: str,
+        lookahead: bool,
+    ) -> None:
+        self._spare_bytes = 0
+        self._spare_until = 0.0
         placed = nodes is not None or cpus is not None
-        self.topology = topology = host.allowed_topology()
+        topology = host.allowed_topology()
         here = ctypes.CDLL(None).sched_getcpu()
         seating = choose_seats(topology, threads, nodes, cpus, memory_node=memory_node, near=here)
         self.openmp, self.runtime_reason = host.choose_runtime(runtime, placed)
-        self.seating = seating if placed else host.sized_like(self.openmp, seating, topology, memory_node)
+        if not placed:
+            seating = host.sized_like(self.openmp, seating, topology, memory_node)
+        self.topology = topology
+        self.seating = seating
         self.lookahead = lookahead
         self.cpus = self.seating.cpus
 
@@ -43,7 +57,8 @@ class Workers:
             raise OSError(error.errno, message) from None
 
     def _start(self, runs_anywhere: bool) -> _core.Executor:
-        topology, seating = self.topology, self.seating
+        topology = self.topology
+        seating = self.seating
         follows_host = False
         if self.openmp:
             follows_host = seating.sized_by == host.BY_HOST or self.openmp.max_threads() == len(self.cpus)
@@ -70,17 +85,25 @@ class Workers:
         return topology.llc_bytes * len(self.seating.nodes) // len({core.node for core in topology.cores})
 
     def require_room(self, size: int, what: str) -> None:
-        """Asking Linux takes as long as loading a small layer, so one answer serves several for a moment."""
+        """Raises MemoryError unless the team's nodes can hold `size` more bytes of `what`.
+
+        Asking Linux takes as long as loading a small layer, so one answer serves several for a moment.
+        """
         if size <= self._spare_bytes and monotonic() < self._spare_until:
             self._spare_bytes -= size
-            return
-        try:
-            self._ask_for_room(size + _SPARE_BYTES, what)
-            self._spare_bytes, self._spare_until = _SPARE_BYTES, monotonic() + 0.1
-        except MemoryError:
+        elif self._has_room(size + _SPARE_BYTES):
+            self._spare_bytes = _SPARE_BYTES
+            self._spare_until = monotonic() + _SPARE_SECONDS
+        else:
             self._spare_bytes = 0
-        if not self._spare_bytes:
             self._ask_for_room(size, what)
+
+    def _has_room(self, size: int) -> bool:
+        try:
+            self._ask_for_room(size, "spare bytes")
+        except MemoryError:
+            return False
+        return True
 
     def _ask_for_room(self, size: int, what: str) -> None:
         needs: Counter[int] = Counter()
