@@ -2,18 +2,22 @@
 
 from dataclasses import dataclass, field, replace
 from math import ceil
+from typing import NamedTuple
 
 from intelgemm._core import AMX_ROWS, BUNDLE_PANELS, MAX_DECODE_ROWS, MAX_REPORTS, PANEL_WIDTH
 from intelgemm._machine.cpu import Cpu
 from intelgemm._planning.plan import INT8, Estimate, Form, Knobs
 
-CLUSTER_CORES, CLUSTER_GBPS = 43, 233.0
+# One sub-NUMA cluster of a Xeon 6980P.
+CLUSTER_CORES = 43
+CLUSTER_GBPS = 233.0
 _TILE_SETUP_US = 0.15  # loading a tile configuration and putting the old one back, 200 cycles each
 REGION_US = 2.0  # starting and ending an OpenMP region
 _UNPACKING_ROWS = 2  # unpacking weights with groups takes about as long as this many rows
 # The part of a family's rate that is left with groups. amx's is a guess: its tiles are half empty, and
 # are stored after every group.
 _WITH_GROUPS = {"amx": 0.18, "vnni": 0.7, "avxvnni": 0.7}
+_OTHERS_WITH_GROUPS = 0.8
 
 
 @dataclass(frozen=True)
@@ -26,20 +30,20 @@ class Rates:
 
 
 # vnni and avx512 are measured on Ice Lake, avxvnni on Emerald Rapids, and avx2 and portable on Zen 3.
-# amx shares all but its multiply with vnni.
+# amx shares all but its multiply with vnni. That is a guess at half of the peak, as tile loads set the pace.
 DEFAULT_RATES = {
-    "amx": Rates(1300.0, 7.3, 3.0),  # a guess at half of the peak: tile loads from L2 set the pace
-    "vnni": Rates(240.0, 7.3, 3.0),
-    "avxvnni": Rates(120.0, 7.0, 3.0),
-    "avx512": Rates(57.0, 3.1, 1.1),
-    "avx2": Rates(80.0, 7.0, 3.0),
-    "portable": Rates(14.0, 1.5, 1.0),
+    "amx": Rates(products=1300.0, quantized=7.3, outputs=3.0),
+    "vnni": Rates(products=240.0, quantized=7.3, outputs=3.0),
+    "avxvnni": Rates(products=120.0, quantized=7.0, outputs=3.0),
+    "avx512": Rates(products=57.0, quantized=3.1, outputs=1.1),
+    "avx2": Rates(products=80.0, quantized=7.0, outputs=3.0),
+    "portable": Rates(products=14.0, quantized=1.5, outputs=1.0),
 }
 
 
 @dataclass(frozen=True)
 class Costs:
-    """The defaults stand for a Xeon 6980P. `intelgemm tune` measures them."""
+    """A machine's constants. The defaults stand for a Xeon 6980P, and `intelgemm tune` measures them."""
 
     core_gbps: float = 14.0  # one thread alone
     team_gbps: float | None = None  # all the team's threads together
@@ -50,17 +54,21 @@ class Costs:
     rates: dict[str, Rates] = field(default_factory=DEFAULT_RATES.copy)
 
     def stage_us(self, threads: int) -> float:
-        """In a large team, a few neighbours report through one line, in turn."""
-        sharers = ceil(threads / MAX_REPORTS)
-        us = self.dispatch_us * (1 + (sharers > 1) / 3) + ceil(threads / sharers) * self.thread_us
-        return us if threads > 1 else 0.0
+        """The time to post a stage to so many threads, and to see it end."""
+        if threads <= 1:
+            return 0.0
+        sharers = ceil(threads / MAX_REPORTS)  # in a large team, neighbours report through one line, in turn
+        trips_us = self.dispatch_us * (1 + 1 / 3) if sharers > 1 else self.dispatch_us
+        return trips_us + ceil(threads / sharers) * self.thread_us
 
     def products(self, isa: str, form: Form) -> float:
-        return self.rates[isa].products * (1 if form == INT8 else _WITH_GROUPS.get(isa, 0.8))
+        """One core's products per nanosecond, with weights of this format."""
+        return self.rates[isa].products * (1 if form == INT8 else _WITH_GROUPS.get(isa, _OTHERS_WITH_GROUPS))
 
     def us_per_byte(self, threads: int, node_ends: tuple[int, ...]) -> float:
-        """For one thread of several. Memory answers more slowly the more of them are asking."""
-        team, alone = node_ends[-1], 1 / self.core_gbps
+        """The time that each of so many threads takes to read a byte. More of them make memory slower."""
+        team = node_ends[-1]
+        alone = 1 / self.core_gbps
         if self.team_gbps:
             together = team / self.team_gbps
         else:
@@ -81,57 +89,118 @@ class Machine:
     costs: Costs
     borrowed: bool = False  # the threads are OpenMP's
 
+    @property
+    def has_several_nodes(self) -> bool:
+        return len(self.node_ends) > 1
+
 
 # One sub-NUMA cluster.
-_XEON = Cpu("Xeon 6980P", "GenuineIntel", 6, 173)
-TARGET = Machine(_XEON, ("amx", "vnni"), (CLUSTER_CORES,), 2 << 20, 168 << 20, Costs())
-
+TARGET = Machine(
+    cpu=Cpu(name="Xeon 6980P", vendor="GenuineIntel", family=6, model=173),
+    isas=("amx", "vnni"),
+    node_ends=(CLUSTER_CORES,),
+    l2_bytes=2 << 20,
+    llc_bytes=168 << 20,
+    costs=Costs(),
+)
 
 # Reports differ: a core reads 14 or 20 GB/s, and a line takes 200 or 50 ns to change cores.
 _FASTER = Costs(core_gbps=20.0, dispatch_us=0.7 / 4, thread_us=0.005 / 4, reduce_us=0.3 / 4)
 TARGET_RANGE = TARGET, replace(TARGET, costs=_FASTER)
 
 
+class _Share(NamedTuple):
+    """The work of the busiest thread."""
+
+    blocks: int  # of rows, in the whole batch
+    rows: float  # in a block, counting each plane
+    panels: float  # of the mean thread, counted once for each block
+    cut_panels: int  # that are cut together, where ic is split
+    weights: float
+
+
+def _largest_share(knobs: Knobs, mb: int, planes: int, ic: int, oc: int, form: Form) -> _Share:
+    blocks = max(ceil(mb / (knobs.block_rows // planes)), 1)
+    panels = blocks * ceil(oc / PANEL_WIDTH) / knobs.threads
+    cut_panels = min(knobs.panels, BUNDLE_PANELS) if knobs.depth and knobs.split_ic else 1
+    inputs = panels * ic + cut_panels * form.native.cut_inputs / 2 if knobs.split_ic else ceil(panels) * ic
+    rows = mb * planes / blocks
+    return _Share(
+        blocks=blocks, rows=rows, panels=panels, cut_panels=cut_panels, weights=PANEL_WIDTH * inputs
+    )
+
+
+def _prepare_us(machine: Machine, knobs: Knobs, share: _Share, mb: int, planes: int, ic: int) -> float:
+    """The time that a thread takes to quantize rows, and to fetch them from other cores' caches."""
+    quantized_rows = ceil(mb * len(machine.node_ends) / knobs.threads) if knobs.share_rows else mb
+    quantize_us = quantized_rows * planes * ic / machine.costs.rates[knobs.isa].quantized / 1e3
+    if knobs.threads == 1:
+        return quantize_us
+    if not knobs.share_rows:  # they come as two-byte floats
+        bytes_per_input = 2 / planes
+    elif knobs.split_ic:  # as int8, and only the inputs of its share
+        bytes_per_input = min(share.panels / share.cut_panels, 1)
+    else:
+        bytes_per_input = 1
+    # Among several nodes, they come no faster than weights from memory do.
+    bytes_per_us = (1e3 if machine.has_several_nodes else 4e3) * machine.costs.core_gbps
+    return quantize_us + share.rows * ic * bytes_per_input / bytes_per_us
+
+
+def _setup_us(machine: Machine, knobs: Knobs, share: _Share) -> float:
+    """What a stage costs before its work, besides posting it."""
+    us = 0.0
+    if knobs.isa == "amx":
+        us += _TILE_SETUP_US
+    if machine.borrowed and knobs.threads > 1:
+        us += REGION_US
+    if not knobs.share_rows:
+        return us
+    if share.rows > MAX_DECODE_ROWS and not machine.has_several_nodes:  # the rows have a stage of their own
+        return us + machine.costs.stage_us(knobs.threads)
+    return us + machine.costs.dispatch_us / 3  # a line tells the node that they are ready
+
+
+def _multiply_us(costs: Costs, isa: str, share: _Share, ic: int, form: Form) -> float:
+    paid_rows = ceil(share.rows / AMX_ROWS) * AMX_ROWS if isa == "amx" else share.rows
+    if form != INT8:
+        paid_rows += _UNPACKING_ROWS
+    products_ns = share.weights * paid_rows / costs.products(isa, form)
+    outputs_ns = share.weights / ic * share.rows / costs.rates[isa].outputs
+    return (products_ns + outputs_ns) / 1e3
+
+
+def _memory_us(machine: Machine, threads: int, share: _Share, form: Form) -> float:
+    us_per_byte = machine.costs.us_per_byte(threads, machine.node_ends)
+    if machine.has_several_nodes:  # the blocks run side by side, so all but one find the weights in the cache
+        us_per_byte = max(us_per_byte / share.blocks, machine.costs.us_per_byte(1, machine.node_ends))
+    return share.weights * form.native.bytes_per_weight * us_per_byte
+
+
+def _reduce_us(machine: Machine, share: _Share) -> float:
+    """The time to add up the partial sums of split panels."""
+    trips = max(share.rows * share.cut_panels / 64, 1)  # they cross between cores about 64 lines to a trip
+    # The threads that add to one bundle's sums take turns.
+    queue = max(share.cut_panels / share.panels, 1) if machine.has_several_nodes else 1
+    return machine.costs.reduce_us * trips * queue
+
+
 def estimate(
     machine: Machine, knobs: Knobs, mb: int, planes: int, ic: int, oc: int, form: Form = INT8
 ) -> Estimate:
-    costs, threads, native = machine.costs, knobs.threads, form.native
-    rates = costs.rates[knobs.isa]
-    blocks = max(ceil(mb / (knobs.block_rows // planes)), 1)
-    rows = mb * planes / blocks
-    panels = blocks * ceil(oc / PANEL_WIDTH) / threads
-    cut_panels = min(knobs.panels, BUNDLE_PANELS) if knobs.depth and knobs.split_ic else 1
-    inputs = panels * ic + cut_panels * native.cut_inputs / 2 if knobs.split_ic else ceil(panels) * ic
-    share = PANEL_WIDTH * inputs
-    paid_rows = ceil(rows / AMX_ROWS) * AMX_ROWS if knobs.isa == "amx" else rows
-    paid_rows += _UNPACKING_ROWS * (form != INT8)
-
-    own_rows = ceil(mb * len(machine.node_ends) / threads) if knobs.share_rows else mb
-    quantize = own_rows * planes * ic / rates.quantized / 1e3
-    # The rows come from another core's cache: as int8 if they are shared, else as two-byte floats.
-    fetched = 1 if knobs.share_rows else 2 / planes
-    if knobs.share_rows and knobs.split_ic:
-        fetched = min(panels / cut_panels, 1)
-    # Among several nodes, they come no faster than weights from memory do.
-    is_spread = len(machine.node_ends) > 1
-    fetch = 0.0 if threads == 1 else rows * ic * fetched / ((1e3 if is_spread else 4e3) * costs.core_gbps)
-    us_per_byte = costs.us_per_byte(threads, machine.node_ends)
-    if is_spread:  # the blocks of rows run side by side, so all but one find the weights in the cache
-        us_per_byte = max(us_per_byte / blocks, costs.us_per_byte(1, machine.node_ends))
-    queue = max(cut_panels / panels, 1) if is_spread else 1  # the threads that add to one bundle's sums
-    setup = _TILE_SETUP_US * (knobs.isa == "amx") + REGION_US * (machine.borrowed and threads > 1)
-    if not knobs.share_rows:  # in a larger team, memory idles while each thread prepares the rows
-        setup += (quantize + fetch) * (threads > 2)
-    elif rows > MAX_DECODE_ROWS and not is_spread:  # they have a stage of their own
-        setup += costs.stage_us(threads)
-    else:  # a line tells the node that they are ready
-        setup += costs.dispatch_us / 3
+    """Predicts the time of one call with these knobs, on cold weights."""
+    costs = machine.costs
+    share = _largest_share(knobs, mb, planes, ic, oc, form)
+    prepare_us = _prepare_us(machine, knobs, share, mb, planes, ic)
+    setup_us = _setup_us(machine, knobs, share)
+    # In a larger team, memory idles while each thread prepares the rows for itself.
+    overlaps_memory = knobs.share_rows or knobs.threads <= 2
+    if not overlaps_memory:
+        setup_us += prepare_us
     return Estimate(
-        dispatch=costs.call_us + costs.stage_us(threads) + setup,
-        quantize=(quantize + fetch) * (knobs.share_rows or threads <= 2),
-        multiply=(share * paid_rows / costs.products(knobs.isa, form) + share / ic * rows / rates.outputs)
-        / 1e3,
-        memory=share * native.bytes_per_weight * us_per_byte,
-        # Partial sums cross between cores about 64 lines to a trip.
-        reduce=costs.reduce_us * knobs.split_ic * max(rows * cut_panels / 64, 1) * queue,
+        dispatch=costs.call_us + costs.stage_us(knobs.threads) + setup_us,
+        quantize=prepare_us if overlaps_memory else 0.0,
+        multiply=_multiply_us(costs, knobs.isa, share, ic, form),
+        memory=_memory_us(machine, knobs.threads, share, form),
+        reduce=_reduce_us(machine, share) if knobs.split_ic else 0.0,
     )

@@ -1,24 +1,38 @@
 """Knobs tell the extension how to run one shape. A plan is knobs with their shape and predicted time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, make_dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 from intelgemm import _core
 from intelgemm._base import checks
 
-Box = tuple[int, int, int, int]
+Box = tuple[int, int, int, int]  # oc_start, oc_stop, ic_start, ic_stop
 
-
-# The values that each knob may have. cpp/schedule/knobs.h lists them, and says what each one does.
+# The values that each knob may have.
 KNOB_VALUES: dict[str, Sequence[Any]] = {"isa": tuple(_core.FAMILIES), **_core.KNOBS}
 
-# `span` has a default because the first pickled plans lack it.
-if TYPE_CHECKING:
-    Knobs: TypeAlias = Any
-else:
-    _FIELDS = [(name, Any, 0) if name == "span" else name for name in KNOB_VALUES]
-    Knobs = make_dataclass("Knobs", _FIELDS, frozen=True, kw_only=True)
+_ROWS_IN_A_PASS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knobs:
+    """The planner's choices for one multiply. cpp/schedule/knobs.h says what each one does."""
+
+    isa: str
+    threads: int
+    chunks: int
+    split_ic: bool
+    share_rows: bool
+    panels: int
+    fold: int
+    hint: str
+    distance: int
+    depth: int
+    span: int = 0  # the first pickled plans lack it
+    block_rows: int
+    ridge_rows: int
+    stream_bytes: int
 
 
 class Form(NamedTuple):
@@ -45,7 +59,7 @@ INT8 = Form()
 
 @dataclass(frozen=True)
 class LightKnobs:
-    """For a decoder's stages between the multiplies. cpp/schedule/knobs.h says what each one does."""
+    """The knobs for a decoder's stages between the multiplies. See cpp/schedule/knobs.h."""
 
     isa: str
     threads: int
@@ -82,7 +96,7 @@ class Plan:
     activations: str
     _knobs: Knobs = field(repr=False)
     _estimate: Estimate = field(repr=False)
-    _group_ends: tuple[int, ...] = field(repr=False)  # `node_ends`, under the name that pickles store
+    _group_ends: tuple[int, ...] = field(repr=False)  # `node_ends`, under the name that older pickles store
     _family_reason: str = field(repr=False)
     _source: str = field(repr=False)
     _form: Form = field(default=INT8, repr=False)
@@ -90,12 +104,12 @@ class Plan:
     @property
     def isa(self) -> str:
         """The kernel family."""
-        return str(self._knobs.isa)
+        return self._knobs.isa
 
     @property
     def threads(self) -> int:
         """How many of the team's threads are given work."""
-        return int(self._knobs.threads)
+        return self._knobs.threads
 
     @property
     def predicted_us(self) -> float:
@@ -104,9 +118,10 @@ class Plan:
     @property
     def shares(self) -> list[list[Box]]:
         """For each of the team's threads, the (oc_start, oc_stop, ic_start, ic_stop) that it starts with."""
-        passes = max(-(-self.mb // 1024), 1)  # of a large batch, which are all shared out alike
-        sizes = -(-self.mb // passes), checks.PLANES[self.activations], self.ic, self.oc
-        return _core.shares(self._knobs, *sizes, self._form.native, self._group_ends)
+        passes = max(-(-self.mb // _ROWS_IN_A_PASS), 1)  # of a large batch, which are all shared out alike
+        rows = -(-self.mb // passes)
+        planes = checks.PLANES[self.activations]
+        return _core.shares(self._knobs, rows, planes, self.ic, self.oc, self._form.native, self._group_ends)
 
     @property
     def balance(self) -> float:
@@ -115,36 +130,92 @@ class Plan:
         return sum(loads) / len(loads) / max(loads) if max(loads) else 1.0
 
     def _loads(self) -> list[int]:
+        """The number of weights in each thread's share."""
         return [sum((oc1 - oc0) * (ic1 - ic0) for oc0, oc1, ic0, ic1 in share) for share in self.shares]
 
     def __str__(self) -> str:
-        knobs, cost, team = self._knobs, self._estimate, self._group_ends[-1]
-        threads = f"{knobs.threads} of {team}" + "; more cost more than they save" * (knobs.threads < team)
-        split = "oc, and ic where a share ends inside a panel" if knobs.split_ic else "oc, in panels of 16"
-        if knobs.depth:
-            width = _core.PANEL_WIDTH * knobs.panels
-            order = f"blocks of {width} oc x {knobs.depth} ic, for up to {knobs.block_rows} rows"
-            order += f", of which {knobs.span} ic stay in L2" if knobs.span else ""
-            prefetch = "the next block"
-        else:
-            cut = "four or a lone one" if knobs.fold > 4 and knobs.panels >= 4 else "a lone one"
-            order = f"{knobs.panels} panel(s) side by side"
-            order += f", {cut} as {knobs.fold} streams" if knobs.fold > 1 else ""
-            prefetch = f"{knobs.distance} bytes ahead"
+        knobs = self._knobs
+        cost = self._estimate
         bound = "memory" if cost.memory >= cost.quantize + cost.multiply else "compute"
         lines = {
             "family": f"{knobs.isa}: {self._family_reason}",
-            "threads": threads,
-            "split": split,
+            "threads": _describe_threads(knobs, team_size=self._group_ends[-1]),
+            "split": "oc, and ic where a share ends inside a panel"
+            if knobs.split_ic
+            else "oc, in panels of 16",
             "balance": f"{self.balance:.3f}; the largest share is {max(self._loads()) / 1e3:.1f} kB",
             "quantize": "each row once, shared by the team" if knobs.share_rows else "each thread for itself",
-            "order": order,
-            "prefetch": "left to the hardware" if knobs.hint == "none" else f"{prefetch}, hint {knobs.hint}",
+            "order": _describe_order(knobs),
+            "prefetch": _describe_prefetch(knobs),
             "predicted": f"{cost.total:.1f} us on cold weights, {bound}-bound (modelled)",
-            "": f"dispatch {cost.dispatch:.2f}, quantize {cost.quantize:.2f}, multiply {cost.multiply:.2f}, "
-            f"memory {cost.memory:.2f}, reduce {cost.reduce:.2f}",
+            "": ", ".join(f"{term} {us:.2f}" for term, us in asdict(cost).items()),
             "tuning": self._source,
         }
         title = f"mb{self.mb}ic{self.ic}oc{self.oc}, {self.activations} activations"
-        title += "" if self._form == INT8 else f", weights of {self._form}"
+        if self._form != INT8:
+            title += f", weights of {self._form}"
         return "\n".join([title, *(f"  {name:<10} {text}" for name, text in lines.items())])
+
+
+def _describe_threads(knobs: Knobs, team_size: int) -> str:
+    text = f"{knobs.threads} of {team_size}"
+    if knobs.threads < team_size:
+        text += "; more cost more than they save"
+    return text
+
+
+def _describe_order(knobs: Knobs) -> str:
+    if knobs.depth:
+        width = _core.PANEL_WIDTH * knobs.panels
+        text = f"blocks of {width} oc x {knobs.depth} ic, for up to {knobs.block_rows} rows"
+        if knobs.span:
+            text += f", of which {knobs.span} ic stay in L2"
+        return text
+    text = f"{knobs.panels} panel(s) side by side"
+    if knobs.fold > 1:
+        folded = "four or a lone one" if knobs.fold > 4 and knobs.panels >= 4 else "a lone one"
+        text += f", {folded} as {knobs.fold} streams"
+    return text
+
+
+def _describe_prefetch(knobs: Knobs) -> str:
+    if knobs.hint == "none":
+        return "left to the hardware"
+    what = "the next block" if knobs.depth else f"{knobs.distance} bytes ahead"
+    return f"{what}, hint {knobs.hint}"
+
+
+def knobs_of(plan: Plan) -> Knobs:
+    return plan._knobs
+
+
+def plan_as_data(plan: Plan) -> dict[str, object]:
+    """The plan in Python's own types. Pickles store this, so its keys cannot change."""
+    return {
+        "mb": plan.mb,
+        "ic": plan.ic,
+        "oc": plan.oc,
+        "activations": plan.activations,
+        "knobs": asdict(plan._knobs),
+        "estimate": asdict(plan._estimate),
+        "node_ends": plan._group_ends,
+        "family_reason": plan._family_reason,
+        "source": plan._source,
+        "form": plan._form._asdict(),
+    }
+
+
+def plan_from_data(data: dict[str, Any]) -> Plan:
+    """The reverse of `plan_as_data`."""
+    return Plan(
+        mb=data["mb"],
+        ic=data["ic"],
+        oc=data["oc"],
+        activations=data["activations"],
+        _knobs=Knobs(**data["knobs"]),
+        _estimate=Estimate(**data["estimate"]),
+        _group_ends=data["node_ends"],
+        _family_reason=data["family_reason"],
+        _source=data["source"],
+        _form=Form(**data["form"]),
+    )

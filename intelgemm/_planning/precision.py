@@ -1,6 +1,6 @@
 """The options `bits` and `group_size`, which say how finely weights are kept."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from intelgemm import _core
 from intelgemm._base import checks
@@ -16,24 +16,28 @@ def integers_of(bits: int) -> _core.Traits:
 
 
 def form_of(name: str, group_size: int | None, has_offsets: bool) -> Form:
-    """A larger group than the extension has, or a whole row, repeats its scale."""
+    """The format that holds such groups. For larger ones than it has, or whole rows, it repeats a scale."""
     stored = _core.FORMATS[name].format(group_size or _core.MAX_IC, has_offsets)
     return Form(name, stored.group_size, has_offsets)
 
 
 class Precision(NamedTuple):
-    """As the user gave them, so either may be None."""
+    """The two options as the user gave them, so either may be None."""
 
     bits: int | None = None
     group_size: int | None = None
 
     @classmethod
-    def of(cls, bits: Any, group_size: Any) -> "Precision":
-        if bits is not None and (bits := checks.integer("bits", bits, -(1 << 60), 1 << 60)) not in BITS:
-            raise ValueError(f"bits must be 4, 5, 6 or 8, got {bits}")
+    def of(cls, bits: int | None, group_size: int | None) -> "Precision":
+        """Checks the options."""
+        if bits is not None:
+            bits = checks.integer("bits", bits, -(1 << 60), 1 << 60)
+            if bits not in BITS:
+                raise ValueError(f"bits must be 4, 5, 6 or 8, got {bits}")
         if group_size is not None:
             step = integers_of(bits or 8).smallest_group
-            if (group_size := checks.integer("group_size", group_size, step, _core.MAX_IC)) % step:
+            group_size = checks.integer("group_size", group_size, step, _core.MAX_IC)
+            if group_size % step:
                 raise ValueError(f"group_size must be a multiple of {step}, got {group_size}")
         return cls(bits, group_size)
 
@@ -45,6 +49,7 @@ class Precision(NamedTuple):
 
     @property
     def form(self) -> Form:
+        """The format that floats are quantized to."""
         bits, group_size = self.for_floats
         return form_of(integers_of(bits).name, group_size, False) if group_size else INT8
 

@@ -4,20 +4,22 @@ import fcntl
 import json
 import os
 import warnings
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
-from types import GenericAlias
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, convert, defstruct, to_builtins
+from msgspec import Meta, Struct, convert, to_builtins
 
 from intelgemm._base import checks, files
 from intelgemm._machine.cpu import FAMILIES, Cpu
 from intelgemm._planning.costs import DEFAULT_RATES, Costs, Rates
 from intelgemm._planning.plan import KNOB_VALUES
 
-FORMAT, VERSION = "intelgemm-tuning", 1
+FORMAT = "intelgemm-tuning"
+VERSION = 1
 MAX_BYTES = 16 << 20
 
 # The others follow from the machine, so they are not stored.
@@ -37,12 +39,18 @@ class Case(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Tuning:
+    """What was measured for one team on one kind of CPU."""
+
     costs: Costs
-    knobs: dict[Case, dict[str, Any]]
+    knobs: dict[Case, dict[str, Any]]  # by name. They replace the planner's
+
+
+_Tunings = dict[tuple[str, str], Tuning]  # by CPU and team
 
 
 def path() -> Path:
-    if chosen := os.environ.get("INTELGEMM_TUNING"):
+    chosen = os.environ.get("INTELGEMM_TUNING")
+    if chosen:
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "intelgemm/tuning.json"
 
@@ -52,55 +60,90 @@ def _team_key(node_ends: tuple[int, ...]) -> str:
     return "+".join(str(end - start) for start, end in zip((0, *node_ends), node_ends, strict=False))
 
 
+# The file's schema. It is spelled out, so that a change to the cost model cannot change it unnoticed.
 _Constant = Annotated[float, Meta(ge=1e-6, le=1e6)]
-_Rates = defstruct("rates", [(field.name, _Constant) for field in fields(Rates)], forbid_unknown_fields=True)
-_COST_TYPES: dict[str, Any] = {field.name: _Constant for field in fields(Costs)}
-_COST_TYPES["rates"] = GenericAlias(dict, (str, _Rates))
-_Costs = defstruct("costs", _COST_TYPES.items())
 
 
-class _Plan(Case, frozen=True, kw_only=True):
+class _StoredRates(Struct, forbid_unknown_fields=True):
+    products: _Constant
+    quantized: _Constant
+    outputs: _Constant
+
+
+class _StoredCosts(Struct):
+    core_gbps: _Constant
+    team_gbps: _Constant
+    call_us: _Constant
+    dispatch_us: _Constant
+    thread_us: _Constant
+    reduce_us: _Constant
+    rates: dict[str, _StoredRates]
+
+
+class _StoredPlan(Case, frozen=True, kw_only=True):
     knobs: dict[Any, Any]
 
 
-_Entry = defstruct("entry", [("costs", _Costs), ("plans", list[_Plan])])
+class _StoredTuning(Struct):
+    costs: _StoredCosts
+    plans: list[_StoredPlan]
 
 
 class _File(Struct):
-    cpus: dict[str, dict[str, _Entry]]  # type: ignore[valid-type]
+    cpus: dict[str, dict[str, _StoredTuning]]  # by CPU, then by team
 
 
-def _tuning_of(entry: Any, team: str) -> Tuning:
-    for plan in entry.plans:
-        for name, value in ({"isa": None, "threads": None} | plan.knobs).items():
-            allowed = KNOB_VALUES[name] if name in _STORED_KNOBS else [object()]
-            if type(value) is not type(allowed[0]) or value not in allowed:
-                raise ValueError(f"{name:.40} cannot be {value!r:.40}")
-        threads, isa = plan.knobs["threads"], plan.knobs["isa"]
-        if threads > sum(map(int, team.split("+"))) or isa not in plan.among.split(","):
-            raise ValueError("a plan needs threads or a family that its entry lacks")
-    costs = to_builtins(entry.costs)
-    rates = {checks.choice("a family", isa, FAMILIES): Rates(**it) for isa, it in costs.pop("rates").items()}
-    knobs = {convert(to_builtins(plan), Case): plan.knobs for plan in entry.plans}
-    return Tuning(Costs(**costs, rates=DEFAULT_RATES | rates), knobs)
+def _is_allowed(name: str, value: object) -> bool:
+    """Whether a stored knob may have this value. The types must match too, since 2.0 and True equal ints."""
+    if name not in _STORED_KNOBS:
+        return False
+    allowed = KNOB_VALUES[name]
+    return type(value) is type(allowed[0]) and value in allowed
 
 
-def parse(data: bytes) -> dict[tuple[str, str], Tuning]:
-    """By CPU and team. Raises ValueError with the cause."""
+def _check_plan(plan: _StoredPlan, team: str) -> None:
+    required = {"isa": None, "threads": None}
+    for name, value in (required | plan.knobs).items():
+        if not _is_allowed(name, value):
+            raise ValueError(f"{name:.40} cannot be {value!r:.40}")
+    team_size = sum(map(int, team.split("+")))
+    if plan.knobs["threads"] > team_size or plan.knobs["isa"] not in plan.among.split(","):
+        raise ValueError("a plan needs threads or a family that its entry lacks")
+
+
+def _from_stored(stored: _StoredTuning, team: str) -> Tuning:
+    knobs = {}
+    for plan in stored.plans:
+        _check_plan(plan, team)
+        knobs[convert(to_builtins(plan), Case)] = plan.knobs
+    constants = to_builtins(stored.costs)
+    rates = DEFAULT_RATES.copy()
+    for isa, measured in constants.pop("rates").items():
+        checks.choice("a family", isa, FAMILIES)
+        rates[isa] = Rates(**measured)
+    return Tuning(Costs(**constants, rates=rates), knobs)
+
+
+def parse(data: bytes) -> _Tunings:
+    """Reads the contents of a tuning file. Raises ValueError with the cause."""
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
-    stored = files.parse_stored(data, _File, FORMAT, VERSION, "an intelgemm tuning file")
-    return {(cpu, team): _tuning_of(own[team], team) for cpu, own in stored.cpus.items() for team in own}
+    file = files.parse_stored(data, _File, FORMAT, VERSION, "an intelgemm tuning file")
+    return {
+        (cpu, team): _from_stored(stored, team)
+        for cpu, by_team in file.cpus.items()
+        for team, stored in by_team.items()
+    }
 
 
-def _read(file: Path) -> dict[tuple[str, str], Tuning]:
+def _read(file: Path) -> _Tunings:
     with file.open("rb") as stream:
         return parse(stream.read(MAX_BYTES + 1))
 
 
 @lru_cache(maxsize=8)
-def _entries(file: Path, stamp: tuple[int, ...], cpu: Cpu) -> tuple[dict[tuple[str, str], Tuning], str]:
-    """Cached by the file's `stamp`, so that each state of it warns once."""
+def _entries(file: Path, stamp: tuple[int, ...], cpu: Cpu) -> tuple[_Tunings, str]:
+    """The file's tunings, or none and the problem. It is cached by `stamp`, so each state warns once."""
     try:
         entries = _read(file)
         if not any(name == str(cpu) for name, _ in entries):
@@ -120,36 +163,61 @@ def load(cpu: Cpu, node_ends: tuple[int, ...]) -> tuple[Tuning, str]:
     except OSError:
         return Tuning(Costs(), {}), f"default constants, as there is no {file}; `intelgemm tune` writes it"
     entries, problem = _entries(file, (status.st_ino, status.st_mtime_ns, status.st_size), cpu)
-    if found := entries.get((str(cpu), _team_key(node_ends))):
+    found = entries.get((str(cpu), _team_key(node_ends)))
+    if found:
         return found, f"tuned, from {file}"
-    return Tuning(Costs(), {}), f"default constants; {problem or f'{file} has no entry for this team'}"
+    problem = problem or f"{file} has no entry for this team"
+    return Tuning(Costs(), {}), f"default constants; {problem}"
 
 
-def _as_json(tuning: Tuning) -> dict[str, Any]:
+def _as_json(tuning: Tuning) -> dict[str, object]:
     costs = asdict(tuning.costs)
-    costs["rates"] = {isa: asdict(it) for isa, it in tuning.costs.rates.items() if it != DEFAULT_RATES[isa]}
-    kept = {case: {key: it[key] for key in _STORED_KNOBS if key in it} for case, it in tuning.knobs.items()}
-    return {"costs": costs, "plans": [to_builtins(case) | {"knobs": knobs} for case, knobs in kept.items()]}
+    costs["rates"] = {
+        isa: asdict(rates) for isa, rates in tuning.costs.rates.items() if rates != DEFAULT_RATES[isa]
+    }
+    plans = []
+    for case, knobs in tuning.knobs.items():
+        stored = {name: knobs[name] for name in _STORED_KNOBS if name in knobs}
+        plans.append(to_builtins(case) | {"knobs": stored})
+    return {"costs": costs, "plans": plans}
 
 
-def save(cpu: Cpu, node_ends: tuple[int, ...], costs: Costs, knobs: dict[Case, Any]) -> Path | None:
-    """Merges into the file; None drops a case. Returns where an unreadable file was moved, if one was."""
-    file, moved, entries = path(), None, {}
-    folder = os.open(file.parent, os.O_RDONLY)
+def _write(file: Path, entries: _Tunings) -> None:
+    cpus: dict[str, dict[str, object]] = {}
+    for (cpu, team), tuning in entries.items():
+        cpus.setdefault(cpu, {})[team] = _as_json(tuning)
+    document = {"format": FORMAT, "version": VERSION, "cpus": cpus}
+    files.write_atomically(file, json.dumps(document, indent=1))
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(folder, fcntl.LOCK_EX)  # several nodes may be tuned at once
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def save(
+    cpu: Cpu, node_ends: tuple[int, ...], costs: Costs, knobs: Mapping[Case, dict[str, Any] | None]
+) -> Path | None:
+    """Merges a team's tuning into the file, where None drops a case.
+
+    A file that cannot be parsed is moved aside, and then its new path is returned.
+    """
+    file = path()
+    moved = None
+    with _locked(file.parent):  # several nodes may be tuned at once
         try:
             entries = _read(file) if file.exists() else {}
         except ValueError:
+            entries = {}
             moved = file.replace(file.with_name(f"{file.name}.unreadable-{file.stat().st_mtime_ns}"))
         key = str(cpu), _team_key(node_ends)
-        merged = {**(entries[key].knobs if key in entries else {}), **knobs}
+        earlier = entries[key].knobs if key in entries else {}
+        merged = {**earlier, **knobs}
         entries[key] = Tuning(costs, {case: won for case, won in merged.items() if won})
-        cpus: dict[str, dict[str, Any]] = {}
-        for (name, team), tuning in entries.items():
-            cpus.setdefault(name, {})[team] = _as_json(tuning)
-        document = {"format": FORMAT, "version": VERSION, "cpus": cpus}
-        files.write_atomically(file, json.dumps(document, indent=1))
-    finally:
-        os.close(folder)
+        _write(file, entries)
     return moved

@@ -1,6 +1,6 @@
 """Plans are pure, cover each weight once, and keep the threads equally busy."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ import intelgemm as ig
 from intelgemm._bench.shapes import HEADLINE
 from intelgemm._planning import planner
 from intelgemm._planning.costs import TARGET as GRANITE_RAPIDS
+from intelgemm._planning.plan import KNOB_VALUES, Knobs, knobs_of
 from intelgemm._planning.plans import Planner, PlanTable
 
 LLM_SHAPES = [
@@ -116,6 +117,10 @@ def test_threads_read_only_their_own_nodes_panels():
     ]
 
 
+def test_python_has_the_extensions_knobs():
+    assert [field.name for field in fields(Knobs)] == list(KNOB_VALUES)
+
+
 def test_a_small_layer_uses_fewer_threads():
     assert ig.plan(1, 64, 16, threads=43).threads == 1
     assert sum(map(bool, ig.plan(1, 64, 16, threads=43).shares)) == 1
@@ -128,7 +133,7 @@ def test_tiles_are_for_batches():
 
 def test_many_streams_are_for_older_intel_cores_that_do_not_saturate_memory():
     def streams(machine, mb=1):
-        knobs = plan_on(machine, mb, 7168, 704)._knobs
+        knobs = knobs_of(plan_on(machine, mb, 7168, 704))
         return max(knobs.panels, knobs.fold)
 
     pair = replace(GRANITE_RAPIDS, node_ends=(2,), isas=("vnni",))

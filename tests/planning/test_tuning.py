@@ -19,6 +19,7 @@ from intelgemm._bench.shapes import HEADLINE, SHORT
 from intelgemm._machine.cpu import Cpu, candidate_isas, this_cpu
 from intelgemm._planning import planner, tuning
 from intelgemm._planning.costs import TARGET, Costs, estimate
+from intelgemm._planning.plan import knobs_of
 
 
 @pytest.fixture
@@ -66,7 +67,8 @@ def version_1(cpu=None, team_gbps=2.0, **knobs):
 
 def test_version_1_steers_its_team_and_shape_alone(file):
     file.write_text(version_1())
-    weights, x = ref.random_weights(70, 300), ref.random_rows(2, 300)
+    weights = ref.random_weights(70, 300)
+    x = ref.random_rows(2, 300)
     layer = ig.Linear.from_int8(*weights, team=ig.Team(3))
     assert "768 bytes ahead, hint nta" in str(layer.plan(2))
     assert "nta" not in str(layer.plan(1)) + str(ig.plan(2, 300, 70, threads=4))
@@ -101,14 +103,13 @@ def test_a_bad_file_warns_once(file, text, words):
 
 
 def test_saving_loses_nothing(file):
-    file.write_text(version_1(other := Cpu("Another", "", 6, 1)))
+    other = Cpu("Another", "", 6, 1)
+    file.write_text(version_1(other))
     before = tuning.parse(file.read_bytes())
     assert tuning.save(this_cpu(), (2, 5), Costs(team_gbps=9.0), {}) is None
     after = tuning.parse(file.read_bytes())
-    assert (after[str(other), "3"], after[str(this_cpu()), "2+3"].costs.team_gbps) == (
-        before[str(other), "3"],
-        9,
-    )
+    assert after[str(other), "3"] == before[str(other), "3"]
+    assert after[str(this_cpu()), "2+3"].costs.team_gbps == 9
 
     file.write_text("precious")
     assert tuning.save(this_cpu(), (2,), Costs(team_gbps=9.0), {}).read_text() == "precious"
@@ -152,11 +153,12 @@ def test_knobs_that_won_with_groups_serve_only_those_weights(file):
     )
     for bits, is_tuned in ((4, True), (5, False), (8, False)):
         plan = ig.plan(1, 512, 64, threads=2, activations="int8+", bits=bits)
-        assert (plan._knobs.distance == 64) == is_tuned
+        assert (knobs_of(plan).distance == 64) == is_tuned
 
 
 def test_tuning_for_groups_keeps_the_constants(file):
-    tuning.save(this_cpu(), (2,), costs := Costs(team_gbps=9.0), {})
+    costs = Costs(team_gbps=9.0)
+    tuning.save(this_cpu(), (2,), costs, {})
     flags = ["--bits", 4, "--activations", "int8+", "--all-nodes", "--threads", 2]
     done = command("tune", "mb1ic1024oc1024", "--seconds", 0.5, "--force", *flags)
     assert done.returncode == 0, done.stderr
@@ -166,7 +168,8 @@ def test_tuning_for_groups_keeps_the_constants(file):
 
 
 def test_tune_saves_nothing_from_a_busy_machine(tmp_path):
-    one_cpu, file = ["taskset", "-c", str(min(os.sched_getaffinity(0)))], tmp_path / "tuning.json"
+    one_cpu = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    file = tmp_path / "tuning.json"
     with subprocess.Popen([*one_cpu, "sh", "-c", "while :; do :; done"]) as neighbour:
         try:
             line = [*one_cpu, sys.executable, "-m", "intelgemm", "tune", "mb1ic512oc512"]
@@ -175,4 +178,6 @@ def test_tune_saves_nothing_from_a_busy_machine(tmp_path):
             )
         finally:
             neighbour.kill()
-    assert (done.returncode, "the machine is busy" in done.stderr, file.exists()) == (2, True, False)
+    assert done.returncode == 2
+    assert "the machine is busy" in done.stderr
+    assert not (file.exists())
