@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import reduce
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,20 @@ from numpy.typing import NDArray
 
 from intelgemm import _core
 from intelgemm._base import checks
-from intelgemm._layers.dtypes import DTYPE_CODES, Array, is_float, native
+from intelgemm._layers.dtypes import DTYPE_CODES, AnyDtype, Array, is_float, native
 
 
-def torch_support(value: Any) -> Any:
+def torch_support(value: object) -> ModuleType | None:
     """The module that handles torch tensors, if this is one. It never imports torch."""
     if not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         return None
     return sys.modules.get("intelgemm._layers.tensors") or import_module("intelgemm._layers.tensors")
 
 
-def as_array(name: str, value: Any) -> Array:
-    if tensors := torch_support(value):
+def as_array(name: str, value: object) -> Array:
+    """An array of numbers, which shares the memory of an array or a tensor."""
+    tensors = torch_support(value)
+    if tensors is not None:
         value = tensors.to_numpy(name, value)
     try:
         array = np.asarray(value)
@@ -34,8 +37,8 @@ def as_array(name: str, value: Any) -> Array:
     return array
 
 
-def activations(x: Any, ic: int | None = None) -> Array:
-    """A contiguous [..., ic] of a dtype that the kernels read."""
+def activations(x: Array, ic: int | None = None) -> Array:
+    """Checks x, and gives it as a contiguous [..., ic] of a dtype that the kernels read."""
     checks.of_type("x", x, np.ndarray, "an array of bfloat16, float16 or float32")
     if native(x.dtype) not in DTYPE_CODES:
         advice = "; int8 needs its scales=" if x.dtype == np.int8 else ""
@@ -44,12 +47,13 @@ def activations(x: Any, ic: int | None = None) -> Array:
     return np.ascontiguousarray(x, native(x.dtype))
 
 
-def given_rows(x: Any, scales: Any, ic: int) -> tuple[Array, Array]:
-    """Rows that are int8 already, and a float32 copy of their scales."""
+def given_rows(x: object, scales: object, ic: int) -> tuple[Array, Array]:
+    """Checks rows that are int8 already, and gives them with a float32 copy of their scales."""
     if not isinstance(x, np.ndarray) or x.dtype != np.int8:
         raise TypeError(f"scales goes with an x of int8, got {getattr(x, 'dtype', type(x).__name__)}")
     check_width(x.shape, ic)
-    if not is_float((scales := as_array("scales", scales)).dtype):
+    scales = as_array("scales", scales)
+    if not is_float(scales.dtype):
         raise TypeError(f"scales must be an array of floats, got {scales.dtype}")
     if scales.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
         wanted = f"shape {list(x.shape[:-1])}, one for each row"
@@ -58,15 +62,18 @@ def given_rows(x: Any, scales: Any, ic: int) -> tuple[Array, Array]:
         return np.ascontiguousarray(x), scales.astype(np.float32, order="C")
 
 
-def result_dtype(x: Array, outs: Sequence[Any], asked: Any) -> np.dtype[Any]:
-    """`asked` is NumPy's or torch's. Without it, the dtype is out's, or else x's, or float32 for int8."""
-    given, name = next((out for out in outs if isinstance(out, np.ndarray)), None), "out_dtype"
-    if asked is None and given is None:
-        return x.dtype if x.dtype in DTYPE_CODES else np.dtype(np.float32)
+def result_dtype(x: Array, outs: Sequence[object], asked: AnyDtype | None) -> np.dtype[Any]:
+    """The dtype that is asked for, or else out's, or else x's, or float32 for int8."""
+    name = "out_dtype"
     if asked is None:
-        asked, name = given.dtype, "out"  # type: ignore[union-attr]
+        given = next((out for out in outs if isinstance(out, np.ndarray)), None)
+        if given is None:
+            return x.dtype if x.dtype in DTYPE_CODES else np.dtype(np.float32)
+        name = "out"
+        asked = given.dtype
     with suppress(TypeError, ValueError):
-        dtype = native(np.dtype(str(asked)[6:] if str(asked).startswith("torch.") else asked))
+        is_torch = str(asked).startswith("torch.")
+        dtype = native(np.dtype(str(asked).removeprefix("torch.") if is_torch else asked))
         if dtype in DTYPE_CODES:
             return dtype
     raise TypeError(f"{name} must be bfloat16, float16 or float32, got {asked}")
@@ -77,7 +84,7 @@ def check_width(shape: tuple[int, ...], ic: int | None) -> None:
         raise ValueError(f"x must have shape [..., {'ic' if ic is None else ic}], got {list(shape)}")
 
 
-def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     checks.of_type("out", out, np.ndarray, "a NumPy array as x is")
     if native(out.dtype) != dtype:
         raise TypeError(f"out must have the result's dtype, {dtype}, got {out.dtype}")
@@ -90,8 +97,10 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
 
 
 def _overlaps_itself(array: Array) -> bool:
-    axes = sorted(each for each in zip(map(abs, array.strides), array.shape, strict=True) if each[1] > 1)
-    reach = array.itemsize
+    """Whether two of its elements share a byte."""
+    strides_and_sizes = zip(array.strides, array.shape, strict=True)
+    axes = sorted((abs(stride), size) for stride, size in strides_and_sizes if size > 1)
+    reach = array.itemsize  # the bytes that the axes so far span
     for stride, size in axes:
         if stride < reach:  # the axes interleave, so only the places themselves can tell
             places = reduce(np.add.outer, (step * np.arange(count) for step, count in axes))
@@ -109,7 +118,7 @@ def check_weight_shape(weight: Array) -> None:
         raise ValueError(f"weight's oc must be at most {_core.MAX_OC}, got {weight.shape[0]}")
 
 
-def per_channel(name: str, value: Any, *shapes: tuple[int, ...]) -> NDArray[np.float32]:
+def per_channel(name: str, value: object, *shapes: tuple[int, ...]) -> NDArray[np.float32]:
     """A finite float32 copy of a scale or a bias."""
     array = as_array(name, value)
     if not is_float(array.dtype):
@@ -119,7 +128,8 @@ def per_channel(name: str, value: Any, *shapes: tuple[int, ...]) -> NDArray[np.f
         raise ValueError(f"{name} must have shape {wanted}, one for each channel, got {list(array.shape)}")
     with _core.DefaultFloatMode(), np.errstate(over="ignore", invalid="ignore"):
         values = array.astype(np.float32, order="C").reshape(-1)
-    if not (finite := np.isfinite(values)).all():
+    finite = np.isfinite(values)
+    if not finite.all():
         channel = int(np.argmin(finite))
         raise ValueError(f"{name} must be finite in float32, got {array.flat[channel]} for channel {channel}")
     return values

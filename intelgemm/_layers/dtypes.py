@@ -1,6 +1,6 @@
 """NumPy's types, as the extension knows them."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -9,12 +9,16 @@ from numpy.typing import NDArray
 from intelgemm import _core
 
 Array = NDArray[Any]
+# These have no closer type, since torch is optional and a layer gives back the kind that it was given.
+ArrayOrTensor: TypeAlias = Any
+AnyDtype: TypeAlias = Any  # NumPy's or torch's
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 DTYPE_CODES: dict[np.dtype[Any], int] = {np.dtype(name): code for code, name in enumerate(_core.DTYPES)}
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The same dtype in this machine's byte order."""
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 

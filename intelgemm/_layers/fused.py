@@ -1,21 +1,22 @@
 """Layers that run several Linears in one dispatch, on the same packed weights."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
 from intelgemm import _core
 from intelgemm._base import checks
 from intelgemm._layers import arrays, dtypes
-from intelgemm._layers.layer import PICKLE_VERSION, Layer, SingleLayer, check_pickle_version, named_as_a_call
-from intelgemm._layers.linear import Linear
+from intelgemm._layers.dtypes import AnyDtype, ArrayOrTensor
+from intelgemm._layers.layer import Layer, SingleLayer, matrices_of, named_as_a_call
+from intelgemm._layers.linear import Linear, matrix_of, plans_of
 from intelgemm._layers.team import Team, planner_of
 
 _Part = TypeVar("_Part", bound=Layer)
 
-_PLANNED_EXPERTS = (1, 2, 4, 8, 16)
+_PLANNED_EXPERTS = (1, 2, 4, 8, 16)  # a mixture has knobs for each of these numbers of active experts
 ACTIVATIONS = "silu", "gelu", "gelu_tanh"
 
 
@@ -26,25 +27,40 @@ class Clamped(NamedTuple):
     limit: float
 
 
-def _listed(name: str, parts: Any) -> dict[str, Any]:
+class _MlpParts(NamedTuple):
+    """What a gated MLP is made of, which a mixture builds on."""
+
+    gate: Linear
+    up: Linear
+    down: Linear
+    weights: _core.MlpWeights
+    gate_up_knobs: _core.KnobTable
+
+
+def _by_name(name: str, parts: Iterable[_Part]) -> dict[str, _Part]:
+    """Names each layer of a list as errors do: `experts[3]`."""
     if not isinstance(parts, Iterable) or isinstance(parts, str):
         raise TypeError(f"{name} must be a list of layers, got {type(parts).__name__}")
-    if not (named := {f"{name}[{index}]": part for index, part in enumerate(parts)}):
+    named = {f"{name}[{index}]": part for index, part in enumerate(parts)}
+    if not named:
         raise ValueError(f"{name} must hold at least one layer, got none")
     return named
 
 
-def _require_same(parts: dict[str, Any], *attributes: str) -> None:
+def _require_same(parts: Mapping[str, Layer], *attributes: str) -> None:
     (first_name, first), *others = parts.items()
     for name, part in others:
         for attribute in attributes:
-            if (theirs := getattr(part, attribute)) != (wanted := getattr(first, attribute)):
+            wanted = getattr(first, attribute)
+            given = getattr(part, attribute)
+            if given != wanted:
                 advice = "; give them all one Team object" if attribute == "team" else ""
-                problem = f"the {attribute} of {first_name}, {wanted!r}, got {theirs!r}"
+                problem = f"the {attribute} of {first_name}, {wanted!r}, got {given!r}"
                 raise ValueError(f"{name} must have {problem}{advice}")
 
 
-def _common(parts: dict[str, _Part], kind: type[_Part]) -> tuple[Team, str]:
+def _team_and_activations(parts: dict[str, _Part], kind: type[_Part]) -> tuple[Team, str]:
+    """Checks that all the parts are a `kind`, and returns the team and activations that they must share."""
     for name, part in parts.items():
         checks.of_type(name, part, kind, f"an intelgemm.{kind.__name__}")
     _require_same(parts, "team", "activations")
@@ -52,11 +68,23 @@ def _common(parts: dict[str, _Part], kind: type[_Part]) -> tuple[Team, str]:
     return first.team, first.activations
 
 
-def _knobs(layers: Sequence[Linear], copies: int = 1) -> _core.KnobTable:
-    """Matrices on the same rows are planned as one, each in whole panels, and in the largest one's format."""
+def _joint_knobs(layers: Sequence[Linear], copies: int = 1) -> _core.KnobTable:
+    """Plans matrices on the same rows as one: each in whole panels, and in the largest one's format."""
     largest = max(layers, key=lambda layer: layer.oc)
     oc = copies * sum(layer.oc + -layer.oc % _core.PANEL_WIDTH for layer in layers)
-    return planner_of(largest.team).table(largest.ic, oc, largest.activations, largest._plans.form).native
+    planner = planner_of(largest.team)
+    return planner.table(largest.ic, oc, largest.activations, plans_of(largest).form).native
+
+
+def _mlp_weights(gate: Linear, up: Linear, down: Linear, activation: str | Clamped) -> _core.MlpWeights:
+    if isinstance(activation, Clamped):
+        name = "clamped"
+        clamping = activation
+    else:
+        name = checks.choice("activation", activation, ACTIVATIONS)
+        clamping = Clamped(steepness=0, limit=0)
+    code = _core.GATE_ACTIVATIONS.index(name)
+    return _core.MlpWeights(matrix_of(gate), matrix_of(up), matrix_of(down), code, *clamping)
 
 
 class MultiLinear(Layer):
@@ -68,17 +96,25 @@ class MultiLinear(Layer):
     _returns_tuple = True
 
     def __init__(self, layers: Iterable[Linear]) -> None:
-        parts = _listed("layers", layers)
+        parts = _by_name("layers", layers)
         checks.integer("the number of layers", len(parts), 1, _core.MAX_OUTPUTS)
-        team, activations = _common(parts, Linear)
+        team, activations = _team_and_activations(parts, Linear)
         _require_same(parts, "ic")
-        matrices = [layer._matrix for layer in parts.values()]
-        op = _core.Linear(_core.ROUNDINGS[activations], matrices, _knobs(list(parts.values())))
+        linears = list(parts.values())
+        matrices = [matrix_of(layer) for layer in linears]
+        op = _core.Linear(_core.ROUNDINGS[activations], matrices, _joint_knobs(linears))
         self._bind(op, team, activations, matrices, *(matrix.oc for matrix in matrices))
-        self._layers: list[Linear] = list(parts.values())
+        self._layers = linears
 
     @named_as_a_call
-    def _call(self, x: Any, *, out: Any = None, scales: Any = None, out_dtype: Any = None) -> tuple[Any, ...]:
+    def _call(
+        self,
+        x: ArrayOrTensor,
+        *,
+        out: Sequence[ArrayOrTensor] | None = None,
+        scales: ArrayOrTensor | None = None,
+        out_dtype: AnyDtype | None = None,
+    ) -> tuple[ArrayOrTensor, ...]:
         checks.of_type("out", out, tuple | list | None, f"a tuple of {len(self._ocs)} arrays")
         if out is not None and len(out) != len(self._ocs):
             raise ValueError(f"out must hold {len(self._ocs)} arrays, got {len(out)}")
@@ -90,9 +126,6 @@ class MultiLinear(Layer):
     def __repr__(self) -> str:
         return f"<intelgemm.MultiLinear ic={self.ic} oc={self._ocs}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (PICKLE_VERSION, "MultiLinear", {"layers": self._layers})
-
 
 class GatedMLP(SingleLayer):
     """down(activation(gate(x)) * up(x)), with float32 in between. It is called as a Linear is.
@@ -101,29 +134,31 @@ class GatedMLP(SingleLayer):
     """
 
     def __init__(self, gate: Linear, up: Linear, down: Linear, *, activation: str | Clamped = "silu") -> None:
-        team, activations = _common({"gate": gate, "up": up, "down": down}, Linear)
+        team, activations = _team_and_activations({"gate": gate, "up": up, "down": down}, Linear)
         _require_same({"gate": gate, "up": up}, "ic", "oc")
         if down.ic != gate.oc:
             raise ValueError(f"down's ic must be gate's oc, {gate.oc}, got {down.ic}")
-        matrices = [gate._matrix, up._matrix, down._matrix]
-        if isinstance(activation, Clamped):
-            name, numbers = "clamped", activation
-        else:
-            name, numbers = checks.choice("activation", activation, ACTIVATIONS), Clamped(0, 0)
-        code = _core.GATE_ACTIVATIONS.index(name)
-        weights = _core.MlpWeights(gate._matrix, up._matrix, down._matrix, code, *numbers)
-        first = _knobs([gate, up])
-        op = _core.GatedMlp(_core.ROUNDINGS[activations], weights, first, down._plans.native)
-        self._bind(op, team, activations, matrices, down.oc)
-        self._weights, self._width, self._activation = weights, gate.oc, activation
-        self._first_knobs = first
-        self._parts = {"gate": gate, "up": up, "down": down}
+        weights = _mlp_weights(gate, up, down, activation)
+        gate_up_knobs = _joint_knobs([gate, up])
+        op = _core.GatedMlp(_core.ROUNDINGS[activations], weights, gate_up_knobs, plans_of(down).native)
+        self._bind(op, team, activations, [matrix_of(gate), matrix_of(up), matrix_of(down)], down.oc)
+        self._parts = _MlpParts(gate, up, down, weights, gate_up_knobs)
+        self._activation = activation
 
     def __repr__(self) -> str:
-        return f"<intelgemm.GatedMLP ic={self.ic} width={self._width} oc={self.oc} {self._activation}>"
+        width = self._parts.gate.oc
+        return f"<intelgemm.GatedMLP ic={self.ic} width={width} oc={self.oc} {self._activation}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (PICKLE_VERSION, "GatedMLP", {**self._parts, "activation": self._activation})
+
+def parts_of(mlp: GatedMLP) -> _MlpParts:
+    return mlp._parts
+
+
+def _typical(experts: Sequence[GatedMLP]) -> _MlpParts:
+    """The first expert of the commonest width. A mixture is planned as if all were like it."""
+    widths = [parts_of(expert).gate.oc for expert in experts]
+    commonest, _ = Counter(widths).most_common(1)[0]
+    return parts_of(experts[widths.index(commonest)])
 
 
 class MoE(Layer):
@@ -135,19 +170,23 @@ class MoE(Layer):
     """
 
     def __init__(self, experts: Iterable[GatedMLP], shared: GatedMLP | None = None) -> None:
-        parts = _listed("experts", experts)
-        routed: list[GatedMLP] = list(parts.values())
-        parts |= {} if shared is None else {"shared": shared}
-        team, activations = _common(parts, GatedMLP)
+        parts = _by_name("experts", experts)
+        routed = list(parts.values())
+        if shared is not None:
+            parts["shared"] = shared
+        team, activations = _team_and_activations(parts, GatedMLP)
         _require_same(parts, "ic", "oc")
-        ((width, _),) = Counter(expert._width for expert in routed).most_common(1)
-        gate, up, down = next(expert for expert in routed if expert._width == width)._parts.values()
-        weights = [part._weights for part in parts.values()]
-        first, second = ([_knobs(own, count) for count in _PLANNED_EXPERTS] for own in ([gate, up], [down]))
-        op = _core.Moe(_core.ROUNDINGS[activations], weights, shared and shared._first_knobs, first, second)
-        matrices = [matrix for part in parts.values() for matrix in part._matrices]
+
+        typical = _typical(routed)
+        gate_up_knobs = [_joint_knobs([typical.gate, typical.up], count) for count in _PLANNED_EXPERTS]
+        down_knobs = [_joint_knobs([typical.down], count) for count in _PLANNED_EXPERTS]
+        shared_knobs = None if shared is None else parts_of(shared).gate_up_knobs
+        weights = [parts_of(mlp).weights for mlp in parts.values()]
+        op = _core.Moe(_core.ROUNDINGS[activations], weights, shared_knobs, gate_up_knobs, down_knobs)
+        matrices = [matrix for mlp in parts.values() for matrix in matrices_of(mlp)]
         self._bind(op, team, activations, matrices, routed[0].oc)
-        self._experts, self._shared = routed, shared
+        self._experts = routed
+        self._shared = shared
 
     @property
     def oc(self) -> int:
@@ -156,9 +195,17 @@ class MoE(Layer):
 
     @named_as_a_call
     def _call(
-        self, x: Any, ids: Any, weights: Any, *, out: Any = None, scales: Any = None, out_dtype: Any = None
-    ) -> Any:
-        ids, weights = arrays.as_array("ids", ids), arrays.as_array("weights", weights)
+        self,
+        x: ArrayOrTensor,
+        ids: ArrayOrTensor,
+        weights: ArrayOrTensor,
+        *,
+        out: ArrayOrTensor | None = None,
+        scales: ArrayOrTensor | None = None,
+        out_dtype: AnyDtype | None = None,
+    ) -> ArrayOrTensor:
+        ids = arrays.as_array("ids", ids)
+        weights = arrays.as_array("weights", weights)
         if ids.dtype.kind not in "iu":
             raise TypeError(f"ids must be an array of integers, got {ids.dtype}")
         if not dtypes.is_float(weights.dtype):
@@ -169,12 +216,14 @@ class MoE(Layer):
         if weights.shape != ids.shape:
             shapes = f"{list(ids.shape)}, got {list(weights.shape)}"
             raise ValueError(f"weights must have the shape of ids, {shapes}")
-        # A large unsigned id might wrap to -1.
-        if ids.dtype.kind == "u" and (largest := int(ids.max(initial=0))) >= len(self._experts):
-            raise ValueError(f"ids must be from 0 to {len(self._experts) - 1}, got {largest}")
+        # The extension checks the ids, but the cast might wrap a large unsigned one to -1 first.
+        if ids.dtype.kind == "u" and int(ids.max(initial=0)) >= len(self._experts):
+            raise ValueError(f"ids must be from 0 to {len(self._experts) - 1}, got {int(ids.max())}")
         with _core.DefaultFloatMode():
-            ids, weights = ids.astype(np.int64, order="C"), weights.astype(np.float32, order="C")
-        routing = _core.address(ids), _core.address(weights), ids.shape[-1] if ids.ndim else 0
+            ids = ids.astype(np.int64, order="C")
+            weights = weights.astype(np.float32, order="C")
+        top_k = ids.shape[-1] if ids.ndim else 0
+        routing = _core.address(ids), _core.address(weights), top_k
         return self._run(x, [out], scales, out_dtype, routing)[0]
 
     if TYPE_CHECKING:
@@ -184,13 +233,15 @@ class MoE(Layer):
         shared = "" if self._shared is None else " and a shared one"
         return f"<intelgemm.MoE ic={self.ic} oc={self.oc} of {len(self._experts)} experts{shared}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (PICKLE_VERSION, "MoE", {"experts": self._experts, "shared": self._shared})
+
+FusedLayer = MultiLinear | GatedMLP | MoE
 
 
-def _unpickle(version: int, *state: Any) -> Layer:
-    """Stored pickles name this function; see _pickles.py."""
-    check_pickle_version(version)
-    kind, arguments = state
-    layer: Layer = {"MultiLinear": MultiLinear, "GatedMLP": GatedMLP, "MoE": MoE}[kind](**arguments)
-    return layer
+def arguments_of(layer: FusedLayer) -> dict[str, object]:
+    """The keyword arguments that build this layer again."""
+    if isinstance(layer, MultiLinear):
+        return {"layers": layer._layers}
+    if isinstance(layer, MoE):
+        return {"experts": layer._experts, "shared": layer._shared}
+    parts = parts_of(layer)
+    return {"gate": parts.gate, "up": parts.up, "down": parts.down, "activation": layer._activation}

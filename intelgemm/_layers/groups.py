@@ -6,18 +6,21 @@ import numpy as np
 
 from intelgemm import _core
 from intelgemm._layers.dtypes import Array
+from intelgemm._layers.quantize import row_blocks
 from intelgemm._planning.plan import Form
 from intelgemm._planning.precision import form_of, integers_of
 
 _LARGEST_MULTIPLIER = 32767
+_SMALLEST_EXPONENT = -149  # of a float32
 _FAR_APART = "a row's groups have scales too far below its largest to be held; pass bits=8"
 # A few groups that are next to zero are dead weights. If more are, the row's result rests on them.
-_MOST_COARSE_GROUPS, _MOST_LOST_GROUPS = 1 / 3, 1 / 16
+_MOST_COARSE_GROUPS = 1 / 3
+_MOST_LOST_GROUPS = 1 / 16
 
 
 @dataclass(frozen=True)
 class Groups:
-    """weight = scale * integer + offset, where a group has one scale and one offset.
+    """A matrix in which weight = scale * integer + offset, with one scale and offset for each group.
 
     Where the format has a table, `integers` holds each weight's index in it, less 8.
     """
@@ -34,6 +37,7 @@ class Groups:
         return form_of(self.name, self.group_size, self.offsets is not None)
 
     def _values(self, integers: Array) -> Array:
+        """What these integers stand for, before their scale and offset."""
         traits = _core.FORMATS[self.name]
         if not traits.table:
             return integers
@@ -53,22 +57,28 @@ class Groups:
         return values if self.order is None else values[:, np.argsort(self.order)]
 
     def columns(self, part: slice) -> "Groups":
-        start, stop, _ = part.indices(ic := self.integers.shape[1])
+        """The matrix of only these columns. Raises ValueError if they start inside a group."""
+        ic = self.integers.shape[1]
+        start, stop, _ = part.indices(ic)
         if stop - start == ic:
             return self
         if self.order is not None or start % (self.group_size or 1):
             raise ValueError(f"groups of {self.group_size} can be cut only between groups that lie in order")
-        own = slice(start // self.group_size, -(-stop // self.group_size)) if self.group_size else slice(None)
-        offsets = None if self.offsets is None else self.offsets[:, own]
-        return replace(self, integers=self.integers[:, part], scales=self.scales[:, own], offsets=offsets)
+        kept = slice(None)
+        if self.group_size:
+            kept = slice(start // self.group_size, -(-stop // self.group_size))
+        offsets = None if self.offsets is None else self.offsets[:, kept]
+        return replace(self, integers=self.integers[:, part], scales=self.scales[:, kept], offsets=offsets)
 
     def first_bad_row(self) -> int | None:
-        """One with a scale or an offset that is not finite."""
-        finite = np.isfinite(self.scales) & (self.offsets is None or np.isfinite(self.offsets))
+        """The first row with a scale or an offset that is not finite."""
+        finite = np.isfinite(self.scales)
+        if self.offsets is not None:
+            finite = finite & np.isfinite(self.offsets)
         return None if finite.all() else int(np.argmin(finite.all(axis=1)))
 
     def _zero_groups(self) -> Array:
-        """Writers give those a made-up scale, which could dwarf the real ones in its row."""
+        """Marks the groups that are all zero. Their scale is made up, and could dwarf the real ones."""
         ic = self.integers.shape[1]
         size = min(self.group_size or ic, ic)
         firsts = self.integers[:, ::size]
@@ -78,54 +88,69 @@ class Groups:
             values = self._values(self.integers[rows, np.minimum(groups * size + index, ic - 1)])
             differs = values != self._values(firsts[rows, groups])
             zero[rows[differs], groups[differs]] = False
-            if not len(rows := rows[~differs]):
-                break
+            rows = rows[~differs]
             groups = groups[~differs]
+            if not len(rows):
+                break
         return zero
 
     def pack_into(self, matrix: _core.Matrix, first_row: int = 0, source: object = "the weights") -> None:
-        """A row's scales and offsets become int16 multiples of one power of two. It raises if that shows."""
-        ic, centre = matrix.ic, np.float32(matrix.format.traits.centre)
+        """Writes these rows into a matrix.
+
+        A row's scales and offsets become int16 multiples of one power of two. It raises ValueError, naming
+        `source`, if that rounding would show in the results.
+        """
+        traits = matrix.format.traits
         with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-            tables = [self.scales] if self.offsets is None else [self.scales, self.offsets / centre]
-            factors = np.where(self._zero_groups(), np.float32(0), np.stack(tables))
+            tables = [self.scales]
+            if self.offsets is not None:
+                tables.append(self.offsets / np.float32(traits.centre))
+            factors = np.where(self._zero_groups(), np.float32(0), np.stack(tables))  # [table, row, group]
             largest = np.abs(factors).max(axis=(0, 2)).astype(np.float64)
-            exponents = np.maximum(np.ceil(np.log2(largest / _LARGEST_MULTIPLIER)), -149).astype(np.int32)
+            exponents = np.ceil(np.log2(largest / _LARGEST_MULTIPLIER))
+            exponents = np.maximum(exponents, _SMALLEST_EXPONENT).astype(np.int32)
+            row_scales = np.ldexp(np.float32(1), exponents)
             exact = np.ldexp(factors, -exponents[:, None])
-            whole, scale = np.rint(exact), np.ldexp(np.float32(1), exponents)
-            steps = 2**matrix.format.traits.bits  # in the range of a group's weights
-            is_coarse = np.abs(whole - exact).max(axis=0) * steps > 2 * np.abs(exact).max(axis=0)
-            is_lost = exact.any(axis=0) & ~whole.any(axis=0)
-        if (
-            is_coarse.mean(axis=1).max() >= _MOST_COARSE_GROUPS
-            or is_lost.mean(axis=1).max() >= _MOST_LOST_GROUPS
-        ):
+            rounded = np.rint(exact)
+            loses_too_much = _loses_too_much(exact, rounded, traits.bits)
+        if loses_too_much:
             raise ValueError(f"{source}: {_FAR_APART}")
-        stored = whole[..., np.arange(0, ic, matrix.format.group_size) // (self.group_size or ic)]
-        rows = np.ascontiguousarray(self.integers)
-        matrix.pack(rows, scale, *stored.astype(np.int16, "C"), first=first_row)
+        # The matrix may have smaller groups than these, and then repeats their multipliers.
+        first_inputs = np.arange(0, matrix.ic, matrix.format.group_size)
+        multipliers = rounded[..., first_inputs // (self.group_size or matrix.ic)].astype(np.int16, "C")
+        matrix.pack(np.ascontiguousarray(self.integers), row_scales, *multipliers, first=first_row)
 
     @classmethod
     def unpacked(cls, matrix: _core.Matrix, group_size: int | None) -> "Groups":
-        """Packing them again gives the same matrix."""
-        (integers, multipliers, offsets), format, ic = matrix.unpack(), matrix.format, matrix.ic
-        firsts, scale = np.arange(0, ic, group_size or ic) // format.group_size, matrix.scales()[:, None]
+        """Reads a matrix's weights back. Packing them again gives the same matrix."""
+        integers, scale_multipliers, offset_multipliers = matrix.unpack()
+        format = matrix.format
+        kept = np.arange(0, matrix.ic, group_size or matrix.ic) // format.group_size  # the others are repeats
+        row_scales = matrix.scales()[:, None]
+        offsets = None
         with _core.DefaultFloatMode():
-            scales = multipliers[:, firsts] * scale
-            centre = np.float32(format.traits.centre)
-            shifts = offsets[:, firsts] * centre * scale if format.has_offsets else None
+            scales = scale_multipliers[:, kept] * row_scales
+            if format.has_offsets:
+                offsets = offset_multipliers[:, kept] * np.float32(format.traits.centre) * row_scales
         order = np.array(matrix.order(), np.int32)
-        return cls(format.traits.name, group_size, integers, scales, shifts, order if len(order) else None)
+        return cls(format.traits.name, group_size, integers, scales, offsets, order if len(order) else None)
+
+
+def _loses_too_much(exact: Array, rounded: Array, bits: int) -> bool:
+    """Whether rounding the multipliers [table, row, group] spoils too many of any row's groups."""
+    steps = 2**bits  # in the range of a group's weights
+    is_coarse = np.abs(rounded - exact).max(axis=0) * steps > 2 * np.abs(exact).max(axis=0)
+    is_lost = exact.any(axis=0) & ~rounded.any(axis=0)
+    coarse_part = is_coarse.mean(axis=1).max()
+    lost_part = is_lost.mean(axis=1).max()
+    return bool(coarse_part >= _MOST_COARSE_GROUPS or lost_part >= _MOST_LOST_GROUPS)
 
 
 def quantize_groups(weight: Array, bits: int, group_size: int) -> Groups:
-    """Searches for each group's best scale. One that holds NaN or infinity gets a scale of NaN."""
+    """Rounds a float matrix with the best scale for each group. One that is not finite gets NaN."""
     oc, ic = weight.shape
-    integers, scales = np.empty((oc, ic), np.int8), np.empty((oc, -(-ic // group_size)), np.float32)
-    step = max((1 << 20) // ic, 1)
-    for start in range(0, oc, step):
-        rows = slice(start, start + step)
-        with _core.DefaultFloatMode(), np.errstate(over="ignore"):
-            block = np.ascontiguousarray(weight[rows], np.float32)
+    integers = np.empty((oc, ic), np.int8)
+    scales = np.empty((oc, -(-ic // group_size)), np.float32)
+    for rows, block in row_blocks(weight, np.float32):
         _core.quantize_groups(block, bits, group_size, integers[rows], scales[rows])
     return Groups(integers_of(bits).name, group_size, integers, scales)

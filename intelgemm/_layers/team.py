@@ -34,9 +34,14 @@ class Team(Unchanging):
     ) -> None:
         checks.choice("runtime", runtime, ("auto", "native", "openmp"))
         checks.flag("lookahead", lookahead)
-        self._workers = workers = Workers(threads, nodes, cpus, memory_node, runtime, lookahead)
-        caches = workers.topology.l2_bytes, workers.llc_bytes
-        self._planner = Planner(workers.seating.node_ends, *caches, borrowed=workers.openmp is not None)
+        workers = Workers(threads, nodes, cpus, memory_node, runtime, lookahead)
+        self._workers = workers
+        self._planner = Planner(
+            workers.seating.node_ends,
+            l2_bytes=workers.topology.l2_bytes,
+            llc_bytes=workers.llc_bytes,
+            borrowed=workers.openmp is not None,
+        )
 
     @property
     def cpus(self) -> list[int]:
@@ -69,6 +74,7 @@ _default: dict[str, Team] = {}
 
 
 def team_or_default(team: Team | None) -> Team:
+    """Checks a `team` argument. None stands for one shared team, which starts when it is first needed."""
     if team is None:  # setdefault picks one winner among racing threads, with no lock to outlive a fork
         return _default.get("team") or _default.setdefault("team", Team())
     if not isinstance(team, Team):

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
 from intelgemm import _core
 from intelgemm._layers import dtypes
 
-_Ints = Sequence[int]
-_Some = list[torch.Tensor]
 DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(_core.DTYPES)}
 NO_BACKWARD = "intelgemm's int8 layers are for inference, and have no backward pass"
 
@@ -19,15 +17,16 @@ class _NoBackward(torch.autograd.Function):
     """Keeps the result in the graph, so that a gradient through it is an error and not a silent zero."""
 
     @staticmethod
-    def forward(context: Any, x: torch.Tensor, result: list[torch.Tensor]) -> torch.Tensor:
-        return result[0]
+    def forward(context: object, x: torch.Tensor, result: list[torch.Tensor]) -> torch.Tensor:
+        return result[0]  # it comes in a list, so that torch does not take it for an input
 
     @staticmethod
-    def backward(context: Any, *gradients: Any) -> NoReturn:
+    def backward(context: object, *gradients: torch.Tensor) -> NoReturn:
         raise RuntimeError(NO_BACKWARD)
 
 
-_dispatch_modes, _in_transform = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_in_transform = torch._C._are_functorch_transforms_active
 
 
 def is_captured() -> bool:
@@ -36,13 +35,14 @@ def is_captured() -> bool:
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
-    """A storage that was freed starts at address 0."""
+    """Whether it is neither fake nor freed. A storage that was freed starts at address 0."""
     if torch._is_functional_tensor(tensor) or isinstance(tensor, torch._subclasses.FakeTensor):
         return False
     return not _is_plain(tensor) or tensor.data_ptr() > 4 * tensor.storage_offset()
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its operators are torch's, and not those of a subclass."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
@@ -70,8 +70,10 @@ def from_numpy(array: dtypes.Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def run_directly(native: _core.Layer, x: torch.Tensor, ic: int, ocs: _Ints, routing: _Ints) -> _Some | None:
-    """The results, or None unless x's pointer can go to the extension as it is.
+def run_directly(
+    native: _core.Layer, x: torch.Tensor, ic: int, ocs: Sequence[int], routing: Sequence[int]
+) -> list[torch.Tensor] | None:
+    """Runs a layer on x's memory as it is. Returns None if x needs a copy or an error instead.
 
     The weights have pushed torch's code out of the caches, so each question to a tensor costs half a
     microsecond, and none is asked twice.
@@ -80,20 +82,25 @@ def run_directly(native: _core.Layer, x: torch.Tensor, ic: int, ocs: _Ints, rout
         return None
     try:
         *leading, width = x.shape
-        pointer, dtype = x.data_ptr(), DTYPE_CODES[x.dtype]
+        pointer = x.data_ptr()
+        dtype = DTYPE_CODES[x.dtype]
     except (RuntimeError, KeyError, ValueError):  # it is nested or sparse, of another dtype, or a scalar
         return None
+    # A freed tensor's pointer is only its offset, so a high one spares the slower question.
     if width != ic or not x.is_contiguous() or x.is_neg() or not (pointer >> 44 or _has_memory(x)):
         return None
-    results, addresses = [], []
+    results = []
+    addresses = []
     for oc in ocs:
-        results.append(y := x.new_empty((*leading, oc)))
+        y = x.new_empty((*leading, oc))
+        results.append(y)
         addresses.append(y.data_ptr())
     native.run(pointer, dtype, prod(leading), addresses, dtype, 0, *routing)
     return results
 
 
 def in_graph(x: torch.Tensor, results: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Ties the results to x if it needs a gradient, so that a backward pass fails clearly."""
     if x.requires_grad and torch.is_grad_enabled():
         return [_NoBackward.apply(x, [y]) for y in results]  # type: ignore[no-untyped-call]
     return results

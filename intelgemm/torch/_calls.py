@@ -7,17 +7,19 @@ import torch
 
 from intelgemm._layers import tensors
 from intelgemm._layers.fused import MoE
-from intelgemm._layers.layer import NO_ROUTING, SingleLayer
+from intelgemm._layers.layer import NO_ROUTING, SingleLayer, native_of, output_widths_of
 
 # The operator finds its layer by its handle. That comes as a tensor, so that one compiled graph serves every
 # block of the same shape.
-_LAYERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
-_is_compiling, _tracing_state = torch.compiler.is_compiling, torch._C._get_tracing_state
+_LAYERS: WeakValueDictionary[int, SingleLayer | MoE] = WeakValueDictionary()
+_is_compiling = torch.compiler.is_compiling
+_tracing_state = torch._C._get_tracing_state
 
 
 @torch.library.custom_op("intelgemm::layer", mutates_args=())
 def _operator(x: torch.Tensor, routing: list[torch.Tensor], key: torch.Tensor, oc: int) -> torch.Tensor:
-    if (layer := _LAYERS.get(int(key))) is None:
+    layer = _LAYERS.get(int(key))
+    if layer is None:
         problem = "this graph calls an intelgemm layer that is gone, or belongs to another process"
         raise RuntimeError(f"{problem}. A graph holds no weights: load the model here, and capture it again")
     with torch.utils._python_dispatch._disable_current_modes():
@@ -42,21 +44,28 @@ def _gradient(gradient: torch.Tensor, ic: int) -> torch.Tensor:
     return gradient.new_empty((*gradient.shape[:-1], ic))
 
 
-def _remember(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.ic, ctx.routing = inputs[0].shape[-1], len(inputs[1])
+def _prepare_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, routing, _, _ = inputs
+    ctx.ic = x.shape[-1]
+    ctx.routing_count = len(routing)
 
 
-_operator.register_autograd(
-    lambda ctx, gradient: (_no_backward(gradient, ctx.ic), [None] * ctx.routing, None, None),
-    setup_context=_remember,
-)
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, list[None], None, None]:
+    """A gradient for each of the operator's arguments, of which only x has one."""
+    return _no_backward(gradient, ctx.ic), [None] * ctx.routing_count, None, None
+
+
+_operator.register_autograd(_backward, setup_context=_prepare_backward)
 
 
 class Call:
     """A layer as a function of tensors."""
 
     def __init__(self, layer: SingleLayer | MoE) -> None:
-        self.layer, self._ic, self._ocs, self._native = layer, layer.ic, layer._ocs, layer._native
+        self.layer = layer
+        self._ic = layer.ic
+        self._ocs = output_widths_of(layer)
+        self._native = native_of(layer)
         with torch.inference_mode(False):
             self._key = torch.tensor(layer.handle, device="cpu")
         _LAYERS[layer.handle] = layer
@@ -65,12 +74,13 @@ class Call:
         if not _is_compiling():
             if _tracing_state():  # it would record the result as a constant
                 raise RuntimeError("torch.jit.trace cannot record intelgemm's layers; use torch.compile")
-            is_plain = not (routing or x.requires_grad)
-            if results := is_plain and tensors.run_directly(self._native, x, self._ic, self._ocs, NO_ROUTING):
-                return results[0]
+            if not routing and not x.requires_grad:
+                results = tensors.run_directly(self._native, x, self._ic, self._ocs, NO_ROUTING)
+                if results:
+                    return results[0]
             if not (tensors.is_captured() or isinstance(x, torch._subclasses.FakeTensor)):
                 return self.layer(x, *routing)  # type: ignore[no-any-return]
         return _operator(x, list(routing), self._key, self._ocs[0])  # type: ignore[no-any-return]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Call, (self.layer,)

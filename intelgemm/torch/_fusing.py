@@ -4,7 +4,7 @@ import inspect
 import operator
 import weakref
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -12,15 +12,23 @@ from torch.nn import functional
 from torch.nn.modules import module as module_internals
 
 from intelgemm._layers.fused import GatedMLP
+from intelgemm._layers.linear import Linear
 from intelgemm.torch._calls import Call
-from intelgemm.torch._modules import Int8Linear
+from intelgemm.torch._modules import Int8Linear, call_of
 
-_TANH = "GELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"
-_TRANSFORMERS_NAMES = {"SiLUActivation": "silu", "GELUActivation": "gelu"} | dict.fromkeys(_TANH, "gelu_tanh")
-_GELU = {"none": "gelu", "tanh": "gelu_tanh"}
+_TRANSFORMERS_NAMES = {
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "AccurateGELUActivation": "gelu_tanh",
+}
+_GELU: dict[object, str] = {"none": "gelu", "tanh": "gelu_tanh"}  # by torch's `approximate`
+_NODES_IN_A_GATED_MLP = 7  # x, gate, up, the activation, the product, down and the output
 
 
-def activation_of(function: Any, approximate: Any = "none") -> str | None:
+def activation_of(function: object, approximate: object = "none") -> str | None:
     """Our name for exactly this module or function, if we have one."""
     kind = type(function)
     if function is functional.silu or kind is nn.SiLU:
@@ -36,60 +44,104 @@ class _ChildrenAsLeaves(fx.Tracer):
         return True
 
 
-def _match(module: nn.Module) -> tuple[list[str], str] | None:
-    """The gate, up, down and any activation child, if forward is just down(activation(gate(x)) * up(x))."""
+class _Match(NamedTuple):
+    children: list[str]  # the names of gate, up, down, and the activation if that is a module
+    activation: str
+
+
+def _linear_input(module: nn.Module, node: object) -> object:
+    """The argument of a node that calls a converted Linear child of `module`, or else None."""
+    if not isinstance(node, fx.Node) or node.op != "call_module" or len(node.args) != 1 or node.kwargs:
+        return None
+    return node.args[0] if type(module._modules.get(str(node.target))) is Int8Linear else None
+
+
+def _match(module: nn.Module) -> _Match | None:
+    """Names a module's parts, if its forward is just down(activation(gate(x)) * up(x))."""
     try:
         nodes = list(_ChildrenAsLeaves().trace(module).nodes)
     except Exception:  # a forward that cannot be traced is not proved to be anything
         return None
-
-    def child_on(node: Any) -> Any:
-        is_child = getattr(node, "op", "") == "call_module" and len(node.args) == 1 and not node.kwargs
-        return node.args[0] if is_child and type(module._modules.get(node.target)) is Int8Linear else None
-
-    x, down = nodes[0], nodes[-1].args[0]
-    product = child_on(down)
-    is_product = getattr(product, "target", None) in (operator.mul, torch.mul)
-    if len(nodes) != 7 or not is_product or len(product.args) != 2:
+    if len(nodes) != _NODES_IN_A_GATED_MLP:
         return None
+    x = nodes[0]
+    down = nodes[-1].args[0]
+    product = _linear_input(module, down)
+    if not isinstance(product, fx.Node) or product.target not in (operator.mul, torch.mul):
+        return None
+    if len(product.args) != 2:
+        return None
+
     for activated, up in (product.args, product.args[::-1]):
-        is_unary = isinstance(activated, fx.Node) and len(activated.args) == 1
-        if not (is_unary and child_on(activated.args[0]) is child_on(up) is x):
+        if not isinstance(activated, fx.Node) or not isinstance(up, fx.Node) or len(activated.args) != 1:
             continue
-        gate: Any = activated.args[0]
-        own_module = [str(activated.target)] if activated.op == "call_module" else []
-        function = module._modules.get(own_module[0]) if own_module else activated.target
-        if gate is not up and (name := activation_of(function, activated.kwargs.get("approximate", "none"))):
-            return [gate.target, up.target, down.target, *own_module], name
+        gate = activated.args[0]
+        if not isinstance(gate, fx.Node) or gate is up:
+            continue
+        if _linear_input(module, gate) is not x or _linear_input(module, up) is not x:
+            continue
+        children = [str(gate.target), str(up.target), str(down.target)]
+        function: object = activated.target
+        if activated.op == "call_module":
+            children.append(str(activated.target))
+            function = module._modules.get(str(activated.target))
+        activation = activation_of(function, activated.kwargs.get("approximate", "none"))
+        if activation:
+            return _Match(children, activation)
     return None
 
 
+def _match_in_both_modes(module: nn.Module) -> _Match | None:
+    """As `_match`, if training makes no difference to the graph. It does with dropout."""
+    was_training = module.training
+    module.training = True
+    in_training = _match(module)
+    module.training = False
+    in_inference = _match(module)
+    module.training = was_training
+    return in_inference if in_inference == in_training else None
+
+
+def _linear_behind(call: Call) -> Linear:
+    assert isinstance(call.layer, Linear)
+    return call.layer
+
+
 class FusedForward:
-    """Stands in for a module's `forward` while its parts are as they were, and nobody is watching them."""
+    """Stands in for a module's `forward` while its parts are as they were, and nobody is watching them.
+
+    Saved models name this class and its attributes.
+    """
 
     def __init__(self, module: nn.Module, names: list[str], activation: str) -> None:
         # The module holds this, and a cycle would keep its weights until the garbage collector runs.
-        self._module, self._activation = weakref.ref(module), activation
+        self._module = weakref.ref(module)
+        self._activation = activation
         self._parts: list[tuple[str, Any]] = [(name, module._modules[name]) for name in names]
         self._fuse()
 
     def _fuse(self) -> None:
-        self._calls = [part._call for _, part in self._parts[:3]]
-        self._call = Call(GatedMLP(*(call.layer for call in self._calls), activation=self._activation))
+        self._calls = [call_of(part) for _, part in self._parts[:3]]
+        gate, up, down = (_linear_behind(call) for call in self._calls)
+        self._call = Call(GatedMLP(gate, up, down, activation=self._activation))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._module()
-        watched: Any = module_internals._global_forward_hooks or module_internals._global_forward_pre_hooks
+        module = self._module()
+        # The fused layer would skip hooks, a replaced part, and a part's replaced forward.
+        must_unfuse: object = (
+            module_internals._global_forward_hooks or module_internals._global_forward_pre_hooks
+        )
         for name, part in self._parts:
-            watched = watched or (module is not None and module._modules.get(name) is not part)
-            watched = watched or "forward" in part.__dict__ or part._forward_hooks or part._forward_pre_hooks
-        if watched or kwargs or len(args) != 1:
+            is_replaced = module is not None and module._modules.get(name) is not part
+            if is_replaced or "forward" in part.__dict__ or part._forward_hooks or part._forward_pre_hooks:
+                must_unfuse = True
+        if must_unfuse or kwargs or len(args) != 1:
             if module is None:
                 raise RuntimeError("this forward belongs to a module that has been deleted")
             return type(module).forward(module, *args, **kwargs)
         for index in range(3):
-            (part := self._parts[index][1]).follow_biases()
-            if part._call is not self._calls[index]:  # it has loaded new weights
+            call = self._parts[index][1].follow_biases()
+            if call is not self._calls[index]:  # it has loaded new weights
                 self._fuse()
         return self._call(args[0])
 
@@ -106,19 +158,17 @@ class FusedForward:
 
 
 def fuse(module: nn.Module) -> None:
+    """Makes a module run as one GatedMLP, if that is what it computes."""
     children = list(module.children())
     if sum(type(child) is Int8Linear for child in children) != 3 or "forward" in vars(module):
         return
     if len(inspect.signature(module.forward).parameters) != 1:
         return
-    # The graph may depend on the mode, as with dropout, so it must match in both.
-    mode, matches = module.training, []
-    for module.training in (True, False):
-        matches.append(_match(module))
-    module.training = mode
-    if matches[0] and matches[0] == matches[1]:
-        parts: list[Any] = [module._modules[name] for name in matches[0][0][:3]]
-        gate, up, down = (part._call.layer for part in parts)
-        # Unequal widths would broadcast, and the parts may come from different calls of `quantize`.
-        if gate.oc == up.oc and len({(layer.team, layer.activations) for layer in (gate, up, down)}) == 1:
-            vars(module)["forward"] = FusedForward(module, *matches[0])
+    match = _match_in_both_modes(module)
+    if match is None:
+        return
+    parts: list[Any] = [module._modules[name] for name in match.children[:3]]
+    gate, up, down = (part.first_layer() for part in parts)
+    # Unequal widths would broadcast, and the parts may come from different calls of `quantize`.
+    if gate.oc == up.oc and len({(layer.team, layer.activations) for layer in (gate, up, down)}) == 1:
+        vars(module)["forward"] = FusedForward(module, match.children, match.activation)

@@ -2,12 +2,13 @@
 
 A module is converted by changing its class, so its attributes, its hooks and every reference to it
 stay. Its state dict keeps the float module's keys, so either can load the other's.
+
+Saved models name the classes here, their attributes and `after_loading`, so none can move or be renamed.
 """
 
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from intelgemm import _core
 from intelgemm._layers.fused import GatedMLP, MoE
 from intelgemm._layers.groups import Groups
 from intelgemm._layers.layer import PICKLE_VERSION, check_pickle_version
-from intelgemm._layers.linear import Linear, linear_of
+from intelgemm._layers.linear import Linear, linear_of, plans_of, weights_of
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.quantize import quantize_weight
 from intelgemm._layers.tensors import is_captured
@@ -27,14 +28,18 @@ from intelgemm._planning.precision import Precision
 from intelgemm.torch._calls import Call
 from intelgemm.torch._lazy import lazy_parameter
 
-_Maybe = torch.Tensor | None
 _is_compiling = torch.compiler.is_compiling
+_STALE = b""  # no bias holds this, so the next call packs the bias again
 
 
-def _exactly(matrix: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | None:
+def _has_groups(layer: Linear) -> bool:
+    return plans_of(layer).form != INT8
+
+
+def _exact_int8(matrix: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | None:
     """The int8 that gives this matrix with these scales, unless someone has edited it."""
-    q = (matrix.double() / scale[:, None]).nan_to_num(0).round().clamp(-128, 127).to(torch.int8)
-    return q if torch.equal(q * scale[:, None], matrix.float()) else None
+    integers = (matrix.double() / scale[:, None]).nan_to_num(0).round().clamp(-128, 127).to(torch.int8)
+    return integers if torch.equal(integers * scale[:, None], matrix.float()) else None
 
 
 def _contents(values: torch.Tensor) -> bytes:
@@ -53,58 +58,82 @@ class Stack:
     layers: Sequence[Linear] = ()
 
     def matrices(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        """Views, [oc, ic] each."""
+        """Cuts a tensor of this shape into a view [oc, ic] for each layer."""
         tensor = tensor.mT if self.transposed else tensor
         stacked = tensor if len(self.shape) == 3 else [tensor]
         return [part for matrix in stacked for part in matrix.chunk(self.parts)]
 
     def dense(self) -> torch.Tensor:
+        """The layers' weights as one tensor of float32."""
         values = torch.empty(self.shape, dtype=torch.float32, device="cpu")
         for matrix, layer in zip(self.matrices(values), self.layers, strict=True):
             matrix.numpy()[...] = layer.to_float()
         return values
 
     def lost_scales(self, values: torch.Tensor) -> torch.Tensor | None:
-        """The scales, unless quantizing `values` finds them again. An imported -128 prevents that."""
-        if any(layer._plans.form != INT8 for layer in self.layers):
+        """The layers' scales, if quantizing `values` would not find them again, as with an imported -128."""
+        if any(_has_groups(layer) for layer in self.layers):
             return None
         scales = np.stack([layer.to_int8()[1] for layer in self.layers])
         found = np.stack([quantize_weight(matrix.numpy())[1] for matrix in self.matrices(values)])
         return None if np.array_equal(scales, found) else torch.from_numpy(scales)
 
     def packed(
-        self, values: torch.Tensor, bias: _Maybe, options: LayerOptions, scales: _Maybe = None
+        self,
+        values: torch.Tensor,
+        bias: torch.Tensor | None,
+        options: LayerOptions,
+        scales: torch.Tensor | None = None,
     ) -> "Stack":
-        team, activations, precision = options.team, options.activations, options.precision._asdict()
-        matrices, layers = self.matrices(values.detach()), []
+        """A stack with new layers, made of `values`. With `lost_scales`, unedited values keep their bits."""
+        matrices = self.matrices(values.detach())
+        layers = []
         for index, matrix in enumerate(matrices):
-            own_bias = None if bias is None else bias.reshape(len(matrices), -1)[index]
-            q = None if scales is None else _exactly(matrix, scales[index])
-            if (kept := self._unchanged_groups(index, matrix)) is not None:
-                layer = linear_of(kept, own_bias, team, activations)
-            elif scales is None or q is None:
-                layer = Linear(matrix, own_bias, team=team, activations=activations, **precision)
-            else:
-                layer = Linear.from_int8(q, scales[index], own_bias, team=team, activations=activations)
-            layers.append(layer)
+            layer_bias = None if bias is None else bias.reshape(len(matrices), -1)[index]
+            scale = None if scales is None else scales[index]
+            layers.append(self._new_layer(index, matrix, layer_bias, scale, options))
         return replace(self, layers=layers)
 
+    def _new_layer(
+        self,
+        index: int,
+        matrix: torch.Tensor,
+        bias: torch.Tensor | None,
+        scale: torch.Tensor | None,
+        options: LayerOptions,
+    ) -> Linear:
+        team = options.team
+        activations = options.activations
+        groups = self._unchanged_groups(index, matrix)
+        if groups is not None:
+            return linear_of(groups, bias, team, activations)
+        integers = None if scale is None else _exact_int8(matrix, scale)
+        if integers is not None:
+            return Linear.from_int8(integers, scale, bias, team=team, activations=activations)
+        bits, group_size = options.precision
+        return Linear(matrix, bias, team=team, activations=activations, bits=bits, group_size=group_size)
+
     def _unchanged_groups(self, index: int, matrix: torch.Tensor) -> Groups | None:
-        """Quantizing a layer's own values again would not find its groups."""
-        has_groups = self.layers and self.layers[index]._plans.form != INT8
-        if has_groups and isinstance(own := self.layers[index]._weights(), Groups):
-            return own if torch.equal(torch.from_numpy(own.to_float()), matrix.float()) else None
-        return None
+        """A layer's groups, if `matrix` is just their values. Quantizing it again would not find them."""
+        if not self.layers or not _has_groups(self.layers[index]):
+            return None
+        groups = weights_of(self.layers[index])
+        assert isinstance(groups, Groups)
+        return groups if torch.equal(torch.from_numpy(groups.to_float()), matrix.float()) else None
 
     @property
     def options(self) -> LayerOptions:
-        """Those of its layers, for new weights."""
+        """The options with which new weights become layers like its present ones."""
         first = self.layers[0]
-        size = first.group_size or (None if first.bits == 8 else _core.MAX_IC)
-        return LayerOptions(first.team, first.activations, Precision(first.bits, size))
+        group_size = first.group_size
+        if group_size is None and first.bits != 8:
+            group_size = _core.MAX_IC  # a whole row, where None would give the usual groups
+        return LayerOptions(first.team, first.activations, Precision(first.bits, group_size))
 
 
 class Quantized(nn.Module):
+    """A module whose matrices are held by our layers, and still look like parameters."""
+
     _stacks: dict[str, Stack]
     # Parameters that another module still holds as floats, such as an embedding that is tied to the head.
     _tied: dict[str, torch.Tensor]
@@ -113,11 +142,15 @@ class Quantized(nn.Module):
     _packed_biases: dict[str, bytes]  # what each stack's bias held when its layers copied it
 
     @classmethod
-    def take_over(cls, module: nn.Module, stacks: dict[str, Stack], tied: Any, **attributes: Any) -> None:
+    def take_over(
+        cls, module: nn.Module, stacks: dict[str, Stack], tied: dict[str, torch.Tensor], **attributes: object
+    ) -> None:
+        """Turns a float module into one of this class, with `stacks` in the place of its matrices."""
         dtype = getattr(module, next(iter(stacks))).dtype
         for name, stack in stacks.items():
             del module._parameters[name]
-            if (bias := module._parameters.get(stack.bias_name)) is not None:
+            bias = module._parameters.get(stack.bias_name)
+            if bias is not None:
                 bias.requires_grad_(False)
         module.__class__ = cls
         vars(module).update(attributes, _stacks=stacks, _tied=tied, _dtype=dtype, _is_hf_initialized=True)
@@ -126,37 +159,49 @@ class Quantized(nn.Module):
         module._link()
 
     def _note_biases(self, *names: str) -> None:
+        """Records what the biases of these stacks, or of all, hold now."""
         noted = vars(self).setdefault("_packed_biases", {})
         for name in names or self._stacks:
-            if (bias := self._parameters.get(self._stacks[name].bias_name)) is None:
+            bias = self._parameters.get(self._stacks[name].bias_name)
+            if bias is None:
                 noted.pop(name, None)
             else:
                 noted[name] = _contents(bias)
 
-    def follow_biases(self) -> None:
-        """Takes up writes into a bias. One through `.data` leaves no other trace than its bytes."""
+    def follow_biases(self) -> Call:
+        """Packs again any stack whose bias was written to, and returns the call that is then up to date.
+
+        It compares bytes, since a write through `.data` leaves no other trace.
+        """
         if not _is_compiling() and self._packed_biases and not is_captured():
             for name, packed in list(self._packed_biases.items()):
                 bias = self._parameters.get(self._stacks[name].bias_name)
                 if bias is None or _contents(bias) != packed:
                     self._repack(name)
+        return self._call
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
         for owner in self._owners_of(name):
-            self._packed_biases[owner] = b""  # the next call follows it
+            self._packed_biases[owner] = _STALE
 
     def _owners_of(self, bias_name: str) -> list[str]:
+        """The names of the stacks that add this bias."""
         return [owner for owner, stack in self._stacks.items() if stack.bias_name == bias_name]
 
     def _link(self) -> None:
+        """Makes `_call` run the stacks' present layers."""
         (layer,) = self._stacks["weight"].layers
         vars(self)["_call"] = Call(layer)
 
-    def _repack(self, name: str, values: _Maybe = None, scales: _Maybe = None) -> None:
+    def _repack(
+        self, name: str, values: torch.Tensor | None = None, scales: torch.Tensor | None = None
+    ) -> None:
+        """Builds a stack's layers again with the present bias, from `values` or its present weights."""
         stack = self._stacks[name]
         if values is None:
-            scales = stack.lost_scales(values := stack.dense())
+            values = stack.dense()
+            scales = stack.lost_scales(values)
         if values.shape != stack.shape:
             raise ValueError(f"{name} must have shape {list(stack.shape)}, got {list(values.shape)}")
         bias = self._parameters.get(stack.bias_name)
@@ -165,15 +210,19 @@ class Quantized(nn.Module):
         self._link()
 
     def _resize(self, name: str, values: torch.Tensor) -> None:
-        """As when a vocabulary grows. The bias follows at the next call, by when it has its new size too."""
+        """Takes a matrix of another shape, as when a vocabulary grows.
+
+        The bias follows at the next call, by when it has its new size too.
+        """
         stack = replace(self._stacks[name], shape=tuple(values.shape))
         self._stacks[name] = stack.packed(values, None, stack.options)
         if name in self._packed_biases:
-            self._packed_biases[name] = b""
+            self._packed_biases[name] = _STALE
         self._link()
 
     def __getattr__(self, name: str) -> Any:
-        if (stack := vars(self).get("_stacks", {}).get(name)) is None:
+        stack = vars(self).get("_stacks", {}).get(name)
+        if stack is None:
             return super().__getattr__(name)
         if name in self._tied:
             return self._tied[name]
@@ -193,7 +242,8 @@ class Quantized(nn.Module):
         for owner in self._owners_of(name):
             self._repack(owner)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Quantized":
+        """torch casts and moves a module through this."""
         moved = fn(torch.empty(0, dtype=self._dtype, device="cpu"))
         if not moved.is_cpu:
             raise ValueError(f"a model with int8 layers stays on the CPU, and cannot move to {moved.device}")
@@ -208,17 +258,32 @@ class Quantized(nn.Module):
             if name in self._tied:
                 destination[prefix + name] = self._tied[name] if keep_vars else self._tied[name].detach()
                 continue
-            destination[prefix + name] = values = stack.dense()
+            values = stack.dense()
+            destination[prefix + name] = values
+            # Scales go into the metadata, so that the keys stay those of the float module.
             metadata = getattr(destination, "_metadata", {}).get(prefix[:-1])
-            if metadata is not None and (scales := stack.lost_scales(values)) is not None:
+            if metadata is None:
+                continue
+            scales = stack.lost_scales(values)
+            if scales is not None:
                 metadata[f"{name}_scale"] = scales
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *more: Any) -> None:
-        _, missing_keys, _, error_msgs = more
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
         ours = {prefix + name for name in self._stacks}
         rest = {key: value for key, value in state_dict.items() if key not in ours}
-        super()._load_from_state_dict(rest, prefix, local_metadata, *more)
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
         for name, stack in self._stacks.items():
             values = state_dict.get(prefix + name)
             if values is None:
@@ -253,44 +318,62 @@ class Quantized(nn.Module):
     def extra_repr(self) -> str:
         shapes = ", ".join(f"{name}={list(stack.shape)}" for name, stack in self._stacks.items())
         first = self.first_layer()
-        precision = "" if first._plans.form == INT8 else f", bits={first.bits}, group_size={first.group_size}"
+        precision = f", bits={first.bits}, group_size={first.group_size}" if _has_groups(first) else ""
         return f"{shapes}, activations={first.activations}{precision}"
 
 
-def after_loading(model: nn.Module, keys: Any) -> None:
-    """A file of a tied model has no head, whose weights then arrive through the embedding."""
+def call_of(module: Quantized) -> Call:
+    """The call of the module's layers, as they were last packed."""
+    return module._call
+
+
+def tied_names_of(module: nn.Module) -> list[str]:
+    """The names of a converted module's matrices that another module still holds as floats."""
+    return list(module._tied) if isinstance(module, Quantized) else []
+
+
+def after_loading(model: nn.Module, keys: nn.modules.module._IncompatibleKeys) -> None:
+    """A hook that updates a tied head. A file has no weights for it, so they arrive through the embedding."""
     for path, module in model.named_modules():
-        tied = tuple(f"{path}.{name}" for name in module._tied) if isinstance(module, Quantized) else ()
-        if any(key.endswith(tied) for key in keys.missing_keys):
-            module.follow_tied()
+        if isinstance(module, Quantized):
+            tied = tuple(f"{path}.{name}" for name in tied_names_of(module))
+            if any(key.endswith(tied) for key in keys.missing_keys):
+                module.follow_tied()
 
 
 class Int8Linear(Quantized, nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        self.follow_biases()
-        return self._call(input)
+        call = self.follow_biases()
+        return call(input)
 
 
 class Int8Conv1D(Quantized):
     """GPT-2's Linear, whose weight is [ic, oc]."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        self.follow_biases()
-        return self._call(x)
+        call = self.follow_biases()
+        return call(x)
 
 
 class Int8Experts(Quantized):
     """transformers' routed experts."""
 
     _activation: str
+    _count: int  # of the experts
 
     def _link(self) -> None:
-        firsts, downs = self._stacks["gate_up_proj"].layers, self._stacks["down_proj"].layers
-        experts = map(partial(GatedMLP, activation=self._activation), firsts[::2], firsts[1::2], downs)
+        gates_and_ups = self._stacks["gate_up_proj"].layers
+        downs = self._stacks["down_proj"].layers
+        experts = [
+            GatedMLP(gate, up, down, activation=self._activation)
+            for gate, up, down in zip(gates_and_ups[::2], gates_and_ups[1::2], downs, strict=False)
+        ]
         vars(self).update(_call=Call(MoE(experts)), _count=len(downs))
 
-    def forward(self, hidden_states: torch.Tensor, top_k_index: Any, top_k_weights: Any) -> torch.Tensor:
-        self.follow_biases()
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        call = self.follow_biases()
         # transformers marks "no expert" with the number of experts.
         ids = top_k_index.masked_fill(top_k_index == self._count, -1)
-        return self._call(hidden_states, ids, top_k_weights)
+        return call(hidden_states, ids, top_k_weights)

@@ -10,6 +10,7 @@ import reference as ref
 from reference import BF16, DTYPES, F32, assert_same_bits, random_rows, random_weights
 
 import intelgemm as ig
+from intelgemm import _pickles
 
 WEIGHT, SCALE, BIAS = random_weights(24, 40)
 X = random_rows(6, 40, F32)
@@ -46,7 +47,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_layout(layout, dtype):
-    change, x = LAYOUTS[layout], X.astype(dtype)
+    change = LAYOUTS[layout]
+    x = X.astype(dtype)
     want = ref.linear(x, WEIGHT, SCALE, BIAS)
     layer = ig.Linear.from_int8(change(WEIGHT), change(SCALE), change(BIAS))
     assert_same_bits(layer(change(x)), want)
@@ -58,11 +60,9 @@ def test_any_layout(layout, dtype):
 
 
 def test_broadcast_arrays():
-    weight, scale, x = (
-        np.broadcast_to(WEIGHT[:1], (24, 40)),
-        np.broadcast_to(F32(0.5), (24, 1)),
-        np.broadcast_to(X[0], (3, 40)),
-    )
+    weight = np.broadcast_to(WEIGHT[:1], (24, 40))
+    scale = np.broadcast_to(F32(0.5), (24, 1))
+    x = np.broadcast_to(X[0], (3, 40))
     assert_same_bits(ig.Linear.from_int8(weight, scale)(x), ref.linear(x, weight, scale))
 
 
@@ -82,13 +82,16 @@ def test_the_layer_owns_its_data():
     assert_same_bits(layer(X), ref.linear(X, WEIGHT, SCALE, BIAS))
     for got, want in zip((*layer.to_int8(), layer.bias), (WEIGHT, SCALE, BIAS), strict=True):
         np.testing.assert_array_equal(got, want)
-    assert (layer.ic, layer.oc) == (40, 24)
+    assert layer.ic == 40
+    assert layer.oc == 24
 
 
 @pytest.mark.parametrize("shift", [0, 1, 100])
 def test_out_may_overlap_x(shift):
-    weights, memory = random_weights(64, 64), np.zeros(2000 * 64 + shift, F32)
-    x, out = memory[: 2000 * 64].reshape(-1, 64), memory[shift:].reshape(-1, 64)
+    weights = random_weights(64, 64)
+    memory = np.zeros(2000 * 64 + shift, F32)
+    x = memory[: 2000 * 64].reshape(-1, 64)
+    out = memory[shift:].reshape(-1, 64)
     x[...] = random_rows(2000, 64, F32)
     want = ref.linear(x, *weights)
     assert_same_bits(ig.Linear.from_int8(*weights)(x, out=out), want)
@@ -204,7 +207,8 @@ def test_a_bad_family_is_refused(monkeypatch):
 @pytest.mark.parametrize("activations", ["int8x2", "int8+"])
 def test_copies_outlive_the_original_and_its_family(monkeypatch, activations):
     layer = ig.Linear.from_int8(WEIGHT, SCALE, BIAS, team=ig.Team(2), activations=activations)
-    deep, stored = copy.deepcopy(layer), pickle.dumps(layer)
+    deep = copy.deepcopy(layer)
+    stored = pickle.dumps(layer)
     del layer
     gc.collect()
     monkeypatch.setenv("INTELGEMM_ISA", "portable")
@@ -220,7 +224,7 @@ def test_pickle_format_1_stays_readable():
             self.version = version
 
         def __reduce__(self):
-            return ig._layers.linear._unpickle, (self.version, WEIGHT, SCALE, None, "int8")
+            return _pickles.restore_linear, (self.version, WEIGHT, SCALE, None, "int8")
 
     assert_same_bits(pickle.loads(pickle.dumps(Stored(1)))(X), ref.linear(X, WEIGHT, SCALE))
     with pytest.raises(ValueError, match="pickled in format 99"):

@@ -12,6 +12,7 @@ from helpers import EMULATED, guarded, team, weight_bytes_read
 from reference import BF16, DTYPES, F32, assert_same_bits, random_rows, random_weights
 
 import intelgemm as ig
+from intelgemm._layers.fused import parts_of
 
 FUNCTIONS = {
     "silu": lambda g: g * (1 + np.tanh(g / 2)) / 2,
@@ -22,21 +23,25 @@ IC, WIDTH = (70, 37) if EMULATED else (300, 150)
 
 
 def linear(oc, ic, seed, bias=True, threads=2, **options):
-    return ig.Linear.from_int8(*random_weights(oc, ic, seed)[: 2 + bias], team=team(threads), **options)
+    weight, scale, biases = random_weights(oc, ic, seed)
+    return ig.Linear.from_int8(weight, scale, biases if bias else None, team=team(threads), **options)
 
 
 def parts(seed=0, width=WIDTH, **options):
-    return [
-        linear(oc, ic, 3 * seed + i, **options)
-        for i, (oc, ic) in enumerate([(width, IC), (width, IC), (IC + 1, width)])
-    ]
+    """The gate, up and down of an MLP."""
+    shapes = [(width, IC), (width, IC), (IC + 1, width)]
+    return [linear(oc, ic, 3 * seed + index, **options) for index, (oc, ic) in enumerate(shapes)]
+
+
+def linears_of(mlp):
+    found = parts_of(mlp)
+    return found.gate, found.up, found.down
 
 
 def in_floats(layer, x):
     weight, scale = layer.to_int8()
-    return x.astype(np.float64) @ (weight * scale[:, None].astype(np.float64)).T + (
-        0 if layer.bias is None else layer.bias
-    )
+    y = x.astype(np.float64) @ (weight * scale[:, None].astype(np.float64)).T
+    return y if layer.bias is None else y + layer.bias
 
 
 def mlp_in_floats(gate, up, down, x, activation="silu"):
@@ -51,9 +56,8 @@ def mixture(threads=2, shared=True, **options):
 
 def routing(mb, top_k=3):
     rng = np.random.default_rng(mb)
-    return rng.integers(-1, 4, (mb, top_k)), rng.uniform(0, 1, (mb, top_k)).astype(
-        F32
-    )  # expert 4 gets no row
+    ids = rng.integers(-1, 4, (mb, top_k))  # expert 4 gets no row
+    return ids, rng.uniform(0, 1, (mb, top_k)).astype(F32)
 
 
 @pytest.mark.parametrize("activations", ["int8", "int8x2", "int8+"])
@@ -90,10 +94,8 @@ def test_an_mlp_is_near_floats_and_the_same_everywhere(
 
 @pytest.mark.parametrize("activation", FUNCTIONS)
 def test_activations_over_their_whole_range(isa, activation):
-    one, x = (
-        ig.Linear(np.ones((1, 1), F32)),
-        np.r_[np.linspace(-12, 12, 97), -1e30, -200, 200, 1e30].astype(F32)[:, None],
-    )
+    one = ig.Linear(np.ones((1, 1), F32))
+    x = np.r_[np.linspace(-12, 12, 97), -1e30, -200, 200, 1e30].astype(F32)[:, None]
     mlp = ig.GatedMLP(one, ig.Linear(np.zeros((1, 1), F32), np.ones(1)), one, activation=activation)
     np.testing.assert_allclose(mlp(x), FUNCTIONS[activation](x.astype(np.float64)), rtol=3e-6, atol=1e-6)
 
@@ -105,7 +107,8 @@ def test_activations_over_their_whole_range(isa, activation):
 def test_a_mixture_sums_its_experts_in_order(isa, threads, shared, activations):
     moe, experts, one = mixture(threads, shared, activations=activations)
     for mb, dtype in [(0, F32), (1, BF16), (4, np.float16), (23 if EMULATED else 70, F32)]:
-        x, (ids, weights) = random_rows(mb, IC, dtype), routing(mb)
+        x = random_rows(mb, IC, dtype)
+        ids, weights = routing(mb)
         each = np.stack([*(expert(x.astype(F32)) for expert in experts), np.zeros((mb, IC + 1), F32)])
         want = np.zeros((mb, IC + 1), F32)
         for slot in range(3):
@@ -118,18 +121,19 @@ def test_a_mixture_sums_its_experts_in_order(isa, threads, shared, activations):
 
 def test_a_mixture_is_near_floats():
     moe, experts, shared = mixture()
-    x, (ids, weights) = random_rows(9, IC), routing(9)
-    want = mlp_in_floats(*shared._parts.values(), x, "gelu")
+    x = random_rows(9, IC)
+    ids, weights = routing(9)
+    want = mlp_in_floats(*linears_of(shared), x, "gelu")
     for (row, slot), expert in np.ndenumerate(ids):
-        want[row] += (
-            (expert >= 0) * weights[row, slot] * mlp_in_floats(*experts[expert]._parts.values(), x[row])
-        )
+        want[row] += (expert >= 0) * weights[row, slot] * mlp_in_floats(*linears_of(experts[expert]), x[row])
     assert ref.relative_error(moe(x, ids, weights), want) < 0.04
 
 
 def test_routing_of_any_type_and_shape():
     moe, experts, _ = mixture(shared=False)
-    x, ids, weights = random_rows(6, IC), np.tile([[1, 1], [0, 3]], (3, 1)), np.full((6, 2), 0.5)
+    x = random_rows(6, IC)
+    ids = np.tile([[1, 1], [0, 3]], (3, 1))
+    weights = np.full((6, 2), 0.5)
     want = moe(x, ids, weights)
     assert_same_bits(want[0], experts[1](x[0]))
     for id_type, weight_type in zip(
@@ -149,21 +153,27 @@ def test_out_may_overlap_x(shift):
     moe, (mlp, *_), _ = mixture()
     for layer, rest in ((mlp, ()), (moe, routing(5))):
         memory = np.zeros(7 * IC, F32)
-        x, out = memory[: 5 * IC].reshape(5, IC), memory[shift:][: 5 * (IC + 1)].reshape(5, IC + 1)
+        x = memory[: 5 * IC].reshape(5, IC)
+        out = memory[shift:][: 5 * (IC + 1)].reshape(5, IC + 1)
         x[...] = random_rows(5, IC, F32)
         want = layer(x, *rest)
         assert_same_bits(layer(x, *rest, out=out), want)
 
 
 def test_batches_longer_than_a_pass():
-    (moe, experts, _), x, (ids, weights) = mixture(), random_rows(2500, IC), routing(2500)
+    moe, experts, _ = mixture()
+    x = random_rows(2500, IC)
+    ids, weights = routing(2500)
     assert_same_bits(experts[0](x)[::500], experts[0](x[::500]))
     assert_same_bits(moe(x, ids, weights)[::499], moe(x[::499], ids[::499], weights[::499]))
 
 
 def test_a_bad_row_stays_alone():
-    (moe, _, _), x, (ids, weights) = mixture(), random_rows(3, IC, F32), routing(3)
-    want, x[1, 5] = moe(x, ids, weights), np.inf
+    moe, _, _ = mixture()
+    x = random_rows(3, IC, F32)
+    ids, weights = routing(3)
+    want = moe(x, ids, weights)
+    x[1, 5] = np.inf
     want[1] = np.nan
     assert_same_bits(moe(x, ids, weights), want)
 
@@ -228,7 +238,8 @@ def test_parts_that_do_not_fit(build, error, words):
 
 def test_they_pickle_and_share_their_weights():
     moe, experts, shared = mixture(activations="int8x2")
-    x, (gate, up, _) = random_rows(3, IC), parts()
+    x = random_rows(3, IC)
+    gate, up, _ = parts()
     assert ig.MoE([experts[0]] * 9).nbytes == experts[0].nbytes == sum(part.nbytes for part in parts())
     for layer, arguments in [(moe, routing(3)), (shared, ()), (ig.MultiLinear([gate, up, gate]), ())]:
         for twin in (pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer)):
@@ -245,28 +256,26 @@ def test_many_experts_take_few_mappings():
 
 @pytest.mark.parametrize("lookahead", [True, False])
 def test_looking_ahead_at_wrong_and_freed_layers_changes_nothing(lookahead):
-    own, rng, x = (
-        ig.Team(runtime="native", lookahead=lookahead),
-        np.random.default_rng(0),
-        random_rows(1, 1024),
-    )
+    looking = ig.Team(runtime="native", lookahead=lookahead)
+    rng = np.random.default_rng(0)
+    x = random_rows(1, 1024)
     weights = [random_weights(2200, 1024, seed) for seed in range(4)]
-    wanted, layers = (
-        [ref.linear(x, *one) for one in weights],
-        [ig.Linear.from_int8(*one, team=own) for one in weights],
-    )
+    wanted = [ref.linear(x, *one) for one in weights]
+    layers = [ig.Linear.from_int8(*one, team=looking) for one in weights]
     for _ in range(30):
         for index in [0, 1, 2, 3] * 3 + [*rng.integers(4, size=3)]:
             assert_same_bits(layers[index](x), wanted[index])
-        layers[index := rng.integers(4)].prefetch()
+        index = rng.integers(4)
+        layers[index].prefetch()
         layers[index] = None
-        layers[index] = ig.Linear.from_int8(*weights[index], team=own)
+        layers[index] = ig.Linear.from_int8(*weights[index], team=looking)
 
 
 def test_a_prompt_reads_each_expert_once():
     """Its rows need more scratch than one pass of a smaller layer gets."""
     firsts, down = (ig.Linear.from_int8(*random_weights(*shape)) for shape in ((352, 7168), (7168, 352)))
-    moe, rng = ig.MoE([ig.GatedMLP(firsts, firsts, down)] * 256), np.random.default_rng(0)
+    moe = ig.MoE([ig.GatedMLP(firsts, firsts, down)] * 256)
+    rng = np.random.default_rng(0)
     ids = np.stack([rng.permutation(256)[:8] for _ in range(1024)])
     read = weight_bytes_read(moe, random_rows(1024, 7168), ids, np.ones(ids.shape, F32))
     assert read == 256 * 3 * 352 * 7168
