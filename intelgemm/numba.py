@@ -7,6 +7,7 @@ import numpy as np
 
 from intelgemm import _core
 from intelgemm._base.checks import importing as _importing
+from intelgemm._layers.dtypes import Array as _Array
 
 with _importing("numba", "intelgemm.numba"):
     import llvmlite.binding
@@ -26,20 +27,23 @@ _ROUTED = types.int32(types.int64, _POINTER, _POINTER, _POINTER, types.int32, _P
 _call_moe = types.ExternalFunction("intelgemm_call_moe", _ROUTED)
 _error = types.ExternalFunction("intelgemm_error", types.CPointer(types.uint8)())
 
-_OUT_OF_MEMORY, _FAILED = _core.C_OUT_OF_MEMORY, _core.C_FAILED
+_OUT_OF_MEMORY = _core.C_OUT_OF_MEMORY
+_FAILED = _core.C_FAILED
 _DTYPE_CODES = {types.float32: _core.DTYPES.index("float32"), types.uint16: _core.DTYPES.index("bfloat16")}
 _KINDS = "float32, or of uint16 holding bfloat16 bits"
-_ROWS_WORDS = 6  # of an ig_rows
+# The fields of an ig_rows, by their place in it as words of 64 bits.
+_DATA, _DTYPE, _ROWS, _COLUMNS, _STRIDE = range(5)
+_ROWS_WORDS = 6
 
 
-def _check(x: Any, out: Any) -> None:
+def _check(x: object, out: object) -> None:
     for name, array in (("x", x), ("out", out)):
         if not isinstance(array, np.ndarray) or array.dtype not in (np.float32, np.uint16):
             given = getattr(array, "dtype", type(array).__name__)
             raise TypeError(f"{name} must be an array of {_KINDS}, got {given}")
 
 
-def linear(handle: int, x: Any, out: Any) -> None:
+def linear(handle: int, x: _Array, out: _Array) -> None:
     """Writes layer(x) into `out`, where `handle` is that of a Linear, a GatedMLP or a MultiLinear.
 
     x is [..., ic] and out is [..., oc], with a MultiLinear's outputs side by side. Each is float32, or
@@ -49,14 +53,17 @@ def linear(handle: int, x: Any, out: Any) -> None:
     _compiled_linear(handle, x, out)
 
 
-def moe(handle: int, x: Any, ids: Any, weights: Any, out: Any) -> None:
-    """The same for an MoE. `ids` is int32 and `weights` is float32, and both are [..., top_k]."""
+def moe(handle: int, x: _Array, ids: _Array, weights: _Array, out: _Array) -> None:
+    """As `linear`, for an MoE. `ids` is int32 and `weights` is float32, and both are [..., top_k]."""
     _check(x, out)
     _compiled_moe(handle, x, ids, weights, out)
 
 
-def _mistake(handle: Any, x: Any, out: Any) -> str | None:
-    """One that is a ValueError when the code runs."""
+def _mistake(handle: types.Type, x: types.Array, out: types.Array) -> str | None:
+    """Checks the arguments' Numba types.
+
+    A wrong type raises at once. A wrong shape is returned as a message, for a ValueError when the code runs.
+    """
     if not isinstance(handle, types.Integer):
         raise TypingError(f"handle must be a layer's .handle, got {handle}")
     if not all(isinstance(array, types.Array) and array.dtype in _DTYPE_CODES for array in (x, out)):
@@ -70,25 +77,37 @@ _compiled_inside: Callable[[Any], Any] = numba.extending.register_jitable
 
 
 @_compiled_inside
-def _describe(x: Any, x_dtype: int, out: Any, out_dtype: int) -> Any:
-    """Two ig_rows, for contiguous arrays."""
+def _fill_rows(words: _Array, array: _Array, dtype: int, rows: int) -> None:
+    words[_DATA] = array.ctypes.data
+    words[_DTYPE] = dtype
+    words[_ROWS] = rows
+    words[_COLUMNS] = array.shape[-1]
+    words[_STRIDE] = array.shape[-1]
+
+
+@_compiled_inside
+def _describe(x: _Array, x_dtype: int, out: _Array, out_dtype: int) -> _Array:
+    """Fills an ig_rows for x and one for out, which must both be contiguous."""
     rows = 1
     for axis in range(x.ndim - 1):
         rows *= x.shape[axis]
         if out.shape[axis] != x.shape[axis]:
             raise ValueError(f"out must have x's size on axis {axis}, {x.shape[axis]}, got {out.shape[axis]}")
     both = np.zeros((2, _ROWS_WORDS), np.int64)
-    both[0, 0], both[0, 1], both[0, 3:5] = x.ctypes.data, x_dtype, x.shape[-1]
-    both[1, 0], both[1, 1], both[1, 3:5] = out.ctypes.data, out_dtype, out.shape[-1]
-    both[:, 2] = rows
+    _fill_rows(both[0], x, x_dtype, rows)
+    _fill_rows(both[1], out, out_dtype, rows)
     return both
 
 
 @_compiled_inside
-def _conclude(status: int, dense_x: Any, dense_out: Any, out: Any) -> None:
-    """It takes `dense_x` so that Numba keeps that alive during the call."""
+def _conclude(status: int, dense_x: _Array, dense_out: _Array, out: _Array) -> None:
+    """Raises the call's error, or copies its result into `out` if it went elsewhere.
+
+    It takes `dense_x` so that Numba keeps that alive during the call.
+    """
     if status != 0:
-        text, message = _error(), ""
+        text = _error()
+        message = ""
         while text[len(message)] != 0:
             message += chr(text[len(message)])
         if status == _OUT_OF_MEMORY:
@@ -100,25 +119,30 @@ def _conclude(status: int, dense_x: Any, dense_out: Any, out: Any) -> None:
         out[...] = dense_out
 
 
-# Numba compares the signatures of these with those of what they return, annotations included.
+# These take the arguments' types, and return the function to compile for them. They have no annotations,
+# since Numba compares their signatures with those of what they return.
 def _linear(handle, x, out):  # type: ignore[no-untyped-def]
     mistake = _mistake(handle, x, out)
-    x_dtype, out_dtype = _DTYPE_CODES[x.dtype], _DTYPE_CODES[out.dtype]
+    x_dtype = _DTYPE_CODES[x.dtype]
+    out_dtype = _DTYPE_CODES[out.dtype]
 
     def refuse(handle, x, out):  # type: ignore[no-untyped-def]
         raise ValueError(mistake)
 
     def run(handle, x, out):  # type: ignore[no-untyped-def]
-        dense_x, dense_out = np.ascontiguousarray(x), np.ascontiguousarray(out)
+        dense_x = np.ascontiguousarray(x)
+        dense_out = np.ascontiguousarray(out)
         both = _describe(dense_x, x_dtype, dense_out, out_dtype)
-        _conclude(_call(handle, both[0].ctypes, both[1].ctypes), dense_x, dense_out, out)
+        status = _call(handle, both[0].ctypes, both[1].ctypes)
+        _conclude(status, dense_x, dense_out, out)
 
     return refuse if mistake else run
 
 
 def _moe(handle, x, ids, weights, out):  # type: ignore[no-untyped-def]
     mistake = _mistake(handle, x, out)
-    x_dtype, out_dtype = _DTYPE_CODES[x.dtype], _DTYPE_CODES[out.dtype]
+    x_dtype = _DTYPE_CODES[x.dtype]
+    out_dtype = _DTYPE_CODES[out.dtype]
     kinds = [(getattr(each, "dtype", 0), getattr(each, "ndim", 0)) for each in (ids, weights)]
     if kinds != [(types.int32, x.ndim), (types.float32, x.ndim)]:
         wanted = "int32 and float32 with x's dimensions"
@@ -130,9 +154,11 @@ def _moe(handle, x, ids, weights, out):  # type: ignore[no-untyped-def]
     def run(handle, x, ids, weights, out):  # type: ignore[no-untyped-def]
         if ids.shape != weights.shape or ids.shape[:-1] != x.shape[:-1]:
             raise ValueError("ids and weights must both have shape [..., top_k], with x's leading sizes")
-        dense_x, dense_out = np.ascontiguousarray(x), np.ascontiguousarray(out)
+        dense_x = np.ascontiguousarray(x)
+        dense_out = np.ascontiguousarray(out)
         both = _describe(dense_x, x_dtype, dense_out, out_dtype)
-        dense_ids, dense_weights = np.ascontiguousarray(ids), np.ascontiguousarray(weights)
+        dense_ids = np.ascontiguousarray(ids)
+        dense_weights = np.ascontiguousarray(weights)
         status = _call_moe(
             handle, both[0].ctypes, dense_ids.ctypes, dense_weights.ctypes, ids.shape[-1], both[1].ctypes
         )

@@ -17,15 +17,22 @@ NAME = "intelgemm"
 FITTING_VERSIONS = "0.30.", "0.36."  # vLLM's internal classes change from one minor version to the next
 
 
+def _require_fitting_vllm() -> None:
+    installed = version("vllm")
+    if not installed.startswith(FITTING_VERSIONS):
+        wanted = " or ".join(f"{prefix}x" for prefix in FITTING_VERSIONS)
+        raise ValueError(f"intelgemm's plugin needs vLLM {wanted}, and this is {installed}")
+    if not current_platform.is_cpu():
+        raise ValueError(f"intelgemm needs vLLM's CPU backend, got {current_platform.device_name}")
+
+
 # It is at the top of a module because vLLM pickles it for its workers.
 class Config(QuantizationConfig):  # type: ignore[misc]
+    """Gives each of a model's layers its method. `settings` is the checkpoint's `quantization_config`."""
+
     def __init__(self, settings: dict[str, Any] | None = None) -> None:
         super().__init__()
-        if not (installed := version("vllm")).startswith(FITTING_VERSIONS):
-            wanted = "x or ".join(FITTING_VERSIONS)
-            raise ValueError(f"intelgemm's plugin needs vLLM {wanted}x, and this is {installed}")
-        if not current_platform.is_cpu():
-            raise ValueError(f"intelgemm needs vLLM's CPU backend, got {current_platform.device_name}")
+        _require_fitting_vllm()
         name = "INTELGEMM_ACTIVATIONS"
         self.activations = checks.choice(name, os.environ.get(name) or "int8x2", checks.PLANES)
         settings = {key: value for key, value in (settings or {}).items() if not key.startswith("total_num")}
@@ -33,7 +40,8 @@ class Config(QuantizationConfig):  # type: ignore[misc]
             raise ValueError(f"the checkpoint is {settings.get('quant_method')!r}, and {TAKEN}")
         audit.check_quantization("the model", settings)
         self._ignored = list(settings.get("ignore") or ())
-        groups, format = settings.get("config_groups", {}).values(), settings.get("format")
+        groups = settings.get("config_groups", {}).values()
+        format = settings.get("format")
         self._groups = [(group.get("targets") or [], stored_by(group, format)) for group in groups]
 
     def get_name(self) -> str:
@@ -55,11 +63,13 @@ class Config(QuantizationConfig):  # type: ignore[misc]
         return cls(config)
 
     @classmethod
-    def override_quantization_method(cls, settings: Any, asked: str | None, **others: Any) -> str | None:
+    def override_quantization_method(
+        cls, settings: object, asked: str | None, **others: object
+    ) -> str | None:
         return NAME if asked == NAME else None
 
     def _stored_as(self, module: str) -> Stored | None:
-        """None for floats."""
+        """How the checkpoint stores this module, or None for floats. A name outranks the class `Linear`."""
         from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
 
         def is_among(patterns: list[str]) -> bool:
@@ -67,8 +77,10 @@ class Config(QuantizationConfig):  # type: ignore[misc]
 
         if is_among(self._ignored):
             return None
-        named = [stored for targets, stored in self._groups if is_among(targets)]
-        return next(iter(named or [stored for targets, stored in self._groups if "Linear" in targets]), None)
+        for targets, stored in self._groups:
+            if is_among(targets):
+                return stored
+        return next((stored for targets, stored in self._groups if "Linear" in targets), None)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.fused_moe import RoutedExperts

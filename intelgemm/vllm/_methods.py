@@ -4,6 +4,7 @@ vLLM loads each rank's shard into parameters that are made here. Those are then 
 """
 
 import ctypes
+from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
@@ -21,15 +22,20 @@ from intelgemm._machine.host import allowed_topology
 from intelgemm.torch._calls import Call
 from intelgemm.vllm._stored import TAKEN, Stored
 
+# vLLM's names for the experts' matrices.
+_GATE_AND_UP = "w13_weight"
+_DOWN = "w2_weight"
+
 
 @cache
 def rank_team() -> Team:
-    """The OpenMP threads that vLLM has bound to this rank's cores. The weights go to those cores' node."""
+    """A team of the OpenMP threads that vLLM has bound to this rank's cores, with weights on their node."""
     cpus = [core.cpus[0] for core in allowed_topology().cores]
     return Team(min(torch.get_num_threads(), len(cpus)), cpus=cpus, runtime="openmp")
 
 
 def _empty(stored: Stored | None, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor for vLLM to load weights of this shape into. `dtype` is that of floats."""
     if stored and stored.is_packed:
         if shape[-1] % 4:
             raise ValueError(f"packed int8 needs a rank's columns to be a multiple of 4, got {shape[-1]}")
@@ -37,8 +43,8 @@ def _empty(stored: Stored | None, *shape: int, dtype: torch.dtype) -> torch.Tens
     return torch.empty(shape, dtype=torch.int8 if stored else dtype)
 
 
-def _unknown(*shape: int) -> torch.Tensor:
-    """A scale that the checkpoint lacks stays NaN, and is refused."""
+def _unknown_scales(*shape: int) -> torch.Tensor:
+    """A tensor for scales. One that the checkpoint lacks stays NaN, and is refused."""
     return torch.full(shape, torch.nan, dtype=torch.float32)
 
 
@@ -51,20 +57,26 @@ def _linear(weight: torch.Tensor, scale: torch.Tensor | None, options: LayerOpti
 
 
 def _free(layer: torch.nn.Module, *names: str) -> None:
-    """An empty parameter stays, since vLLM asks weights for their dtype. A tied embedding keeps its own."""
+    """Gives back the memory of these parameters, unless a tied embedding holds them too."""
+    # An empty parameter stays, since vLLM asks weights for their dtype.
     for name in names:
         setattr(layer, name, torch.nn.Parameter(getattr(layer, name).new_empty(0), requires_grad=False))
     # Both glibc and tcmalloc, which vLLM's CPU build preloads, keep freed memory until they are asked.
-    for name, arguments in (("malloc_trim", [0]), ("MallocExtension_ReleaseFreeMemory", [])):
-        if release := getattr(ctypes.CDLL(None), name, None):
-            release(*arguments)
+    process = ctypes.CDLL(None)
+    if hasattr(process, "malloc_trim"):
+        process.malloc_trim(0)
+    if hasattr(process, "MallocExtension_ReleaseFreeMemory"):
+        process.MallocExtension_ReleaseFreeMemory()
 
 
-def _for_floats(loader: Any) -> Any:
-    """vLLM would cast bytes to floats, and lose their scales. DeepSeek's channel INT8 has no setting."""
+def _for_floats(loader: Callable[..., object]) -> Callable[..., object]:
+    """Makes a loader refuse bytes, which vLLM would cast to floats without their scales.
+
+    No setting warns of them in DeepSeek's channel INT8.
+    """
 
     @wraps(loader)
-    def load(param: Any, loaded_weight: torch.Tensor, *others: Any, **options: Any) -> Any:
+    def load(param: torch.Tensor, loaded_weight: torch.Tensor, *others: object, **options: object) -> object:
         if loaded_weight.element_size() == 1:
             raise ValueError(f"this checkpoint holds {loaded_weight.dtype}, and {TAKEN}")
         return loader(param, loaded_weight, *others, **options)
@@ -74,8 +86,11 @@ def _for_floats(loader: Any) -> Any:
 
 @register_weight_loader_v2_supported_method
 class IntelgemmLinearMethod(LinearMethodBase):  # type: ignore[misc]
+    """Runs one of vLLM's linear layers, whose parts, such as q, k and v, lie in one matrix."""
+
     def __init__(self, stored: Stored | None, options: LayerOptions) -> None:
-        self._stored, self._options = stored, options
+        self._stored = stored
+        self._options = options
         self._name = "weight_packed" if stored and stored.is_packed else "weight"
 
     def create_weights(
@@ -88,33 +103,51 @@ class IntelgemmLinearMethod(LinearMethodBase):  # type: ignore[misc]
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        stored, own = self._stored, attributes["weight_loader"]
-        loader = {"weight_loader": own if stored else _for_floats(own)}
-        self._ocs = output_partition_sizes
-        weight = _empty(stored, sum(self._ocs), input_size_per_partition, dtype=params_dtype)
-        made = parameter.ModelWeightParameter(data=weight, input_dim=1, output_dim=0, **loader)
-        layer.register_parameter(self._name, made)
+        stored = self._stored
+        loader = attributes["weight_loader"]
         if not stored:
-            return
+            loader = _for_floats(loader)
+        self._ocs = output_partition_sizes
+        values = _empty(stored, sum(self._ocs), input_size_per_partition, dtype=params_dtype)
+        weight = parameter.ModelWeightParameter(data=values, input_dim=1, output_dim=0, weight_loader=loader)
+        layer.register_parameter(self._name, weight)
+        if stored:
+            self._create_scales(layer, stored, loader)
 
-        def for_each_part() -> Any:
-            return parameter.PerTensorScaleParameter(data=_unknown(len(self._ocs)), **loader)
+    def _create_scales(self, layer: Any, stored: Stored, loader: Callable[..., object]) -> None:
+        """Adds a parameter for each tensor that the checkpoint has beside int8 weights."""
 
-        scales = _unknown(sum(self._ocs), 1)
-        by_channel = parameter.ChannelQuantScaleParameter(data=scales, output_dim=0, **loader)
-        layer.weight_scale = by_channel if stored.by_channel else for_each_part()
-        if stored.has_input_scale:  # we scale each row by itself instead
-            layer.input_scale = for_each_part()
+        def one_for_each_part() -> object:
+            scales = _unknown_scales(len(self._ocs))
+            return parameter.PerTensorScaleParameter(data=scales, weight_loader=loader)
+
+        if stored.by_channel:
+            scales = _unknown_scales(sum(self._ocs), 1)
+            layer.weight_scale = parameter.ChannelQuantScaleParameter(
+                data=scales, output_dim=0, weight_loader=loader
+            )
+        else:
+            layer.weight_scale = one_for_each_part()
+        if stored.has_input_scale:  # it is loaded and not used, since we scale each row by itself
+            layer.input_scale = one_for_each_part()
         if stored.is_packed:
-            layer.weight_shape = parameter.BasevLLMParameter(data=torch.empty(2, dtype=torch.int64), **loader)
+            shape = torch.empty(2, dtype=torch.int64)
+            layer.weight_shape = parameter.BasevLLMParameter(data=shape, weight_loader=loader)
+
+    def _channel_scales(self, layer: Any) -> torch.Tensor | None:
+        """The loaded scales, with one for each output channel, or None for floats."""
+        if not self._stored:
+            return None
+        scales: torch.Tensor = layer.weight_scale.data
+        if scales.dim() != 1:
+            return scales
+        if scales[1:].isnan().all():  # the checkpoint has the parts fused already, under one scale
+            scales = scales[:1].expand(len(scales))
+        return scales.repeat_interleave(torch.tensor(self._ocs))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        scale = layer.weight_scale.data if self._stored else None
-        if scale is not None and scale.dim() == 1:
-            is_one_tensor = scale[1:].isnan().all()  # the checkpoint has the parts fused already
-            scale = scale[:1].expand(len(scale)) if is_one_tensor else scale
-            scale = scale.repeat_interleave(torch.tensor(self._ocs))
-        self._call = Call(_linear(getattr(layer, self._name).data, scale, self._options))
+        scales = self._channel_scales(layer)
+        self._call = Call(_linear(getattr(layer, self._name).data, scales, self._options))
         _free(layer, self._name)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -122,13 +155,13 @@ class IntelgemmLinearMethod(LinearMethodBase):  # type: ignore[misc]
 
 
 class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
-    """vLLM routes the rows, and adds any shared expert."""
+    """Runs a layer's routed experts as one MoE. vLLM routes the rows, and adds any shared expert."""
 
     def __init__(self, moe: Any, stored: Stored | None, options: LayerOptions) -> None:
         super().__init__(moe)
-        self._stored, self._options = stored, options
-        suffix = "_packed" * bool(stored and stored.is_packed)
-        self._names = [f"w13_weight{suffix}", f"w2_weight{suffix}"]
+        self._stored = stored
+        self._options = options
+        self._suffix = "_packed" if stored and stored.is_packed else ""  # of the weights' names
 
     def create_weights(
         self,
@@ -139,52 +172,66 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        stored, width = self._stored, intermediate_size_per_partition
         self._activation = layer.activation.value
-        lacking = {
-            f"the activation {self._activation}": self._activation not in ACTIVATIONS,
-            "a limit on the gate": layer.swiglu_limit is not None,
-            "biases": self.moe.has_bias,
-            "the router's weight on the input": layer.apply_router_weight_on_input,
-            "one scale for a whole matrix, or fixed input scales": stored
-            and (stored.has_input_scale or not stored.by_channel),
-        }
-        if causes := [what for what, is_there in lacking.items() if is_there]:
-            raise ValueError(f"intelgemm's plugin cannot run experts with {' and '.join(causes)}")
-
+        self._require_supported(layer)
+        stored = self._stored
         if not stored:
             attributes["weight_loader"] = _for_floats(attributes["weight_loader"])
 
-        def add(name: str, values: torch.Tensor, **own: Any) -> None:
-            layer.register_parameter(name, made := torch.nn.Parameter(values, requires_grad=False))
-            set_weight_attrs(made, attributes | own)
+        def add(name: str, values: torch.Tensor, **more_attributes: str) -> None:
+            added = torch.nn.Parameter(values, requires_grad=False)
+            layer.register_parameter(name, added)
+            set_weight_attrs(added, attributes | more_attributes)
 
-        for name, (oc, ic) in zip(self._names, ((2 * width, hidden_size), (hidden_size, width)), strict=True):
-            add(name, _empty(stored, num_experts, oc, ic, dtype=params_dtype))
+        width = intermediate_size_per_partition
+        for name, oc, ic in ((_GATE_AND_UP, 2 * width, hidden_size), (_DOWN, hidden_size, width)):
+            add(name + self._suffix, _empty(stored, num_experts, oc, ic, dtype=params_dtype))
             if stored:
-                base = name.removesuffix("_packed")
-                add(f"{base}_scale", _unknown(num_experts, oc, 1), quant_method="channel")
+                add(f"{name}_scale", _unknown_scales(num_experts, oc, 1), quant_method="channel")
             if stored and stored.is_packed:
-                add(f"{base}_shape", torch.empty(num_experts, 2, dtype=torch.int64))
+                add(f"{name}_shape", torch.empty(num_experts, 2, dtype=torch.int64))
+
+    def _require_supported(self, layer: Any) -> None:
+        causes = []
+        if self._activation not in ACTIVATIONS:
+            causes.append(f"the activation {self._activation}")
+        if layer.swiglu_limit is not None:
+            causes.append("a limit on the gate")
+        if self.moe.has_bias:
+            causes.append("biases")
+        if layer.apply_router_weight_on_input:
+            causes.append("the router's weight on the input")
+        if self._stored and (self._stored.has_input_scale or not self._stored.by_channel):
+            causes.append("one scale for a whole matrix, or fixed input scales")
+        if causes:
+            raise ValueError(f"intelgemm's plugin cannot run experts with {' and '.join(causes)}")
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
+    def _linears(self, layer: Any, name: str, expert: int, parts: int) -> list[Linear]:
+        """Packs one expert's matrix of this name, as so many layers."""
+        weights = getattr(layer, name + self._suffix).data[expert].chunk(parts)
+        scales = getattr(layer, f"{name}_scale").data[expert].chunk(parts) if self._stored else [None] * parts
+        return [_linear(weight, scale, self._options) for weight, scale in zip(weights, scales, strict=True)]
+
     def process_weights_after_loading(self, layer: Any) -> None:
-        def linears(name: str, expert: int, parts: int) -> list[Linear]:
-            weights = getattr(layer, name).data[expert].chunk(parts)
-            scales: Any = [None] * parts
-            if self._stored:
-                scales = getattr(layer, f"{name.removesuffix('_packed')}_scale").data[expert].chunk(parts)
-            return [_linear(*each, self._options) for each in zip(weights, scales, strict=True)]
-
-        first, second = self._names
-        parts = (linears(first, at, 2) + linears(second, at, 1) for at in range(len(getattr(layer, first))))
-        experts = [GatedMLP(*own, activation=self._activation) for own in parts]
+        experts = []
+        for expert in range(len(getattr(layer, _DOWN + self._suffix))):
+            gate, up = self._linears(layer, _GATE_AND_UP, expert, parts=2)
+            (down,) = self._linears(layer, _DOWN, expert, parts=1)
+            experts.append(GatedMLP(gate, up, down, activation=self._activation))
         self._call = Call(MoE(experts))
-        _free(layer, first, second)
+        _free(layer, _GATE_AND_UP + self._suffix, _DOWN + self._suffix)
 
-    def apply(self, layer: Any, x: torch.Tensor, topk_weights: Any, topk_ids: Any, **others: Any) -> Any:
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        **others: object,
+    ) -> torch.Tensor:
         # With expert parallelism, the map gives -1 for another rank's experts.
         ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
         return self._call(x, ids, topk_weights)
