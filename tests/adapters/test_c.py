@@ -1,4 +1,4 @@
-"""intelgemm.h, and what came with it: rows that are int8 already, and outputs of another dtype."""
+"""Calls through intelgemm.h, with rows that are int8 already, and outputs of another dtype."""
 
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +41,8 @@ def call(tmp_path_factory):
 @pytest.fixture(params=LAYERS)
 def case(request):
     """A layer, its routing, and the same as one function of x."""
-    layer, routing = LAYERS[request.param](), ROUTING if request.param == "MoE" else ()
+    layer = LAYERS[request.param]()
+    routing = ROUTING if request.param == "MoE" else ()
 
     def in_python(x, **options):
         y = layer(x, *routing, **options)
@@ -55,7 +56,8 @@ def test_pythons_bits_from_several_threads(call, case):
 
     def check(index):
         x = np.zeros((21, 333), DTYPES[index % 3])[:, 5:305]
-        x[:], out = X * index, guarded(np.ones((21, 90), x.dtype))
+        x[:] = X * index
+        out = guarded(np.ones((21, 90), x.dtype))
         assert call(layer.handle, rows_of(x), rows_of(out[:, 20:]), *routing, times=20) is None
         assert_same_bits(out[:, 20:], in_python(x))
         assert (out[:, :20] == 1).all()
@@ -68,7 +70,8 @@ def test_given_rows_and_another_dtype(call, case):
     layer, routing, in_python = case
     q, scales = ig.quantize_rows(X)
     q = guarded(q)
-    got, out = in_python(q, scales=scales), np.empty((21, 70), BF16)
+    got = in_python(q, scales=scales)
+    out = np.empty((21, 70), BF16)
     if layer.activations == "int8":
         assert_same_bits(got, in_python(X))
     assert_same_bits(in_python(q, scales=scales[:, None], out_dtype=BF16), got.astype(BF16))
@@ -93,7 +96,8 @@ def test_out_sets_the_dtype():
 
 
 def test_in_place(call):
-    layer, x = linear(300, 300), X.copy()
+    layer = linear(300, 300)
+    x = X.copy()
     assert call(layer.handle, rows_of(x), rows_of(x)) is None
     assert_same_bits(x, layer(X))
 
@@ -113,13 +117,18 @@ def test_in_place(call):
     ],
 )
 def test_a_mistake_is_an_error(call, x, out, words):
-    layer, y = linear(70, 300), np.zeros((21, 70), F32)
+    layer = linear(70, 300)
+    y = np.zeros((21, 70), F32)
     assert words in call(layer.handle, rows_of(X, **x), rows_of(y, **out))
     assert not y.any()
 
 
 def test_a_wrong_handle_is_an_error(call):
-    x, out, moe, plain = rows_of(X), rows_of(y := np.zeros((21, 70), F32)), LAYERS["MoE"](), mlp()
+    y = np.zeros((21, 70), F32)
+    x = rows_of(X)
+    out = rows_of(y)
+    moe = LAYERS["MoE"]()
+    plain = mlp()
     stale = linear(70, 300).handle
     assert "alive" in call(stale, x, out)
     assert "needs ids" in call(moe.handle, x, out)
@@ -154,8 +163,10 @@ def test_the_torch_extension(tmp_path):
 
 
 def test_out_may_overlap_the_scales_in_a_call_of_several_passes(call):
-    layer, out = linear(32, 64), np.ones((1100, 32), F32)
-    x, scales = random_weights(1100, 64)[0], out.reshape(-1)[:1100]
+    layer = linear(32, 64)
+    out = np.ones((1100, 32), F32)
+    x = random_weights(1100, 64)[0]
+    scales = out.reshape(-1)[:1100]
     wanted = layer(x, scales=scales)
     assert call(layer.handle, rows_of(x, scales), rows_of(out)) is None
     assert_same_bits(out, wanted)

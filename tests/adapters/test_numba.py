@@ -39,10 +39,12 @@ def test_a_loop_gives_the_bits_of_python_calls(dtype, view):
 
 
 def test_any_rank_and_strides():
-    x, out = random_rows(6, 192, F32).reshape(2, 3, 192)[..., ::2], np.zeros((96, 3, 2), F32).T
+    x = random_rows(6, 192, F32).reshape(2, 3, 192)[..., ::2]
+    out = np.zeros((96, 3, 2), F32).T
     intelgemm.numba.linear(LAYER.handle, x, out)
     assert_same_bits(out, LAYER(x))
-    intelgemm.numba.linear(LAYER.handle, x[0, 1], row := np.zeros(96, F32))
+    row = np.zeros(96, F32)
+    intelgemm.numba.linear(LAYER.handle, x[0, 1], row)
     assert_same_bits(row, out[0, 1])
 
 
@@ -95,20 +97,27 @@ def test_cached_code_runs_in_the_next_process(tmp_path):
 
 def test_the_other_kinds_of_layer():
     parts = [ig.Linear.from_int8(*random_weights(oc, ic)) for oc, ic in ((24, 40), (24, 40), (40, 24))]
-    x, ids, weights = random_rows(3, 40, F32), np.int32([[0], [-1], [0]]), np.full((3, 1), 0.5, F32)
-    multi, moe = ig.MultiLinear(parts[:2]), ig.MoE([ig.GatedMLP(*parts)])
-    intelgemm.numba.linear(multi.handle, x, both := np.empty((3, 48), np.uint16))
+    x = random_rows(3, 40, F32)
+    ids = np.int32([[0], [-1], [0]])
+    weights = np.full((3, 1), 0.5, F32)
+    multi = ig.MultiLinear(parts[:2])
+    moe = ig.MoE([ig.GatedMLP(*parts)])
+    both = np.empty((3, 48), np.uint16)
+    intelgemm.numba.linear(multi.handle, x, both)
     assert_same_bits(both.view(BF16), np.hstack(multi(x)).astype(BF16))
-    intelgemm.numba.moe(moe.handle, x, ids, weights, out := np.empty_like(x))
+    out = np.empty_like(x)
+    intelgemm.numba.moe(moe.handle, x, ids, weights, out)
     assert_same_bits(out, moe(x, ids, weights))
 
 
 def test_the_function_that_released_caches_call():
-    layer, x = ig.Linear.from_int8(*random_weights(24, 40)), random_rows(3, 40, F32)
+    layer = ig.Linear.from_int8(*random_weights(24, 40))
+    x = random_rows(3, 40, F32)
     call = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(
         llvmlite.binding.address_of_symbol("intelgemm_call_by_handle_v1")
     )
-    out, widths = np.empty((3, 24), F32), np.array([40, 25])
+    out = np.empty((3, 24), F32)
+    widths = np.array([40, 25])
     statuses = [
         call(layer.handle, x.ctypes.data, out.ctypes.data, 0, 3, widths.ctypes.data) for _ in range(2)
     ]

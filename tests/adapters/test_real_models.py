@@ -46,7 +46,8 @@ config = transformers.LlamaConfig(
     vocab_size=16000, hidden_size=2048, intermediate_size=5632, num_hidden_layers=9, num_attention_heads=16
 )
 """
-LARGEST_MB, MATRICES_MB = 16000 * 2048 * 2 >> 20, (9 * (4 * 2048 + 3 * 5632) + 16000) * 2048 >> 20
+LARGEST_MB = 16000 * 2048 * 2 >> 20
+MATRICES_MB = (9 * (4 * 2048 + 3 * 5632) + 16000) * 2048 >> 20
 
 
 def test_a_gigabyte_is_never_held_twice(tmp_path):

@@ -23,8 +23,11 @@ X = torch.from_numpy(ref.random_rows(3, 40, ref.F32))
 class Gated(nn.Module):
     def __init__(self, formula=0, activation=None):
         super().__init__()
-        self.a, self.b, self.c = nn.Linear(40, 50), nn.Linear(40, 50), nn.Linear(50, 40)
-        self.act, self.formula = activation or nn.SiLU(), formula
+        self.a = nn.Linear(40, 50)
+        self.b = nn.Linear(40, 50)
+        self.c = nn.Linear(50, 40)
+        self.act = activation or nn.SiLU()
+        self.formula = formula
 
     def forward(self, x):
         return [
@@ -45,14 +48,16 @@ class Gated(nn.Module):
     ("dtype", "ours"), list(zip((torch.bfloat16, torch.float16, torch.float32), ref.DTYPES, strict=True))
 )
 def test_plain_layers_take_and_give_tensors(dtype, ours):
-    weight, x = torch.randn(24, 40).to(dtype), X.to(dtype)
+    weight = torch.randn(24, 40).to(dtype)
+    x = X.to(dtype)
     layer = ig.Linear(nn.Parameter(weight), torch.ones(24))
     want = torch.from_numpy(
         ref.linear(x.float().numpy().astype(ours), *layer.to_int8(), np.ones(24)).astype(ref.F32)
     ).to(dtype)
     out = torch.empty(24, 3, dtype=dtype).T
     for y in (layer(x), layer(x.T.contiguous().T), ig.MultiLinear([layer])(x)[0], layer(x, out=out), out):
-        assert (y.dtype, torch.equal(y, want)) == (dtype, True)
+        assert y.dtype == dtype
+        assert torch.equal(y, want)
     assert torch.equal(ig.quantize_rows(weight)[0], torch.from_numpy(layer.to_int8()[0]))
     for bad, error, words in [
         (x.double(), TypeError, "float64"),
@@ -65,7 +70,8 @@ def test_plain_layers_take_and_give_tensors(dtype, ours):
 
 @pytest.mark.parametrize("name", models.CONFIGS)
 def test_models_stay_near_their_floats(name):
-    model, routings = models.small(name), {}
+    model = models.small(name)
+    routings = {}
 
     # A random router has near ties, and a token that changes experts changes altogether. So the int8
     # model takes the float one's choices here, and its own in the next test.
@@ -80,14 +86,22 @@ def test_models_stay_near_their_floats(name):
     assert relative_error(models.logits(model), want) < 0.05
     left = {path.split(".")[-2] for path, value in model.named_parameters() if value.dim() > 1}
     assert left <= {"embed_tokens", "wte", "wpe", "gate"}
-    assert model.lm_head._call.layer.team.runtime == "openmp"
+    assert model.lm_head.first_layer().team.runtime == "openmp"
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
 def test_routed_experts_run_on_moe(name, monkeypatch):
-    model, calls, original = quantize(models.small(name)), [], ig.MoE._call
-    monkeypatch.setattr(ig.MoE, "_call", lambda *args: calls.append(args) or original(*args))
-    got, want = models.logits(model)[0], models.logits(models.small(name))[0]
+    model = quantize(models.small(name))
+    calls = []
+    original = ig.MoE._call
+
+    def counted(*args):
+        calls.append(args)
+        return original(*args)
+
+    monkeypatch.setattr(ig.MoE, "_call", counted)
+    got = models.logits(model)[0]
+    want = models.logits(models.small(name))[0]
     assert sum(relative_error(*token) > 0.05 for token in zip(got, want, strict=True)) <= 1
     experts = [module for module in model.modules() if isinstance(module, Int8Experts)]
     assert len(calls) == len(experts) > 0
@@ -108,23 +122,24 @@ def test_only_a_plain_gated_mlp_is_fused(formula, activation, fused):
     module = Gated(formula, activation).eval()
     want = module(X).detach()
     assert relative_error(quantize(module)(X), want) < 0.02
-    assert ("forward" in vars(module), module.training) == (fused, False)
+    assert ("forward" in vars(module)) == fused
+    assert not (module.training)
 
 
 def test_hooks_attributes_and_references_stay():
-    module, seen = Gated(), []
-    first, module.a.note = module.a, "mine"
+    module = Gated()
+    seen = []
+    first = module.a
+    module.a.note = "mine"
     with module.a.register_forward_hook(lambda *args: seen.append("before")):
         quantize(module)(X)
     with module.c.register_forward_pre_hook(lambda *args: seen.append("after")):
         module(X)
     assert seen == ["before", "after"]
-    assert (module.a is first, isinstance(first, nn.Linear), first.note, first.in_features) == (
-        True,
-        True,
-        "mine",
-        40,
-    )
+    assert module.a is first
+    assert isinstance(first, nn.Linear)
+    assert first.note == "mine"
+    assert first.in_features == 40
     module.c = nn.Identity()
     assert module(X).shape == (3, 50)
 
@@ -133,7 +148,9 @@ def test_the_weight_reads_as_floats_and_refuses_writes():
     layer = nn.Linear(40, 24)
     before = layer.weight.detach().clone()
     weight = quantize(layer).weight
-    assert (weight.shape, weight.dtype, weight.device.type) == ((24, 40), torch.float32, "cpu")
+    assert weight.shape == (24, 40)
+    assert weight.dtype == torch.float32
+    assert weight.device.type == "cpu"
     assert relative_error(weight.detach().numpy(), before) < 0.01
     assert relative_error(nn.functional.linear(X, weight, layer.bias), layer(X)) < 1e-3
     assert torch.equal(weight[2:5, 1], weight.clone()[2:5, 1])
@@ -145,7 +162,8 @@ def test_the_weight_reads_as_floats_and_refuses_writes():
     ):
         with pytest.raises(RuntimeError, match="cannot be changed in place"):
             write()
-    layer.weight, layer.bias = nn.Parameter(torch.zeros(24, 40)), nn.Parameter(torch.ones(24))
+    layer.weight = nn.Parameter(torch.zeros(24, 40))
+    layer.bias = nn.Parameter(torch.ones(24))
     assert (layer(X) == 1).all()
     assert layer.bfloat16().weight.dtype == layer(X.bfloat16()).dtype == torch.bfloat16
 
@@ -179,7 +197,8 @@ def test_a_view_of_the_weight_refuses_writes_too(view, mode):
 
 def test_the_modules_own_ways_to_its_parameters():
     layer = quantize(nn.Linear(40, 24, bias=False))
-    twin, before = copy.copy(layer), layer(X)
+    twin = copy.copy(layer)
+    before = layer(X)
     assert layer.get_parameter("weight").shape == (24, 40)
     layer.weight = nn.Parameter(torch.zeros(24, 40))
     assert twin.weight.any()
@@ -217,7 +236,8 @@ def test_the_vocabulary_can_grow(name):
     model = quantize(models.small(name))
     before = models.logits(model)
     model.resize_token_embeddings(310, mean_resizing=False)
-    assert (after := models.logits(model)).shape[-1] == 310
+    after = models.logits(model)
+    assert after.shape[-1] == 310
     assert relative_error(after[..., :300], before) < 1e-3
 
 
@@ -256,17 +276,17 @@ def test_torchs_own_transformer_layer():
 @pytest.mark.parametrize("name", ["tied", "gpt2", "deepseek_v3"])
 def test_state_dicts_copies_and_saves(name, tmp_path):
     model = quantize(models.small(name))
-    want, state = models.logits(model), model.state_dict()
+    want = models.logits(model)
+    state = model.state_dict()
     assert state.keys() == models.small(name).state_dict().keys()
-    other, from_floats, as_floats = (
-        quantize(models.small(name, 1)),
-        quantize(models.small(name, 2)),
-        models.small(name, 3),
-    )
+    other = quantize(models.small(name, 1))
+    from_floats = quantize(models.small(name, 2))
+    as_floats = models.small(name, 3)
     other.load_state_dict(state)
     from_floats.load_state_dict(models.small(name).state_dict())
     as_floats.load_state_dict(state)
-    torch.save(model, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save(model, buffer)
     model.save_pretrained(tmp_path)
     twins = [
         other,
@@ -283,17 +303,21 @@ def test_state_dicts_copies_and_saves(name, tmp_path):
 
 def test_a_state_dict_keeps_imported_weights_exact(tmp_path):
     models.FORMATS["int8"][0](None, tmp_path)
-    model, other = from_pretrained(tmp_path), quantize(models.small("llama", 1))
+    model = from_pretrained(tmp_path)
+    other = quantize(models.small("llama", 1))
     other.load_state_dict(model.state_dict())
     assert_same_bits(models.logits(other), models.logits(model))
-    models.small("llama", 1).load_state_dict(state := model.state_dict())
-    state[name := "model.layers.0.mlp.up_proj.weight"] *= 4
+    state = model.state_dict()
+    models.small("llama", 1).load_state_dict(state)
+    name = "model.layers.0.mlp.up_proj.weight"
+    state[name] *= 4
     other.load_state_dict(state)
     assert relative_error(other.state_dict()[name], state[name]) < 0.01
 
 
 def test_a_tied_head_follows_its_embedding():
-    model, floats = quantize(models.small("tied", 1)), models.small("tied")
+    model = quantize(models.small("tied", 1))
+    floats = models.small("tied")
     model.load_state_dict(
         {name: value for name, value in floats.state_dict().items() if name != "lm_head.weight"}, strict=False
     )
@@ -301,9 +325,12 @@ def test_a_tied_head_follows_its_embedding():
 
 
 def test_parts_that_differ_or_are_wrapped_run_apart():
-    mixed, wrapped = quantize(quantize(Gated(), skip="c", activations="int8")), quantize(Gated())
+    mixed = quantize(quantize(Gated(), skip="c", activations="int8"))
+    wrapped = quantize(Gated())
     wrapped.c.forward = torch.zeros_like
-    assert ("forward" in vars(mixed), mixed(X).shape, wrapped(X).any()) == (False, (3, 40), False)
+    assert "forward" not in vars(mixed)
+    assert mixed(X).shape == (3, 40)
+    assert not (wrapped(X).any())
 
 
 def test_skip():
@@ -330,7 +357,8 @@ def test_a_mistake_changes_nothing():
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_a_backward_pass_is_a_clear_error(backend):
-    module, x = quantize(Gated()), X.clone().requires_grad_()
+    module = quantize(Gated())
+    x = X.clone().requires_grad_()
     y = (torch.compile(module, backend=backend, fullgraph=True) if backend else module)(x)
     with pytest.raises(RuntimeError, match="no backward pass"):
         (y + x).sum().backward()

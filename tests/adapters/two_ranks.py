@@ -9,21 +9,26 @@ from safetensors.torch import load_file
 from torch import distributed
 
 import intelgemm as ig
+from intelgemm._machine.host import allowed_topology
 from intelgemm.torch import ColumnParallelLinear, RowParallelLinear, rank_team
 
-cores = len(ig._machine.host.allowed_topology().cores)
+cores = len(allowed_topology().cores)
 distributed.init_process_group("gloo")
-team, tensors = rank_team(), load_file(sys.argv[1])
+team = rank_team()
+tensors = load_file(sys.argv[1])
 assert set(team.cpus) <= os.sched_getaffinity(0)
-distributed.all_gather_object(places := [None, None], team.cpus)
+places = [None, None]
+distributed.all_gather_object(places, team.cpus)
 assert cores < 2 or not set(places[0]) & set(places[1])
 assert torch.get_num_threads() == len(team.cpus)
 
-weight, bias = tensors["layer.weight"], tensors["layer.bias"]
+weight = tensors["layer.weight"]
+bias = tensors["layer.bias"]
 whole = ig.Linear(weight, bias, activations="int8x2")
 x = torch.randn(2, 3, whole.ic, generator=torch.Generator().manual_seed(0))
 for build in (lambda kind: kind(weight, bias), lambda kind: kind.from_checkpoint(sys.argv[1], "layer")):
-    columns, rows = build(ColumnParallelLinear), build(RowParallelLinear)
+    columns = build(ColumnParallelLinear)
+    rows = build(RowParallelLinear)
     for half in (columns, rows):
         assert 0.45 < half.layer.nbytes / whole.nbytes < 0.55
     for given in (x, x.bfloat16()):

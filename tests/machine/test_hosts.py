@@ -1,5 +1,6 @@
 """Processes that are restricted, or that have an OpenMP runtime of their own."""
 
+import errno
 import os
 import platform
 import re
@@ -15,9 +16,19 @@ from intelgemm._machine.host import allowed_topology
 
 ALLOWED = sorted(os.sched_getaffinity(0))
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+two_cpus = pytest.mark.skipif(len(ALLOWED) < 2, reason="needs two CPUs")
 
+# The numbers of system calls on x86-64.
+CLONE = 56
+SCHED_SETAFFINITY = 203
+MBIND = 237
+MOVE_PAGES = 279
+CLONE3 = 435
+
+# Each test runs in a fresh interpreter, which starts with some of these.
 CHECK = """
 import ctypes, os, re, helpers, intelgemm as ig, reference as ref
+from intelgemm._layers.team import workers_of
 weights = ref.random_weights(200, 700)
 def check(team=None):
     layer = ig.Linear.from_int8(*weights, team=team)
@@ -33,7 +44,7 @@ def runtimes():
 GOMP = 'import ctypes; gomp = ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)\n'
 
 
-@pytest.mark.skipif(len(ALLOWED) < 2, reason="needs two CPUs")
+@two_cpus
 def test_cpu_0_is_not_allowed():
     assert (
         run_python(f"{CHECK}os.sched_setaffinity(0, [{ALLOWED[-1]}]); print(check().team.cpus)")
@@ -43,8 +54,8 @@ def test_cpu_0_is_not_allowed():
 
 @x86_only
 def test_numa_calls_are_refused():
-    code = """
-helpers.refuse_system_calls([237, 279], 1)
+    code = f"""
+helpers.refuse_system_calls([{MBIND}, {MOVE_PAGES}], {errno.EPERM})
 layer = check()
 assert abs(sum(layer.placement().values()) - layer.nbytes) < 8
 from intelgemm._cli import main
@@ -56,8 +67,8 @@ main(["info"])
 @x86_only
 @pytest.mark.parametrize("host", ["", GOMP], ids=["native", "openmp"])
 def test_threads_cannot_be_created(host):
-    code = """
-helpers.refuse_system_calls([56, 435], 11)
+    code = f"""
+helpers.refuse_system_calls([{CLONE}, {CLONE3}], {errno.EAGAIN})
 try:
     check(ig.Team(2))
 except OSError as error:
@@ -151,13 +162,13 @@ print(check().team.runtime, check(ig.Team(2, runtime="openmp")).team.runtime, ru
 @x86_only
 def test_intels_runtime_is_the_last_resort():
     code = "assert runtimes() == 0 and check().team.runtime == 'native'\n"
-    code += "print(check(ig.Team(2, runtime='openmp')).team._workers.openmp.name, runtimes())"
+    code += "print(workers_of(check(ig.Team(2, runtime='openmp')).team).openmp.name, runtimes())"
     assert run_python(CHECK + code) == "libiomp5.so 1"
 
 
 @x86_only
 def test_a_preloaded_runtime_wins_over_the_one_it_replaces():
-    code = "print(check(ig.Team(2)).team._workers.openmp.name)"
+    code = "print(workers_of(check(ig.Team(2)).team).openmp.name)"
     assert run_python(GOMP + CHECK + code, LD_PRELOAD=str(openmp.intel_library())) == "libiomp5.so"
 
 
@@ -171,7 +182,6 @@ def test_import_and_call_on_a_haswell():
     assert said == "avx2 portable"
 
 
-two_cpus = pytest.mark.skipif(len(ALLOWED) < 2, reason="needs two CPUs")
 THREADS = """
 def threads():
     return [int(name) for name in os.listdir("/proc/self/task")]
@@ -215,10 +225,12 @@ print(len(threads()) <= before)
 
 @x86_only
 def test_pinning_is_refused():
-    code = (
-        "helpers.refuse_system_calls([203], 22)\ncheck(ig.Team(2))\nfrom intelgemm._cli import "
-        "main\nmain(['info'])"
-    )
+    code = f"""
+helpers.refuse_system_calls([{SCHED_SETAFFINITY}], {errno.EINVAL})
+check(ig.Team(2))
+from intelgemm._cli import main
+main(["info"])
+"""
     assert "not pinned" in run_python(CHECK + code)
 
 
@@ -256,7 +268,7 @@ def test_freeing_a_layer_during_a_call_lets_python_run():
 import threading, time, numpy as np
 large, spare = ig.Linear.from_int8(*ref.random_weights(4096, 4096)), [check()]
 x, out = ref.random_rows(1024, 4096, np.float32), np.zeros((1024, 4096), np.float32)
-(caller := threading.Thread(target=large, args=[x], kwargs={"out": out})).start()
+threading.Thread(target=large, args=[x], kwargs={"out": out}).start()
 while not out[0, 0]:
     time.sleep(0.001)
 threading.Thread(target=spare.clear).start()

@@ -10,8 +10,10 @@ from helpers import forced
 from reference import random_rows, random_weights
 
 import intelgemm as ig
+from intelgemm._layers.linear import matrix_of
 
-LIBC, HUGE_PAGE = ctypes.CDLL(None), 2 << 20
+LIBC = ctypes.CDLL(None)
+HUGE_PAGE = 2 << 20
 X = random_rows(1, 2048)
 
 
@@ -19,7 +21,7 @@ class Watched:
     """The whole huge pages of a layer of 16 MB."""
 
     def __init__(self, layer):
-        ((address, size),) = layer._matrix.ranges()
+        ((address, size),) = matrix_of(layer).ranges()
         start = address + -address % HUGE_PAGE
         self.pages = (
             ctypes.c_void_p(start),
@@ -65,7 +67,8 @@ def test_the_layer_that_came_next_is_loaded(lookahead):
 
 def test_prefetch_loads_the_layer():
     _, layer = layers(False)
-    (watched := Watched(layer)).drop()
+    watched = Watched(layer)
+    watched.drop()
     assert not watched.is_read_within(0.1, lambda: None)
     assert watched.is_read_within(30, layer.prefetch)
 
@@ -73,11 +76,13 @@ def test_prefetch_loads_the_layer():
 def test_a_shared_expert_is_loaded():
     first, wide = layers(True)
     down = ig.Linear.from_int8(*random_weights(16, 8192), team=first.team)
-    moe, watched = ig.MoE([ig.GatedMLP(wide, wide, down)], ig.GatedMLP(wide, wide, down)), Watched(wide)
+    moe = ig.MoE([ig.GatedMLP(wide, wide, down)], ig.GatedMLP(wide, wide, down))
+    watched = Watched(wide)
 
     def learn_the_order_and_stop_halfway():
         for _ in range(3):
-            first(X), moe(X, np.array([[-1]]), np.float32([[0]]))
+            first(X)
+            moe(X, np.array([[-1]]), np.float32([[0]]))
         watched.drop()
         first(X)
 

@@ -29,7 +29,8 @@ def test_a_headline_layer_holds_a_byte_a_weight_until_it_is_freed(ic, oc):
 
 
 def test_layers_survive_their_neighbours_coming_and_going():
-    rng, live = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    live = []
     for seed in range(150):
         weights = random_weights(int(rng.integers(1, 1500)), int(rng.integers(1, 3000)), seed)
         x = random_rows(1, weights[0].shape[1])
@@ -56,4 +57,5 @@ def test_scratch_does_not_grow_with_the_batch():
         print(resident_bytes() - before, (out == 1024).all())
     """
     growth, right = run_python(code).split()
-    assert (int(growth) < 16 << 20, right) == (True, "True")
+    assert int(growth) < 16 << 20
+    assert right == "True"

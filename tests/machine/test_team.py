@@ -80,16 +80,22 @@ def test_an_idle_team_uses_no_cpu():
     eventually(lambda: states(threads) == {"S"})
     before = switches()
     time.sleep(0.2)
-    assert (switches(), states(threads)) == (before, {"S"})
+    assert switches() == before
+    assert states(threads) == {"S"}
 
 
 @needs_two_cpus
 def test_a_caller_outside_the_team_only_waits():
-    layer, x = ig.Linear.from_int8(*WEIGHTS, team=ig.Team(cpus=ALLOWED[1:2])), random_rows(3, 1100)
+    layer = ig.Linear.from_int8(*WEIGHTS, team=ig.Team(cpus=ALLOWED[1:2]))
+    x = random_rows(3, 1100)
 
     def call():
         os.sched_setaffinity(0, ALLOWED[:1])
-        return [(time.sleep(pause), layer(x))[1] for pause in (0, 0.0004, 0.0005, 0.0006, 0.002) * 20]
+        results = []
+        for pause in (0, 0.0004, 0.0005, 0.0006, 0.002) * 20:
+            time.sleep(pause)
+            results.append(layer(x))
+        return results
 
     with ThreadPoolExecutor(1) as pool:
         for y in pool.submit(call).result(60):
@@ -127,18 +133,22 @@ def test_the_gil_is_released():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_child_forked_during_calls_computes():
-    layer, x = ig.Linear.from_int8(*WEIGHTS, team=team(3)), random_rows(4, 1100)
-    want, stop = ref.linear(x, *WEIGHTS).tobytes(), threading.Event()
+    layer = ig.Linear.from_int8(*WEIGHTS, team=team(3))
+    x = random_rows(4, 1100)
+    want = ref.linear(x, *WEIGHTS).tobytes()
+    stop = threading.Event()
 
     def keep_busy():
         while not stop.is_set():
-            layer(x), ig.Linear.from_int8(*WEIGHTS, team=team(3))
+            layer(x)
+            ig.Linear.from_int8(*WEIGHTS, team=team(3))
 
     with ThreadPoolExecutor(1) as pool:
         busy = pool.submit(keep_busy)
         try:
             for _ in range(10):
-                if (child := os.fork()) == 0:
+                child = os.fork()
+                if child == 0:
                     try:
                         signal.alarm(60)
                         fresh = ig.Linear.from_int8(*WEIGHTS, team=team(3))

@@ -18,11 +18,13 @@ def write(root, files):
 
 def machine(root, nodes, sibling=None, without_memory=(), allowed=None, offline=(), files=()):
     """A node is (socket, its cores' first threads). A core's other thread is `sibling` further on."""
-    tree, cpus_of = {}, []
+    tree = {}
+    cpus_of = []
     for socket, firsts in nodes:
         cores = [[cpu] if sibling is None else [cpu, cpu + sibling] for cpu in firsts]
-        cpus_of.append([cpu for core in cores for cpu in core if cpu not in offline])
-        for core, cpu in ((own, cpu) for own in cores for cpu in own if cpu not in offline):
+        online = [(core, cpu) for core in cores for cpu in core if cpu not in offline]
+        cpus_of.append([cpu for _, cpu in online])
+        for core, cpu in online:
             tree[f"cpu/cpu{cpu}/topology/thread_siblings_list"] = spans(set(core) - set(offline))
             tree[f"cpu/cpu{cpu}/topology/physical_package_id"] = socket
             for index, level, size, sharers in ((2, 2, "2048K", spans(core)), (3, 3, "107520K", f"{socket}")):
@@ -36,7 +38,8 @@ def machine(root, nodes, sibling=None, without_memory=(), allowed=None, offline=
         ]
         tree[f"node/node{number}/distance"] = " ".join(map(str, distances))
     everything = [cpu for cpus in cpus_of for cpu in cpus]
-    tree["cpu/online"], tree["node/online"] = spans(everything), spans(range(len(nodes)))
+    tree["cpu/online"] = spans(everything)
+    tree["node/online"] = spans(range(len(nodes)))
     tree["node/has_memory"] = spans(set(range(len(nodes))) - set(without_memory))
     write(root / "sys/devices/system", tree)
     write(root, dict(files))
@@ -44,10 +47,13 @@ def machine(root, nodes, sibling=None, without_memory=(), allowed=None, offline=
 
 
 def consecutive(*sockets):
-    nodes, start = [], 0
+    """Nodes for `machine`, from each socket's list of its nodes' sizes."""
+    nodes = []
+    start = 0
     for socket, sizes in enumerate(sockets):
         for size in sizes:
-            nodes.append((socket, range(start, start := start + size)))
+            nodes.append((socket, range(start, start + size)))
+            start += size
     return nodes
 
 
@@ -57,7 +63,9 @@ def threads_by_node(seating):
 
 def test_granite_rapids_with_three_clusters_a_socket(tmp_path):
     topology = machine(tmp_path, consecutive([43, 43, 42], [43, 43, 42]), sibling=256)
-    assert (len(topology.cpus), topology.clusters_per_socket, topology.l2_bytes) == (512, 3, 2 << 20)
+    assert len(topology.cpus) == 512
+    assert topology.clusters_per_socket == 3
+    assert topology.l2_bytes == 2 << 20
     assert choose_seats(topology).cpus == list(range(256))
     assert choose_seats(topology).node_ends == (43, 86, 128, 171, 214, 256)
     assert choose_seats(topology, nodes=[2]).cpus == list(range(86, 128))
@@ -70,13 +78,15 @@ def test_granite_rapids_with_three_clusters_a_socket(tmp_path):
 
 def test_granite_rapids_without_clusters(tmp_path):
     topology = machine(tmp_path, consecutive([128], [128]), sibling=256)
-    assert (topology.clusters_per_socket, choose_seats(topology).node_ends) == (1, (128, 256))
+    assert topology.clusters_per_socket == 1
+    assert choose_seats(topology).node_ends == (128, 256)
 
 
 def test_one_last_level_cache_over_four_nodes(tmp_path):
     topology = machine(tmp_path, consecutive([14] * 4, [14] * 4), sibling=112)
     assert threads_by_node(choose_seats(topology)) == dict.fromkeys(range(8), 14)
-    assert (topology.clusters_per_socket, topology.llc_bytes) == (4, 2 * 107520 << 10)
+    assert topology.clusters_per_socket == 4
+    assert topology.llc_bytes == 2 * 107520 << 10
 
 
 def test_a_cluster_has_its_part_of_the_last_level_cache(tmp_path):
@@ -150,7 +160,8 @@ def test_a_container(tmp_path, files, cpus):
     topology = machine(
         tmp_path, consecutive([64], [64]), sibling=128, allowed=parse_list("5-8,133-136"), files=files
     )
-    assert (len(topology.cores), choose_seats(topology).cpus) == (4, cpus)
+    assert len(topology.cores) == 4
+    assert choose_seats(topology).cpus == cpus
 
 
 def test_no_sysfs(tmp_path):

@@ -52,7 +52,8 @@ def set_up():
     # Installing the checkout again would compile it again, so only its entry point is copied.
     (site,) = VENV.glob("lib/python*/site-packages")
     (site / "intelgemm.pth").write_text(f"{ROOT}\n{HERE}\n")
-    (record := site / "plugins-0.dist-info").mkdir(exist_ok=True)
+    record = site / "plugins-0.dist-info"
+    record.mkdir(exist_ok=True)
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: plugins\nVersion: 0\n")
     (ours,) = entry_points(group="vllm.general_plugins", name="intelgemm")
     (record / "entry_points.txt").write_text(

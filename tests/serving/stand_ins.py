@@ -19,7 +19,8 @@ def slot_mapping(starts, positions, block_table, slots, block_size):
 
 
 def store(key, value, key_cache, value_cache, slots, *others, **options):
-    size, slots = key_cache.shape[2], slots[: len(key)]
+    size = key_cache.shape[2]
+    slots = slots[: len(key)]
     for new, cache in ((key, key_cache), (value, value_cache)):
         cache[slots // size, :, slots % size] = new[: len(slots)]
 
@@ -29,10 +30,8 @@ def attend(
 ):
     starts = query_start_loc.tolist()
     for request, length in enumerate(seq_lens.tolist()):
-        rows, blocks = (
-            slice(starts[request], starts[request + 1]),
-            block_table[request, : -(-length // key_cache.shape[2])],
-        )
+        rows = slice(starts[request], starts[request + 1])
+        blocks = block_table[request, : -(-length // key_cache.shape[2])]
         keys, values = (
             cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
             for cache in (key_cache, value_cache)
@@ -69,7 +68,8 @@ def log_our_multiplies(path):
 
 
 def register():
-    if path := os.environ.get("MULTIPLIES_LOG"):
+    path = os.environ.get("MULTIPLIES_LOG")
+    if path:
         log_our_multiplies(path)
     if find_spec("vllm._cpu_ops"):
         runner_stand_ins.register()

@@ -43,7 +43,8 @@ def check_greedy(client, folder, prompt):
         model = intelgemm.torch.from_pretrained(folder, dtype=torch.float32)
         logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
     shortfall = (logits.amax(-1) - logits[range(24), tokens]) / logits.std(-1)
-    assert ((shortfall == 0).sum() >= 21, shortfall.max() < 0.1) == (True, True), shortfall
+    assert (shortfall == 0).sum() >= 21, shortfall
+    assert shortfall.max() < 0.1, shortfall
 
 
 def test_smollm2(smollm2, tmp_path):
@@ -53,12 +54,14 @@ def test_smollm2(smollm2, tmp_path):
             model="model", messages=messages, max_tokens=20, temperature=0, **options
         )
 
-    (multiplies := tmp_path / "multiplies").touch()
+    multiplies = tmp_path / "multiplies"
+    multiplies.touch()
     server = servers.serving(smollm2, tmp_path / "log", *PLUGIN, MULTIPLIES_LOG=str(multiplies))
     with server as client, ThreadPoolExecutor(4) as pool:
         multiplies.write_text("")  # of warming up
         pieces = [chunk.choices[0].delta.content or "" for chunk in ask("France", stream=True)]
-        assert (len(pieces) > 3, "Paris" in "".join(pieces)) == (True, True)
+        assert len(pieces) > 3
+        assert "Paris" in "".join(pieces)
         # Each token takes four multiplies in each of 30 layers.
         assert len(multiplies.read_text().split()) >= 4 * 30 * sum(map(bool, pieces))
         capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Spain": "Madrid"}
@@ -78,9 +81,8 @@ def test_a_mixture_of_experts(smollm2, tmp_path, kind, w8a8, ranks):
     config = transformers.AutoConfig.for_model(
         kind, **sizes, **shared, mlp_only_layers=[0], norm_topk_prob=True
     )
-    models.lively(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(
-        folder := tmp_path / "floats"
-    )
+    folder = tmp_path / "floats"
+    models.lively(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     if w8a8:
         assert command("convert", folder, tmp_path / "w8a8").returncode == 0
         folder = tmp_path / "w8a8"
@@ -100,7 +102,8 @@ def test_a_version_that_does_not_fit():
 )
 def test_channel_int8_and_fp8_are_refused(smollm2, tmp_path, settings):
     config = transformers.AutoConfig.for_model("llama", **models.SIZES | {"hidden_size": 256})
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder := tmp_path / "model")
+    folder = tmp_path / "model"
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     if settings:
         config.quantization_config = settings
         config.save_pretrained(folder)
