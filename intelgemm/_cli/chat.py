@@ -1,81 +1,109 @@
 """Talk with a model. Each line, or each pasted text, is a message."""
 
-import atexit
 import io
-import locale
-import signal
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-from intelgemm._cli import speaking, terminal
+from intelgemm._base import checks
+from intelgemm._cli import terminal
+from intelgemm._cli.speaking import Messages, Speaker
 from intelgemm._cli.speaking import add_arguments as add_arguments
 from intelgemm._engine.requests import ContextError
 from intelgemm._text.prompts import Prepared
 
 _HELP = "/clear starts anew, and /help says this again. Ctrl-C stops an answer, and Ctrl-D ends the chat."
-Messages = list[dict[str, str]]
+_BYTE_ORDER_MARK = "\ufeff"
 
 
-def _start_editing() -> None:
-    """With readline, `input` edits lines. It can miss a signal as it starts to wait, so a timer wakes it."""
-    signal.signal(signal.SIGALRM, lambda *_: None)
-    signal.setitimer(signal.ITIMER_REAL, 1, 1)
-    atexit.register(signal.alarm, 0)
-    with suppress(locale.Error):
-        if sys.flags.utf8_mode:  # as under a locale that is not installed
-            locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
-    with suppress(ImportError):
-        import readline
+class _Chat:
+    """The messages so far. A line that fails, or whose answer is interrupted, leaves them as they were."""
 
-        readline.parse_and_bind("set enable-bracketed-paste on")
+    def __init__(self, speaker: Speaker, may_forget: bool) -> None:
+        self._speaker = speaker
+        self._may_forget = may_forget
+        self._messages: Messages = []
+
+    def take(self, line: str) -> None:
+        """Answers a message, or obeys a command."""
+        line = line.removeprefix(_BYTE_ORDER_MARK)
+        if line.strip() == "/help":
+            terminal.note(_HELP)
+        elif line.strip() == "/clear":
+            self._messages = []
+            terminal.note("The chat starts anew.")
+        elif line.strip():
+            self._answer(line)
+
+    def _answer(self, line: str) -> None:
+        whole = [*self._messages, {"role": "user", "content": line}]
+        if self._may_forget:
+            asked, prepared = self._newest_that_fit(whole)
+        else:
+            asked = whole
+            prepared = self._speaker.prepare_chat(whole)
+        if len(asked) < len(whole):
+            terminal.note("The context is full, so the oldest messages are left out.")
+        answer = self._speaker.answer(prepared)
+        self._messages = [*asked, {"role": "assistant", "content": answer}]
+
+    def _newest_that_fit(self, messages: Messages) -> tuple[Messages, Prepared]:
+        """Leaves out as many of the oldest turns as it takes to make room for an answer."""
+        room_wanted = min(self._speaker.most_tokens, self._speaker.context // 4)
+        for first in range(0, len(messages) - 1, 2):
+            with suppress(ContextError):
+                prepared = self._speaker.prepare_chat(messages[first:])
+                if prepared.request.max_tokens >= room_wanted:
+                    return messages[first:], prepared
+        return messages[-1:], self._speaker.prepare_chat(messages[-1:])
 
 
-def _fitted(speaker: speaking.Speaker, messages: Messages) -> tuple[Messages, Prepared]:
-    """Without as many of the oldest turns as it takes to leave room for an answer."""
-    for first in range(0, len(messages) - 1, 2):
-        with suppress(ContextError):
-            prepared = speaker.prepare(speaker.opening + messages[first:])
-            if prepared.request.max_tokens >= min(speaker.most_tokens, speaker.context // 4):
-                return messages[first:], prepared
-    return messages[-1:], speaker.prepare(speaker.opening + messages[-1:])
+def _line_editor() -> Callable[[], str]:
+    """A function that reads one message from the terminal. It raises EOFError for Ctrl-D."""
+    with checks.importing("text", "chat"):
+        from prompt_toolkit import PromptSession
+        from prompt_toolkit.output import create_output
+    # If the answers are sent to a file, what is typed still belongs on the screen.
+    session = PromptSession[str](output=create_output(always_prefer_tty=True))
+    return partial(session.prompt, "> ")
 
 
-def _turn(speaker: speaking.Speaker, messages: Messages, line: str, is_terminal: bool) -> Messages:
-    """Only a person who sees it happen may lose the oldest messages. A pipe gets an error."""
-    if line.strip() in ("/clear", "/help"):
-        terminal.note(_HELP if "help" in line else "The chat starts anew.")
-        return messages if "help" in line else []
-    whole = [*messages, {"role": "user", "content": line}]
-    asked, prepared = (
-        _fitted(speaker, whole) if is_terminal else (whole, speaker.prepare(speaker.opening + whole))
-    )
-    if len(asked) < len(whole):
-        terminal.note("The context is full, so the oldest messages are left out.")
-    return [*asked, {"role": "assistant", "content": speaker.answer(prepared)}]
+def _talk_on_terminal(speaker: Speaker) -> None:
+    read_message = _line_editor()
+    speaker.load()
+    chat = _Chat(speaker, may_forget=True)
+    terminal.note(_HELP)
+    while True:
+        try:
+            chat.take(read_message())
+        except EOFError:
+            return
+        except terminal.Terminated:
+            raise
+        except KeyboardInterrupt:
+            terminal.note("That message is dropped: interrupted")
+        except ValueError as error:
+            terminal.note(f"That message is dropped: {error}")
+
+
+def _talk_on_pipe(speaker: Speaker) -> None:
+    """Nobody would see a message being dropped or forgotten, so either is an error."""
+    speaker.load()
+    chat = _Chat(speaker, may_forget=False)
+    if isinstance(sys.stdin, io.TextIOWrapper):  # so that the lines before a wrong byte are answered
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape", newline=None)
+    for line in sys.stdin:
+        chat.take(line.removesuffix("\n"))
 
 
 def run(args: Namespace) -> None:
-    speaker, is_terminal = speaking.Speaker(args), sys.stdin.isatty()
+    speaker = Speaker(args)
     if not speaker.has_template:
-        raise ValueError(
-            f"{args.model} has no chat template: give --chat-template, or use `intelgemm generate`"
-        )
-    speaker.load()
-    if isinstance(sys.stdin, io.TextIOWrapper):  # so that a wrong byte spoils only its own message
-        sys.stdin.reconfigure(
-            encoding=None if is_terminal else "utf-8", errors="surrogateescape", newline=None
-        )
-    if is_terminal:
-        _start_editing()
-        terminal.note(_HELP)
-    messages = Messages()
-    with suppress(EOFError):
-        while True:
-            try:
-                if (line := input("> " * is_terminal).removeprefix("\ufeff")).strip():
-                    messages = _turn(speaker, messages, line, is_terminal)
-            except (KeyboardInterrupt, ValueError) as error:
-                if not is_terminal or isinstance(error, terminal.Terminated):
-                    raise
-                terminal.note(f"\nThat message is dropped: {str(error) or 'interrupted'}")
+        advice = "give --chat-template, or use `intelgemm generate`"
+        raise ValueError(f"{args.model} has no chat template: {advice}")
+    if sys.stdin.isatty():
+        _talk_on_terminal(speaker)
+    else:
+        _talk_on_pipe(speaker)

@@ -8,9 +8,11 @@ from argparse import ArgumentParser, Namespace
 
 from intelgemm._base import typed_files
 from intelgemm._cli import speaking, terminal
+from intelgemm._text.prompts import Prepared
 
 _DEFAULT_TEXT = "Explain in three sentences why the sky is blue."
-_PIPE_SECONDS, _BYTES_A_TOKEN = 5, 256
+_PIPE_SECONDS = 5
+_MOST_BYTES_A_TOKEN = 256
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,17 +22,20 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _is_piped() -> bool:
-    if stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFREG, stat.S_IFSOCK):
-        return False
-    is_silent = not select.select([0], [], [], _PIPE_SECONDS)[0]
-    if is_silent:  # a parent process may hand down a pipe that nobody ever writes to
+    return stat.S_IFMT(os.fstat(0).st_mode) in (stat.S_IFIFO, stat.S_IFREG, stat.S_IFSOCK)
+
+
+def _note_if_silent() -> None:
+    """A parent process may hand down a pipe that nobody ever writes to."""
+    readable, _, _ = select.select([0], [], [], _PIPE_SECONDS)
+    if not readable:
         terminal.note("Waiting for standard input. To run without it, add < /dev/null.")
-    return True
 
 
 def _read_input(context: int) -> str:
-    most = max(context * _BYTES_A_TOKEN, 1 << 20)
-    if len(data := sys.stdin.buffer.read(most + 1)) > most:
+    most = max(context * _MOST_BYTES_A_TOKEN, 1 << 20)
+    data = sys.stdin.buffer.read(most + 1)
+    if len(data) > most:
         raise ValueError(f"the model's context is {context} tokens, and standard input has far more")
     try:
         return typed_files.text_of(data, most)
@@ -38,19 +43,34 @@ def _read_input(context: int) -> str:
         raise ValueError(f"standard input: {error}") from None
 
 
+def _whole_text(argument: str | None, context: int) -> str:
+    """What is piped in, and then the argument."""
+    if argument == "-":
+        return _read_input(context)
+    piped = ""
+    if _is_piped():
+        _note_if_silent()
+        piped = _read_input(context)
+    if argument is not None:
+        return f"{piped.rstrip()}\n\n{argument}" if piped.strip() else argument
+    if piped:
+        return piped
+    terminal.note(f"> {_DEFAULT_TEXT}")
+    return _DEFAULT_TEXT
+
+
+def _prepare(args: Namespace, speaker: speaking.Speaker, text: str) -> Prepared:
+    if speaker.has_template and not args.raw:
+        return speaker.prepare_chat([{"role": "user", "content": text}])
+    if args.system is not None:
+        raise ValueError("--system needs a model with a chat template, and no --raw")
+    if not args.raw:
+        terminal.note("No chat template was found, so the text is continued.")
+    return speaker.prepare_text(text)
+
+
 def run(args: Namespace) -> None:
     speaker = speaking.Speaker(args)
-    piped = _read_input(speaker.context) if args.text == "-" or _is_piped() else ""
-    text = piped if args.text in ("-", None) else f"{piped.rstrip()}\n\n" * bool(piped.strip()) + args.text
-    if not text and args.text is None:
-        terminal.note(f"> {(text := _DEFAULT_TEXT)}")
-    if speaker.has_template and not args.raw:
-        prepared = speaker.prepare([*speaker.opening, {"role": "user", "content": text}])
-    elif speaker.opening:
-        raise ValueError("--system needs a model with a chat template, and no --raw")
-    else:
-        if not args.raw:
-            terminal.note("No chat template was found, so the text is continued.")
-        prepared = speaker.prepare(text)
+    prepared = _prepare(args, speaker, _whole_text(args.text, speaker.context))
     speaker.load()
     speaker.answer(prepared)

@@ -5,7 +5,6 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from intelgemm._base import checks, typed_files
 from intelgemm._base.progress import progress
@@ -20,9 +19,10 @@ from intelgemm._text.options import Options
 from intelgemm._text.prompts import Prepared, Prompter
 from intelgemm._text.service import Service
 
-_MAX_TEMPLATE_BYTES = 1 << 20
-_SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "draft"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MAX_TEMPLATE_BYTES = 1 << 20
+
+Messages = list[dict[str, str]]
 
 
 def add_model_arguments(parser: ArgumentParser) -> None:
@@ -39,38 +39,40 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
-    add, own = parser.add_argument, "default: the model's generation config"
+    add = parser.add_argument
+    default = "default: the model's generation config"
     add("--system", metavar="TEXT", help="a system message")
     add("--max-new-tokens", type=int, default=512, metavar="N", help="of an answer (default: 512)")
-    add("--temperature", type=float, metavar="T", help=f"0 takes the likeliest token ({own}, or 0)")
-    add("--top-k", type=int, metavar="K", help=f"draw from the K likeliest, or with 0 from all ({own})")
-    add("--top-p", type=float, metavar="P", help=f"draw from the fewest tokens with probability P ({own})")
-    add("--min-p", type=float, metavar="P", help=f"leave out tokens under P times the likeliest ({own})")
-    add("--repetition-penalty", type=float, metavar="X", help=f"above 1, repeats are less likely ({own})")
+    add("--temperature", type=float, metavar="T", help=f"0 takes the likeliest token ({default}, or 0)")
+    add("--top-k", type=int, metavar="K", help=f"draw from the K likeliest, or with 0 from all ({default})")
+    add("--top-p", type=float, metavar="P", help=f"draw from the likeliest, up to a sum of P ({default})")
+    add("--min-p", type=float, metavar="P", help=f"drop tokens under P times the likeliest ({default})")
+    add("--repetition-penalty", type=float, metavar="X", help=f"above 1, repeats are rarer ({default})")
     add("--seed", type=int, metavar="N", help="makes the draws repeatable")
     add("--draft", type=int, default=0, metavar="N", help="at temperature 0, guess N tokens from the text")
 
 
 def _summary(usage: Usage, token_bytes: int) -> str:
-    new, count = usage.prompt_tokens - usage.cached_tokens, usage.answer_tokens
-    earlier = f", after {usage.cached_tokens} cached" if usage.cached_tokens else ""
-    summary = (
-        f"Prompt: {new} tokens at {new / usage.first_token_seconds:.0f} tokens/s{earlier}. Answer: {count}"
-    )
-    if count > 1:
+    new_tokens = usage.prompt_tokens - usage.cached_tokens
+    summary = f"Prompt: {new_tokens} tokens at {new_tokens / usage.first_token_seconds:.0f} tokens/s"
+    if usage.cached_tokens:
+        summary += f", after {usage.cached_tokens} cached"
+    summary += f". Answer: {usage.answer_tokens}"
+    if usage.answer_tokens > 1:
+        speed = (usage.answer_tokens - 1) / usage.answer_seconds  # the first came with the prompt
         gbps = usage.passes * token_bytes / usage.answer_seconds / 1e9
-        summary += (
-            f" at {(count - 1) / usage.answer_seconds:.1f} tokens/s, reading {gbps:.1f} GB/s of weights"
-        )
+        summary += f" at {speed:.1f} tokens/s, reading {gbps:.1f} GB/s of weights"
     return summary
 
 
 class OpenedModel:
-    """It can prepare requests before it loads the weights, so that a bad one is refused early."""
+    """A model whose weights have yet to load. It prepares requests, so that a bad one is refused early."""
 
     def __init__(self, args: Namespace) -> None:
         self._building = options.building(args, Team(args.threads))
-        template = args.chat_template and typed_files.read_text(args.chat_template, _MAX_TEMPLATE_BYTES)
+        template = None
+        if args.chat_template:
+            template = typed_files.read_text(args.chat_template, _MAX_TEMPLATE_BYTES)
         if sys.stderr.isatty():
             terminal.note(f"Opening {args.model}")
         overrides = Overrides.of(dict(args.set), args.context)
@@ -83,29 +85,42 @@ class OpenedModel:
 
 
 class Speaker:
+    """A model with the command's sampling options and system message, whose answers are printed."""
+
     def __init__(self, args: Namespace) -> None:
         self.most_tokens = checks.integer("--max-new-tokens", args.max_new_tokens, 1, 1 << 60)
         self._model = OpenedModel(args)
         self._options = Options(
-            max_tokens=self.most_tokens, **{name: getattr(args, name) for name in _SAMPLING}
+            max_tokens=self.most_tokens,
+            temperature=args.temperature,
+            top_k=args.top_k,
+            top_p=args.top_p,
+            min_p=args.min_p,
+            repetition_penalty=args.repetition_penalty,
+            seed=args.seed,
+            draft=args.draft,
         )
         self._model.prompter.check(self._options)
         self.has_template = self._model.prompter.has_template
         self.context = self._model.prompter.context
-        self.opening = [] if args.system is None else [{"role": "system", "content": args.system}]
+        self._opening = [] if args.system is None else [{"role": "system", "content": args.system}]
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
 
-    def prepare(self, prompt: Any) -> Prepared:
-        return self._model.prompter.prepare(prompt, self._options)
+    def prepare_text(self, text: str) -> Prepared:
+        return self._model.prompter.prepare(text, self._options)
+
+    def prepare_chat(self, messages: Messages) -> Prepared:
+        return self._model.prompter.prepare(self._opening + messages, self._options)
 
     def load(self) -> None:
         self._service = self._model.load()
 
     def answer(self, prepared: Prepared) -> str:
-        """Prints it as it comes, and then its speed. Any reasoning goes to standard error."""
+        """Prints the answer as it comes, and then its speed. Any reasoning goes to standard error."""
         shown = checks.printable if sys.stdout.isatty() else str
-        texts, ending = [], None
+        texts = []
+        ending = None
         try:
             with closing(self._service.pieces(prepared)) as pieces:
                 for piece in pieces:

@@ -8,16 +8,25 @@ import select
 import socket
 import subprocess
 import sys
+import termios
 import time
 from contextlib import contextmanager
 
 import pytest
 import talkers
 from helpers import environment
-from intelgemm._tools.typed_files import text_of
+
+from intelgemm._base.typed_files import text_of
 
 # A prompt has a token for each byte of the messages.
 ECHO = "{% for m in messages %}{{ m.content }}{% endfor %}"
+STARTS_EDITING = b"\x1b[?2004h"  # turns bracketed paste on
+LEFT = b"\x1b[D"
+UP = b"\x1b[A"
+HOME = b"\x1b[H"
+BACKSPACE = b"\x7f"
+CTRL_C = b"\x03"
+CTRL_D = b"\x04"
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +50,10 @@ def prompts(log):
 
 class Terminal:
     def __init__(self, child, port):
-        self.child, self._port, self.screen, self._seen = child, port, b"", 0
+        self.child = child
+        self.screen = b""
+        self._port = port
+        self._seen = 0
 
     def wait_for(self, text):
         deadline = time.monotonic() + 120
@@ -54,16 +66,22 @@ class Terminal:
         self._seen = self.screen.index(text, self._seen) + len(text)
 
     def type(self, keys):
-        self.wait_for(b"> ")
+        self.wait_for(STARTS_EDITING)
         os.write(self._port, keys)
+
+    def echoes(self):
+        return bool(termios.tcgetattr(self._port)[3] & termios.ECHO)
 
 
 @contextmanager
-def terminal(*arguments, **variables):
+def terminal(*arguments, stdout=None, **variables):
     ours, theirs = pty.openpty()
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     with subprocess.Popen(
-        line_of(*arguments), env=environment(TERM="xterm", **variables), **streams
+        line_of(*arguments),
+        env=environment(TERM="xterm", PROMPT_TOOLKIT_NO_CPR="1", **variables),  # we report no cursor position
+        stdin=theirs,
+        stdout=stdout or theirs,
+        stderr=theirs,
     ) as child:
         try:
             yield Terminal(child, ours)
@@ -126,7 +144,7 @@ def test_a_full_context_drops_the_oldest_turns_on_a_terminal_and_clear_drops_all
     with terminal("chat", model, "--context", 100) as chat:
         for line in [letter * 30 for letter in "abc"] + ["/help", "/clear", "d" * 30]:
             chat.type(f"{line}\r".encode())
-        chat.type(b"\x04")
+        chat.type(CTRL_D)
         assert (chat.child.wait(60), chat.screen.count(b"is full")) == (0, 1)
         assert prompts(chat.screen) == [30, 30, 62, 30]
 
@@ -152,16 +170,34 @@ def test_a_paste_is_one_message_and_a_wrong_byte_spoils_only_its_own(model):
         chat.type(b"\x1b[200~one\rtwo\x1b[201~\r")
         chat.type(b"\xff\r")
         chat.type("你好\r".encode())
-        chat.type(b"\x04")
+        chat.type(CTRL_D)
         assert (chat.child.wait(60), prompts(chat.screen), chat.screen.count(b"dropped")) == (0, [7, 6], 1)
 
 
-def test_sigterm_ends_a_chat(model):
+def test_a_line_can_be_edited_recalled_and_given_up(model):
     with terminal("chat", model) as chat:
-        chat.wait_for(b"> ")
+        chat.type(b"abcde" + LEFT + BACKSPACE + b"\r")
+        chat.type(b"never sent" + CTRL_C)
+        chat.type(b"/clear\r")
+        chat.type(UP + UP + HOME + b"fg\r")
+        chat.type(CTRL_D)
+        assert (chat.child.wait(60), prompts(chat.screen), chat.screen.count(b"dropped")) == (0, [4, 6], 1)
+
+
+def test_a_file_gets_only_the_answers_of_a_chat_on_a_terminal(model, tmp_path):
+    with (tmp_path / "answers").open("wb") as file, terminal("chat", model, stdout=file) as chat:
+        chat.type(b"Hi\r")
+        chat.type(CTRL_D)
+        assert chat.child.wait(60) == 0
+    assert (tmp_path / "answers").read_bytes() == b"ok\n"
+
+
+def test_sigterm_ends_a_chat_and_restores_the_terminal(model):
+    with terminal("chat", model) as chat:
+        chat.wait_for(STARTS_EDITING)
         chat.child.terminate()
         chat.wait_for(b"interrupted")
-        assert chat.child.wait(60) == 130
+        assert (chat.child.wait(60), chat.echoes()) == (130, True)
 
 
 def test_only_a_pipe_gets_an_answers_control_characters(tmp_path):
