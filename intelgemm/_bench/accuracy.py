@@ -1,19 +1,32 @@
 """A decoder's perplexity on some tokens, and its distance from a reference."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
+from intelgemm._base.progress import Progress
 from intelgemm._engine.decoder import Decoder
 from intelgemm._layers.dtypes import Array
 
 _ROWS_AT_ONCE = 128  # their logits take 150 MB in float64, with a large vocabulary
 
 
+@dataclass(frozen=True)
+class Score:
+    """The last three are None without a reference."""
+
+    tokens: int
+    perplexity: float
+    reference_perplexity: float | None = None
+    kl_divergence: float | None = None
+    same_top_token: float | None = None
+
+
 def cut(tokens: list[int], context: int, opening: list[int]) -> list[list[int]]:
     """Each piece starts with `opening`, as the whole text does, since models rely on their first token."""
-    rest, length = tokens[len(opening) :], max(context - len(opening), 1)
+    rest = tokens[len(opening) :]
+    length = max(context - len(opening), 1)
     pieces = [opening + rest[start : start + length] for start in range(0, len(rest), length)]
     return [piece for piece in pieces if len(piece) > 1]
 
@@ -24,24 +37,40 @@ def _log_probabilities(logits: Array) -> Array:
     return result
 
 
-def score(nets: Sequence[Decoder], pieces: list[list[int]], step: Callable[[str], None]) -> dict[str, Any]:
-    """A second decoder is the reference. Every token of a piece but its first is predicted."""
-    surprise, divergence, agreed = np.zeros(len(nets)), 0.0, 0
+def _predictions(net: Decoder, piece: list[int]) -> Iterator[tuple[Array, float]]:
+    """For some rows at a time: their log probabilities, and the surprise at the tokens that do follow."""
+    cache = net.new_cache()
+    for start in range(0, len(piece) - 1, _ROWS_AT_ONCE):
+        following = piece[start + 1 : start + 1 + _ROWS_AT_ONCE]
+        given = piece[start : start + len(following)]
+        logs = _log_probabilities(net(given, cache, all_logits=True))
+        yield logs, -float(logs[np.arange(len(following)), following].sum())
+
+
+def score(net: Decoder, reference: Decoder | None, pieces: list[list[int]], step: Progress) -> Score:
+    """Predicts every token of a piece but its first."""
+    surprise = 0.0
+    reference_surprise = 0.0
+    divergence = 0.0
+    agreements = 0
     for piece in pieces:
         step("scoring")
-        pairs = [(net, net.new_cache()) for net in nets]
-        for start in range(0, len(piece) - 1, _ROWS_AT_ONCE):
-            following = piece[start + 1 : start + 1 + _ROWS_AT_ONCE]
-            given = piece[start : start + len(following)]
-            logs = [_log_probabilities(net(given, cache, all_logits=True)) for net, cache in pairs]
-            surprise -= [own[np.arange(len(following)), following].sum() for own in logs]
-            if len(logs) > 1:
-                divergence += float((np.exp(logs[1]) * (logs[1] - logs[0])).sum())
-                agreed += int((logs[0].argmax(axis=1) == logs[1].argmax(axis=1)).sum())
+        references = _predictions(reference, piece) if reference else None
+        for logs, added in _predictions(net, piece):
+            surprise += added
+            if references:
+                reference_logs, reference_added = next(references)
+                reference_surprise += reference_added
+                divergence += float((np.exp(reference_logs) * (reference_logs - logs)).sum())
+                agreements += int((logs.argmax(axis=1) == reference_logs.argmax(axis=1)).sum())
     count = sum(len(piece) - 1 for piece in pieces)
-    perplexity, *reference = np.exp(surprise / count).tolist()
-    report = {"tokens": count, "perplexity": perplexity}
-    if reference:
-        report["reference_perplexity"] = reference[0]
-        report |= {"kl_divergence": divergence / count, "same_top_token": agreed / count}
-    return report
+    perplexity = float(np.exp(surprise / count))
+    if reference is None:
+        return Score(count, perplexity)
+    return Score(
+        count,
+        perplexity,
+        reference_perplexity=float(np.exp(reference_surprise / count)),
+        kl_divergence=divergence / count,
+        same_top_token=agreements / count,
+    )

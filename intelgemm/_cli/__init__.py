@@ -7,30 +7,44 @@ import sys
 import threading
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 from typing import NoReturn
 
 import intelgemm
 from intelgemm._base.checks import printable
-from intelgemm._cli import terminal
+from intelgemm._cli import bench, chat, convert, generate, info, plan, roofline, score, serve, terminal, tune
 
-_NAMES = "generate", "chat", "serve", "score", "info", "bench", "plan", "tune", "roofline", "convert"
-_COMMANDS = {name: import_module(f"{__name__}.{name}") for name in _NAMES}
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "score": score,
+    "info": info,
+    "bench": bench,
+    "plan": plan,
+    "tune": tune,
+    "roofline": roofline,
+    "convert": convert,
+}
+_MISTAKE = 2
+_INTERRUPTED = 128 + signal.SIGINT  # as shells report it
+_BROKEN_PIPE = 128 + signal.SIGPIPE
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
+        self.exit(_MISTAKE, f"{self.prog}: {printable(message)} (see --help)\n")
 
 
 def _parse(words: list[str]) -> tuple[str, argparse.Namespace]:
+    """The command's name and its arguments. Flags may stand anywhere, even before the name."""
     parser = _Parser(prog="intelgemm", description=intelgemm.__doc__)
     parser.add_argument("--version", action="version", version=intelgemm.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         # Abbreviations would become part of the interface, and break when a flag is added.
-        own = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        module.add_arguments(own)
+        about = module.__doc__
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        module.add_arguments(command)
     name = next((word for word in words if word in _COMMANDS), "")
     if not name or "--" in words or "--version" in words:  # the intermixed parser would drop `--`
         return name, parser.parse_args(words)
@@ -42,14 +56,25 @@ def _terminate(*_: object) -> NoReturn:
     raise terminal.Terminated
 
 
+def _unwind_when_terminated() -> None:
+    """So that partial files are removed. A signal that the parent ignores stays ignored."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _terminate)
+
+
+def _replace_closed_streams() -> None:
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in ("stdin", "stdout", "stderr"):  # a parent may have closed one
-        setattr(sys, stream, getattr(sys, stream) or open(os.devnull, "r+"))  # noqa: SIM115
+    _replace_closed_streams()
     name, args = _parse(list(sys.argv[1:] if argv is None else argv))
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGTERM, signal.SIGHUP):  # so that partial files are removed
-            if signal.getsignal(number) is not signal.SIG_IGN:
-                signal.signal(number, _terminate)
+    _unwind_when_terminated()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: terminal.note(f"Warning: {message}")
@@ -57,11 +82,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
-        return 141
+        return _BROKEN_PIPE
     except (ValueError, OSError, MemoryError, ImportError) as error:
         terminal.note(f"intelgemm {name}: {error}")
-        return 2
+        return _MISTAKE
     except KeyboardInterrupt:
         terminal.note(f"intelgemm {name}: interrupted")
-        return 130
+        return _INTERRUPTED
     return 0

@@ -3,7 +3,6 @@
 import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
-from typing import Any
 
 from intelgemm._base.checks import PLANES
 from intelgemm._layers.options import LayerOptions
@@ -17,9 +16,12 @@ ABOUT_REVISION = "with a Hub id: a branch, a tag or a commit"
 
 
 def add_team_arguments(parser: ArgumentParser, *, several: bool = False, all_nodes: bool = True) -> None:
-    kind, what = (numbers, "a list such as 1,2,8-11") if several else (int, "how many")
-    default = "one for each allowed core of the node"
-    parser.add_argument("--threads", type=kind, metavar="N", help=f"{what} (default: {default})")
+    """With `several`, --threads takes a list. With `all_nodes`, there is that flag."""
+    default = "(default: one for each allowed core of the node)"
+    if several:
+        parser.add_argument("--threads", type=numbers, metavar="N", help=f"a list such as 1,2,8-11 {default}")
+    else:
+        parser.add_argument("--threads", type=int, metavar="N", help=f"how many {default}")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--node", type=int, metavar="N", help="the NUMA node to measure (default: the first)")
     if all_nodes:
@@ -27,13 +29,16 @@ def add_team_arguments(parser: ArgumentParser, *, several: bool = False, all_nod
 
 
 def numbers(text: str) -> list[int]:
+    """Numbers and ranges, in rising order."""
     with suppress(ValueError):
-        if listed := parse_list(text.replace(" ", "")):
+        listed = parse_list(text.replace(" ", ""))
+        if listed:
             return listed
     raise ArgumentTypeError(f"must be a number, or a list such as 1,2,8-11, got {text!r}")
 
 
 def lengths(text: str) -> list[int]:
+    """Numbers in the given order, without repeats."""
     with suppress(ValueError):
         return list(dict.fromkeys(map(int, text.split(","))))
     raise ArgumentTypeError(f"must be a number, or a list such as 32,4096, got {text!r}")
@@ -61,7 +66,7 @@ def precision(args: Namespace) -> Precision:
 
 
 def building(args: Namespace, team: Team, activations: str = "int8") -> LayerOptions:
-    """`activations` is the default, which the command may have a flag for."""
+    """How the flags say to build layers. `activations` counts unless there is a flag for it."""
     return LayerOptions(team, getattr(args, "activations", None) or activations, precision(args))
 
 
@@ -69,7 +74,7 @@ def add_revision_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--revision", help=ABOUT_REVISION)
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _setting(text: str) -> tuple[str, object]:
     name, equals, value = text.partition("=")
     if not (name and equals):
         raise ArgumentTypeError(f"must be KEY=VALUE, got {text!r}")
@@ -85,9 +90,12 @@ def add_settings_argument(parser: ArgumentParser) -> None:
 
 
 def measuring_team(threads: int | None, node: int | None, all_nodes: bool = False) -> Team:
-    """One cluster is the usual unit of measurement."""
+    """A team on one node, which is the usual unit of measurement, unless all are asked for."""
     if all_nodes:
         return Team(threads, runtime="native")
-    if threads is None and (wanted := threads_from_environment()):
-        threads = wanted[0]
-    return Team(threads, nodes=[allowed_topology().cores[0].node if node is None else node], runtime="native")
+    if threads is None:
+        from_environment = threads_from_environment()
+        threads = from_environment[0] if from_environment else None
+    if node is None:
+        node = allowed_topology().cores[0].node
+    return Team(threads, nodes=[node], runtime="native")

@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    planner = plan_on_target if args.xeon else plan
+    plan_for = plan_on_target if args.xeon else plan
     given = {name: getattr(args, name) for name in ("threads", "activations", "bits", "group_size")}
-    plans = [planner(*parse_shape(text), **given) for text in args.shapes]
+    plans = [plan_for(*parse_shape(text), **given) for text in args.shapes]
     print(*plans, sep="\n\n")

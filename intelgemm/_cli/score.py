@@ -1,15 +1,15 @@
 """Measure how well a model predicts a text, and how far it lies from another source of the same model."""
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from intelgemm._base import checks, typed_files
 from intelgemm._base.progress import progress
 from intelgemm._bench import accuracy
 from intelgemm._cli import options, terminal
-from intelgemm._engine.decoder import decoder_of
+from intelgemm._engine.decoder import Decoder, decoder_of
+from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.overrides import Overrides
 from intelgemm._graph.tensors import FAST, PRECISE
 from intelgemm._layers.options import LayerOptions
@@ -18,7 +18,8 @@ from intelgemm._models.loading import model_of
 from intelgemm._models.opening import open_checkpoint
 from intelgemm._text.tokenizer import Tokenizer
 
-_CONTEXT, _TOKENS = 512, 8192
+_CONTEXT = 512
+_TOKENS = 8192
 _MAX_BYTES = 16 << 20
 
 
@@ -37,16 +38,40 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--json", action="store_true", help="print one JSON object")
 
 
-def _print(report: dict[str, Any]) -> None:
-    rows = [["tokens predicted", f"{report['tokens']}, in pieces of {report['context']}"]]
-    rows.append(["perplexity", f"{report['perplexity']:.4f}"])
-    if "kl_divergence" in report:
-        rows.append(["perplexity of the reference", f"{report['reference_perplexity']:.4f}"])
-        rows.append(["mean KL divergence", f"{report['kl_divergence']:.6f}"])
-        rows.append(["same likeliest token", f"{report['same_top_token']:.1%}"])
+def _open_reference(name: str, text: str, tokens: list[int]) -> Checkpoint:
+    reference = open_checkpoint(name)
+    if reference.side_file("tokenizer.json") and Tokenizer(reference).encode(text) != tokens:
+        raise ValueError(f"{name} cuts the text into other tokens, so it is another model")
+    return reference
+
+
+def _context(wanted: int | None, checkpoint: Checkpoint, reference: Checkpoint | None) -> int:
+    """The length of a piece, which both models must take."""
+    model = model_of(checkpoint)
+    most = model.longest_context
+    if reference:
+        other = model_of(reference)
+        if other.vocab_size != model.vocab_size:
+            raise ValueError(f"the vocabularies differ: {model.vocab_size} and {other.vocab_size} tokens")
+        most = min(most, other.longest_context)
+    return checks.integer("--context", wanted or min(_CONTEXT, most), 2, most)
+
+
+def _load(checkpoint: Checkpoint, building: LayerOptions, context: int) -> Decoder:
+    checkpoint.overrides = replace(checkpoint.overrides, context=context)
+    return decoder_of(checkpoint, building, progress)
+
+
+def _print(score: accuracy.Score, context: int, tokens_left_out: int) -> None:
+    rows = [["tokens predicted", f"{score.tokens}, in pieces of {context}"]]
+    rows.append(["perplexity", f"{score.perplexity:.4f}"])
+    if score.kl_divergence is not None:
+        rows.append(["perplexity of the reference", f"{score.reference_perplexity:.4f}"])
+        rows.append(["mean KL divergence", f"{score.kl_divergence:.6f}"])
+        rows.append(["same likeliest token", f"{score.same_top_token:.1%}"])
     terminal.print_table(None, rows)
-    if report["tokens_left_out"]:
-        print(f"The text has {report['tokens_left_out']} more tokens than --max-tokens allows.")
+    if tokens_left_out:
+        print(f"The text has {tokens_left_out} more tokens than --max-tokens allows.")
 
 
 def run(args: Namespace) -> None:
@@ -56,25 +81,22 @@ def run(args: Namespace) -> None:
     building = options.building(args, Team(args.threads), FAST)
     text = typed_files.read_text(args.file, _MAX_BYTES)
     checkpoint = open_checkpoint(args.model, args.revision, overrides=Overrides.of(dict(args.set), None))
-    sources = [(checkpoint, building)]
     tokenizer = Tokenizer(checkpoint)
-    if len(tokens := tokenizer.encode(text)) < 2:
+    tokens = tokenizer.encode(text)
+    if len(tokens) < 2:
         raise ValueError(f"{args.file} must have at least 2 tokens, got {len(tokens)}")
-    if args.against is not None:
-        reference = open_checkpoint(args.against)
-        if reference.side_file("tokenizer.json") and Tokenizer(reference).encode(text) != tokens:
-            raise ValueError(f"{args.against} cuts the text into other tokens, so it is another model")
-        sources.append((reference, LayerOptions(building.team, PRECISE)))
-    models = [model_of(checkpoint) for checkpoint, _ in sources]
-    if len({model.vocab_size for model in models}) > 1:
-        raise ValueError(f"the vocabularies differ: {models[0].vocab_size} and {models[1].vocab_size} tokens")
-    most = min(model.longest_context for model in models)
-    context = checks.integer("--context", args.context or min(_CONTEXT, most), 2, most)
-    for each, _ in sources:
-        each.overrides = replace(each.overrides, context=context)
-    nets = [decoder_of(each, own, progress) for each, own in sources]
+    reference = None if args.against is None else _open_reference(args.against, text, tokens)
+    context = _context(args.context, checkpoint, reference)
+
+    net = _load(checkpoint, building, context)
+    reference_net = _load(reference, LayerOptions(building.team, PRECISE), context) if reference else None
     pieces = accuracy.cut(tokens[: args.max_tokens], context, opening=tokenizer.opening_tokens())
     with progress(len(pieces)) as step:
-        report = accuracy.score(nets, pieces, step)
-    report |= {"context": context, "tokens_left_out": max(len(tokens) - args.max_tokens, 0)}
-    (terminal.print_json if args.json else _print)(report)
+        score = accuracy.score(net, reference_net, pieces, step)
+
+    tokens_left_out = max(len(tokens) - args.max_tokens, 0)
+    if args.json:
+        figures = {name: value for name, value in asdict(score).items() if value is not None}
+        terminal.print_json(figures | {"context": context, "tokens_left_out": tokens_left_out})
+    else:
+        _print(score, context, tokens_left_out)

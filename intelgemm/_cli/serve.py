@@ -19,28 +19,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="to listen on (default: %(default)s, this machine alone)")
     add("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: %(default)s)")
     keys = parser.add_mutually_exclusive_group()
-    about_keys = f"that clients must send; repeat it for several (default: ${_KEY_VARIABLE}, or none)"
-    keys.add_argument("--api-key", action="append", metavar="KEY", help=about_keys)
-    keys.add_argument(
-        "--no-api-key", action="store_true", help="let anyone who can reach --host use the model"
-    )
-    add(
-        "--allow-host",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a further name of this server, or *",
-    )
-    add(
-        "--allow-origin", action="append", default=[], metavar="URL", help="a web site that may call it, or *"
-    )
+    about = f"that clients must send; repeat it for several (default: ${_KEY_VARIABLE}, or none)"
+    keys.add_argument("--api-key", action="append", metavar="KEY", help=about)
+    about = "let anyone who can reach --host use the model"
+    keys.add_argument("--no-api-key", action="store_true", help=about)
+    about = "a further name of this server, or *"
+    add("--allow-host", action="append", default=[], metavar="NAME", help=about)
+    about = "a web site that may call it, or *"
+    add("--allow-origin", action="append", default=[], metavar="URL", help=about)
     add("--name", help="of the model, for clients (default: a Hub id, or the last part of a path)")
     add("--cache-gb", type=float, metavar="X", help="for keys and values (default: half of the free memory)")
     add("--max-requests", type=int, default=256, metavar="N", help="that may run or wait (default: 256)")
 
 
 def _bound(host: str, port: int) -> socket.socket:
-    """It does not listen yet, so a client is refused until the model has loaded."""
+    """A socket that does not listen yet, so that a client is refused until the model has loaded."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
@@ -52,19 +45,32 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 def _keys(args: Namespace) -> tuple[str, ...]:
+    if args.no_api_key:
+        return ()
     from_environment = [os.environ[_KEY_VARIABLE]] if _KEY_VARIABLE in os.environ else []
-    keys = [] if args.no_api_key else args.api_key or from_environment
+    keys = args.api_key or from_environment
     if "" in keys:
         raise ValueError(f"the API key is empty; to have none, leave out --api-key and {_KEY_VARIABLE}")
     return tuple(keys)
 
 
 def _names(args: Namespace, is_on_the_hub: bool) -> list[str]:
-    """Replies show the first, which is never a path on this machine."""
+    """What clients may call the model. Replies show the first, which is never a path on this machine."""
     if args.name:
         return [args.name]
     last_part = Path(os.path.abspath(args.model)).name
     return [args.model, last_part] if is_on_the_hub else [last_part, args.model]
+
+
+def _cache_bytes(gigabytes: float | None) -> int | None:
+    if gigabytes is None:
+        return None
+    return int(checks.real("--cache-gb", gigabytes, 1e-6, 1e6) * 1e9)
+
+
+def _url(host: str, port: int) -> str:
+    is_ipv6 = ":" in host
+    return f"http://[{host}]:{port}/v1" if is_ipv6 else f"http://{host}:{port}/v1"
 
 
 def run(args: Namespace) -> None:
@@ -72,8 +78,8 @@ def run(args: Namespace) -> None:
         from intelgemm._server.access import Access, is_loopback
         from intelgemm._server.app import App, serve
     keys = _keys(args)
-    most = checks.integer("--max-requests", args.max_requests, 1, 1 << 16)
-    size = None if args.cache_gb is None else int(checks.real("--cache-gb", args.cache_gb, 1e-6, 1e6) * 1e9)
+    max_requests = checks.integer("--max-requests", args.max_requests, 1, 1 << 16)
+    cache_bytes = _cache_bytes(args.cache_gb)
     with _bound(args.host, checks.integer("--port", args.port, 0, 65535)) as bound:
         host, port = bound.getsockname()[:2]
         if not (is_loopback(host) or keys or args.no_api_key):
@@ -85,7 +91,7 @@ def run(args: Namespace) -> None:
         )
         model = speaking.OpenedModel(args)
         names = _names(args, isinstance(model.checkpoint.place, Hub))
-        app = App(model.load(size), names, access, most)
+        app = App(model.load(cache_bytes), names, access, max_requests)
         bound.listen(_BACKLOG)
-        terminal.note(f"Serving {names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        terminal.note(f"Serving {names[0]} at {_url(host, port)}")
         serve(app, bound)

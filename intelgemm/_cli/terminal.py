@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -16,7 +15,7 @@ class Terminated(KeyboardInterrupt):
 
 
 def note(text: object, end: str = "\n") -> None:
-    """On standard error."""
+    """Prints to standard error."""
     print(printable(text), end=end, file=sys.stderr, flush=True)
 
 
@@ -34,5 +33,5 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> 
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def print_json(data: Any) -> None:
+def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))

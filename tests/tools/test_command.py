@@ -26,7 +26,7 @@ def test_plan_for_a_xeon_on_any_cpu():
     assert said.count("43 of 43") == 2
 
 
-@pytest.mark.parametrize("name", cli._NAMES)
+@pytest.mark.parametrize("name", cli._COMMANDS)
 def test_every_command_has_its_help(name, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main([name, "--help"])
