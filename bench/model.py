@@ -15,7 +15,9 @@ from intelgemm.torch import quantize
 
 # Python's reference manual: prose that comes with the interpreter.
 TEXT = topics["execmodel"] + topics["objects"] + topics["exceptions"] + topics["naming"] + topics["import"]
-WINDOW, TOKENS = 1024, 2048
+WINDOW = 1024
+TOKENS = 2048
+ROUNDS = 5
 
 
 @torch.no_grad()
@@ -47,26 +49,25 @@ def variants(floats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument(
-        "--speed-only", action="store_true", help="bfloat16's perplexity takes minutes on some CPUs"
-    )
+    about = "bfloat16's perplexity takes minutes on some CPUs"
+    parser.add_argument("--speed-only", action="store_true", help=about)
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    models = variants(
-        transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()
-    )
+    floats = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    models = variants(floats.eval())
     prompt = tokenizer("The best way to learn a language is", return_tensors="pt").input_ids
-    # In turns, since a shared host drifts. The first round only warms up.
-    rounds = [{name: tokens_per_second(model, prompt) for name, model in models.items()} for _ in range(6)][
-        1:
-    ]
+
+    def one_round():
+        """The models take turns, since a shared host drifts."""
+        return {name: tokens_per_second(model, prompt) for name, model in models.items()}
+
+    one_round()  # warms up
+    rounds = [one_round() for _ in range(ROUNDS)]
     print(f"{args.model} on {this_cpu()}, {torch.get_num_threads()} threads")
     print(f"{'':24}{'tokens/s':>9}{'intelgemm is':>14}{'perplexity':>12}")
     for name, model in models.items():
-        speed, lead = (
-            median(turn[name] for turn in rounds),
-            median(turn["intelgemm"] / turn[name] for turn in rounds),
-        )
+        speed = median(speeds[name] for speeds in rounds)
+        lead = median(speeds["intelgemm"] / speeds[name] for speeds in rounds)
         quality = "" if args.speed_only else f"{perplexity(model, tokenizer):.3f}"
         print(f"{name:24}{speed:9.1f}{lead:13.2f}x{quality:>12}", flush=True)
 

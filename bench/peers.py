@@ -29,29 +29,34 @@ SETUP = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
+TOLERANCE = 0.03
 
 
-# Each takes the matrices and x, and returns calls that together multiply by every matrix once.
+def as_unsigned(q):
+    """The same weights, with a zero point of 128."""
+    return q.view(np.uint8) ^ 128
+
+
+# Each peer takes the matrices and x, and returns calls that together multiply by every matrix once.
 def fbgemm(matrices, x):
     import torch
 
     def packed(q, scale):
-        scales, zeros = torch.tensor(scale).double(), torch.zeros(len(q), dtype=torch.long)
-        return torch.ops.quantized.linear_prepack(
-            torch._make_per_channel_quantized_tensor(torch.tensor(q), scales, zeros, 0), None
-        )
+        scales = torch.tensor(scale).double()
+        zero_points = torch.zeros(len(q), dtype=torch.long)
+        weight = torch._make_per_channel_quantized_tensor(torch.tensor(q), scales, zero_points, 0)
+        return torch.ops.quantized.linear_prepack(weight, None)
 
-    return [
-        partial(torch.ops.quantized.linear_dynamic.default, torch.tensor(x), packed(*each), SATURATES)
-        for each in matrices
-    ]
+    multiply = torch.ops.quantized.linear_dynamic.default
+    return [partial(multiply, torch.tensor(x), packed(q, scale), SATURATES) for q, scale in matrices]
 
 
 def zentorch(matrices, x):
     import torch
     import zentorch  # noqa: F401
 
-    multiply, rows = torch.ops.zentorch.zentorch_dynamic_qlinear.default, torch.tensor(x).bfloat16()
+    multiply = torch.ops.zentorch.zentorch_dynamic_qlinear.default
+    rows = torch.tensor(x).bfloat16()
     return [partial(multiply, rows, torch.tensor(q), torch.tensor(scale)) for q, scale in matrices]
 
 
@@ -59,44 +64,37 @@ def onnxruntime(matrices, x):
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
-    nodes, constants = (
-        [],
-        [numpy_helper.from_array(np.array(128, np.uint8) if SATURATES else np.array(0, np.int8), "zero")],
-    )
+    zero_point = np.array(128, np.uint8) if SATURATES else np.array(0, np.int8)
+    constants = [numpy_helper.from_array(zero_point, "zero")]
+    nodes = []
+    outputs = []
     for index, (q, scale) in enumerate(matrices):
-        stored = q.T.view(np.uint8) ^ 128 if SATURATES else q.T
-        constants += [
-            numpy_helper.from_array(stored, f"w{index}"),
-            numpy_helper.from_array(scale, f"s{index}"),
-        ]
+        stored = as_unsigned(q.T) if SATURATES else q.T
+        constants.append(numpy_helper.from_array(stored, f"w{index}"))
+        constants.append(numpy_helper.from_array(scale, f"s{index}"))
         inputs = ["x", f"w{index}", f"s{index}", "zero"]
         nodes.append(helper.make_node("DynamicQuantizeMatMul", inputs, [f"y{index}"], domain="com.microsoft"))
-    ends = [
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
-        for name in ["x", *(node.output[0] for node in nodes)]
-    ]
+        outputs.append(helper.make_tensor_value_info(f"y{index}", TensorProto.FLOAT, None))
+    rows = helper.make_tensor_value_info("x", TensorProto.FLOAT, None)
+    graph = helper.make_graph(nodes, "all", [rows], outputs, constants)
     versions = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(
-        helper.make_graph(nodes, "all", ends[:1], ends[1:], constants), opset_imports=versions, ir_version=10
-    )
+    model = helper.make_model(graph, opset_imports=versions, ir_version=10)
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    return [partial(lambda feed: session.run([ends[-1].name], feed)[0], {"x": x})]
+    last_output = [outputs[-1].name]
+    return [lambda: session.run(last_output, {"x": x})[0]]
 
 
 def openvino(matrices, x):
     import openvino
     from openvino import opset13 as ops
 
-    rows, products = ops.parameter(x.shape, np.float32), []
+    rows = ops.parameter(x.shape, np.float32)
+    products = []
     for q, scale in matrices:
-        stored, zero = (
-            ops.convert(ops.constant(value), np.float32) for value in (q.view(np.uint8) ^ 128, np.uint8(128))
-        )
-        products.append(
-            ops.matmul(
-                rows, ops.multiply(ops.subtract(stored, zero), ops.constant(scale[:, None])), False, True
-            )
-        )
+        stored = ops.convert(ops.constant(as_unsigned(q)), np.float32)
+        zero_point = ops.convert(ops.constant(np.uint8(128)), np.float32)
+        weight = ops.multiply(ops.subtract(stored, zero_point), ops.constant(scale[:, None]))
+        products.append(ops.matmul(rows, weight, transpose_a=False, transpose_b=True))
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",
@@ -110,30 +108,43 @@ def openvino(matrices, x):
 PEERS = {each.__name__: each for each in (fbgemm, zentorch, onnxruntime, openvino)}
 
 
-def serve(peer, shape, count):
-    mb, ic, oc = parse_shape(shape)
-    matrices, x = (
-        list(timing.random_weights(ic, oc, int(count))),
-        timing.random_rows(mb, ic).astype(np.float32),
-    )
-    calls = PEERS[peer](matrices, x)
-    *_, got = (call() for call in calls)
-    got, want = (
-        np.asarray(got.float() if hasattr(got, "float") else got),
-        x @ matrices[-1][0].T * matrices[-1][1],
-    )
-    if not (error := np.linalg.norm(got - want) / np.linalg.norm(want)) < 0.03:
+def require_right(result, x, q, scale):
+    if hasattr(result, "float"):  # a torch tensor, which may be bfloat16
+        result = result.float()
+    wanted = x @ q.T * scale
+    error = np.linalg.norm(np.asarray(result) - wanted) / np.linalg.norm(wanted)
+    if not error < TOLERANCE:  # so that NaN fails too
         sys.exit(f"wrong result, by {error:.0%}")
+
+
+def serve(peer, shape, count):
+    """What a peer's process runs. A turn gives the microseconds for one matrix."""
+    matrices = list(timing.random_weights(shape.ic, shape.oc, count))
+    x = timing.random_rows(shape.mb, shape.ic).astype(np.float32)
+    calls = PEERS[peer](matrices, x)
+    results = [call() for call in calls]
+    require_right(results[-1], x, *matrices[-1])
     timer = timing.warmed(timing.call_timer([lambda _, call=call: call() for call in calls], x))
-    rival.serve(lambda _: timer() * len(calls) / int(count))
+    rival.serve(lambda _: timer() * len(calls) / count)
 
 
 @contextlib.contextmanager
-def turns(peer, shape, count):
+def peer_timer(peer, shape, count):
     command = [sys.executable, __file__, "--serve", peer, str(shape), str(count)]
     with rival.process(peer, command, os.environ | SETUP | NO_TELEMETRY) as turn:
-        turn("")
+        turn("")  # it loads now, and not during the race
         yield partial(turn, "")
+
+
+def race(peer, shape, count, ours):
+    """The outcome in words."""
+    try:
+        with peer_timer(peer, shape, count) as theirs:
+            us = timing.alternate({peer: theirs, "ours": ours}, seconds=2.0)
+    except OSError as why:
+        return f"left out: {why}"
+    lead = timing.ratio(us[peer], us["ours"]).median
+    return f"{median(us[peer]):8.1f} us; intelgemm is {lead:.2f} times as fast"
 
 
 def main(names):
@@ -142,17 +153,12 @@ def main(names):
         layers = timing.cold_layers(shape.ic, shape.oc, LayerOptions(ig.Team()))
         ours = timing.warmed(timing.call_timer(layers, timing.random_rows(shape.mb, shape.ic)))
         for peer in PEERS:
-            try:
-                with turns(peer, shape, len(layers)) as theirs:
-                    us = timing.alternate({peer: theirs, "ours": ours}, 2.0)
-                outcome = (
-                    f"{median(us[peer]):8.1f} us; intelgemm is "
-                    f"{timing.ratio(us[peer], us['ours'])[0]:.2f} times as fast"
-                )
-            except OSError as why:
-                outcome = f"left out: {why}"
-            print(f"{shape!s:18}{peer:12}{outcome}", flush=True)
+            print(f"{shape!s:18}{peer:12}{race(peer, shape, len(layers), ours)}", flush=True)
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main(sys.argv[1:])
+    match sys.argv[1:]:
+        case ["--serve", peer, shape, count]:
+            serve(peer, parse_shape(shape), int(count))
+        case names:
+            main(names)

@@ -10,7 +10,8 @@ from time import perf_counter
 sys.path.append(str(Path(__file__).parents[1] / "tests/serving"))
 import servers
 
-MODEL, TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", 48
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+TOKENS = 48
 SET_UPS = {
     "float32": [],
     "bfloat16": ["--dtype=bfloat16"],

@@ -34,15 +34,18 @@ def test_quantizer(benchmark, family, dtype):
 
 @pytest.mark.parametrize("with_out", [False, True])
 def test_call_overhead(benchmark, with_out):
-    (layer,), x = layers(64, 16), random_rows(1, 64)
+    (layer,) = layers(64, 16)
+    x = random_rows(1, 64)
     out = layer(x) if with_out else None
     timed(benchmark, lambda: layer(x, out=out))
 
 
 @pytest.mark.parametrize("kind", ["MultiLinear", "GatedMLP", "MoE"])
 def test_fused(benchmark, kind):
-    team, x = ig.Team(), random_rows(1, 1024)
-    firsts, downs = layers(1024, 352, 16, team), layers(352, 1024, 8, team)
+    team = ig.Team()
+    x = random_rows(1, 1024)
+    firsts = layers(1024, 352, 16, team)
+    downs = layers(352, 1024, 8, team)
     experts = list(map(ig.GatedMLP, firsts[::2], firsts[1::2], downs))
     routing = np.arange(8)[None], np.full((1, 8), 0.125, np.float32)
     calls = {

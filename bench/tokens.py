@@ -8,23 +8,34 @@ import argparse
 import os
 import sys
 from contextlib import ExitStack
+from functools import partial
 from statistics import median
 from time import perf_counter
+from typing import NamedTuple
 
 from peers import SETUP
 
 import intelgemm as ig
-from intelgemm._bench import rival
+from intelgemm._bench import rival, timing
 
 TEXT = [20 + index * 7919 % 4000 for index in range(2048)]
-# The tokens in the cache, the tokens of a call, the calls of a turn, and the turns.
+
+
+class Case(NamedTuple):
+    context: int  # the tokens in the cache
+    tokens: int  # of a call
+    calls: int  # of a turn
+    turns: int
+
+
 CASES = {
-    "decode after 32": (32, 1, 8, 15),
-    "decode after 1920": (1920, 1, 8, 15),
-    "a prompt of 512": (0, 512, 1, 3),
+    "decode after 32": Case(context=32, tokens=1, calls=8, turns=15),
+    "decode after 1920": Case(context=1920, tokens=1, calls=8, turns=15),
+    "a prompt of 512": Case(context=0, tokens=512, calls=1, turns=3),
 }
 
 
+# Each engine gives a function that keeps the first `kept` tokens of its cache, and appends others.
 def ours(source):
     net = ig.Decoder.load(source)
     cache = net.new_cache()
@@ -52,51 +63,60 @@ def theirs(path, flash, threads):
 
 
 def serve(engine, source, threads):
-    append = ours(source) if engine == "ours" else theirs(source, engine == "flash", int(threads))
+    append = ours(source) if engine == "ours" else theirs(source, engine == "flash", threads)
     filled = set()
 
     def microseconds(request):
-        context, width, calls, _ = CASES[request.strip()]
-        if context and (
-            context not in filled or context < 512
-        ):  # llama.cpp cannot cut a recurrent state back
-            append(0, TEXT[:context])
-            filled.add(context)
+        case = CASES[request.strip()]
+        # llama.cpp cannot cut a recurrent state back, so a context that is quick to fill is filled each time.
+        is_quick = case.context < 512
+        if case.context and (is_quick or case.context not in filled):
+            append(0, TEXT[: case.context])
+            filled.add(case.context)
         times = []
-        for kept in range(context, context + calls):
+        for kept in range(case.context, case.context + case.calls):
             start = perf_counter()
-            append(kept, TEXT[kept : kept + width])
-            times.append((perf_counter() - start) * 1e6 / width)
+            append(kept, TEXT[kept : kept + case.tokens])
+            times.append((perf_counter() - start) * 1e6 / case.tokens)
         return median(times)
 
     rival.serve(microseconds)
+
+
+def race(name, engines):
+    """`engines` has a function for each, which runs one turn of the named case."""
+    timers = {engine: partial(turn, name) for engine, turn in engines.items()}
+    us = timing.alternate(timers, seconds=0, rounds=CASES[name].turns)
+    theirs_us = min(us["plain"], us["flash"], key=median)
+    lead = timing.ratio(theirs_us, us["ours"]).median
+    speeds = f"{1e6 / median(us['ours']):7.1f} against {1e6 / median(theirs_us):6.1f}"
+    print(f"{name:18}{speeds}: {lead:.2f} times as fast")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gguf", help="the file that both engines read")
     parser.add_argument("--ours", help="a checkpoint for intelgemm to read in its place")
-    args, threads = parser.parse_args(), str(len(ig.Team().cpus))
-    engines = {
+    args = parser.parse_args()
+    threads = str(len(ig.Team().cpus))
+    set_ups = {
         "ours": (args.ours or args.gguf, {"OPENBLAS_NUM_THREADS": "1"}),
         "plain": (args.gguf, SETUP),
         "flash": (args.gguf, SETUP),
     }
     with ExitStack() as stack:
-        turns = []
-        for name, (source, variables) in engines.items():
-            line = [sys.executable, __file__, "--serve", name, source, threads]
-            turns.append(stack.enter_context(rival.process(name, line, os.environ | variables)))
-            turns[-1](next(iter(CASES)))  # it loads now, and not during another's turn
-        for case, (*_, count) in CASES.items():
-            own, *others = zip(*([turn(case) for turn in turns] for _ in range(count)), strict=True)
-            best = min(others, key=median)
-            lead = median(other / mine for other, mine in zip(best, own, strict=True))
-            print(
-                f"{case:18}{1e6 / median(own):7.1f} against {1e6 / median(best):6.1f}: {lead:.2f} "
-                "times as fast"
-            )
+        engines = {}
+        for engine, (source, variables) in set_ups.items():
+            line = [sys.executable, __file__, "--serve", engine, source, threads]
+            engines[engine] = stack.enter_context(rival.process(engine, line, os.environ | variables))
+            engines[engine]("decode after 32")  # it loads now, and not during another's turn
+        for name in CASES:
+            race(name, engines)
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[2:]) if "--serve" in sys.argv else main()
+    match sys.argv[1:]:
+        case ["--serve", engine, source, threads]:
+            serve(engine, source, int(threads))
+        case _:
+            main()

@@ -16,10 +16,17 @@ from costs import COSTS, Costs
 from models import MODELS
 
 NODE_OF_CPU = np.repeat(range(6), (43, 43, 42, 43, 43, 42)).tolist()
-MAX_CONTEXT, MAX_ROWS = 1 << 18, 256  # more rows would run in several passes
+MAX_CONTEXT = 1 << 18
+MAX_ROWS = 256  # more rows would run in several passes
 _BLOCK_KEYS = 64
 _BYTES_A_WEIGHT = {8: 1, 4: 4.5 / 8}
 _BYTES_IN_FLIGHT = 2048  # of one core that streams weights
+
+
+def _layers_to_run(args: argparse.Namespace) -> int:
+    if args.real:
+        return 6
+    return 3 if args.prompt else 5
 
 
 class Simulation:
@@ -28,10 +35,14 @@ class Simulation:
     def __init__(self, library: ctypes.CDLL, args: argparse.Namespace) -> None:
         import hollow  # only now, since it imports the package
 
-        self._library, self._context = library, args.context
-        self.sequences, self.tokens_each = args.rows, args.prompt or 1
-        self.cores, self.nodes = args.cores, NODE_OF_CPU[args.cores - 1] + 1
-        self.layers = 6 if args.real else 3 if args.prompt else 5
+        self._library = library
+        self._context = args.context
+        self.sequences = args.rows
+        self.tokens_each = args.prompt or 1
+        self.rows = self.sequences * self.tokens_each
+        self.cores = args.cores
+        self.nodes = NODE_OF_CPU[args.cores - 1] + 1
+        self.layers = _layers_to_run(args)
         self._variable(ctypes.c_int * len(NODE_OF_CPU), "node_of_cpu")[:] = NODE_OF_CPU
         self._variable(ctypes.c_int, "nodes").value = self.nodes
         library.xeon_start()
@@ -41,7 +52,7 @@ class Simulation:
             "vocab_size": 4096,
             "max_position_embeddings": 2 * MAX_CONTEXT,
         }
-        team = hollow.team_of(NODE_OF_CPU, self.cores, self.sequences * self.tokens_each)
+        team = hollow.team_of(NODE_OF_CPU, self.cores, self.rows)
         self._model = hollow.HollowModel(self.whole | changes, team, args.bits)
         gc.collect()  # a layer that was freed later would wait for fibers that are not running
 
@@ -79,10 +90,23 @@ class Simulation:
         return self._model.bytes_in_layers(self._context) / self.layers
 
 
+def _busy_cores(layers: np.ndarray) -> float:
+    """Their mean number over time."""
+    durations = layers["end"] - layers["start"]
+    return (layers["busy_seats"] * durations).sum() / durations.sum()
+
+
+def _attending_cores(layers: np.ndarray) -> float:
+    attending = [stage for stage in layers.T if stages.kind_of(stage[0]) in ("attend", "delta rule")]
+    return max(stage["busy_seats"].mean() for stage in attending)
+
+
 def modelled(simulation: Simulation, args: argparse.Namespace) -> tuple[dict, str]:
-    costs, whole = COSTS[args.costs], simulation.whole
+    """A whole step's figures, and the chief ones in words."""
+    costs = COSTS[args.costs]
+    whole = simulation.whole
     layers, build_ns = simulation.steps(costs, 1)
-    gbps, rows = simulation.gbps(costs), simulation.sequences * simulation.tokens_each
+    gbps = simulation.gbps(costs)
     if args.stages:
         stages.print_table(layers, simulation.cores, gbps)
 
@@ -90,16 +114,13 @@ def modelled(simulation: Simulation, args: argparse.Namespace) -> tuple[dict, st
         return layers[field].sum(axis=1).mean()
 
     # With several rows, the experts in use depend on the routing.
-    memory_ns = (simulation.layer_bytes() if rows == 1 else per_layer("bytes")) / gbps
+    memory_ns = (simulation.layer_bytes() if simulation.rows == 1 else per_layer("bytes")) / gbps
     limit_ns = max(memory_ns, per_layer("products") / simulation.cores / costs.amx_products)
     # Look-ahead may have moved some of these layers' reading into the layer before. They are charged for it.
     moved_ns = max(memory_ns - per_layer("dram") / gbps, 0)
     layer_ns = per_layer("end") - per_layer("start") + moved_ns + build_ns
     head_ns = whole["vocab_size"] * whole["hidden_size"] * _BYTES_A_WEIGHT[args.bits] / gbps
     token_ns = whole["num_hidden_layers"] * layer_ns + head_ns
-    busy = (layers["busy_seats"] * (layers["end"] - layers["start"])).sum() / (
-        layers["end"] - layers["start"]
-    ).sum()
     figures = {
         "costs": args.costs,
         "fraction": (whole["num_hidden_layers"] * limit_ns + head_ns) / token_ns,
@@ -107,12 +128,8 @@ def modelled(simulation: Simulation, args: argparse.Namespace) -> tuple[dict, st
         "layer_us": layer_ns / 1e3,
         "memory_us": memory_ns / 1e3,
         "stages": layers.shape[1],
-        "busy_cores": busy,
-        "attending_cores": max(
-            stage["busy_seats"].mean()
-            for stage in layers.T
-            if stages.kind_of(stage[0]) in ("attend", "delta rule")
-        ),
+        "busy_cores": _busy_cores(layers),
+        "attending_cores": _attending_cores(layers),
         "far_lines": per_layer("far_lines"),
         "remote_share": per_layer("remote_weights") / per_layer("bytes"),
     }
@@ -154,7 +171,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"cores must be from 1 to {len(NODE_OF_CPU)}, got {args.cores}")
     if not 0 <= args.context < MAX_CONTEXT:
         parser.error(f"context must be from 0 to {MAX_CONTEXT - 1}, got {args.context}")
-    if not 1 <= args.rows <= MAX_ROWS or not 1 <= (1 if args.prompt is None else args.prompt) <= MAX_ROWS:
+    if not all(1 <= count <= MAX_ROWS for count in (args.rows, args.prompt) if count is not None):
         parser.error(f"--rows and --prompt must be from 1 to {MAX_ROWS}")
     if args.prompt and args.rows > 1:
         parser.error("--prompt runs one sequence, so it takes no --rows")
@@ -175,7 +192,8 @@ def main() -> None:
     os.environ.pop("INTELGEMM_ISA", None)
     library = extension.install(extension.build(args.build.resolve(), args.real))
     simulation = Simulation(library, args)
-    figures, words = (on_the_real_clock if args.real else modelled)(simulation, args)
+    measure = on_the_real_clock if args.real else modelled
+    figures, words = measure(simulation, args)
     if args.json:
         print(json.dumps({"model": args.model, "cores": args.cores, "context": args.context} | figures))
     else:

@@ -36,7 +36,8 @@ def by_layer(records: np.ndarray, layers: int) -> np.ndarray:
     """As [layer, stage]. The first and the last layer are left out, since their neighbours are no layers."""
     kinds = list(map(kind_of, records))
     head_stages = 3 if kinds[-3] == "quantize" else 2  # the last one checks the logits
-    return records[kinds.count("embed") + kinds.count("turns") : -head_stages].reshape(layers, -1)[1:-1]
+    first_stages = kinds.count("embed") + kinds.count("turns")
+    return records[first_stages:-head_stages].reshape(layers, -1)[1:-1]
 
 
 def print_table(layers: np.ndarray, seats: int, gbps: float) -> None:
@@ -44,7 +45,8 @@ def print_table(layers: np.ndarray, seats: int, gbps: float) -> None:
     rows = []
     for stage in layers.T:
         mean = {name: stage[name].mean() for name in _NUMBERS}
-        wall, memory = mean["end"] - mean["start"], mean["dram"] / gbps
+        wall = mean["end"] - mean["start"]
+        memory = mean["dram"] / gbps
         counts = {"shares": mean["shares"], "busy": mean["busy_seats"]}
         times = {
             "wall": wall,
