@@ -3,6 +3,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
+#include <utility>
+#include <vector>
 
 #include "kernels/kernels.h"
 #include "runtime/board.h"
@@ -34,7 +37,8 @@ struct Knobs {
   int cut_panels() const { return depth > 0 && split_ic ? std::min(panels, kBundlePanels) : 1; }
   // The panels that pass over a span of the rows, before the next span. Their sums take as much of L2 as it.
   int span_panels() const {
-    return std::max(span / int(sizeof(int32_t)) / kPanelWidth / kBundlePanels, 1) * kBundlePanels;
+    const int bundles = span / int(sizeof(int32_t)) / kPanelWidth / kBundlePanels;
+    return std::max(bundles, 1) * kBundlePanels;
   }
   // For the kernels that have no loop for more.
   void keep_to_four_streams() {
@@ -52,8 +56,10 @@ struct LightKnobs {
   int threads_for(int64_t bytes) const { return int(std::clamp<int64_t>(bytes / share_bytes, 1, threads)); }
 };
 
+// The values that a knob may have, with both ends included.
 struct Between {
-  int64_t lowest, highest;
+  int64_t lowest;
+  int64_t highest;
 };
 
 // Calls visit(name, knob, the values that it may have). Python gets its list of knobs from here.
