@@ -209,7 +209,7 @@ class alignas(kLinePair) Moe::Routed final : public Task {
   // Tells the seat's look-ahead of this multiply's weights on these nodes.
   void expect(const Visits& visits, Range nodes, Loader& loader, uint64_t stage) const {
     const Moe& moe = call_.moe;
-    SpanList spans(multiplier_.knobs(), node_ends_, loader.own_spans(), Lookahead::kMaxSpans);
+    SpanList spans(multiplier_.knobs(), node_ends_, loader.expected_spans(), Lookahead::kMaxSpans);
     for (int node = nodes.first; node < nodes.second; ++node) {
       for (int i = 0; i < visits.used; ++i) {
         const MlpSlabs& slabs = moe.slabs_of(node, visits.runs[i].expert);

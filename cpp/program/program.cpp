@@ -1,12 +1,18 @@
 #include "program/program.h"
 
+#include "runtime/lines.h"
+#include "runtime/waiting.h"
+
 namespace intelgemm {
 
 void Program::restart(Trace* trace) {
-  if (std::exchange(trace_, trace) != trace) kept_ = {};  // stages hold on to it
+  if (trace != trace_) kept_ = {};  // the kept stages point to the old trace
+  trace_ = trace;
   entries_.resize(kept_.entries);
   late_.clear();
-  next_ = next_late_ = part_ = 0;
+  next_ = 0;
+  next_late_ = 0;
+  part_ = 0;
   is_running_ = false;
   totals_ = nullptr;
   profile_ = nullptr;
@@ -30,14 +36,14 @@ void Program::start_keeping() {
 void Program::keep(uint64_t owner, void* notes) {
   for (size_t index = 1; index < entries_.size(); ++index)
     entries_[index - 1].stage.rehearsed = entries_[index].stage.task;
-  kept_ = {owner, notes, entries_.size(), chain_, mark()};
+  kept_ = {.owner = owner, .notes = notes, .entries = entries_.size(), .chain = chain_, .floats = mark()};
   memory_ = &passing_.resource;
 }
 
 void Program::append(const Stage& stage, Lookahead* weights) {
   INTELGEMM_ASSERT(stage.task && stage.shares >= 1 && stage.chunks >= 1);
   if (is_running_) return late_.push_back(stage);
-  entries_.push_back({stage, nullptr, nullptr, part_});
+  entries_.push_back({.stage = stage, .part = part_});
   if (!weights) return;
   entries_.back().stage.has_weights = true;
   follow_with(weights);
@@ -46,29 +52,35 @@ void Program::append(const Stage& stage, Lookahead* weights) {
 
 View Program::floats(int rows, int columns) {
   const int64_t stride = round_up(int64_t(columns) * size_of(Dtype::float32), kLine);
-  const size_t bytes = size_t(rows * stride), room = float_blocks_.empty() ? 0 : float_blocks_.back().size();
+  const size_t bytes = size_t(rows * stride);
+  const size_t room = float_blocks_.empty() ? 0 : float_blocks_.back().size();
   if (room == 0 || last_block_used_ + bytes > room) {
-    float_blocks_.emplace_back(2 * room + bytes + 1, last_block_used_ + bytes >= kHugePage / 2);
+    const bool huge = last_block_used_ + bytes >= kHugePage / 2;
+    float_blocks_.emplace_back(2 * room + bytes + 1, huge);
     last_block_used_ = 0;
   }
   uint8_t* const data = float_blocks_.back().data() + last_block_used_;
   last_block_used_ += bytes;
-  return {data, stride, rows, columns, Dtype::float32};
+  return {.data = data, .stride = stride, .rows = rows, .columns = columns, .dtype = Dtype::float32};
 }
 
 void Program::profile_into(Profile* profile) {
-  constexpr size_t kMostLateStages = 4;
+  constexpr size_t kMostLateStages = 4;  // that one entry can become
   profile_ = profile;
   if (profile) profile->start(team_.node_ends.back(), entries_.size() * kMostLateStages);
 }
 
+// Charges the time since the last call to the part that ran.
+void Program::add_time_to_part() {
+  const int64_t now = now_ns();
+  if (is_running_) totals_[part_] += now - part_start_ns_;
+  part_start_ns_ = now;
+}
+
 const Stage* Program::next() {
   if (profile_) profile_->end_stage();
-  for (;;) {
-    if (totals_) {
-      const int64_t now = now_ns(), start = std::exchange(part_start_ns_, now);
-      if (is_running_) totals_[part_] += now - start;
-    }
+  while (true) {
+    if (totals_) add_time_to_part();
     is_running_ = true;
     Stage* stage;
     if (next_late_ < late_.size()) {
@@ -88,7 +100,7 @@ const Stage* Program::next() {
       }
     }
     stage->last = next_ == entries_.size() && next_late_ == late_.size();
-    return profile_ ? profile_->timed(*stage, part_) : stage;
+    return profile_ ? profile_->begin_stage(*stage, part_) : stage;
   }
 }
 

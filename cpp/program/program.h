@@ -5,12 +5,25 @@
 // most of its stages from token to token.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <memory_resource>
+#include <type_traits>
+#include <utility>
+#include <vector>
 
+#include "base/assert.h"
+#include "base/sizes.h"
 #include "base/view.h"
+#include "program/loop.h"
+#include "program/profile.h"
 #include "program/trace.h"
 #include "program/workspace.h"
-#include "runtime/float_mode.h"
+#include "runtime/chores.h"
+#include "runtime/pages.h"
+#include "runtime/stage.h"
+#include "runtime/team.h"
+#include "runtime/team_config.h"
 
 namespace intelgemm {
 
@@ -23,11 +36,12 @@ class Program final : public StageSource {
 
   // Forgets everything. What is appended from now until `keep` will outlive a restart.
   void start_keeping();
-  // `owner` is a number that nobody else uses, and `notes` is what `kept_for` gives back to that owner.
+  // Keeps the stages so far. `owner` is a number that nobody else uses, and `notes` is what `kept_for` gives
+  // back to that owner.
   void keep(uint64_t owner, void* notes);
   void* kept_for(uint64_t owner) const { return owner == kept_.owner ? kept_.notes : nullptr; }
 
-  // `weights` is what the stage reads from memory, if it is worth loading ahead.
+  // Appends a stage. `weights` is what the stage reads from memory, if it is worth loading ahead.
   void append(const Stage& stage, Lookahead* weights = nullptr);
 
   // Calls describe(program) once the stages before have ended, so it may read their results. What it
@@ -39,15 +53,16 @@ class Program final : public StageSource {
     auto call = [](const void* stored, Program& program) {
       (*static_cast<const Describe*>(stored))(program);
     };
-    entries_.push_back({{}, call, &make<Describe>(describe), part_});
+    entries_.push_back({.call = call, .describe = &make<Describe>(describe), .part = part_});
   }
 
-  // For what describes a stage. It is never destroyed, so its lists must take their room from `memory()`.
+  // Makes an object that describes a stage. It is never destroyed, so its lists must take their room from
+  // `memory()`.
   template <class T, class... Arguments>
   T& make(Arguments&&... arguments) {
     return *new (memory_->allocate(sizeof(T), alignof(T))) T(std::forward<Arguments>(arguments)...);
   }
-  // It starts on a line, and is not initialized.
+  // Room for `count` items. It starts on a line, and is not initialized.
   template <class T>
   T* array(size_t count) {
     return static_cast<T*>(memory_->allocate(size_t(round_up(int64_t(count * sizeof(T)) + 1, kLine)), kLine));
@@ -57,9 +72,10 @@ class Program final : public StageSource {
   View floats(int rows, int columns);
   // Once the stages that use them are appended, the floats given since a mark may be given again.
   struct Mark {
-    size_t blocks, used;
+    size_t blocks = 0;
+    size_t used = 0;  // of the last block
   };
-  Mark mark() const { return {float_blocks_.size(), last_block_used_}; }
+  Mark mark() const { return {.blocks = float_blocks_.size(), .used = last_block_used_}; }
   void rewind(Mark mark) { last_block_used_ = mark.blocks == float_blocks_.size() ? mark.used : 0; }
 
   // The stages appended from now on belong to this part.
@@ -76,78 +92,77 @@ class Program final : public StageSource {
 
   const Lookahead* weights() const override { return chain_.first; }
   // What look-ahead goes on to after the last stage.
-  void follow_with(const Lookahead* weights) { (chain_.last ? chain_.last->next : chain_.first) = weights; }
+  void follow_with(const Lookahead* weights) {
+    if (chain_.last) {
+      chain_.last->next = weights;
+    } else {
+      chain_.first = weights;
+    }
+  }
   const Stage* next() override;
   // Takes back from the workers' caches the lines that the next call will write first.
   void reclaim() const;
 
  private:
   struct Entry {
-    Stage stage;
-    void (*call)(const void* describe, Program&);  // set for an entry from append_later
-    const void* describe;
-    size_t part;
+    Stage stage = {};
+    // An entry from append_later has these in the place of a stage.
+    void (*call)(const void* describe, Program& program) = nullptr;
+    const void* describe = nullptr;
+    size_t part = 0;
   };
+  // The stages' weights, as a linked list.
   struct Chain {
     const Lookahead* first = nullptr;
     Lookahead* last = nullptr;
   };
+  // What a restart goes back to.
   struct Kept {
     uint64_t owner = 0;
     void* notes = nullptr;
     size_t entries = 0;
-    Chain chain;
+    Chain chain = {};
     Mark floats = {};
   };
   struct Memory {
-    Pages first{kHugePage, false};
+    Pages first{kHugePage, /*huge=*/false};
     std::pmr::monotonic_buffer_resource resource{first.data(), first.size()};
   };
+
+  void add_time_to_part();
 
   const TeamConfig& team_;
   Trace* trace_ = nullptr;
   Profile* profile_ = nullptr;
   std::vector<Entry> entries_;
   std::vector<Stage> late_;  // those of the latest entry from append_later
-  size_t next_ = 0, next_late_ = 0, part_ = 0;
+  size_t next_ = 0;          // of the entries
+  size_t next_late_ = 0;
+  size_t part_ = 0;
   bool is_running_ = false;
   Chain chain_;
   Kept kept_;
-  int64_t *totals_ = nullptr, part_start_ns_ = 0;
+  int64_t* totals_ = nullptr;
+  int64_t part_start_ns_ = 0;
 
   std::vector<Pages> float_blocks_;
   size_t last_block_used_ = 0;
-  Memory passing_, lasting_;
+  Memory passing_;  // until the next restart
+  Memory lasting_;  // of the stages that are kept
   std::pmr::memory_resource* memory_ = &passing_.resource;
   Workspace workspace_;
 };
 
-// A stage that is a plain loop, whose turns cost about the same and depend on no other.
-// Calls body(seat, index) for each index below `count`, on at most `threads` threads.
+// Appends a stage that calls body(seat, index) for each index below `count`, on at most `threads` threads.
 template <class Body>
 void append_loop(Program& program, const char* name, int count, int threads, const Body& body) {
-  struct Loop final : Task {
-    Loop(const char* word, int turns, int parts, const Body& each)
-        : label(word), count(turns), shares(parts), body(each) {}
-    void run(int seat, Claim& claim) const override {
-      const DefaultFloatMode mode;
-      const auto begin = count * claim.share() / shares, size = count * (claim.share() + 1) / shares - begin;
-      do {
-        const int64_t end = begin + chunk_start(size, claim.chunk() + 1, claim.chunks());
-        for (int at = begin + chunk_start(size, claim.chunk(), claim.chunks()); at < end; ++at)
-          body(seat, at);
-      } while (claim.next());
-    }
-    void rehearse(int) const override { Lines(this, this + 1).fetch(); }
-    const char* name() const override { return label; }
-    const char* label;
-    int64_t count;
-    int shares;
-    Body body;
-  };
   const int shares = std::min(count, threads);
-  const Loop& loop = program.make<Loop>(name, count, shares, body);
-  program.append({&loop, shares, count >= 16 * shares ? 4 : 1, {Lines(&loop, &loop + 1)}});
+  const bool has_long_shares = count >= 16 * shares;
+  const Loop<Body>& loop = program.make<Loop<Body>>(name, count, shares, body);
+  program.append({.task = &loop,
+                  .shares = shares,
+                  .chunks = has_long_shares ? 4 : 1,
+                  .description = {Lines(&loop, &loop + 1)}});
 }
 
 }  // namespace intelgemm

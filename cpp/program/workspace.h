@@ -3,7 +3,9 @@
 // memory that grows moves and loses its contents.
 #pragma once
 
+#include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "base/sizes.h"
 #include "runtime/pages.h"
@@ -19,7 +21,7 @@ class Parts {
   void reserve(int64_t bytes) {
     if (bytes <= each_) return;
     const int64_t each = round_up(2 * bytes, kPage);
-    pages_ = Pages(size_t(each * count_), false);
+    pages_ = Pages(size_t(each * count_), /*huge=*/false);
     each_ = each;
   }
   template <class T = uint8_t>
@@ -28,7 +30,8 @@ class Parts {
   }
 
  private:
-  int64_t count_, each_ = 0;
+  int64_t count_;
+  int64_t each_ = 0;  // in bytes
   Pages pages_;
 };
 
@@ -37,7 +40,7 @@ struct Label {
   uint64_t stage;
   int64_t contents;
 
-  // Returns whether it said something else until now.
+  // Takes on the other's words, and returns whether it said something else until now.
   bool change_to(const Label& other) {
     const Label before = std::exchange(*this, other);
     return before.stage != other.stage || before.contents != other.contents;
@@ -54,21 +57,22 @@ class alignas(kLinePair) Workspace {
         sum_counters(node_ends.size()),
         own_(size_t(node_ends.back())) {}
 
-  // For each seat alone.
+  // For each seat alone. A label lies on the line before.
   void reserve_own(int64_t bytes) { own_.reserve(kLine + bytes); }
   uint8_t* own(int seat) const { return own_.of(seat) + kLine; }
   Label& label(int seat) const { return *own_.of<Label>(seat); }
 
   // For all seats. A stage may leave something here for the stage that its op appends next.
-  void reserve_shared(int64_t bytes) { shared_.reserve(size_t(bytes), true); }
+  void reserve_shared(int64_t bytes) { shared_.reserve(size_t(bytes), /*huge=*/true); }
   uint8_t* shared() const { return shared_.data(); }
 
   // For each node, its copy of a multiply's quantized rows.
   Parts node_rows;
   // The users of these count on finding them as they left them, or else zeroed.
-  Parts lists;                       // for each seat: the experts' products that it has listed
-  Parts chores;                      // for each node; see runtime/loader.h
-  Parts partial_sums, sum_counters;  // for each node; see ops/multiply.h
+  Parts lists;         // for each seat: the experts' products that it has listed
+  Parts chores;        // for each node; see runtime/chores.h
+  Parts partial_sums;  // for each node; see ops/partial_sums.h
+  Parts sum_counters;  // likewise
 
  private:
   Parts own_;

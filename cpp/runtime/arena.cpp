@@ -1,9 +1,16 @@
 #include "runtime/arena.h"
 
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <iterator>
 #include <list>
 #include <mutex>
+#include <string>
+#include <system_error>
 #include <utility>
 
+#include "base/sizes.h"
 #include "runtime/pages.h"
 #include "runtime/per_process.h"
 #include "runtime/thread.h"
@@ -12,9 +19,9 @@ namespace intelgemm {
 
 struct Arena {
   Pages pages;
-  int node;
-  int bind_error;
-  std::map<size_t, size_t> gaps;  // start -> end, never adjacent
+  int node = -1;
+  int bind_error = 0;
+  std::map<size_t, size_t> gaps = {};  // start -> end, never adjacent
 };
 
 namespace {
@@ -28,6 +35,7 @@ struct Pool {
 
 Pool& pool() { return fork_safe_global<Pool>(); }
 
+// Takes the start of the first gap that is large enough. Returns null if there is none.
 uint8_t* take(Arena& arena, size_t bytes) {
   for (auto gap = arena.gaps.begin(); gap != arena.gaps.end(); ++gap) {
     const auto [start, end] = *gap;
@@ -39,21 +47,31 @@ uint8_t* take(Arena& arena, size_t bytes) {
   return nullptr;
 }
 
+// Joins the range to the gaps beside it, and returns to Linux the huge pages that have now become empty.
 void give_back(Arena& arena, size_t freed_start, size_t freed_end) {
-  size_t start = freed_start, end = freed_end;
-  if (auto after = arena.gaps.find(end); after != arena.gaps.end()) {
-    end = after->second;
+  size_t gap_start = freed_start;
+  size_t gap_end = freed_end;
+  const auto after = arena.gaps.find(freed_end);
+  if (after != arena.gaps.end()) {
+    gap_end = after->second;
     arena.gaps.erase(after);
   }
-  if (auto before = arena.gaps.lower_bound(start);
-      before != arena.gaps.begin() && (--before)->second == start) {
-    start = before->first;
-  }
-  arena.gaps[start] = end;
-  auto down = [](size_t at) { return at / kHugePage * kHugePage; };
-  auto up = [&](size_t at) { return down(at + kHugePage - 1); };
-  const size_t first = std::max(up(start), down(freed_start)), last = std::min(down(end), up(freed_end));
-  if (first < last) madvise(arena.pages.data() + first, last - first, MADV_DONTNEED);
+  const auto next = arena.gaps.lower_bound(freed_start);
+  if (next != arena.gaps.begin() && std::prev(next)->second == freed_start)
+    gap_start = std::prev(next)->first;
+  arena.gaps[gap_start] = gap_end;
+
+  auto round_down = [](size_t at) { return at / kHugePage * kHugePage; };
+  auto round_up = [&](size_t at) { return round_down(at + kHugePage - 1); };
+  const size_t empty_start = std::max(round_up(gap_start), round_down(freed_start));
+  const size_t empty_end = std::min(round_down(gap_end), round_up(freed_end));
+  if (empty_start < empty_end)
+    madvise(arena.pages.data() + empty_start, empty_end - empty_start, MADV_DONTNEED);
+}
+
+bool is_empty(const Arena& arena) {
+  const auto [start, end] = *arena.gaps.begin();
+  return end - start == arena.pages.size();
 }
 
 bool is_resident(uint8_t* data, size_t bytes) {
@@ -68,12 +86,14 @@ bool is_resident(uint8_t* data, size_t bytes) {
 Allocation::Allocation(size_t bytes, int node) : size_(size_t(round_up(int64_t(bytes), kLine))) {
   std::lock_guard lock(pool().mutex);
   for (Arena& arena : pool().arenas) {
-    if (arena.node == node && (data_ = take(arena, size_))) {
+    if (arena.node != node) continue;
+    data_ = take(arena, size_);
+    if (data_) {
       arena_ = &arena;
       return;
     }
   }
-  Arena fresh{Pages(std::max(size_, kArenaBytes), true), node, 0, {}};
+  Arena fresh{.pages = Pages(std::max(size_, kArenaBytes), /*huge=*/true), .node = node};
   if (node >= 0) fresh.bind_error = fresh.pages.bind(node);
   fresh.gaps[0] = fresh.pages.size();
   data_ = take(fresh, size_);
@@ -102,8 +122,7 @@ Allocation::~Allocation() {
   std::lock_guard lock(pool().mutex);
   const size_t start = size_t(data_ - arena_->pages.data());
   give_back(*arena_, start, start + size_);
-  if (arena_->gaps.begin()->second - arena_->gaps.begin()->first == arena_->pages.size())
-    pool().arenas.remove_if([this](const Arena& arena) { return &arena == arena_; });
+  if (is_empty(*arena_)) pool().arenas.remove_if([this](const Arena& arena) { return &arena == arena_; });
 }
 
 std::map<int, int64_t> placement_of(const std::vector<Allocation>& memory) {

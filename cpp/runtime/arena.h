@@ -10,6 +10,7 @@
 
 namespace intelgemm {
 
+// Where memory should lie.
 struct Home {
   int node = -1;          // -1 leaves the choice to Linux
   std::vector<int> cpus;  // from which to touch the pages first, where binding them is refused
@@ -17,7 +18,7 @@ struct Home {
 
 struct Arena;
 
-// Aligned to a cache line. The contents are arbitrary.
+// A block of an arena, which starts on a cache line. The contents are arbitrary.
 class Allocation {
  public:
   Allocation(size_t bytes, const Home& home);

@@ -13,6 +13,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <vector>
 
 #include "base/assert.h"
@@ -20,12 +21,14 @@
 
 namespace intelgemm {
 
-constexpr int kMaxThreads = 1024, kMaxChunks = 15;
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxChunks = 15;
 // The caller reads every report, so in a team of more threads than this, neighbours share one.
 constexpr int kMaxReports = 48;
 
 constexpr std::memory_order kRelaxed = std::memory_order_relaxed;
 
+// A stage's serial number and sizes, in one word.
 class Ticket {
  public:
   Ticket() = default;
@@ -42,6 +45,7 @@ class Ticket {
   uint64_t bits_ = 0;
 };
 
+// The seat's share, or if it has none, that of the next seat that has one.
 // Fewer shares than threads are spread evenly over the seats, and so over the nodes.
 constexpr int first_share_from(int seat, int seats, int shares) {
   return (seat * shares + seats - 1) / seats;
@@ -50,6 +54,8 @@ constexpr bool owns_a_share(int seat, int seats, int shares) {
   return first_share_from(seat, seats, shares) != first_share_from(seat + 1, seats, shares);
 }
 
+// A *cursor* for each share counts the chunks that are claimed from its front and from its back. A report
+// counts the chunks that are done. Both are a word with the serial number above 16 bits of counts.
 class Board {
  public:
   explicit Board(int seats)
@@ -57,14 +63,16 @@ class Board {
         cursors_(size_t(seats)),
         reports_(size_t(ceil_div(seats, seats_per_report_))) {}
 
-  // A chunk of the share, or -1.
+  // Takes a chunk of the share, and returns its index. Returns -1 if none is left, or the stage is over.
   int claim(Ticket ticket, int share, bool from_back) {
     std::atomic<uint64_t>& cursor = cursors_[share].word;
-    for (uint64_t old = cursor.load(kRelaxed); old >> 16 <= ticket.serial();) {
+    uint64_t old = cursor.load(kRelaxed);
+    while (old >> kCountBits <= ticket.serial()) {
       const uint64_t current = for_stage(old, ticket);
-      const int front = current >> 8 & 0xFF, back = current & 0xFF;
+      const int front = current / kOneFromFront & 0xFF;
+      const int back = current & 0xFF;
       if (front + back >= ticket.chunks()) break;
-      if (cursor.compare_exchange_weak(old, current + (from_back ? 1 : 1 << 8), kRelaxed))
+      if (cursor.compare_exchange_weak(old, current + (from_back ? kOneFromBack : kOneFromFront), kRelaxed))
         return from_back ? ticket.chunks() - 1 - back : front;
     }
     return -1;
@@ -79,25 +87,33 @@ class Board {
     }
   }
 
-  // The loads are independent, so their misses overlap.
+  // Whether all the chunks are reported. The loads are independent, so their misses overlap.
   bool finished(Ticket ticket) const {
     int chunks = 0;
     for (const Slot& report : reports_)
-      chunks += int(for_stage(report.word.load(std::memory_order_acquire), ticket) & 0xFFFF);
+      chunks += int(for_stage(report.word.load(std::memory_order_acquire), ticket) & kCountMask);
     INTELGEMM_ASSERT(chunks <= ticket.shares() * ticket.chunks());
     return chunks == ticket.shares() * ticket.chunks();
   }
 
  private:
+  static constexpr int kCountBits = 16;
+  static constexpr uint64_t kCountMask = (1 << kCountBits) - 1;
+  static constexpr uint64_t kOneFromBack = 1;
+  static constexpr uint64_t kOneFromFront = 1 << 8;
+
   struct alignas(kLinePair) Slot {
     std::atomic<uint64_t> word{0};
   };
+
+  // The word as this stage sees it: what another stage left counts as zero.
   static uint64_t for_stage(uint64_t word, Ticket ticket) {
-    return word >> 16 == ticket.serial() ? word : ticket.serial() << 16;
+    return word >> kCountBits == ticket.serial() ? word : ticket.serial() << kCountBits;
   }
 
   const int seats_per_report_;
-  std::vector<Slot> cursors_, reports_;
+  std::vector<Slot> cursors_;
+  std::vector<Slot> reports_;
 };
 
 class Loader;
@@ -107,6 +123,7 @@ class Claim {
  public:
   // The only chunk of a stage that needs no sharing out.
   Claim(Ticket ticket, Loader& loader) : loader_(loader), ticket_(ticket) {}
+  // Claims a first chunk. If there was none left, `taken` is 0.
   Claim(Board& board, Ticket ticket, Loader& loader, int share, bool from_back)
       : board_(&board), loader_(loader), ticket_(ticket), share_(share), from_back_(from_back), taken_(0) {
     next();
@@ -123,8 +140,11 @@ class Claim {
   // The caller has no time to load its share between calls, so that share is the one most often taken over.
   bool is_callers() const { return is_callers_; }
   void mark_as_callers() { is_callers_ = true; }
+  // Claims a further chunk of the share. Returns false if there is none.
   bool next() {
-    if (!board_ || (chunk_ = board_->claim(ticket_, share_, from_back_)) < 0) return false;
+    if (!board_) return false;
+    chunk_ = board_->claim(ticket_, share_, from_back_);
+    if (chunk_ < 0) return false;
     ++taken_;
     return true;
   }
@@ -133,8 +153,10 @@ class Claim {
   Board* board_ = nullptr;
   Loader& loader_;
   Ticket ticket_;
-  int share_ = 0, chunk_ = 0;
-  bool from_back_ = false, is_callers_ = false;
+  int share_ = 0;
+  int chunk_ = 0;
+  bool from_back_ = false;
+  bool is_callers_ = false;
   int taken_ = 1;
 };
 
@@ -143,9 +165,23 @@ class Claim {
 constexpr int64_t chunk_start(int64_t length, int index, int chunks) {
   if (index >= chunks) return length;
   if (chunks <= 8) return length - (length >> index);
-  return length - (length >> index / 2) + (index % 2 ? length >> (index / 2 + 2) : 0);
+  const int halvings = index / 2;
+  const int64_t start = length - (length >> halvings);
+  return index % 2 == 0 ? start : start + (length >> (halvings + 2));
 }
 
+// The part [first, end) of a share that is the claimed chunk.
+struct ChunkRange {
+  int64_t first;
+  int64_t end;
+};
+inline ChunkRange chunk_range(int64_t share_first, int64_t share_end, const Claim& claim) {
+  const int64_t length = share_end - share_first;
+  return {.first = share_first + chunk_start(length, claim.chunk(), claim.chunks()),
+          .end = share_first + chunk_start(length, claim.chunk() + 1, claim.chunks())};
+}
+
+// The work of a stage.
 class Task {
  public:
   // Does the claimed chunk, and every further one that `claim.next()` gives. Must not throw.

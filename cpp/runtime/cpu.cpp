@@ -1,5 +1,6 @@
 #include "runtime/cpu.h"
 
+#include <atomic>
 #include <cerrno>
 #include <cstring>
 #include <stdexcept>
@@ -20,35 +21,56 @@ std::atomic<bool> emulated{false};
 #if defined(__x86_64__)
 
 struct Features {
-  bool avx2 = false, avx512 = false, vnni = false, amx = false, avx_vnni = false, umwait = false;
-  bool saves_ymm = false, saves_zmm = false;
+  bool avx2 = false;
+  bool avx512 = false;
+  bool vnni = false;
+  bool amx = false;
+  bool avx_vnni = false;
+  bool umwait = false;
+  // Whether the operating system saves these registers.
+  bool saves_ymm = false;
+  bool saves_zmm = false;
 };
 
+bool has_all(unsigned word, unsigned bits) { return (word & bits) == bits; }
+
 Features read_features() {
+  constexpr unsigned kYmmState = 0x06;
+  constexpr unsigned kZmmState = 0xE6;
+  // Older compilers have no names for these.
+  constexpr unsigned kVnniBit = 1u << 11;
+  constexpr unsigned kAmxTileAndInt8Bits = 3u << 24;
+  constexpr unsigned kWaitpkgBit = 1u << 5;
+  constexpr unsigned kAvxVnniBit = 1u << 4;
+
   Features has;
-  unsigned a, b, c, d;
-  if (!__get_cpuid(1, &a, &b, &c, &d)) return has;
-  const bool f16c_and_fma = (c & bit_F16C) && (c & bit_FMA);
-  if (c & bit_OSXSAVE) {
-    asm volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
-    has.saves_ymm = (a & 0x06) == 0x06;
-    has.saves_zmm = (a & 0xE6) == 0xE6;
+  unsigned eax, ebx, ecx, edx;
+  if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx)) return has;
+  const bool has_f16c_and_fma = has_all(ecx, bit_F16C | bit_FMA);
+  if (ecx & bit_OSXSAVE) {
+    asm volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
+    has.saves_ymm = has_all(eax, kYmmState);
+    has.saves_zmm = has_all(eax, kZmmState);
   }
-  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return has;
-  constexpr unsigned kAvx512Bits = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
-  constexpr unsigned kVnniBit = 1u << 11, kAmxTileAndInt8 = 3u << 24, kWaitpkg = 1u << 5, kVexVnni = 1u << 4;
-  has.avx2 = (b & bit_AVX2) && f16c_and_fma;
-  has.avx512 = (b & kAvx512Bits) == kAvx512Bits;
-  has.vnni = c & kVnniBit;
-  has.amx = (d & kAmxTileAndInt8) == kAmxTileAndInt8;
-  has.umwait = c & kWaitpkg;
-  has.avx_vnni = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & kVexVnni);
+
+  if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return has;
+  has.avx2 = (ebx & bit_AVX2) && has_f16c_and_fma;
+  has.avx512 = has_all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  has.vnni = ecx & kVnniBit;
+  has.amx = has_all(edx, kAmxTileAndInt8Bits);
+  has.umwait = ecx & kWaitpkgBit;
+
+  const unsigned last_subleaf = eax;
+  if (last_subleaf < 1 || !__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx)) return has;
+  has.avx_vnni = eax & kAvxVnniBit;
   return has;
 }
 
+// Asks Linux for the use of AMX's tiles, and returns why it refused, or nothing.
 // Success implies the tile bits of XCR0, so they are not tested.
 std::string request_tiles() {
-  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  constexpr long kRequestPermission = 0x1023;
+  constexpr long kTileData = 18;
   if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) return "";
   const int error = errno;
   const char* advice = error == ENOSPC   ? "; a thread's alternate signal stack is too small for tiles"
@@ -104,9 +126,11 @@ std::string refusal(const std::string& family) {
 
 const Kernels& kernels_named(const std::string& family) {
   const std::string why = refusal(family);
-  for (const Family& known : families())
-    if (why.empty() && family == known.name) return *known.kernels;
-  throw std::invalid_argument("cannot run " + family + ": " + (why.empty() ? "no such family" : why));
+  if (!why.empty()) throw std::invalid_argument("cannot run " + family + ": " + why);
+  for (const Family& known : families()) {
+    if (family == known.name) return *known.kernels;
+  }
+  throw std::invalid_argument("cannot run " + family + ": no such family");
 }
 
 const char* umwait_refusal() {

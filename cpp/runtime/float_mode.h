@@ -24,7 +24,8 @@ class DefaultFloatMode : Uncopyable {
   }
 
  private:
-  static constexpr unsigned kDefault = 0x1F80, kStickyFlags = 0x3F;
+  static constexpr unsigned kDefault = 0x1F80;
+  static constexpr unsigned kStickyFlags = 0x3F;
   unsigned saved_;
 #else
   DefaultFloatMode() {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <vector>
 
 #include "base/sizes.h"
@@ -18,7 +19,7 @@ inline void prefetch_to_write(const void* address) {
 #endif
 }
 
-// Into L2, which takes more requests at once than L1 does.
+// Prefetches into L2, which takes more requests at once than L1 does.
 inline void prefetch_range(const void* start, int64_t bytes) {
   for (int64_t i = 0; i < bytes; i += kLine) __builtin_prefetch(static_cast<const char*>(start) + i, 0, 2);
 }
@@ -29,7 +30,8 @@ class Lines {
   Lines() = default;
   Lines(const void* start, int64_t bytes) {
     const uintptr_t offset = uintptr_t(start) % kLine;
-    if (start) word_ = uintptr_t(start) - offset + std::min(ceil_div(offset + bytes, kLine), kMost);
+    const int64_t count = std::min(ceil_div(offset + bytes, kLine), kMost);
+    if (start) word_ = uintptr_t(start) - offset + count;
   }
   Lines(const void* start, const void* end) : Lines(start, int64_t(uintptr_t(end) - uintptr_t(start))) {}
   template <class T, class Allocator>
@@ -49,7 +51,7 @@ class Lines {
     for (uintptr_t i = 0; i < count; ++i) visit(reinterpret_cast<const void*>(word_ - count + i * kLine));
   }
 
-  uintptr_t word_ = 0;
+  uintptr_t word_ = 0;  // the address of the first line, plus the number of lines
 };
 
 }  // namespace intelgemm

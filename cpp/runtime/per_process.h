@@ -5,12 +5,14 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cstdint>
 #include <memory>
 
 #include "base/sizes.h"
 
 namespace intelgemm {
 
+// How many forks lie between the first process that asked and this one.
 inline std::atomic<uint64_t>& fork_count() {
   static std::atomic<uint64_t> count{0};
   static const int registered = pthread_atfork(nullptr, nullptr, [] { ++count; });
@@ -23,8 +25,9 @@ inline std::atomic<uint64_t>& fork_count() {
 template <class T>
 T& fork_safe_global() {
   static T* const instance = [] {
+    auto lock = [] { fork_safe_global<T>().mutex.lock(); };
     auto unlock = [] { fork_safe_global<T>().mutex.unlock(); };
-    pthread_atfork([] { fork_safe_global<T>().mutex.lock(); }, unlock, unlock);
+    pthread_atfork(lock, unlock, unlock);
     return new T;
   }();
   return *instance;
@@ -38,17 +41,20 @@ class PerProcess : Uncopyable {
     if (existing()) delete held_.load();
   }
 
+  // This process's T, or null if it has none yet.
   T* existing() const {
     Held* held = held_.load(std::memory_order_acquire);
     return is_current(held) ? &held->value : nullptr;
   }
 
+  // This process's T, which is made from the arguments if there is none yet.
   template <class... Arguments>
   T& get(const Arguments&... arguments) {
     Held* held = held_.load(std::memory_order_acquire);
     if (is_current(held)) return held->value;
-    std::unique_ptr<Held> fresh(new Held{forks_.load(), T(arguments...)});
-    return (held_.compare_exchange_strong(held, fresh.get()) ? fresh.release() : held)->value;
+    std::unique_ptr<Held> fresh(new Held{.forks = forks_.load(), .value = T(arguments...)});
+    if (held_.compare_exchange_strong(held, fresh.get())) return fresh.release()->value;
+    return held->value;  // another thread was quicker
   }
 
  private:

@@ -3,42 +3,26 @@
 // team's CPUs, it takes that seat and works too, while that seat's worker sleeps. board.h has the terms.
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <deque>
+#include <exception>
 #include <memory>
 #include <optional>
+#include <utility>
+#include <vector>
 
+#include "base/sizes.h"
+#include "runtime/board.h"
 #include "runtime/borrowed.h"
 #include "runtime/lines.h"
 #include "runtime/loader.h"
+#include "runtime/stage.h"
+#include "runtime/team_config.h"
+#include "runtime/thread.h"
+#include "runtime/upcoming.h"
 
 namespace intelgemm {
-
-struct Stage {
-  const Task* task = nullptr;
-  int shares = 0, chunks = 0;
-  // Workers prefetch these together, before they follow any pointer: what the caller has just written to
-  // describe the task, and the first of the task's data.
-  std::array<Lines, 3> description = {};
-  Lines input = {};
-  int64_t products = 0;  // about how many multiplications it takes, if they are many
-  int64_t bytes = 0;     // of the weights or keys that it reads
-  bool waits = false;    // some of its threads wait for others, and load its weights meanwhile
-  // The program fills in the rest.
-  bool has_weights = false;         // they are the next in the chain
-  const Task* rehearsed = nullptr;  // by threads that have run out of work
-  bool last = false;                // true only if no stage follows
-};
-
-class StageSource {
- public:
-  // Null at the end. It is called once the stage before has ended, so it may read that stage's results.
-  virtual const Stage* next() = 0;
-  // The chain of the stages' weights, which may go on beyond the last stage.
-  virtual const Lookahead* weights() const = 0;
-
- protected:
-  ~StageSource() = default;
-};
 
 // One dispatch at a time: the owner serializes the use of its methods.
 class Team : Uncopyable {
@@ -49,6 +33,7 @@ class Team : Uncopyable {
   int size() const { return size_; }
   // False where Linux refused to pin a worker.
   bool is_pinned() const { return is_pinned_; }
+  // Runs one dispatch. What `stages` throws passes through, and leaves the team usable.
   void run(StageSource& stages);
   // Replaces what idle workers are loading.
   void suggest(const Lookahead& next);
@@ -56,33 +41,42 @@ class Team : Uncopyable {
   void stop_loading();
 
  private:
+  // The caller's part. Its `seat` is -1 if it is on none of the team's CPUs.
   int caller_seat() const { return config_.seat_at(sched_getcpu()); }
+  Loader& callers_loader(int seat);
   void run_stages(StageSource& stages);
   void run_unshared(int seat, const Stage& stage);
   void lead(int seat, const Stage& stage);
-  void join(Ticket ticket, int seat, int own);
+  void help_until_finished(Ticket ticket, int seat, int first_share);
   void begin_weights(const Stage& stage);
   Ticket post(int seat, const Stage& stage);
   void post_nothing(int seat);
-  Loader& callers_loader(int seat);
+  void end_rehearsals();
+  void dismiss();
+
+  // What the caller and the workers both do.
   bool work_on(Ticket ticket, int seat, Loader& loader, int share, bool from_back);
-  void work_from(Ticket ticket, int seat, Loader& loader, int own);
+  void work_from(Ticket ticket, int seat, Loader& loader, int share);
+  void wake_some();
+  int64_t spin_ns() const { return displaced_.load(kRelaxed) > 0 ? 0 : spin_ns_; }
+
+  // A worker's part.
+  void worker_loop(int seat);
+  void wait_for_ticket(int seat, Ticket seen, std::atomic<uint32_t>& asleep);
+  bool spin_for_ticket(int seat, Ticket seen) const;
   void serve(Ticket ticket, int seat);
   void load_ahead(Ticket ticket, int seat);
-  void end_rehearsals();
+  bool caller_has(int seat) const { return notice_.caller_seat.load(kRelaxed) == seat; }
   bool is_superseded(Ticket ticket) const {
     return notice_.ticket.load(kRelaxed).serial() != ticket.serial();
   }
 
-  int64_t spin_ns() const { return displaced_.load(kRelaxed) > 0 ? 0 : spin_ns_; }
-  bool spin_for_ticket(int seat, Ticket seen) const;
-  void worker_loop(int seat);
-  void wake_some();
-  void dismiss();
-
+  // With threads that are borrowed from OpenMP.
   int borrowed_threads() const { return config_.follows_host ? openmp_.max_threads() : size_; }
   void run_alone(const Stage& stage);
   void run_borrowed(const Stage& first, StageSource& rest);
+  std::exception_ptr lead_borrowed(int seat, const Stage& first, StageSource& rest);
+  void serve_borrowed(uint64_t dispatch, int threads);
 
   // All that a worker needs to start is on one line.
   struct alignas(kLinePair) Notice {
@@ -91,7 +85,8 @@ class Team : Uncopyable {
     std::atomic<Lines> reads[4] = {};        // the stage's description and input
     std::atomic<uint64_t> first_weights{0};  // the number of the first that no stage has begun
     std::atomic<int> caller_seat{-1};
-    std::atomic<bool> has_weights{false}, dismissed{false};
+    std::atomic<bool> has_weights{false};
+    std::atomic<bool> dismissed{false};
     std::atomic<const Task*> rehearsed{nullptr};  // on the next line, since it can wait
   };
   // What a worker does outside a claim, with memory that is not its own.
@@ -116,13 +111,13 @@ class Team : Uncopyable {
   Board board_;
   std::vector<std::atomic<uint32_t>> asleep_;  // packed, since they change only beside a system call
   Upcoming upcoming_;
-  std::vector<std::unique_ptr<Worker>> seats_;
+  std::vector<std::unique_ptr<Worker>> workers_;
   std::optional<Loader> callers_loader_;  // the worker whose seat it takes may still be on an errand
-  std::deque<PinnedThread> workers_;
+  std::deque<PinnedThread> threads_;
   Notice notice_;
-  alignas(kLinePair) uint64_t serial_ = 0;  // the caller's own: reading the notice back would miss
-  int loaders_seat_ = -1;
-  bool has_rehearsals_ = false;  // in this dispatch
+  alignas(kLinePair) uint64_t serial_ = 0;  // for the caller alone: reading the notice back would miss
+  int loaders_seat_ = -1;                   // the one that `callers_loader_` was made for
+  bool has_rehearsals_ = false;             // in this dispatch
 };
 
 }  // namespace intelgemm

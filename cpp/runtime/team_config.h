@@ -56,7 +56,8 @@ struct TeamConfig {
   // The first seat of a seat's node, and the one after its last.
   std::pair<int, int> seats_of_node_with(int seat) const {
     const auto end = std::upper_bound(node_ends.begin(), node_ends.end(), seat);
-    return {end == node_ends.begin() ? 0 : end[-1], *end};
+    const int first = end == node_ends.begin() ? 0 : end[-1];
+    return {first, *end};
   }
   int seat_at(int cpu) const { return size_t(cpu) < seat_of_cpu.size() ? seat_of_cpu[cpu] : -1; }
 };

@@ -11,6 +11,8 @@
 
 namespace intelgemm {
 
+constexpr int kCpuSets = 8;  // in a mask, since one cpu_set_t holds only 1024 CPUs
+
 class PinnedThread : Uncopyable {
  public:
   // Where Linux refuses those CPUs, or none are given, it runs wherever its creator may. Throws
@@ -21,9 +23,12 @@ class PinnedThread : Uncopyable {
   bool is_pinned() const { return is_pinned_; }
 
  private:
+  // Returns 0 or an errno. Without `cpus` the thread is not pinned.
+  int start(const std::vector<int>& cpus);
+
   std::function<void()> body_;
   pthread_t handle_;
-  bool is_pinned_;
+  bool is_pinned_ = false;
 };
 
 // The CPUs on which the calling thread may run.
@@ -35,7 +40,7 @@ class Affinity {
   void move_to(int cpu) const;
 
  private:
-  cpu_set_t masks_[8] = {};
+  cpu_set_t masks_[kCpuSets] = {};
 };
 
 // Has this many threads alive at once and ends them, or throws as PinnedThread does.

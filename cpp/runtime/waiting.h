@@ -25,14 +25,20 @@ inline void relax() {
 #endif
 }
 
-// Whether `ready` came true within the time. The shortest waits never read the clock.
+// Spins, and returns whether `ready` came true within the time. The shortest waits never read the clock.
 template <class Ready, class Pause = void (&)()>
 bool spin_until(int64_t limit_ns, Ready&& ready, Pause&& pause = relax) {
-  for (int i = 0; i < 4; ++i, pause())
+  constexpr int kLooksWithoutClock = 4;
+  for (int look = 0; look < kLooksWithoutClock; ++look) {
     if (ready()) return true;
+    pause();
+  }
   // The clock is read after each look, since a look at a large team's reports takes a while.
-  for (const int64_t start = now_ns(); !ready(); pause())
+  const int64_t start = now_ns();
+  while (!ready()) {
     if (now_ns() - start >= limit_ns) return false;
+    pause();
+  }
   return true;
 }
 
@@ -52,8 +58,8 @@ void rest_until_written([[maybe_unused]] const void* line, [[maybe_unused]] Read
 #endif
 }
 
-// Some CPUs have UMONITOR turned off, and their UMWAIT then returns at once. Most tries count, since an
-// interrupt can lengthen or shorten any one.
+// Whether `rest` takes any time. Some CPUs have UMONITOR turned off, and their UMWAIT then returns at once.
+// Most tries count, since an interrupt can lengthen or shorten any one.
 template <class Rest>
 bool really_rests(Rest&& rest) {
   constexpr int kTries = 15;
@@ -62,21 +68,26 @@ bool really_rests(Rest&& rest) {
   for (int i = 0; i < kTries; ++i) {
     const int64_t start = now_ns();
     rest();
-    rested += now_ns() - start >= kShortestNs;
+    if (now_ns() - start >= kShortestNs) ++rested;
   }
   return 2 * rested > kTries;
 }
 
-// For what another thread is about to finish, although it may need this very core to do so.
+// Spins, then yields, and then naps. It is for what another thread is about to finish, although that thread
+// may need this very core to do so.
 template <class Ready>
 void wait_until(int64_t spin_ns, Ready&& ready) {
   if (spin_until(spin_ns, ready)) return;
   constexpr int64_t kYieldNs = 2'000'000;
-  for (const int64_t start = now_ns(); !spin_until(0, ready);)
-    if (now_ns() - start < kYieldNs)
+  constexpr int kNapUs = 20;
+  const int64_t start = now_ns();
+  while (!spin_until(0, ready)) {
+    if (now_ns() - start < kYieldNs) {
       sched_yield();
-    else
-      usleep(20);
+    } else {
+      usleep(kNapUs);
+    }
+  }
 }
 
 inline void sleep_while(std::atomic<uint32_t>& word, uint32_t value) {
