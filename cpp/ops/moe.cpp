@@ -1,5 +1,11 @@
 #include "ops/moe.h"
 
+#include <algorithm>
+#include <new>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
 #include "ops/moe_stages.h"
 
 namespace intelgemm {
@@ -7,14 +13,29 @@ namespace {
 
 int64_t bytes_of(const Slab& slab) { return slab.panels > 0 ? slab.bytes() : 0; }
 
-// Widens `extent` to take in these slabs of one expert on one node. `blocks` counts the encodings, up to two.
-void take_in(Extent& extent, std::optional<Encoding>& seen, std::initializer_list<Slab> slabs, int ic) {
+// by_experts[i] is for 2^i experts in use, and the last one for any more.
+const Knobs& knobs_for(const std::vector<KnobTablePtr>& by_experts, size_t experts, int rows) {
+  size_t index = 0;
+  while (index + 1 < by_experts.size() && size_t{2} << index <= experts) ++index;
+  return by_experts[index]->for_rows(rows);
+}
+
+// A node that has none of the expert gets slabs with no panels.
+MlpSlabs slabs_on(size_t node, const MlpWeights& expert) {
+  const std::vector<MlpSlabs>& nodes = expert.nodes();
+  if (node < nodes.size()) return nodes[node];
+  return {.width = nodes[0].width, .gating = nodes[0].gating};
+}
+
+}  // namespace
+
+void Moe::ExpertSizes::take_in(std::initializer_list<Slab> slabs, int ic, std::optional<Encoding>& last) {
   int panels = 0;
   for (const Slab& slab : slabs) {
     if (slab.panels == 0) continue;
-    const Encoding encoding{slab.format->id, slab.is_rotated, slab.order};
-    extent.blocks = std::max(extent.blocks, seen.value_or(encoding) == encoding ? 1 : 2);
-    seen = encoding;
+    const Encoding encoding = Encoding::of(slab);
+    if (last && !(*last == encoding)) mixes_encodings = true;
+    last = encoding;
     extent.add(*slab.format);
     panels += slab.panels;
   }
@@ -22,87 +43,100 @@ void take_in(Extent& extent, std::optional<Encoding>& seen, std::initializer_lis
   extent.widest = std::max(extent.widest, ic);
 }
 
-const Knobs& knobs_for(const std::vector<KnobTablePtr>& by_experts, size_t experts, int rows) {
-  size_t index = 0;
-  while (index + 1 < by_experts.size() && size_t{2} << index <= experts) ++index;
-  return by_experts[index]->for_rows(rows);
-}
-
-}  // namespace
-
-Moe::Moe(Rounding rounding, std::vector<MlpWeights> experts, KnobTablePtr shared_first,
-         std::vector<KnobTablePtr> first, std::vector<KnobTablePtr> second)
+Moe::Moe(Rounding rounding, std::vector<MlpWeights> experts, KnobTablePtr shared_knobs,
+         std::vector<KnobTablePtr> gate_up_knobs, std::vector<KnobTablePtr> down_knobs)
     : Op(rounding, experts.at(0).ic(), {experts.at(0).oc()}),
       experts_(std::move(experts)),
-      shared_first_(std::move(shared_first)),
+      shared_knobs_(std::move(shared_knobs)),
       routed_(int(experts_.size()) - has_shared()),
-      first_(std::move(first)),
-      second_(std::move(second)) {
+      gate_up_knobs_(std::move(gate_up_knobs)),
+      down_knobs_(std::move(down_knobs)) {
   for (const MlpWeights& expert : experts_) {
     weights_ += expert.weights();
     nodes_ = std::max(nodes_, int(expert.nodes().size()));
   }
-  std::optional<Encoding> of_first, of_second;
   for (size_t node = 0; node < size_t(nodes_); ++node) {
-    for (int expert = 0; expert < int(experts_.size()); ++expert) {
-      const std::vector<MlpSlabs>& all = experts_[expert].nodes();
-      const MlpSlabs none{{}, {}, {}, all[0].width, all[0].gating};
-      const MlpSlabs& own = slabs_.emplace_back(node < all.size() ? all[node] : none);
-      take_in(second_extent_, of_second, {own.down}, own.width);
-      (expert == routed_ ? shared_bytes_ : second_bytes_) += bytes_of(own.down);
-      if (expert == routed_) continue;
-      first_bytes_ += bytes_of(own.gate) + bytes_of(own.up);
-      take_in(first_extent_, of_first, {own.gate, own.up}, ic());
-      hidden_floats_ = std::max(hidden_floats_, own.hidden_floats());
+    for (const MlpWeights& expert : experts_) slabs_.push_back(slabs_on(node, expert));
+  }
+  measure_experts();
+}
+
+void Moe::measure_experts() {
+  std::optional<Encoding> gate_up_encoding;
+  std::optional<Encoding> down_encoding;
+  for (int node = 0; node < nodes_; ++node) {
+    for (int expert = 0; expert < routed_; ++expert) {
+      const MlpSlabs& slabs = slabs_of(node, expert);
+      gate_up_sizes_.take_in({slabs.gate, slabs.up}, ic(), gate_up_encoding);
+      gate_up_sizes_.routed_bytes += bytes_of(slabs.gate) + bytes_of(slabs.up);
+      down_sizes_.take_in({slabs.down}, slabs.width, down_encoding);
+      down_sizes_.routed_bytes += bytes_of(slabs.down);
+      hidden_floats_ = std::max(hidden_floats_, slabs.hidden_floats());
     }
+    if (!has_shared()) continue;
+    const MlpSlabs& shared = slabs_of(node, shared_expert());
+    down_sizes_.take_in({shared.down}, shared.width, down_encoding);
+    shared_down_bytes_ += bytes_of(shared.down);
   }
 }
 
 void Moe::check(const Routing& routing, int64_t rows) const {
-  for (int64_t i = 0; i < rows * routing.top_k; ++i) {
-    if (routing.ids[i] < -1 || routing.ids[i] >= routed_) {
+  for (int64_t slot = 0; slot < rows * routing.top_k; ++slot) {
+    const int64_t id = routing.ids[slot];
+    if (id < -1 || id >= routed_) {
       throw std::invalid_argument("ids must be from 0 to " + std::to_string(routed_ - 1) +
-                                  ", or -1 for no expert, got " + std::to_string(routing.ids[i]) +
-                                  " in row " + std::to_string(i / routing.top_k));
+                                  ", or -1 for no expert, got " + std::to_string(id) + " in row " +
+                                  std::to_string(slot / routing.top_k));
     }
   }
 }
 
 int64_t Moe::scratch_per_row(const Routing& routing) const {
-  auto of_one = [&](int64_t floats) { return 4 * (floats + oc(0)); };
-  return routing.top_k * of_one(hidden_floats_) + of_one(has_shared() ? experts_.back().hidden_floats() : 0) +
-         encoded_bytes(ic());
-}
-
-Moe::Call& Moe::start(Program& program, const Rows& x, Output out, int top_k, const Chooser* chooser) const {
-  const int rows = x.count(), slots = rows * top_k;
-  View shared_hidden{};
-  if (has_shared())
-    shared_hidden = experts_.back().append_first(program, shared_first_->for_rows(rows), rounding_, x);
-  const View hidden = program.floats(slots, hidden_floats_);
-  const View results = program.floats(slots + shared_hidden.rows, oc(0));
-  const Visits visits(program.array<uint8_t>(size_t(Visits::bytes(slots))), slots);
-  return *new (program.memory()->allocate(sizeof(Call), alignof(Call)))
-      Call{*this, x, out, hidden, shared_hidden, results, top_k, chooser, false, visits};
+  auto visit_bytes = [&](int64_t hidden_floats) { return kFloatBytes * (hidden_floats + oc(0)); };
+  const int shared_floats = has_shared() ? experts_.back().hidden_floats() : 0;
+  return routing.top_k * visit_bytes(hidden_floats_) + visit_bytes(shared_floats) + encoded_bytes(ic());
 }
 
 void Moe::append(Program& program, const Rows& x, const Output* outs, const Routing& routing) const {
-  sort_and_append(program, start(program, x, outs[0], int(routing.top_k), nullptr), routing);
+  Call& call = start_call(program, x, outs[0], int(routing.top_k), /*chooser=*/nullptr);
+  sort_and_append(program, call, routing);
 }
 
 void Moe::append_later(Program& program, const Rows& x, const Output& out, const Chooser& chooser,
                        const Routing& routing) const {
-  Call& call = start(program, x, out, int(routing.top_k), &chooser);
+  Call& call = start_call(program, x, out, int(routing.top_k), &chooser);
   program.append_later([this, &call, routing](Program& later) { sort_and_append(later, call, routing); });
 }
 
 void Moe::append_chosen(Program& program, const Rows& x, Output out, const Chooser& chooser,
                         int top_k) const {
-  Call& call = start(program, x, out, top_k, &chooser);
+  Call& call = start_call(program, x, out, top_k, &chooser);
   call.is_chosen = true;
-  call.visits.used = call.visits.count = top_k;
-  call.visits.tallest = 1;
+  call.visits.expect_one_row(top_k);
   append_routed(program, call);
+}
+
+// Appends the shared expert's gate and up, and takes the memory for all that follows.
+Moe::Call& Moe::start_call(Program& program, const Rows& x, Output out, int top_k,
+                           const Chooser* chooser) const {
+  const int rows = x.count();
+  const int slots = rows * top_k;
+  View shared_hidden{};
+  if (has_shared())
+    shared_hidden = experts_.back().append_gate_up(program, shared_knobs_->for_rows(rows), rounding_, x);
+  const View hidden = program.floats(slots, hidden_floats_);
+  const View results = program.floats(slots + shared_hidden.rows, oc(0));
+  const Visits visits(program.array<uint8_t>(size_t(Visits::bytes(slots))), slots);
+  void* const memory = program.memory()->allocate(sizeof(Call), alignof(Call));
+  return *new (memory) Call{.moe = *this,
+                            .x = x,
+                            .out = out,
+                            .hidden = hidden,
+                            .shared_hidden = shared_hidden,
+                            .results = results,
+                            .top_k = top_k,
+                            .chooser = chooser,
+                            .visits = visits};
 }
 
 void Moe::sort_and_append(Program& program, Call& call, const Routing& routing) const {
@@ -112,16 +146,20 @@ void Moe::sort_and_append(Program& program, Call& call, const Routing& routing) 
 
 void Moe::append_routed(Program& program, const Call& call) const {
   const Visits& visits = call.visits;
-  const int shared_rows = call.shared_hidden.rows, used = visits.used + has_shared();
-  const int tallest = std::max({visits.tallest, shared_rows, 1});
-  const Knobs& knobs = knobs_for(second_, size_t(used), tallest);
-  Routed& second = program.make<Routed>(program, call, knobs, nullptr);
-  if (visits.used > 0) {
-    program.make<Routed>(program, call, knobs_for(first_, size_t(visits.used), visits.tallest), &second)
-        .append_to(program, visits.used, visits.count, visits.tallest);
+  const int shared_rows = call.shared_hidden.rows;
+  const Routed::Load gate_up_load{.experts = visits.used, .visits = visits.count, .tallest = visits.tallest};
+  const Routed::Load down_load{.experts = visits.used + has_shared(),
+                               .visits = visits.count + shared_rows,
+                               .tallest = std::max({visits.tallest, shared_rows, 1})};
+
+  const Knobs& down_knobs = knobs_for(down_knobs_, size_t(down_load.experts), down_load.tallest);
+  Routed& down = program.make<Routed>(program, call, down_knobs, nullptr);
+  if (gate_up_load.experts > 0) {
+    const Knobs& knobs = knobs_for(gate_up_knobs_, size_t(gate_up_load.experts), gate_up_load.tallest);
+    program.make<Routed>(program, call, knobs, &down).append_to(program, gate_up_load);
   }
-  if (used > 0) second.append_to(program, used, visits.count + shared_rows, tallest);
-  program.make<Mixer>(program, call, knobs);
+  if (down_load.experts > 0) down.append_to(program, down_load);
+  program.make<Mixer>(program, call, down_knobs).append_to(program);
 }
 
 }  // namespace intelgemm

@@ -6,15 +6,26 @@
 // its node, so nobody waits for the caller to do that.
 #pragma once
 
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <vector>
+
+#include "ops/encoding.h"
 #include "ops/mlp.h"
+#include "ops/op.h"
+#include "ops/routing.h"
 
 namespace intelgemm {
 
 // Routes a row, on each thread that needs to know. All of them get the same answer.
 class Chooser {
  public:
+  // Writes the row's experts, which all differ, and their weights.
   virtual void choose(const Kernels& kernels, int row, int64_t* ids, float* weights) const = 0;
   virtual float shared_weight(const Kernels& kernels, int row) const = 0;
+  // Prefetches what choosing reads, as Task::rehearse does.
   virtual void rehearse() const = 0;
 
  protected:
@@ -23,10 +34,10 @@ class Chooser {
 
 class Moe final : public Op {
  public:
-  // The shared expert, if there is one, comes last, and `shared_first` has the knobs for its gate and up.
-  // `first[i]` and `second[i]` are the knobs for 2^i experts in use, and the last ones for any more.
-  Moe(Rounding rounding, std::vector<MlpWeights> experts, KnobTablePtr shared_first,
-      std::vector<KnobTablePtr> first, std::vector<KnobTablePtr> second);
+  // The shared expert, if there is one, comes last, and `shared_knobs` are for its gate and up.
+  // Item i of the other two lists is for 2^i experts in use, and the last one for any more.
+  Moe(Rounding rounding, std::vector<MlpWeights> experts, KnobTablePtr shared_knobs,
+      std::vector<KnobTablePtr> gate_up_knobs, std::vector<KnobTablePtr> down_knobs);
 
   void append(Program& program, const Rows& x, const Output* outs, const Routing& routing) const override;
   // The same, for a routing that the stages so far will write.
@@ -37,7 +48,7 @@ class Moe final : public Op {
 
   int64_t scratch_per_row(const Routing& routing) const override;
   int64_t weights() const override { return weights_; }
-  std::array<Lines, 2> objects() const override { return {Lines(this, this + 1), Lines(first_)}; }
+  std::array<Lines, 2> objects() const override { return {Lines(this, this + 1), Lines(gate_up_knobs_)}; }
   bool takes_routing() const override { return true; }
   bool starts_with_fixed_weights() const override { return has_shared(); }
   void check(const Routing& routing, int64_t rows) const override;
@@ -47,24 +58,38 @@ class Moe final : public Op {
   class Routed;
   class Mixer;
 
-  bool has_shared() const { return shared_first_ != nullptr; }
+  // The sizes of the experts' matrices in one of the two multiplies.
+  struct ExpertSizes {
+    Extent extent;                 // the most of any one expert, for one block of rows
+    bool mixes_encodings = false;  // the matrices do not all want their rows alike
+    int64_t routed_bytes = 0;      // of all the routed experts
+
+    // Widens the extent to these slabs of one expert on one node. `last` follows the slabs' encodings.
+    void take_in(std::initializer_list<Slab> slabs, int ic, std::optional<Encoding>& last);
+  };
+
+  bool has_shared() const { return shared_knobs_ != nullptr; }
+  int shared_expert() const { return routed_; }
   const MlpSlabs& slabs_of(int node, int expert) const {
     return slabs_[size_t(node) * experts_.size() + size_t(expert)];
   }
-  Call& start(Program& program, const Rows& x, Output out, int top_k, const Chooser* chooser) const;
+  void measure_experts();
+  Call& start_call(Program& program, const Rows& x, Output out, int top_k, const Chooser* chooser) const;
   void sort_and_append(Program& program, Call& call, const Routing& routing) const;
   void append_routed(Program& program, const Call& call) const;
 
   const std::vector<MlpWeights> experts_;
-  const KnobTablePtr shared_first_;
-  const int routed_;
-  int nodes_ = 0;
-  std::vector<MlpSlabs> slabs_;          // [node][expert], so that a thread finds its own with one miss
-  Extent first_extent_, second_extent_;  // the most of any one expert, for one block of rows
-  int hidden_floats_ = 0;                // of the widest routed expert
+  const KnobTablePtr shared_knobs_;
+  const int routed_;             // the experts that are not shared
+  int nodes_ = 0;                // up to the last that has some expert
+  std::vector<MlpSlabs> slabs_;  // [node][expert], so that a thread finds those of its node with one miss
+  ExpertSizes gate_up_sizes_;
+  ExpertSizes down_sizes_;
+  int hidden_floats_ = 0;  // of the widest routed expert
   int64_t weights_ = 0;
-  int64_t first_bytes_ = 0, second_bytes_ = 0, shared_bytes_ = 0;  // the last is the shared expert's down
-  const std::vector<KnobTablePtr> first_, second_;
+  int64_t shared_down_bytes_ = 0;
+  const std::vector<KnobTablePtr> gate_up_knobs_;
+  const std::vector<KnobTablePtr> down_knobs_;
 };
 
 }  // namespace intelgemm

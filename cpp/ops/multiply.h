@@ -2,41 +2,20 @@
 // team as a whole. It is one stage, after another that quantizes the rows if they are many.
 #pragma once
 
-#include <cstring>
+#include <cstdint>
+#include <vector>
 
+#include "ops/encoding.h"
 #include "ops/matrix.h"
 #include "ops/products.h"
 #include "program/program.h"
+#include "program/trace.h"
+#include "program/workspace.h"
+#include "runtime/lookahead.h"
+#include "schedule/knobs.h"
+#include "schedule/shares.h"
 
 namespace intelgemm {
-
-// The sums so far of panels whose ic is split among threads. Whoever adds the last part finishes the
-// panels, so nobody waits for a neighbour and no further stage is needed. The sums are exact in any order.
-// It lives in zeroed memory, and is ready for the next stage once its panels are complete.
-struct alignas(kLinePair) PartialSums {
-  std::atomic<bool> locked;
-  int added_quads;
-
-  // Adds `quads` worth of sums. Returns true if they were the last, and then `sums` holds the totals.
-  // Until then those are in `memory`, which has room for `rows` times `row_bytes`.
-  template <class Sum>
-  bool add(Sum* sums, uint8_t* memory, int rows, int row_bytes, int quads, int all_quads) {
-    prefetch_to_write(this);
-    for (int at = 0; at < rows * row_bytes; at += kLine) prefetch_to_write(memory + at);
-    wait_until(10'000, [this] { return !locked.exchange(true, std::memory_order_acquire); });
-    const bool is_first = added_quads == 0, is_last = (added_quads += quads) == all_quads;
-    INTELGEMM_ASSERT(added_quads <= all_quads);
-    const int columns = row_bytes / int(sizeof(Sum));
-    Sum* totals = reinterpret_cast<Sum*>(memory);
-    for (int row = 0; row < rows; ++row, sums += kSumsStride, totals += columns) {
-      for (int i = 0; !is_first && i < columns; ++i) sums[i] += totals[i];
-      if (!is_last) std::memcpy(totals, sums, size_t(row_bytes));
-    }
-    if (is_last) added_quads = 0;
-    locked.store(false, std::memory_order_release);
-    return is_last;
-  }
-};
 
 // Does a thread's part of a list of products. It holds no list, so each thread may bring its own.
 class Multiplier {
@@ -51,7 +30,9 @@ class Multiplier {
   bool quantizes_first() const { return sharing_ == Sharing::team; }
   Stage stage_of(const Task& task) const;
 
+  // Does the claimed chunks of the stage that comes before the multiply if it `quantizes_first`.
   void quantize(const Products& products, int seat, Claim& claim) const;
+  // As in Task.
   void run(const Products& products, int seat, Claim& claim) const;
   void rehearse(const Products& products, int seat) const;
 
@@ -61,11 +42,14 @@ class Multiplier {
   // Some panels of a product, with their rows and their sums.
   struct Tile {
     const Product& product;
-    int panel, width, spacing;
+    int panel;
+    int width;
+    int spacing = 1;
     const Encoded& x;
     int32_t* sums;
     int finished_rows = 0;
   };
+  class Blocking;
 
   // A seat's own memory holds the rows' scales, the encoded rows, two rows of floats, and the sums.
   float* float_rows(int seat) const {
@@ -74,14 +58,23 @@ class Multiplier {
   int32_t* sums(int seat) const { return reinterpret_cast<int32_t*>(workspace_.own(seat) + sums_offset_); }
   int64_t partial_sums_bytes() const { return int64_t(tallest_) * sum_words_ * kLine; }  // of a panel
   bool is_eager(int share) const { return share % eager_spacing_ == eager_spacing_ / 2; }
+
+  void settle_knobs(const Extent& extent);
+  void reserve_memory(Workspace& workspace, const Extent& extent);
+
+  // These give a block's encoded rows. The last two encode them if nobody has yet.
   Encoded shared_rows(uint8_t* memory, const RowBlock& block) const;
   Encoded node_rows(const Product& product, const RowBlock& block, int seat, Claim& claim) const;
-  Encoded own_rows(const Product& product, const RowBlock&, Run run, int seat, const Claim& claim) const;
+  Encoded seat_rows(const Product& product, const RowBlock& block, Run run, int seat,
+                    const Claim& claim) const;
 
   // These are in multiply_run.cpp.
   void multiply_run(const Product& product, const Run& run, const Encoded& x, int seat) const;
   void stream(const Product& product, const Run& run, const Encoded& x, Dot& dot, int seat) const;
+  void finish_step(const Product& product, const Run& run, int panel, const Encoded& x, const Dot& dot) const;
   void multiply_in_blocks(const Product& product, const Run& run, const Encoded& x, Dot& dot, int seat) const;
+  void multiply_span(const Blocking& blocking, int step, int span, int64_t offset_after, Tile& tile,
+                     Dot& dot) const;
   bool add_partial_sums(const Tile& tile, int quads, int seat) const;
   void finish(Tile& tile, int end_row) const;
 
@@ -90,9 +83,13 @@ class Multiplier {
   Rounding rounding_;
   Sharing sharing_ = Sharing::seat;
   bool has_one_list_ = true;
-  int rows_ = 0, tallest_ = 0, lines_ = 0, sum_words_ = 1;  // as in Extent, with the widest row in lines
-  int eager_spacing_ = 1;
-  int floats_offset_ = 0, sums_offset_ = 0;
+  int rows_ = 0;     // as in Extent
+  int tallest_ = 0;  // likewise
+  int lines_ = 0;    // of the widest row
+  int sum_words_ = 1;
+  int eager_spacing_ = 1;  // one in this many shares starts on the node's chores at once
+  int floats_offset_ = 0;
+  int sums_offset_ = 0;
   int64_t encoded_stride_ = 0;
   Trace* trace_;
   const Workspace& workspace_;
@@ -118,6 +115,7 @@ class alignas(kLinePair) Multiply final : public Task {
   const char* name() const override { return "multiply"; }
 
  private:
+  // The task of the stage that quantizes many rows for the whole team.
   struct Quantizer final : Task {
     explicit Quantizer(const Multiply& owner) : multiply(owner) {}
     void run(int seat, Claim& claim) const override {

@@ -1,0 +1,82 @@
+// Turns rows of activations into the bytes that a family's multiply reads. kernels.h has the terms.
+#pragma once
+
+#include <cstdint>
+
+#include "base/sizes.h"
+#include "formats/format.h"
+#include "kernels/kernels.h"
+
+namespace intelgemm {
+
+class Rows;
+
+// The values of `activations`. docs/numerics.md has their arithmetic.
+enum class Rounding : uint8_t { int8, int8x2, int8_plus };
+constexpr int planes_of(Rounding rounding) { return rounding == Rounding::int8x2 ? 2 : 1; }
+
+// How a matrix wants its rows. Matrices that want the same share them.
+struct Encoding {
+  FormatId format = kInt8Id;
+  bool is_rotated = false;  // see Slab for these two
+  const int32_t* order = nullptr;
+
+  static Encoding of(const Slab& slab) {
+    return {.format = slab.format->id, .is_rotated = slab.is_rotated, .order = slab.order};
+  }
+  bool operator==(const Encoding& other) const {
+    return format == other.format && is_rotated == other.is_rotated && order == other.order;
+  }
+};
+
+// Rows as a family's `dot` reads them. A row's planes follow each other.
+struct Encoded {
+  uint8_t* x;
+  int64_t stride;
+  int lines;  // of activations that a row has room for
+  RowScale* scales;
+  bool is_shared = true;  // other threads read it
+  Encoding encoding = {};
+};
+
+// The bytes from one encoded plane to the next. They are an odd number of lines, so that the rows of a tile
+// fall in different cache sets.
+inline int64_t encoded_stride(const Kernels& kernels, int64_t ic, FormatId format = kInt8Id,
+                              Rounding rounding = Rounding::int8) {
+  const FormatKernels& of_format = kernels.for_format[format];
+  const int size = rounding == Rounding::int8_plus ? of_format.size_with_outliers : of_format.encoded_size;
+  return (ceil_div(ic, kLine) * size | 1) * kLine;
+}
+
+// The whole lines that the scales of so many rows take.
+inline int64_t scales_bytes(int64_t rows) { return round_up(rows * int64_t(sizeof(RowScale)), kLine); }
+
+// The start of a thread's weights, fetched bit by bit while it quantizes so that memory is never idle.
+struct Warmup {
+  uintptr_t address = 0;
+  int64_t stream_step = 0;  // in bytes
+  int streams = 0;
+  int64_t lines_left = 0;  // in each stream
+
+  // Prefetches about this many further lines, over all the streams.
+  void fetch(int lines) {
+    for (int fetched = 0; fetched < lines && lines_left > 0; fetched += streams) {
+      for (int stream = 0; stream < streams; ++stream)
+        __builtin_prefetch(reinterpret_cast<const void*>(address + uintptr_t(stream * stream_step)), 0, 2);
+      address += kLine;
+      --lines_left;
+    }
+  }
+};
+
+// Computes, quantizes and encodes one of the rows, into its place in `to`. `scratch` has room for two rows of
+// floats.
+void encode_row(const Kernels& kernels, const Rows& rows, int row, Rounding rounding, float* scratch,
+                const Encoded& to, Warmup& warmup);
+
+// Quantizes rows with the arithmetic of plain int8, into q, which is [count, ic]. Unless `rotated` is null,
+// each row is first rotated there.
+void quantize_rows(const Kernels& kernels, const void* x, Dtype dtype, int64_t count, int64_t ic, int8_t* q,
+                   float* scales, float* rotated = nullptr);
+
+}  // namespace intelgemm
