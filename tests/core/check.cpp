@@ -11,12 +11,17 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <string>
+#include <vector>
 
+#include "cases.h"
 #include "network_case.h"
 #include "runtime/cpu.h"
 #include "runtime/float_mode.h"
 
 namespace {
+
+using namespace intelgemm;
 
 // Flushes denormals or rounds another way, as a library in the same process might have chosen.
 void set_foreign_float_mode([[maybe_unused]] int number) {
@@ -26,11 +31,34 @@ void set_foreign_float_mode([[maybe_unused]] int number) {
 #endif
 }
 
+// Prints one digest for each kind of case.
+void check_family(const std::string& family, uint64_t cases, const ExecutorPtr& executor,
+                  test::Random& plans) {
+  const Kernels& kernels = kernels_named(family);
+  auto add = [](unsigned long long& digest, uint64_t result) { digest = digest * 31 + result; };
+  auto run_layer = [&](uint64_t seed) { return test::Case(seed, executor, kernels, plans).run(); };
+  unsigned long long int8 = 0;
+  unsigned long long grouped = 0;
+  unsigned long long outliers = 0;
+  unsigned long long decoded = 0;
+  for (uint64_t seed = 0; seed < cases; ++seed) {
+    set_foreign_float_mode(int(seed));
+    add(int8, run_layer(seed));
+    if (seed % 3 == 0) add(grouped, run_layer(test::kFirstGroupedSeed + seed));
+    if (seed % 3 == 1) add(outliers, run_layer(test::kFirstOutlierSeed + seed));
+    if (seed % 19 == 0) add(decoded, test::NetworkCase(seed, executor, kernels, plans).run(plans));
+  }
+  std::printf("%s %016llx %016llx %016llx %016llx\n", family.c_str(), int8, grouped, outliers, decoded);
+  std::fflush(stdout);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
-  using namespace intelgemm;
-  if (argc < 2) return std::fputs("usage: check CASES [FAMILY...]\n", stderr), 2;
+  if (argc < 2) {
+    std::fputs("usage: check CASES [FAMILY...]\n", stderr);
+    return 2;
+  }
   if (std::getenv("XEON_EMULATOR_ACTIVE")) assume_emulated_xeon();
   std::vector<std::string> chosen(argv + 2, argv + argc);
   for (const Family& family : families()) {
@@ -39,22 +67,7 @@ int main(int argc, char** argv) {
   set_foreign_float_mode(0);  // the workers inherit it
   const auto executor = test::make_executor(3);
   test::Random plans(1);
-  for (const std::string& family : chosen) {
-    unsigned long long digest = 0;
-    unsigned long long grouped = 0, outliers = 0, decoded = 0;
-    const Kernels& kernels = kernels_named(family);
-    for (uint64_t seed = 0; seed < uint64_t(std::atoi(argv[1])); ++seed) {
-      set_foreign_float_mode(int(seed));
-      digest = digest * 31 + test::Case(seed, executor, kernels, plans).run();
-      if (seed % 3 == 0)
-        grouped = grouped * 31 + test::Case(test::kFirstGroupedSeed + seed, executor, kernels, plans).run();
-      if (seed % 3 == 1)
-        outliers = outliers * 31 + test::Case(test::kFirstOutlierSeed + seed, executor, kernels, plans).run();
-      if (seed % 19 == 0)
-        decoded = decoded * 31 + test::NetworkCase(seed, executor, kernels, plans).run(plans);
-    }
-    std::printf("%s %016llx %016llx %016llx %016llx\n", family.c_str(), digest, grouped, outliers, decoded);
-    std::fflush(stdout);
-  }
+  for (const std::string& family : chosen)
+    check_family(family, uint64_t(std::atoi(argv[1])), executor, plans);
   tcdrain(1);  // as a guest's first process, we end the machine by returning
 }

@@ -2,13 +2,21 @@
 //
 //   stages CASE THREADS   exits with 0 if the case holds, and otherwise says what did not
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstdio>
+#include <cstring>
+#include <deque>
 #include <map>
-#include <optional>
+#include <string>
+#include <vector>
 
 #include "cases.h"
-#include "runtime/loader.h"
+#include "runtime/chores.h"
+#include "runtime/pages.h"
+#include "runtime/waiting.h"
 
 namespace {
 
@@ -22,8 +30,9 @@ template <class Body>
 struct Doing final : Task {
   explicit Doing(Body work) : body(work) {}
   void run(int, Claim& claim) const override {
-    do body(claim);
-    while (claim.next());
+    do {
+      body(claim);
+    } while (claim.next());
   }
   const char* name() const override { return "test"; }
   Body body;
@@ -31,13 +40,16 @@ struct Doing final : Task {
 
 template <class Body>
 void append(Program& program, int shares, Body body, Lookahead* weights = nullptr) {
-  program.append({&program.make<Doing<Body>>(body), shares, 1}, weights);
+  program.append({.task = &program.make<Doing<Body>>(body), .shares = shares, .chunks = 1}, weights);
 }
 
 // 120 multiplies in a row. After the 60th, its result chooses one of four ops to go in between.
 // The same ops called one at a time, as layers, must give the same bits.
 void chosen_by_an_earlier_stage(const std::shared_ptr<Executor>& executor, int threads) {
-  constexpr int kWidth = 80, kRows = 3, kLength = 120, kChoices = 4;
+  constexpr int kWidth = 80;
+  constexpr int kRows = 3;
+  constexpr int kLength = 120;
+  constexpr int kChoices = 4;
   test::Random random(1);
   std::vector<OpPtr> ops;
   for (int i = 0; i < kLength + kChoices; ++i) {
@@ -58,14 +70,24 @@ void chosen_by_an_earlier_stage(const std::shared_ptr<Executor>& executor, int t
   std::map<size_t, int> choices;
   for (int trial = 0; trial < 12; ++trial) {
     const std::vector<float> first = random.floats(kRows * kWidth, 0, 3);
-    std::vector<float> wanted = first, next = first;
+    std::vector<float> wanted = first;
+    std::vector<float> next = first;
     auto call = [&](size_t op) {
       void* out = next.data();
-      Layer(executor, ops[op]).run({wanted.data(), Dtype::float32, kRows, &out, Dtype::float32});
+      Layer(executor, ops[op])
+          .run({.x = wanted.data(),
+                .dtype = Dtype::float32,
+                .rows = kRows,
+                .outputs = &out,
+                .out_dtype = Dtype::float32});
       wanted = next;
     };
     for (size_t i = 0; i < kLength; ++i) {
-      if (i == kLength / 2) ++choices[choose(wanted.data())], call(choose(wanted.data()));
+      if (i == kLength / 2) {
+        const size_t chosen = choose(wanted.data());
+        ++choices[chosen];
+        call(chosen);
+      }
       call(i);
     }
 
@@ -101,62 +123,74 @@ bool is_touched(const Pages& pages) {
   return std::any_of(resident.begin(), resident.end(), [](unsigned char state) { return state & 1; });
 }
 
-// No stage reads its weights, so only look-ahead can touch their pages. In each stage, one thread waits
-// until the next weights have been touched. Those fill the threads' caches, so no later ones are.
-void loads_the_next_stage(const std::shared_ptr<Executor>& executor, int threads) {
-  constexpr int kStages = 4;
-  std::vector<Pages> weights;
-  for (int i = 0; i <= kStages; ++i) weights.emplace_back(threads * kHugePage, false);
-  std::vector<Lookahead> lists(weights.size());
-  std::vector<Span> spans(weights.size());
-  std::atomic<int> waiting{0};
-  std::optional<Dispatch> dispatch(std::in_place, *executor);
-  for (size_t i = 0; i <= kStages; ++i) {
-    lists[i].shares = threads, lists[i].count = 1;
-    lists[i].spans = &spans[i];
-    spans[i] = {uintptr_t(weights[i].data()), uint32_t(threads * kHugePage / kLine), 0, uint16_t(threads)};
-    append(
-        dispatch->program(), threads,
-        [&, i](Claim&) {
-          if (i + 2 <= kStages) INTELGEMM_ASSERT(!is_touched(weights[i + 2]));
-          if (i == kStages || waiting.exchange(int(i) + 1) == int(i) + 1) return;
-          for (const int64_t start = now_ns(); !is_touched(weights[i + 1]); usleep(100))
-            INTELGEMM_ASSERT(now_ns() - start < 30'000'000'000);
-        },
-        &lists[i]);
+void wait_until_touched(const Pages& pages) {
+  constexpr int64_t kTimeoutNs = 30'000'000'000;
+  const int64_t start = now_ns();
+  while (!is_touched(pages)) {
+    INTELGEMM_ASSERT(now_ns() - start < kTimeoutNs);
+    usleep(100);
   }
-  dispatch->run();
-  dispatch.reset();
+}
+
+// A stage's weights, which all the threads share. No stage reads them, so only look-ahead can touch them.
+struct UnreadWeights : Uncopyable {
+  UnreadWeights(size_t bytes, int threads)
+      : pages(bytes, /*huge=*/false),
+        span{.address = uintptr_t(pages.data()),
+             .lines = uint32_t(bytes / kLine),
+             .first_share = 0,
+             .end_share = uint16_t(threads)},
+        lookahead{.shares = threads, .count = 1, .spans = &span} {}
+
+  Pages pages;
+  Span span;
+  Lookahead lookahead;
+};
+
+// In each stage, one thread waits until the next weights have been touched. Those fill the threads' caches,
+// so no later ones are.
+void loads_the_next_stage(const std::shared_ptr<Executor>& executor, int threads) {
+  constexpr int kLast = 4;
+  std::deque<UnreadWeights> weights;
+  for (int stage = 0; stage <= kLast; ++stage) weights.emplace_back(threads * kHugePage, threads);
+  std::atomic<int> waited_in{-1};
+  {
+    Dispatch dispatch(*executor);
+    for (int stage = 0; stage <= kLast; ++stage) {
+      auto check = [&, stage](Claim&) {
+        if (stage + 2 <= kLast) INTELGEMM_ASSERT(!is_touched(weights[stage + 2].pages));
+        if (stage == kLast) return;
+        const bool is_first_thread = waited_in.exchange(stage) != stage;
+        if (is_first_thread) wait_until_touched(weights[stage + 1].pages);
+      };
+      append(dispatch.program(), threads, check, &weights[stage].lookahead);
+    }
+    dispatch.run();
+  }
   executor->forget();  // a late thread may still be loading
-  INTELGEMM_ASSERT(!is_touched(weights[0]) && is_touched(weights[kStages]));
+  INTELGEMM_ASSERT(!is_touched(weights[0].pages) && is_touched(weights[kLast].pages));
 }
 
 // Small weights are loaded several stages ahead, up to a stage whose own weights would push them out.
 void loads_several_stages(const std::shared_ptr<Executor>& executor, int threads) {
-  constexpr int kStages = 6, kLarge = 3;
-  constexpr size_t kBytes = 64 << 10;
-  std::vector<Pages> weights;
-  Lookahead lists[kStages];
-  Span spans[kStages];
+  constexpr int kStages = 6;
+  constexpr int kLarge = 3;
+  std::deque<UnreadWeights> weights;
+  for (int stage = 0; stage < kStages; ++stage) weights.emplace_back(64 << 10, threads);
+  weights[kLarge].lookahead.unknown = 1 << 20;
   std::atomic<bool> is_waiting{false};
   auto check = [&](Claim&) {
     if (is_waiting.exchange(true)) return;
-    for (const int64_t start = now_ns(); !is_touched(weights[kLarge]); usleep(100))
-      INTELGEMM_ASSERT(now_ns() - start < 30'000'000'000);
+    wait_until_touched(weights[kLarge].pages);
     usleep(50'000);
-    INTELGEMM_ASSERT(is_touched(weights[1]) && is_touched(weights[2]) && !is_touched(weights[kLarge + 1]));
+    INTELGEMM_ASSERT(is_touched(weights[1].pages) && is_touched(weights[2].pages));
+    INTELGEMM_ASSERT(!is_touched(weights[kLarge + 1].pages));
   };
-  std::optional<Dispatch> dispatch(std::in_place, *executor);
-  for (int i = 0; i < kStages; ++i) {
-    spans[i] = {uintptr_t(weights.emplace_back(kBytes, false).data()), kBytes / kLine, 0, uint16_t(threads)};
-    lists[i].shares = threads;
-    lists[i].count = 1;
-    lists[i].spans = &spans[i];
-    lists[i].unknown = i == kLarge ? 1 << 20 : 0;
-    append(dispatch->program(), threads, check, &lists[i]);
+  {
+    Dispatch dispatch(*executor);
+    for (UnreadWeights& of_stage : weights) append(dispatch.program(), threads, check, &of_stage.lookahead);
+    dispatch.run();
   }
-  dispatch->run();
-  dispatch.reset();
   executor->forget();
 }
 
@@ -205,7 +239,10 @@ void survives_a_failed_description(const std::shared_ptr<Executor>& executor, in
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc != 3) return std::fputs("usage: stages CASE THREADS\n", stderr), 2;
+  if (argc != 3) {
+    std::fputs("usage: stages CASE THREADS\n", stderr);
+    return 2;
+  }
   const std::map<std::string, decltype(&loads_the_next_stage)> cases = {
       {"chosen_by_an_earlier_stage", chosen_by_an_earlier_stage},
       {"loads_the_next_stage", loads_the_next_stage},

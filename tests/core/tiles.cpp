@@ -56,7 +56,10 @@ void attend_to_a_prompt(bool is_latent, int planes) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc != 2) return std::cerr << "usage: tiles FILE\n", 2;
+  if (argc != 2) {
+    std::cerr << "usage: tiles FILE\n";
+    return 2;
+  }
   for (const bool is_latent : {false, true}) {
     for (const int planes : {1, 2}) {
       unlink(argv[1]);
@@ -66,7 +69,8 @@ int main(int argc, char** argv) {
         attend_to_a_prompt(is_latent, planes);
         _exit(0);
       }
-      if (int status; wait(&status) < 0 || status != 0) return 1;
+      int status = 0;
+      if (wait(&status) < 0 || status != 0) return 1;
       std::ifstream counts(argv[1]);
       for (std::string line; std::getline(counts, line);)
         std::cout << (is_latent ? "latent " : "grouped ") << planes << ' ' << line << std::endl;
