@@ -6,17 +6,20 @@
 
 namespace xeon {
 
-constexpr int kTrusted = 2, kMostTrust = 8;
-constexpr double kRetryNs = 10, kLockedNs = 6;
+constexpr int kTrusted = 2;  // equal strides in a row that make a loop
+constexpr int kMostTrust = 8;
+constexpr double kRetryNs = 10;
+constexpr double kLockedNs = 6;
 
 // Whether this load is one of a loop with a fixed stride. Those overlap. Any other waits for its line, as in
 // a search or a chain of pointers.
 inline bool is_in_loop(Address instruction, Address address) {
   Loop& loop = core->loops[hash(instruction - Address(&xeon_record_count)) % kLoops];
-  if (loop.instruction != instruction) loop = {instruction, address, 0, 0};
+  if (loop.instruction != instruction)
+    loop = {.instruction = instruction, .last = address, .stride = 0, .trust = 0};
   const intptr_t stride = intptr_t(address - loop.last);
   if (stride != 0 && stride == loop.stride) {
-    loop.trust += loop.trust < kMostTrust;
+    if (loop.trust < kMostTrust) ++loop.trust;
   } else if (loop.trust >= kTrusted) {
     loop.trust -= kTrusted;
   }

@@ -4,9 +4,12 @@
 
 #include <sys/mman.h>
 
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
 
+#include "base/sizes.h"
 #include "costs.h"
 
 // Saves this fiber's registers on its stack, and goes on from another's.
@@ -21,8 +24,12 @@ namespace xeon {
 using namespace intelgemm;
 using Address = uintptr_t;
 
-constexpr int kStackBytes = 1 << 18, kSavedRegisters = 6;
-constexpr int kCacheSets = 4096, kCacheWays = 4, kLoops = 512, kMaxWindow = 64;
+constexpr int kStackBytes = 1 << 18;
+constexpr int kSavedRegisters = 6;  // by xeon_switch
+constexpr int kCacheSets = 4096;
+constexpr int kCacheWays = 4;
+constexpr int kLoops = 512;     // the load instructions that a core follows
+constexpr int kMaxWindow = 64;  // the most misses in flight
 
 // The model uses no library template, since the linker might give it an instrumented copy.
 inline double larger(double a, double b) { return a > b ? a : b; }
@@ -61,8 +68,8 @@ struct Core {
   Loop loops[kLoops];
   const void* futex;           // on which it sleeps
   const void* failed_compare;  // the address, if its last atomic operation was one
-  int stage_seen;
-  double attended;  // in that stage
+  int stage_seen;              // the last in which it worked
+  double attended;             // in that stage
   char *stack, *stack_pointer;
   std::function<void()>* body;
 };

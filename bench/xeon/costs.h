@@ -2,12 +2,14 @@
 // same fields in the same order, and explain them.
 #pragma once
 
-#include "runtime/team.h"
+#include "runtime/board.h"
 
 namespace xeon {
 
 // A *distance* is 0 within a node, 1 within a socket, and 2 between sockets.
-constexpr int kDistances = 3, kNodesInSocket = 3, kSockets = 2;
+constexpr int kDistances = 3;
+constexpr int kNodesInSocket = 3;
+constexpr int kSockets = 2;
 
 struct Costs {
   double trip[kDistances], llc[kDistances], dram[kDistances];

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import pybind11
@@ -20,21 +21,23 @@ CPP = ROOT / "cpp"
 _TRACED_FOLDERS = ("runtime", "schedule", "program", "ops", "decoder")
 _REPLACED_FILES = ("runtime/cpu.cpp", "runtime/thread.cpp")
 _UNUSED_BINDINGS = ("c_interface", "measuring")  # unused_parts.cpp stands in for these
+# The linker sends calls of these to the model, but only calls from one source file into another.
 _WRAPPED = (
     *("sched_getcpu", "sched_yield", "usleep", "syscall"),
-    "_ZNSt6chrono3_V212steady_clock3nowEv",
-    "_ZN9intelgemm4Team3runERNS_11StageSourceE",
-    "_ZN9intelgemm7Program7restartEPNS_5TraceE",
+    "_ZNSt6chrono3_V212steady_clock3nowEv",  # std::chrono::steady_clock::now
+    "_ZN9intelgemm4Team3runERNS_11StageSourceE",  # Team::run
+    "_ZN9intelgemm7Program7restartEPNS_5TraceE",  # Program::restart
 )
 _WRAPPED_IN_VIRTUAL_TIME = ("memcpy", "memmove", "memset")
-_INSTRUMENTED = ["-O2", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
-_KEEP_INLINE = ["-fkeep-inline-functions", "-Wno-tsan"]
+_HIDDEN = "-fvisibility=hidden"
+_INSTRUMENTED = ("-O2", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0")
+_KEEP_INLINE = ("-fkeep-inline-functions", "-Wno-tsan")
 # The first keeps the model's own loops from becoming calls of memset, which it would then charge for.
-_MODEL_FLAGS = ["-fno-tree-loop-distribute-patterns", "-O2", "-fno-semantic-interposition", "-Wall"]
+_MODEL_FLAGS = ("-fno-tree-loop-distribute-patterns", "-O2", "-fno-semantic-interposition", "-Wall")
 
 
 def _write_shadow(folder: Path) -> None:
-    """A header that is found before the product's, for the one thing that no macro in hooks.h can reach."""
+    """Writes a header that is found before the product's, for the one thing that hooks.h cannot reach."""
     lines, count = re.subn(
         r'asm volatile\("prefetchw.*', "xeon_prefetch(address, true);", (CPP / "runtime/lines.h").read_text()
     )
@@ -44,50 +47,80 @@ def _write_shadow(folder: Path) -> None:
     (folder / "runtime/lines.h").write_text(lines)
 
 
+@dataclass(frozen=True)
+class _Unit:
+    """A source file, and how to compile it."""
+
+    source: Path
+    folder: Path
+    flags: tuple[str, ...]
+
+    @property
+    def target(self) -> Path:
+        return self.folder / f"{self.source.parent.name}-{self.source.stem}.o"
+
+
 def _is_stale(target: Path) -> bool:
-    """By the list of sources and headers that the compiler left beside it."""
+    """Whether a file has changed that the compiler listed beside the object."""
     if not target.exists():
         return True
-    sources = [Path(word) for word in target.with_suffix(".d").read_text().split()[1:] if word != "\\"]
-    own = [path for path in sources if not path.is_relative_to(target.parents[1])]
-    own += [CPP / "runtime/lines.h", Path(__file__)]
-    return any(not path.exists() or path.stat().st_mtime > target.stat().st_mtime for path in own)
+    listed = [Path(word) for word in target.with_suffix(".d").read_text().split()[1:] if word != "\\"]
+    # The shadow header is written anew each time, so the header that it comes from counts in its place.
+    inputs = [path for path in listed if not path.is_relative_to(target.parents[1])]
+    inputs += [CPP / "runtime/lines.h", Path(__file__)]
+    return any(not path.exists() or path.stat().st_mtime > target.stat().st_mtime for path in inputs)
+
+
+def _sources_in(name: str) -> list[Path]:
+    return sorted((CPP / name).glob("*.cpp"))
+
+
+def _list_units(clock_folder: Path, shared_folder: Path, real_time: bool) -> list[_Unit]:
+    """Lists what to compile, in the order of linking. Both clocks use the objects in `shared_folder`."""
+    traced = [path for name in _TRACED_FOLDERS for path in _sources_in(name)]
+    traced = [path for path in traced if not any(map(path.match, _REPLACED_FILES))]
+    bindings = [path for path in _sources_in("api") if path.stem not in _UNUSED_BINDINGS]
+    bindings.append(HERE / "unused_parts.cpp")
+    tracing = (_HIDDEN, "-O3") if real_time else (_HIDDEN, *_INSTRUMENTED)
+    model = (*_MODEL_FLAGS, "-DXEON_REAL_TIME") if real_time else _MODEL_FLAGS
+    return [
+        # The traced files come first, so that the linker keeps their copies of inline functions.
+        *(_Unit(path, clock_folder, tracing) for path in traced),
+        _Unit(HERE / "inline_parts.cpp", clock_folder, (*tracing, *_KEEP_INLINE)),
+        *(_Unit(path, shared_folder, (_HIDDEN, "-O0")) for path in bindings),
+        *(_Unit(path, shared_folder, (_HIDDEN, "-O2")) for path in _sources_in("formats")),
+        _Unit(HERE / "machine.cpp", clock_folder, model),
+    ]
+
+
+def _compile(unit: _Unit, shadow_folder: Path) -> Path:
+    unit.folder.mkdir(exist_ok=True)
+    if _is_stale(unit.target):
+        includes = [shadow_folder, CPP, pybind11.get_include(), sysconfig.get_paths()["include"]]
+        compiler = ["g++", "-std=c++17", "-fPIC", "-MMD", "-include", str(HERE / "hooks.h")]
+        compiler += [f"-I{path}" for path in includes]
+        subprocess.run([*compiler, *unit.flags, "-c", unit.source, "-o", unit.target], check=True)
+    return unit.target
+
+
+def _link(objects: list[Path], library: Path, real_time: bool) -> None:
+    if library.exists() and all(each.stat().st_mtime <= library.stat().st_mtime for each in objects):
+        return
+    wrapped = _WRAPPED if real_time else _WRAPPED + _WRAPPED_IN_VIRTUAL_TIME
+    flags = ["-shared", "-Wl,-Bsymbolic", *(f"-Wl,--wrap={name}" for name in wrapped)]
+    subprocess.run(["g++", *flags, *objects, "-o", library], check=True)
 
 
 def build(folder: Path, real_time: bool) -> Path:
-    own, shared = folder / ("real" if real_time else "virtual"), folder / "shared"
-    _write_shadow(folder / "include")
-    includes = [folder / "include", CPP, pybind11.get_include(), sysconfig.get_paths()["include"]]
-    compiler = ["g++", "-std=c++17", "-fPIC", "-MMD", "-include", HERE / "hooks.h"]
-    compiler += [f"-I{path}" for path in includes]
-
-    def compiled(source: Path, to: Path, flags: list[str]) -> Path:
-        to.mkdir(exist_ok=True)
-        target = to / f"{source.parent.name}-{source.stem}.o"
-        if _is_stale(target):
-            subprocess.run([*compiler, *flags, "-c", source, "-o", target], check=True)
-        return target
-
-    traced = [path for name in _TRACED_FOLDERS for path in sorted((CPP / name).glob("*.cpp"))]
-    traced = [path for path in traced if not any(map(path.match, _REPLACED_FILES))]
-    bindings = [path for path in sorted((CPP / "api").glob("*.cpp")) if path.stem not in _UNUSED_BINDINGS]
-    plain = [*bindings, HERE / "unused_parts.cpp"]
-    plain += sorted((CPP / "formats").glob("*.cpp"))
-    hidden = "-fvisibility=hidden"
-    tracing = [hidden, *(["-O3"] if real_time else _INSTRUMENTED)]
-    # The traced files come first, so that the linker keeps their copies of inline functions.
-    jobs = [(path, own, tracing) for path in traced]
-    jobs += [(HERE / "inline_parts.cpp", own, [*tracing, *_KEEP_INLINE])]
-    jobs += [(path, shared, [hidden, "-O0" if path.parent.name != "formats" else "-O2"]) for path in plain]
-    jobs += [(HERE / "machine.cpp", own, _MODEL_FLAGS + ["-DXEON_REAL_TIME"] * real_time)]
+    """Builds what is out of date in the folder, and returns the extension's path."""
+    clock_folder = folder / ("real" if real_time else "virtual")
+    shadow_folder = folder / "include"
+    _write_shadow(shadow_folder)
+    units = _list_units(clock_folder, folder / "shared", real_time)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        objects = list(pool.map(lambda job: compiled(*job), jobs))
-
-    library = own / "_core.so"
-    if not library.exists() or any(each.stat().st_mtime > library.stat().st_mtime for each in objects):
-        wrapped = _WRAPPED + (() if real_time else _WRAPPED_IN_VIRTUAL_TIME)
-        flags = ["-shared", "-Wl,-Bsymbolic", *(f"-Wl,--wrap={name}" for name in wrapped)]
-        subprocess.run(["g++", *flags, *objects, "-o", library], check=True)
+        objects = list(pool.map(lambda unit: _compile(unit, shadow_folder), units))
+    library = clock_folder / "_core.so"
+    _link(objects, library, real_time)
     return library
 
 

@@ -64,18 +64,18 @@ double attending_ns(int parts, int value_size) {
   std::fill_n(positions, kQueries, kBlockKeys);
   const Queries queries{bytes[0], kLine, query_scales};
   const Stored stored{bytes[1], scales, value_size};
-  const Attend work{{queries, queries},
-                    {stored, stored},
-                    stored,
-                    parts,
-                    1,
-                    positions,
-                    kQueries,
-                    0,
-                    1 << 20,
-                    scales,
-                    0,
-                    states};
+  const Attend work{.queries = {queries, queries},
+                    .keys = {stored, stored},
+                    .values = stored,
+                    .parts = parts,
+                    .planes = 1,
+                    .positions = positions,
+                    .count = kQueries,
+                    .first_key = 0,
+                    .window = 1 << 20,
+                    .scales = scales,
+                    .ahead = 0,
+                    .states = states};
   return best_ns([&] { attend<V, no_multiply, no_multiply>(work); }) / kQueries;
 }
 
@@ -95,10 +95,16 @@ int main() {
                          for (int at = 0; at < kCount; at += 128) quantize_head<V>(x + at, 128, 1, q[0]);
                        }) / kCount);
   say("repack", rows * best_ns([] { keys_to_values<V>(bytes[0], 512, bytes[1]); }) / (512 * kBlockKeys));
-  const double narrow = attending_ns(1, 128), value = (attending_ns(1, 512) - narrow) / (512 - 128);
+  const double narrow = attending_ns(1, 128);
+  const double value = (attending_ns(1, 512) - narrow) / (512 - 128);
   say("softmax", floats * (narrow - 128 * value));
   say("second_part", floats * (attending_ns(2, 128) - narrow));
   say("add_value", floats * value);
-  const Combine sums{x, 128, kCount / 128, 128, {x, x}, {y, y + 128}};
+  const Combine sums{.rows = x,
+                     .stride = 128,
+                     .count = kCount / 128,
+                     .columns = 128,
+                     .weights = {x, x},
+                     .out = {y, y + 128}};
   say("combine", floats * best_ns([&] { combine<V>(sums); }) / kCount);
 }

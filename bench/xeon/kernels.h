@@ -70,9 +70,12 @@ void dot(const Dot& d) {
   constexpr int kPieceQuads = 256;
   if (!is_active) return;
   note_work();
-  const int fold = d.panels == 1 && d.fold > 1 ? d.fold : 1, streams = fold * d.panels;
-  const int64_t bytes = d.format->bytes_of(d.quads), length = bytes / fold;
-  const int64_t inputs = d.quads * kQuadInputs, pieces = ceil_div(d.quads, kPieceQuads);
+  const int fold = d.panels == 1 && d.fold > 1 ? d.fold : 1;
+  const int streams = fold * d.panels;
+  const int64_t bytes = d.format->bytes_of(d.quads);
+  const int64_t length = bytes / fold;
+  const int64_t inputs = d.quads * kQuadInputs;
+  const int64_t pieces = ceil_div(d.quads, kPieceQuads);
   const bool has_groups = d.format->id != kInt8Id;
   double ns = ns_a_weight<IsAmx>(d.rows);
   if (has_groups) {
@@ -90,13 +93,16 @@ void dot(const Dot& d) {
       for (int64_t at = inputs * piece / pieces; at < inputs * (piece + 1) / pieces; at += kLine)
         rows_done = larger(rows_done, request(Address(d.x + row * d.x_stride + at) / kLine, false));
     }
-    const int64_t from = length * piece / pieces, size = length * (piece + 1) / pieces - from;
+    const int64_t from = length * piece / pieces;
+    const int64_t size = length * (piece + 1) / pieces - from;
     const double spent = (core->now - start) / double(size * streams);
     stream(d.weights + from, streams, fold > 1 ? length : d.panel_step, size, larger(0, ns_a_byte - spent),
            false);
     stall_until(rows_done);
   }
-  for (int row = 0, first = d.first_quad * kQuadInputs; d.has_outliers && row < d.rows; ++row)
+  if (!d.has_outliers) return;
+  const int first = d.first_quad * kQuadInputs;
+  for (int row = 0; row < d.rows; ++row)
     each_part_of_list(d.x + row * d.x_stride - first, d.x_lines, first, inputs, read);
 }
 
@@ -241,14 +247,22 @@ constexpr Kernels kernels() {
   table.sum_of_magnitudes = sum_of_magnitudes;
   table.quantize = quantize;
   table.rotate = rotate;
-  for (FormatKernels& format : table.for_format) format = {1, 4, encode, dot<IsAmx>, finish};
+  for (FormatKernels& format : table.for_format)
+    format = {
+        .encoded_size = 1, .size_with_outliers = 4, .encode = encode, .dot = dot<IsAmx>, .finish = finish};
   table.gate = gate;
   table.mix = mix;
   table.norm = norm;
   table.exponentials = exponentials;
   table.combine = combine;
   table.widen = widen;
-  table.attention = {turn, quantize_head, keys_to_values, clear, attend<IsAmx>, merge, conclude};
+  table.attention = {.turn = turn,
+                     .quantize = quantize_head,
+                     .keys_to_values = keys_to_values,
+                     .clear = clear,
+                     .attend = attend<IsAmx>,
+                     .merge = merge,
+                     .conclude = conclude};
   table.enter = [](int, ThreadState&) { prepare(kConfigureNs); };
   table.leave = [](const ThreadState&) { prepare(kConfigureNs); };
   return table;

@@ -8,20 +8,23 @@
 
 namespace xeon {
 
-constexpr int64_t kL2Lines = 30'000, kLlcLines = 2'000'000;
-constexpr size_t kDirectoryEntries = 1 << 22, kHugePages = 1 << 26;
+constexpr int64_t kL2Lines = 30'000;
+constexpr int64_t kLlcLines = 2'000'000;
+constexpr size_t kDirectoryEntries = 1 << 22;
+constexpr size_t kHugePages = 1 << 26;
 
 // Who has a line.
 struct Entry {
   Address line;
   uint32_t version;  // counts the writes
   uint32_t writer_stamp;
-  int64_t touched;  // by `llc_clock`
-  int16_t writer;   // a core, or -1
-  uint8_t home;     // the node whose memory has it
-  uint8_t readers;  // a bit for each node that has read it since it was written
-  double visible;   // when the last write shows
-  double arrived[kSockets], busy[kSockets];
+  int64_t touched;           // by `llc_clock`
+  int16_t writer;            // a core, or -1
+  uint8_t home;              // the node whose memory has it
+  uint8_t readers;           // a bit for each node that has read it since it was written
+  double visible;            // when the last write shows
+  double arrived[kSockets];  // when it reached each socket
+  double busy[kSockets];     // until when each socket serves earlier requests for it
 };
 
 inline Entry* directory;
@@ -31,7 +34,10 @@ inline int64_t dram_lines;
 
 inline int64_t llc_clock() { return dram_lines / xeon_nodes; }
 inline int socket_of(int node) { return node / kNodesInSocket; }
-inline int distance(int a, int b) { return a == b ? 0 : socket_of(a) == socket_of(b) ? 1 : 2; }
+inline int distance(int a, int b) {
+  if (a == b) return 0;
+  return socket_of(a) == socket_of(b) ? 1 : 2;
+}
 inline int8_t& binding_of(Address address) { return bound_nodes[(address >> 21) % kHugePages]; }
 // Weights and keys lie in arenas, which are bound to a node. For other memory this is -1.
 inline int arena_of(Address address) { return binding_of(address) - 1; }
@@ -52,7 +58,7 @@ inline void keep_copy(Address line, uint32_t version, double ready) {
     if (copy->line == line || copy->stamp < slot->stamp) slot = copy;
     if (copy->line == line) break;
   }
-  *slot = {line, version, core->stamp, ready};
+  *slot = {.line = line, .version = version, .stamp = core->stamp, .ready = ready};
 }
 
 // When these lines have come from a node's memory, which serves requests in order.
@@ -69,11 +75,14 @@ inline Entry& entry_of(Address line, bool writes) {
   while (directory[at].line && directory[at].line != line) at = (at + 1) % kDirectoryEntries;
   Entry& entry = directory[at];
   if (entry.line) return entry;
-  if (static size_t used; ++used > kDirectoryEntries / 8 * 7) {
+  static size_t used_entries = 0;
+  ++used_entries;
+  if (used_entries > kDirectoryEntries / 8 * 7) {
     std::fputs("this run touches more lines than the model can follow; take fewer rows\n", stderr);
     std::_Exit(1);
   }
-  const int bound = arena_of(line * kLine), first_toucher = writes ? core->node : cores[0].node;
+  const int bound = arena_of(line * kLine);
+  const int first_toucher = writes ? core->node : cores[0].node;
   entry.line = line;
   entry.touched = -kLlcLines;
   entry.writer = -1;
@@ -81,35 +90,65 @@ inline Entry& entry_of(Address line, bool writes) {
   return entry;
 }
 
+// When a line arrives, and how far it has come.
+struct Arrival {
+  double time;
+  int distance;
+};
+
+inline Arrival fetch_from_memory(Entry& entry) {
+  entry.readers = 0;
+  entry.writer = -1;
+  for (double& arrived : entry.arrived) arrived = 0;
+  return {.time = from_memory(entry.home, 1), .distance = distance(core->node, entry.home)};
+}
+
+// Who has a line that the running core asks for. A set of nodes has a bit for each.
+struct Holders {
+  int nodes;
+  int near_nodes;     // all those of the core's socket
+  bool is_in_writer;  // it is only in the L2 of another core, which wrote it
+
+  explicit Holders(const Entry& entry)
+      : nodes(entry.readers | (entry.writer >= 0 ? 1 << cores[entry.writer].node : 0)),
+        near_nodes(((1 << kNodesInSocket) - 1) << kNodesInSocket * socket_of(core->node)),
+        is_in_writer(entry.writer >= 0 && entry.writer != core->id && !entry.readers &&
+                     cores[entry.writer].stamp - entry.writer_stamp < kL2Lines) {}
+
+  bool any_near() const { return nodes & near_nodes; }
+  bool any_far() const { return nodes & ~near_nodes; }
+};
+
+// `start` is when the socket begins to serve the request.
+inline Arrival fetch_from_cache(const Entry& entry, const Holders& holders, bool writes, double start) {
+  const bool is_at_home = core->node == entry.home;
+  int far = 2;
+  if (writes || holders.is_in_writer) {
+    // The farthest holder must give the line up.
+    if (!holders.any_far()) far = holders.nodes == 1 << core->node && is_at_home ? 0 : 1;
+  } else if (holders.any_near()) {
+    far = is_at_home ? 0 : 1;
+  }
+  const bool asks_a_core = holders.is_in_writer || (writes && entry.readers);
+  return {.time = start + (asks_a_core ? xeon_costs.trip[far] : xeon_costs.llc[far]), .distance = far};
+}
+
 // Asks for a line that the core does not hold, and returns when it arrives.
 inline double miss(Entry& entry, bool writes) {
-  const int node = core->node, socket = socket_of(node), to_home = distance(node, entry.home);
-  const int near = ((1 << kNodesInSocket) - 1) << kNodesInSocket * socket;  // a bit for each node
-  const int holders = entry.readers | (entry.writer >= 0 ? 1 << cores[entry.writer].node : 0);
-  const bool is_in_writer = entry.writer >= 0 && entry.writer != core->id && !entry.readers &&
-                            cores[entry.writer].stamp - entry.writer_stamp < kL2Lines;
-  double start = larger(core->now, entry.visible), done;
-  int far;
+  const int socket = socket_of(core->node);
+  const Holders holders(entry);
+  double start = larger(core->now, entry.visible);
+  Arrival arrival;
   if (llc_clock() - entry.touched >= kLlcLines) {
-    far = to_home;
-    done = from_memory(entry.home, 1);
-    entry.readers = 0;
-    entry.writer = -1;
-    entry.arrived[0] = entry.arrived[1] = 0;
+    arrival = fetch_from_memory(entry);
   } else {
     // A line crosses to a socket once, and that socket then serves one request for it at a time.
-    if (!writes && entry.readers & near) start = larger(start, entry.arrived[socket]);
+    if (!writes && entry.readers & holders.near_nodes) start = larger(start, entry.arrived[socket]);
     start = larger(start, entry.busy[socket]);
     entry.busy[socket] = start + xeon_costs.hot;
-    if (writes || is_in_writer) {
-      far = holders & ~near ? 2 : holders == 1 << node && to_home == 0 ? 0 : 1;
-    } else {
-      far = holders & near ? to_home > 0 : 2;
-    }
-    const bool asks_a_core = is_in_writer || (writes && entry.readers);
-    done = start + (asks_a_core ? xeon_costs.trip[far] : xeon_costs.llc[far]);
+    arrival = fetch_from_cache(entry, holders, writes, start);
   }
-  record->lines[far] += 1;
+  record->lines[arrival.distance] += 1;
   entry.touched = llc_clock();
   ++core->stamp;
   if (writes) {
@@ -117,14 +156,16 @@ inline double miss(Entry& entry, bool writes) {
     entry.writer = int16_t(core->id);
     entry.writer_stamp = core->stamp;
     entry.readers = 0;
-    entry.visible = done;
+    entry.visible = arrival.time;
   } else {
-    if (!(entry.readers & near))
-      entry.arrived[socket] = holders & near && !is_in_writer ? start : done - xeon_costs.llc[0];
-    entry.readers |= uint8_t(1 << node);
+    if (!(entry.readers & holders.near_nodes)) {
+      const bool was_in_socket = holders.any_near() && !holders.is_in_writer;
+      entry.arrived[socket] = was_in_socket ? start : arrival.time - xeon_costs.llc[0];
+    }
+    entry.readers |= uint8_t(1 << core->node);
   }
-  keep_copy(entry.line, entry.version, done);
-  return done;
+  keep_copy(entry.line, entry.version, arrival.time);
+  return arrival.time;
 }
 
 // Returns when the line is there. The core stalls only if its window of misses is full.

@@ -4,6 +4,9 @@
 // records have the real clock.
 #include <cstring>
 
+#include "runtime/loader.h"
+#include "runtime/stage.h"
+#include "runtime/team.h"
 #include "system.h"
 #if !defined(XEON_REAL_TIME)
 #include "accesses.h"
@@ -69,15 +72,17 @@ class Recorder final : public StageSource {
   StageSource& stages_;
 };
 
+// Does every share on the caller, whose caches lose their contents after each stage that a team would share.
 void run_alone(int seats, StageSource& stages) {
   static Board board(seats);
   static uint64_t serial;
   static Upcoming nothing;
-  static Loader loader(nothing, 0, seats, 0);
+  static Loader loader(nothing, /*seat=*/0, seats, /*bytes=*/0);
   while (const Stage* stage = stages.next()) {
-    const Ticket ticket(++serial, stage->shares, stage->chunks, false);
+    ++serial;
+    const Ticket ticket(serial, stage->shares, stage->chunks, /*last=*/false);
     for (int share = 0; share < stage->shares; ++share) {
-      Claim claim(board, ticket, loader, share, false);
+      Claim claim(board, ticket, loader, share, /*from_back=*/false);
       stage->task->run(share, claim);
     }
     if (stage->shares > 1) sweep(8 << 20);

@@ -6,7 +6,9 @@
 
 namespace xeon {
 
-constexpr int kGranuleLines = 8, kGranuleBytes = kGranuleLines * kLine, kBurstLines = 32;
+constexpr int kGranuleLines = 8;
+constexpr int kGranuleBytes = kGranuleLines * kLine;
+constexpr int kBurstLines = 32;
 constexpr size_t kRecentGranules = 1 << 21;
 constexpr double kBurstLatencies = 1.8;  // that a burst from the last-level cache takes
 
@@ -31,8 +33,12 @@ class Burst {
     }
     Recent& last = recent[hash(granule) % kRecentGranules];
     const bool is_cached = last.granule == granule && llc_clock() - last.touched < kLlcLines;
-    (is_cached ? from_llc_ : from_memory_) += kGranuleLines;
-    last = {granule, llc_clock()};
+    if (is_cached) {
+      from_llc_ += kGranuleLines;
+    } else {
+      from_memory_ += kGranuleLines;
+    }
+    last = {.granule = granule, .touched = llc_clock()};
     home_ = arena_of(granule * kGranuleBytes);
     if (home_ != core->node) record->remote_weights += kGranuleBytes;
     core->stamp += kGranuleLines;
@@ -47,11 +53,16 @@ class Burst {
     if (from_llc_)
       done = larger(done, core->now + xeon_costs.llc[distance(core->node, home_)] * kBurstLatencies);
     core->now = done;
-    lines_ = from_memory_ = from_llc_ = 0;
+    lines_ = 0;
+    from_memory_ = 0;
+    from_llc_ = 0;
   }
 
  private:
-  int lines_ = 0, from_memory_ = 0, from_llc_ = 0, home_ = 0;
+  int lines_ = 0;
+  int from_memory_ = 0;
+  int from_llc_ = 0;
+  int home_ = 0;  // of the last granule that missed
 };
 
 // Reads `bytes` of each of some streams that lie `step` apart.

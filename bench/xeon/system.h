@@ -6,13 +6,22 @@
 #include <sys/syscall.h>
 #include <time.h>
 
+#include <string>
+#include <utility>
+#include <vector>
+
 #include "kernels.h"
 #include "runtime/cpu.h"
+#include "runtime/thread.h"
 
 namespace xeon {
 
-constexpr double kPauseNs = 50, kClockNs = 20, kSystemCallNs = 1000, kWakeNs = 30'000;
-constexpr Kernels kAmxKernels = kernels<true>(), kVnniKernels = kernels<false>();
+constexpr double kPauseNs = 50;
+constexpr double kClockNs = 20;
+constexpr double kSystemCallNs = 1000;
+constexpr double kWakeNs = 30'000;
+constexpr Kernels kAmxKernels = kernels<true>();
+constexpr Kernels kVnniKernels = kernels<false>();
 
 inline double real_ns() {
   timespec time;
