@@ -18,6 +18,8 @@
 //   store_past_cache, fence       a store that bypasses the cache, and its fence
 #pragma once
 
+#include <utility>
+
 #include "kernels/kernels.h"
 
 // A sanitizer instruments every copy of a loop, which takes minutes. So its build neither forces inlining
@@ -70,14 +72,22 @@ struct Constant {
   constexpr operator decltype(Value)() const { return Value; }
 };
 
-// Constant indices keep arrays of accumulators in registers, which a loop does not guarantee.
-template <int Count, int Index = 0, class Body>
-IG_INLINE void unroll(Body&& body) {
-  if constexpr (Index < Count) {
-    body(Constant<Index>{});
-    unroll<Count, Index + 1>(body);
+template <class Indices>
+struct Unrolled;
+
+template <int... Indices>
+struct Unrolled<std::integer_sequence<int, Indices...>> {
+  template <class Body>
+  IG_INLINE void operator()([[maybe_unused]] Body&& body) const {
+    (body(Constant<Indices>{}), ...);
   }
-}
+};
+
+// unroll<N>(body) calls `body` with the constants 0 to N - 1. Constant indices keep arrays of accumulators in
+// registers, which a loop does not guarantee. The compiler optimizes the body anew at each level of inlining,
+// so this has only one.
+template <int Count>
+constexpr Unrolled<std::make_integer_sequence<int, Count>> unroll{};
 
 // Lane i of the result is lane Source::of(i).
 template <class Source, class Vector, int... Lanes>

@@ -38,17 +38,17 @@ void add_outliers(const Dot& d, int segment, int first_panel, int first_row, int
       const uint8_t* const header = weights + (unit >> shift) * (header_bytes + (kUnitBytes << shift));
       const uint8_t* const codes = weights + unit * kUnitBytes + ((unit >> shift) + 1) * header_bytes;
       const int32_t start = -kTraits[Id].centre * entry.note;
-      unroll<Panels * kParts>([&](auto i) IG_LAMBDA {
-        constexpr int kPanel = i.value / kParts, kLane = i.value % kParts * V::kLanes;
+      unroll<Panels * kParts>([&](int i) IG_LAMBDA {
+        const int panel = i / kParts, lane = i % kParts * V::kLanes;
         Factors<V, Offsets> factors;
-        factors.read(header + kPanel * panel_step + 2 * kLane, int(quad / kGroupQuads));
+        factors.read(header + panel * panel_step + 2 * lane, int(quad / kGroupQuads));
         const Words sum = M::accumulate(Words{} + uint32_t(start),
-                                        codes_of<V, Id>(codes + kPanel * panel_step + 4 * kLane, quad),
+                                        codes_of<V, Id>(codes + panel * panel_step + 4 * lane, quad),
                                         Words{} + entry.values);
         totals[i] = factors.added(sum, float(start), totals[i]);
       });
     }
-    unroll<Panels * kParts>([&](auto i) IG_LAMBDA {
+    unroll<Panels * kParts>([&](int i) IG_LAMBDA {
       float* const running = running_of(row, first_panel + i / kParts) + i % kParts * V::kLanes;
       store(running,
             V::add_exact_product(totals[i], Floats{} + float(1 << kHighShift), load<Floats>(running)));
@@ -69,7 +69,7 @@ IG_INLINE void end_segment(const Dot& d, int first_row, int rows, float* running
                    panel % kBundlePanels * kPanelWidth;
     for (int row = 0; row < rows; ++row, sums += kSumsStride, running += floats) {
       for (int at = 0; at < floats; at += V::kLanes) {
-        unroll<2>([&](auto half) IG_LAMBDA {
+        unroll<2>([&](int half) IG_LAMBDA {
           const int lane = at + half * V::kLanes / 2;
           const Doubles values = V::to_doubles(running + lane);
           store(sums + lane, replaces ? values : values + load<Doubles>(sums + lane));
@@ -116,7 +116,7 @@ void dot_units(const Dot& d) {
           auto take = [&](auto width) IG_LAMBDA {
             specialize<Hint::l1, Hint::l2, Hint::both>(
                 hint == Hint::nta ? Hint::l1 : hint, [&](auto h) IG_LAMBDA {
-                  unroll<width.value*(kTraits[Id].bits + 1)>([&](auto i) IG_LAMBDA {
+                  unroll<width.value*(kTraits[Id].bits + 1)>([&](int i) IG_LAMBDA {
                     prefetch<h.value>(uintptr_t(work.codes) +
                                       uintptr_t(ahead + i % width * panel_step + i / width * kLine));
                   });

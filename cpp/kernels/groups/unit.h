@@ -150,15 +150,15 @@ struct InVectors {
         return bits >> 4 * slice & 0x0F0F0F0Fu;
       };
       Factors<V, Offsets> factors[Panels];
-      unroll<Panels>([&](auto panel) IG_LAMBDA {
+      unroll<Panels>([&](int panel) IG_LAMBDA {
         factors[panel].read(work.header + panel * work.panel_step + 2 * lane, Group);
       });
       UnitWork left = work;
       auto take_rows = [&](auto count, auto&& codes) IG_LAMBDA {
         Words sums[count.value][Panels];
         add_products<count.value, Panels, Group>(left, codes, sums);
-        unroll<count.value * Panels>([&](auto i) IG_LAMBDA {
-          constexpr int row = i.value / Panels, panel = i.value % Panels;
+        unroll<count.value * Panels>([&](int i) IG_LAMBDA {
+          const int row = i / Panels, panel = i % Panels;
           factors[panel].add(sums[row][panel], left.row(row).start_as_float[Group],
                              left.running + i * kPanelWidth + lane);
         });
@@ -170,9 +170,8 @@ struct InVectors {
       if (kSlices == 2 && left.rows == 1) return take_rows(Constant<1>{}, unpacked);
       Words held[kSlices][Panels][kQuads];
       auto codes = [&](int slice, int panel, int at) IG_LAMBDA -> Words& { return held[slice][panel][at]; };
-      unroll<Panels * kQuads * kSlices>([&](auto i) IG_LAMBDA {
-        constexpr int slice = i.value % kSlices, quad = i.value / kSlices % kQuads,
-                      panel = i.value / kSlices / kQuads;
+      unroll<Panels * kQuads * kSlices>([&](int i) IG_LAMBDA {
+        const int slice = i % kSlices, quad = i / kSlices % kQuads, panel = i / kSlices / kQuads;
         codes(slice, panel, quad) = unpacked(slice, panel, quad);
       });
       // Several rows at once, since each one's additions wait for each other.
@@ -187,12 +186,12 @@ struct InVectors {
     template <int Rows, int Panels, int Group, class Codes>
     static IG_INLINE void add_products(const UnitWork& work, Codes&& codes, Words (&sums)[Rows][Panels]) {
       [[maybe_unused]] typename V::Shorts narrow[kSlices][Rows][Panels];
-      unroll<kQuads * Rows>([&](auto i) IG_LAMBDA {
-        constexpr int quad = i.value / Rows, row = i.value % Rows;
+      unroll<kQuads * Rows>([&](int i) IG_LAMBDA {
+        const int quad = i / Rows, row = i % Rows;
         const Words x = Words{} + load<uint32_t>(work.row(row).q + (Group * kQuads + quad) * kQuadInputs);
-        unroll<Panels>([&](auto panel) IG_LAMBDA {
+        unroll<Panels>([&](int panel) IG_LAMBDA {
           Words& sum = sums[row][panel];
-          if constexpr (quad == 0) sum = Words{} + uint32_t(work.row(row).start[Group]);
+          if (quad == 0) sum = Words{} + uint32_t(work.row(row).start[Group]);
           if constexpr (M::kHasVnni) {
             sum = M::accumulate(sum, codes(0, panel, quad), x);
           } else {
@@ -202,7 +201,7 @@ struct InVectors {
               const auto products = V::multiply_pairs(codes(slice, panel, quad), x);
               part = quad % kRun == 0 ? products : part + products;
               V::keep_in_order(part);
-              if constexpr (quad % kRun == kRun - 1)
+              if (quad % kRun == kRun - 1)
                 sum += V::add_halves(part) * uint32_t(slice.value ? kSliced.slope : 1);
             });
           }

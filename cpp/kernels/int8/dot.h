@@ -26,9 +26,9 @@ void dot_tile(const Dot& d, const Fetch& fetch) {
   uintptr_t ahead = next.address;
   Tile<M, Rows, Panels> tile(d);
   for (const uint8_t* end = x + quads / kUnroll * kUnroll * kQuadInputs; x != end;) {
-    unroll<kUnroll>([&](auto quad) IG_LAMBDA {
-      unroll<Panels>([&](auto panel) IG_LAMBDA {
-        constexpr int line = quad.value * Panels + panel.value;
+    unroll<kUnroll>([&](int quad) IG_LAMBDA {
+      unroll<Panels>([&](int panel) IG_LAMBDA {
+        const int line = quad * Panels + panel;
         prefetch<H>(ahead + uintptr_t(kUnroll == 1 || line == 0 ? line * panel_step : next.others[line - 1]));
       });
       tile.add(weights + quad * QuadStep, panel_step, x + quad * kQuadInputs, x_stride);
@@ -133,7 +133,7 @@ void add_listed(const Dot& d, int first_panel, int first_row, int end_row) {
     for (const Listed& entry : part) {
       const Words x = Words{} + entry.values;
       const uint8_t* line = weights + (entry.quad - first_quad) * QuadStep;
-      unroll<Panels * kParts>([&](auto i) IG_LAMBDA {
+      unroll<Panels * kParts>([&](int i) IG_LAMBDA {
         const Words quad = load<Words>(line + i / kParts * panel_step + i % kParts * M::V::kBytes);
         if constexpr (M::kSpills) {
           totals[i] = M::accumulate(totals[i], quad, x, entry.note);
@@ -142,7 +142,7 @@ void add_listed(const Dot& d, int first_panel, int first_row, int end_row) {
         }
       });
     }
-    unroll<Panels * kParts>([&](auto i) IG_LAMBDA {
+    unroll<Panels * kParts>([&](int i) IG_LAMBDA {
       store(sums + i * M::V::kLanes, load<Words>(sums + i * M::V::kLanes) + (totals[i] << kShift));
     });
   }

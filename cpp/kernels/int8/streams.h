@@ -25,7 +25,7 @@ int dot_parts(const Dot& d) {
       const uint8_t* const end = at + parts * step;
       do {
         unroll<Unroll>([&](auto part) IG_LAMBDA {
-          unroll<Panels>([&](auto panel) IG_LAMBDA {
+          unroll<Panels>([&](int panel) IG_LAMBDA {
             prefetch<H>(uintptr_t(at + panel * panel_step) + uintptr_t(ahead));
           });
           tile.template add<part.value % kCopies>(at, panel_step, x, x_stride);
@@ -54,23 +54,23 @@ void dot_panels(const Dot& d) {
 
   auto visit = [&](int quad, auto count, auto is_first) IG_LAMBDA {
     Words rows[Rows][count.value];
-    unroll<Rows * count.value>([&](auto i) IG_LAMBDA {
-      constexpr int row = i.value / count.value, offset = i.value % count.value;
+    unroll<Rows * count.value>([&](int i) IG_LAMBDA {
+      const int row = i / count.value, offset = i % count.value;
       rows[row][offset] = Words{} + load<uint32_t>(x + row * x_stride + (quad + offset) * kQuadInputs);
     });
     const uint8_t* line = weights + int64_t(quad) * kInt8QuadBytes;
     auto take = [&](int32_t* sums) IG_LAMBDA {
-      unroll<kInt8QuadBytes / M::V::kBytes>([&](auto part) IG_LAMBDA {
+      unroll<kInt8QuadBytes / M::V::kBytes>([&](int part) IG_LAMBDA {
         Words lines[count.value];
-        unroll<count.value>([&](auto offset) IG_LAMBDA {
-          if constexpr (part.value == 0) prefetch<H>(uintptr_t(line) + ahead + offset * kInt8QuadBytes);
+        unroll<count.value>([&](int offset) IG_LAMBDA {
+          if (part == 0) prefetch<H>(uintptr_t(line) + ahead + offset * kInt8QuadBytes);
           lines[offset] = load<Words>(line + offset * kInt8QuadBytes + part * M::V::kBytes);
         });
-        unroll<Rows>([&](auto row) IG_LAMBDA {
+        unroll<Rows>([&](int row) IG_LAMBDA {
           int32_t* const at = sums + row * kSumsStride + part * M::V::kLanes;
           Words total = is_first.value ? Words{} : load<Words>(at);
           unroll<count.value>(
-              [&](auto offset) IG_LAMBDA { total = M::accumulate(total, lines[offset], rows[row][offset]); });
+              [&](int offset) IG_LAMBDA { total = M::accumulate(total, lines[offset], rows[row][offset]); });
           store(at, total);
         });
       });
@@ -79,7 +79,7 @@ void dot_panels(const Dot& d) {
     int32_t* sums = first_sums;
     int left = panels;
     for (; left >= kBundlePanels; left -= kBundlePanels, sums += Rows * kSumsStride)
-      unroll<kBundlePanels>([&](auto panel) IG_LAMBDA { take(sums + panel * kPanelWidth); });
+      unroll<kBundlePanels>([&](int panel) IG_LAMBDA { take(sums + panel * kPanelWidth); });
 #pragma GCC unroll 1
     for (; left > 0; --left, sums += kPanelWidth) take(sums);
   };

@@ -64,28 +64,28 @@ class Tile {
  public:
   IG_INLINE explicit Tile(const Dot& d) : sums_(d.sums) {
     if (!d.accumulate) return;
-    for_each_sum([&](auto row, auto i, int32_t* at) IG_LAMBDA { totals_[0][row][i] = load<Words>(at); });
+    for_each_sum([&](int row, int i, int32_t* at) IG_LAMBDA { totals_[0][row][i] = load<Words>(at); });
   }
 
   // Multiplies one quad of each panel.
   template <int Copy = 0>
   IG_INLINE void add(const uint8_t* weights, int64_t panel_step, const uint8_t* x, int64_t x_stride) {
     Words quads[Panels * kVectors];
-    unroll<Panels * kVectors>([&](auto i) IG_LAMBDA {
+    unroll<Panels * kVectors>([&](int i) IG_LAMBDA {
       quads[i] = load<Words>(weights + i / kVectors * panel_step + i % kVectors * M::V::kBytes);
     });
-    unroll<Rows>([&](auto row) IG_LAMBDA {
+    unroll<Rows>([&](int row) IG_LAMBDA {
       const Words values = Words{} + load<uint32_t>(x + row * x_stride);
-      unroll<Panels * kVectors>([&](auto i) IG_LAMBDA {
+      unroll<Panels * kVectors>([&](int i) IG_LAMBDA {
         totals_[Copy][row][i] = M::accumulate(totals_[Copy][row][i], quads[i], values);
       });
     });
   }
 
   IG_INLINE void store_sums() {
-    for_each_sum([&](auto row, auto i, int32_t* at) IG_LAMBDA {
+    for_each_sum([&](int row, int i, int32_t* at) IG_LAMBDA {
       Words sum = {};
-      unroll<Copies>([&](auto copy) IG_LAMBDA { sum += totals_[copy][row][i]; });
+      unroll<Copies>([&](int copy) IG_LAMBDA { sum += totals_[copy][row][i]; });
       store(at, sum);
     });
   }
@@ -93,9 +93,9 @@ class Tile {
  private:
   template <class Visit>
   IG_INLINE void for_each_sum(Visit&& visit) {
-    unroll<Rows>([&](auto row) IG_LAMBDA {
+    unroll<Rows>([&](int row) IG_LAMBDA {
       unroll<Panels * kVectors>(
-          [&](auto i) IG_LAMBDA { visit(row, i, sums_ + row * kSumsStride + i * M::V::kLanes); });
+          [&](int i) IG_LAMBDA { visit(row, i, sums_ + row * kSumsStride + i * M::V::kLanes); });
     });
   }
 
