@@ -23,11 +23,16 @@ struct BasicView {
   }
   BasicView row_range(int first, int count) const {
     INTELGEMM_ASSERT(0 <= first && 0 <= count && first + count <= rows);
-    return {data + first * stride, stride, count, columns, dtype};
+    return {
+        .data = data + first * stride, .stride = stride, .rows = count, .columns = columns, .dtype = dtype};
   }
   BasicView column_range(int first, int count) const {
     INTELGEMM_ASSERT(0 <= first && 0 <= count && first + count <= columns);
-    return {data + int64_t(first) * size_of(dtype), stride, rows, count, dtype};
+    return {.data = data + int64_t(first) * size_of(dtype),
+            .stride = stride,
+            .rows = rows,
+            .columns = count,
+            .dtype = dtype};
   }
   BasicView<const uint8_t> read_only() const { return {data, stride, rows, columns, dtype}; }
 };
@@ -35,6 +40,7 @@ struct BasicView {
 using View = BasicView<uint8_t>;
 using ConstView = BasicView<const uint8_t>;
 
+// Whether two ranges of memory share a byte.
 inline bool overlap(const void* a, int64_t a_bytes, const void* b, int64_t b_bytes) {
   return uintptr_t(a) < uintptr_t(b) + uintptr_t(b_bytes) && uintptr_t(b) < uintptr_t(a) + uintptr_t(a_bytes);
 }

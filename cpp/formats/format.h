@@ -28,21 +28,49 @@ struct Traits {
   uint8_t table[16] = {};  // the code for each value of 4 stored bits
 };
 
-#define IG_IQ4_CODES {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241}
+// int8.h describes the first, and groups.h all the others.
 constexpr Traits kTraits[] = {
-    {"int8", 8, 0, 0, 128, 4},      // see int8.h; all the others are in groups.h
-    {"4-bit", 4, 32, 128, 8, 6},    // Q4_0, Q4_1, Q4_K, GPTQ and AWQ
-    {"5-bit", 5, 32, 128, 16, 4},   // Q5_0, Q5_1 and Q5_K
-    {"6-bit", 6, 16, 16, 32, 4},    // Q6_K
-    {"8-bit", 8, 32, 128, 128, 4},  // Q8_0
-    // MXFP4 and NVFP4. Their integers are twice the values of the 4-bit float E2M1.
-    {"fp4", 4, 32, 128, 16, 6, true, {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4}},
-    {"nvfp4", 4, 16, 16, 16, 6, true, {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4}},
-    {"2-bit", 2, 16, 16, 2, 6},                      // Q2_K
-    {"3-bit", 3, 16, 16, 4, 6},                      // Q3_K
-    {"iq4", 4, 32, 32, 128, 6, true, IG_IQ4_CODES},  // IQ4_NL and IQ4_XS
+    {.name = "int8", .bits = 8, .smallest_group = 0, .largest_group = 0, .centre = 128, .reach = 4},
+    // Q4_0, Q4_1, Q4_K, GPTQ and AWQ
+    {.name = "4-bit", .bits = 4, .smallest_group = 32, .largest_group = 128, .centre = 8, .reach = 6},
+    // Q5_0, Q5_1 and Q5_K
+    {.name = "5-bit", .bits = 5, .smallest_group = 32, .largest_group = 128, .centre = 16, .reach = 4},
+    // Q6_K
+    {.name = "6-bit", .bits = 6, .smallest_group = 16, .largest_group = 16, .centre = 32, .reach = 4},
+    // Q8_0
+    {.name = "8-bit", .bits = 8, .smallest_group = 32, .largest_group = 128, .centre = 128, .reach = 4},
+    // MXFP4. Its integers are twice the values of the 4-bit float E2M1.
+    {.name = "fp4",
+     .bits = 4,
+     .smallest_group = 32,
+     .largest_group = 128,
+     .centre = 16,
+     .reach = 6,
+     .has_table = true,
+     .table = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4}},
+    // NVFP4, which has the same integers
+    {.name = "nvfp4",
+     .bits = 4,
+     .smallest_group = 16,
+     .largest_group = 16,
+     .centre = 16,
+     .reach = 6,
+     .has_table = true,
+     .table = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4}},
+    // Q2_K
+    {.name = "2-bit", .bits = 2, .smallest_group = 16, .largest_group = 16, .centre = 2, .reach = 6},
+    // Q3_K
+    {.name = "3-bit", .bits = 3, .smallest_group = 16, .largest_group = 16, .centre = 4, .reach = 6},
+    // IQ4_NL and IQ4_XS
+    {.name = "iq4",
+     .bits = 4,
+     .smallest_group = 32,
+     .largest_group = 32,
+     .centre = 128,
+     .reach = 6,
+     .has_table = true,
+     .table = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241}},
 };
-#undef IG_IQ4_CODES
 
 // An index into kTraits. Each kernel family has a multiply for each.
 enum FormatId : uint8_t { kInt8Id, kFirstGroupedId };
@@ -60,6 +88,7 @@ struct Plain {
   int16_t* offsets = nullptr;
 };
 
+// The layout of a panel, for one row of traits with one size of group.
 struct Format {
   FormatId id;
   int cut_quads;   // threads may cut ic only at multiples of this many quads
@@ -80,8 +109,9 @@ struct Format {
   }
   int64_t groups(int64_t ic) const { return group_size ? ceil_div(ic, group_size) : 0; }
   Plain rows_from(const Plain& all, int64_t row, int64_t ic) const {
-    return {all.weights + row * ic, all.multipliers + row * groups(ic),
-            has_offsets ? all.offsets + row * groups(ic) : nullptr};
+    return {.weights = all.weights + row * ic,
+            .multipliers = all.multipliers + row * groups(ic),
+            .offsets = has_offsets ? all.offsets + row * groups(ic) : nullptr};
   }
 };
 

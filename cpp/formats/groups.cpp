@@ -8,7 +8,7 @@
 namespace intelgemm {
 namespace {
 
-constexpr int kHeaderShifts = 3;
+constexpr int kHeaderShifts = 3;  // a header serves 1, 2 or 4 units
 
 // Calls visit(quad, field) for each part of a unit.
 template <FormatId Id, class Visit>
@@ -29,14 +29,15 @@ void for_each_unit(const Format& format, int64_t ic, Visit&& visit) {
 // Calls visit(a plain multiplier or offset, where it lies in the panel).
 template <class Visit>
 void for_each_factor(const Format& format, const Plain& rows, int channels, int64_t ic, Visit&& visit) {
-  const int64_t groups = format.groups(ic), in_header = groups_in_unit(format.id);
+  const int64_t groups = format.groups(ic);
+  const int64_t in_header = groups_in_unit(format.id);
   const int64_t step = format.header_bytes + (format.unit_bytes << format.header_shift);
   for (int64_t group = 0; group < groups; ++group) {
     const int64_t at = group / in_header * step + group % in_header * format.header_bytes / in_header;
     for (int channel = 0; channel < channels; ++channel) {
-      const int64_t own = channel * groups + group;
-      visit(rows.multipliers[own], at + 2 * channel);
-      if (format.has_offsets) visit(rows.offsets[own], at + kMultipliersBytes + 2 * channel);
+      const int64_t index = channel * groups + group;
+      visit(rows.multipliers[index], at + 2 * channel);
+      if (format.has_offsets) visit(rows.offsets[index], at + kMultipliersBytes + 2 * channel);
     }
   }
 }
@@ -49,7 +50,8 @@ void pack(const Format& format, const Plain& rows, int channels, int64_t ic, uin
   for_each_factor(format, rows, channels, ic, [&](int16_t x, auto at) { store(panel + at, x); });
   for_each_unit(format, ic, [&](int64_t first, int inputs, int64_t at) {
     for (int channel = 0; channel < channels; ++channel) {
-      uint32_t quads[kUnitQuads] = {}, lines[kBits] = {};
+      uint32_t quads[kUnitQuads] = {};
+      uint32_t lines[kBits] = {};
       const int8_t* from = rows.weights + channel * ic + first;
       if (inputs == kUnitInputs)
         std::memcpy(quads, from, kUnitInputs);  // a known size is inlined
@@ -83,25 +85,27 @@ void unpack(const Format& format, const uint8_t* panel, int channels, int64_t ic
 }
 
 template <FormatId Id>
+constexpr Format variant(int header_shift, bool has_offsets) {
+  constexpr int kGroups = groups_in_unit(Id);
+  return {.id = Id,
+          .cut_quads = kSegmentUnits * kUnitQuads,
+          .read_quads = 1,
+          .sum_words = sizeof(double) / sizeof(int32_t),
+          .unit_shift = __builtin_ctz(kUnitQuads),
+          .unit_bytes = kTraits[Id].bits * kLine,
+          .header_shift = header_shift,
+          .header_bytes = kGroups * (1 + has_offsets) * kMultipliersBytes,
+          .group_size = (kUnitInputs << header_shift) / kGroups,
+          .has_offsets = has_offsets,
+          .pack = pack<Id>,
+          .unpack = unpack<Id>};
+}
+
+// For each header shift, without and with offsets.
+template <FormatId Id>
 constexpr std::array<Format, 2 * kHeaderShifts> variants() {
   std::array<Format, 2 * kHeaderShifts> all{};
-  for (int i = 0; i < 2 * kHeaderShifts; ++i) {
-    const int shift = i / 2, offsets = i % 2;
-    const int groups = groups_in_unit(Id);
-    Format& format = all[i];
-    format.id = Id;
-    format.has_offsets = offsets;
-    format.group_size = (kUnitInputs << shift) / groups;
-    format.cut_quads = kSegmentUnits * kUnitQuads;
-    format.read_quads = 1;
-    format.sum_words = 2;
-    format.unit_shift = 3;
-    format.unit_bytes = kTraits[Id].bits * kLine;
-    format.header_shift = shift;
-    format.header_bytes = groups * (1 + offsets) * kMultipliersBytes;
-    format.pack = pack<Id>;
-    format.unpack = unpack<Id>;
-  }
+  for (int i = 0; i < 2 * kHeaderShifts; ++i) all[i] = variant<Id>(i / 2, i % 2 == 1);
   return all;
 }
 

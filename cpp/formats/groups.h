@@ -39,12 +39,14 @@ constexpr int field_count(FormatId id) { return kTraits[id].bits > low_bits(id) 
 constexpr Field field_of(FormatId id, int index, int quad) {
   const int first_bit = index * low_bits(id);
   const int bits = index == 0 ? low_bits(id) : kTraits[id].bits - first_bit;
-  return {first_bit + quad * bits / 8, quad * bits % 8, first_bit,
-          ((1u << bits) - 1) * kEachByte << first_bit};
+  return {.line = first_bit + quad * bits / 8,
+          .shift = quad * bits % 8,
+          .first_bit = first_bit,
+          .mask = ((1u << bits) - 1) * kEachByte << first_bit};
 }
 }  // namespace
 
-// It stores the largest groups that divide `group_size`. Null if the format has none.
+// The layout with the largest groups that divide `group_size`, or null if the format has none.
 const Format* grouped_format(FormatId id, int64_t group_size, bool has_offsets);
 
 }  // namespace intelgemm

@@ -12,15 +12,16 @@ constexpr int kQuadsAtOnce = 64;  // which stay in L1 while each channel visits 
 // Calls visit(offset in the plain weights, offset in the panel, inputs) for each channel of each quad.
 template <class Visit>
 void for_each_quad(int channels, int64_t ic, Visit&& visit) {
-  const int64_t whole = ic / kQuadInputs;
-  for (int64_t block = 0; block <= whole; block += kQuadsAtOnce) {
+  const int64_t whole_quads = ic / kQuadInputs;
+  for (int64_t block = 0; block <= whole_quads; block += kQuadsAtOnce) {
     for (int channel = 0; channel < channels; ++channel) {
-      auto one = [&](int64_t quad, int64_t inputs) {
+      auto visit_quad = [&](int64_t quad, int64_t inputs) {
         visit(channel * ic + quad * kQuadInputs, quad * kInt8QuadBytes + channel * kQuadInputs, inputs);
       };
-      const int64_t end = std::min(whole, block + kQuadsAtOnce);
-      for (int64_t quad = block; quad < end; ++quad) one(quad, kQuadInputs);
-      if (whole < block + kQuadsAtOnce && ic % kQuadInputs != 0) one(whole, ic % kQuadInputs);
+      const int64_t end = std::min(whole_quads, block + kQuadsAtOnce);
+      for (int64_t quad = block; quad < end; ++quad) visit_quad(quad, kQuadInputs);
+      if (whole_quads < block + kQuadsAtOnce && ic % kQuadInputs != 0)
+        visit_quad(whole_quads, ic % kQuadInputs);
     }
   }
 }
@@ -42,7 +43,17 @@ void unpack(const Format&, const uint8_t* panel, int channels, int64_t ic, const
 
 }  // namespace
 
-constexpr Format kInt8 = {kInt8Id, kInt8CutQuads, kInt8CutQuads, 1,     0, kInt8QuadBytes, 0, 0,
-                          0,       false,         pack,          unpack};
+constexpr Format kInt8 = {.id = kInt8Id,
+                          .cut_quads = kInt8CutQuads,
+                          .read_quads = kInt8CutQuads,
+                          .sum_words = 1,
+                          .unit_shift = 0,
+                          .unit_bytes = kInt8QuadBytes,
+                          .header_shift = 0,
+                          .header_bytes = 0,
+                          .group_size = 0,
+                          .has_offsets = false,
+                          .pack = pack,
+                          .unpack = unpack};
 
 }  // namespace intelgemm
