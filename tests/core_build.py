@@ -17,42 +17,36 @@ ON_X86 = platform.machine() == "x86_64"
 FLAGS = json.loads((CPP / "flags.json").read_text())
 
 
+def family_flags(source, compiler):
+    """What a file needs if it is named after a kernel family."""
+    if source.stem not in FLAGS["x86_64"]:
+        return []
+    return FLAGS["x86_64"][source.stem] + ([] if "clang" in compiler else FLAGS["gcc_kernels"])
+
+
+def core_sources(x86):
+    """All that the programs need, with the slow kernels first."""
+    parts = sorted(LAYERS[: LAYERS.index("measure")], key=lambda part: part != "kernels")
+    sources = [path for part in parts for path in sorted((CPP / part).rglob("*.cpp"))]
+    return [path for path in sources if x86 or path.stem not in FLAGS["x86_64"]]
+
+
 def build(folder, compiler="g++", options=(), x86=ON_X86):
     """Leaves each of the programs in the folder."""
+    common = [compiler, "-std=c++17", "-fPIC", f"-I{CPP}", *FLAGS["all"], "-Werror", "-DINTELGEMM_ASSERTS"]
 
     def compile_one(source):
-        own = FLAGS["x86_64"].get(source.stem, [])
-        own = [*own, *FLAGS["gcc_kernels"]] if own and "clang" not in compiler else own
-        target = folder / f"{source.stem}.o"
-        line = [
-            compiler,
-            "-std=c++17",
-            "-fPIC",
-            f"-I{CPP}",
-            *FLAGS["all"],
-            "-Werror",
-            "-DINTELGEMM_ASSERTS",
-            *own,
-            *options,
-            "-c",
-            source,
-            "-o",
-            target,
-        ]
-        subprocess.run(line, check=True)
+        target = folder / f"{source.parent.name}-{source.stem}.o"
+        flags = [*family_flags(source, compiler), *options]
+        subprocess.run([*common, *flags, "-c", source, "-o", target], check=True)
         return target
 
-    sources = [
-        path for part in LAYERS[: LAYERS.index("measure")] for path in sorted((CPP / part).rglob("*.cpp"))
-    ]
-    sources = [path for path in sources if x86 or path.stem not in FLAGS["x86_64"]]
+    sources = core_sources(x86)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         objects = list(pool.map(compile_one, [*sources, *PROGRAMS]))
     core = objects[: len(sources)]
-    for program in objects[len(sources) :]:
-        subprocess.run(
-            [compiler, "-pthread", *options, program, *core, "-o", program.with_suffix("")], check=True
-        )
+    for program, main in zip(PROGRAMS, objects[len(sources) :], strict=True):
+        subprocess.run([compiler, "-pthread", *options, main, *core, "-o", folder / program.stem], check=True)
     return folder
 
 

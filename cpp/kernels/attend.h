@@ -9,14 +9,15 @@
 #pragma once
 
 #include "kernels/gate.h"
+#include "kernels/heads.h"
 #include "kernels/norm.h"
-#include "kernels/quantize.h"
+#include "kernels/rotate.h"
+#include "kernels/vectors.h"
 
 namespace intelgemm {
 namespace {
 
 constexpr float kLowestScore = -0x1.fffffep127f;
-constexpr int kPlaneShift = 7;  // a second plane's step is 2^-7 of the first's
 constexpr int kQueriesAtOnce = 2 * kAmxRows;
 
 // 2^x for x <= 0. Below 2^-60 it is zero, so that its product with a scale is not denormal.
@@ -31,70 +32,13 @@ IG_INLINE typename V::Floats weight_of(typename V::Floats x) {
 }
 
 template <class V>
-void turn(float* __restrict x, const float* __restrict turns, int pairs) {
-  for (int i = 0; i < pairs; ++i) {
-    const float first = x[i], second = x[i + pairs];
-    x[i] = first * turns[i] - second * turns[i + pairs];
-    x[i + pairs] = second * turns[i] + first * turns[i + pairs];
-  }
-}
-
-template <class V>
-float quantize_head(float* x, int size, int planes, int8_t* q) {
-  const int room = (size + kLine - 1) / kLine * kLine;
-  rotate<V, false>(x, size);
-  const float top = amax<V>(x, Dtype::float32, size), least = top / 127.0f;
-  if (!(top >= 0x1p-110f && top < __builtin_inff())) {
-    __builtin_memset(q, 0, size_t(planes * room));
-    return top - top;  // 0 or NaN
-  }
-  const uint32_t bits = (load<uint32_t>(&least) + 0xFFFFu) & 0xFFFF0000u;
-  const float scale = load<float>(&bits), factor = float(1 << (planes - 1) * kPlaneShift) / scale;
-  for (int at = 0; at < room; at += V::kBytes) {
-    typename V::Ints first[4], second[4];
-    unroll<4>([&](auto i) IG_LAMBDA {
-      const auto whole = V::round(load<typename V::Floats>(x + at + i * V::kLanes) * factor);
-      first[i] = planes == 1 ? whole : (whole + (1 << kPlaneShift) / 2) >> kPlaneShift;
-      second[i] = whole - first[i] * (1 << kPlaneShift);
-    });
-    V::store_bytes(q + at, first, false);
-    if (planes == 2) V::store_bytes(q + room + at, second, false);
-  }
-  return scale;
-}
-
-struct AcrossQuads {  // it transposes each 4 x 4 bytes
-  static constexpr int of(int lane) { return lane / 16 * 16 + lane % 4 * 4 + lane % 16 / 4; }
-};
-
-// Each 16 bytes are four keys' quads of channels, and become those channels' quads of keys.
-template <class V>
-void keys_to_values(const uint8_t* keys, int size, uint8_t* values) {
-  typedef int8_t Bytes __attribute__((vector_size(V::kBytes)));
-  constexpr int kPiece = 16, kPieces = V::kBytes / kPiece, kValuePanelBytes = kBlockKeys * kPanelWidth;
-  for (int panel = 0; panel < kBlockKeys / kPanelWidth; ++panel, values += 4 * kLine) {
-    for (uint8_t* to = values; to < values + size * kBlockKeys; to += kValuePanelBytes) {
-      unroll<4 * kLine / V::kBytes>([&](auto i) IG_LAMBDA {
-        const Bytes turned = permuted<AcrossQuads>(load<Bytes>(keys + i * V::kBytes)) ^ int8_t(-128);
-        unroll<kPieces>([&](auto part) IG_LAMBDA {
-          constexpr int kIndex = i.value * kPieces + part.value;
-          __builtin_memcpy(to + kIndex % 4 * kLine + kIndex / 4 * kPiece,
-                           reinterpret_cast<const char*>(&turned) + part * kPiece, kPiece);
-        });
-      });
-      keys += 4 * kLine;
-    }
-  }
-}
-
-template <class V>
 void clear(float* states, int count, int value_size) {
   const int size = value_size + kStateExtra;
   __builtin_memset(states, 0, size_t(count * size) * sizeof(float));
   for (int i = 0; i < count; ++i) states[i * size + value_size + kLineFloats] = kLowestScore;
 }
 
-// In every lane. There must be no NaN.
+// The largest lane, in every lane. There must be no NaN.
 template <class Floats, int Apart = sizeof(Floats) / sizeof(float) / 2>
 IG_INLINE Floats largest_lane(Floats x) {
   if constexpr (Apart == 0) {
@@ -131,7 +75,8 @@ class Attending {
   }
 
  private:
-  // `d` has the first planes. A row's second plane follows its first.
+  // Multiplies the first planes, which `d` describes, into sums_[0]. With two planes, sums_[1] gets the
+  // second rows times the first weights, plus the first rows times the second weights.
   template <void (*Multiply)(const Dot&)>
   IG_INLINE void multiply(Dot& d, const Attend& a, int size, bool prefetches) {
     d.fold = 1;
@@ -142,16 +87,18 @@ class Attending {
     Multiply(d);
     if constexpr (Planes == 2) {
       Dot second = d;
-      second.sums = d.sums = sums_[1][0];
+      second.sums = sums_[1][0];
       second.x += d.x_stride / 2;
       second.hint = Hint::none;
       Multiply(second);
       d.weights += size * kBlockKeys;
+      d.sums = second.sums;
       d.accumulate = true;
       Multiply(d);
     }
   }
 
+  // A vector of a row's products, with its planes put together.
   IG_INLINE Floats sum_at(int row, int at, uint32_t offset = 0, uint32_t second_offset = 0) const {
     auto exact = [&](int plane, uint32_t more) IG_LAMBDA {
       return __builtin_convertvector(typename V::Ints(load<Words>(sums_[plane][row] + at) + more), Floats);
@@ -162,9 +109,10 @@ class Attending {
   }
 
   IG_INLINE void widen_scales(const Stored& stored) {
-    unroll<kVectors>([&](auto i) IG_LAMBDA { scales_[i] = V::from_bfloat16(stored.scales + i * V::kLanes); });
+    unroll<kVectors>([&](int i) IG_LAMBDA { scales_[i] = V::from_bfloat16(stored.scales + i * V::kLanes); });
   }
 
+  // Sets scores_ to the products with one part of the keys, or adds those of a later part.
   IG_INLINE void score(const Attend& a, int part, int first, int rows, bool prefetches) {
     const Stored& keys = a.keys[part];
     const Queries& queries = a.queries[part];
@@ -181,7 +129,7 @@ class Attending {
     widen_scales(keys);
     for (int row = 0; row < rows; ++row) {
       const RowScale query = queries.scales[first + row];
-      unroll<kVectors>([&](auto i) IG_LAMBDA {
+      unroll<kVectors>([&](int i) IG_LAMBDA {
         const Floats sum = sum_at(row, i * V::kLanes, uint32_t(query.offset[0]), uint32_t(query.offset[1]));
         const Floats some = sum * query.scale * scales_[i];
         float* const to = scores_[row] + i * V::kLanes;
@@ -205,7 +153,7 @@ class Attending {
     for (int key = end < 0 ? 0 : end; key < kBlockKeys; ++key) scores[key] = -__builtin_inff();
     float* const totals = state + value_size;
     Floats top = Floats{} + totals[kLineFloats], best = top;
-    unroll<kVectors>([&](auto i) IG_LAMBDA {
+    unroll<kVectors>([&](int i) IG_LAMBDA {
       const Floats some = load<Floats>(scores + i * V::kLanes);
       best = some > best ? some : best;
     });
@@ -222,8 +170,8 @@ class Attending {
     for (int part = 0; part < kLineFloats; part += V::kLanes) {
       Floats total = load<Floats>(totals + part);
       for (int at = part; at < kBlockKeys; at += kLineFloats) {
-        const Floats weights = weight_of<V>(load<Floats>(scores + at) - top),
-                     scaled = weights * scales_[at / V::kLanes];
+        const Floats weights = weight_of<V>(load<Floats>(scores + at) - top);
+        const Floats scaled = weights * scales_[at / V::kLanes];
         total += weights;  // this keeps a NaN. The next line drops it, and that of an unwritten scale
         store(scores + at, scaled > 0.0f ? scaled : Floats{});
       }
@@ -235,7 +183,7 @@ class Attending {
   IG_INLINE void quantize_weights(int row) {
     const float* const weights = scores_[row];
     Floats heaviest = Floats{} + 0x1p-100f;
-    unroll<kVectors>([&](auto i) IG_LAMBDA {
+    unroll<kVectors>([&](int i) IG_LAMBDA {
       const Floats some = load<Floats>(weights + i * V::kLanes), pairs = some + swapped<1>(some);
       heaviest = pairs > heaviest ? pairs : heaviest;
     });
@@ -244,17 +192,20 @@ class Attending {
     const Floats factor = Floats{} + float(255 << (Planes - 1) * kPlaneShift) / heaviest[0];
     for (int at = 0; at < kBlockKeys; at += V::kBytes) {
       typename V::Ints planes[2][4];
-      unroll<4>([&](auto i) IG_LAMBDA {
+      unroll<4>([&](int i) IG_LAMBDA {
         const auto whole = V::round(load<Floats>(weights + at + i * V::kLanes) * factor);
         planes[0][i] = (whole >> (Planes - 1) * kPlaneShift) - 128;  // since store_bytes is signed
         planes[1][i] = whole & ((1 << kPlaneShift) - 1);
       });
-      unroll<Planes>([&](auto p) IG_LAMBDA { V::store_bytes(weights_[row][p] + at, planes[p], false); });
+      unroll<Planes>([&](int plane)
+                         IG_LAMBDA { V::store_bytes(weights_[row][plane] + at, planes[plane], false); });
       store(weights_[row][0] + at, load<Words>(weights_[row][0] + at) ^ 0x80808080u);
     }
   }
 
-  IG_INLINE void add_values(const Attend& a, int channel, int count, int rows, float* states, bool fetches) {
+  // Adds the weighted values of `count` channels to the states.
+  IG_INLINE void add_values(const Attend& a, int channel, int count, int rows, float* states,
+                            bool prefetches) {
     Dot d{};
     d.weights = a.values.bytes + channel * kBlockKeys;
     d.panel_step = kBlockKeys * kPanelWidth;
@@ -263,7 +214,7 @@ class Attending {
     d.x = reinterpret_cast<const uint8_t*>(weights_);
     d.x_stride = sizeof weights_[0];
     d.rows = rows;
-    multiply<Values>(d, a, a.values.size, fetches);
+    multiply<Values>(d, a, a.values.size, prefetches);
     const int state_size = a.values.size + kStateExtra;
     for (int row = 0; row < rows; ++row) {
       float* const sums = states + row * state_size + channel;
@@ -271,7 +222,7 @@ class Attending {
       auto add = [&](int at)
                      IG_LAMBDA { store(sums + at, load<Floats>(sums + at) + sum_at(row, at) * step); };
       if (count == kSumsStride) {
-        unroll<kSumsStride / V::kLanes>([&](auto i) IG_LAMBDA { add(i * V::kLanes); });
+        unroll<kSumsStride / V::kLanes>([&](int i) IG_LAMBDA { add(i * V::kLanes); });
       } else {
         for (int at = 0; at < count; at += V::kLanes) add(at);
       }
@@ -279,16 +230,16 @@ class Attending {
   }
 
   alignas(kLine) int32_t sums_[Planes][kQueriesAtOnce][kSumsStride];
-  float scores_[kQueriesAtOnce][kBlockKeys];
-  int8_t weights_[kQueriesAtOnce][Planes][kBlockKeys];
-  Floats scales_[kVectors];
-  float steps_[kQueriesAtOnce];
+  float scores_[kQueriesAtOnce][kBlockKeys];            // which `weigh` turns into weights
+  int8_t weights_[kQueriesAtOnce][Planes][kBlockKeys];  // the same, quantized
+  Floats scales_[kVectors];                             // of the keys, and later of the values
+  float steps_[kQueriesAtOnce];                         // what 1 is worth in weights_
 };
 
 template <class V, void (*Scores)(const Dot&), void (*Values)(const Dot&)>
 void attend(const Attend& a) {
   // The scales lie side by side. The multiplies prefetch the rest of the next block.
-  unroll<4>([&](auto i) IG_LAMBDA { prefetch<Hint::l2>(uintptr_t(a.scales) + a.ahead + i * kLine); });
+  unroll<4>([&](int i) IG_LAMBDA { prefetch<Hint::l2>(uintptr_t(a.scales) + a.ahead + i * kLine); });
   specialize<1, 2>(a.planes, [&](auto planes) {
     Attending<V, planes.value, Scores, Values> attending;
     bool prefetches = a.ahead != 0;
@@ -304,7 +255,7 @@ void attend(const Attend& a) {
 template <class V>
 void merge(const float* states, int count, int value_size, float* totals) {
   using Floats = typename V::Floats;
-  const int sums = value_size + kLineFloats;
+  const int sums = value_size + kLineFloats;  // the floats before the largest score
   for (int i = 0; i < count; ++i, states += sums + kLineFloats, totals += sums + kLineFloats) {
     const float top = states[sums] > totals[sums] ? states[sums] : totals[sums];
     const Floats of_state = weight_of<V>(Floats{} + (states[sums] - top));

@@ -4,6 +4,8 @@
 #include <immintrin.h>
 
 #include "kernels/int8/spill.h"
+#include "kernels/int8/tile.h"
+#include "kernels/vectors.h"
 
 namespace intelgemm {
 namespace {

@@ -11,6 +11,8 @@
 #pragma GCC diagnostic pop
 
 #include "kernels/int8/spill.h"
+#include "kernels/int8/tile.h"
+#include "kernels/vectors.h"
 
 namespace intelgemm {
 namespace {

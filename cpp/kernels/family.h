@@ -4,24 +4,30 @@
 #include "kernels/attend.h"
 #include "kernels/combine.h"
 #include "kernels/finish.h"
-#include "kernels/groups/dot.h"
-#include "kernels/int8/dot.h"
+#include "kernels/gate.h"
+#include "kernels/groups/encode.h"
+#include "kernels/heads.h"
+#include "kernels/kernels.h"
+#include "kernels/multiplies.h"
+#include "kernels/norm.h"
+#include "kernels/quantize.h"
+#include "kernels/rotate.h"
 
 namespace intelgemm {
 namespace {
 
-template <class M, template <FormatId, bool> class Unit, FormatId Id = kFirstGroupedId>
-constexpr void add_grouped(Kernels& kernels) {
-  kernels.for_format[Id] = {kUnitsEncodedSize, kUnitsEncodedSize + kListSize, encode_units<typename M::V, Id>,
-                            dot_groups<M, Unit, Id>, finish<typename M::V, double>};
-  if constexpr (Id + 1 < kFormatCount) add_grouped<M, Unit, FormatId(Id + 1)>(kernels);
+template <class V, FormatId Id = kFirstGroupedId>
+constexpr void add_grouped_formats(Kernels& kernels, DotKernel* dot) {
+  kernels.for_format[Id] = {.encoded_size = kUnitsEncodedSize,
+                            .size_with_outliers = kUnitsEncodedSize + kListSize,
+                            .encode = encode_units<V, Id>,
+                            .dot = dot,
+                            .finish = finish<V, double>};
+  if constexpr (Id + 1 < kFormatCount) add_grouped_formats<V, FormatId(Id + 1)>(kernels, dot);
 }
 
-// `Dense` multiplies int8 weights, without the rows' lists. `Values` is attention's second product, which has
-// signed weights and unsigned rows. `Unit` multiplies weights with groups; see groups/dot.h.
-template <class M, void (*Dense)(const Dot&) = dot<M>,
-          void (*Values)(const Dot&) = dot<UnsignedRows<M>, false>,
-          template <FormatId, bool> class Unit = InVectors<M>::template Unit>
+// The three multiplies are the family's in multiplies.h.
+template <class M, DotKernel* Int8, DotKernel* Values, DotKernel* Groups>
 constexpr Kernels family() {
   using V = typename M::V;
   Kernels kernels{};
@@ -30,18 +36,25 @@ constexpr Kernels family() {
   kernels.sum_of_magnitudes = sum_of_magnitudes<V>;
   kernels.quantize = quantize<V>;
   kernels.rotate = rotate<V, false>;
-  kernels.for_format[kInt8Id] = {M::kEncodedSize, M::kSizeWithOutliers, M::encode, dot_with_lists<M, Dense>,
-                                 finish<V, int32_t>};
-  add_grouped<M, Unit>(kernels);
+  kernels.for_format[kInt8Id] = {.encoded_size = M::kEncodedSize,
+                                 .size_with_outliers = M::kSizeWithOutliers,
+                                 .encode = M::encode,
+                                 .dot = Int8,
+                                 .finish = finish<V, int32_t>};
+  add_grouped_formats<V>(kernels, Groups);
   kernels.exponentials = exponentials<V>;
   kernels.gate = gate<V>;
   kernels.combine = combine<V>;
   kernels.mix = mix<V>;
   kernels.norm = norm<V>;
   kernels.widen = widen<V>;
-  kernels.attention = {
-      turn<V>,  quantize_head<V>, keys_to_values<V>, clear<V>, attend<V, dot_with_lists<M, Dense>, Values>,
-      merge<V>, conclude<V>};
+  kernels.attention = {.turn = turn<V>,
+                       .quantize = quantize_head<V>,
+                       .keys_to_values = keys_to_values<V>,
+                       .clear = clear<V>,
+                       .attend = attend<V, Int8, Values>,
+                       .merge = merge<V>,
+                       .conclude = conclude<V>};
   kernels.enter = [](int, ThreadState&) {};
   kernels.leave = [](const ThreadState&) { V::fence(); };
   return kernels;

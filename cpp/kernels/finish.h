@@ -78,12 +78,12 @@ void finish(const Finish& f) {
 // `begin` is a multiple of 16, and each term is readable up to the next one after `end`.
 template <class V>
 void mix(const Term* terms, int count, int64_t begin, int64_t end, Dtype dtype, void* out) {
-  specialize(dtype, [&](auto d) {
+  specialize(dtype, [&](auto known) {
     for (int64_t at = begin; at < end; at += V::kLanes) {
       typename V::Floats y = {};
       for (int i = 0; i < count; ++i) y += load<typename V::Floats>(terms[i].values + at) * terms[i].weight;
       const int lanes = int(smaller<int64_t>(end - at, V::kLanes));
-      store_floats<V, d.value>(static_cast<uint8_t*>(out) + at * size_of(d.value), y, lanes, false);
+      store_floats<V, known.value>(static_cast<uint8_t*>(out) + at * size_of(known.value), y, lanes, false);
     }
   });
 }

@@ -49,21 +49,28 @@ void exponentials(float* x, int count) {
   for (int i = 0; i < count; i += V::kLanes) store(x + i, exponential<V>(load<typename V::Floats>(x + i)));
 }
 
-// All three arrays reach to the next multiple of 16 after `count`.
 template <class V>
-void gate(const float* gates, const float* up, int count, Gating gating, float* out) {
+IG_INLINE void gate_clamped(const float* gates, const float* up, int count, Gating gating, float* out) {
   using Floats = typename V::Floats;
   const Floats limit = Floats{} + gating.limit;
-  for (int at = 0; gating.activation == Activation::clamped && at < count; at += V::kLanes) {
-    Floats x = load<Floats>(gates + at), y = load<Floats>(up + at);
+  for (int at = 0; at < count; at += V::kLanes) {
+    Floats x = load<Floats>(gates + at);
+    Floats y = load<Floats>(up + at);
     x = x > limit ? limit : x;
     y = y > limit ? limit : y < -limit ? -limit : y;
     store(out + at, x / (1.0f + exponential<V>(x * -gating.steepness)) * (y + 1.0f));
   }
+}
+
+// All three arrays reach to the next multiple of 16 after `count`.
+template <class V>
+void gate(const float* gates, const float* up, int count, Gating gating, float* out) {
+  using Floats = typename V::Floats;
+  if (gating.activation == Activation::clamped) return gate_clamped<V>(gates, up, count, gating, out);
   specialize<Activation::silu, Activation::gelu, Activation::gelu_tanh, Activation::sigmoid>(
-      gating.activation, [&](auto a) {
+      gating.activation, [&](auto activation) {
         for (int at = 0; at < count; at += V::kLanes)
-          store(out + at, activate<V, a.value>(load<Floats>(gates + at)) * load<Floats>(up + at));
+          store(out + at, activate<V, activation.value>(load<Floats>(gates + at)) * load<Floats>(up + at));
       });
 }
 

@@ -5,8 +5,9 @@
 // multiply reads. It has one *plane*, or two if a *residual* follows it, which is its rounding error
 // quantized once more. A multiply takes each plane as a row. A lone plane may have *outliers*; see lists.h.
 //
-// Each family's file is compiled for its own instruction set. So it keeps all its code in an
-// anonymous namespace and uses no library template: the linker could hand that copy to other callers.
+// A file that is named after a family is compiled for its instruction set. So it keeps its code in an
+// anonymous namespace, and calls no inline function from outside one: the linker could hand that copy to
+// other callers.
 #pragma once
 
 #include "base/sizes.h"
@@ -28,11 +29,12 @@ struct Limits {
   int streamed_rows;  // the most rows for which there are loops of over four streams
 };
 
-constexpr Limits kAmxLimits = {kAmxRows, kAmxRows * kBundlePanels, 0};
-constexpr Limits kAvx512Limits = {6, 24, 8};  // with VNNI too
-constexpr Limits kAvxVnniLimits = {6, 6, 4};
-constexpr Limits kAvx2Limits = {5, 5, 4};
-constexpr Limits kPortableLimits = {1, kBundlePanels, 0};
+constexpr Limits kAmxLimits = {
+    .tile_rows = kAmxRows, .tile_sums = kAmxRows * kBundlePanels, .streamed_rows = 0};
+constexpr Limits kAvx512Limits = {.tile_rows = 6, .tile_sums = 24, .streamed_rows = 8};  // with VNNI too
+constexpr Limits kAvxVnniLimits = {.tile_rows = 6, .tile_sums = 6, .streamed_rows = 4};
+constexpr Limits kAvx2Limits = {.tile_rows = 5, .tile_sums = 5, .streamed_rows = 4};
+constexpr Limits kPortableLimits = {.tile_rows = 1, .tile_sums = kBundlePanels, .streamed_rows = 0};
 
 namespace {
 constexpr int panels_in_registers(const Limits& limits, int rows) {
@@ -47,6 +49,7 @@ constexpr int kSumsStride = kBundlePanels * kPanelWidth;  // sums from one row t
 constexpr int kFarAhead = 3072;
 enum class Hint : uint8_t { none, l1, l2, nta, both };
 constexpr const char* kHintNames[] = {"none", "l1", "l2", "nta", "both"};
+
 enum class Activation : uint8_t { silu, gelu, gelu_tanh, sigmoid, clamped };
 constexpr const char* kActivationNames[] = {"silu", "gelu", "gelu_tanh", "sigmoid", "clamped"};
 
@@ -92,9 +95,10 @@ struct Encode {
   int lines;
 };
 
-// What `quantize` writes beside a row's bytes.
+// What `quantize` writes beside a row's bytes: its residual, or the high bytes of its outliers.
 enum class Second : uint8_t { nothing, residual, high };
 
+// What turns the sums of a quantized row back into floats.
 struct RowScale {
   float scale;
   int32_t offset[2];  // what `encode` returned, for each plane
@@ -144,7 +148,7 @@ struct Stored {
   int size;                // a multiple of 16
 };
 
-// Encoded as rows for int8 weights. A query's planes follow each other.
+// Queries that are encoded as rows for int8 weights. A query's planes follow each other.
 struct Queries {
   uint8_t* x;
   int64_t stride;
@@ -176,6 +180,7 @@ struct AttentionKernels {
   float (*quantize)(float* x, int size, int planes, int8_t* q);
   // From one plane in the layout of keys to the same in that of values.
   void (*keys_to_values)(const uint8_t* keys, int size, uint8_t* values);
+  // Sets states to having seen no key.
   void (*clear)(float* states, int count, int value_size);
   void (*attend)(const Attend&);  // between `enter` and `leave`
   // Adds each state to its total.
@@ -206,7 +211,7 @@ struct Kernels {
   float (*sum_of_magnitudes)(const float* x, int count);
   // round(x * factor). It pads both results with zeros to a whole line.
   void (*quantize)(const void* x, Dtype dtype, int count, float factor, Second, int8_t* q, int8_t* second);
-  void (*rotate)(float* x, int count);  // in place; see quantize.h
+  void (*rotate)(float* x, int count);  // in place; see rotate.h
   FormatKernels for_format[kFormatCount];
   void (*gate)(const float* gate, const float* up, int count, Gating gating, float* out);
   // out = the weighted sum of the terms, in their order, over [begin, end)
@@ -216,6 +221,7 @@ struct Kernels {
   // e^x in place, up to the next multiple of 16 after `count`.
   void (*exponentials)(float* x, int count);
   void (*combine)(const Combine&);
+  // Converts to float32.
   void (*widen)(const void* x, Dtype dtype, int count, float* out);
   AttentionKernels attention;
   // A thread calls these before and after it uses `dot` and `finish` on at most `rows` rows.

@@ -63,14 +63,18 @@ IG_INLINE void extend_list(uint8_t* list, int lines, int first, int count, Value
       });
       before[start + line + 1] = listed + uint32_t(__builtin_popcountll(nonzero));
     }
-    for (const int origin = (first / kLine + start) * kQuadsInLine; nonzero != 0; nonzero &= nonzero - 1) {
-      const unsigned index = unsigned(__builtin_ctzll(nonzero)), run = index / kQuadsInLine;
+    const int origin = (first / kLine + start) * kQuadsInLine;
+    for (; nonzero != 0; nonzero &= nonzero - 1) {
+      const unsigned index = unsigned(__builtin_ctzll(nonzero));
+      const unsigned run = index / kQuadsInLine;  // each line has a run of quads for each kind
       const auto quad = uint16_t(origin + run / Kinds * kQuadsInLine + index % kQuadsInLine);
-      entries[listed++] = {quad, int16_t(note_of(int(run % Kinds), quads[index])), quads[index]};
+      const auto note = int16_t(note_of(int(run % Kinds), quads[index]));
+      entries[listed++] = {.quad = quad, .note = note, .values = quads[index]};
     }
   }
 }
 
+// Appends the quads whose high bytes are not all zero.
 template <class V, class NoteOf>
 IG_INLINE void list_outliers(const Encode& e, uint8_t* list, NoteOf&& note_of) {
   auto high_at = [high = e.high](int, int at) IG_LAMBDA { return load<typename V::Words>(high + at); };

@@ -1,4 +1,4 @@
-// RMSNorm, and the widening of an embedding's row, at any vector width.
+// Sums in a fixed order, RMSNorm, and the widening of an embedding's row, at any vector width.
 #pragma once
 
 #include "kernels/vectors.h"
@@ -19,17 +19,17 @@ IG_INLINE float sum_by_halves(const float* values) {
 }
 
 // Term i goes into sum i % 64, and those are added by halves.
-template <class V, class Term>
-IG_INLINE float sum_of(const float* x, int count, Term&& term) {
+template <class V, class TermOf>
+IG_INLINE float sum_of(const float* x, int count, TermOf&& term) {
   constexpr int kSums = 64;
   typename V::Floats parts[kSums / V::kLanes] = {};
   int at = 0;
   for (; at + kSums <= count; at += kSums) {
     unroll<kSums / V::kLanes>(
-        [&](auto i) IG_LAMBDA { parts[i] += term(load<typename V::Floats>(x + at + i * V::kLanes)); });
+        [&](int i) IG_LAMBDA { parts[i] += term(load<typename V::Floats>(x + at + i * V::kLanes)); });
   }
   float sums[kSums];
-  unroll<kSums / V::kLanes>([&](auto i) IG_LAMBDA { store(sums + i * V::kLanes, parts[i]); });
+  unroll<kSums / V::kLanes>([&](int i) IG_LAMBDA { store(sums + i * V::kLanes, parts[i]); });
   for (int i = 0; at + i < count; ++i) sums[i] += term(typename V::Floats{x[at + i]})[0];
   return sum_by_halves<kSums>(sums);
 }
@@ -52,7 +52,10 @@ void norm(const float* x, const float* weights, int count, float epsilon, float*
 
 template <class V>
 void widen(const void* x, Dtype dtype, int count, float* out) {
-  if (dtype == Dtype::float32) return void(__builtin_memcpy(out, x, size_t(count) * sizeof(float)));
+  if (dtype == Dtype::float32) {
+    __builtin_memcpy(out, x, size_t(count) * sizeof(float));
+    return;
+  }
   auto convert = dtype == Dtype::bfloat16 ? V::from_bfloat16 : V::from_float16;
   const auto* halves = static_cast<const uint16_t*>(x);
   int at = 0;

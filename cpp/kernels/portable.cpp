@@ -1,6 +1,11 @@
+// The table of the portable family.
 #include "kernels/portable.h"
 
 #include "kernels/family.h"
+#include "kernels/multiplies.h"
 
-constexpr intelgemm::Kernels intelgemm::kPortable =
-    family<Portable, portable_dot<>, portable_dot<kInt8QuadBytes, true>>();
+namespace intelgemm {
+
+constexpr Kernels kPortable = family<Portable, portable_int8, portable_values, portable_groups>();
+
+}  // namespace intelgemm

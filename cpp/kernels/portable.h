@@ -1,7 +1,9 @@
 // Plain C++ with the compiler's generic vectors, for any little-endian CPU.
 #pragma once
 
+#include "formats/int8.h"
 #include "kernels/int8/tile.h"
+#include "kernels/vectors.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a quad's first input is its low byte");
 
@@ -17,7 +19,8 @@ struct Generic : Vectors<16> {
   }
 
   static Floats from_float16(const void* x) {
-    const Words half = widen(x), magnitude = (half & 0x7FFFu) << 13;
+    const Words half = widen(x);
+    const Words magnitude = (half & 0x7FFFu) << 13;
     // The product moves the exponent's bias, and normalizes a denormal.
     Words bits = magnitude >= 0x0F800000u ? magnitude | 0x7F800000u : Words(Floats(magnitude) * 0x1p112f);
     return Floats(bits | (half & 0x8000u) << 16);
@@ -74,6 +77,7 @@ struct Generic : Vectors<16> {
   static void fence() {}
 };
 
+// Byte 0 or 1 of each pair, widened.
 template <int Byte, bool Signed>
 Generic::Shorts byte_of_pairs(Generic::Words x) {
   using Shorts = Generic::Shorts;
@@ -82,7 +86,7 @@ Generic::Shorts byte_of_pairs(Generic::Words x) {
 }
 
 // A product fits 16 bits, which is the multiply that every vector unit has.
-template <int QuadStep = kInt8QuadBytes, bool UnsignedRows = false>
+template <int QuadStep = kInt8QuadBytes, bool SignedWeights = false>
 void portable_dot(const Dot& d) {
   using Shorts = Generic::Shorts;
   using Words = Generic::Words;
@@ -94,11 +98,11 @@ void portable_dot(const Dot& d) {
       for (int64_t quad = 0; quad < d.quads; ++quad) {
         const uint8_t* line = d.weights + panel * d.panel_step + quad * QuadStep;
         const Words x = Words{} + load<uint32_t>(d.x + row * d.x_stride + quad * kQuadInputs);
-        const Shorts even = byte_of_pairs<0, !UnsignedRows>(x), odd = byte_of_pairs<1, !UnsignedRows>(x);
-        unroll<4>([&](auto part) IG_LAMBDA {
+        const Shorts even = byte_of_pairs<0, !SignedWeights>(x), odd = byte_of_pairs<1, !SignedWeights>(x);
+        unroll<4>([&](int part) IG_LAMBDA {
           const Words w = load<Words>(line + part * Generic::kBytes);
-          totals[part] += Generic::add_halves(byte_of_pairs<0, UnsignedRows>(w) * even) +
-                          Generic::add_halves(byte_of_pairs<1, UnsignedRows>(w) * odd);
+          totals[part] += Generic::add_halves(byte_of_pairs<0, SignedWeights>(w) * even) +
+                          Generic::add_halves(byte_of_pairs<1, SignedWeights>(w) * odd);
         });
       }
       __builtin_memcpy(sums, totals, kLine);

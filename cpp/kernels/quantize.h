@@ -18,7 +18,7 @@ Lane largest_bits(const uint8_t* x, int64_t bytes, Lane magnitude) {
   constexpr int64_t kStep = 2 * sizeof(Vector);
   Vector best[2] = {};
   auto take = [&](const uint8_t* from) IG_LAMBDA {
-    unroll<2>([&](auto i) IG_LAMBDA {
+    unroll<2>([&](int i) IG_LAMBDA {
       Vector bits = load<Vector>(from + i * sizeof(Vector)) & magnitude;
       best[i] = bits > best[i] ? bits : best[i];
     });
@@ -31,8 +31,9 @@ Lane largest_bits(const uint8_t* x, int64_t bytes, Lane magnitude) {
     __builtin_memcpy(padded, x, size_t(bytes));
     take(padded);
   }
-  Lane lanes[sizeof(Vector) / sizeof(Lane)], largest = 0;
+  Lane lanes[sizeof(Vector) / sizeof(Lane)];
   store(lanes, best[0] > best[1] ? best[0] : best[1]);
+  Lane largest = 0;
   for (Lane lane : lanes) largest = lane > largest ? lane : largest;
   return largest;
 }
@@ -48,9 +49,10 @@ float amax(const void* x, Dtype dtype, int64_t count) {
   return (dtype == Dtype::bfloat16 ? V::from_bfloat16(bits) : V::from_float16(bits))[0];
 }
 
+// Takes a line of results at a time.
 template <class V, Dtype D, Second S>
 void quantize_as(const uint8_t* x, int count, float factor, int8_t* q, int8_t* second) {
-  auto line = [&](const uint8_t* from, int at) IG_LAMBDA {
+  auto quantize_line = [&](const uint8_t* from, int at) IG_LAMBDA {
     for (int part = 0; part < kLine; part += V::kBytes) {
       typename V::Floats values[4];
       typename V::Ints whole[4];
@@ -58,14 +60,14 @@ void quantize_as(const uint8_t* x, int count, float factor, int8_t* q, int8_t* s
       // Bfloat16 widens in half the steps if the values may change places until they are stored.
       constexpr bool kShuffled = D == Dtype::bfloat16;
       if constexpr (kShuffled) {
-        unroll<2>([&](auto i)
+        unroll<2>([&](int i)
                       IG_LAMBDA { V::unpack_bfloat16(from + 2 * part + i * V::kBytes, values + 2 * i); });
       } else {
-        unroll<4>([&](auto i) IG_LAMBDA {
+        unroll<4>([&](int i) IG_LAMBDA {
           values[i] = load_floats<V, D>(from + (part + i * V::kLanes) * size_of(D));
         });
       }
-      unroll<4>([&](auto i) IG_LAMBDA {
+      unroll<4>([&](int i) IG_LAMBDA {
         auto scaled = values[i] * factor;
         whole[i] = V::round(scaled);
         if constexpr (S == Second::residual) {
@@ -80,71 +82,22 @@ void quantize_as(const uint8_t* x, int count, float factor, int8_t* q, int8_t* s
     }
   };
   int at = 0;
-  for (; at + kLine <= count; at += kLine) line(x + at * size_of(D), at);
+  for (; at + kLine <= count; at += kLine) quantize_line(x + at * size_of(D), at);
   if (at < count) {
     uint8_t padded[kLine * size_of(D)] = {};
     __builtin_memcpy(padded, x + at * size_of(D), size_t(count - at) * size_of(D));
-    line(padded, at);
+    quantize_line(padded, at);
   }
 }
 
 template <class V>
 void quantize(const void* x, Dtype dtype, int count, float factor, Second kind, int8_t* q, int8_t* second) {
-  specialize(dtype, [&](auto d) {
-    specialize<Second::nothing, Second::residual, Second::high>(kind, [&](auto s) {
-      quantize_as<V, d.value, s.value>(static_cast<const uint8_t*>(x), count, factor, q, second);
+  specialize(dtype, [&](auto known_dtype) {
+    specialize<Second::nothing, Second::residual, Second::high>(kind, [&](auto known_kind) {
+      quantize_as<V, known_dtype.value, known_kind.value>(static_cast<const uint8_t*>(x), count, factor, q,
+                                                          second);
     });
   });
-}
-
-// A *rotation* spreads a few large values over their neighbours, so that all of them fit 8 bits better. It
-// gives the values fixed signs, and multiplies each 64 by a Hadamard matrix. Of the rest, it takes each 16,
-// and leaves the last few alone. A dot product stays the same if both of its sides are rotated.
-// Bit i is i0 i1 + i2 i3 + i4 i5 of the bits of i. These signs spread a run of equal values evenly too.
-constexpr uint64_t kRotationSigns = 0x8777788878887888;
-
-// Value i is negative if bit i is set. It is a table, or GCC would build each vector lane by lane.
-struct alignas(kLine) Signed {
-  float values[64] = {};
-  constexpr Signed(uint64_t bits, float size) {
-    for (int i = 0; i < 64; ++i) values[i] = bits >> i & 1 ? -size : size;
-  }
-};
-
-template <class V, int Size, bool Back>
-IG_INLINE void rotate_block(float* x) {
-  using Floats = typename V::Floats;
-  constexpr int kCount = Size / V::kLanes;
-  static constexpr Signed kFactors{kRotationSigns, Size == 64 ? 0.125f : 0.25f};
-  static constexpr Signed kUpperLanes[] = {{0xAAAA, 1}, {0xCCCC, 1}, {0xF0F0, 1}, {0xFF00, 1}};
-  auto with_signs = [](int i, Floats values)
-                        IG_LAMBDA { return values * load<Floats>(kFactors.values + i * V::kLanes); };
-  Floats v[kCount];
-  unroll<kCount>([&](auto i) IG_LAMBDA {
-    v[i] = load<Floats>(x + i * V::kLanes);
-    if constexpr (!Back) v[i] = with_signs(i, v[i]);
-  });
-  // Values that lie 1, 2, 4 and so on apart become their sum and their difference.
-  unroll<__builtin_ctz(Size)>([&](auto level) IG_LAMBDA {
-    constexpr int kApart = 1 << level.value, kOther = kApart / V::kLanes;
-    unroll<kCount>([&](auto i) IG_LAMBDA {
-      if constexpr (kOther == 0) {
-        v[i] = V::add_exact_product(v[i], load<Floats>(kUpperLanes + level.value), swapped<kApart>(v[i]));
-      } else if constexpr ((i.value & kOther) == 0) {
-        const Floats difference = v[i] - v[i + kOther];
-        v[i] += v[i + kOther];
-        v[i + kOther] = difference;
-      }
-    });
-  });
-  unroll<kCount>([&](auto i) IG_LAMBDA { store(x + i * V::kLanes, Back ? with_signs(i, v[i]) : v[i]); });
-}
-
-template <class V, bool Back>
-void rotate(float* x, int count) {
-  int at = 0;
-  for (; at + 64 <= count; at += 64) rotate_block<V, 64, Back>(x + at);
-  for (; at + 16 <= count; at += 16) rotate_block<V, 16, Back>(x + at);
 }
 
 }  // namespace

@@ -2,4 +2,9 @@
 
 #include "measure/loops.h"
 
-constexpr intelgemm::MeasuringKernels intelgemm::kAvx2Measuring = {read<Ymm>, dot_paired<Avx2>};
+namespace intelgemm {
+
+constexpr MeasuringKernels kAvx2Measuring = {.read = read<Ymm>, .dot_paired = dot_paired<Avx2>};
+constexpr MeasuringKernels kAvxVnniMeasuring = {.read = read<Ymm>, .dot_paired = dot_paired<AvxVnni>};
+
+}  // namespace intelgemm

@@ -2,4 +2,9 @@
 
 #include "measure/loops.h"
 
-constexpr intelgemm::MeasuringKernels intelgemm::kAvx512Measuring = {read<Zmm>, dot_paired<Avx512>};
+namespace intelgemm {
+
+constexpr MeasuringKernels kAvx512Measuring = {.read = read<Zmm>, .dot_paired = dot_paired<Avx512>};
+constexpr MeasuringKernels kVnniMeasuring = {.read = read<Zmm>, .dot_paired = dot_paired<Vnni>};
+
+}  // namespace intelgemm

@@ -9,10 +9,11 @@ namespace intelgemm {
 struct Read {
   int streams;  // 1, 2, 4, 8, 12 or 16
   Hint hint;
-  int distance;
+  int distance;  // bytes from each line to the one that is prefetched
 };
 
 struct MeasuringKernels {
+  // Returns a checksum, so that no load can be left out.
   uint32_t (*read)(const uint8_t* data, int64_t bytes, const Read& how);
   // The baseline's multiply, of two panels whose quads alternate in memory.
   void (*dot_paired)(const Dot&);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/int8/dot.h"
+#include "kernels/int8/listed.h"
 #include "measure/kernels.h"
 
 namespace intelgemm {
@@ -14,11 +15,12 @@ uint32_t read(const uint8_t* data, int64_t bytes, const Read& how) {
   typename V::Words seen = {};
   specialize<1, 2, 4, 8, 12, 16>(how.streams, [&](auto streams) {
     specialize(how.hint, [&](auto hint) {
-      const int64_t length = bytes / kLine / streams * kLine, distance = how.distance;
+      const int64_t length = bytes / kLine / streams * kLine;
+      const int64_t distance = how.distance;
       typename V::Words folded = {};
       for (const uint8_t *at = data, *end = data + length; at != end; at += kLine) {
         const uint8_t* line = at;
-        unroll<streams.value>([&](auto) IG_LAMBDA {
+        unroll<streams.value>([&](int) IG_LAMBDA {
           prefetch<hint.value>(uintptr_t(line) + uintptr_t(distance));
           for (int part = 0; part < kLine; part += V::kBytes) folded ^= load<typename V::Words>(line + part);
           line = opaque(line + length);

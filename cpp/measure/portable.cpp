@@ -2,5 +2,9 @@
 
 #include "measure/loops.h"
 
-constexpr intelgemm::MeasuringKernels intelgemm::kPortableMeasuring = {read<Generic>,
-                                                                       portable_dot<kPairedQuadStep>};
+namespace intelgemm {
+
+constexpr MeasuringKernels kPortableMeasuring = {.read = read<Generic>,
+                                                 .dot_paired = portable_dot<kPairedQuadStep>};
+
+}  // namespace intelgemm

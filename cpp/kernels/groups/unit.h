@@ -5,102 +5,14 @@
 #pragma once
 
 #include "formats/groups.h"
-#include "kernels/lists.h"
+#include "kernels/groups/codes.h"
+#include "kernels/groups/encode.h"
+#include "kernels/vectors.h"
 
 namespace intelgemm {
 namespace {
 
-// A unit of a row. The codes are too large by their centre, so a group's sum starts from -centre * sum(q).
-struct EncodedUnit {
-  int8_t q[kUnitInputs];
-  int32_t start[2];
-  float start_as_float[2];
-};
-constexpr int kUnitsEncodedSize = 2;
-
-template <class V, FormatId Id>
-int32_t encode_units(const Encode& e) {
-  constexpr int kGroup = kUnitInputs / groups_in_unit(Id);
-  EncodedUnit* unit = reinterpret_cast<EncodedUnit*>(e.row) + e.first / kUnitInputs;
-  if (e.high) {
-    list_outliers<V>(e, e.row + e.lines * kUnitsEncodedSize * kLine, [](int, uint32_t values) {
-      return int8_t(values) + int8_t(values >> 8) + int8_t(values >> 16) + int8_t(values >> 24);
-    });
-  }
-  for (const int8_t *q = e.q, *end = q + e.count; q != end; q += kLine, unit += kLine / kUnitInputs) {
-    int32_t parts[kLine / 4];
-    for (int at = 0; at < kLine; at += V::kBytes)
-      store(parts + at / 4, V::sum_bytes(load<typename V::Words>(q + at) ^ 0x80808080u));
-    for (int at = 0; at < kLine; at += kGroup) {
-      int32_t sum = -128 * kGroup;
-      for (int i = 0; i < kGroup / 4; ++i) sum += parts[at / 4 + i];
-      EncodedUnit& own = unit[at / kUnitInputs];
-      const int group = at % kUnitInputs / kGroup;
-      __builtin_memcpy(own.q + group * kGroup, q + at, kGroup);
-      own.start[group] = -kTraits[Id].centre * sum;
-      own.start_as_float[group] = float(own.start[group]);
-    }
-  }
-  return 0;
-}
-
-// The stored bits of one quad, for the channels whose bytes `codes` points to.
-template <class V, FormatId Id>
-IG_INLINE typename V::Words bits_of(const uint8_t* codes, unsigned quad) {
-  using Words = typename V::Words;
-  Words bits = {};
-  unroll<field_count(Id)>([&](auto index) IG_LAMBDA {
-    const Field field = field_of(Id, index.value, int(quad));
-    const Words line = load<Words>(codes + field.line * kLine);
-    if constexpr (index.value == 0) {
-      bits = line >> field.shift & field.mask;
-    } else {
-      const int up = field.first_bit - field.shift;
-      bits |= line << (up > 0 ? up : 0) >> (up < 0 ? -up : 0) & field.mask;
-    }
-  });
-  return bits;
-}
-
-template <class V, FormatId Id>
-IG_INLINE typename V::Words codes_of(const uint8_t* codes, unsigned quad) {
-  if constexpr (kTraits[Id].has_table) return V::look_up(kTraits[Id].table, bits_of<V, Id>(codes, quad));
-  return bits_of<V, Id>(codes, quad);
-}
-
-// A code as slope * high + low. Without a table, those are its nibbles. With one, `high` is the stored bits.
-struct Slices {
-  int slope = 16, largest_low = 15;
-  uint8_t lows[16] = {};
-  constexpr explicit Slices(const Traits& traits) {
-    for (int i = 1; traits.has_table && i < 16; ++i) slope = smaller(slope, traits.table[i] / i);
-    for (int i = 0; traits.has_table && i < 16; ++i) {
-      lows[i] = uint8_t(traits.table[i] - slope * i);
-      if (lows[i] > largest_low) largest_low = lows[i];
-    }
-  }
-};
-
-// The multiplier and the offset of one group, for a vector of channels.
-template <class V, bool Offsets>
-struct Factors {
-  using Floats = typename V::Floats;
-  Floats multiplier, minus_offset;
-
-  IG_INLINE void read(const uint8_t* header, int group) {
-    multiplier = V::from_int16(header + group * (1 + Offsets) * kMultipliersBytes);
-    if constexpr (Offsets) minus_offset = -V::from_int16(header + (2 * group + 1) * kMultipliersBytes);
-  }
-  IG_INLINE Floats added(typename V::Words sum, const float& start, Floats total) const {
-    total = V::add_integer_product(__builtin_convertvector(typename V::Ints(sum), Floats), multiplier, total);
-    if constexpr (!Offsets) return total;
-    return V::add_integer_product(Floats(typename V::Words{} + load<uint32_t>(&start)), minus_offset, total);
-  }
-  IG_INLINE void add(typename V::Words sum, const float& start, float* running) const {
-    store(running, added(sum, start, load<Floats>(running)));
-  }
-};
-
+// One unit of some panels, and the rows that it multiplies.
 struct UnitWork {
   const uint8_t *header, *codes;  // of the first panel
   int64_t panel_step;
@@ -112,8 +24,30 @@ struct UnitWork {
   const EncodedUnit& row(int index) const {
     return *reinterpret_cast<const EncodedUnit*>(x + index * x_stride);
   }
+  IG_INLINE void skip_panels(int count) {
+    header += count * panel_step;
+    codes += count * panel_step;
+    running += count * rows * kPanelWidth;
+  }
 };
 
+// A code as slope * high + low. Without a table, those are its nibbles. With one, `high` is the stored bits.
+struct Slices {
+  int slope = 16;
+  int largest_low = 15;
+  uint8_t lows[16] = {};
+
+  constexpr explicit Slices(const Traits& traits) {
+    if (!traits.has_table) return;
+    for (int i = 1; i < 16; ++i) slope = smaller(slope, traits.table[i] / i);
+    for (int i = 0; i < 16; ++i) {
+      lows[i] = uint8_t(traits.table[i] - slope * i);
+      if (lows[i] > largest_low) largest_low = lows[i];
+    }
+  }
+};
+
+// Multiplies a unit in vector registers. AMX has its own way, in amx.cpp.
 template <class M>
 struct InVectors {
   using V = typename M::V;
@@ -123,10 +57,12 @@ struct InVectors {
   class Unit {
     // Without VNNI, products are added as int16 for as long as they fit. Codes of 8 bits go as two slices.
     static constexpr int kSlices = !M::kHasVnni && kTraits[Id].centre > 64 ? 2 : 1;
-    static constexpr int kQuads = kUnitQuads / groups_in_unit(Id);
+    static constexpr int kQuads = kUnitQuads / groups_in_unit(Id);  // in a group
     static constexpr Slices kSliced{kTraits[Id]};
-    static constexpr int kCut = kSliced.largest_low < 16 ? 8 : 4;
-    static constexpr int kRuns[2] = {smaller(kSlices == 1 ? 64 / kTraits[Id].centre : kCut, kQuads), kQuads};
+    // For each slice, a *run* is the quads whose products fit an int16.
+    static constexpr int kLowSliceRun = kSliced.largest_low < 16 ? 8 : 4;
+    static constexpr int kRuns[2] = {smaller(kSlices == 1 ? 64 / kTraits[Id].centre : kLowSliceRun, kQuads),
+                                     kQuads};
     static_assert(kSlices == 1 || kSliced.largest_low < 32);
 
    public:
@@ -135,11 +71,13 @@ struct InVectors {
     template <int Panels>
     IG_INLINE void multiply(const UnitWork& work) {
       for (int lane = 0; lane < kPanelWidth; lane += V::kLanes) {
-        unroll<groups_in_unit(Id)>([&](auto i) IG_LAMBDA { multiply_group<Panels, i.value>(work, lane); });
+        multiply_group<Panels, 0>(work, lane);
+        if constexpr (groups_in_unit(Id) == 2) multiply_group<Panels, 1>(work, lane);
       }
     }
 
    private:
+    // One group, for the vector of channels that starts at `lane`.
     template <int Panels, int Group>
     static IG_INLINE void multiply_group(const UnitWork& work, int lane) {
       auto unpacked = [&](int slice, int panel, int quad) IG_LAMBDA {
@@ -156,7 +94,7 @@ struct InVectors {
       UnitWork left = work;
       auto take_rows = [&](auto count, auto&& codes) IG_LAMBDA {
         Words sums[count.value][Panels];
-        add_products<count.value, Panels, Group>(left, codes, sums);
+        sum_products<count.value, Panels, Group>(left, codes, sums);
         unroll<count.value * Panels>([&](int i) IG_LAMBDA {
           const int row = i / Panels, panel = i % Panels;
           factors[panel].add(sums[row][panel], left.row(row).start_as_float[Group],
@@ -183,8 +121,9 @@ struct InVectors {
       if (left.rows > 0) take_rows(Constant<1>{}, codes);
     }
 
+    // Sets `sums` to the exact sums of a group. codes(slice, panel, quad) gives its codes.
     template <int Rows, int Panels, int Group, class Codes>
-    static IG_INLINE void add_products(const UnitWork& work, Codes&& codes, Words (&sums)[Rows][Panels]) {
+    static IG_INLINE void sum_products(const UnitWork& work, Codes&& codes, Words (&sums)[Rows][Panels]) {
       [[maybe_unused]] typename V::Shorts narrow[kSlices][Rows][Panels];
       unroll<kQuads * Rows>([&](int i) IG_LAMBDA {
         const int quad = i / Rows, row = i % Rows;

@@ -7,7 +7,8 @@
 // double, or triple with outliers.
 #pragma once
 
-#include "kernels/int8/dot.h"
+#include "kernels/int8/tile.h"
+#include "kernels/lists.h"
 
 namespace intelgemm {
 namespace {
@@ -22,9 +23,11 @@ struct Spilling {
   static constexpr bool kHasVnni = false, kSpills = true;
 
   static int32_t encode(const Encode& e) {
+    // Kind 0 is the spills, which leave the dense row as it is written. Kind 1 is the outliers.
     auto values_at = [q = e.q, high = e.high, dense = e.row + e.first](auto kind, int at) IG_LAMBDA {
       if constexpr (kind.value == 1) return load<Words>(high + at);
-      const Shorts pairs = load<Shorts>(q + at), sum = V::add_pairs(pairs);
+      const Shorts pairs = load<Shorts>(q + at);
+      const Shorts sum = V::add_pairs(pairs);
       const Shorts spilled = pairs & ((sum < 0 ? -sum : sum) > 128) & int16_t(0xFF00);
       store(dense + at, pairs ^ spilled);
       return Words(spilled);

@@ -14,7 +14,9 @@ template <class M, int Rows, int Panels, int Unroll, Hint H>
 int dot_parts(const Dot& d) {
   constexpr int kCopies = smaller(Unroll, Rows > 4 ? 2 : panels_in_registers(M::kLimits, Rows));
   const int parts = d.fold / Panels;
-  const int64_t length = d.quads / parts, step = length * kInt8QuadBytes, x_step = length * kQuadInputs;
+  const int64_t length = d.quads / parts;
+  const int64_t step = length * kInt8QuadBytes;
+  const int64_t x_step = length * kQuadInputs;
   const int64_t x_stride = d.x_stride, panel_step = d.panel_step;
   const uint8_t *const weights = d.weights, *const first_x = d.x;
   Tile<M, Rows, Panels, kCopies> tile(d);
@@ -52,6 +54,7 @@ void dot_panels(const Dot& d) {
   const uint8_t *const weights = d.weights, *const x = d.x;
   int32_t* const first_sums = d.sums;
 
+  // Takes `count` quads of every panel.
   auto visit = [&](int quad, auto count, auto is_first) IG_LAMBDA {
     Words rows[Rows][count.value];
     unroll<Rows * count.value>([&](int i) IG_LAMBDA {

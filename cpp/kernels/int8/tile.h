@@ -48,7 +48,8 @@ struct Verbatim {
 template <class M>
 struct UnsignedRows {
   using V = typename M::V;
-  static constexpr Limits kLimits = {M::kLimits.tile_rows, M::kLimits.tile_sums, 0};
+  static constexpr Limits kLimits = {
+      .tile_rows = M::kLimits.tile_rows, .tile_sums = M::kLimits.tile_sums, .streamed_rows = 0};
   template <class Words>
   static IG_INLINE Words accumulate(Words sums, Words weights, Words x) {
     return M::accumulate(sums, x, weights);
