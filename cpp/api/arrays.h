@@ -3,12 +3,12 @@
 
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
-#include <unistd.h>
 
-#include <exception>
+#include <algorithm>
 #include <optional>
 #include <vector>
 
+#include "api/gil.h"
 #include "base/sizes.h"
 
 namespace intelgemm {
@@ -18,11 +18,12 @@ using ArrayStruct = py::detail::PyArray_Proxy;
 using NumPy = py::detail::npy_api;
 
 using Int8s = py::array_t<int8_t, py::array::c_style>;
+using Int16s = py::array_t<int16_t, py::array::c_style>;
 using Floats = py::array_t<float, py::array::c_style>;
 
 constexpr int kMaxDimensions = 64;
 
-// In the order of Dtype. The references are never given up.
+// NumPy's descriptors of the float types, in the order of Dtype. The references are never given up.
 inline const std::vector<PyObject*>& float_descriptors() {
   static const std::vector<PyObject*> descriptors = [] {
     py::module_::import("ml_dtypes");  // which teaches NumPy the name bfloat16
@@ -46,7 +47,8 @@ inline std::optional<Dtype> dtype_of(const ArrayStruct& array) {
   return std::nullopt;
 }
 
-// Like x but `width` wide. A large one starts on a cache line, so that its stores can bypass the cache.
+// A new array like x, but `width` wide. A large one starts on a cache line, so that its stores can bypass the
+// cache.
 inline py::object new_output(const ArrayStruct& x, int64_t width, int64_t bytes) {
   constexpr int64_t kLarge = 256 << 10;
   Py_intptr_t shape[kMaxDimensions];
@@ -64,42 +66,12 @@ inline py::object new_output(const ArrayStruct& x, int64_t width, int64_t bytes)
   auto out = py::reinterpret_steal<py::object>(
       numpy.PyArray_NewFromDescr_(numpy.PyArray_Type_, x.descr, x.nd, shape, nullptr, data,
                                   data ? NumPy::NPY_ARRAY_WRITEABLE_ : 0, nullptr));
-  if (!out || (owner && numpy.PyArray_SetBaseObject_(out.ptr(), owner.release().ptr()) != 0))
-    throw py::error_already_set();
+  if (!out) throw py::error_already_set();
+  if (owner) {
+    const int status = numpy.PyArray_SetBaseObject_(out.ptr(), owner.release().ptr());
+    if (status != 0) throw py::error_already_set();
+  }
   return out;
-}
-
-// Python ends a daemon thread that asks for the GIL during shutdown, by unwinding it. That would
-// abort in a guard's destructor, or drop references without the GIL, so the thread parks instead.
-inline void take_gil(PyThreadState* state) {
-  try {
-    PyEval_RestoreThread(state);
-  } catch (...) {
-    for (;;) pause();
-  }
-}
-
-// Runs `body` with the GIL released.
-template <class Body>
-void without_gil(Body&& body) {
-  std::exception_ptr failure;
-  PyThreadState* state = PyEval_SaveThread();
-  try {
-    body();
-  } catch (const std::exception&) {
-    failure = std::current_exception();
-  }
-  take_gil(state);
-  if (failure) std::rethrow_exception(failure);
-}
-
-// For long work within `without_gil`. Throws what a signal's handler raises, such as KeyboardInterrupt.
-inline void check_signals() {
-  take_gil(PyGILState_GetThisThreadState());
-  std::exception_ptr raised;
-  if (PyErr_CheckSignals() != 0) raised = std::make_exception_ptr(pybind11::error_already_set());
-  PyEval_SaveThread();
-  if (raised) std::rethrow_exception(raised);
 }
 
 }  // namespace intelgemm

@@ -3,13 +3,17 @@
 
 #include <pybind11/stl.h>
 
+#include <string>
+#include <type_traits>
+#include <vector>
+
 #include "api/arrays.h"
 #include "runtime/cpu.h"
 #include "schedule/knobs.h"
 
 namespace intelgemm {
 
-// A range or a tuple.
+// Turns a Between into a range, and an array into a tuple.
 template <class Values>
 py::object as_python(const Values& values) {
   if constexpr (std::is_same_v<Values, Between>) {
@@ -23,7 +27,8 @@ py::object as_python(const Values& values) {
 inline py::dict knob_values() {
   py::dict values;
   Knobs unused;
-  for_each_knob(unused, [&](const char* name, auto&, const auto& own) { values[name] = as_python(own); });
+  for_each_knob(unused,
+                [&](const char* name, auto&, const auto& allowed) { values[name] = as_python(allowed); });
   return values;
 }
 
@@ -31,7 +36,8 @@ inline Hint hint_named(py::handle name) {
   return Hint(as_python(kHintNames).attr("index")(name).cast<int>());
 }
 
-// Without kernels, since a plan may be for another CPU. The knobs may come from a file, so they are checked.
+// Reads and checks the knobs, which may come from a file. It sets no kernels, since a plan may be for another
+// CPU.
 inline Knobs knobs_from(py::handle source) {
   Knobs knobs{};
   for_each_knob(knobs, [&](const char* name, auto& knob, const auto& allowed) {

@@ -1,23 +1,35 @@
 // Weights on their way into and out of a packed matrix.
 
+#include <algorithm>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
 #include "api/arrays.h"
+#include "api/gil.h"
 #include "api/knobs.h"
 #include "api/parts.h"
 #include "formats/groups.h"
 #include "formats/int8.h"
 #include "formats/search.h"
+#include "ops/matrix.h"
 #include "ops/reading.h"
+#include "ops/rows.h"
+#include "program/executor.h"
+#include "runtime/cpu.h"
+#include "runtime/float_mode.h"
 
 namespace intelgemm {
 namespace {
 
 using namespace py::literals;
-using Int16s = py::array_t<int16_t, py::array::c_style>;
 
 const Format* format_of(const Traits& traits, int64_t group_size, bool has_offsets) {
   const auto id = FormatId(&traits - kTraits);
   const Format* format = id == kInt8Id ? &kInt8 : grouped_format(id, group_size, has_offsets);
-  return format ? format : throw std::invalid_argument("no format has groups of that size");
+  if (!format) throw std::invalid_argument("no format has groups of that size");
+  return format;
 }
 
 void add_formats(py::module_& m) {
@@ -28,7 +40,7 @@ void add_formats(py::module_& m) {
       .def_readonly("smallest_group", &Traits::smallest_group)
       .def_readonly("centre", &Traits::centre)
       .def_property_readonly("table", table)
-      .def("format", format_of, py::return_value_policy::reference);
+      .def("format", format_of, "group_size"_a, "has_offsets"_a, py::return_value_policy::reference);
   py::dict formats;
   for (const Traits& traits : kTraits) formats[traits.name] = &traits;
   m.attr("FORMATS") = formats;
@@ -44,34 +56,50 @@ void add_formats(py::module_& m) {
   m.attr("STORED_TYPES") = as_python(kStoredTypeNames);
 }
 
+// Fills `q`, and a scale for each row.
+void quantize_by_row(const std::string& family, const py::array& x, int dtype, bool rotates, Int8s q,
+                     Floats scales) {
+  const Kernels& kernels = kernels_named(family);
+  const int64_t rows = q.shape(0);
+  const int64_t ic = q.shape(1);
+  int8_t* const integers = q.mutable_data();
+  float* const row_scales = scales.mutable_data();
+  without_gil([&] {
+    std::vector<float> rotated(rotates ? size_t(ic) : 0);
+    quantize_rows(kernels, x.data(), Dtype(dtype), rows, ic, integers, row_scales,
+                  rotates ? rotated.data() : nullptr);
+  });
+}
+
+// Fills `q`, and a scale for each `size` weights of each row.
+void quantize_by_group(const Floats& weights, int bits, int64_t size, Int8s q, Floats scales) {
+  const int64_t rows = q.shape(0);
+  const int64_t ic = q.shape(1);
+  int8_t* const integers = q.mutable_data();
+  float* scale = scales.mutable_data();
+  without_gil([&] {
+    const DefaultFloatMode mode;
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t end = (row + 1) * ic;
+      for (int64_t at = row * ic; at < end; at += size, ++scale)
+        *scale = quantize_group(weights.data() + at, int(std::min(size, end - at)), bits, integers + at);
+    }
+  });
+}
+
 void add_quantizers(py::module_& m) {
-  m.def("address", [](const py::array& array) { return uintptr_t(array.data()); });
-  m.def("quantize_rows", [](const std::string& family, const py::array& x, int dtype, bool rotates, Int8s q,
-                            Floats scales) {
-    const Kernels& kernels = kernels_named(family);
-    const int64_t rows = q.shape(0), ic = q.shape(1);
-    without_gil([&, to = q.mutable_data(), each = scales.mutable_data()] {
-      std::vector<float> rotated(rotates ? size_t(ic) : 0);
-      quantize_rows(kernels, x.data(), Dtype(dtype), rows, ic, to, each, rotates ? rotated.data() : nullptr);
-    });
-  });
-  m.def("quantize_groups", [](const Floats& weights, int bits, int64_t size, Int8s q, Floats scales) {
-    const int64_t rows = q.shape(0), ic = q.shape(1);
-    without_gil([&, to = q.mutable_data(), scale = scales.mutable_data()]() mutable {
-      const DefaultFloatMode mode;
-      for (int64_t row = 0; row < rows; ++row) {
-        for (int64_t at = row * ic, end = at + ic; at < end; at += size)
-          *scale++ = quantize_group(weights.data() + at, int(std::min(size, end - at)), bits, to + at);
-      }
-    });
-  });
+  m.def("quantize_rows", quantize_by_row, "isa"_a, "x"_a, "dtype"_a, "rotates"_a, "q"_a, "scales"_a);
+  m.def("quantize_groups", quantize_by_group, "weights"_a, "bits"_a, "size"_a, "q"_a, "scales"_a);
 }
 
 std::shared_ptr<Matrix> make_matrix(Executor& executor, const Format& format, int64_t oc, int64_t ic,
                                     const std::optional<Floats>& bias, std::vector<int32_t> order,
                                     int only_node, bool is_rotated) {
   std::shared_ptr<Matrix> matrix;
-  const Placement place{executor.config().node_ends, executor.homes(), executor.number_matrix(), only_node};
+  const Placement place{.node_ends = executor.config().node_ends,
+                        .homes = executor.homes(),
+                        .number = executor.number_matrix(),
+                        .only_node = only_node};
   without_gil([&] {
     matrix = std::make_shared<Matrix>(format, oc, ic, bias ? bias->data() : nullptr, place, std::move(order),
                                       is_rotated);
@@ -79,43 +107,68 @@ std::shared_ptr<Matrix> make_matrix(Executor& executor, const Format& format, in
   return matrix;
 }
 
-void pack(Matrix& matrix, const Int8s& weights, const Floats& scale, const std::optional<Int16s>& multipliers,
-          const std::optional<Int16s>& offsets, int64_t first) {
+// Packs as many channels as `scale` has, from channel `first` on.
+void pack_rows(Matrix& matrix, const Int8s& weights, const Floats& scale,
+               const std::optional<Int16s>& multipliers, const std::optional<Int16s>& offsets,
+               int64_t first) {
   auto writable = [](const std::optional<Int16s>& values) {
     return values ? const_cast<int16_t*>(values->data()) : nullptr;
   };
-  const Plain rows{const_cast<int8_t*>(weights.data()), writable(multipliers), writable(offsets)};
+  const Plain rows{.weights = const_cast<int8_t*>(weights.data()),
+                   .multipliers = writable(multipliers),
+                   .offsets = writable(offsets)};
   without_gil([&] { matrix.pack(rows, scale.data(), first, first + scale.size()); });
 }
 
-int read(Matrix& matrix, Executor& executor, const std::string& family, int file, int64_t offset, int type,
-         const std::optional<Floats>& scales, int height, int width, const std::optional<Floats>& factors) {
+// Fills the matrix from a file. Returns 0, an errno, or -1 if the file ends too soon.
+int read_rows(Matrix& matrix, Executor& executor, const std::string& family, int file, int64_t offset,
+              int type, const std::optional<Floats>& scales, int height, int width,
+              const std::optional<Floats>& factors) {
   auto data = [](const std::optional<Floats>& floats) { return floats ? floats->data() : nullptr; };
-  const StoredRows from{file, offset, StoredType(type), data(scales), height, width, data(factors)};
+  const StoredRows from{.file = file,
+                        .offset = offset,
+                        .type = StoredType(type),
+                        .scales = data(scales),
+                        .height = height,
+                        .width = width,
+                        .factors = data(factors)};
   int error = 0;
   without_gil([&] { error = read_matrix(executor, kernels_named(family), from, matrix); });
   return error;
 }
 
-py::tuple unpack(const Matrix& matrix) {
-  const int64_t oc = matrix.oc(), groups = matrix.format().groups(matrix.ic());
+py::tuple unpack_rows(const Matrix& matrix) {
+  const int64_t oc = matrix.oc();
+  const int64_t groups = matrix.format().groups(matrix.ic());
   Int8s weights({matrix.oc(), matrix.ic()});
-  Int16s multipliers({oc, groups}), offsets({oc, matrix.format().has_offsets ? groups : 0});
-  const Plain rows{weights.mutable_data(), multipliers.mutable_data(), offsets.mutable_data()};
+  Int16s multipliers({oc, groups});
+  Int16s offsets({oc, matrix.format().has_offsets ? groups : 0});
+  const Plain rows{.weights = weights.mutable_data(),
+                   .multipliers = multipliers.mutable_data(),
+                   .offsets = offsets.mutable_data()};
   without_gil([&] { matrix.unpack(&rows, nullptr, nullptr); });
   return py::make_tuple(weights, multipliers, offsets);
 }
 
-py::object by_channel(const Matrix& matrix, bool bias) {
-  Floats values(matrix.oc());
-  matrix.unpack(nullptr, bias ? nullptr : values.mutable_data(), bias ? values.mutable_data() : nullptr);
-  return values;
+Floats unpack_scales(const Matrix& matrix) {
+  Floats scales(matrix.oc());
+  matrix.unpack(nullptr, scales.mutable_data(), nullptr);
+  return scales;
 }
 
-py::list ranges(const Matrix& matrix) {
-  py::list all;
-  for (const Allocation& it : matrix.memory()) all.append(py::make_tuple(uintptr_t(it.data()), it.size()));
-  return all;
+py::object unpack_bias(const Matrix& matrix) {
+  if (!matrix.has_bias()) return py::none();
+  Floats bias(matrix.oc());
+  matrix.unpack(nullptr, nullptr, bias.mutable_data());
+  return bias;
+}
+
+// The address and the size of each slab's memory.
+py::list address_ranges(const Matrix& matrix) {
+  py::list ranges;
+  for (const Allocation& block : matrix.memory())
+    ranges.append(py::make_tuple(uintptr_t(block.data()), block.size()));
+  return ranges;
 }
 
 }  // namespace
@@ -126,18 +179,19 @@ void add_matrix(py::module_& m) {
   Shared<Matrix>(m, "Matrix")
       .def(py::init(&make_matrix), "executor"_a, "format"_a, "oc"_a, "ic"_a, "bias"_a, "order"_a,
            "only_node"_a = -1, "is_rotated"_a = false)
-      .def("pack", pack, "weights"_a, "scale"_a, "multipliers"_a = py::none(), "offsets"_a = py::none(),
+      .def("pack", pack_rows, "weights"_a, "scale"_a, "multipliers"_a = py::none(), "offsets"_a = py::none(),
            "first"_a = 0)
-      .def("read", read)
-      .def("unpack", unpack)
+      .def("read", read_rows, "executor"_a, "isa"_a, "file"_a, "offset"_a, "type"_a, "scales"_a, "height"_a,
+           "width"_a, "factors"_a)
+      .def("unpack", unpack_rows)
       .def_property_readonly("ic", &Matrix::ic)
       .def_property_readonly("oc", &Matrix::oc)
       .def_property_readonly("format", &Matrix::format, py::return_value_policy::reference)
       .def("order", &Matrix::order)
-      .def("ranges", ranges)
+      .def("ranges", address_ranges)
       .def("placement", [](const Matrix& matrix) { return placement_of(matrix.memory()); })
-      .def("scales", [](const Matrix& matrix) { return by_channel(matrix, false); })
-      .def("bias", [](const Matrix& it) { return it.has_bias() ? by_channel(it, true) : py::none(); });
+      .def("scales", unpack_scales)
+      .def("bias", unpack_bias);
 }
 
 }  // namespace intelgemm
