@@ -31,7 +31,7 @@ struct FloatModeScope {
 };
 
 // What Python must agree with. A tuple of names is in the order of their codes.
-void add_constants(py::module_& m) {
+void add_limits_and_codes(py::module_& m) {
   m.attr("MAX_IC") = kMaxIc;
   m.attr("MAX_OC") = kMaxOc;
   m.attr("MAX_THREADS") = kMaxThreads;
@@ -182,7 +182,7 @@ void translate_system_error(std::exception_ptr raised) {
 PYBIND11_MODULE(_core, m) {
   using namespace intelgemm;
   py::register_local_exception_translator(translate_system_error);
-  add_constants(m);
+  add_limits_and_codes(m);
   add_machine(m);
   add_executor(m);
   add_matrix(m);
