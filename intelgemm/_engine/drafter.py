@@ -13,17 +13,19 @@ class TextDrafter:
         self._text = bytearray()  # searching bytes needs no index, and so next to no memory
 
     def _position_after(self, length: int) -> int | None:
-        """Of the last earlier appearance of the latest `length` tokens."""
+        """Where the text went on, the last time that it had its latest `length` tokens."""
         ending = self._text[-length * _TOKEN_BYTES :]
         end = len(self._text) - _TOKEN_BYTES
-        while (start := self._text.rfind(ending, 0, end)) >= 0:
+        while True:
+            start = self._text.rfind(ending, 0, end)
+            if start < 0:
+                return None
             if start % _TOKEN_BYTES == 0:
                 return start // _TOKEN_BYTES + length
-            end = start + len(ending) - 1
-        return None
+            end = start + len(ending) - 1  # those bytes began inside a token
 
     def guess(self, text: list[int], most: int) -> list[int]:
-        """`text` must start with that of the call before."""
+        """Up to `most` tokens that may follow. `text` must start with that of the call before."""
         self._text += array("i", text[len(self._text) // _TOKEN_BYTES :]).tobytes()
         for length in _MATCH_LENGTHS:
             start = self._position_after(length)

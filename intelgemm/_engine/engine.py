@@ -1,7 +1,7 @@
 """Runs jobs together, in steps that each read the weights once.
 
-A step has one token of each job that is answering, with its guesses, and pieces of the prompts that are being
-read. It is scheduled, run, and then turned into events.
+A step decodes one token of each job that is answering, with its guesses, and prefills pieces of the other
+jobs' prompts. It is scheduled, run, and then turned into events.
 """
 
 from bisect import bisect_right
@@ -23,30 +23,33 @@ Events = Iterator[tuple[Job, Event]]
 _NO_LIMIT = 1 << 62
 
 
-class _Turn(NamedTuple):
+class _BatchItem(NamedTuple):
     """One job's part of a step."""
 
     job: Job
     cache: Cache
     tokens: list[int]
-    wanted: int  # the logits of so many of the last ones
-    is_piece: bool = False  # of a prompt, or of the text of a job that was set aside
+    logit_rows: int  # so many of the last tokens need their logits
+    is_prefill: bool = False  # of a prompt, or of the text of a job that was set aside
 
 
 class Engine:
-    """`cache_bytes` bounds the caches of running and finished jobs together.
+    """Generates the answers of its jobs, a step at a time.
 
-    Without it, the engine serves one caller, whose jobs bring their own caches and are read in one piece.
+    With `cache_bytes` it is *shared* by many callers. It then makes the caches, keeps them for later prompts
+    within that many bytes, and prefills in pieces. Without it, the engine serves one caller, whose jobs bring
+    their caches and are prefilled in one step.
     """
 
     def __init__(self, runner: Runner, rules: TokenRules, cache_bytes: int | None = None) -> None:
         self._runner = runner
         self._rules = rules
+        self._is_shared = cache_bytes is not None
         self._limit = _NO_LIMIT if cache_bytes is None else cache_bytes
         self._bytes_for_blocks = cache(partial(runner.most_cache_bytes, at_once=MOST_PIECE))
         self._pacer = Pacer()
         self.scheduler = Scheduler[Job](self._limit, self.bytes_for)
-        self.prefixes = None if cache_bytes is None else PrefixCache(takes_waypoints=runner.forgets)
+        self.prefixes = PrefixCache(takes_waypoints=runner.forgets)  # it stays empty unless it is shared
         lengths = range(1, runner.network.context + 1)
         self._most_tokens = bisect_right(lengths, self._limit, key=self.bytes_for)
 
@@ -71,27 +74,29 @@ class Engine:
         return not (self.scheduler.running or self.scheduler.waiting)
 
     def step(self) -> Events:
-        """The caller takes each event before the next is made, and so may stop or cancel its job in time."""
+        """Runs one step. It pauses at each event, so that the caller can stop or cancel that job in time."""
         self._retire()
         for job in self.scheduler.schedule():
             self._give_up_cache(job)
-        self._shrink_prefixes()
-        answering, reading = list[_Turn](), list[Job]()
+        if self._is_shared:
+            self.prefixes.shrink(self.scheduler.free_bytes)
+        decodes: list[_BatchItem] = []
+        to_prefill: list[Job] = []
         for job in self.scheduler.running:
-            if job.cache is not None and job.answered and job.unread == 1:
+            if job.cache is not None and job.answered and job.uncached == 1:
                 tokens = job.tokens[-1:] + job.guesses()
-                answering.append(_Turn(job, job.cache, tokens, len(tokens)))
+                decodes.append(_BatchItem(job, job.cache, tokens, len(tokens)))
             else:
-                reading.append(job)
-        pieces = self._pieces(reading, bool(answering)) if reading else []
-        if answering or pieces:
+                to_prefill.append(job)
+        prefills = self._prefills(to_prefill, others_are_decoding=bool(decodes)) if to_prefill else []
+        if decodes or prefills:
             start = perf_counter()
-            yield from self._run(answering + pieces)
-            self._pacer.note_step(perf_counter() - start, sum(len(turn.tokens) for turn in pieces))
+            yield from self._run(decodes + prefills)
+            self._pacer.note_step(perf_counter() - start, sum(len(item.tokens) for item in prefills))
         self._retire()
 
     def fail_all(self, error: Exception) -> Events:
-        """After an error that no one job is to blame for."""
+        """Fails the running jobs, after an error that no one of them is to blame for."""
         for job in self.scheduler.running:
             if not job.is_over:
                 yield self._failed(job, error)
@@ -105,72 +110,80 @@ class Engine:
                 job.release()
 
     def _give_up_cache(self, job: Job) -> None:
-        if self.prefixes and job.cache is not None:
+        if self._is_shared and job.cache is not None:
             self.prefixes.finish(job.cache)
         job.cache = None
 
-    def _shrink_prefixes(self) -> None:
-        if self.prefixes:
-            self.prefixes.shrink(self.scheduler.free_bytes)
-
-    def _pieces(self, jobs: list[Job], others_are_answering: bool) -> list[_Turn]:
-        left = self._pacer.next_piece(others_are_answering) if self.prefixes else _NO_LIMIT
-        turns = []
-        for job in self.scheduler.reading_order(jobs):
-            if left <= 0:
+    def _prefills(self, jobs: list[Job], others_are_decoding: bool) -> list[_BatchItem]:
+        """The pieces of these jobs' texts that this step takes."""
+        budget = self._pacer.next_piece(others_are_decoding) if self._is_shared else _NO_LIMIT
+        items = []
+        for job in self.scheduler.prefill_order(jobs):
+            if budget <= 0:
                 break
-            cache = self._cache_of(job)
-            count = self.prefixes.most_to_read(cache, left) if self.prefixes else left
+            # A job looks for a prefix only now, since others may have prefilled more of it while it waited.
+            if job.cache is None:
+                job.cache = self._cache_from_longest_prefix(job)
+            cache = job.cache
+            count = self.prefixes.most_to_prefill(cache, budget) if self._is_shared else budget
             tokens = job.tokens[len(cache) : len(cache) + count]
-            turns.append(_Turn(job, cache, tokens, wanted=int(len(tokens) == job.unread), is_piece=True))
-            left -= len(tokens)
-        return turns
+            is_last_piece = len(tokens) == job.uncached
+            items.append(_BatchItem(job, cache, tokens, logit_rows=int(is_last_piece), is_prefill=True))
+            budget -= len(tokens)
+        return items
 
-    def _cache_of(self, job: Job) -> Cache:
-        """A job looks for a prefix only when its turn comes, since by then more may have been read."""
-        if job.cache is None:
-            assert self.prefixes
-            found, shared = self.prefixes.longest(job.tokens, job.request.scope)
-            job.cache = self._runner.new_cache() if found is None else found
-            self.prefixes.start(job.cache, job.request.scope, len(job.tokens), shared)
-            if not job.answered:
-                job.cached_tokens = len(job.cache)
-        return job.cache
+    def _cache_from_longest_prefix(self, job: Job) -> Cache:
+        assert self._is_shared
+        match = self.prefixes.longest(job.tokens, job.request.scope)
+        cache = self._runner.new_cache() if match.cache is None else match.cache
+        self.prefixes.start(cache, job.request.scope, len(job.tokens), match.shared)
+        if not job.answered:
+            job.cached_tokens = len(cache)
+        return cache
 
-    def _run(self, turns: list[_Turn]) -> Events:
-        _, caches, lists, wanted, _ = map(list, zip(*turns, strict=True))
+    def _run(self, batch: list[_BatchItem]) -> Events:
+        tokens = [item.tokens for item in batch]
+        caches = [item.cache for item in batch]
+        logit_rows = [item.logit_rows for item in batch]
         try:
-            logits = self._runner.run(lists, caches, wanted)
+            logits = self._runner.run(tokens, caches, logit_rows)
         except (ValueError, MemoryError) as error:
-            yield from self._recover(turns, error)
+            yield from self._recover(batch, error)
             return
         row = 0
-        for turn in turns:
-            yield from self._finish(turn, logits[row : row + turn.wanted])
-            row += turn.wanted
+        for item in batch:
+            yield from self._events_of(item, logits[row : row + item.logit_rows])
+            row += item.logit_rows
 
-    def _recover(self, turns: list[_Turn], error: Exception) -> Events:
-        """A failed step changes no cache. Each job then runs alone, so that only the one at fault fails."""
-        is_out_of_memory = isinstance(error, MemoryError)
-        job = turns[0].job
-        if is_out_of_memory and self.prefixes and self.prefixes.nbytes:
+    def _recover(self, batch: list[_BatchItem], error: Exception) -> Events:
+        """Runs each job alone, so that only the one at fault fails. The failed step has changed no cache."""
+        if isinstance(error, MemoryError) and self.prefixes.nbytes:
             self.prefixes.shrink(0)
-        elif len(turns) == 1:
-            # A caller who brought the cache gets it back as it was, with the error.
-            keeps_its_text = is_out_of_memory and job.answered and self.prefixes
-            yield self._finished(job, "length") if keeps_its_text else self._failed(job, error)
+        elif len(batch) == 1:
+            yield self._ended_by(batch[0].job, error)
             return
-        for turn in turns:
-            yield from self._run([turn])
+        for item in batch:
+            yield from self._run([item])
 
-    def _finish(self, turn: _Turn, rows: Logits) -> Events:
-        job, cache = turn.job, turn.cache
-        guesses = turn.tokens[1:] if turn.wanted > 1 else []
+    def _ended_by(self, job: Job, error: Exception) -> tuple[Job, Event]:
+        """An answer that runs out of memory keeps its text.
+
+        But a caller who brought the cache gets it back as it was, with the error.
+        """
+        if isinstance(error, MemoryError) and job.answered and self._is_shared:
+            return self._finished(job, "length")
+        return self._failed(job, error)
+
+    def _events_of(self, item: _BatchItem, rows: Logits) -> Events:
+        """Chooses a token from each row of logits, for as long as the guesses were right."""
+        job = item.job
+        guesses = item.tokens[1:] if item.logit_rows > 1 else []
         if guesses:
-            withdraw(cache, len(guesses))
-        job.passes += bool(job.answered)
-        if turn.is_piece and self.prefixes:
-            self._note_piece(self.prefixes, turn)
+            withdraw(item.cache, len(guesses))
+        if job.answered:
+            job.passes += 1
+        if item.is_prefill and self._is_shared:
+            self._note_prefill(item)
         for index, logits in enumerate(rows):
             if job.is_over:
                 return
@@ -188,13 +201,13 @@ class Engine:
                 return
             if index == len(guesses) or event.token != guesses[index]:
                 return
-            confirm(cache, event.token)
+            confirm(item.cache, event.token)
 
-    def _note_piece(self, prefixes: PrefixCache, turn: _Turn) -> None:
-        if turn.wanted:  # the end of a prompt is where the next request is the likeliest to part from it
-            snapshot(turn.cache)
-        prefixes.note_piece(turn.cache)
-        self._shrink_prefixes()
+    def _note_prefill(self, item: _BatchItem) -> None:
+        if item.logit_rows:  # the end of a prompt is where the next request is the likeliest to part from it
+            snapshot(item.cache)
+        self.prefixes.note_piece(item.cache)
+        self.prefixes.shrink(self.scheduler.free_bytes)
 
     def _finished(self, job: Job, reason: Literal["stop", "length"]) -> tuple[Job, Event]:
         job.is_over = True

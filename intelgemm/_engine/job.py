@@ -17,15 +17,15 @@ class Job:
     """Any thread may cancel it. All else is for the thread that runs the engine."""
 
     def __init__(self, request: Request, restrict: Restrict | None = None, group: Hashable = None) -> None:
-        """Jobs of one `group`, such as several answers to one prompt, share one turn in the queue."""
+        """Jobs of one `group`, such as several answers to one prompt, share one place in the queue."""
         self.request = request
         self.group = object() if group is None else group
-        self.tokens = request.prompt  # with those of the answer, in a list of its own from the first one on
+        self.tokens = request.prompt  # and then the answer. Siblings share the list until that begins
         self.max_tokens = request.max_tokens
         self.cache: Cache | None = None
-        self.answered = 0
-        self.cached_tokens = 0
-        self.passes = 0
+        self.answered = 0  # the tokens of its answer so far
+        self.cached_tokens = 0  # of its prompt, which an earlier job had prefilled
+        self.passes = 0  # over the weights, after its first token
         self.is_stopped = False
         self.is_over = False
         self._restrict = restrict
@@ -38,7 +38,7 @@ class Job:
         self.is_stopped = True
 
     def cancel(self) -> None:
-        """It gets no more events."""
+        """Ends it at once. It gets no more events."""
         self.is_over = True
 
     @property
@@ -51,7 +51,8 @@ class Job:
         return len(self.tokens) + self.most_guesses
 
     @property
-    def unread(self) -> int:
+    def uncached(self) -> int:
+        """The tokens that its cache lacks."""
         return len(self.tokens) - (0 if self.cache is None else len(self.cache))
 
     def guesses(self) -> list[int]:
@@ -77,7 +78,9 @@ class Job:
 
     def release(self) -> None:
         """Frees all that only running needs."""
-        self.cache = self._sampler = self._restrict = None
+        self.cache = None
+        self._sampler = None
+        self._restrict = None
 
     def usage(self) -> Usage:
         return Usage(

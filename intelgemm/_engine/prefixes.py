@@ -21,12 +21,12 @@ from intelgemm._graph.cache import (
 
 _MAX_FINISHED = 128
 _MAX_WAYPOINTS = 8  # of one sequence
-_LEAST_STRIDE = 256
+_LEAST_STRIDE = 256  # the tokens from one waypoint to the next
 _LEAST_GAIN = 32  # the tokens that a waypoint must save
 
 
 class Match(NamedTuple):
-    cache: Cache | None  # a new one, with as many of the tokens as need not be read again
+    cache: Cache | None  # a new one, with as many of the tokens as need no prefill
     shared: int  # the tokens that an earlier sequence has too
 
 
@@ -48,8 +48,9 @@ class PrefixCache:
         self._sequences: dict[Cache, _Sequence] = {}  # the one that was used last comes last
 
     def longest(self, tokens: list[int], scope: Hashable) -> Match:
-        """Short of the last token, which must be run for its logits."""
-        best_length, most_shared = 0, 0
+        """Finds the longest prefix that is kept, short of the last token, which must run for its logits."""
+        best_length = 0
+        most_shared = 0
         best: tuple[_Sequence, Cache] | None = None
         for sequence in self._sequences.values():
             if sequence.scope != scope:
@@ -61,54 +62,59 @@ class PrefixCache:
             for cache in (*sequence.waypoints, sequence.cache):
                 length = resumable_length(cache, min(shared, len(cache)))
                 if length >= max(best_length, 1):
-                    best_length, best = length, (sequence, cache)
+                    best_length = length
+                    best = (sequence, cache)
         if best is None:
             return Match(None, most_shared)
         sequence, cache = best
-        # Any sequence has a shared system message, but only this one has its waypoint.
+        # A short match, such as a system message that all sequences have, is no reason to keep a long cache.
         if 2 * best_length >= len(cache):
             self._mark_as_used(sequence)
         return Match(prefix_of(cache, best_length), most_shared)
 
     def start(self, cache: Cache, scope: Hashable, prompt_tokens: int, shared: int) -> None:
-        """From now on others may start from this running cache."""
+        """Lets others start from this running cache. `shared` is that of its `Match`."""
         stride = max(prompt_tokens // _MAX_WAYPOINTS, _LEAST_STRIDE)
         wants_a_fork = self._takes_waypoints and shared >= len(cache) + _LEAST_GAIN
         self._sequences[cache] = _Sequence(cache, scope, stride, fork=shared if wants_a_fork else 0)
 
-    def most_to_read(self, cache: Cache, wanted: int) -> int:
-        """A piece of a prompt ends with the token after its fork."""
+    def most_to_prefill(self, cache: Cache, wanted: int) -> int:
+        """Shortens a piece of a prompt, so that it ends with the token after its fork."""
         fork = self._sequences[cache].fork
         return min(wanted, fork + 1 - len(cache)) if fork else wanted
 
     def note_piece(self, cache: Cache) -> None:
-        """After a piece of a prompt was read. It may take a waypoint."""
+        """Takes a waypoint, if one is due after the piece that was just prefilled."""
         if not self._takes_waypoints:
             return
-        sequence, length = self._sequences[cache], len(cache) - 1
+        sequence = self._sequences[cache]
+        length = len(cache) - 1
         last = len(sequence.waypoints[-1]) if sequence.waypoints else 0
         is_at_the_fork = 0 < sequence.fork <= length
         if is_at_the_fork:
             sequence.fork = 0
         if is_at_the_fork or length >= last + sequence.stride:
             sequence.waypoints.append(prefix_of(cache, length))
-            self._thin_and_count(sequence)
+            self._thin_waypoints(sequence)
+            self._recount_bytes(sequence)
 
     def finish(self, cache: Cache) -> None:
+        """Keeps a cache whose job is done with it, in place of any whose tokens it begins with."""
         sequence = self._sequences[cache]
         cache.truncate(len(cache))  # frees any guesses
         sequence.is_running = False
         for other in list(self._sequences.values()):
             if other is not sequence and not other.is_running and self._covers(sequence, other):
                 sequence.waypoints += other.waypoints
-                self.drop(other.cache)
-        self._thin_and_count(sequence)
+                self._drop(other.cache)
+        self._thin_waypoints(sequence)
+        self._recount_bytes(sequence)
         self._mark_as_used(sequence)
         finished = [each.cache for each in self._sequences.values() if not each.is_running]
         for oldest in finished[:-_MAX_FINISHED]:
-            self.drop(oldest)
+            self._drop(oldest)
 
-    def drop(self, cache: Cache) -> None:
+    def _drop(self, cache: Cache) -> None:
         self.nbytes -= self._sequences.pop(cache).nbytes
 
     def shrink(self, nbytes: int) -> None:
@@ -117,9 +123,9 @@ class PrefixCache:
             return
         for sequence in sorted(self._sequences.values(), key=lambda each: each.is_running):
             sequence.waypoints.clear()
-            self._thin_and_count(sequence)
+            self._recount_bytes(sequence)
             if self.nbytes > nbytes and not sequence.is_running:
-                self.drop(sequence.cache)
+                self._drop(sequence.cache)
             if self.nbytes <= nbytes:
                 return
 
@@ -132,12 +138,17 @@ class PrefixCache:
     def _mark_as_used(self, sequence: _Sequence) -> None:
         self._sequences[sequence.cache] = self._sequences.pop(sequence.cache)
 
-    def _thin_and_count(self, sequence: _Sequence) -> None:
+    @staticmethod
+    def _thin_waypoints(sequence: _Sequence) -> None:
+        """Drops those that lie closest to the next."""
         waypoints = sequence.waypoints
         waypoints.sort(key=len)
         while len(waypoints) > _MAX_WAYPOINTS:
             earlier, _ = min(pairwise(waypoints), key=lambda pair: len(pair[1]) - len(pair[0]))
             waypoints.remove(earlier)
+
+    def _recount_bytes(self, sequence: _Sequence) -> None:
+        waypoints = sequence.waypoints
         self.nbytes -= sequence.nbytes
         if sequence.is_running:
             # A running cache soon drops the blocks of windows that it still shares with them.

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from math import log
 from secrets import randbits
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from intelgemm._base import checks
 
@@ -33,23 +33,24 @@ class Sampling:
 
     @property
     def log_min_p(self) -> float:
+        """As the native sampler takes it."""
         return log(self.min_p or 1e-100)
 
 
 def checked_sampling(
     *,
-    temperature: Any = 0.0,
-    top_k: Any = None,
-    top_p: Any = None,
-    min_p: Any = 0.0,
-    seed: Any = None,
-    repetition_penalty: Any = 1.0,
-    presence_penalty: Any = 0.0,
-    frequency_penalty: Any = 0.0,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float = 0.0,
+    seed: int | None = None,
+    repetition_penalty: float = 1.0,
+    presence_penalty: float = 0.0,
+    frequency_penalty: float = 0.0,
     biases: Mapping[int, float] | None = None,
-    draft: Any = 0,
+    draft: int = 0,
 ) -> Sampling:
-    """From a user's values. Without a seed, it takes a random one."""
+    """Checks a user's values, which may be numpy's scalars. Without a seed, it takes a random one."""
     sampling = Sampling(
         temperature=checks.real("temperature", temperature, 0, 1e6),
         top_k=_NO_TOP_K if top_k is None else checks.integer("top_k", top_k, 1, _NO_TOP_K),
@@ -92,7 +93,7 @@ class Token(NamedTuple):
 @dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
-    cached_tokens: int  # of the prompt, which did not have to be read again
+    cached_tokens: int  # of the prompt, which needed no prefill
     answer_tokens: int
     passes: int  # over the weights, after the first token
     first_token_seconds: float  # since the request came

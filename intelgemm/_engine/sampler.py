@@ -10,7 +10,7 @@ from intelgemm._models.generation import TokenRules
 
 
 def scored(token: int, logits: Logits, count: int) -> Token:
-    """With its log probability, and those of the `count` likeliest tokens."""
+    """The token with its log probability, and those of the `count` likeliest tokens."""
     highest = logits.max()
     total = float(highest) + float(np.log(np.exp(logits - highest).sum(dtype=np.float64)))
     count = min(count, len(logits))
@@ -47,7 +47,8 @@ class Sampler:
     def choose(self, logits: Logits) -> int:
         token = self._native.choose(logits)
         self._is_first = False
-        presence, frequency = self._sampling.presence_penalty, self._sampling.frequency_penalty
+        presence = self._sampling.presence_penalty
+        frequency = self._sampling.frequency_penalty
         if presence or frequency:
             self._counts[token] += 1
             self._native.set_offset(token, -presence - frequency * self._counts[token])

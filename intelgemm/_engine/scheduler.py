@@ -1,10 +1,10 @@
-"""Decides which jobs run, and whose prompt is read next. It has no thread, no clock and no model.
+"""Decides which jobs run, and whose prompt is prefilled next. It has no thread, no clock and no model.
 
 Nobody starves, because age wins in the end:
 
 - A job that waits for room is overtaken only while an older job still runs.
 - When the caches outgrow their limit, the youngest job is set aside. It later goes on with the same tokens.
-- Every other step reads the oldest prompt first. The steps between read the shortest first.
+- Every other step prefills the oldest prompt first. The steps between take the shortest first.
 """
 
 from collections import Counter
@@ -25,7 +25,7 @@ class Schedulable(Protocol):
         """The most tokens that its cache has after its next step."""
 
     @property
-    def unread(self) -> int:
+    def uncached(self) -> int:
         """The tokens that its cache lacks."""
 
 
@@ -44,14 +44,17 @@ class Scheduler(Generic[JobT]):
         self._max_running = max_running
         self._arrival: dict[JobT, int] = {}
         self._arrivals = count()
-        self._reads_oldest_first = False
+        self._prefills_oldest_first = False
 
     def add(self, job: JobT) -> None:
         self._arrival[job] = next(self._arrivals)
         self.waiting.append(job)
 
     def remove(self, job: JobT) -> None:
-        (self.running if job in self.running else self.waiting).remove(job)
+        if job in self.running:
+            self.running.remove(job)
+        else:
+            self.waiting.remove(job)
         del self._arrival[job]
 
     def schedule(self) -> list[JobT]:
@@ -79,13 +82,15 @@ class Scheduler(Generic[JobT]):
         if self._arrival[oldest_waiting] < oldest_running:
             candidates = [oldest_waiting]
         else:
-            shares = Counter(job.group for job in self.running)
-            candidates = sorted(self.waiting, key=lambda job: (shares[job.group], self._arrival[job]))
+            running_in_group = Counter(job.group for job in self.running)
+            candidates = sorted(
+                self.waiting, key=lambda job: (running_in_group[job.group], self._arrival[job])
+            )
         return next((job for job in candidates if self._bytes_for(job.length) <= self.free_bytes), None)
 
-    def reading_order(self, jobs: list[JobT]) -> list[JobT]:
-        """For one step, of the running jobs that have a prompt to read."""
-        self._reads_oldest_first = not self._reads_oldest_first
-        if self._reads_oldest_first:
+    def prefill_order(self, jobs: list[JobT]) -> list[JobT]:
+        """Sorts the running jobs that have a prompt to prefill. Call it once a step."""
+        self._prefills_oldest_first = not self._prefills_oldest_first
+        if self._prefills_oldest_first:
             return sorted(jobs, key=self._arrival.__getitem__)
-        return sorted(jobs, key=lambda job: (job.unread, self._arrival[job]))
+        return sorted(jobs, key=lambda job: (job.uncached, self._arrival[job]))

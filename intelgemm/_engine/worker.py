@@ -33,9 +33,12 @@ class Worker:
         self._listeners: dict[Job, Listener] = {}
 
     def load(self) -> Load:
-        scheduler, prefixes = self.engine.scheduler, self.engine.prefixes
-        waiting = len(scheduler.waiting) + len(self._submitted)
-        return Load(len(scheduler.running), waiting, prefixes.nbytes if prefixes else 0)
+        scheduler = self.engine.scheduler
+        return Load(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(self._submitted),
+            kept_bytes=self.engine.prefixes.nbytes,
+        )
 
     def submit(self, jobs: Mapping[Job, Listener]) -> None:
         """Takes all of them, or raises."""
@@ -61,7 +64,7 @@ class Worker:
                 del self._listeners[job]
 
     def _take_submitted(self) -> bool:
-        """Returns whether there is work."""
+        """Gives the new jobs to the engine. Returns whether this thread has work."""
         with self._lock:
             if self._thread is not threading.current_thread():  # Ctrl-C came while it was being started
                 return False

@@ -9,6 +9,7 @@ import pytest
 from intelgemm._engine.decoder import runner_of
 from intelgemm._engine.engine import Engine
 from intelgemm._engine.job import Job
+from intelgemm._engine.prefixes import PrefixCache
 from intelgemm._engine.requests import Request, Token
 from intelgemm._models.generation import TokenRules
 
@@ -27,6 +28,11 @@ def net(request, tmp_path_factory):
     return networks.load(networks.write(tmp_path_factory.mktemp("model"), config))
 
 
+@pytest.fixture(scope="module")
+def plain_net(tmp_path_factory):
+    return networks.load(networks.write(tmp_path_factory.mktemp("model"), PLAIN))
+
+
 def engine_of(net, cache_bytes=1 << 30):
     return Engine(runner_of(net), TokenRules(), cache_bytes)
 
@@ -39,12 +45,13 @@ def answers(engine, prompts, max_tokens=3, after_each_step=lambda: None):
         engine.add(job)
     while not engine.is_idle:
         for job, event in engine.step():
-            jobs[job] += [event.token] if isinstance(event, Token) else []
+            if isinstance(event, Token):
+                jobs[job].append(event.token)
         after_each_step()
     return [(answer, job.cached_tokens) for job, answer in jobs.items()]
 
 
-def test_instructions_before_several_documents_are_read_once(net):
+def test_instructions_before_several_documents_are_prefilled_once(net):
     engine, instructions = engine_of(net), tokens(1500)
     prompts = [[*instructions, index + 100, *tokens(1200)] for index in range(3)]
     got = [answers(engine, [prompt])[0] for prompt in prompts]
@@ -77,14 +84,35 @@ def test_all_that_is_held_stays_within_the_limit(net):
     assert [answer for answer, _ in got] == [list(net.generate(each, max_new_tokens=150)) for each in prompts]
 
 
-def test_the_prefix_that_was_used_last_stays(tmp_path):
-    net = networks.load(networks.write(tmp_path, PLAIN))
-    engine = engine_of(net, 4 * engine_of(net).bytes_for(100))
+def test_the_prefix_that_was_used_last_stays(plain_net):
+    engine = engine_of(plain_net, 4 * engine_of(plain_net).bytes_for(100))
     first, second, third, fourth = ([index, *tokens(99)] for index in range(4))
     cached = [
         answers(engine, [prompt])[0][1] for prompt in (first, second, third, first, fourth, first, second)
     ]
     assert cached == [0, 0, 0, 99, 0, 99, 0]
+
+
+def test_a_prefix_that_another_prompt_starts_from_outlives_a_newer_one(plain_net):
+    prefixes = PrefixCache(takes_waypoints=False)
+    older, newer = ([index, *tokens(99)] for index in range(2))
+    for prompt in (older, newer):
+        cache = plain_net.new_cache()
+        prefixes.start(cache, scope=None, prompt_tokens=len(prompt), shared=0)
+        plain_net(prompt, cache)
+        prefixes.finish(cache)
+
+    prefixes.longest([*older[:90], 100], scope=None)
+    prefixes.shrink(prefixes.nbytes - 1)
+
+    assert [prefixes.longest(prompt, scope=None).shared for prompt in (older, newer)] == [99, 0]
+
+
+def test_many_prompts_are_kept_while_there_is_room(plain_net):
+    engine = engine_of(plain_net)
+    prompts = [[index, *tokens(19)] for index in range(20)]
+    answers(engine, prompts)
+    assert [cached for _, cached in answers(engine, prompts)] == [19] * 20
 
 
 def test_jobs_that_were_set_aside_go_on_past_where_they_part(net):

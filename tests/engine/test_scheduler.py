@@ -11,7 +11,7 @@ from intelgemm._engine.scheduler import Scheduler
 @dataclass(eq=False)
 class Job:
     length: int
-    unread: int = 0
+    uncached: int = 0
     group: object = field(default_factory=object)
 
 
@@ -27,6 +27,11 @@ def test_a_job_that_fits_overtakes_one_that_waits_for_an_older():
     first, second, small = Job(60), Job(60), Job(5)
     scheduler = scheduled(100, first, second, small)
     assert (scheduler.running, scheduler.free_bytes) == ([first, small], 35)
+
+
+def test_jobs_start_in_the_order_in_which_they_came():
+    jobs = [Job(1) for _ in range(5)]
+    assert scheduled(100, *jobs, max_running=3).running == jobs[:3]
 
 
 def test_nobody_overtakes_the_oldest():
@@ -57,10 +62,10 @@ def test_the_youngest_is_set_aside_and_comes_back_before_later_ones():
     assert scheduler.running == [young]
 
 
-def test_prompts_are_read_in_turns_by_age_and_by_length():
+def test_prompts_are_prefilled_in_turns_by_age_and_by_length():
     long, middle, short = Job(9, 9), Job(5, 5), Job(1, 1)
     scheduler = scheduled(100, middle, long, short)
-    orders = [scheduler.reading_order([short, long, middle]) for _ in range(2)]
+    orders = [scheduler.prefill_order([short, long, middle]) for _ in range(2)]
     assert orders == [[middle, long, short], [short, middle, long]]
 
 
