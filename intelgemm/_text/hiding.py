@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-_FIRST_STAND_IN, _MAX_SIGNS = 0xDBC0, 64
+_FIRST_STAND_IN = 0xDBC0
+_MAX_SIGNS = 64
 # Bars, since a template may put < and > around a name, and what could pass for repr's escapes.
 _ALWAYS = "|\uff5c\\"
 _SIGN = re.compile(r"[^\w\s]")
@@ -37,10 +38,13 @@ class Hiding:
         return text.translate(self._showing)
 
     def unescaped(self, text: str) -> str:
-        """A template that prints a list or a dict has turned the stand-ins into escapes."""
+        """Restores the stand-ins that a template has turned into escapes, by printing a list or a dict."""
 
         def stand_in(escape: re.Match[str]) -> str:
             code = int(escape[1], 16)
             return chr(code) if code in self._showing else escape[0]
 
         return re.sub(r"\\u(db[c-f][0-9a-f])", stand_in, text)
+
+
+NOTHING_HIDDEN = Hiding([])

@@ -6,7 +6,8 @@ In *marked* text, each such token is one lone surrogate, which no spelled text h
 import re
 from collections.abc import Mapping
 
-_FIRST_MARK, _MAX_MARKS = 0xD800, 0x3C0  # the surrogates after these hide a message's signs
+_FIRST_MARK = 0xD800
+_MAX_MARKS = 0x3C0  # the surrogates after these hide a message's signs
 ANY_MARK = "\ud800-\udbbf"  # for a class of characters
 
 
@@ -28,6 +29,6 @@ class Marks:
         return marked.translate(self._showing)
 
     def split(self, marked: str) -> list[str | int]:
-        """Into runs of text, and tokens."""
+        """Cuts it into runs of text, and tokens."""
         pieces = re.split(f"([{ANY_MARK}])", marked)
         return [self._tokens.get(piece, piece) for piece in pieces if piece]

@@ -15,14 +15,16 @@ MAX_NESTING = 100  # of objects and arrays in any JSON that a request brings
 MAX_DEPTH = 256  # of schemas within schemas, references included
 _MAX_WORK = 500_000  # for expanding one schema's references, allOf and anyOf
 
-_FAR_NUMBER, _FAR_LENGTH = 1e200, 1 << 30  # bounds past these stand for none
+# Bounds past these stand for none.
+_FAR_NUMBER = 1e200
+_FAR_LENGTH = 1 << 30
 
 TYPES = "object", "array", "string", "number", "integer", "boolean", "null"
 _LOWER_BOUNDS = "minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties"
 _UPPER_BOUNDS = "maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties"
-_OF_OBJECTS = "properties", "additionalProperties"
-_KEYWORDS = {*_LOWER_BOUNDS, *_UPPER_BOUNDS, *_OF_OBJECTS, "type", "enum", "required", "patternProperties"}
-_KEYWORDS |= {"items", "prefixItems", "pattern", "format", "multipleOf"}
+_OF_OBJECTS = "properties", "additionalProperties", "patternProperties", "required"
+_OF_OTHERS = "type", "enum", "items", "prefixItems", "pattern", "format", "multipleOf"
+_KEYWORDS = {*_LOWER_BOUNDS, *_UPPER_BOUNDS, *_OF_OBJECTS, *_OF_OTHERS}  # that an alternative keeps
 _HOLDS_SCHEMAS_BY_NAME = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
 _HOLDS_DATA = "const", "enum", "default", "examples"
 
@@ -53,16 +55,16 @@ def children(schema: Json) -> Iterator[Json]:
             continue
         if keyword in _HOLDS_SCHEMAS_BY_NAME and isinstance(value, dict):
             value = list(value.values())
-        yield from (
-            each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)
-        )
+        candidates = value if isinstance(value, list) else [value]
+        yield from (each for each in candidates if isinstance(each, dict))
 
 
 def within(schema: Json) -> Iterator[Json]:
     """Itself, and the schemas at any depth in it."""
     unvisited = [schema]
     while unvisited:
-        unvisited += children(each := unvisited.pop())
+        each = unvisited.pop()
+        unvisited += children(each)
         yield each
 
 
@@ -79,18 +81,25 @@ def _normalize(schema: Json) -> None:
     for keyword, says_nothing in (("uniqueItems", False), ("propertyNames", {"type": "string"})):
         if schema.get(keyword) == says_nothing:
             del schema[keyword]
-    for keyword in schema.keys() & {"maximum", "minimum", "maxLength", "maxItems"}:
-        limit = _FAR_NUMBER if keyword.endswith("imum") else _FAR_LENGTH
-        if (
-            isinstance(schema[keyword], int | float)
-            and schema[keyword] * (-1 if "min" in keyword else 1) > limit
-        ):
+    _drop_far_bounds(schema)
+    _respell_discriminator(schema)
+
+
+def _drop_far_bounds(schema: Json) -> None:
+    for keyword, far in (("maximum", _FAR_NUMBER), ("maxLength", _FAR_LENGTH), ("maxItems", _FAR_LENGTH)):
+        if isinstance(schema.get(keyword), int | float) and schema[keyword] > far:
             del schema[keyword]
-    tag = (
-        schema["discriminator"].get("propertyName") if isinstance(schema.get("discriminator"), dict) else None
-    )
-    if isinstance(tag, str) and "oneOf" in schema and isinstance(schema.setdefault("required", []), list):
-        schema["required"].append(tag)  # which tells the branches apart, even if it has a default
+    if isinstance(schema.get("minimum"), int | float) and schema["minimum"] < -_FAR_NUMBER:
+        del schema["minimum"]
+
+
+def _respell_discriminator(schema: Json) -> None:
+    """Its property tells the branches of oneOf apart, so that is required even if it has a default."""
+    discriminator = schema.get("discriminator")
+    tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+    required = schema.get("required", [])
+    if isinstance(tag, str) and "oneOf" in schema and isinstance(required, list):
+        schema["required"] = [*required, tag]
         schema["anyOf"] = schema.pop("oneOf")
 
 
@@ -112,6 +121,14 @@ def _types(schema: Json) -> set[str]:
     return types | {"integer"} if "number" in types else types
 
 
+def _distinct_types(schema: Json) -> list[str]:
+    """Its types, where that of numbers takes in the integers."""
+    types = _types(schema)
+    if "number" in types:
+        types.remove("integer")
+    return [kind for kind in TYPES if kind in types]
+
+
 def property_of(alternative: Json, key: str) -> Any:
     return alternative.get("properties", {}).get(key, alternative.get("additionalProperties", True))
 
@@ -123,7 +140,8 @@ def _both(one: Any, other: Any) -> Any:
 
 
 def _merged_keyword(keyword: str, one: Json, other: Json) -> Any:
-    first, second = one[keyword], other[keyword]
+    first = one[keyword]
+    second = other[keyword]
     if keyword == "type":
         return sorted(_types(one) & _types(other))
     if keyword == "enum":
@@ -131,8 +149,10 @@ def _merged_keyword(keyword: str, one: Json, other: Json) -> Any:
         return [value for value in first if json.dumps(value, sort_keys=True) in allowed]
     if keyword == "required":
         return list(dict.fromkeys([*first, *second]))
-    if keyword in _LOWER_BOUNDS or keyword in _UPPER_BOUNDS:
-        return max(first, second) if keyword in _LOWER_BOUNDS else min(first, second)
+    if keyword in _LOWER_BOUNDS:
+        return max(first, second)
+    if keyword in _UPPER_BOUNDS:
+        return min(first, second)
     if keyword in ("items", "additionalProperties"):
         return _both(first, second)
     if first == second:
@@ -159,6 +179,46 @@ def _size(plain: Json) -> int:
     return 1 + sum(len(plain.get(keyword, ())) for keyword in ("properties", "enum", "required"))
 
 
+def _number_fits(value: float, alternative: Json) -> bool:
+    step = alternative.get("multipleOf")
+    above = alternative.get("exclusiveMinimum")
+    below = alternative.get("exclusiveMaximum")
+    is_within = alternative.get("minimum", value) <= value <= alternative.get("maximum", value)
+    is_a_multiple = not step or Fraction(str(value)) % Fraction(str(step)) == 0
+    if not (is_within and is_a_multiple):
+        return False
+    return (above is None or above < value) and (below is None or value < below)
+
+
+def _fits_outwardly(value: Any, alternative: Json) -> bool:
+    """Whether it fits, if patterns and the values within it are left aside."""
+    kind = type_of(value)
+    if kind not in _types(alternative) or not _is_among(value, alternative.get("enum", [value])):
+        return False
+    if kind in ("number", "integer"):
+        return _number_fits(value, alternative)
+    if kind == "string":
+        return bool(alternative.get("minLength", 0) <= len(value) <= alternative.get("maxLength", len(value)))
+    if kind == "array":
+        return bool(alternative.get("minItems", 0) <= len(value) <= alternative.get("maxItems", len(value)))
+    if kind == "object":
+        return bool(value.keys() >= set(alternative.get("required", ())))
+    return True
+
+
+def _inner_values(value: Any, alternative: Json) -> list[tuple[Any, Any]]:
+    """Its items or members, each with its schema. Those under prefixItems or a pattern are left out."""
+    kind = type_of(value)
+    if kind == "array" and "prefixItems" not in alternative:
+        return [(item, alternative.get("items", True)) for item in value]
+    if kind != "object":
+        return []
+    keys = value.keys()
+    if "patternProperties" in alternative:
+        keys = keys & alternative.get("properties", {})
+    return [(value[key], property_of(alternative, key)) for key in keys]
+
+
 class Schema:
     """A whole document, against which references are resolved."""
 
@@ -175,9 +235,8 @@ class Schema:
             for each in within(self.root):
                 _normalize(each)
         self._work = 0
-        self._known: dict[
-            int, tuple[Json, list[Json]]
-        ] = {}  # by id, with the schema so that the id stays its
+        # What `_plain` gave for each part, by its id. The part is kept too, so that no other gets that id.
+        self._known: dict[int, tuple[Json, list[Json]]] = {}
 
     def target_of(self, reference: Any) -> Any:
         if not isinstance(reference, str) or reference.partition("/")[0] != "#":
@@ -227,39 +286,20 @@ class Schema:
     def alternatives(self, schema: Any) -> list[Json]:
         """A value fits if it fits one of them. Each has one `type`, and no $ref, allOf or anyOf."""
         try:
-            plain = self._plain(schema)
-            # A number's alternative takes in the integers.
-            typed = [
-                (each, _types(each) - {"integer"} if "number" in _types(each) else _types(each))
-                for each in plain
-            ]
+            return [each | {"type": kind} for each in self._plain(schema) for kind in _distinct_types(each)]
         except RecursionError:
             raise UnenforceableError("it refers to itself with no object or array between") from None
         except (AttributeError, TypeError) as error:
             raise UnenforceableError(f"a keyword has a value of the wrong type: {error}") from None
-        return [each | {"type": kind} for each, kinds in typed for kind in TYPES if kind in kinds]
 
     def _plain(self, schema: Any) -> list[Json]:
+        """Its alternatives, which may still have several types."""
         if isinstance(schema, bool):
             return [{}] if schema else []
         if id(schema) in self._known:
             return self._known[id(schema)][1]
-        factors = [[{keyword: value for keyword, value in schema.items() if keyword in _KEYWORDS}]]
-        if "const" in schema:
-            factors.append([{"enum": [schema["const"]]}])
-        if "$ref" in schema:
-            factors.append(self._plain(self.target_of(schema["$ref"])))
-        for each in schema.get("allOf", ()):
-            factors.append(self._plain(each))
-        for keyword in (
-            "anyOf",
-            "oneOf",
-        ):  # a grammar is made only if the branches of oneOf exclude each other
-            if keyword in schema:
-                branches = {id(plain): plain for each in schema[keyword] for plain in self._plain(each)}
-                factors.append(list(branches.values()))
-        plain = factors[0]
-        for factor in factors[1:]:
+        plain, *factors = self._factors(schema)
+        for factor in factors:
             self._work += len(plain) * sum(map(_size, factor)) + len(factor) * sum(map(_size, plain))
             if self._work > _MAX_WORK:
                 raise UnenforceableError("its references, allOf and anyOf expand too far")
@@ -267,38 +307,27 @@ class Schema:
         self._known[id(schema)] = schema, plain
         return plain
 
+    def _factors(self, schema: Json) -> list[list[Json]]:
+        """Lists of alternatives. A value fits the schema if it fits one of each list."""
+        factors = [[{keyword: value for keyword, value in schema.items() if keyword in _KEYWORDS}]]
+        if "const" in schema:
+            factors.append([{"enum": [schema["const"]]}])
+        if "$ref" in schema:
+            factors.append(self._plain(self.target_of(schema["$ref"])))
+        for each in schema.get("allOf", ()):
+            factors.append(self._plain(each))
+        # A grammar is made only if the branches of oneOf exclude each other, so it is as anyOf.
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in schema:
+                branches = {id(plain): plain for each in schema[keyword] for plain in self._plain(each)}
+                factors.append(list(branches.values()))
+        return factors
+
     def may_fit(self, value: Any, alternative: Json, depth: int = 3) -> bool:
-        """Enough to tell which type a value has. It looks at no pattern, and only so deep."""
-        kind = type_of(value)
-        if kind not in _types(alternative) or not _is_among(value, alternative.get("enum", [value])):
+        """Whether it fits well enough to tell which type it has. It looks at no pattern, and only so deep."""
+        if not _fits_outwardly(value, alternative):
             return False
-        if kind in ("number", "integer"):
-            is_within = alternative.get("minimum", value) <= value <= alternative.get("maximum", value)
-            low, high = alternative.get("exclusiveMinimum"), alternative.get("exclusiveMaximum")
-            step = alternative.get("multipleOf")
-            is_within &= not step or Fraction(str(value)) % Fraction(str(step)) == 0
-            return bool(is_within and (low is None or low < value) and (high is None or value < high))
-        if kind == "string":
-            return bool(
-                alternative.get("minLength", 0) <= len(value) <= alternative.get("maxLength", len(value))
-            )
-        inner = []
-        if kind == "array":
-            if not alternative.get("minItems", 0) <= len(value) <= alternative.get("maxItems", len(value)):
-                return False
-            inner = [
-                (item, alternative.get("items", True)) for item in value if "prefixItems" not in alternative
-            ]
-        if kind == "object":
-            if not value.keys() >= set(alternative.get("required", ())):
-                return False
-            named = (
-                value.keys() & alternative.get("properties", {})
-                if "patternProperties" in alternative
-                else value
-            )
-            inner = [(value[key], property_of(alternative, key)) for key in named]
         return depth == 0 or all(
             any(self.may_fit(item, each, depth - 1) for each in self.alternatives(schema))
-            for item, schema in inner
+            for item, schema in _inner_values(value, alternative)
         )

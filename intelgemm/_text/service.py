@@ -25,8 +25,10 @@ class Service:
         self.worker = Worker(partial(Engine, runner_of(decoder), prompter.rules, limit))
 
     def start(self, answers: Sequence[tuple[Prepared, Listener]]) -> list[Job]:
-        """They share one turn in the queue. Cancel the jobs to end them early."""
-        tokenizer, stops, group = self.prompter.tokenizer, self.prompter.rules.stops, object()
+        """Starts answers that share one place in the queue. Cancel the jobs to end them early."""
+        tokenizer = self.prompter.tokenizer
+        stops = self.prompter.rules.stops
+        group = object()
         replies = [Reply(prepared, tokenizer, stops, listener, group) for prepared, listener in answers]
         jobs = [reply.job for reply in replies]
         try:
@@ -38,7 +40,7 @@ class Service:
         return jobs
 
     def pieces(self, prepared: Prepared) -> Generator[Piece, None, None]:
-        """The work starts when the first is asked for, and ends when the generator is closed."""
+        """Yields an answer. The work starts at the first piece, and ends when the generator is closed."""
         queue = SimpleQueue[Piece | Exception]()
         process = os.getpid()
         (job,) = self.start([(prepared, queue.put)])

@@ -79,9 +79,9 @@ def test_penalties_and_logprobs(llm):
 
 
 def test_the_defaults_are_the_models_own(llm, tmp_path):
-    own = {"temperature": 0.7, "top_k": 9, "min_p": 0.2}
-    other = ig.LLM(talkers.write(tmp_path, max_new_tokens=20, num_beams=1, **own))
-    assert other.generate("Hi", seed=1) == llm.generate("Hi", seed=1, max_tokens=20, **own)
+    defaults = {"temperature": 0.7, "top_k": 9, "min_p": 0.2}
+    other = ig.LLM(talkers.write(tmp_path, max_new_tokens=20, num_beams=1, **defaults))
+    assert other.generate("Hi", seed=1) == llm.generate("Hi", seed=1, max_tokens=20, **defaults)
     assert other.generate("Hi", temperature=0).tokens == llm.generate("Hi", max_tokens=20).tokens
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from intelgemm._base.checks import Json
 from intelgemm._text.formats import frames
@@ -38,6 +38,10 @@ class CallLayout:
     notation: Notation
     tail: Frame = ()
 
+    def write(self, name: str, arguments: Json, hide: Hide) -> str:
+        head = frames.written(self.head, hide(name))
+        return head + self.notation.write(arguments, hide) + frames.written(self.tail)
+
     def head_at(self, text: str, start: int, marks: Marks, tools: Tools) -> tuple[str, int] | None:
         """The name of a known tool, and where the head ends."""
         names = "|".join(map(re.escape, sorted(tools, key=len, reverse=True)))
@@ -45,7 +49,7 @@ class CallLayout:
         return (next(filter(None, found.groups())), found.end()) if found else None
 
     def read(self, text: str, start: int, marks: Marks, tools: Tools, is_whole: bool) -> tuple[Call, int]:
-        """If the text `is_whole`, it may end where the tail would begin."""
+        """A call, and where it ends. If the text `is_whole`, it may end where the tail would begin."""
         head = self.head_at(text, start, marks, tools)
         if head is None:
             raise ValueError("no known tool is named")
@@ -68,7 +72,8 @@ class ObjectLayout(CallLayout):
     def __init__(self, arguments_key: str = "arguments", needs_arguments: bool = False) -> None:
         """It `needs_arguments` where no tag tells it from an answer in JSON."""
         self._needs_arguments = needs_arguments
-        comma, colon = (GAP, ",", SPACE), (GAP, ":", SPACE)
+        comma = (GAP, ",", SPACE)
+        colon = (GAP, ":", SPACE)
         kind = Choice((), ('"type"', *colon, '"function"', *comma))
         other_key = "parameters" if arguments_key == "arguments" else "arguments"
         key = Choice((f'"{arguments_key}"',), (f'"{other_key}"',))
@@ -82,7 +87,8 @@ class ObjectLayout(CallLayout):
             raise NotACallError
         if "arguments" not in call and "parameters" not in call and self._needs_arguments:
             raise NotACallError
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+        name = call.get("name")
+        arguments = call.get("arguments", call.get("parameters", {}))
         if isinstance(arguments, str):
             arguments, _ = json_at(arguments, 0, marks)
         if not (isinstance(name, str) and name in tools and isinstance(arguments, dict)):
@@ -90,7 +96,7 @@ class ObjectLayout(CallLayout):
         return Call(name, arguments), end
 
 
-def _own_id(name: str, number: int, given: str) -> str:
+def _given_id(name: str, number: int, given: str) -> str:
     return given
 
 
@@ -108,7 +114,7 @@ class CallFormat:
     # These beginnings are common in text, so they count only where the model has not begun to say something.
     weak_beginnings: tuple[str, ...] = ()
     remark: tuple[str, str] | None = None  # around the text that goes before a call, if that needs a frame
-    id_in_prompt: Callable[[str, int, str], str] = _own_id  # from a call's name, its number and its id
+    id_in_prompt: Callable[[str, int, str], str] = _given_id  # from a call's name, its number and its id
 
     def beginnings(self) -> list[str]:
         return list(dict.fromkeys(frames.beginnings(self.opening + self.layout.head)))
@@ -118,13 +124,16 @@ class CallFormat:
         return [*frames.literals(whole), *self.layout.notation.literals()]
 
     def write(self, calls: Sequence[Call], hide: Hide = str) -> str:
-        head, tail, notation = self.layout.head, frames.written(self.layout.tail), self.layout.notation
-        texts = [
-            frames.written(head, hide(name)) + notation.write(given, hide) + tail for name, given in calls
-        ]
+        texts = [self.layout.write(name, arguments, hide) for name, arguments in calls]
         blocks = texts if self.separator is None else [frames.written(self.separator).join(texts)]
-        opening, closing = frames.written(self.opening), frames.written(self.closing)
+        opening = frames.written(self.opening)
+        closing = frames.written(self.closing)
         return self.between_blocks.written.join(opening + block + closing for block in blocks)
+
+    def framed_remark(self, text: str) -> str:
+        """The text that goes before a call, as the model writes it."""
+        before, after = self.remark or ("", "")
+        return before + text + after
 
     def names_a_tool(self, text: str, marks: Marks, tools: Tools) -> bool:
         opened = re.match(frames.pattern_of(self.opening, marks), text)
@@ -154,20 +163,20 @@ class CallFormat:
 
     def call_grammar(self, lark: Lark, name: str, schema: Schema) -> str:
         head = frames.grammar_of(self.layout.head, lark, json.dumps(name))
-        return (
-            f"{head} {self.layout.notation.grammar(lark, schema)} {frames.grammar_of(self.layout.tail, lark)}"
-        )
+        arguments = self.layout.notation.grammar(lark, schema)
+        tail = frames.grammar_of(self.layout.tail, lark)
+        return f"{head} {arguments} {tail}"
 
     def block_grammar(self, lark: Lark, calls: Sequence[str], is_parallel: bool) -> str:
         call = lark.rule(*calls)
         if is_parallel and self.separator is not None:
             call = f"{call} ({frames.grammar_of(self.separator, lark)} {call})*"
-        return lark.rule(
-            f"{frames.grammar_of(self.opening, lark)} {call} {frames.grammar_of(self.closing, lark)}"
-        )
+        opening = frames.grammar_of(self.opening, lark)
+        closing = frames.grammar_of(self.closing, lark)
+        return lark.rule(f"{opening} {call} {closing}")
 
 
-def listing(call_format: CallFormat, functions: Sequence[Any], hide: Hide) -> str:
+def listing(call_format: CallFormat, functions: Sequence[Json], hide: Hide) -> str:
     """Tells a model about its tools, where its template does not."""
     lines = "\n".join(JSON.write(function, hide) for function in functions)
     example = call_format.write([Call("tool_name", {"argument_name": "value"})]).strip()

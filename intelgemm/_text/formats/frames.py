@@ -38,7 +38,10 @@ class Choice:
 
 
 Frame = tuple[str | Gap | Filler | Slot | Choice, ...]
-GAP, SPACE, NEWLINE, SLOT = Gap(), Gap(" "), Gap("\n"), Slot()
+GAP = Gap()
+SPACE = Gap(" ")
+NEWLINE = Gap("\n")
+SLOT = Slot()
 
 
 def written(frame: Frame, slot: str = "") -> str:

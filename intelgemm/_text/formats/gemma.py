@@ -27,6 +27,8 @@ def _written(value: Any, hide: Hide) -> str:
 
 
 class _Parser:
+    """Reads one value from marked text, and moves `position` past it."""
+
     def __init__(self, text: str, start: int, marks: Marks) -> None:
         self.position = start
         self._text = text
@@ -38,14 +40,16 @@ class _Parser:
         )
         self._bare_key = re.compile(rf"([^\n{{}}]{{1,256}}?)\s*(?=:{value})")
 
-    def _takes(self, sign: str) -> bool:
+    def _take(self, sign: str) -> bool:
+        """Moves past the sign if it comes next. Returns whether it did."""
         self.position = after_white_space(self._text, self.position)
         is_there = self._text.startswith(sign, self.position)
-        self.position += len(sign) if is_there else 0
+        if is_there:
+            self.position += len(sign)
         return is_there
 
     def _require(self, sign: str) -> None:
-        if not self._takes(sign):
+        if not self._take(sign):
             raise ValueError(f"{sign} is missing")
 
     def _rest_of_string(self) -> str:
@@ -55,7 +59,7 @@ class _Parser:
         return string
 
     def _key(self) -> str:
-        if self._takes(self._quote):
+        if self._take(self._quote):
             return self._rest_of_string()
         if self._text.startswith('"', self.position):
             return str(self.value())
@@ -67,7 +71,7 @@ class _Parser:
 
     def _rest_of_object(self) -> Json:
         members: Json = {}
-        while not self._takes("}"):
+        while not self._take("}"):
             if members:
                 self._require(",")
             key = self._key()
@@ -77,20 +81,20 @@ class _Parser:
 
     def _rest_of_array(self) -> list[Any]:
         items: list[Any] = []
-        while not self._takes("]"):
+        while not self._take("]"):
             if items:
                 self._require(",")
             items.append(self.value())
         return items
 
     def value(self) -> Any:
-        if self._takes(self._quote):
+        if self._take(self._quote):
             return self._rest_of_string()
-        if self._takes("{"):
+        if self._take("{"):
             return self._rest_of_object()
-        if self._takes("["):
+        if self._take("["):
             return self._rest_of_array()
-        if self._takes("None"):  # as its template writes null
+        if self._take("None"):  # as its template writes null
             return None
         value, self.position = json_at(self._text, self.position, self._marks)
         return value
@@ -100,7 +104,8 @@ class _Values(values.Values):
     def constants(self, values: list[Any]) -> str:
         strings = [json.dumps(value) for value in values if isinstance(value, str)]
         others = [_written(value, str) for value in values if not isinstance(value, str)]
-        others += ["None"] if None in values else []
+        if None in values:
+            others.append("None")
         choices = [self._quoted(" | ".join(strings))] if strings else []
         return self.lark.rule(*choices, *map(self.lark.literal, others))
 

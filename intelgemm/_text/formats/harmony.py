@@ -5,8 +5,10 @@ from intelgemm._text.formats.frames import GAP, SLOT, SPACE, Choice
 from intelgemm._text.formats.notations import JSON
 from intelgemm._text.formats.reasoning import ReasoningFormat
 
-_ANALYSIS, _REMARK = "<|channel|>analysis<|message|>", "<|channel|>commentary<|message|>"
-_END, _NEXT = "<|end|>", "<|start|>assistant"
+_ANALYSIS = "<|channel|>analysis<|message|>"
+_REMARK = "<|channel|>commentary<|message|>"
+_END = "<|end|>"
+_NEXT = "<|start|>assistant"
 _TYPE = Choice((SPACE, "json"), (GAP, "<|constrain|>", GAP, "json"), (SPACE, "code"), ())
 
 REASONING = ReasoningFormat(

@@ -19,11 +19,8 @@ from intelgemm._text.schemas import Schema, UnenforceableError
 
 Hide = Callable[[str], str]  # applied to all of a user's text, so that it cannot pass for a frame
 _KEY = r'[^<>"\n]{1,128}'
-_PYTHON_CONSTANTS = {
-    "True": True,
-    "False": False,
-    "None": None,
-}  # as a template's `string` filter writes them
+# As a template's `string` filter writes them.
+_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
 class NotACallError(Exception):
@@ -46,7 +43,7 @@ class Notation(ABC):
 
 
 def to_json(value: Any) -> str:
-    """Half of a surrogate pair stays an escape."""
+    """JSON with its letters unescaped. Only half of a surrogate pair stays an escape."""
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
@@ -92,7 +89,7 @@ def _parsed(text: str) -> Any:
 
 
 def _typed(text: str, schema: Schema, key: str) -> Any:
-    """A bare value is a string or JSON, and only the schema can say which."""
+    """The value of an argument's bare text. That is a string or JSON, and only the schema can say which."""
     try:
         value = _parsed(text)
     except ValueError:
@@ -100,19 +97,25 @@ def _typed(text: str, schema: Schema, key: str) -> Any:
     try:
         objects = schema.alternatives(schema.root)
         allowed = [each for one in objects for each in schema.alternatives(schemas.property_of(one, key))]
-        fits = any(schema.may_fit(value, each) for each in allowed)
+        value_fits = any(schema.may_fit(value, each) for each in allowed)
         text_fits = any(schema.may_fit(text, each) for each in allowed)
-        is_any_text = any(
-            each["type"] == "string" and not each.keys() & {"pattern", "format"} for each in allowed
-        )
-        may_be_text = any(each["type"] == "string" for each in allowed)
     except (AttributeError, TypeError, UnenforceableError):  # a tool that is not strict may have any schema
-        fits = text_fits = is_any_text = may_be_text = True
+        allowed = [{"type": "string"}]
+        value_fits = text_fits = True
+    strings = [each for each in allowed if each["type"] == "string"]
+    if not strings:
+        return value
+    if not value_fits:
+        return text
+    if not text_fits:
+        return value
+    # Both fit, so it stays text where parsing would lose something: quotes, or the 0 of version 3.10.
     if isinstance(value, str):
-        return value if (fits and not text_fits) or not may_be_text else text
-    if fits and text_fits and is_any_text and type(value) in (int, float):
-        return value if json.dumps(value) == text else text  # 3.10 is a version
-    return value if fits or not may_be_text else text
+        return text
+    takes_any_text = any(not each.keys() & {"pattern", "format"} for each in strings)
+    if takes_any_text and type(value) in (int, float) and json.dumps(value) != text:
+        return text
+    return value
 
 
 @dataclass(frozen=True)
@@ -128,18 +131,21 @@ class Pairs(Notation):
     def literals(self) -> list[str]:
         return [*frames.literals(self.opening + (self.string_opening or ())), self.closing]
 
+    def _opening_for(self, is_string: bool) -> Frame:
+        return self.string_opening if is_string and self.string_opening else self.opening
+
     def write(self, arguments: Json, hide: Hide) -> str:
         pairs = []
         for key, value in arguments.items():
             is_string = isinstance(value, str)
-            opening = frames.written((is_string and self.string_opening) or self.opening, hide(key))
+            opening = frames.written(self._opening_for(is_string), hide(key))
             text = hide(value if is_string else to_json(value))
             pairs.append(f"{opening}{self.padding}{text}{self.padding}{self.closing}{self.separator.written}")
         return "".join(pairs)
 
     def read(self, text: str, start: int, marks: Marks, schema: Schema, tail: Frame) -> tuple[Any, int]:
         plain = re.compile(frames.pattern_of(self.opening, marks, f"({_KEY}?)"))
-        of_string = re.compile(frames.pattern_of(self.string_opening or self.opening, marks, f"({_KEY}?)"))
+        of_string = re.compile(frames.pattern_of(self._opening_for(is_string=True), marks, f"({_KEY}?)"))
         next_key = marks.mark(frames.beginnings(self.opening)[0])
         # A value may hold its own closing tag, unless what follows that goes on with the call.
         following = f"{re.escape(next_key)}|{re.escape(marks.mark(frames.beginnings(tail)[0]))}"
@@ -156,8 +162,8 @@ class Pairs(Notation):
             marked = text[opened.end() : closed.start()]
             if next_key in marked:
                 raise NotACallError
-            key, value = marks.show(opened[1]), marks.show(marked)
-            value = value.removeprefix(self.padding).removesuffix(self.padding)
+            key = marks.show(opened[1])
+            value = marks.show(marked).removeprefix(self.padding).removesuffix(self.padding)
             if self.string_opening is None:
                 arguments[key] = _typed(value, schema, key)
             else:
@@ -191,13 +197,14 @@ class Pairs(Notation):
         )
 
     def _pair(self, grammar: values.Values, key: str, schema: Any) -> str:
-        lark, alternatives = grammar.lark, grammar.alternatives(schema)
+        lark = grammar.lark
+        alternatives = grammar.alternatives(schema)
         if not alternatives:
             raise UnenforceableError(f"no value fits {key}")
         choices = []
         for alternative in alternatives:
             is_string = alternative["type"] == "string"
-            opening = frames.grammar_of((is_string and self.string_opening) or self.opening, lark, key)
+            opening = frames.grammar_of(self._opening_for(is_string), lark, key)
             if is_string and not alternative.keys() & {"enum", "pattern", "format", "minLength", "maxLength"}:
                 choices.append(f"{opening} {self._closed(lark, ANY_TEXT, padding='')}")
                 if self.string_opening is None:  # then every other value is such text too
@@ -212,7 +219,8 @@ class Pairs(Notation):
         )
 
     def _value(self, grammar: values.Values, alternative: Json) -> str:
-        lark, constants = grammar.lark, grammar.constants_of(alternative)
+        lark = grammar.lark
+        constants = grammar.constants_of(alternative)
         if constants:
             spellings = [value if isinstance(value, str) else to_json(value) for value in constants]
             spellings += [str(value) for value in constants if value is None or isinstance(value, bool)]

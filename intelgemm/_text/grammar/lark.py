@@ -62,7 +62,8 @@ class Lark:
         A closing that is no token may not stand in the text. If a `next_opening` may follow it, then it may,
         except before a line break or a tag, and that opening may not.
         """
-        marked, excluded = self.marks.mark(closing), []
+        marked = self.marks.mark(closing)
+        excluded = []
         if self.marks.split(marked) == [closing]:
             excluded.append(escaped(closing) + (r"[\r\n<]" if next_opening else ""))
         if next_opening and self.marks.mark(next_opening) == next_opening:
@@ -83,12 +84,15 @@ class Lark:
         counts: tuple[int, int | None],
     ) -> str:
         """Members with separators between them. Only those of `repeated` may come twice."""
-        in_order, required = required[:-_MAX_TRACKED], required[-_MAX_TRACKED:]
+        # A bit tracks whether each has come. Past the bits, required ones go in order and others may repeat.
+        in_order = required[:-_MAX_TRACKED]
+        required = required[-_MAX_TRACKED:]
         once = (required + optional)[:_MAX_TRACKED]
         repeated = repeated + (required + optional)[_MAX_TRACKED:]
         if not once:
             return self._repeated(repeated, separator, *counts)
-        member, rest = self.new_name(), self.new_name()
+        member = self.new_name()
+        rest = self.new_name()
         choices = [
             f"{self.rule(each)} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(once)
         ]

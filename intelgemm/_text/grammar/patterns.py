@@ -11,7 +11,8 @@ from functools import cache, lru_cache
 from intelgemm._text.schemas import UnenforceableError
 
 Ranges = list[tuple[int, int]]  # of code points, with both ends
-_PLANE, _LAST = 0x10000, 0x10FFFF
+_PLANE = 0x10000  # the code points in one plane of Unicode
+_LAST = 0x10FFFF
 _SURROGATES = 0xD800, 0xDFFF
 _EVERYTHING = [(0, _SURROGATES[0] - 1), (_SURROGATES[1] + 1, _LAST)]
 _UNESCAPED = [(0x20, 0x21), (0x23, 0x5B), (0x5D, _LAST)]
@@ -49,9 +50,8 @@ def _ranges_of(atom: str) -> Ranges:
         atom = f"[{atom}]"
     # In a schema, \d and \w are ASCII, and \s is not.
     flags = re.ASCII if re.search(r"\\[dDwW]", atom) else re.UNICODE
-    runs = re.compile(
-        _PROPERTY.sub(lambda found: _category(found[1]), f"{atom}+".replace("[[", r"[\[")), flags
-    )
+    repeated = f"{atom}+".replace("[[", r"[\[")
+    runs = re.compile(_PROPERTY.sub(lambda found: _category(found[1]), repeated), flags)
     ranges = [(found.start(), found.end() - 1) for found in runs.finditer(_first_plane())]
     if runs.match(chr(_PLANE)):
         ranges.append((_PLANE, _LAST))
@@ -109,15 +109,20 @@ def _branches(pattern: str, in_json: bool) -> list[list[str]]:
         found = _PIECE.match(pattern, position)
         if not found:
             raise re.error(f"{pattern[position : position + 4]} is not supported")
-        position, piece = found.end(), found[0]
+        position = found.end()
+        piece = found[0]
         if found["atom"]:
             branches[-1].append(_atom(piece, in_json))
         elif piece == "|" and not depth:
             branches.append([])
+        elif piece.startswith("("):
+            depth += 1
+            branches[-1].append("(")  # a group's name changes no match
+        elif piece == ")":
+            depth -= 1
+            branches[-1].append(")")
         else:
-            depth += (piece[0] == "(") - (piece == ")")
-            # A group's name and a quantifier's laziness change no match.
-            branches[-1].append("(" if piece[0] == "(" else piece[0] + piece[1:].removesuffix("?"))
+            branches[-1].append(piece[0] + piece[1:].removesuffix("?"))  # nor does a quantifier's laziness
     return branches
 
 

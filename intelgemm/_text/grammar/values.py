@@ -20,44 +20,54 @@ _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _DATE = rf"(\d{{4}}-({_DAY})|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?"
 _ZONE = r"([zZ]|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_BARE_FORMATS = {"date": _DATE, "time": _TIME + _ZONE, "date-time": f"{_DATE}[tT]{_TIME}{_ZONE}"}
-_BARE_FORMATS["uuid"] = "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_BARE_FORMATS = {
+    "date": _DATE,
+    "time": _TIME + _ZONE,
+    "date-time": f"{_DATE}[tT]{_TIME}{_ZONE}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
 # Any other format, such as pydantic's `path`, only describes its string.
 _FORMATS = (*_BARE_FORMATS, "duration", "email", "hostname", "ipv4", "ipv6", "uri")
 _MAX_RULES = 10_000
 _MAX_PATTERN = 4096
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_FLEXIBLE: Json = {"item_separator": ",", "key_separator": ":", "whitespace_pattern": WHITE_SPACE}
-_FLEXIBLE |= {"whitespace_flexible": True, "json_allow_general_unicode_escapes": True}
+_FLEXIBLE = {
+    "item_separator": ",",
+    "key_separator": ":",
+    "whitespace_pattern": WHITE_SPACE,
+    "whitespace_flexible": True,
+    "json_allow_general_unicode_escapes": True,
+}
 
 
 def _rounded_inwards(keyword: str, bound: Any) -> Any:
     """The library holds a bound as a float."""
     if type(bound) is not int or abs(bound) >= 1 << 1000 or float(bound) == bound:
         return bound
-    is_lower = "inimum" in keyword
+    is_lower = keyword in ("minimum", "exclusiveMinimum")
     is_inside = float(bound) > bound if is_lower else float(bound) < bound
     return int(float(bound) if is_inside else math.nextafter(bound, math.inf if is_lower else -math.inf))
 
 
 def _for_the_library(schema: Json | bool, options: Json) -> str:
-    copy = json.loads(
-        json.dumps({True: {}, False: {"not": {}}}[schema] if isinstance(schema, bool) else schema)
-    )
+    """An expression for llguidance's own grammar of the schema."""
+    if isinstance(schema, bool):
+        schema = {} if schema else {"not": {}}
+    copy = json.loads(json.dumps(schema))
     for each in schemas.within(copy):
         if len(str(each.get("pattern", ""))) > _MAX_PATTERN:
             raise UnenforceableError(f"a pattern may have up to {_MAX_PATTERN} characters")
         each.pop("$id", None)  # references are resolved against the whole document
         if each.get("format") not in _FORMATS:
             each.pop("format", None)
-        each.update(
-            {keyword: _rounded_inwards(keyword, each[keyword]) for keyword in _BOUNDS if keyword in each}
-        )
+        for keyword in _BOUNDS:
+            if keyword in each:
+                each[keyword] = _rounded_inwards(keyword, each[keyword])
     return f"%json {json.dumps(copy | {'x-guidance': _COMPACT | options})}"
 
 
 def _cause(message: str) -> str:
-    """Without the listing of the grammar, which follows it."""
+    """The cause in an error of the library's, without the listing of the grammar that follows it."""
     cause = re.split(r"\n\s*\d+ \|", message, maxsplit=1)[0].rpartition("JSON schema: ")[2]
     return " ".join(cause.partition("Enable '")[0].split())[:300]  # its own options are not the user's
 
@@ -90,7 +100,8 @@ def _has_a_long_integer(schema: Json) -> bool:
 
 def string_terminal(alternative: Json, in_json: bool) -> str:
     """What stands between a string's quotes."""
-    least, most = int(alternative.get("minLength", 0)), alternative.get("maxLength")
+    least = int(alternative.get("minLength", 0))
+    most = alternative.get("maxLength")
     lengths = f"/{patterns.any_character(in_json)}{{{least},{'' if most is None else int(most)}}}/"
     wanted = [alternative["pattern"]] if "pattern" in alternative else []
     if alternative.get("format") in _BARE_FORMATS:
@@ -106,7 +117,10 @@ def _json_spellings(value: Any) -> str:
 
 
 class Values:
-    """A notation that differs from JSON overrides `constants`, `string`, `key` and `other_key`."""
+    """Writes the rules for a schema's values.
+
+    A notation that differs from JSON overrides `constants`, `string`, `key` and `other_key`.
+    """
 
     def __init__(self, lark: Lark, schema: Schema) -> None:
         self.lark = lark
@@ -232,15 +246,18 @@ class Values:
         return f'"{{" {gap} {members} {gap} "}}"'
 
     def _array(self, alternative: Json) -> str:
-        firsts, others = alternative.get("prefixItems", []), alternative.get("items", True)
-        least, most = int(alternative.get("minItems", 0)), alternative.get("maxItems", math.inf)
+        firsts = alternative.get("prefixItems", [])
+        others = alternative.get("items", True)
+        least = int(alternative.get("minItems", 0))
+        most = alternative.get("maxItems", math.inf)
         if not self.alternatives(others):
             most = min(most, len(firsts))
         if least > most:
             raise UnenforceableError("an array's minItems is more than it can have")
         gap = self.lark.gap
         comma = f'{gap} "," {gap}'
-        firsts = (firsts or [others])[: int(min(most, len(firsts) or 1))]
+        firsts = firsts or [others]  # the first item has no comma, so it is always written apart
+        firsts = firsts[: int(min(most, len(firsts)))]
         items = ""
         if most > len(firsts):
             counts = f"{max(least - len(firsts), 0)},{'' if most == math.inf else int(most) - len(firsts)}"
@@ -253,7 +270,8 @@ class Values:
 
 def member_counts(alternative: Json, required: int, optional: int) -> tuple[int, int | None]:
     """The fewest and the most. Beside named properties, `Lark.any_order` can only tell none from some."""
-    least, most = int(alternative.get("minProperties", 0)), alternative.get("maxProperties")
+    least = int(alternative.get("minProperties", 0))
+    most = alternative.get("maxProperties")
     if (required or optional) and (least > max(required, 1) or most is not None):
         raise IntricateError("minProperties or maxProperties beside properties is not supported here")
     return least, None if most is None else int(most)
