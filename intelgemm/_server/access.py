@@ -26,7 +26,9 @@ def is_loopback(host: str) -> bool:
 
 
 def _without_port(host: str) -> str:
-    return (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]).lower()
+    if host.startswith("["):  # an IPv6 address
+        return host[1:].partition("]")[0].lower()
+    return host.partition(":")[0].lower()
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,12 @@ class Access:
         return not self.is_local and (_address(name) is not None or name == socket.gethostname().lower())
 
     def require_own_site(self, headers: Headers) -> None:
-        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        host = headers.get("host", "localhost")
+        origin = headers.get("origin")
         if not self._is_own_host(host):
             raise HttpError(403, f"the Host {host!r:.80} is not this server's; --allow-host allows it")
-        is_allowed = (
-            origin in (None, f"http://{host}", f"https://{host}", *self.origins) or ANY in self.origins
-        )
-        if not is_allowed:
+        allowed = (None, f"http://{host}", f"https://{host}", *self.origins)
+        if origin not in allowed and ANY not in self.origins:
             raise HttpError(403, f"the Origin {origin!r:.80} is another site; --allow-origin allows it")
 
     def identity(self, headers: Headers) -> bytes:

@@ -19,21 +19,23 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from intelgemm._server import openai
 from intelgemm._server.access import Access
 from intelgemm._server.connection import Connection, Ledger
 from intelgemm._server.dialect import Dialect, Served
 from intelgemm._server.errors import HttpError, as_http
 from intelgemm._server.metrics import Metrics
+from intelgemm._server.openai.chat import ChatCompletion
+from intelgemm._server.openai.exchange import error_body
+from intelgemm._server.openai.text import TextCompletion
 from intelgemm._text.service import Service
 
-_DIALECTS: dict[str, Dialect] = {"/v1/chat/completions": openai.Chat, "/v1/completions": openai.Text}
-_READERS = 4  # threads that render templates, tokenize and compile schemas
+_DIALECTS: dict[str, Dialect] = {"/v1/chat/completions": ChatCompletion, "/v1/completions": TextCompletion}
+_PREPARERS = 4  # threads that render templates, tokenize and compile schemas
 
 
 def _refusal(error: Exception) -> Response:
     refusal = as_http(error)
-    return Response(openai.error_body(refusal), refusal.status, refusal.headers, "application/json")
+    return Response(error_body(refusal), refusal.status, refusal.headers, "application/json")
 
 
 async def _handle(request: Request, error: Exception) -> Response:
@@ -60,7 +62,7 @@ class App:
         self._ledger = Ledger()
         self._metrics = Metrics(service.worker)
         self._started = int(time.time())
-        self._readers = ThreadPoolExecutor(_READERS, "intelgemm reader")
+        self._preparers = ThreadPoolExecutor(_PREPARERS, "intelgemm preparer")
         routes = [Route(path, _Completions(self, each), methods=["POST"]) for path, each in _DIALECTS.items()]
         routes += [Route("/v1/models", self._models), Route("/v1/models/{name:path}", self._models)]
         routes += [Route("/health", self._health), Route("/metrics", self._exposition)]
@@ -125,8 +127,9 @@ class App:
         if len(self._ledger.connections()) >= self._max_requests:
             raise HttpError(503, f"the server is full: it takes {self._max_requests} requests at a time")
         self._ledger.open(connection)
-        reading = partial(dialect, await connection.body(), self._served, identity)
-        exchange = await asyncio.get_running_loop().run_in_executor(self._readers, reading)
+        body = await connection.body()
+        prepare = partial(dialect, body, self._served, identity)
+        exchange = await asyncio.get_running_loop().run_in_executor(self._preparers, prepare)
         connection.hold_prompts(exchange)
         listeners = [partial(connection.tell, index) for index in range(len(exchange.answers))]
         connection.jobs = self._service.start(list(zip(exchange.answers, listeners, strict=True)))
@@ -134,7 +137,7 @@ class App:
 
 
 def serve(app: App, listening: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C."""
+    """Serves until SIGTERM or Ctrl-C."""
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

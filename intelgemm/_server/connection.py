@@ -20,7 +20,9 @@ _WATCH_SECONDS = 1
 _PART_BYTES = 1 << 16
 _PIECES_AT_ONCE = 64  # before other requests get their turn
 # What Python takes for each.
-_BYTES_A_PROMPT_TOKEN, _BYTES_A_PIECE, _BYTES_A_LOGPROB = 40, 300, 160
+_BYTES_A_PROMPT_TOKEN = 40
+_BYTES_A_PIECE = 300
+_BYTES_A_LOGPROB = 160
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -43,21 +45,19 @@ class Ledger:
             return list(self._held)
 
     def add(self, connection: "Connection", size: int) -> None:
-        """Past the limit, the request that holds the most is ended."""
+        """Counts more bytes for it, or fewer. Past the limit, the request that holds the most is ended."""
         with self._lock:
             if connection not in self._held or connection in self._ended:
                 return
             self._held[connection] += size
             self.nbytes += size
-            largest = max(self._held, key=self._held.__getitem__) if self.nbytes > self._limit else None
-            if largest:
-                self.nbytes -= self._held[largest]
-                self._held[largest] = 0
-                self._ended.add(largest)
-        if largest:
-            largest.abort(
-                HttpError(503, f"prompts and unsent replies may take {self._limit >> 20} MB in all")
-            )
+            if self.nbytes <= self._limit:
+                return
+            largest = max(self._held, key=self._held.__getitem__)
+            self.nbytes -= self._held[largest]
+            self._held[largest] = 0
+            self._ended.add(largest)
+        largest.abort(HttpError(503, f"prompts and unsent replies may take {self._limit >> 20} MB in all"))
 
     def close(self, connection: "Connection") -> None:
         with self._lock:
@@ -66,7 +66,8 @@ class Ledger:
 
 
 def _queued_bytes(piece: Piece) -> int:
-    return _BYTES_A_PIECE + (_BYTES_A_LOGPROB * (1 + len(piece.logprob.top)) if piece.logprob else 0)
+    logprobs = 1 + len(piece.logprob.top) if piece.logprob else 0
+    return _BYTES_A_PIECE + logprobs * _BYTES_A_LOGPROB
 
 
 class Connection:
@@ -77,12 +78,12 @@ class Connection:
         self._send = send
         self._ledger = ledger
         self._loop = asyncio.get_running_loop()
-        self._pieces = asyncio.Queue[tuple[int, Piece] | None]()  # None only wakes the reader
+        self._pieces = asyncio.Queue[tuple[int, Piece] | None]()  # None stands for `_error`
         self._error: Exception | None = None
         self._is_sending = False
 
     def abort(self, error: Exception) -> None:
-        """From any thread."""
+        """Ends the request with this error. Any thread may call it."""
         if self._error is None:
             self._error = error
             self.cancel_jobs()
@@ -97,7 +98,7 @@ class Connection:
             raise self._error
 
     def tell(self, index: int, piece: Piece | Exception) -> None:
-        """From the engine's thread."""
+        """Queues a piece of an answer, on the engine's thread."""
         if isinstance(piece, Exception):
             self.abort(piece)
         else:
@@ -128,16 +129,17 @@ class Connection:
         return bytes(body)
 
     def hold_prompts(self, exchange: Exchange) -> None:
-        for answer in {id(each.request.prompt): each for each in exchange.answers}.values():  # siblings share
+        """Counts its prompts and grammars. The answers to one prompt share those."""
+        one_for_each_prompt = {id(each.request.prompt): each for each in exchange.answers}
+        for answer in one_for_each_prompt.values():
             grammar_bytes = answer.constraint.nbytes if answer.constraint else 0
             self._ledger.add(self, _BYTES_A_PROMPT_TOKEN * len(answer.request.prompt) + grammar_bytes)
         self.require_not_aborted()
 
     async def reply(self, exchange: Exchange) -> int:
-        """Returns the status. Raises an error that comes before the reply has begun."""
-        replying = asyncio.ensure_future(
-            self._stream(exchange) if exchange.streams else self._whole(exchange)
-        )
+        """Sends the reply, and returns its status. Raises an error that comes before the reply has begun."""
+        sending = self._stream(exchange) if exchange.streams else self._whole(exchange)
+        replying = asyncio.ensure_future(sending)
         watchers = [asyncio.ensure_future(each) for each in (self._until_it_leaves(), self._until_too_slow())]
         try:
             await asyncio.wait([replying, *watchers], return_when=asyncio.FIRST_COMPLETED)
@@ -152,32 +154,38 @@ class Connection:
                 pass
 
     async def _until_too_slow(self) -> None:
-        """Sending gives way to other tasks only while it waits for the client."""
+        """Ends when the client has kept its reply waiting too long, or keeps an error waiting.
+
+        A send gives way to this task only while it waits for the client, so `_is_sending` shows that.
+        """
         waited = 0
         while waited < SENDING_SECONDS and not (self._error and self._is_sending):
             await asyncio.sleep(_WATCH_SECONDS)
-            waited += _WATCH_SECONDS * self._is_sending
+            if self._is_sending:
+                waited += _WATCH_SECONDS
 
     async def _next_piece(self) -> tuple[int, Piece]:
         if self._pieces.qsize() % _PIECES_AT_ONCE == _PIECES_AT_ONCE - 1:
             await asyncio.sleep(0)
         item = await self._pieces.get()
         if item is None:
-            raise self._error or AssertionError
-        self._ledger.add(self, -_queued_bytes(item[1]))
-        return item
+            assert self._error
+            raise self._error
+        index, piece = item
+        self._ledger.add(self, -_queued_bytes(piece))
+        return index, piece
 
-    async def _sent(self, message: Message) -> None:
+    async def _send_watched(self, message: Message) -> None:
         self._is_sending = True
         await self._send(message)
         self._is_sending = False
 
     async def _begin(self, headers: list[tuple[bytes, bytes]]) -> None:
         self.has_begun_to_reply = True
-        await self._sent({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send_watched({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _write(self, data: bytes, is_last: bool = False) -> None:
-        await self._sent({"type": "http.response.body", "body": data, "more_body": not is_last})
+        await self._send_watched({"type": "http.response.body", "body": data, "more_body": not is_last})
 
     async def _stream(self, exchange: Exchange) -> int:
         """It begins with the first token, so that an earlier error has its own status."""
@@ -185,7 +193,8 @@ class Connection:
         try:
             while unfinished:
                 index, piece = await self._next_piece()
-                unfinished -= piece.ending is not None
+                if piece.ending:
+                    unfinished -= 1
                 if not self.has_begun_to_reply:
                     await self._begin(_STREAM_HEADERS)
                 await self._write(exchange.event(index, piece))
@@ -202,7 +211,8 @@ class Connection:
         unfinished = len(exchange.answers)
         while unfinished:
             index, piece = await self._next_piece()
-            unfinished -= piece.ending is not None
+            if piece.ending:
+                unfinished -= 1
             self._ledger.add(self, 2 * exchange.keep(index, piece))  # it is copied once, at the end
         data = exchange.whole()
         await self._begin([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))])

@@ -17,11 +17,12 @@ class Metrics:
         self._tokens = Counter("tokens", "Tokens; cached ones count as prompt too", ["kind"], **shared)
         buckets = [0.01 * 3**power for power in range(10)]
         self._waits = Histogram("first_token_seconds", "Until a first token", buckets=buckets, **shared)
-        Gauge("running", "Answers in the running step", **shared).set_function(lambda: worker.load().running)
-        Gauge("waiting", "Answers that wait for a place", **shared).set_function(
-            lambda: worker.load().waiting
-        )
-        Gauge("kept_cache_bytes", "Of past answers", **shared).set_function(lambda: worker.load().kept_bytes)
+        running = Gauge("running", "Answers in the running step", **shared)
+        running.set_function(lambda: worker.load().running)
+        waiting = Gauge("waiting", "Answers that wait for a place", **shared)
+        waiting.set_function(lambda: worker.load().waiting)
+        kept = Gauge("kept_cache_bytes", "Of past answers", **shared)
+        kept.set_function(lambda: worker.load().kept_bytes)
 
     def count(self, usage: Usage) -> None:
         if usage.answer_tokens:

@@ -76,9 +76,9 @@ def test_a_chat_streamed_or_not(served, folder):
 
     text = send(served[1], CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})[1]
     *chunks, last = (ChatCompletionChunk.model_validate_json(each, strict=True) for each in events(text))
-    own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == 1]
-    assert "".join(each.delta.content or "" for each in own) == second.message.content
-    assert (own[0].delta.role, own[-1].finish_reason) == ("assistant", "length")
+    parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == 1]
+    assert "".join(each.delta.content or "" for each in parts) == second.message.content
+    assert (parts[0].delta.role, parts[-1].finish_reason) == ("assistant", "length")
     assert last.usage.prompt_tokens_details.cached_tokens == wanted.prompt_tokens - 1
 
 
@@ -124,6 +124,22 @@ BAD = [
 def test_a_bad_request_is_named(served, path, body, status, cause):
     got, text = send(served[1], path, body)
     assert (got, bool(re.search(cause, json.loads(text)["error"]["message"]))) == (status, True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "code"),
+    [
+        ({"temperature": 3}, "temperature", None),
+        ({"stream_options": {"include_usage": "yes"}}, "stream_options", None),
+        ({"messages": None}, "messages", None),
+        ({"audio": {}}, "audio", "unsupported_parameter"),
+        ({"model": "large"}, "model", "model_not_found"),
+    ],
+    ids=str,
+)
+def test_an_error_has_its_field_as_param(served, fields, param, code):
+    error = json.loads(send(served[1], CHAT, {"messages": HELLO} | fields)[1])["error"]
+    assert (error["param"], error["code"]) == (param, code)
 
 
 def test_the_key_and_the_size_of_a_body(served):

@@ -16,8 +16,9 @@ import random_schemas
 import talkers
 from talkers import calls_of, tool
 
-from intelgemm._server import openai
 from intelgemm._server.dialect import Served
+from intelgemm._server.openai.chat import ChatCompletion
+from intelgemm._text.options import Options
 
 QUESTION, THOUGHT = "What is new in Zürich?", "I should look it up."
 ASK = [{"role": "user", "content": QUESTION}]
@@ -169,7 +170,7 @@ class Stage:
         body = json.dumps(
             {"messages": ASK, "stream": True, "max_tokens": 999} | self.options | fields
         ).encode()
-        exchange = openai.Chat(body, Served(service.prompter, ["model"]), None)
+        exchange = ChatCompletion(body, Served(service.prompter, ["model"]), None)
         events = [exchange.event(0, piece) for piece in service.pieces(exchange.answers[0])]
         deltas = [json.loads(event.removeprefix(b"data: "))["choices"][0]["delta"] for event in events]
         calls = [call for delta in deltas for call in delta.get("tool_calls", [])]
@@ -254,7 +255,7 @@ def test_a_second_round_has_all_of_the_first(stage):
         # The model sees its first call as it would write it, right after its remark.
         shown = actor.prompt.partition("One moment.")[2]
         start = min(shown.find(each) for each in call_format.beginnings() if each in shown)
-        prepared = actor.llm._service.prompter.prepare(ASK, openai.Options(tools=tools))
+        prepared = actor.llm._service.prompter.prepare(ASK, Options(tools=tools))
         marks, schemas = prepared.framing.marks, prepared.framing.tools
         assert call_format.read(marks.mark(shown[start:]), marks, schemas, False).calls[0] == CALLS[0]
 
