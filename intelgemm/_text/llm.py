@@ -15,8 +15,6 @@ from intelgemm._graph.tensors import FAST
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
 from intelgemm._models.opening import Source, open_checkpoint
-from intelgemm._text.formats.notations import to_json
-from intelgemm._text.messages import ToolCall
 from intelgemm._text.options import Options
 from intelgemm._text.prompts import Prompter
 from intelgemm._text.replies import Logprob, Piece
@@ -37,15 +35,7 @@ class Answer:
     reasoning: str | None = None
     tool_calls: list[Json] = field(default_factory=list)  # in OpenAI's form
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt, which did not have to be read again
-
-
-def in_openais_form(call: ToolCall) -> Json:
-    return {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": call.name, "arguments": to_json(call.arguments)},
-    }
+    cached_tokens: int = 0  # of the prompt, which needed no prefill
 
 
 def _answer_of(pieces: list[Piece], has_logprobs: bool) -> Answer:
@@ -57,7 +47,7 @@ def _answer_of(pieces: list[Piece], has_logprobs: bool) -> Answer:
         finish_reason=ending.reason,
         logprobs=[piece.logprob for piece in pieces if piece.logprob] if has_logprobs else None,
         reasoning="".join(piece.reasoning for piece in pieces) or None,
-        tool_calls=[in_openais_form(call) for piece in pieces for call in piece.calls],
+        tool_calls=[call.in_openais_form() for piece in pieces for call in piece.calls],
         prompt_tokens=ending.usage.prompt_tokens,
         cached_tokens=ending.usage.cached_tokens,
     )
@@ -86,7 +76,7 @@ class LLM:
         chat_template: str | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        building = LayerOptions.of(team, activations, bits, group_size)
+        layer_options = LayerOptions.of(team, activations, bits, group_size)
         bar = progress_bar if checks.flag("progress", progress) else no_bar
         if cache_bytes is not None:
             cache_bytes = checks.integer("cache_bytes", cache_bytes, 1, 1 << 60)
@@ -94,7 +84,7 @@ class LLM:
             chat_template = require_text("chat_template", chat_template)
         opened = open_checkpoint(source, revision, gguf_file, Overrides.of(settings, context))
         prompter = Prompter(opened, chat_template)
-        self._service = Service(prompter, decoder_of(opened, building, bar, prompter.rules), cache_bytes)
+        self._service = Service(prompter, decoder_of(opened, layer_options, bar, prompter.rules), cache_bytes)
 
     @property
     def decoder(self) -> Decoder:

@@ -1,24 +1,23 @@
-"""Messages and tools, checked and typed. Users give them in OpenAI's form."""
+"""Messages, checked and typed. Users give them in OpenAI's form."""
 
 import json
-import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from intelgemm._base import checks
 from intelgemm._base.checks import Json
+from intelgemm._text.fields import as_struct
+from intelgemm._text.formats.notations import to_json
 from intelgemm._text.formats.reasoning import ReasoningFormat
-from intelgemm._text.schemas import Schema, require_shallow
+from intelgemm._text.schemas import require_shallow
 from intelgemm._text.tokenizer import require_text
 
-MAX_MESSAGES = 16384
-REASONING_KEYS = (
-    "reasoning_content",
-    "reasoning",
-    "thinking",
-)  # clients and templates differ in their name for it
+# Clients and templates differ in their name for it.
+REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
 _ROLES = "system", "developer", "user", "assistant", "tool"
-_MAX_TOOLS, _MAX_TOOL_BYTES = 128, 1 << 20
+_MAX_MESSAGES = 16384
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,10 @@ class ToolCall:
     id: str
     name: str
     arguments: Json
+
+    def in_openais_form(self) -> Json:
+        function = {"name": self.name, "arguments": to_json(self.arguments)}
+        return {"id": self.id, "type": "function", "function": function}
 
 
 @dataclass(frozen=True)
@@ -38,38 +41,34 @@ class Message:
     call_id: str | None = None  # that a tool's result answers
 
 
-@dataclass(frozen=True)
-class Tool:
-    function: Json  # as it was given, for the prompt
-    schema: Schema
-
-    @property
-    def name(self) -> str:
-        return str(self.function["name"])
-
-    @property
-    def is_strict(self) -> bool:
-        return bool(self.function.get("strict"))
+class _GivenFunction(Struct):
+    name: str
+    arguments: object = None  # an object, or its JSON
+    parsed_arguments: object = None  # OpenAI's client adds it
 
 
-def object_with(name: str, value: Any, *keys: str) -> Json:
-    """What is null or an empty list is left out. Any other key is an error."""
-    checks.of_type(name, value, dict, "an object")
-    given = {key: each for key, each in value.items() if each is not None and (key in keys or each != [])}
-    if unknown := [f"{key!s:.60}" for key in given if key not in keys]:
-        raise ValueError(f"{name} has {checks.listed(unknown)}, which intelgemm does not apply")
-    return given
+class _GivenCall(Struct):
+    function: object = None
+    id: str = ""
+    # These say nothing that the prompt needs.
+    type: object = None
+    index: object = None
 
 
-def _list(name: str, value: Any) -> list[Any]:
-    return list(checks.of_type(name, value, list | tuple, "a list"))
+class _GivenMessage(Struct):
+    role: object = None  # msgspec's error for a Literal would not list the roles
+    content: object = None  # a text, or a list of parts
+    name: str | None = None
+    tool_calls: tuple[object, ...] = ()
+    tool_call_id: str | None = None
+    # The first of these that is not empty counts.
+    reasoning_content: object = None
+    reasoning: object = None
+    thinking: object = None
+    parsed: object = None  # OpenAI's client adds it
 
 
-def _optional_text(name: str, value: Any) -> str | None:
-    return None if value is None else require_text(name, value)
-
-
-def _content(name: str, content: Any) -> str:
+def _content(name: str, content: object) -> str:
     if not isinstance(content, list):
         return require_text(name, content)
     for part in content:
@@ -78,9 +77,11 @@ def _content(name: str, content: Any) -> str:
     return "\n".join(require_text(f"the text of {name}", part.get("text")) for part in content)
 
 
-def _arguments(name: str, given: Any) -> Json:
+def _arguments(name: str, given: object) -> Json:
+    """A copy of them, in plain JSON. Anything empty stands for none."""
     try:
-        arguments = (json.loads(given) if isinstance(given, str) and given else given) or {}
+        parsed = json.loads(given) if isinstance(given, str) and given else given
+        arguments = parsed or {}
         require_shallow(name, arguments)
         checks.of_type(name, arguments, dict, "a JSON object")
         return dict(json.loads(json.dumps(arguments)))
@@ -88,73 +89,46 @@ def _arguments(name: str, given: Any) -> Json:
         raise ValueError(f"{name} must be JSON: {error}") from None
 
 
-def _call(name: str, given: Any) -> ToolCall:
-    call = object_with(name, given, "id", "type", "function", "index")
-    function = object_with(f"{name}.function", call.get("function"), "name", "arguments", "parsed_arguments")
-    return ToolCall(
-        id=require_text(f"{name}.id", call.get("id", "")),
-        name=require_text(f"{name}.function.name", function.get("name")),
-        arguments=_arguments(f"{name}.function.arguments", function.get("arguments")),
-    )
+def _call(name: str, given: object) -> ToolCall:
+    call = as_struct(name, given, _GivenCall)
+    function = as_struct(f"{name}.function", call.function, _GivenFunction)
+    return ToolCall(call.id, function.name, _arguments(f"{name}.function.arguments", function.arguments))
 
 
-def _message(name: str, given: Any, reasoning_format: ReasoningFormat | None) -> Message:
-    keys = "role", "content", "name", "tool_calls", "tool_call_id", "parsed", *REASONING_KEYS
-    message = object_with(name, given, *keys)
-    role = require_text(f"{name}.role", checks.choice(f"{name}.role", message.get("role"), _ROLES))
-    content = _content(f"{name}.content", message.get("content", "" if role == "assistant" else None))
-    reasoning = require_text(f"{name}.reasoning", next(filter(None, map(message.get, REASONING_KEYS)), ""))
-    calls = _list(f"{name}.tool_calls", message.get("tool_calls", []))
-    if calls and role != "assistant":
+def _message(name: str, given: object) -> Message:
+    message = as_struct(name, given, _GivenMessage)
+    role = checks.choice(f"{name}.role", message.role, _ROLES)
+    content = "" if message.content is None and role == "assistant" else message.content
+    reasoning = message.reasoning_content or message.reasoning or message.thinking or ""
+    if message.tool_calls and role != "assistant":
         raise ValueError(f"{name} has tool_calls, which only the assistant makes")
-    if role == "assistant" and reasoning_format and not reasoning:
-        opening, closing = reasoning_format.opening, reasoning_format.closing
-        if content.lstrip().startswith(opening) and closing in content:
-            reasoning, _, rest = content.lstrip().removeprefix(opening).partition(closing)
-            content = rest.lstrip()
     return Message(
         role=role,
-        content=content,
-        name=_optional_text(f"{name}.name", message.get("name")),
-        reasoning=reasoning,
-        calls=tuple(_call(f"{name}.tool_calls[{index}]", call) for index, call in enumerate(calls)),
-        call_id=_optional_text(f"{name}.tool_call_id", message.get("tool_call_id")),
+        content=_content(f"{name}.content", content),
+        name=message.name,
+        reasoning=require_text(f"{name}.reasoning", reasoning),
+        calls=tuple(_call(f"{name}.tool_calls[{at}]", call) for at, call in enumerate(message.tool_calls)),
+        call_id=message.tool_call_id,
     )
 
 
-def checked_messages(given: Any, reasoning_format: ReasoningFormat | None) -> list[Message]:
-    listed = _list("messages", given)
-    if not listed:
+def _with_reasoning_apart(message: Message, reasoning_format: ReasoningFormat) -> Message:
+    """A client may send an answer back with its reasoning at the start of its content."""
+    content = message.content.lstrip()
+    is_framed = content.startswith(reasoning_format.opening) and reasoning_format.closing in content
+    if message.role != "assistant" or message.reasoning or not is_framed:
+        return message
+    reasoning, _, rest = content.removeprefix(reasoning_format.opening).partition(reasoning_format.closing)
+    return replace(message, content=rest.lstrip(), reasoning=reasoning)
+
+
+def checked_messages(given: Sequence[object], reasoning_format: ReasoningFormat | None) -> list[Message]:
+    if not given:
         raise ValueError("messages must hold at least one message")
-    calls = (each.get("tool_calls") for each in listed if isinstance(each, dict))
-    count = len(listed) + sum(len(each) for each in calls if isinstance(each, list | tuple))
-    checks.integer("the number of messages and calls", count, 1, MAX_MESSAGES)
-    return [_message(f"messages[{index}]", each, reasoning_format) for index, each in enumerate(listed)]
-
-
-def _tool(name: str, given: Any) -> Tool:
-    checks.choice(f"{name}.type", isinstance(given, dict) and given.get("type"), ["function"])
-    function = object_with(name, given, "type", "function").get("function")
-    function = object_with(f"{name}.function", function, "name", "description", "parameters", "strict")
-    function["name"] = require_text(f"{name}.function.name", function.get("name"))
-    if not re.fullmatch(r"[\w.-]{1,128}", function["name"], re.ASCII):
-        raise ValueError(f"{name} needs a name of letters, digits, _ and -, got {function['name']!r:.60}")
-    require_text(f"{name}.function.description", function.get("description", ""))
-    checks.flag(f"{name}.function.strict", function.get("strict", False))
-    parameters = function.get("parameters") or {"properties": {}, "additionalProperties": False}
-    if not isinstance(parameters, dict) or not isinstance(parameters.get("properties", {}), dict):
-        raise TypeError(f"{name}.function.parameters must be the JSON Schema of an object")
-    return Tool(function, Schema(f"the schema of {name}", parameters | {"type": "object"}))
-
-
-def checked_tools(given: Any) -> list[Tool]:
-    listed = _list("tools", given)
-    checks.integer("the number of tools", len(listed), 0, _MAX_TOOLS)
-    size = len(json.dumps(listed, default=str, skipkeys=True))
-    checks.integer("the bytes of the tools, as JSON,", size, 0, _MAX_TOOL_BYTES)
-    tools = [_tool(f"tools[{index}]", each) for index, each in enumerate(listed)]
-    names = [tool.name for tool in tools]
-    for index, name in enumerate(names):
-        if name in names[:index]:
-            raise ValueError(f"tools[{index}] needs a name of its own, got {name!r} again")
-    return tools
+    calls = (each.get("tool_calls") for each in given if isinstance(each, dict))
+    count = len(given) + sum(len(each) for each in calls if isinstance(each, list | tuple))
+    checks.integer("the number of messages and calls", count, 1, _MAX_MESSAGES)
+    messages = [_message(f"messages[{index}]", each) for index, each in enumerate(given)]
+    if reasoning_format is None:
+        return messages
+    return [_with_reasoning_apart(message, reasoning_format) for message in messages]

@@ -11,14 +11,18 @@ from intelgemm._engine.requests import Sampling, checked_sampling
 from intelgemm._text.tokenizer import require_text
 
 MAX_TOP_LOGPROBS = 20
-_MAX_STOPS, _MAX_STOP_LENGTH = 16, 1024
+_MAX_STOPS = 16
+_MAX_STOP_LENGTH = 1024
 _NO_LIMIT = 1 << 60
 _FOR_CHATS = "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """As a user gave them, with None for the model's default. Each method checks what it reads."""
+    """As a user gave them, with None for the model's default. Each method checks what it reads.
+
+    A msgspec struct would refuse numpy's scalars, and leave the value out of an error.
+    """
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -29,14 +33,14 @@ class Options:
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: Mapping[Any, float] | None = None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None = None
     draft: int | None = None
     stop: str | Sequence[str] | None = None
     logprobs: bool | int | None = None
     top_logprobs: int | None = None
     schema: Json | bool | None = None
     cache_salt: str | None = None
-    tools: Sequence[Any] | None = None
+    tools: Sequence[Json] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
@@ -47,31 +51,31 @@ class Options:
         names = [each.name for each in fields(cls)]
         for name in given.keys() - names:
             close = get_close_matches(name, names, n=1)
-            raise TypeError(f"there is no option {name}" + (f"; the closest is {close[0]}" if close else ""))
+            hint = f"; the closest is {close[0]}" if close else ""
+            raise TypeError(f"there is no option {name}{hint}")
         return cls(**given)
 
     def _given(self) -> Json:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def over(self, defaults: "Options") -> "Options":
+        """These options, and the defaults for the others. A draft needs a temperature of 0 by default."""
         greedy: Json = {"temperature": 0.0} if self.draft else {}
         return Options(**defaults._given() | greedy | self._given())
 
-    def require_none_for_chats(self) -> None:
+    def require_no_chat_options(self) -> None:
         for name in _FOR_CHATS:
             if getattr(self, name) is not None:
                 raise ValueError(f"{name} needs messages, and the prompt is a string")
 
     def most_tokens(self) -> int:
-        return (
-            _NO_LIMIT
-            if self.max_tokens is None
-            else checks.integer("max_tokens", self.max_tokens, 1, _NO_LIMIT)
-        )
+        if self.max_tokens is None:
+            return _NO_LIMIT
+        return checks.integer("max_tokens", self.max_tokens, 1, _NO_LIMIT)
 
     def sampling(self, vocab_size: int) -> Sampling:
         given = self._given()
-        top_k = checks.integer("top_k", given.get("top_k", 0), -1, _NO_LIMIT)
+        top_k = checks.integer("top_k", given.get("top_k", 0), -1, _NO_LIMIT)  # both 0 and -1 mean all
         names = "temperature", "top_p", "min_p", "seed", "draft"
         penalties = "repetition_penalty", "presence_penalty", "frequency_penalty"
         plain = {name: given[name] for name in (*names, *penalties) if name in given}
@@ -87,7 +91,10 @@ class Options:
         return biases
 
     def scored_alternatives(self) -> int | None:
-        """None if no log probabilities are wanted. In text completions, `logprobs` is this number."""
+        """How many of the likeliest tokens to score, or None if no log probabilities are wanted.
+
+        In text completions, `logprobs` is this number.
+        """
         if self.logprobs is False and self.top_logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         if self.logprobs is False or (self.logprobs is None and self.top_logprobs is None):

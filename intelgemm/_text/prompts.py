@@ -1,9 +1,9 @@
 """From a prompt and its options to all that its answer needs. None of it needs the weights."""
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 from intelgemm._base import checks
 from intelgemm._base.checks import Json
@@ -12,18 +12,20 @@ from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.gguf import Gguf
 from intelgemm._models.generation import default_options, token_rules
 from intelgemm._models.loading import model_of
-from intelgemm._text import messages
 from intelgemm._text.chat import ChatEncoder
 from intelgemm._text.constraints import Constraint, Demands, Grammars
-from intelgemm._text.conversation import Chat
 from intelgemm._text.formats import known
+from intelgemm._text.formats.calls import CallFormat
+from intelgemm._text.formats.reasoning import ReasoningFormat
+from intelgemm._text.framing import Framing
 from intelgemm._text.marks import Marks
-from intelgemm._text.messages import Tool
+from intelgemm._text.messages import checked_messages
 from intelgemm._text.options import Options
-from intelgemm._text.reader import Framing
+from intelgemm._text.rendering import Chat
 from intelgemm._text.schemas import Schema, require_shallow
 from intelgemm._text.template import sources_of
 from intelgemm._text.tokenizer import Tokenizer, require_text
+from intelgemm._text.tools import checked_choice, checked_tools
 
 _TAG = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c")
 _THINKING_SWITCHES = "enable_thinking", "thinking"
@@ -39,51 +41,53 @@ class Prepared:
     constraint: Constraint | None
 
     def sibling(self, index: int) -> "Prepared":
-        """The same with other draws."""
+        """The same request with other draws."""
         seed = (self.request.sampling.seed + index * _GOLDEN_RATIO) % (1 << 64)
-        return replace(
-            self, request=replace(self.request, sampling=replace(self.request.sampling, seed=seed))
-        )
+        sampling = replace(self.request.sampling, seed=seed)
+        return replace(self, request=replace(self.request, sampling=sampling))
 
 
-def _callable_tools(choice: Any, tools: list[Tool]) -> tuple[list[Tool], bool]:
-    """Those that the answer may call, and whether it must."""
-    if choice is None or isinstance(choice, str):
-        choice = checks.choice(
-            "tool_choice", "auto" if choice is None else choice, ["auto", "none", "required"]
-        )
-        if choice == "required" and not tools:
-            raise ValueError("tool_choice is 'required', but there are no tools")
-        return [] if choice == "none" else tools, choice == "required"
-    function = messages.object_with("tool_choice", choice, "type", "function").get("function")
-    name = messages.object_with("tool_choice.function", function, "name").get("name")
-    checks.choice("the name in tool_choice", name, [tool.name for tool in tools])
-    return [tool for tool in tools if tool.name == name], True
+class _Encoded(NamedTuple):
+    """A prompt's tokens, and what follows from it for its answer."""
+
+    tokens: list[int]
+    framing: Framing
+    demands: Demands
+
+
+def _effort_variables(encoder: ChatEncoder, effort: str) -> Json:
+    """The template's variables that stand for a `reasoning_effort`."""
+    variables: Json = {}
+    switch = next((name for name in _THINKING_SWITCHES if encoder.template.reads(name)), None)
+    if switch:
+        variables[switch] = effort != "none"
+    is_met = switch is not None or (effort == "none" and not encoder.reasoning)
+    if encoder.template.reads("reasoning_effort") or not is_met:  # if it does not read it, that is refused
+        variables["reasoning_effort"] = effort
+    return variables
 
 
 def _template_variables(encoder: ChatEncoder, options: Options) -> Json:
-    template = encoder.template
-    given = dict(
-        checks.of_type("chat_template_kwargs", options.chat_template_kwargs or {}, dict, "an object")
-    )
+    """The variables that the options set. One that the template does not read is refused."""
+    given = checks.of_type("chat_template_kwargs", options.chat_template_kwargs or {}, dict, "an object")
     require_shallow("chat_template_kwargs", given)
+    variables = dict(given)
     if options.reasoning_effort is not None:
-        effort = require_text("reasoning_effort", options.reasoning_effort)
-        switch = next((name for name in _THINKING_SWITCHES if template.reads(name)), None)
-        if switch:
-            given[switch] = effort != "none"
-        if template.reads("reasoning_effort") or not (switch or (effort == "none" and not encoder.reasoning)):
-            given["reasoning_effort"] = effort
-    if (
-        not encoder.reasoning
-        and given.get("enable_thinking") is False
-        and not template.reads("enable_thinking")
-    ):
-        del given["enable_thinking"]  # it never reasons anyway
-    for name in given:
-        if name in ("messages", "tools") or not template.reads(name):
+        variables |= _effort_variables(encoder, require_text("reasoning_effort", options.reasoning_effort))
+    turns_reasoning_off = variables.get("enable_thinking") is False
+    if turns_reasoning_off and not encoder.reasoning and not encoder.template.reads("enable_thinking"):
+        del variables["enable_thinking"]  # it never reasons anyway
+    for name in variables:
+        if name in ("messages", "tools") or not encoder.template.reads(name):
             raise ValueError(f"the model's chat template takes no variable {name!s:.60}")
-    return given
+    return variables
+
+
+def _allows_parallel_calls(options: Options) -> bool:
+    if options.parallel_tool_calls is not None:
+        checks.flag("parallel_tool_calls", options.parallel_tool_calls)
+    names_one_function = isinstance(options.tool_choice, dict)
+    return options.parallel_tool_calls is not False and not names_one_function
 
 
 class Prompter:
@@ -101,12 +105,14 @@ class Prompter:
         self._encoders = {
             name: ChatEncoder(source, self.tokenizer, opening) for name, source in sources.items()
         }
-        formats = [each for one in self._encoders.values() for each in (one.reasoning, one.calls) if each]
-        self._tags = {each: self._tags_in(each.literals()) for each in formats}
-        tags = (token for each in self._tags.values() for token in each.values())
-        self._grammars = Grammars(
-            self.tokenizer, model.vocab_size, {*tags, *self.tokenizer.silent, *self.rules.stops}
-        )
+        self._tags: dict[ReasoningFormat | CallFormat, dict[str, int]] = {}
+        for encoder in self._encoders.values():
+            for each in (encoder.reasoning, encoder.calls):
+                if each:
+                    self._tags[each] = self._tags_in(each.literals())
+        tag_tokens = (token for tags in self._tags.values() for token in tags.values())
+        special = {*tag_tokens, *self.tokenizer.silent, *self.rules.stops}
+        self._grammars = Grammars(self.tokenizer, model.vocab_size, special)
         self.defaults = Options.of(default_options(checkpoint))
         try:
             self.check(Options())
@@ -119,42 +125,45 @@ class Prompter:
 
     def _tags_in(self, literals: Iterable[str]) -> dict[str, int]:
         """The tokens with which the model writes these frames."""
-        whole, silent = "\0".join(literals), self.tokenizer.silent
-        added = self.tokenizer.added_by_text.items()
+        whole = "\0".join(literals)
         return {
             text: token
-            for text, token in added
-            if text in whole and (token in silent or _TAG.fullmatch(text))
+            for text, token in self.tokenizer.added_by_text.items()
+            if text in whole and (token in self.tokenizer.silent or _TAG.fullmatch(text))
         }
 
-    def _silent_tokens_in(self, stops: tuple[str, ...]) -> dict[str, int]:
-        """They print nothing, but a stop string may name them."""
-        tags = self._tags_in(stops) if stops else {}
-        return {text: token for text, token in tags.items() if token in self.tokenizer.silent}
+    def _marks(self, stops: tuple[str, ...], *formats: ReasoningFormat | CallFormat | None) -> Marks:
+        """Marks for the formats' tags, and for the tokens that print nothing but that a stop string names."""
+        tags: dict[str, int] = {}
+        for each in formats:
+            if each:
+                tags |= self._tags[each]
+        if stops:
+            named = self._tags_in(stops)
+            tags |= {text: token for text, token in named.items() if token in self.tokenizer.silent}
+        return Marks(tags)
 
     def check(self, options: Options) -> None:
-        """Those of them that need no prompt."""
+        """Checks those options that need no prompt."""
         options = options.over(self.defaults)
         options.sampling(self._vocab_size)
         options.stop_strings()
         options.most_tokens()
 
-    def prepare(self, prompt: Any, options: Options, scope: Hashable = None) -> Prepared:
+    def prepare(self, prompt: object, options: Options, scope: Hashable = None) -> Prepared:
         """`prompt` is a string, its tokens, or messages. Prefixes are shared within one scope and salt."""
         options = options.over(self.defaults)
-        sampling, most_tokens = options.sampling(self._vocab_size), options.most_tokens()
+        sampling = options.sampling(self._vocab_size)
+        most_tokens = options.most_tokens()
         top_logprobs = options.scored_alternatives()
         salt = None if options.cache_salt is None else require_text("cache_salt", options.cache_salt)
-        demands = Demands(schema=None if options.schema is None else Schema("the schema", options.schema))
+        schema = None if options.schema is None else Schema("the schema", options.schema)
         stops = options.stop_strings()
         if isinstance(prompt, list | tuple) and not (prompt and type(prompt[0]) is int):
-            tokens, framing, demands = self._chat(prompt, options, demands, stops)
+            tokens, framing, demands = self._chat(prompt, options, schema, stops)
         else:
-            options.require_none_for_chats()
-            tokens = self._continuation(prompt)
-            framing = Framing(
-                Marks(self._silent_tokens_in(stops)), stops, has_schema=demands.schema is not None
-            )
+            options.require_no_chat_options()
+            tokens, framing, demands = self._continuation(prompt, schema, stops)
         self._require_fit(tokens)
         most_tokens = min(most_tokens, self.context + 1 - len(tokens))
         request = Request(tokens, most_tokens, sampling, top_logprobs, scope=(scope, salt))
@@ -167,15 +176,19 @@ class Prompter:
         for token in (min(tokens), max(tokens)):
             checks.integer("each token of the prompt", token, 0, self._vocab_size - 1)
 
-    def _continuation(self, prompt: Any) -> list[int]:
+    def _continuation(self, prompt: object, schema: Schema | None, stops: tuple[str, ...]) -> _Encoded:
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, self.context)
-        if not isinstance(prompt, list | tuple) or set(map(type, prompt)) != {int}:
+            tokens = self.tokenizer.encode(prompt, self.context)
+        elif isinstance(prompt, list | tuple) and set(map(type, prompt)) == {int}:
+            tokens = list(prompt)
+        else:
             raise TypeError(f"the prompt must be a string, tokens or messages, got {type(prompt).__name__}")
-        return list(prompt)
+        framing = Framing(self._marks(stops), stops, has_schema=schema is not None)
+        return _Encoded(tokens, framing, Demands(schema))
 
     def _encoder(self, has_tools: bool) -> ChatEncoder:
-        encoder = (has_tools and self._encoders.get("tool_use")) or self._encoders.get("default")
+        name = "tool_use" if has_tools and "tool_use" in self._encoders else "default"
+        encoder = self._encoders.get(name)
         if not encoder:
             advice = "give it one with chat_template or --chat-template, or let it continue a string"
             raise ValueError(f"the model has no chat template: {advice}")
@@ -184,43 +197,39 @@ class Prompter:
         return encoder
 
     def _chat(
-        self, given: Any, options: Options, demands: Demands, stops: tuple[str, ...]
-    ) -> tuple[list[int], Framing, Demands]:
+        self, given: Sequence[object], options: Options, schema: Schema | None, stops: tuple[str, ...]
+    ) -> _Encoded:
         if len(given) > self.context:
             raise ContextError(
                 f"the model's context is {self.context} tokens, and there are {len(given)} messages"
             )
-        tools = messages.checked_tools(options.tools or [])
-        callable_tools, must_call = _callable_tools(options.tool_choice, tools)
-        is_parallel = options.parallel_tool_calls is None or checks.flag(
-            "parallel_tool_calls", options.parallel_tool_calls
-        )
-        encoder = self._encoder(bool(callable_tools))
-        reasoning, calls = encoder.reasoning, encoder.calls if callable_tools else None
+        tools = checked_tools(options.tools or [])
+        choice = checked_choice(options.tool_choice, tools)
+        is_parallel = _allows_parallel_calls(options)
+        encoder = self._encoder(has_tools=bool(choice.tools))
+        reasoning = encoder.reasoning
+        calls = encoder.calls if choice.tools else None
         chat = Chat(
-            messages.checked_messages(given, reasoning),
-            tools if calls else [],
-            _template_variables(encoder, options),
+            messages=checked_messages(given, reasoning),
+            tools=tools if calls else [],
+            variables=_template_variables(encoder, options),
         )
-        tokens, ending = encoder.encode(chat, self.context)
-        tags = {
-            text: token for each in (reasoning, calls) if each for text, token in self._tags[each].items()
-        }
+        prompt = encoder.encode(chat, self.context)
         framing = Framing(
-            marks=Marks(tags | self._silent_tokens_in(stops)),
+            marks=self._marks(stops, reasoning, calls),
             stops=stops,
             reasoning=reasoning,
-            starts_reasoning=bool(reasoning and ending.endswith(reasoning.opening)),
+            starts_reasoning=reasoning is not None and prompt.ending.endswith(reasoning.opening),
             drops_a_space=self.tokenizer.adds_a_space,
             calls=calls,
-            tools={tool.name: tool.schema for tool in callable_tools},
-            is_parallel=is_parallel and not isinstance(options.tool_choice, dict),
-            has_schema=demands.schema is not None,
+            tools={tool.name: tool.schema for tool in choice.tools},
+            is_parallel=is_parallel,
+            has_schema=schema is not None,
         )
-        demands = replace(
-            demands,
-            strict_tools=frozenset(tool.name for tool in callable_tools if tool.is_strict),
-            must_call=must_call,
-            may_reason=not (reasoning and ending.endswith(reasoning.closing)),
+        demands = Demands(
+            schema=schema,
+            strict_tools=frozenset(tool.name for tool in choice.tools if tool.is_strict),
+            must_call=choice.must_call,
+            may_reason=reasoning is None or not prompt.ending.endswith(reasoning.closing),
         )
-        return tokens, framing, demands
+        return _Encoded(prompt.tokens, framing, demands)

@@ -6,28 +6,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from intelgemm._text.formats import frames
-from intelgemm._text.formats.calls import Block, Call, CallFormat, Tools
+from intelgemm._text.formats.calls import Block, Call
 from intelgemm._text.formats.notations import NotACallError
-from intelgemm._text.formats.reasoning import ReasoningFormat
+from intelgemm._text.framing import Framing, Meaning, Table, delimiters_of
 from intelgemm._text.markdown import ends_in_code
-from intelgemm._text.marks import ANY_MARK, Marks
+from intelgemm._text.marks import ANY_MARK
 
 _MAY_END_A_CALL = re.compile(f"[}}>\\]{ANY_MARK}]")
-
-
-@dataclass(frozen=True)
-class Framing:
-    """What to look for in an answer."""
-
-    marks: Marks
-    stops: tuple[str, ...] = ()
-    reasoning: ReasoningFormat | None = None
-    starts_reasoning: bool = False  # the prompt has opened it
-    drops_a_space: bool = False  # which the tokenizer puts before a first word
-    calls: CallFormat | None = None
-    tools: Tools = field(default_factory=dict)
-    is_parallel: bool = True  # or else the answer ends with its first call
-    has_schema: bool = False  # then its text is JSON, in which nothing is a sign
 
 
 @dataclass
@@ -37,201 +22,228 @@ class Parts:
     calls: list[Call] = field(default_factory=list)
 
 
-class _Sign(Enum):
-    STOP = auto()
-    REASONING_OPENS = auto()
-    REASONING_CLOSES = auto()
-    BLOCK_OPENS = auto()
-    HEADER_OPENS = auto()
-    SILENT = auto()
+class _Phase(Enum):
+    """Where the model is in its answer. That decides which delimiters count."""
+
+    ANSWER_START = auto()  # it has said nothing, and may open its reasoning
+    MESSAGE_START = auto()  # it has said nothing since its reasoning, a call or a silent frame
+    TEXT = auto()
+    REASONING = auto()
+    STOPPED = auto()
 
 
-class Reader:
-    """It holds back what may be the start of a sign. Its results do not depend on how the text is cut."""
+class _Input(Enum):
+    """Whether more text will come."""
 
-    def __init__(self, framing: Framing, accepts: Callable[[list[Call]], bool] = lambda calls: True) -> None:
-        """`accepts` says whether calls fit their tools. Those that do not are text."""
-        self.is_reasoning = framing.starts_reasoning
-        self.is_stopped = False
-        self.call_count = 0
-        self.blocks_begun = 0
-        self._framing = framing
-        self._marks = framing.marks
-        self._accepts = accepts
-        self._held = ""  # marked text
-        self._open: _Sign | None = None  # the block or header with which it begins
+    OPEN = auto()
+    FINISHED = auto()
+    CUT_OFF = auto()  # the model had not finished
+
+
+def _first_phase(framing: Framing) -> _Phase:
+    if framing.starts_reasoning:
+        return _Phase.REASONING
+    if framing.reasoning or framing.calls or framing.has_schema:
+        return _Phase.ANSWER_START
+    return _Phase.TEXT
+
+
+class _Output:
+    """Collects what a reader has released."""
+
+    def __init__(self, strips: bool) -> None:
+        self.strips = strips  # white space is dropped, until something else comes
         self._new = Parts()
-        self._said: list[str] = []
-        self._message_start = 0  # in `_said`, where an answer is several messages
-        self._is_at_start = bool(framing.reasoning or framing.calls or framing.has_schema)  # of a message
-        self._strips = framing.starts_reasoning or framing.has_schema  # the white space at the start
-        self._drops_a_space = framing.drops_a_space
-        self._may_reason = not framing.starts_reasoning
-        self._is_last = self._is_cut = False
-        self._in_reasoning = self._signs_in_reasoning()
-        self._in_text = self._signs_in_text()
-
-    def feed(self, marked: str) -> Parts:
-        if self._drops_a_space and marked:
-            marked = marked.removeprefix(" ")
-            self._drops_a_space = False
-        self._held += marked
-        if self._open is not _Sign.BLOCK_OPENS or _MAY_END_A_CALL.search(marked):
-            self._advance()
-        return self._take_new()
-
-    def end(self, marked: str, is_cut: bool) -> Parts:
-        """`is_cut` says that the model had not finished."""
-        self._held += marked
-        self._is_last, self._is_cut = True, is_cut
-        self._advance()
-        return self._take_new()
+        self._said: list[str] = []  # all the text, without the reasoning
+        self._message_start = 0  # in `_said`
 
     @property
-    def open_block(self) -> str:
-        """The marked text of the block that is being written, if it is more than a weak beginning."""
-        calls = self._framing.calls
-        if self._open is not _Sign.BLOCK_OPENS or not calls:
-            return ""
-        is_weak = self._held.startswith(tuple(map(self._marks.mark, calls.weak_beginnings)))
-        return (
-            self._held
-            if not is_weak or calls.names_a_tool(self._held, self._marks, self._framing.tools)
-            else ""
-        )
+    def has_text(self) -> bool:
+        return bool(self._said)
 
-    @property
-    def has_calls_in_reasoning(self) -> bool:
-        """They count if the model ends without closing it."""
-        block = self._read_block(is_whole=False) if self._open is _Sign.BLOCK_OPENS else None
-        return bool(block and block.is_closed and self._accepts(block.calls))
+    def begin_message(self) -> None:
+        self._message_start = len(self._said)
 
-    def _take_new(self) -> Parts:
-        new, self._new = self._new, Parts()
-        return new
+    def message(self) -> str:
+        """The text since the last message began."""
+        return "".join(self._said[self._message_start :])
 
-    def _block_signs(self, weak: bool) -> dict[str, _Sign]:
-        calls = self._framing.calls
-        beginnings = (
-            [text for text in calls.beginnings() if (text in calls.weak_beginnings) == weak] if calls else []
-        )
-        return dict.fromkeys(map(self._marks.mark, beginnings), _Sign.BLOCK_OPENS)
-
-    def _signs_in_reasoning(self) -> dict[str, _Sign]:
-        reasoning = self._framing.reasoning
-        closing = {self._marks.mark(reasoning.closing): _Sign.REASONING_CLOSES} if reasoning else {}
-        return self._block_signs(weak=False) | closing
-
-    def _signs_in_text(self) -> dict[str, _Sign]:
-        signs, reasoning = self._block_signs(weak=False), self._framing.reasoning
-        if reasoning and reasoning.next_message:
-            signs |= dict.fromkeys(map(self._marks.mark, reasoning.silent_frames), _Sign.SILENT)
-            signs[self._marks.mark(reasoning.opening)] = _Sign.REASONING_OPENS
-            signs[self._marks.mark(frames.beginnings(reasoning.answer_header)[0])] = _Sign.HEADER_OPENS
-        return signs
-
-    def _signs_at_start(self) -> dict[str, _Sign]:
-        signs, reasoning = self._in_text | self._block_signs(weak=True), self._framing.reasoning
-        if reasoning and self._may_reason:
-            signs[self._marks.mark(reasoning.opening)] = _Sign.REASONING_OPENS
-            signs[self._marks.mark(reasoning.closing)] = _Sign.SILENT  # it may close what nobody opened
-        return signs
-
-    def _signs(self) -> dict[str, _Sign]:
-        if self.is_reasoning and self._framing.reasoning:
-            opening = self._marks.mark(self._framing.reasoning.opening)
-            is_opened_again = self._strips and opening.startswith(self._held.lstrip()[: len(opening)])
-            return (
-                self._in_reasoning | {opening: _Sign.REASONING_OPENS}
-                if is_opened_again
-                else self._in_reasoning
-            )
-        if self._framing.has_schema:
-            return {}
-        stops = self._framing.stops
-        return self._in_text | dict.fromkeys((*stops, *map(self._marks.mark, stops)), _Sign.STOP)
-
-    def _advance(self) -> None:
-        """Each of the steps returns whether it got further."""
-        has_moved = True
-        while has_moved and self._held and not self.is_stopped:
-            if self._open is _Sign.BLOCK_OPENS:
-                has_moved = self._step_in_block()
-            elif self._open is _Sign.HEADER_OPENS:
-                has_moved = self._step_in_header()
-            elif self._is_at_start and not self.is_reasoning:
-                has_moved = self._step_at_start()
-            else:
-                has_moved = self._step_to_next_sign()
-
-    def _may_grow_into_one(self, text: str, signs: dict[str, _Sign]) -> bool:
-        return not self._is_last and any(len(sign) > len(text) and sign.startswith(text) for sign in signs)
-
-    def _step_at_start(self) -> bool:
-        """White space before a frame is no text."""
-        rest, signs = self._held.lstrip(), self._signs_at_start()
-        if not self._is_last and (not rest or self._may_grow_into_one(rest, signs)):
-            return False
-        sign = max((sign for sign in signs if rest.startswith(sign)), key=len, default="")
-        if sign or self._strips or (self.call_count and not rest):
-            self._held = rest
-        if sign:
-            self._enter(sign, signs[sign])
-        else:
-            self._is_at_start = self._may_reason = False
-        return True
-
-    def _step_to_next_sign(self) -> bool:
-        signs, held = self._signs(), self._held
-        found = [(held.find(sign), -len(sign), sign) for sign in signs if sign in held]
-        position, _, sign = min(found, default=(len(held), 0, ""))
-        earliest = max(len(held) - max(map(len, signs), default=0), 0)
-        for start in range(earliest, min(position + 1, len(held))):
-            if self._may_grow_into_one(held[start:], signs):
-                self._release(start)
-                return False
-        self._release(position)
-        if sign:
-            self._enter(sign, signs[sign])
-        return bool(sign)
-
-    def _enter(self, text: str, sign: _Sign) -> None:
-        """The held text begins with the sign."""
-        if sign is _Sign.BLOCK_OPENS and self._would_be_a_quotation():
-            self._give_up(len(text))
-        elif sign in (_Sign.BLOCK_OPENS, _Sign.HEADER_OPENS):
-            self._open = sign
-            self.blocks_begun += sign is _Sign.BLOCK_OPENS
-        else:
-            self._held = self._held[len(text) :]
-            self.is_stopped = sign is _Sign.STOP
-            self.is_reasoning = sign is _Sign.REASONING_OPENS
-            self._may_reason = False
-            self._is_at_start = True
-            self._strips = self.is_reasoning or not self._said
-            self._message_start = len(self._said)
-
-    def _would_be_a_quotation(self) -> bool:
-        return not self.is_reasoning and ends_in_code("".join(self._said[self._message_start :]))
-
-    def _release(self, count: int) -> None:
-        text = self._marks.show(self._held[:count])
-        self._held = self._held[count:]
-        if self._strips:
+    def add(self, text: str, is_reasoning: bool) -> None:
+        if self.strips:
             text = text.lstrip()
         if not text:
             return
-        self._strips = False
-        if self.is_reasoning:
+        self.strips = False
+        if is_reasoning:
             self._new.reasoning += text
         else:
             self._new.text += text
             self._said.append(text)
 
+    def add_calls(self, calls: list[Call]) -> None:
+        self._new.calls += calls
+
+    def take_new(self) -> Parts:
+        new = self._new
+        self._new = Parts()
+        return new
+
+
+class Reader:
+    """Reads one answer. Its results do not depend on how the text is cut.
+
+    For that it *holds* back text that may be the start of a delimiter, and all of an open block or header.
+    """
+
+    def __init__(self, framing: Framing, accepts: Callable[[list[Call]], bool] = lambda calls: True) -> None:
+        """`accepts` says whether calls fit their tools. Those that do not are text."""
+        self.call_count = 0
+        self.block_number = 0  # of the latest block that began, from 1
+        self._framing = framing
+        self._marks = framing.marks
+        self._accepts = accepts
+        self._delimiters = delimiters_of(framing)
+        self._phase = _first_phase(framing)
+        self._input = _Input.OPEN
+        self._held = ""  # marked text
+        self._open: Meaning | None = None  # the block or header with which the held text begins
+        self._drops_a_space = framing.drops_a_space
+        self._output = _Output(strips=framing.starts_reasoning or framing.has_schema)
+
+    def feed(self, marked: str) -> Parts:
+        """Takes more text. Returns what has become certain."""
+        if self._drops_a_space and marked:
+            marked = marked.removeprefix(" ")
+            self._drops_a_space = False
+        self._held += marked
+        if self._open is not Meaning.BLOCK_OPENS or _MAY_END_A_CALL.search(marked):
+            self._advance()
+        return self._output.take_new()
+
+    def end(self, marked: str, is_cut: bool) -> Parts:
+        """Takes the last text, and returns the rest. `is_cut` says that the model had not finished."""
+        self._held += marked
+        self._input = _Input.CUT_OFF if is_cut else _Input.FINISHED
+        self._advance()
+        return self._output.take_new()
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._phase is _Phase.REASONING
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether it has met a stop string, or the one call that is allowed."""
+        return self._phase is _Phase.STOPPED
+
+    @property
+    def open_block(self) -> str:
+        """The marked text of the block that is being written, if it is more than a weak beginning."""
+        calls = self._framing.calls
+        if self._open is not Meaning.BLOCK_OPENS or not calls:
+            return ""
+        is_weak = self._held.startswith(tuple(map(self._marks.mark, calls.weak_beginnings)))
+        if is_weak and not calls.names_a_tool(self._held, self._marks, self._framing.tools):
+            return ""
+        return self._held
+
+    @property
+    def has_calls_in_reasoning(self) -> bool:
+        """Whether it holds calls, which would count if the model ended without closing its reasoning."""
+        if self._open is not Meaning.BLOCK_OPENS:
+            return False
+        block = self._read_block(is_whole=False)
+        return block is not None and block.is_closed and self._accepts(block.calls)
+
+    def _advance(self) -> None:
+        """Reads the held text as far as it can. Each of the steps returns whether it got further."""
+        has_moved = True
+        while has_moved and self._held and self._phase is not _Phase.STOPPED:
+            if self._open is Meaning.BLOCK_OPENS:
+                has_moved = self._step_in_block()
+            elif self._open is Meaning.HEADER_OPENS:
+                has_moved = self._step_in_header()
+            elif self._phase is _Phase.TEXT:
+                has_moved = self._step_to_next(self._delimiters.in_text)
+            elif self._phase is _Phase.REASONING:
+                has_moved = self._step_to_next(self._delimiters_in_reasoning())
+            elif self._phase is _Phase.ANSWER_START:
+                has_moved = self._step_at_start(self._delimiters.at_answer_start)
+            else:
+                has_moved = self._step_at_start(self._delimiters.at_message_start)
+
+    def _delimiters_in_reasoning(self) -> Table:
+        """A model may begin by opening its reasoning once more."""
+        delimiters = self._delimiters.in_reasoning
+        if self._output.strips and self._framing.reasoning:
+            opening = self._marks.mark(self._framing.reasoning.opening)
+            if opening.startswith(self._held.lstrip()[: len(opening)]):
+                return delimiters | {opening: Meaning.REASONING_OPENS}
+        return delimiters
+
+    def _may_grow_into_one(self, text: str, delimiters: Table) -> bool:
+        if self._input is not _Input.OPEN:
+            return False
+        return any(len(each) > len(text) and each.startswith(text) for each in delimiters)
+
+    def _step_at_start(self, delimiters: Table) -> bool:
+        """White space before a frame is no text, and neither is that after the last call."""
+        rest = self._held.lstrip()
+        if self._input is _Input.OPEN and (not rest or self._may_grow_into_one(rest, delimiters)):
+            return False
+        delimiter = max((each for each in delimiters if rest.startswith(each)), key=len, default="")
+        if delimiter or self._output.strips or (self.call_count and not rest):
+            self._held = rest
+        if delimiter:
+            self._enter(delimiter, delimiters[delimiter])
+        else:
+            self._phase = _Phase.TEXT
+        return True
+
+    def _step_to_next(self, delimiters: Table) -> bool:
+        """Releases the text before the first delimiter. Of two at one place, the longer counts."""
+        held = self._held
+        found = [(held.find(each), -len(each), each) for each in delimiters if each in held]
+        position, _, delimiter = min(found, default=(len(held), 0, ""))
+        earliest = max(len(held) - max(map(len, delimiters), default=0), 0)
+        for start in range(earliest, min(position + 1, len(held))):
+            if self._may_grow_into_one(held[start:], delimiters):
+                self._release(start)
+                return False
+        self._release(position)
+        if delimiter:
+            self._enter(delimiter, delimiters[delimiter])
+        return bool(delimiter)
+
+    def _enter(self, delimiter: str, meaning: Meaning) -> None:
+        """Acts on the delimiter with which the held text begins."""
+        if meaning is Meaning.BLOCK_OPENS and self._would_be_a_quotation():
+            self._give_up(len(delimiter))
+        elif meaning is Meaning.BLOCK_OPENS:
+            self._open = meaning
+            self.block_number += 1
+        elif meaning is Meaning.HEADER_OPENS:
+            self._open = meaning
+        elif meaning is Meaning.STOP:
+            self._phase = _Phase.STOPPED
+        else:
+            self._held = self._held.removeprefix(delimiter)
+            self._phase = _Phase.REASONING if meaning is Meaning.REASONING_OPENS else _Phase.MESSAGE_START
+            self._output.strips = self.is_reasoning or not self._output.has_text
+            self._output.begin_message()
+
+    def _would_be_a_quotation(self) -> bool:
+        return not self.is_reasoning and ends_in_code(self._output.message())
+
+    def _release(self, count: int) -> None:
+        self._output.add(self._marks.show(self._held[:count]), self.is_reasoning)
+        self._held = self._held[count:]
+
     def _give_up(self, count: int) -> None:
-        """What began like a frame is none."""
+        """Releases so many characters of what began like a frame, and is none."""
         self._open = None
-        self._is_at_start = self._may_reason = False
+        if not self.is_reasoning:
+            self._phase = _Phase.TEXT
         self._release(count)
 
     def _step_in_header(self) -> bool:
@@ -241,12 +253,14 @@ class Reader:
         if found:
             self._open = None
             self._held = rest
-        elif self._is_last:
-            self._give_up(1)
-        return bool(found) or self._is_last
+            return True
+        if self._input is _Input.OPEN:
+            return False
+        self._give_up(1)
+        return True
 
     def _read_block(self, is_whole: bool) -> Block | None:
-        """None if it is sure that there is none."""
+        """The open block, or None if it is sure to be none."""
         assert self._framing.calls
         try:
             return self._framing.calls.read(self._held, self._marks, self._framing.tools, is_whole)
@@ -256,32 +270,37 @@ class Reader:
     def _is_only_considered(self) -> bool:
         """A call within reasoning is one only if the model ends without closing the reasoning."""
         assert self._framing.reasoning
-        return self._is_cut or self._marks.mark(self._framing.reasoning.closing) in self._held
+        closing = self._marks.mark(self._framing.reasoning.closing)
+        return self._input is _Input.CUT_OFF or closing in self._held
+
+    def _waits_for_more_of(self, block: Block) -> bool:
+        has_its_one_call = bool(block.calls) and not self._framing.is_parallel
+        return self._input is _Input.OPEN and not block.is_closed and not has_its_one_call
 
     def _step_in_block(self) -> bool:
         if self.is_reasoning and self._is_only_considered():
             self._give_up(1)
             return True
-        if self.is_reasoning and not self._is_last:
+        if self.is_reasoning and self._input is _Input.OPEN:
             return False
-        block = self._read_block(is_whole=self._is_last and not self._is_cut)
-        is_enough = block and (block.is_closed or (block.calls and not self._framing.is_parallel))
-        if block and not (is_enough or self._is_last):
+        block = self._read_block(is_whole=self._input is _Input.FINISHED)
+        if block is None:
+            self._give_up(1)
+        elif self._waits_for_more_of(block):
             return False
-        if block and block.calls and self._accepts(block.calls):
+        elif block.calls and self._accepts(block.calls):
             self._take_block(block)
+        elif self._input is _Input.CUT_OFF and self.open_block:
+            self._give_up(len(self._held))  # its arguments may quote another call
         else:
-            # A call that was cut off may quote another in its arguments.
-            self._give_up(len(self._held) if block and self._is_cut and self.open_block else 1)
+            self._give_up(1)
         return True
 
     def _take_block(self, block: Block) -> None:
         calls = block.calls if self._framing.is_parallel else block.calls[:1]
-        self._new.calls += calls
+        self._output.add_calls(calls)
+        self._output.strips = not self._output.has_text
         self.call_count += len(calls)
         self._held = self._held[block.end :]
         self._open = None
-        self.is_reasoning = self._may_reason = False
-        self.is_stopped = not self._framing.is_parallel
-        self._is_at_start = True
-        self._strips = not self._said
+        self._phase = _Phase.MESSAGE_START if self._framing.is_parallel else _Phase.STOPPED

@@ -3,12 +3,12 @@
 import codecs
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
-from secrets import token_hex
 from typing import Literal, NamedTuple
 
 from intelgemm._engine.job import Job
 from intelgemm._engine.requests import Event, Failed, Finished, Token, Usage
-from intelgemm._text.constraints import Guide
+from intelgemm._text.formats import known
+from intelgemm._text.guide import Guide
 from intelgemm._text.messages import ToolCall
 from intelgemm._text.prompts import Prepared
 from intelgemm._text.reader import Parts, Reader
@@ -49,12 +49,11 @@ Listener = Callable[[Piece | Exception], None]
 
 
 def _with_ids(parts: Parts) -> list[ToolCall]:
-    """Mistral's templates take only ids of nine letters and digits."""
-    return [ToolCall(token_hex(5)[:9], call.name, call.arguments) for call in parts.calls]
+    return [ToolCall(known.new_call_id(), call.name, call.arguments) for call in parts.calls]
 
 
 class Reply:
-    """Of one request. It gets its job's events, and tells the listener, on the engine's thread."""
+    """Turns one job's events into pieces for its listener, on the engine's thread."""
 
     def __init__(
         self,
@@ -69,26 +68,27 @@ class Reply:
         self._listener = listener
         self._marks = prepared.framing.marks
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._guide = prepared.constraint and Guide(prepared.constraint, prepared.framing, tokenizer, stops)
+        constraint = prepared.constraint
+        self._guide = Guide(constraint, prepared.framing, tokenizer, stops) if constraint else None
         self._reader = self._guide.reader if self._guide else Reader(prepared.framing)
         self.job = Job(prepared.request, self._guide.restrict if self._guide else None, group)
 
     def take(self, event: Event) -> None:
         if isinstance(event, Failed):
             self._listener(event.error)
+        elif isinstance(event, Token):
+            self._listener(self._piece(event))
         else:
-            self._listener(self._piece(event) if isinstance(event, Token) else self._last_piece(event))
+            self._listener(self._last_piece(event))
 
     def _marked_text(self, token: int) -> str:
         if token in self._stops:
             return ""
-        if mark := self._marks.of_token.get(token):
-            return self._characters.decode(b"", final=True) + mark
-        return (
-            ""
-            if token in self._tokenizer.silent
-            else self._characters.decode(self._tokenizer.bytes_of(token))
-        )
+        if token in self._marks.of_token:
+            return self._characters.decode(b"", final=True) + self._marks.of_token[token]
+        if token in self._tokenizer.silent:
+            return ""
+        return self._characters.decode(self._tokenizer.bytes_of(token))
 
     def _logprob(self, event: Token) -> Logprob | None:
         if event.logprob is None:

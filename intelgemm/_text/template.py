@@ -6,17 +6,23 @@ import sys
 from collections.abc import Callable
 from datetime import datetime
 from time import monotonic
-from typing import Any, NoReturn
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from intelgemm._base.checks import Json
 from intelgemm._base.objects import once
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.gguf import Gguf
 from intelgemm._files.names import TOOL_TEMPLATE
-from intelgemm._text.formats import deepseek
+from intelgemm._text.formats import known
 from intelgemm._text.hiding import Hiding, translated
 
-_SECONDS, _MAX_CHARACTERS = 5, 1 << 25
+if TYPE_CHECKING:
+    import jinja2
+    from jinja2.runtime import Context
+
+_SECONDS = 5
+_MAX_CHARACTERS = 1 << 25
 _CODE = re.compile(r"{{.*?}}|{%.*?%}", re.DOTALL)
 
 
@@ -41,18 +47,20 @@ def _stored_sources(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def sources_of(checkpoint: Checkpoint) -> dict[str, str]:
-    """By name. Most models have only `default`, and some also `tool_use`."""
-    if sources := _stored_sources(checkpoint):
-        return sources
-    ours = deepseek.template_for(checkpoint.settings.get("model_type"))
-    return {"default": ours} if ours else {}
+    """A model's templates by name. Most have only `default`, and some also `tool_use`."""
+    sources = _stored_sources(checkpoint)
+    model_type = str(checkpoint.settings.get("model_type"))
+    if not sources and model_type in known.TEMPLATES:
+        return {"default": known.TEMPLATES[model_type]}
+    return sources
 
 
 def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _limited(context: Any, operator: str, left: Any, right: Any) -> Any:
+def _limited(context: "Context", operator: str, left: Any, right: Any) -> Any:
+    """A template's * and **, which could take all memory in one operation."""
     sizes = [len(each) if hasattr(each, "__len__") else abs(each) for each in (left, right)]
     if operator == "**" and max(sizes) > 1024:
         raise _LimitError("a power is too large")
@@ -61,15 +69,18 @@ def _limited(context: Any, operator: str, left: Any, right: Any) -> Any:
     return left * right if operator == "*" else left**right
 
 
-def _within_limits(template: Any, variables: Json) -> str:
-    deadline, tracer = monotonic() + _SECONDS, sys.gettrace()
+def _within_limits(template: "jinja2.Template", variables: Json) -> str:
+    """Renders it. A trace function watches the time, since a loop may run for ever and print nothing."""
+    deadline = monotonic() + _SECONDS
 
-    def watch(frame: Any, *_: Any) -> Callable[..., Any] | None:
+    def watch(frame: FrameType, *_: object) -> Callable[..., Any] | None:
         if monotonic() > deadline:
             raise _LimitError(f"it took more than {_SECONDS} s")
         return watch if frame.f_code.co_filename == "<template>" else None
 
-    pieces, size = [], 0
+    pieces = []
+    size = 0
+    earlier_tracer = sys.gettrace()
     sys.settrace(watch)
     try:
         for piece in template.generate(variables):
@@ -78,7 +89,7 @@ def _within_limits(template: Any, variables: Json) -> str:
             if size > _MAX_CHARACTERS:
                 raise _LimitError(f"it gave more than {_MAX_CHARACTERS} characters")
     finally:
-        sys.settrace(tracer)
+        sys.settrace(earlier_tracer)
     return "".join(pieces)
 
 
@@ -89,24 +100,24 @@ class Template:
         self._usual = {"add_generation_prompt": True, "tools": None, "documents": None} | named_tokens
 
     def reads(self, variable: object) -> bool:
-        """A name after a dot or in quotes is a field of a message, and not a variable."""
+        """Whether its code names the variable. A name after a dot or in quotes is a message's field."""
         pattern = rf"""(?<![\w.'"]){re.escape(str(variable))}(?![\w'"])"""
         return any(re.search(pattern, code) for code in _CODE.findall(self.source))
 
     @once
-    def _compiled(self) -> Any:
+    def _compiled(self) -> "jinja2.Template":
         from jinja2 import pass_context
         from jinja2.sandbox import SandboxedEnvironment
 
         @pass_context
-        def to_json(context: Any, value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        def to_json(context: "Context", value: Any, ensure_ascii: bool = False, **options: Any) -> str:
             hiding: Hiding = context["_hiding"]
             return hiding.hide(
                 json.dumps(translated(value, hiding.show), ensure_ascii=ensure_ascii, **options)
             )
 
         @pass_context
-        def from_json(context: Any, text: str) -> Any:
+        def from_json(context: "Context", text: str) -> Any:
             hiding: Hiding = context["_hiding"]
             return translated(json.loads(hiding.show(text)), hiding.hide)
 
@@ -120,12 +131,12 @@ class Template:
         jinja.filters.update(tojson=to_json, from_json=from_json)
         jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         # Its `generation` blocks only mark text for training.
-        return jinja.from_string(
-            re.sub(r"({%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%})", r"\1with", self.source)
-        )
+        source = re.sub(r"({%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%})", r"\1with", self.source)
+        compiled: jinja2.Template = jinja.from_string(source)
+        return compiled
 
     def render(self, variables: Json, hiding: Hiding) -> str:
-        """What is hidden in the variables stays hidden."""
+        """Its text for these variables. What is hidden in the variables stays hidden."""
         try:
             text = _within_limits(self._compiled, self._usual | variables | {"_hiding": hiding})
         except Exception as error:  # a template can raise anything

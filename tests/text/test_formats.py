@@ -13,8 +13,9 @@ from talkers import HELLO, calls_of, tool
 import intelgemm as ig
 from intelgemm._text.formats import harmony, hermes, known, llama, qwen, think
 from intelgemm._text.formats.calls import Call
+from intelgemm._text.framing import Framing
 from intelgemm._text.marks import Marks
-from intelgemm._text.reader import Framing, Reader
+from intelgemm._text.reader import Reader
 from intelgemm._text.schemas import Schema
 
 SCHEMA = {

@@ -228,6 +228,28 @@ def test_what_is_refused_is_named(given, options, cause, tmp_path):
         prompt(tmp_path, given, options)
 
 
+def calling(call):
+    return [{"role": "assistant", "tool_calls": [call]}]
+
+
+@pytest.mark.parametrize(
+    ("given", "function", "error", "cause"),
+    [
+        ([HELLO[0] | {"name": 1}], {}, TypeError, r"messages\[0\].name: .*`int`"),
+        ([HELLO[0] | {"name": "\ud800"}], {}, ValueError, r"messages\[0\].name is not valid UTF-8"),
+        ([HELLO[0] | {"tool_calls": "f"}], {}, TypeError, r"messages\[0\].tool_calls: .*`str`"),
+        (calling({"id": 1}), {}, TypeError, r"messages\[0\].tool_calls\[0\].id: .*`int`"),
+        (calling({"function": {}}), {}, TypeError, r"tool_calls\[0\].function: .*missing.*`name`"),
+        (HELLO, {"strict": 1}, TypeError, r"tools\[0\].function.strict: .*`int`"),
+        (HELLO, {"returns": "x"}, ValueError, r"tools\[0\].function has returns"),
+    ],
+)
+def test_a_wrong_field_of_a_message_or_a_tool_is_named(given, function, error, cause, tmp_path):
+    tool = {"type": "function", "function": {"name": "f"} | function}
+    with pytest.raises(error, match=cause):
+        prompt(tmp_path, given, {"tools": [tool]})
+
+
 @pytest.mark.parametrize(
     ("source", "cause"), [("{{ tools }}", "is not known"), ("<tool_call>", "leaves them out")]
 )

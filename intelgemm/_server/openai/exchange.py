@@ -15,7 +15,6 @@ from intelgemm._engine.requests import Usage
 from intelgemm._server.dialect import Served
 from intelgemm._server.errors import HttpError
 from intelgemm._server.openai.bodies import Body
-from intelgemm._text.llm import in_openais_form
 from intelgemm._text.options import Options
 from intelgemm._text.replies import Logprob, Piece
 
@@ -111,7 +110,7 @@ class Completion(ABC, Generic[Encoded]):
         if piece.reasoning:
             choice.reasonings.append(piece.reasoning)
         for call in piece.calls:
-            choice.calls.append(in_openais_form(call))
+            choice.calls.append(call.in_openais_form())
         if piece.logprob:
             encoded, encoded_size = self._encoded_logprob(index, piece.logprob)
             choice.logprobs.append(encoded)

@@ -10,8 +10,11 @@ def _tag(words: str) -> str:
     return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
 
 
-_CALLS_BEGIN, _CALLS_END = _tag("tool calls begin"), _tag("tool calls end")
-_CALL_BEGIN, _CALL_END, _SEPARATOR = _tag("tool call begin"), _tag("tool call end"), _tag("tool sep")
+_CALLS_BEGIN = _tag("tool calls begin")
+_CALLS_END = _tag("tool calls end")
+_CALL_BEGIN = _tag("tool call begin")
+_CALL_END = _tag("tool call end")
+_SEPARATOR = _tag("tool sep")
 _DSML = "\uff5cDSML\uff5c"
 
 R1 = CallFormat(
@@ -54,7 +57,7 @@ V32 = CallFormat(
     closing=(NEWLINE, f"</{_DSML}function_calls>"),
 )
 
-# It leaves the tools and the calls to conversation.py, and only shows their format.
+# It leaves the tools and the calls to rendering.py, and only shows their format.
 _V32_TEMPLATE = r"""
 {#- DSML_SIGN -#}
 {%- set thinks = thinking if thinking is defined else enable_thinking | default(false) -%}
@@ -80,15 +83,19 @@ _V32_TEMPLATE = r"""
     {%- endif -%}
 {%- endfor -%}
 """
-_TAGS = {"DSML_SIGN": _DSML, "BEGIN_TAG": _tag("begin of sentence"), "END_TAG": _tag("end of sentence")}
-_TAGS |= {"USER_TAG": _tag("User"), "ASSISTANT_TAG": _tag("Assistant")}
+_TAGS = {
+    "DSML_SIGN": _DSML,
+    "BEGIN_TAG": _tag("begin of sentence"),
+    "END_TAG": _tag("end of sentence"),
+    "USER_TAG": _tag("User"),
+    "ASSISTANT_TAG": _tag("Assistant"),
+}
 
 
-def template_for(model_type: object) -> str | None:
-    """For a model whose makers give a program in place of a chat template."""
-    if model_type != "deepseek_v32":
-        return None
-    template = _V32_TEMPLATE
+def _with_tags(template: str) -> str:
     for placeholder, tag in _TAGS.items():
         template = template.replace(placeholder, tag)
     return template
+
+
+TEMPLATES = {"deepseek_v32": _with_tags(_V32_TEMPLATE)}

@@ -37,6 +37,13 @@ CALL_FORMATS = [
     hermes.HERMES,
     llama.LLAMA,
 ]
+# By `model_type`, for models whose makers give a program in place of a chat template.
+TEMPLATES = deepseek.TEMPLATES
+
+
+def new_call_id() -> str:
+    """An id that every family's template takes back. Mistral's are the strictest."""
+    return mistral.random_id()
 
 
 def reasoning_format(template: str) -> ReasoningFormat | None:
@@ -44,12 +51,11 @@ def reasoning_format(template: str) -> ReasoningFormat | None:
 
 
 def call_format(template: str, added_tokens: Container[str]) -> CallFormat | None:
-    """Some templates were stripped of all about tools. Then the commonest format's tokens show it."""
+    """The template's format. One that was stripped of all about tools has the commonest, given its tokens."""
     for each in CALL_FORMATS:
         if all(sign in template for sign in each.signs):
             return each
-    has_the_tokens = "<tool_call>" in added_tokens and "</tool_call>" in added_tokens
-    return hermes.HERMES if has_the_tokens else None
+    return hermes.HERMES if hermes.has_its_tokens(added_tokens) else None
 
 
 def with_its_frames(template: str) -> str:

@@ -1,6 +1,7 @@
 """Mistral's reasoning, and its two formats of calls."""
 
 import re
+from secrets import token_hex
 
 from intelgemm._text.formats.calls import CallFormat, CallLayout, ObjectLayout
 from intelgemm._text.formats.frames import GAP, SLOT, SPACE, Choice, Filler
@@ -8,6 +9,11 @@ from intelgemm._text.formats.notations import JSON
 from intelgemm._text.formats.reasoning import ReasoningFormat
 
 _ID = "[A-Za-z0-9]{9}"  # its templates take no other
+
+
+def random_id() -> str:
+    """A new id that its templates take."""
+    return token_hex(5)[:9]
 
 
 def _id_of_nine(name: str, number: int, given: str) -> str:
