@@ -9,6 +9,7 @@
 #include "api/arrays.h"
 #include "api/gil.h"
 #include "api/parts.h"
+#include "ops/linear.h"
 
 namespace intelgemm {
 namespace {
@@ -37,6 +38,9 @@ void run_at_addresses(Layer& layer, uintptr_t x, int dtype, int64_t rows,
 
 void add_layer(py::module_& m) {
   m.def("address", [](const py::array& array) { return uintptr_t(array.data()); }, "array"_a);
+  // Linear lies wholly in its header, so it is optimized as the file that binds it is.
+  Shared<Linear, Op>(m, "Linear")
+      .def(py::init<Rounding, std::vector<MatrixPtr>, KnobTablePtr>(), "rounding"_a, "matrices"_a, "knobs"_a);
   Shared<Layer>(m, "Layer")
       .def(py::init<ExecutorPtr, OpPtr>(), "executor"_a, "op"_a)
       .def("prefetch", [](Layer& layer) { without_gil([&] { layer.prefetch(); }); })

@@ -11,7 +11,6 @@
 #include "api/knobs.h"
 #include "api/parts.h"
 #include "ops/layer.h"
-#include "ops/linear.h"
 #include "ops/mlp.h"
 #include "ops/moe.h"
 #include "program/executor.h"
@@ -155,8 +154,6 @@ void add_ops(py::module_& m) {
   m.attr("ROUNDINGS") = std::map<std::string, Rounding>{
       {"int8", Rounding::int8}, {"int8x2", Rounding::int8x2}, {"int8+", Rounding::int8_plus}};
   Shared<Op>(m, "Op");
-  Shared<Linear, Op>(m, "Linear")
-      .def(py::init<Rounding, std::vector<MatrixPtr>, KnobTablePtr>(), "rounding"_a, "matrices"_a, "knobs"_a);
   py::class_<MlpWeights>(m, "MlpWeights")
       .def(py::init(&make_mlp_weights), "gate"_a, "up"_a, "down"_a, "activation"_a, "steepness"_a, "limit"_a);
   Shared<GatedMlp, Op>(m, "GatedMlp")

@@ -2,7 +2,7 @@
 //
 // pybind11 costs seconds for each file that includes it, so setup.py compiles this folder as two units. Names
 // in anonymous namespaces must therefore differ between files. Only the `hot_bindings` of flags.json are
-// fully optimized, so keep loops over weights out of the others.
+// fully optimized, so code that must be fast belongs in a source file of its own folder.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -15,7 +15,7 @@ namespace intelgemm {
 template <class Kind, class... Base>
 using Shared = pybind11::class_<Kind, Base..., std::shared_ptr<Kind>>;
 
-// `Layer`, whose `run` takes addresses.
+// `Layer`, whose `run` takes addresses, and the op `Linear`.
 void add_layer(pybind11::module_& module);
 // `Callable`, the base class of the Python layers, and `bind(callable, layer, returns_tuple)`. Its __call__
 // is C, because a small layer's whole call is shorter than a trip through Python and pybind11's dispatcher.
