@@ -63,7 +63,7 @@ class Build(build_ext):
         kernels = [path for path in sources if path.is_relative_to(CPP / "kernels")]
         others = [path for path in sources if path not in bindings + kernels]
         # Without these, GCC moves accumulators between registers inside the inner loops.
-        kernel_flags = [] if self._is_clang() else FLAGS["gcc_kernels"]
+        kernel_flags = self._for_gcc("gcc_kernels")
 
         units = self._binding_units(bindings)
         for path in kernels + others:
@@ -79,7 +79,8 @@ class Build(build_ext):
         """Two units, since pybind11 costs seconds in each. The hot bindings are those that call a layer."""
         hot = [path for path in bindings if path.stem in FLAGS["hot_bindings"]]
         cold = [path for path in bindings if path not in hot]
-        cold_flags = tuple(FLAGS["cold_bindings_flags"])
+        # GCC takes a gigabyte for the cold ones, unless it collects its garbage more often.
+        cold_flags = (*FLAGS["cold_bindings_flags"], *self._for_gcc("gcc_cold_bindings"))
         return [
             Unit("cpp/api, the cold bindings", self._join("cold", cold), cold_flags, links_last=True),
             Unit("cpp/api, the hot bindings", self._join("hot", hot)),
@@ -92,9 +93,11 @@ class Build(build_ext):
         joined.write_text("".join(f'#include "{path.relative_to(CPP)}"\n' for path in sources))
         return joined
 
-    def _is_clang(self) -> bool:
+    def _for_gcc(self, key: str) -> list[str]:
+        """Flags that clang does not take."""
         command = [self.compiler.compiler_so[0], "-dM", "-E", "-x", "c", os.devnull]
-        return "__clang__" in subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        macros = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        return [] if "__clang__" in macros else FLAGS[key]
 
 
 def find_sources() -> list[str]:
