@@ -11,10 +11,10 @@
 #include "program/program.h"
 #include "program/workspace.h"
 #include "runtime/board.h"
+#include "runtime/chores.h"
 #include "runtime/float_mode.h"
 #include "runtime/lines.h"
-#include "runtime/loader.h"
-#include "runtime/team.h"
+#include "runtime/stage.h"
 #include "schedule/knobs.h"
 
 namespace intelgemm {
@@ -137,7 +137,7 @@ AttentionTask::AttentionTask(Program& program, const Pass& pass, const Attention
       padded_value_size_(format.padded_value_size()),
       softmax_floats_(padded_value_size_ + kStateExtra) {
   const int64_t kv_heads = schedule.batches.back().kv_index + 1;
-  program.workspace().reserve_own(scratch_bytes());
+  program.workspace().reserve_private(scratch_bytes());
   program.workspace().reserve_shared(partials_bytes());
   program.workspace().chores.reserve(kv_heads * int64_t(sizeof(Chores)));
   if (format.repacked_bytes() > 0 && !schedule.shared_blocks.empty()) {
@@ -220,7 +220,7 @@ int64_t AttentionTask::scratch_bytes() const {
 
 AttentionTask::Scratch AttentionTask::scratch_of(int seat) const {
   Scratch scratch;
-  scratch.section_softmaxes = reinterpret_cast<float*>(workspace_.own(seat));
+  scratch.section_softmaxes = reinterpret_cast<float*>(workspace_.private_memory(seat));
   scratch.total_softmaxes = scratch.section_softmaxes + batch_softmax_floats();
   scratch.head = scratch.total_softmaxes + batch_softmax_floats();
   scratch.repacked = reinterpret_cast<uint8_t*>(scratch.head + head_floats());

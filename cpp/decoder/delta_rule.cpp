@@ -322,11 +322,11 @@ void DeltaRule::append(Program& program, Pass& pass) const {
   const int heads = settings_.out.heads;
   const int sequences = int(pass.sequences.size());
   Workspace& workspace = program.workspace();
-  workspace.reserve_own(Head::scratch_floats(layout_) * kFloatBytes);
+  workspace.reserve_private(Head::scratch_floats(layout_) * kFloatBytes);
   // The indices go head by head, so that each thread gets those that lie on its node.
   auto run_head = [this, &pass, &workspace, step = pass.step, sequences](int seat, int index) {
     const Sequence& sequence = pass.sequences[index % sequences];
-    Head head(*this, pass, index / sequences, reinterpret_cast<float*>(workspace.own(seat)));
+    Head head(*this, pass, index / sequences, reinterpret_cast<float*>(workspace.private_memory(seat)));
     head.run(sequence, sequence.state_of(step));
   };
   // A token reads what lies before the decays.

@@ -66,13 +66,13 @@ void Indexer::append_selecting(Program& program, Pass& pass) const {
   const int64_t queries_bytes = format_.queries_bytes(*pass.knobs.kernels, heads());
   const int64_t ranks_bytes = most_ranks * int64_t(sizeof(uint64_t));
   Workspace& workspace = program.workspace();
-  workspace.reserve_own(queries_bytes + ranks_bytes);
+  workspace.reserve_private(queries_bytes + ranks_bytes);
   const size_t step = pass.step;
 
   if (parts == 1) {
     auto rank_and_select = [this, &pass, &workspace, step, queries_bytes](int seat, int row) {
-      auto* const ranks = reinterpret_cast<uint64_t*>(workspace.own(seat) + queries_bytes);
-      rank(pass, step, {.row = row}, workspace.own(seat), ranks);
+      auto* const ranks = reinterpret_cast<uint64_t*>(workspace.private_memory(seat) + queries_bytes);
+      rank(pass, step, {.row = row}, workspace.private_memory(seat), ranks);
       select(pass, row, ranks);
     };
     append_loop(program, "index", rows, threads, rank_and_select);
@@ -83,7 +83,7 @@ void Indexer::append_selecting(Program& program, Pass& pass) const {
   const View ranks = program.floats(rows, int(ranks_bytes / kFloatBytes));
   auto rank_part = [this, &pass, &workspace, step, parts, ranks](int seat, int index) {
     const RowPart which = {.row = index / parts, .part = index % parts, .parts = parts};
-    rank(pass, step, which, workspace.own(seat), reinterpret_cast<uint64_t*>(ranks.at(which.row)));
+    rank(pass, step, which, workspace.private_memory(seat), reinterpret_cast<uint64_t*>(ranks.at(which.row)));
   };
   auto select_row = [this, &pass, ranks](int /*seat*/, int row) {
     select(pass, row, reinterpret_cast<uint64_t*>(ranks.at(row)));

@@ -11,6 +11,7 @@
 #include "decoder/state.h"
 #include "kernels/kernels.h"
 #include "program/executor.h"
+#include "program/kept_programs.h"
 #include "program/program.h"
 
 namespace intelgemm {
@@ -95,7 +96,7 @@ Network::Network(std::shared_ptr<Executor> executor, NetworkParts parts)
 }
 
 // Idle threads may still be loading its weights ahead.
-Network::~Network() { executor_->forget(); }
+Network::~Network() { executor_->forget(identity_); }
 
 std::unique_ptr<Cache> Network::new_cache() const {
   std::vector<std::optional<State>> states(parts_.steps.size());
@@ -154,9 +155,11 @@ std::vector<size_t> Network::run_pass(const Slice& slice, const ForwardBatch& ba
                        .dtype = Dtype::float32};
   std::vector<std::atomic<bool>> is_bad(slice.logit_rows.size());
 
-  Dispatch dispatch(*executor_, /*is_decoders=*/true);
+  ProgramKey key = {.owner = identity_};
+  for (const Sequence& sequence : slice.sequences) key.shape.push_back(sequence.rows);
+  Dispatch dispatch(*executor_, key);
   Program& program = dispatch.program();
-  auto* const kept = static_cast<Pass*>(program.kept_for(identity_));
+  auto* const kept = static_cast<Pass*>(program.kept_notes());
   const bool is_reused = kept && try_to_reuse(*kept, slice.sequences);
   Pass& pass = is_reused ? *kept : keep_new_pass(program, slice.sequences);
   pass.tokens = slice.tokens.data();
@@ -190,7 +193,7 @@ Pass& Network::keep_new_pass(Program& program, const std::vector<Sequence>& sequ
     pass.buffers[buffer] = program.floats(pass.rows(), parts_.buffer_widths[buffer]);
   if (pass.rows() > most_rows_) most_rows_ = pass.rows();
   append_steps(program, pass, 0, kept_steps_);
-  program.keep(identity_, &pass);
+  program.keep(&pass);
   return pass;
 }
 

@@ -208,7 +208,7 @@ Moe::Mixer::Mixer(Program& program, const Call& call, const Knobs& knobs)
 
 void Moe::Mixer::append_to(Program& program) const {
   const int most_terms = call_.top_k + 2;  // with the shared expert, and what the output holds
-  program.workspace().reserve_own(most_terms * int64_t(sizeof(Term)));
+  program.workspace().reserve_private(most_terms * int64_t(sizeof(Term)));
   const Lines slots(call_.visits.places, call_.visits.weights + call_.slots());
   program.append({.task = this,
                   .shares = shares_,
@@ -219,7 +219,7 @@ void Moe::Mixer::append_to(Program& program) const {
 void Moe::Mixer::run(int seat, Claim& claim) const {
   const DefaultFloatMode mode;
   const Output& out = call_.out;
-  Term* const terms = reinterpret_cast<Term*>(workspace_.own(seat));
+  Term* const terms = reinterpret_cast<Term*>(workspace_.private_memory(seat));
   const int64_t pieces = pieces_per_row_ * out.rows;
   const int64_t share_end = pieces * (claim.share() + 1) / shares_;
   int64_t piece = pieces * claim.share() / shares_;

@@ -76,7 +76,7 @@ inline void Multiplier::reserve_memory(Workspace& workspace, const Extent& exten
   floats_offset_ = knobs_.share_rows ? 0 : int(scales_bytes(tallest_) + padded_rows * encoded_stride_);
   sums_offset_ = floats_offset_ + int(2 * round_up(extent.widest, kLineFloats) * kFloatBytes);
   const int open_panels = knobs_.depth > 0 ? knobs_.span_panels() : kMaxStreams;
-  workspace.reserve_own(sums_offset_ + padded_rows * open_panels * sum_words_ * kLine);
+  workspace.reserve_private(sums_offset_ + padded_rows * open_panels * sum_words_ * kLine);
   if (knobs_.split_ic) {
     workspace.sum_counters.reserve(extent.panels * int64_t(sizeof(PartialSums)));
     workspace.partial_sums.reserve(extent.panels * partial_sums_bytes());
@@ -175,7 +175,7 @@ Encoded Multiplier::node_rows(const Product& product, const RowBlock& block, int
 // The thread quantizes the rows while the run's first weights arrive.
 Encoded Multiplier::seat_rows(const Product& product, const RowBlock& block, Run run, int seat,
                               const Claim& claim) const {
-  uint8_t* const memory = workspace_.own(seat);
+  uint8_t* const memory = workspace_.private_memory(seat);
   const Encoded x{.x = memory + scales_bytes(tallest_),
                   .stride = encoded_stride_,
                   .lines = lines_,

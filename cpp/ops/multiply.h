@@ -53,9 +53,11 @@ class Multiplier {
 
   // A seat's own memory holds the rows' scales, the encoded rows, two rows of floats, and the sums.
   float* float_rows(int seat) const {
-    return reinterpret_cast<float*>(workspace_.own(seat) + floats_offset_);
+    return reinterpret_cast<float*>(workspace_.private_memory(seat) + floats_offset_);
   }
-  int32_t* sums(int seat) const { return reinterpret_cast<int32_t*>(workspace_.own(seat) + sums_offset_); }
+  int32_t* sums(int seat) const {
+    return reinterpret_cast<int32_t*>(workspace_.private_memory(seat) + sums_offset_);
+  }
   int64_t partial_sums_bytes() const { return int64_t(tallest_) * sum_words_ * kLine; }  // of a panel
   bool is_eager(int share) const { return share % eager_spacing_ == eager_spacing_ / 2; }
 

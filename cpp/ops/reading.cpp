@@ -61,7 +61,7 @@ class Reader final : public Task {
         row_bytes_(int64_t(ic_) * value_bytes(from.type)),
         padded_ic_(round_up(ic_, kLine)) {
     constexpr int64_t kBytesPerInput = sizeof(float) + sizeof(uint16_t) + kPanelWidth;
-    program.workspace().reserve_own(padded_ic_ * kBytesPerInput + kPanelWidth * row_bytes_);
+    program.workspace().reserve_private(padded_ic_ * kBytesPerInput + kPanelWidth * row_bytes_);
   }
 
   void run(int seat, Claim& claim) const override {
@@ -91,7 +91,7 @@ class Reader final : public Task {
   };
 
   Scratch scratch_of(int seat) const {
-    auto* const floats = reinterpret_cast<float*>(workspace_.own(seat));
+    auto* const floats = reinterpret_cast<float*>(workspace_.private_memory(seat));
     auto* const halves = reinterpret_cast<uint16_t*>(floats + padded_ic_);
     auto* const q = reinterpret_cast<int8_t*>(halves + padded_ic_);
     int8_t* const stored = from_.type == StoredType::int8 ? q : q + kPanelWidth * padded_ic_;

@@ -2,15 +2,21 @@
 
 #include <utility>
 
+#include "program/kept_programs.h"
+
 namespace intelgemm {
 
 struct Executor::State {
   State(const TeamConfig& config, uint64_t forks_at_birth)
-      : team(config, /*forked=*/fork_count() != forks_at_birth), program(config), decoders_program(config) {}
+      : team(config, /*forked=*/fork_count() != forks_at_birth),
+        scratch(config),
+        program(config, scratch),
+        kept_programs(config) {}
 
   Team team;
-  Program program;
-  Program decoders_program;
+  Scratch scratch;
+  Program program;  // of layers, which build it for each call
+  KeptPrograms kept_programs;
   std::mutex mutex;
   Predictor predictor;
   std::unique_ptr<Trace> trace;
@@ -44,13 +50,14 @@ std::vector<Event> Executor::trace(bool on) {
   return events;
 }
 
-void Executor::forget() {
+void Executor::forget(uint64_t owner) {
   State* const current = state_.existing();
   if (!current) return;
   auto forget_and_unlock = [&] {
     const std::lock_guard lock(current->mutex, std::adopt_lock);
     current->predictor.forget();
     current->team.stop_loading();
+    current->kept_programs.forget(owner);
   };
   if (current->mutex.try_lock()) return forget_and_unlock();
   around_long_wait([&] {
@@ -59,11 +66,20 @@ void Executor::forget() {
   });
 }
 
-Dispatch::Dispatch(Executor& executor, bool is_decoders)
+Dispatch::Dispatch(Executor& executor)
     : executor_(executor),
       state_(executor.state()),
-      program_(is_decoders ? state_.decoders_program : state_.program),
       lock_(state_.mutex),
+      program_(state_.program),
+      traced_(state_.trace.get(), kWholeCall, Activity::call) {
+  program_.restart(state_.trace.get());
+}
+
+Dispatch::Dispatch(Executor& executor, const ProgramKey& key)
+    : executor_(executor),
+      state_(executor.state()),
+      lock_(state_.mutex),
+      program_(state_.kept_programs.program_for(key)),
       traced_(state_.trace.get(), kWholeCall, Activity::call) {
   program_.restart(state_.trace.get());
 }

@@ -18,6 +18,8 @@
 
 namespace intelgemm {
 
+struct ProgramKey;
+
 class Executor {
  public:
   // `homes` says where each of the team's nodes keeps its weights. Throws if a thread cannot start.
@@ -35,8 +37,8 @@ class Executor {
   std::vector<Event> trace(bool on);
 
   // Stops all look-ahead. Call it before freeing weights or a Prediction: when it returns, no thread will
-  // touch them.
-  void forget();
+  // touch them. It also frees the programs that are kept for `owner`.
+  void forget(uint64_t owner = 0);
   // `forget` runs through this if it must wait for another thread's call. Python lets go of the GIL here.
   static void (*around_long_wait)(const std::function<void()>& wait);
 
@@ -59,8 +61,9 @@ using ExecutorPtr = std::shared_ptr<Executor>;
 // Holds the team while it lives. Append stages to its program, and then `run` them.
 class Dispatch {
  public:
-  // Decoders have a program apart, so that other calls between tokens spoil nothing that is kept.
-  explicit Dispatch(Executor& executor, bool is_decoders = false);
+  explicit Dispatch(Executor& executor);
+  // With a program that keeps its stages for later dispatches of the same key.
+  Dispatch(Executor& executor, const ProgramKey& key);
 
   Program& program() { return program_; }
   void run();
@@ -75,8 +78,8 @@ class Dispatch {
  private:
   Executor& executor_;
   Executor::State& state_;
-  Program& program_;
   std::lock_guard<std::mutex> lock_;
+  Program& program_;
   const Trace::Scope traced_;
 };
 

@@ -6,7 +6,8 @@
 namespace intelgemm {
 
 void Program::restart(Trace* trace) {
-  if (trace != trace_) kept_ = {};  // the kept stages point to the old trace
+  // The kept stages point to the trace and into the floats.
+  if (trace != trace_ || kept_.generation != scratch_.floats.generation()) forget_kept();
   trace_ = trace;
   entries_.resize(kept_.entries);
   late_.clear();
@@ -20,23 +21,25 @@ void Program::restart(Trace* trace) {
   follow_with(nullptr);
   passing_.resource.release();
   memory_ = &passing_.resource;
-  // Each block is over twice the one before, so the last alone is soon enough.
-  if (kept_.owner == 0 && float_blocks_.size() > 1)
-    float_blocks_.erase(float_blocks_.begin(), float_blocks_.end() - 1);
+  if (!kept_.notes) scratch_.floats.free_old_blocks();
   rewind(kept_.floats);
 }
 
 void Program::start_keeping() {
-  kept_ = {};
+  forget_kept();
   restart(trace_);
   lasting_.resource.release();
   memory_ = &lasting_.resource;
 }
 
-void Program::keep(uint64_t owner, void* notes) {
+void Program::keep(void* notes) {
   for (size_t index = 1; index < entries_.size(); ++index)
     entries_[index - 1].stage.rehearsed = entries_[index].stage.task;
-  kept_ = {.owner = owner, .notes = notes, .entries = entries_.size(), .chain = chain_, .floats = mark()};
+  kept_ = {.notes = notes,
+           .entries = entries_.size(),
+           .chain = chain_,
+           .floats = mark(),
+           .generation = scratch_.floats.generation()};
   memory_ = &passing_.resource;
 }
 
@@ -48,20 +51,6 @@ void Program::append(const Stage& stage, Lookahead* weights) {
   entries_.back().stage.has_weights = true;
   follow_with(weights);
   chain_.last = weights;
-}
-
-View Program::floats(int rows, int columns) {
-  const int64_t stride = round_up(int64_t(columns) * size_of(Dtype::float32), kLine);
-  const size_t bytes = size_t(rows * stride);
-  const size_t room = float_blocks_.empty() ? 0 : float_blocks_.back().size();
-  if (room == 0 || last_block_used_ + bytes > room) {
-    const bool huge = last_block_used_ + bytes >= kHugePage / 2;
-    float_blocks_.emplace_back(2 * room + bytes + 1, huge);
-    last_block_used_ = 0;
-  }
-  uint8_t* const data = float_blocks_.back().data() + last_block_used_;
-  last_block_used_ += bytes;
-  return {.data = data, .stride = stride, .rows = rows, .columns = columns, .dtype = Dtype::float32};
 }
 
 void Program::profile_into(Profile* profile) {

@@ -15,6 +15,7 @@
 #include "base/assert.h"
 #include "base/sizes.h"
 #include "base/view.h"
+#include "program/float_blocks.h"
 #include "program/loop.h"
 #include "program/profile.h"
 #include "program/trace.h"
@@ -27,19 +28,28 @@
 
 namespace intelgemm {
 
+// The memory that a program needs only while it runs. One runs at a time, so several may have the same.
+struct Scratch {
+  explicit Scratch(const TeamConfig& team) : workspace(team.node_ends) {}
+
+  Workspace workspace;
+  FloatBlocks floats;
+};
+
 class Program final : public StageSource {
  public:
-  explicit Program(const TeamConfig& team) : team_(team), workspace_(team.node_ends) {}
+  Program(const TeamConfig& team, Scratch& scratch) : team_(team), scratch_(scratch) {}
 
   // Forgets the stages that are not kept, and all that `make`, `memory` and `floats` gave for them.
   void restart(Trace* trace);
 
   // Forgets everything. What is appended from now until `keep` will outlive a restart.
   void start_keeping();
-  // Keeps the stages so far. `owner` is a number that nobody else uses, and `notes` is what `kept_for` gives
-  // back to that owner.
-  void keep(uint64_t owner, void* notes);
-  void* kept_for(uint64_t owner) const { return owner == kept_.owner ? kept_.notes : nullptr; }
+  // Keeps the stages so far, with the owner's notes about them.
+  void keep(void* notes);
+  // Null if nothing is kept. A restart may have had to drop it.
+  void* kept_notes() const { return kept_.notes; }
+  void forget_kept() { kept_ = {}; }
 
   // Appends a stage. `weights` is what the stage reads from memory, if it is worth loading ahead.
   void append(const Stage& stage, Lookahead* weights = nullptr);
@@ -68,15 +78,11 @@ class Program final : public StageSource {
     return static_cast<T*>(memory_->allocate(size_t(round_up(int64_t(count * sizeof(T)) + 1, kLine)), kLine));
   }
   std::pmr::memory_resource* memory() { return memory_; }
-  // Room for values between stages. Each row starts on a line, and has room up to the next one.
-  View floats(int rows, int columns);
-  // Once the stages that use them are appended, the floats given since a mark may be given again.
-  struct Mark {
-    size_t blocks = 0;
-    size_t used = 0;  // of the last block
-  };
-  Mark mark() const { return {.blocks = float_blocks_.size(), .used = last_block_used_}; }
-  void rewind(Mark mark) { last_block_used_ = mark.blocks == float_blocks_.size() ? mark.used : 0; }
+  // Room for values between stages; see FloatBlocks.
+  View floats(int rows, int columns) { return scratch_.floats.take(rows, columns); }
+  using Mark = FloatBlocks::Mark;
+  Mark mark() const { return scratch_.floats.mark(); }
+  void rewind(Mark mark) { scratch_.floats.rewind(mark); }
 
   // The stages appended from now on belong to this part.
   void start_part(size_t part) { part_ = part; }
@@ -87,7 +93,7 @@ class Program final : public StageSource {
   void profile_into(Profile* profile);
 
   const TeamConfig& team() const { return team_; }
-  Workspace& workspace() { return workspace_; }
+  Workspace& workspace() { return scratch_.workspace; }
   Trace* trace() const { return trace_; }
 
   const Lookahead* weights() const override { return chain_.first; }
@@ -118,11 +124,11 @@ class Program final : public StageSource {
   };
   // What a restart goes back to.
   struct Kept {
-    uint64_t owner = 0;
     void* notes = nullptr;
     size_t entries = 0;
     Chain chain = {};
     Mark floats = {};
+    uint64_t generation = 0;  // of the floats
   };
   struct Memory {
     Pages first{kHugePage, /*huge=*/false};
@@ -132,6 +138,7 @@ class Program final : public StageSource {
   void add_time_to_part();
 
   const TeamConfig& team_;
+  Scratch& scratch_;
   Trace* trace_ = nullptr;
   Profile* profile_ = nullptr;
   std::vector<Entry> entries_;
@@ -145,12 +152,9 @@ class Program final : public StageSource {
   int64_t* totals_ = nullptr;
   int64_t part_start_ns_ = 0;
 
-  std::vector<Pages> float_blocks_;
-  size_t last_block_used_ = 0;
   Memory passing_;  // until the next restart
   Memory lasting_;  // of the stages that are kept
   std::pmr::memory_resource* memory_ = &passing_.resource;
-  Workspace workspace_;
 };
 
 // Appends a stage that calls body(seat, index) for each index below `count`, on at most `threads` threads.

@@ -55,12 +55,12 @@ class alignas(kLinePair) Workspace {
         chores(node_ends.size()),
         partial_sums(node_ends.size()),
         sum_counters(node_ends.size()),
-        own_(size_t(node_ends.back())) {}
+        private_(size_t(node_ends.back())) {}
 
   // For each seat alone. A label lies on the line before.
-  void reserve_own(int64_t bytes) { own_.reserve(kLine + bytes); }
-  uint8_t* own(int seat) const { return own_.of(seat) + kLine; }
-  Label& label(int seat) const { return *own_.of<Label>(seat); }
+  void reserve_private(int64_t bytes) { private_.reserve(kLine + bytes); }
+  uint8_t* private_memory(int seat) const { return private_.of(seat) + kLine; }
+  Label& label(int seat) const { return *private_.of<Label>(seat); }
 
   // For all seats. A stage may leave something here for the stage that its op appends next.
   void reserve_shared(int64_t bytes) { shared_.reserve(size_t(bytes), /*huge=*/true); }
@@ -75,7 +75,7 @@ class alignas(kLinePair) Workspace {
   Parts sum_counters;  // likewise
 
  private:
-  Parts own_;
+  Parts private_;
   Pages shared_;
 };
 
