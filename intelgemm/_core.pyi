@@ -21,6 +21,7 @@ MAX_INDEX_HEADS: int
 MAX_EXPERTS: int
 EMBEDDING_GROUP: int
 LOGITS_BUFFER: int
+GIVEN_ROW: int
 OPERATIONS: tuple[str, ...]
 MAX_OUTPUTS: int
 MAX_DECODE_ROWS: int
@@ -130,8 +131,26 @@ class Matrix:
         only_node: int = -1,
         is_rotated: bool = False,
     ) -> None: ...
-    def pack(self, weights: _Int8s, scale: _Floats, *factors: _Int16s, first: int = 0) -> None: ...
-    def read(self, executor: Executor, isa: str, file: int, offset: int, type: int, *scaling: Any) -> int: ...
+    def pack(
+        self,
+        weights: _Int8s,
+        scale: _Floats,
+        multipliers: _Int16s | None = None,
+        offsets: _Int16s | None = None,
+        first: int = 0,
+    ) -> None: ...
+    def read(
+        self,
+        executor: Executor,
+        isa: str,
+        file: int,
+        offset: int,
+        type: int,
+        scales: _Floats | None,
+        height: int,
+        width: int,
+        factors: _Floats | None,
+    ) -> int: ...
     def order(self) -> list[int]: ...
     def scales(self) -> _Floats: ...
     def ranges(self) -> list[tuple[int, int]]: ...
@@ -239,8 +258,7 @@ class DeltaRule(Step):
         norm: _Floats,
     ) -> None: ...
 
-class Sample(Step):
-    def __init__(self, formula: Formula, out: _Floats) -> None: ...
+class Placeholder(Step): ...
 
 class Headwise(Step):
     def __init__(
@@ -257,9 +275,13 @@ class Router:
     def __init__(
         self,
         logits: Op,
-        bias: Sequence[float],
+        is_sigmoid: bool,
+        choice_bias: Sequence[float],
+        expert_groups: int,
+        kept_groups: int,
+        top_k: int,
+        normalizes: bool,
         scales: Sequence[float],
-        mixture: object,  # has is_sigmoid, sets, kept_sets, top_k and normalizes
     ) -> None: ...
 
 class Experts(Step):
@@ -288,6 +310,15 @@ class Sampler:
     def set_offset(self, token: int, offset: float) -> None: ...
     def choose(self, logits: _Floats) -> int: ...
 
+class NetworkInput:
+    def __init__(self, name: str, step: int, place: Place, is_required: bool) -> None: ...
+
+class NetworkOutput:
+    def __init__(self, step: int, formula: Formula) -> None: ...
+
+class Exchange:
+    def __init__(self, inputs: Sequence[_Floats | None], outputs: Sequence[_Floats | None]) -> None: ...
+
 class Network:
     def __init__(
         self,
@@ -296,6 +327,8 @@ class Network:
         buffer_widths: _Ints,
         knobs: object,  # has isa, threads and share_bytes
         pass_rows: int,
+        inputs: Sequence[NetworkInput],
+        outputs: Sequence[NetworkOutput],
     ) -> None: ...
     def new_sampler(
         self,
@@ -310,7 +343,9 @@ class Network:
         require_room: abc.Callable[[int], object],
         step_ns: NDArray[np.int64] | None,
         profile: Profile | None,
+        exchange: Exchange | None,
     ) -> tuple[_Floats, list[int]]: ...
+    def programs_built(self) -> int: ...
 
 class Callable: ...
 

@@ -26,6 +26,10 @@ with atheris.instrument_imports(include=["intelgemm"]):
     from intelgemm._machine import topology
     from intelgemm._models.opening import open_checkpoint
     from intelgemm._planning import tuning
+    from intelgemm._vocabulary.side_files import side_file
+    from intelgemm._weights.packing import round_and_pack
+    from intelgemm._weights.recipe import Recipe
+    from intelgemm._weights.rounding import to_int8
 
 # libFuzzer limits the peak resident size, and Linux carries the parent's peak over an exec. A fork does not.
 if child := os.fork():
@@ -44,14 +48,16 @@ def checkpoint(data):
     opened = open_checkpoint(as_file(data))
     for module in opened.matrices():
         weight = opened.weight(module)
-        weight.int8(), opened.bias(module, weight.oc)
-        opened.linear(module, OPTIONS)(np.ones(weight.ic, np.float32))
-    opened.config.get("model_type"), opened.tied_embedding(), list(map(opened.read, opened.others()))
-    (
-        opened.settings.get("model_type"),
-        opened.side_file("tokenizer.json"),
-        opened.side_file("tokenizer_config.json"),
-    )
+        to_int8(weight)
+        holding = Recipe.of_layers(OPTIONS, opened).holding(module, opened.usable_weight(module))
+        layer = round_and_pack(weight, holding, opened.bias(module, weight.oc), OPTIONS.team)
+        layer(np.ones(weight.ic, np.float32))
+    opened.config.get("model_type")
+    opened.tied_embedding()
+    for name in opened.others():
+        opened.read(name)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        side_file(opened, name)
 
 
 def low_bit(data):
@@ -84,7 +90,7 @@ TARGETS = {
     "tuning": tuning.parse,
     "sysfs": lambda data: topology.parse_list(data.decode(errors="replace")),
     "report": lambda data: report_data.read(as_file(data)),
-    "config": lambda data: models.decoder_blocks(models.open_model(str(as_file(data)))[0], 3),
+    "config": lambda data: models.rank_config(models.open_model(str(as_file(data)))[0], 3),
 }
 
 

@@ -15,6 +15,8 @@ import numpy as np
 import intelgemm as ig
 from intelgemm import _core
 from intelgemm._bench.timing import with_knobs
+from intelgemm._layers.team import workers_of
+from intelgemm._planning.plan import knobs_of
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -31,7 +33,7 @@ def team(threads):
 
 def forced(layer, mb, **knobs):
     """The layer under its plan for `mb`, with some knobs changed."""
-    return with_knobs([layer], replace(layer.plan(mb)._knobs, **knobs), layer.activations)[0]
+    return with_knobs([layer], replace(knobs_of(layer.plan(mb)), **knobs), layer.activations)[0]
 
 
 def guarded(array, at_end=True):
@@ -85,7 +87,7 @@ def refuse_system_calls(numbers, error):
 
 def weight_bytes_read(layer, *arguments):
     """What the kernels are given in one call, as the trace counts it."""
-    executor = layer.team._workers.executor
+    executor = workers_of(layer.team).executor
     executor.trace(True)
     layer(*arguments)
     return sum(event[-1] for event in executor.trace(False))

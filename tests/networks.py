@@ -9,8 +9,9 @@ from safetensors.numpy import save_file
 
 import intelgemm as ig
 from intelgemm._graph.settings import Settings
-from intelgemm._graph.tensors import Vector
-from intelgemm._models.registry import declare
+from intelgemm._models.family import Family
+from intelgemm._models.registry import FAMILIES, declare
+from intelgemm._weights.parameters import Vector
 
 CONFIG = {
     "model_type": "qwen3",
@@ -101,10 +102,14 @@ SHARED_KEYS = SIZES | {
 }
 
 
+def register(monkeypatch, model_type, architecture):
+    monkeypatch.setitem(FAMILIES, model_type, Family(model_type=model_type, architecture=architecture))
+
+
 def tensors_of(config, seed=0):
     """The decoder's own list of tensors, which test_architectures.py checks against transformers."""
     rng, shapes = np.random.default_rng(seed), {}
-    for tensor in declare(Settings("a test", config)).tensors():
+    for tensor in declare(Settings("a test", config)).parameters():
         if isinstance(tensor, Vector):
             shapes[tensor.name] = tensor.shape
         else:

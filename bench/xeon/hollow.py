@@ -12,7 +12,6 @@ from intelgemm._graph.attention import Attention
 from intelgemm._graph.cache import Cache
 from intelgemm._graph.delta_rule import DeltaRule
 from intelgemm._graph.settings import Settings
-from intelgemm._graph.tensors import FAST, Matrix
 from intelgemm._layers.linear import empty_matrix, linear_on
 from intelgemm._layers.options import LayerOptions
 from intelgemm._machine import host, topology, workers
@@ -20,6 +19,9 @@ from intelgemm._models.registry import declare
 from intelgemm._planning import costs, planner, plans
 from intelgemm._planning.plan import INT8
 from intelgemm._planning.precision import Precision
+from intelgemm._weights.parameters import Matrix, Role
+from intelgemm._weights.prepared import Int8Rows, Rounded, TwiceRounded
+from intelgemm._weights.recipe import FAST
 
 
 def team_of(node_of_cpu: list[int], seats: int, rows: int) -> ig.Team:
@@ -27,7 +29,7 @@ def team_of(node_of_cpu: list[int], seats: int, rows: int) -> ig.Team:
         return node // 3
 
     def cpus_of(node: int) -> tuple[int, ...]:
-        return tuple(cpu for cpu, own in enumerate(node_of_cpu) if own == node)
+        return tuple(cpu for cpu, home in enumerate(node_of_cpu) if home == node)
 
     cores = tuple(topology.Core((cpu,), node, socket_of(node)) for cpu, node in enumerate(node_of_cpu))
     nodes = {node: topology.Node(cpus_of(node), socket_of(node), True, {node: 10}) for node in node_of_cpu}
@@ -40,33 +42,27 @@ def team_of(node_of_cpu: list[int], seats: int, rows: int) -> ig.Team:
     return ig.Team(cpus=range(seats), runtime="native")
 
 
-class _Integers:
-    """Stands in for a `Weight`. The model's kernels could not quantize floats."""
-
-    def __init__(self, oc: int, ic: int) -> None:
-        self._integers = np.random.default_rng(0).integers(-127, 128, (oc, ic), np.int8)
-        self._scales = np.full(oc, ic**-0.5 / 64, np.float32)
-
-    def int8(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._integers, self._scales
-
-    def dense(self) -> np.ndarray:
-        return self._integers * self._scales[:, None]
-
-
-_integers = cache(_Integers)
+@cache
+def _random_int8(oc: int, ic: int) -> Int8Rows:
+    integers = np.random.default_rng(0).integers(-127, 128, (oc, ic), np.int8)
+    return Int8Rows(integers, np.full(oc, ic**-0.5 / 64, np.float32))
 
 
 class _HollowWeights(RandomWeights):
-    def linear(self, matrix: Matrix) -> ig.Linear:
+    """The model's kernels could not quantize floats, so these are integers from the start."""
+
+    def new_layer(self, oc: int, ic: int) -> ig.Linear:
         team = self.options.team
         form = self.options.precision.form
-        is_rotated = self.options.rotates and form == INT8
-        empty = empty_matrix(team, matrix.oc, matrix.ic, form=form, is_rotated=is_rotated)
+        is_rotated = self.recipe.may_transform and form == INT8
+        empty = empty_matrix(team, oc, ic, form=form, is_rotated=is_rotated)
         return linear_on(empty, team, self.options.activations)
 
-    def weight(self, matrix: Matrix) -> _Integers:
-        return _integers(matrix.oc, matrix.ic)
+    def values(self, matrix: Matrix) -> Rounded:
+        if matrix.role is Role.EMBEDDING:
+            return super().values(matrix)
+        rows = _random_int8(matrix.oc, matrix.ic)
+        return TwiceRounded(rows, rows) if matrix.role is Role.ROUTER else rows
 
 
 class HollowModel:
@@ -78,9 +74,9 @@ class HollowModel:
         return made_up_cache(self.net, context)
 
     def bytes_in_layers(self, context: int) -> int:
-        """That a token reads: weights, keys and values at a byte each, and the delta rules' matrices."""
+        """What a token reads: weights, keys and values at a byte each, and the delta rules' matrices."""
         weights = sum(part.weights for part in runner_of(self.net).network.parts if part.kind != "head")
-        stored = [value for step in self._steps if isinstance(step, Attention) for value in step.stored]
+        stored = [value for step in self._steps if isinstance(step, Attention) for value in step.cached]
         rules = [step.sizes for step in self._steps if isinstance(step, DeltaRule)]
         remembered = sum(4 * rule.heads * rule.key_size * rule.size for rule in rules)
         return weights + context * sum(value.width for value in stored) + remembered

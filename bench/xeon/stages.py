@@ -36,7 +36,7 @@ def by_layer(records: np.ndarray, layers: int) -> np.ndarray:
     """As [layer, stage]. The first and the last layer are left out, since their neighbours are no layers."""
     kinds = list(map(kind_of, records))
     head_stages = 3 if kinds[-3] == "quantize" else 2  # the last one checks the logits
-    first_stages = kinds.count("embed") + kinds.count("turns")
+    first_stages = kinds.count("embed") + kinds.count("rope table")
     return records[first_stages:-head_stages].reshape(layers, -1)[1:-1]
 
 

@@ -17,6 +17,7 @@
 #include "decoder/cache.h"
 #include "decoder/delta_rule.h"
 #include "decoder/embeddings.h"
+#include "decoder/exchange.h"
 #include "decoder/experts.h"
 #include "decoder/formula.h"
 #include "decoder/indexer.h"
@@ -27,7 +28,7 @@
 #include "decoder/step.h"
 #include "ops/moe.h"
 #include "program/executor.h"
-#include "program/trace.h"
+#include "program/profile.h"
 #include "runtime/cpu.h"
 
 namespace intelgemm {
@@ -109,21 +110,20 @@ DeltaRule make_delta_rule(const std::array<Place, 6>& inputs, Place out, py::han
                     .norm = {.weights = as_vector(norm), .epsilon = attribute<float>(sizes, "epsilon")}});
 }
 
-Capture make_capture(Formula formula, Floats out) { return Capture(std::move(formula), out.mutable_data()); }
-
 Headwise make_headwise(Rounding rounding, std::vector<MatrixPtr> matrices, KnobTablePtr knobs,
                        const Floats& factors, Place input, Place output) {
   return Headwise(rounding, std::move(matrices), std::move(knobs), as_vector(factors), input, output);
 }
 
-Router make_router(OpPtr logits, std::vector<float> bias, std::vector<float> scales, py::handle mixture) {
+Router make_router(OpPtr logits, bool is_sigmoid, std::vector<float> choice_bias, int expert_groups,
+                   int kept_groups, int top_k, bool normalizes, std::vector<float> scales) {
   return {.logits = std::move(logits),
-          .is_sigmoid = attribute<bool>(mixture, "is_sigmoid"),
-          .bias = std::move(bias),
-          .sets = attribute<int>(mixture, "sets"),
-          .kept_sets = attribute<int>(mixture, "kept_sets"),
-          .top_k = attribute<int>(mixture, "top_k"),
-          .normalizes = attribute<bool>(mixture, "normalizes"),
+          .is_sigmoid = is_sigmoid,
+          .bias = std::move(choice_bias),
+          .expert_groups = expert_groups,
+          .kept_groups = kept_groups,
+          .top_k = top_k,
+          .normalizes = normalizes,
           .scales = std::move(scales)};
 }
 
@@ -133,14 +133,39 @@ Experts make_experts(Router router, std::shared_ptr<const Moe> moe, const std::v
   return Experts(std::move(router), std::move(moe), inputs.front(), inputs.back(), output, adds);
 }
 
+NetworkInput make_network_input(std::string name, size_t step, Place place, bool is_required) {
+  return {.name = std::move(name), .step = step, .place = place, .is_required = is_required};
+}
+
+NetworkOutput make_network_output(size_t step, Formula formula) {
+  return {.step = step, .formula = std::move(formula)};
+}
+
+// It holds the arrays that it points into.
+struct HeldExchange {
+  using Arrays = std::vector<std::optional<Floats>>;
+
+  HeldExchange(Arrays given, Arrays wanted) : inputs(std::move(given)), outputs(std::move(wanted)) {
+    for (const auto& input : inputs) exchange.inputs.push_back(input ? input->data() : nullptr);
+    for (auto& output : outputs) exchange.outputs.push_back(output ? output->mutable_data() : nullptr);
+  }
+
+  Arrays inputs;
+  Arrays outputs;
+  Exchange exchange;
+};
+
 std::unique_ptr<Network> make_network(ExecutorPtr executor, std::vector<StepPtr> steps,
-                                      std::vector<int> buffer_widths, py::handle knobs, int pass_rows) {
+                                      std::vector<int> buffer_widths, py::handle knobs, int pass_rows,
+                                      std::vector<NetworkInput> inputs, std::vector<NetworkOutput> outputs) {
   NetworkParts parts = {.buffer_widths = std::move(buffer_widths),
                         .steps = std::move(steps),
                         .knobs = {.kernels = &kernels_named(attribute<std::string>(knobs, "isa")),
                                   .threads = attribute<int>(knobs, "threads"),
                                   .share_bytes = attribute<int64_t>(knobs, "share_bytes")},
-                        .pass_rows = pass_rows};
+                        .pass_rows = pass_rows,
+                        .inputs = std::move(inputs),
+                        .outputs = std::move(outputs)};
   return std::make_unique<Network>(std::move(executor), std::move(parts));
 }
 
@@ -160,9 +185,11 @@ std::unique_ptr<Sampler> new_sampler(const Network& network, py::handle settings
 py::tuple run_network(const Network& network, const std::vector<Cache*>& caches,
                       std::vector<std::vector<int32_t>> tokens, const std::vector<int>& logit_rows,
                       const py::function& require_room, std::optional<py::array_t<int64_t>> step_ns,
-                      Profile* profile) {
+                      Profile* profile, const HeldExchange* held) {
   constexpr int64_t kUncheckedBytes = 4 << 20;
-  ForwardBatch batch = {.step_ns = step_ns ? step_ns->mutable_data() : nullptr, .profile = profile};
+  ForwardBatch batch = {.step_ns = step_ns ? step_ns->mutable_data() : nullptr,
+                        .profile = profile,
+                        .exchange = held ? &held->exchange : nullptr};
   int64_t rows = 0;
   for (size_t i = 0; i < caches.size(); ++i) {
     batch.continuations.push_back(
@@ -205,6 +232,7 @@ void add_constants(py::module_& m) {
   m.attr("MAX_EXPERTS") = kMaxExperts;
   m.attr("EMBEDDING_GROUP") = kEmbeddingGroup;
   m.attr("LOGITS_BUFFER") = kLogitsBuffer;
+  m.attr("GIVEN_ROW") = kGivenRow;
   m.attr("OPERATIONS") = as_python(kOperationNames);
 }
 
@@ -222,8 +250,7 @@ void add_formulas(py::module_& m) {
 void add_steps(py::module_& m) {
   Shared<Step>(m, "Step");
   Shared<Elementwise, Step>(m, "Elementwise").def(py::init<Formula, Place>(), "formula"_a, "output"_a);
-  Shared<Capture, Step>(m, "Sample")
-      .def(py::init(&make_capture), "formula"_a, "out"_a, py::keep_alive<1, 3>());
+  Shared<Placeholder, Step>(m, "Placeholder").def(py::init());
   Shared<TokenEmbedding, Step>(m, "TokenEmbedding")
       .def(py::init(&make_token_embedding), "table"_a, "scales"_a, "dtype"_a, "output"_a,
            py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
@@ -241,7 +268,9 @@ void add_steps(py::module_& m) {
   Shared<DeltaRule, Step>(m, "DeltaRule")
       .def(py::init(&make_delta_rule), "inputs"_a, "out"_a, "sizes"_a, "convolution"_a, "decay_factors"_a,
            "rate_biases"_a, "norm"_a);
-  py::class_<Router>(m, "Router").def(py::init(&make_router), "logits"_a, "bias"_a, "scales"_a, "mixture"_a);
+  py::class_<Router>(m, "Router")
+      .def(py::init(&make_router), "logits"_a, "is_sigmoid"_a, "choice_bias"_a, "expert_groups"_a,
+           "kept_groups"_a, "top_k"_a, "normalizes"_a, "scales"_a);
   Shared<Experts, Step>(m, "Experts")
       .def(py::init(&make_experts), "router"_a, "op"_a, "inputs"_a, "output"_a, "adds"_a);
 }
@@ -267,13 +296,19 @@ void add_network(py::module_& m) {
       .def("set_offset", &Sampler::set_offset, "token"_a, "offset"_a)
       .def("choose", choose_token, "logits"_a);
   py::class_<Profile>(m, "Profile").def(py::init()).def("times", stage_times);
+  py::class_<NetworkInput>(m, "NetworkInput")
+      .def(py::init(&make_network_input), "name"_a, "step"_a, "place"_a, "is_required"_a);
+  py::class_<NetworkOutput>(m, "NetworkOutput").def(py::init(&make_network_output), "step"_a, "formula"_a);
+  py::class_<HeldExchange>(m, "Exchange")
+      .def(py::init<HeldExchange::Arrays, HeldExchange::Arrays>(), "inputs"_a, "outputs"_a);
   py::class_<Network>(m, "Network")
       .def(py::init(&make_network), "executor"_a, "steps"_a, "buffer_widths"_a, "knobs"_a, "pass_rows"_a,
-           py::keep_alive<1, 3>())  // the steps' Python objects hold the embeddings
+           "inputs"_a, "outputs"_a, py::keep_alive<1, 3>())  // the steps' Python objects hold the embeddings
       .def("new_cache", &Network::new_cache)
       .def("new_sampler", new_sampler, "settings"_a)
       .def("run", run_network, "caches"_a, "tokens"_a, "logit_rows"_a, "require_room"_a, "step_ns"_a,
-           "profile"_a);
+           "profile"_a, "exchange"_a)
+      .def("programs_built", &Network::programs_built);
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ void RotaryEmbedding::append(Program& program, Pass& pass) const {
     write_cos_sin(pass.position_of(row), out.floats(row));
   };
   const int threads = pass.knobs.threads_for(out.rows * kBytesPerPair * out.columns / 2);
-  append_loop(program, "turns", out.rows, threads, write_row);
+  append_loop(program, "rope table", out.rows, threads, write_row);
 }
 
 // The cosine and the sine are our own, since C libraries differ in the last bit.

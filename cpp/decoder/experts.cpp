@@ -45,23 +45,23 @@ void find_top_k(const float* values, int count, int k, int64_t* indices) {
   }
 }
 
-// Gives the lowest possible score to the experts of all but the best sets.
-void exclude_sets(const Router& router, float* scores) {
-  const int size = router.experts() / router.sets;
-  float set_scores[kMaxExperts];
-  for (int set = 0; set < router.sets; ++set) {
-    const float* const members = scores + set * size;
+// Gives the lowest possible score to the experts of all but the best groups.
+void exclude_groups(const Router& router, float* scores) {
+  const int size = router.experts() / router.expert_groups;
+  float group_scores[kMaxExperts];
+  for (int group = 0; group < router.expert_groups; ++group) {
+    const float* const members = scores + group * size;
     int64_t best[2];
     find_top_k(members, size, 2, best);
-    set_scores[set] = members[best[0]] + members[best[1]];
+    group_scores[group] = members[best[0]] + members[best[1]];
   }
-  for (int set = 0; set < router.sets; ++set) {
-    int better_sets = 0;
-    for (int other = 0; other < set; ++other) better_sets += set_scores[other] >= set_scores[set];
-    for (int other = set + 1; other < router.sets; ++other)
-      better_sets += set_scores[other] > set_scores[set];
-    if (better_sets >= router.kept_sets)
-      std::fill_n(scores + set * size, size, -std::numeric_limits<float>::infinity());
+  for (int group = 0; group < router.expert_groups; ++group) {
+    int better_groups = 0;
+    for (int other = 0; other < group; ++other) better_groups += group_scores[other] >= group_scores[group];
+    for (int other = group + 1; other < router.expert_groups; ++other)
+      better_groups += group_scores[other] > group_scores[group];
+    if (better_groups >= router.kept_groups)
+      std::fill_n(scores + group * size, size, -std::numeric_limits<float>::infinity());
   }
 }
 
@@ -69,7 +69,7 @@ void choose_experts(const Router& router, const float* scores, int64_t* ids) {
   const int count = router.experts();
   alignas(kLine) float biased[kMaxExperts];
   for (int i = 0; i < count; ++i) biased[i] = scores[i] + (router.bias.empty() ? 0 : router.bias[i]);
-  if (router.kept_sets < router.sets) exclude_sets(router, biased);
+  if (router.kept_groups < router.expert_groups) exclude_groups(router, biased);
   find_top_k(biased, count, router.top_k, ids);
 }
 

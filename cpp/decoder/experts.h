@@ -20,9 +20,10 @@ struct Router {
   OpPtr logits = {};
   bool is_sigmoid = false;       // or else the scores are the softmax of the logits
   std::vector<float> bias = {};  // added to the scores for choosing, and not for weighting; may be empty
-  // The experts are cut into equal *sets*. Only the `kept_sets` whose best two scores are the highest count.
-  int sets = 1;
-  int kept_sets = 1;
+  // The experts are cut into equal groups. Only the `kept_groups` whose best two scores are the highest
+  // count.
+  int expert_groups = 1;
+  int kept_groups = 1;
   int top_k = 1;                   // ties go to the lower index
   bool normalizes = false;         // the chosen scores, to a sum of one
   std::vector<float> scales = {};  // of each expert's weight

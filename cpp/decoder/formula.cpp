@@ -143,16 +143,4 @@ void Elementwise::append(Program& program, Pass& pass) const {
   append_loop(program, "elementwise", count, pass.knobs.threads_for(bytes), evaluate);
 }
 
-Capture::Capture(Formula formula, float* out) : formula_(std::move(formula)), out_(out) {}
-
-void Capture::append(Program& program, Pass& pass) const {
-  const int heads = formula_.heads();
-  auto evaluate = [this, &pass, heads](int /*seat*/, int index) {
-    const int row = index / heads;
-    const int head = index % heads;
-    formula_.evaluate(*pass.knobs.kernels, pass.buffers, row, head, out_ + index * formula_.size());
-  };
-  append_loop(program, "sample", pass.rows() * heads, /*threads=*/1, evaluate);
-}
-
 }  // namespace intelgemm

@@ -85,15 +85,4 @@ class Elementwise final : public Step {
   const Place output_;
 };
 
-// Evaluates a formula into the caller's array of [row][head][value], so that Python can look at it.
-class Capture final : public Step {
- public:
-  Capture(Formula formula, float* out);
-  void append(Program& program, Pass& pass) const override;
-
- private:
-  const Formula formula_;
-  float* const out_;
-};
-
 }  // namespace intelgemm

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <memory_resource>
 #include <optional>
+#include <stdexcept>
 #include <utility>
 
 #include "base/view.h"
@@ -23,11 +24,18 @@ uint64_t new_identity() {
   return ++made;
 }
 
-// Gives a kept pass these sequences, and returns whether its stages fit them.
+// Passes of the same shape can share a program: they have the same rows, inputs and outputs.
+std::vector<int> shape_of(const std::vector<Sequence>& sequences, const Exchange* exchange) {
+  std::vector<int> shape = {int(sequences.size())};
+  for (const Sequence& sequence : sequences) shape.push_back(sequence.rows);
+  if (!exchange) return shape;
+  for (const float* input : exchange->inputs) shape.push_back(input != nullptr);
+  for (const float* output : exchange->outputs) shape.push_back(output != nullptr);
+  return shape;
+}
+
+// Gives a kept pass of their shape these sequences, and returns whether its stages fit their lengths too.
 bool try_to_reuse(Pass& pass, const std::vector<Sequence>& sequences) {
-  if (pass.sequences.size() != sequences.size()) return false;
-  for (size_t i = 0; i < sequences.size(); ++i)
-    if (pass.sequences[i].rows != sequences[i].rows) return false;
   // In place, since the stages point to them.
   std::copy(sequences.begin(), sequences.end(), pass.sequences.begin());
   if (pass.longest() > pass.most_positions) return false;
@@ -54,7 +62,8 @@ void append_check(Program& program, const LightKnobs& knobs, View logits, std::a
 // The part of a batch that one pass takes.
 struct Network::Slice {
   // Takes the rows [begin, end) of all the continuations, laid end to end. The rows before have been run.
-  Slice(const ForwardBatch& batch, int64_t begin, int64_t end, float* logits) : logits(logits) {
+  Slice(const ForwardBatch& batch, int64_t begin, int64_t end, float* logits)
+      : first_row(begin), logits(logits) {
     int64_t its_end = 0;
     for (size_t index = 0; index < batch.continuations.size(); ++index) {
       const Continuation& continuation = batch.continuations[index];
@@ -77,6 +86,7 @@ struct Network::Slice {
     }
   }
 
+  int64_t first_row;  // of the batch
   std::vector<Sequence> sequences;
   std::vector<int32_t> tokens;
   std::vector<int32_t> logit_rows;   // the rows whose logits are wanted
@@ -124,7 +134,21 @@ int64_t Network::missing_bytes(const ForwardBatch& batch) const {
   return bytes + row_bytes_ * std::max<int64_t>(further_rows, 0);
 }
 
+void Network::require_runnable(const ForwardBatch& batch) const {
+  for (size_t index = 0; index < parts_.inputs.size(); ++index) {
+    const bool is_given = batch.exchange && batch.exchange->inputs.at(index);
+    if (parts_.inputs[index].is_required && !is_given)
+      throw std::invalid_argument("the network needs its input " + parts_.inputs[index].name);
+  }
+  for (const Continuation& continuation : batch.continuations) {
+    if (std::count(continuation.tokens.begin(), continuation.tokens.end(), kGivenRow))
+      throw std::invalid_argument(
+          "the cache has lost rows that came from an input, and cannot run them again");
+  }
+}
+
 std::vector<size_t> Network::run(const ForwardBatch& batch, void (*between_passes)()) const {
+  require_runnable(batch);
   int64_t rows = 0;
   for (const Continuation& continuation : batch.continuations) rows += int64_t(continuation.tokens.size());
   const int64_t passes = ceil_div(rows, parts_.pass_rows);
@@ -155,13 +179,14 @@ std::vector<size_t> Network::run_pass(const Slice& slice, const ForwardBatch& ba
                        .dtype = Dtype::float32};
   std::vector<std::atomic<bool>> is_bad(slice.logit_rows.size());
 
-  ProgramKey key = {.owner = identity_};
-  for (const Sequence& sequence : slice.sequences) key.shape.push_back(sequence.rows);
-  Dispatch dispatch(*executor_, key);
+  Dispatch dispatch(*executor_,
+                    ProgramKey{.owner = identity_, .shape = shape_of(slice.sequences, batch.exchange)});
   Program& program = dispatch.program();
   auto* const kept = static_cast<Pass*>(program.kept_notes());
   const bool is_reused = kept && try_to_reuse(*kept, slice.sequences);
-  Pass& pass = is_reused ? *kept : keep_new_pass(program, slice.sequences);
+  Pass& pass = is_reused ? *kept : keep_new_pass(program, slice.sequences, batch.exchange);
+  pass.exchange = batch.exchange;
+  pass.first_batch_row = slice.first_row;
   pass.tokens = slice.tokens.data();
   pass.logit_rows = slice.logit_rows.data();
   pass.buffers[kLogitsBuffer] = logits;
@@ -179,7 +204,9 @@ std::vector<size_t> Network::run_pass(const Slice& slice, const ForwardBatch& ba
 }
 
 // Replaces what the program keeps by a pass for these sequences, with the stages of the kept steps.
-Pass& Network::keep_new_pass(Program& program, const std::vector<Sequence>& sequences) const {
+Pass& Network::keep_new_pass(Program& program, const std::vector<Sequence>& sequences,
+                             const Exchange* exchange) const {
+  ++programs_built_;
   program.start_keeping();
   const size_t buffer_count = parts_.buffer_widths.size();
   Pass& pass = program.make<Pass>(
@@ -188,7 +215,8 @@ Pass& Network::keep_new_pass(Program& program, const std::vector<Sequence>& sequ
            .sequences = std::pmr::vector<Sequence>(sequences.begin(), sequences.end(), program.memory()),
            .schedules = std::pmr::vector<const AttentionSchedule*>(program.memory()),
            .buffers = program.array<View>(buffer_count),
-           .buffer_count = int(buffer_count)});
+           .buffer_count = int(buffer_count),
+           .exchange = exchange});
   for (size_t buffer = kLogitsBuffer + 1; buffer < buffer_count; ++buffer)
     pass.buffers[buffer] = program.floats(pass.rows(), parts_.buffer_widths[buffer]);
   if (pass.rows() > most_rows_) most_rows_ = pass.rows();
@@ -203,9 +231,27 @@ void Network::append_steps(Program& program, Pass& pass, size_t first, size_t en
   for (size_t step = first; step < end; ++step) {
     pass.step = step;
     program.start_part(step);
-    parts_.steps[step]->append(program, pass);
+    const bool is_replaced = pass.exchange && append_exchange(program, pass);
+    if (!is_replaced) parts_.steps[step]->append(program, pass);
     program.rewind(mark);
   }
+}
+
+// Appends the outputs that are wanted before the pass's step. Returns whether an input takes that step's
+// place.
+bool Network::append_exchange(Program& program, const Pass& pass) const {
+  for (size_t index = 0; index < parts_.outputs.size(); ++index) {
+    const NetworkOutput& output = parts_.outputs[index];
+    if (output.step == pass.step && pass.exchange->outputs.at(index))
+      append_output(program, pass, output, index);
+  }
+  for (size_t index = 0; index < parts_.inputs.size(); ++index) {
+    const NetworkInput& input = parts_.inputs[index];
+    if (input.step != pass.step || !pass.exchange->inputs.at(index)) continue;
+    append_input(program, pass, input, index);
+    return true;
+  }
+  return false;
 }
 
 }  // namespace intelgemm

@@ -8,6 +8,7 @@
 
 #include "base/sizes.h"
 #include "decoder/cache.h"
+#include "decoder/exchange.h"
 #include "decoder/sampler.h"
 #include "decoder/step.h"
 #include "schedule/knobs.h"
@@ -22,6 +23,8 @@ struct NetworkParts {
   std::vector<StepPtr> steps = {};
   LightKnobs knobs = {};
   int pass_rows = 1;  // more rows run in several passes, so that their memory is bounded
+  std::vector<NetworkInput> inputs = {};
+  std::vector<NetworkOutput> outputs = {};
 };
 
 // The tokens that follow those which a cache holds.
@@ -34,9 +37,10 @@ struct Continuation {
 // What one call takes through the network, and where its results go.
 struct ForwardBatch {
   std::vector<Continuation> continuations = {};
-  float* logits = nullptr;     // the wanted rows of each continuation in turn
-  int64_t* step_ns = nullptr;  // unless null, a counter for the time of each step
-  Profile* profile = nullptr;  // unless null, it gets the stages of the last pass
+  float* logits = nullptr;             // the wanted rows of each continuation in turn
+  int64_t* step_ns = nullptr;          // unless null, a counter for the time of each step
+  Profile* profile = nullptr;          // unless null, it gets the stages of the last pass
+  const Exchange* exchange = nullptr;  // null if it has no inputs or outputs
 };
 
 class Network : Uncopyable {
@@ -53,20 +57,26 @@ class Network : Uncopyable {
   // Adds the tokens to their caches, and writes the logits. It stops after a pass in which some logits are
   // not finite, and returns the indices of their continuations. `between_passes` may throw.
   std::vector<size_t> run(const ForwardBatch& batch, void (*between_passes)()) const;
+  // How often it has had to build a program. It keeps one for each of the last few shapes of a pass.
+  int64_t programs_built() const { return programs_built_; }
 
  private:
   struct Slice;
 
+  void require_runnable(const ForwardBatch& batch) const;
   std::vector<size_t> run_pass(const Slice& slice, const ForwardBatch& batch) const;
-  Pass& keep_new_pass(Program& program, const std::vector<Sequence>& sequences) const;
+  Pass& keep_new_pass(Program& program, const std::vector<Sequence>& sequences,
+                      const Exchange* exchange) const;
   void append_steps(Program& program, Pass& pass, size_t first, size_t end) const;
+  bool append_exchange(Program& program, const Pass& pass) const;
 
   const std::shared_ptr<Executor> executor_;
   const NetworkParts parts_;
-  const uint64_t identity_;  // under which a program keeps its stages
+  const uint64_t identity_;  // under which the executor keeps its programs
   size_t kept_steps_ = 0;    // those before the first that writes logits
   int64_t row_bytes_ = 0;    // of buffers and scratch
   int64_t position_bytes_ = 0;
+  mutable std::atomic<int64_t> programs_built_{0};
   mutable std::atomic<int> most_rows_{0};  // of any pass so far, for which the team has that memory already
 };
 

@@ -18,6 +18,7 @@ namespace intelgemm {
 class AttentionSchedule;
 class Program;
 class Step;
+struct Exchange;
 struct LightKnobs;
 
 using StepPtr = std::shared_ptr<const Step>;
@@ -61,8 +62,10 @@ struct Pass {
   int buffer_count = 0;
   const int32_t* tokens = nullptr;
   const int32_t* logit_rows = nullptr;  // the rows whose logits are wanted
-  size_t step = 0;                      // the one that is being appended
-  int most_positions = kMaxPositions;   // of a sequence, that the stages fit
+  const Exchange* exchange = nullptr;
+  int64_t first_batch_row = 0;         // where its rows start in the exchange's arrays
+  size_t step = 0;                     // the one that is being appended
+  int most_positions = kMaxPositions;  // of a sequence, that the stages fit
 
   View at(const Place& place, int head = 0) const { return place.in(buffers, head); }
   int rows() const { return sequences.back().end_row(); }

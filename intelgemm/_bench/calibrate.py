@@ -25,7 +25,7 @@ _LEAST_US = 0.01  # a difference of two timings can come out below zero
 class _Trial:
     """A warm layer under the planner's plainest knobs, with some changes."""
 
-    def __init__(self, team: Team, machine: Machine, shape: Shape, **changes: object) -> None:
+    def __init__(self, team: Team, machine: Machine, shape: Shape, **changes: Any) -> None:
         self._problem = shape.mb, 1, shape.ic, shape.oc  # with one plane
         planned, _ = planner.choose(machine, *self._problem)
         plainest = replace(planned, split_ic=False, share_rows=False)

@@ -9,9 +9,8 @@ from intelgemm._files import audit
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.places import read_json
 from intelgemm._graph.settings import Settings
-from intelgemm._graph.wrappers import WRAPPERS
 from intelgemm._models.opening import open_checkpoint
-from intelgemm._models.registry import declare
+from intelgemm._models.registry import declare, text_config
 
 MODELS: dict[str, Json] = {
     "deepseek-r1": {
@@ -93,11 +92,10 @@ def rank_config(config: Json, tp: int) -> Json:
 
 
 def _language_model(config: Json, path: Path) -> Json:
-    """The config itself, or that of the language model within it."""
-    inner = config.get("text_config") or config
-    if not isinstance(inner, dict):
-        raise ValueError(f"{path}: text_config must be a JSON object")
-    return WRAPPERS.get(str(config.get("model_type")), {}) | inner
+    try:
+        return text_config(config)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def _checkpoint_if_any(folder: str) -> Checkpoint | None:
@@ -119,6 +117,6 @@ def open_model(model: str, revision: str | None = None) -> tuple[Json, Checkpoin
         return _language_model(read_json(path), path), None
     if path.exists() or "/" in model:
         checkpoint = open_checkpoint(model, revision)
-        return _language_model(checkpoint.settings, path), checkpoint
+        return _language_model(checkpoint.config, path), checkpoint
     kinds = f"one of {', '.join(MODELS)}, a checkpoint or a config.json"
     raise ValueError(f"the model must be {kinds}; {path} does not exist")

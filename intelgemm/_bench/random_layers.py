@@ -12,9 +12,9 @@ from intelgemm._bench.records import Token, TokenPart
 from intelgemm._bench.throughput import WholeModel
 from intelgemm._engine.decoder import runner_of
 from intelgemm._graph.settings import Settings
-from intelgemm._graph.tensors import Matrix
 from intelgemm._layers.options import LayerOptions
 from intelgemm._models.registry import declare
+from intelgemm._weights.parameters import Matrix
 
 _FEWEST_LAYERS = 4
 _OUTSIDE_THE_LAYERS = "embedding", "head"
@@ -28,7 +28,7 @@ def _step_counts(config: Json) -> Counter[str]:
 
 def _weights_of_a_layer(config: Json) -> int:
     """Their mean number, without the routed experts, which a token reads only some of."""
-    tensors = declare(Settings("the model", config)).tensors()
+    tensors = declare(Settings("the model", config)).parameters()
     matrices = [each for each in tensors if isinstance(each, Matrix) and ".experts." not in each.module]
     layers: int = config["num_hidden_layers"]
     return ceil(sum(matrix.oc * matrix.ic for matrix in matrices) / layers)

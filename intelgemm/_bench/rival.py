@@ -54,3 +54,4 @@ def process(name: str, command: list[str], environment: dict[str, str]) -> Itera
             yield turn
         finally:
             child.kill()
+            child.wait()  # after Ctrl-C, Popen itself would wait only a quarter of a second

@@ -8,7 +8,7 @@ from math import sqrt
 from intelgemm._base import checks
 from intelgemm._bench import bench, timing
 from intelgemm._bench.shapes import Shape
-from intelgemm._layers.linear import Linear
+from intelgemm._layers.linear import Linear, plans_of
 from intelgemm._layers.options import LayerOptions
 from intelgemm._planning import planner
 from intelgemm._planning.costs import Machine
@@ -44,7 +44,7 @@ class _Neighbours:
         self._machine = machine
         self._ic = layer.ic
         planes = checks.PLANES[layer.activations]
-        self._problem = planner.bound_for(mb), planes, layer.ic, layer.oc, timing.plans_of(layer).form
+        self._problem = planner.bound_for(mb), planes, layer.ic, layer.oc, plans_of(layer).form
 
     def planned(self) -> Knobs:
         return planner.choose(self._machine, *self._problem)[0]

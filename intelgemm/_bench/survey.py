@@ -13,7 +13,7 @@ from intelgemm._bench.probe import Probe
 from intelgemm._bench.report import data
 from intelgemm._bench.shapes import Shape
 from intelgemm._layers.layer import matrices_of, weight_bytes
-from intelgemm._layers.linear import Linear
+from intelgemm._layers.linear import Linear, plans_of
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team, workers_of
 
@@ -50,7 +50,7 @@ def _ladder(
 
         return turn
 
-    knobs = timing.knobs_for(timing.plans_of(layers[0]), shape.mb)
+    knobs = timing.knobs_for(plans_of(layers[0]), shape.mb)
     # More streams than the rungs before have count as prefetching.
     unprefetched = replace(knobs, hint="none", panels=min(knobs.panels, 4), fold=min(knobs.fold, 4))
     timers = {variant: baseline_timer(variant, shape.mb) for variant in baseline.VARIANTS}

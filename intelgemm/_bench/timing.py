@@ -16,7 +16,7 @@ from intelgemm._bench.probe import SLICE_SECONDS, cold_bytes
 from intelgemm._layers.dtypes import BFLOAT16, Array
 from intelgemm._layers.groups import Groups
 from intelgemm._layers.layer import matrices_of
-from intelgemm._layers.linear import Linear, linear_of, linear_on
+from intelgemm._layers.linear import Linear, linear_of, linear_on, plans_of
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team, workers_of
 from intelgemm._planning import planner
@@ -49,11 +49,11 @@ def weight_bytes(ic: int, oc: int, precision: Precision = AS_STORED) -> int:
     return round(ic * oc * precision.form.native.bytes_per_weight)
 
 
-def _layer_of(integers: Array, scale: Array, options: LayerOptions) -> Linear:
+def _layer_of(integers: Array, scale: Array, options: LayerOptions, is_rotated: bool) -> Linear:
     """A layer of about these int8 weights, in the precision of the options."""
     bits, group_size = options.precision.for_floats
     if group_size is None:
-        return linear_of((integers, scale), None, options.team, options.activations, options.rotates)
+        return linear_of((integers, scale), None, options.team, options.activations, is_rotated)
     oc, ic = integers.shape
     dropped_bits = 8 - bits
     scales = np.broadcast_to(scale[:, None] * 2**dropped_bits, (oc, ceil(ic / group_size)))
@@ -61,14 +61,14 @@ def _layer_of(integers: Array, scale: Array, options: LayerOptions) -> Linear:
     return linear_of(groups, None, options.team, options.activations)
 
 
-def random_layers(ic: int, oc: int, count: int, options: LayerOptions) -> Iterator[Linear]:
+def random_layers(
+    ic: int, oc: int, count: int, options: LayerOptions, is_rotated: bool = False
+) -> Iterator[Linear]:
     size = count * weight_bytes(ic, oc, options.precision)
     workers_of(options.team).require_room(size, f"{count} layers of ic{ic}oc{oc}")
-    return (_layer_of(integers, scale, options) for integers, scale in random_weights(ic, oc, count))
-
-
-def plans_of(layer: Linear) -> PlanTable:
-    return layer._plans
+    return (
+        _layer_of(integers, scale, options, is_rotated) for integers, scale in random_weights(ic, oc, count)
+    )
 
 
 def knobs_for(plans: PlanTable, mb: int) -> Knobs:

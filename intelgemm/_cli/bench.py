@@ -20,11 +20,11 @@ from intelgemm._cli import bench_tables, options, terminal
 from intelgemm._engine.decoder import decoder_of
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.overrides import Overrides
-from intelgemm._graph.tensors import FAST
 from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import FAMILIES, forced_isa, usable_isa
 from intelgemm._models.loading import model_of
 from intelgemm._planning.plan import INT8
+from intelgemm._weights.recipe import FAST
 
 FORMAT_VERSION = 2
 _STANDARD_OUTPUT = "-"

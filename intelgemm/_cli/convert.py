@@ -25,8 +25,9 @@ def run(args: Namespace) -> None:
         print("The source has no config.json with a model_type, so only `ig.load` reads it or the result.")
     with progress(len(conversion.items)) as step:
         conversion.write(step)
-    counts = f"{conversion.requantized} matrices quantized, {conversion.exact} kept bit for bit"
+    counts = f"{len(conversion.requantized)} matrices quantized, {len(conversion.kept)} kept bit for bit"
     print(f"Wrote {args.out}: {counts}, {len(conversion.left_float)} left as floats.")
-    if count := conversion.unshrunk:
-        print(f"{count} tensors of Conv1D or of stacked experts stay float, as transformers needs.", end=" ")
+    if conversion.unshrunk:
+        tensors = f"{conversion.unshrunk} tensors of Conv1D or of stacked experts"
+        print(f"{tensors} stay float, as transformers needs.", end=" ")
         print("They take no less space, and intelgemm quantizes them as it loads: give it the same --bits.")

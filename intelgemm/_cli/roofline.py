@@ -14,12 +14,12 @@ from intelgemm._bench.shapes import HEADLINE, parse_shape
 from intelgemm._bench.speed import overall_note
 from intelgemm._cli import options
 from intelgemm._engine.decoder import decoder_of
+from intelgemm._files.hub import Hub
 from intelgemm._files.overrides import Overrides
-from intelgemm._files.places import Hub
-from intelgemm._graph.tensors import FAST
 from intelgemm._layers.team import Team
 from intelgemm._models.loading import model_of
 from intelgemm._models.opening import open_checkpoint
+from intelgemm._weights.recipe import FAST
 
 _MEASURING_FLAGS = "threads", "node", "model", "bits", "group_size", "seconds"
 

@@ -11,12 +11,13 @@ from intelgemm._cli import options, terminal
 from intelgemm._engine.decoder import Decoder, decoder_of
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.overrides import Overrides
-from intelgemm._graph.tensors import FAST, PRECISE
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
 from intelgemm._models.loading import model_of
 from intelgemm._models.opening import open_checkpoint
 from intelgemm._text.tokenizer import Tokenizer
+from intelgemm._vocabulary.side_files import side_file
+from intelgemm._weights.recipe import FAST, PRECISE
 
 _CONTEXT = 512
 _TOKENS = 8192
@@ -40,7 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def _open_reference(name: str, text: str, tokens: list[int]) -> Checkpoint:
     reference = open_checkpoint(name)
-    if reference.side_file("tokenizer.json") and Tokenizer(reference).encode(text) != tokens:
+    if side_file(reference, "tokenizer.json") and Tokenizer(reference).encode(text) != tokens:
         raise ValueError(f"{name} cuts the text into other tokens, so it is another model")
     return reference
 

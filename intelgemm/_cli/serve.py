@@ -7,7 +7,7 @@ from pathlib import Path
 
 from intelgemm._base import checks
 from intelgemm._cli import speaking, terminal
-from intelgemm._files.places import Hub
+from intelgemm._files.hub import Hub
 
 _KEY_VARIABLE = "INTELGEMM_API_KEY"
 _BACKLOG = 2048

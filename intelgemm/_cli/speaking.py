@@ -12,12 +12,12 @@ from intelgemm._cli import options, terminal
 from intelgemm._engine.decoder import decoder_of, runner_of
 from intelgemm._engine.requests import Usage
 from intelgemm._files.overrides import Overrides
-from intelgemm._graph.tensors import FAST
 from intelgemm._layers.team import Team
 from intelgemm._models.opening import open_checkpoint
 from intelgemm._text.options import Options
 from intelgemm._text.prompts import Prepared, Prompter
 from intelgemm._text.service import Service
+from intelgemm._weights.recipe import FAST
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MAX_TEMPLATE_BYTES = 1 << 20

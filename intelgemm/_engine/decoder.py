@@ -14,17 +14,18 @@ from intelgemm._engine.job import Job
 from intelgemm._engine.requests import Failed, Request, Sampling, Token, checked_sampling
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.overrides import Overrides
+from intelgemm._files.sources import Source
 from intelgemm._graph.cache import Cache, snapshot, tokens_of
-from intelgemm._graph.declaration import Network
+from intelgemm._graph.network import Network
 from intelgemm._graph.runner import Logits, Runner
-from intelgemm._graph.tensors import FAST
 from intelgemm._layers import arrays
 from intelgemm._layers.layer import Packed
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
 from intelgemm._models.generation import TokenRules, token_rules
 from intelgemm._models.loading import load_network
-from intelgemm._models.opening import Source, open_checkpoint
+from intelgemm._models.opening import open_checkpoint
+from intelgemm._weights.recipe import FAST
 
 Tokens = Sequence[int] | NDArray[Any]
 
@@ -87,8 +88,9 @@ class Decoder(Packed):
     def __call__(self, tokens: Tokens, cache: Cache, *, all_logits: bool = False) -> Logits:
         """Appends the tokens to the cache. Returns the last one's logits, or [len(tokens), vocab_size]."""
         checks.flag("all_logits", all_logits)
-        own = self._checked("tokens", tokens)
-        logits = self._runner.run([own], [self._own("cache", cache)], [len(own) if all_logits else 1])
+        checked = self._checked("tokens", tokens)
+        wanted = len(checked) if all_logits else 1
+        logits = self._runner.run([checked], [self._checked_cache("cache", cache)], [wanted])
         return logits if all_logits else logits[0]
 
     @overload
@@ -114,7 +116,7 @@ class Decoder(Packed):
             raise TypeError("step takes a list of lists of tokens, and a list of caches")
         if len(tokens) != len(caches):
             raise ValueError(f"tokens must have a list for each of {len(caches)} caches, got {len(tokens)}")
-        caches = [self._own(f"caches[{index}]", cache) for index, cache in enumerate(caches)]
+        caches = [self._checked_cache(f"caches[{index}]", cache) for index, cache in enumerate(caches)]
         if len(set(map(id, caches))) < len(caches):
             raise ValueError("caches must all differ, and one cache is given twice; use cache.copy()")
         lists = [self._checked(f"tokens[{index}]", each) for index, each in enumerate(tokens)]
@@ -146,10 +148,11 @@ class Decoder(Packed):
             cache: go on from this one. It ends up with all the tokens but the last that was yielded.
         """
         prompt = self._checked("tokens", tokens)
-        cache = self.new_cache() if cache is None else self._own("cache", cache)
+        cache = self.new_cache() if cache is None else self._checked_cache("cache", cache)
         count = checks.integer("max_new_tokens", max_new_tokens, 0, 1 << 60)
         self._runner.require_context(len(cache), len(prompt))
-        if (room := self.context + 1 - len(cache) - len(prompt)) < count:
+        room = self.context + 1 - len(cache) - len(prompt)  # the last token is never run
+        if room < count:
             raise ValueError(f"max_new_tokens is {count}, but the context of {self.context} leaves {room}")
         sampling = checked_sampling(
             temperature=temperature,
@@ -163,7 +166,7 @@ class Decoder(Packed):
             raise ValueError(self._rules)
         return _generate(Engine(self._runner, self._rules), prompt, cache, count, sampling)
 
-    def _own(self, name: str, cache: Any) -> Cache:
+    def _checked_cache(self, name: str, cache: object) -> Cache:
         if not isinstance(cache, Cache):
             raise TypeError(f"{name} must come from new_cache(), got {type(cache).__name__}")
         if not self._runner.owns(cache):
@@ -191,7 +194,8 @@ class Decoder(Packed):
 
     def __repr__(self) -> str:
         sizes = f"vocab_size={self.vocab_size} context={self.context}"
-        if widened := self._runner.network.widened:
+        widened = self._runner.network.widened
+        if widened:
             sizes += f", with 16-bit attention in {widened} of its layers, whose heads are too uneven for 8"
         return f"<intelgemm.Decoder of {self.nbytes / 1e6:.0f} MB, {sizes}>"
 
@@ -233,12 +237,13 @@ def runner_of(decoder: Decoder) -> Runner:
 def decoder_of(
     checkpoint: Checkpoint, options: LayerOptions, bar: ProgressBar = no_bar, rules: TokenRules | None = None
 ) -> Decoder:
-    """`rules` are the checkpoint's, if the caller has read them."""
+    """Loads a checkpoint. `rules` are its own, if the caller has read them already."""
     network = load_network(checkpoint, options, bar)
     try:
-        return decoder_around(network, options, rules or token_rules(checkpoint, network.vocab_size))
+        rules = rules or token_rules(checkpoint, network.vocab_size)
     except ValueError as error:
         return decoder_around(network, options, str(error))
+    return decoder_around(network, options, rules)
 
 
 def decoder_around(network: Network, options: LayerOptions, rules: TokenRules | str) -> Decoder:

@@ -38,6 +38,7 @@ def is_harmless(tensor: str) -> bool:
 
 
 def unused(stored: Iterable[str], used: Iterable[str]) -> list[str]:
+    """The stored tensors that are neither used nor harmless."""
     return sorted(name for name in set(stored) - set(used) if not is_harmless(name))
 
 
@@ -45,14 +46,20 @@ def warn(place: object, problem: str) -> None:
     warnings.warn(printable(f"{place}: {problem}"), RuntimeWarning, stacklevel=4)
 
 
-def strangers(matrices: Iterable[str], others: Iterable[str]) -> dict[str, list[str]]:
+def _module_of(tensor: str) -> str:
+    """Some writers put a matrix's further tensors under its weight, or under a quantizer."""
+    module = tensor.partition(".weight.")[0] if ".weight." in tensor else tensor.rpartition(".")[0]
+    return re.sub(r"\.(input|weight)_quantizer$", "", module)
+
+
+def unknown_parts(matrices: Iterable[str], others: Iterable[str]) -> dict[str, list[str]]:
     """For each matrix, the tensors of its module that are neither a known part of it nor its bias."""
-    modules, found = set(matrices), defaultdict(list)
+    modules = set(matrices)
+    found = defaultdict(list)
     for name in others:
-        module = name.partition(".weight.")[0] if ".weight." in name else name.rpartition(".")[0]
-        module = re.sub(r"\.(input|weight)_quantizer$", "", module)
-        is_routers_own = names.is_head_or_router(module) and name.endswith("bias")
-        if module in modules and name != f"{module}.bias" and not (is_harmless(name) or is_routers_own):
+        module = _module_of(name)
+        is_bias = name == f"{module}.bias" or (names.is_head_or_router(module) and name.endswith("bias"))
+        if module in modules and not is_bias and not is_harmless(name):
             found[module].append(name)
     return dict(found)
 
@@ -66,7 +73,7 @@ def quantization_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: own for key, own in config.items() if key not in QUANTIZATION_KEYS}
+    kept = {key: value for key, value in config.items() if key not in QUANTIZATION_KEYS}
     inner = config.get("text_config")
     return kept | {"text_config": without_quantization(inner)} if isinstance(inner, dict) else kept
 
@@ -77,7 +84,8 @@ def _is_known_setting(name: str) -> bool:
 
 def check_quantization(place: object, settings: dict[str, Any]) -> None:
     """Refuses what is known to change the weights' meaning, and what is not known at all."""
-    method, transforms = settings.get("quant_method"), settings.get("transform_config")
+    method = settings.get("quant_method")
+    transforms = settings.get("transform_config")
     refused = {
         "the rotations in transform_config": isinstance(transforms, dict) and transforms.get("config_groups"),
         f"the rotation {settings.get('rotation')!r:.40}": settings.get("rotation"),

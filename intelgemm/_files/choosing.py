@@ -4,8 +4,8 @@ import re
 from pathlib import PurePosixPath
 
 from intelgemm._files import gguf_header, lora
-from intelgemm._files.gguf import split_files
-from intelgemm._files.places import Folder
+from intelgemm._files.gguf_header import split_files
+from intelgemm._files.places import Place
 
 _DEPTH = 3  # publishers give each type that comes in parts a folder
 _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
@@ -19,8 +19,8 @@ def _is_named_as_a_helper(name: str) -> bool:
     return bool(_HELPER_ANYWHERE.search(name)) or any(map(_HELPER_PREFIX.match, PurePosixPath(name).parts))
 
 
-def _says_it_is_a_helper(place: Folder, name: str) -> bool:
-    """Only a file that needs no download is asked."""
+def _says_it_is_a_helper(place: Place, name: str) -> bool:
+    """Whether its metadata says that it is no model. Only a file that needs no download is asked."""
     path = place.at_hand(name)
     if path is None:
         return False
@@ -31,12 +31,13 @@ def _says_it_is_a_helper(place: Folder, name: str) -> bool:
     return any(metadata.get(f"general.{key}") in _HELPER_KINDS for key in ("type", "architecture"))
 
 
-def _first_parts(place: Folder) -> list[str]:
+def _first_parts(place: Place) -> list[str]:
+    """Its GGUF files that are not hidden. The first part of a split one stands for all."""
     shown = (name for name in place.names(_DEPTH) if "/." not in f"/{name}")
     return sorted({split_files(name)[0] for name in shown if name.endswith(".gguf")})
 
 
-def _models_among(place: Folder, names: list[str]) -> list[str]:
+def _models_among(place: Place, names: list[str]) -> list[str]:
     models = [name for name in names if not _is_named_as_a_helper(name)]
     if len(models) == 1:  # opening it shows what it is
         return models
@@ -48,7 +49,7 @@ def _with_type(names: list[str], kind: str) -> list[str]:
     return list(filter(pattern.search, names))
 
 
-def gguf_of_type(place: Folder, kind: str) -> str:
+def gguf_of_type(place: Place, kind: str) -> str:
     listed = _first_parts(place)
     found = _models_among(place, _with_type(listed, kind))
     if len(found) != 1:
@@ -57,7 +58,7 @@ def gguf_of_type(place: Folder, kind: str) -> str:
     return found[0]
 
 
-def only_gguf(place: Folder) -> str | None:
+def only_gguf(place: Place) -> str | None:
     """The only model, or else the only one in Q8_0. None if there is no GGUF file."""
     listed = _first_parts(place)
     if not listed:
@@ -73,7 +74,7 @@ def only_gguf(place: Folder) -> str | None:
     return candidates[0]
 
 
-def safetensors_files(place: Folder) -> list[str]:
+def safetensors_files(place: Place) -> list[str]:
     """One index, or the shards themselves. An adapter is no model."""
     for usual in _USUAL_FILES:
         if place.fetch(usual):
@@ -83,7 +84,7 @@ def safetensors_files(place: Folder) -> list[str]:
     return indexes or [name for name in listed if name.endswith(".safetensors")]
 
 
-def why_no_model(place: Folder) -> Exception:
+def why_no_model(place: Place) -> Exception:
     listed = place.names()
     if lora.SETTINGS_FILE in listed or lora.WEIGHTS_FILE in listed:
         return ValueError(f"{place} has only an adapter; put its files beside those of its base model")

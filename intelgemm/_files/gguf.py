@@ -1,245 +1,236 @@
 """A GGUF checkpoint, under transformers' names and in its order of rows where the architecture is known."""
 
-import copy
 import re
-from dataclasses import replace
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
-from itertools import pairwise
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._base.checks import Json
 from intelgemm._base.objects import once
-from intelgemm._files import audit, gguf_config, gguf_header
+from intelgemm._files import audit, gguf_header, gguf_tensors
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.gguf_blocks import BLOCK_TYPES, WIDENED_TYPES
-from intelgemm._files.gguf_config import Names
-from intelgemm._files.gguf_vocabulary import Vocabulary
-from intelgemm._files.places import Folder, MissingPartError
+from intelgemm._files.gguf_layout import GgufLayout
+from intelgemm._files.gguf_settings import Translation, same_in_all_layers
+from intelgemm._files.places import MissingPartError, Place
 from intelgemm._files.tensors import ALL, Tensor
-from intelgemm._files.weight import Direct, Grouped, Weight
+from intelgemm._files.weight import RawRows, StoredGroups, Weight
 from intelgemm._layers.dtypes import Array
 
-_INTERLEAVED = "llama", "granite", "smollm3", "mistral3"  # the halves of each head of q and k
-_ADDS_ONE_TO_NORMS = "gemma3", "qwen3next", "qwen35", "qwen35moe"
-_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_QUERIES_OR_KEYS = re.compile(r"\.attn_(?P<matrix>[qk])\.(weight|bias)$")
 
 
-def split_files(name: str) -> list[str]:
-    """All the files of the set that this one belongs to."""
-    if not (split := _SPLIT.fullmatch(name)):
-        return [name]
-    return [f"{split[1]}-{index + 1:05}-of-{split[2]}.gguf" for index in range(int(split[2]))]
+def _read_headers(place: Place, file: str) -> tuple[Json, dict[str, Tensor]]:
+    """The metadata and the tensors of a file, or of all the parts of a split one."""
+    parts = gguf_header.split_files(file)
+    metadata: Json = {}
+    tensors: dict[str, Tensor] = {}
+    for name in parts:
+        path = place.fetch(name)
+        if path is None:
+            raise MissingPartError(f"{place} lacks {name}, which belongs with {file}")
+        part_metadata, part_tensors = gguf_header.read_header(path)
+        metadata = part_metadata | metadata
+        tensors |= part_tensors
 
-
-def _require_all_parts(place: Folder, file: str, metadata: dict[str, Any], tensors: int) -> None:
     count = metadata.get("split.count")
-    has_all_tensors = metadata.get("split.tensors.count", tensors) == tensors
-    if type(count) is int and count > 1 and (count != len(split_files(file)) or not has_all_tensors):
+    is_whole = count == len(parts) and metadata.get("split.tensors.count", len(tensors)) == len(tensors)
+    if type(count) is int and count > 1 and not is_whole:
         names = f"NAME-00001-of-{count:05}.gguf and so on"
         advice = f"Keep them as {names}, or join them with llama-gguf-split --merge"
         raise ValueError(f"{place}: {file} is one part of a model that is split into {count}. {advice}")
+    return metadata, tensors
 
 
-def _with_qkv_apart(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The converter may join them. The output matrix shows how many of the rows are queries."""
-    apart = dict(stored)
-    for name, joined in stored.items():
-        block, found, part = name.partition(".attn_qkv.")
-        if found and (output := stored.get(f"{block}.attn_output.weight")):
-            queries, rows = output.shape[-1], joined.shape[0]
-            if queries < rows and (rows - queries) % 2 == 0:
-                del apart[name]
-                edges = 0, queries, (queries + rows) // 2, rows
-                for letter, bounds in zip("qkv", pairwise(edges), strict=True):
-                    own = f"{block}.attn_{letter}.{part}"
-                    apart[own] = replace(joined.rows(*bounds), name=own)
-    return apart
+def translate(metadata: Json, layout: GgufLayout, tensors: dict[str, Tensor]) -> tuple[Json, Json]:
+    """The model's config, and the keys of the metadata that it has no place for."""
+    prefix = f"{layout.architecture}."
+    keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    translation = Translation(keys, layout.model_type, tensors)
+    translation.move_usual_keys()
+    if layout.has_usual_rope_keys:
+        translation.move_rope_scaling()
+    try:
+        if layout.translate:
+            layout.translate(translation)
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+        problem = f"a setting of {layout.architecture} is missing or wrong: {error!s:.100}"
+        raise ValueError(f"{tensors['model.embed_tokens.weight'].path}: {problem}") from None
+
+    config = translation.config
+    class_name = config["model_type"].title().replace("_", "")
+    config["architectures"] = [f"{class_name}ForCausalLM"]
+    for name in ("bos_token_id", "eos_token_id"):
+        config[name] = metadata.get(f"tokenizer.ggml.{name}")
+    return config, {prefix + key: value for key, value in translation.unknown_keys().items()}
 
 
 class Gguf(Checkpoint):
-    lists_its_tokens = True
-
-    def __init__(self, place: Folder, file: str) -> None:
+    def __init__(self, place: Place, file: str, layout_of: Callable[[str], GgufLayout | None]) -> None:
+        """`layout_of` takes the file's architecture."""
         super().__init__(place)
-        self._metadata: dict[str, Any] = {}
-        stored: dict[str, Tensor] = {}
-        for name in split_files(file):
-            if (path := place.fetch(name)) is None:
-                raise MissingPartError(f"{place} lacks {name}, which belongs with {file}")
-            metadata, tensors = gguf_header.read_header(Path(path))
-            self._metadata, stored = metadata | self._metadata, stored | tensors
-        _require_all_parts(place, file, self._metadata, len(stored))
-        self._architecture = str(self._metadata.get("general.architecture"))
-        self._in_file = stored
-        self._index(self._architecture in gguf_config.PLAIN)
+        self.metadata, self._stored = _read_headers(place, file)
+        self._architecture = str(self.metadata.get("general.architecture"))
+        self._layout = layout_of(self._architecture)
+        self._tensors = gguf_tensors.named_tensors(self._stored, self._layout, self._prediction_layers())
+        self._latent_keys = gguf_tensors.take_latent_keys(self._tensors)
+        self._has_warned_of_widening = False
 
-    def for_decoder(self) -> "Gguf":
-        twin = copy.copy(self)
-        vars(twin).pop("_strangers", None)
-        if self._architecture != "phi3":  # whose own checkpoints have them joined
-            twin._in_file = _with_qkv_apart(self._in_file)
-        twin._index(self._architecture in gguf_config.MODEL_TYPES)
-        return twin
+    def _key(self, name: str) -> Any:
+        return self.metadata.get(f"{self._architecture}.{name}")
 
-    def _index(self, translates: bool) -> None:
-        self._names = Names(self._architecture) if translates else None
-        self._tensors: dict[str, Tensor] = {}
-        count, extra = self._setting("block_count"), self._setting("nextn_predict_layers")
-        # Those layers guess tokens further ahead.
-        skipped = range(count - extra, count) if translates and type(count) is type(extra) is int else ()
-        for name, tensor in self._in_file.items():
-            module, _, part = name.rpartition(".")
-            if (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) in skipped:
-                continue
-            if module.endswith("ffn_gate_inp_shexp") and len(tensor.shape) == 1:  # a matrix of one row
-                tensor = replace(tensor, shape=(1, *tensor.shape))
-            if translates and module.endswith("ssm_conv1d"):
-                tensor = replace(tensor, shape=(tensor.shape[0], 1, *tensor.shape[1:]))
-            if module.endswith("_exps") and (part, len(tensor.shape)) in (("weight", 3), ("bias", 2)):
-                self._add_experts(module, part, tensor)
-            else:
-                self._tensors[self._names.tensor(name) if self._names else name] = tensor
-        self._key_halves: dict[str, Tensor] = {}
-        for name in [name for name in self._tensors if name.endswith(".k_b_proj.weight")]:
-            self._join_latent_halves(name.removesuffix("k_b_proj.weight"))
+    def _prediction_layers(self) -> range:
+        """The last layers, which guess tokens further ahead."""
+        count = self._key("block_count")
+        extra = self._key("nextn_predict_layers")
+        return range(count - extra, count) if type(count) is int and type(extra) is int else range(0)
 
-    def _add_experts(self, module: str, part: str, stack: Tensor) -> None:
-        if module.endswith("ffn_gate_up_exps") and stack.shape[1] % 2 == 0:
-            halves = replace(stack, shape=(2 * stack.shape[0], stack.shape[1] // 2, *stack.shape[2:]))
-            both = [module.replace("gate_up", half) for half in ("gate", "up")]
-            parts = {(both[at % 2], at // 2): halves.part(at) for at in range(halves.shape[0])}
-        else:
-            parts = {(module, index): stack.part(index) for index in range(stack.shape[0])}
-        for (name, index), each in parts.items():
-            self._tensors[f"{self.canonical(f'{name}.{index}')}.{part}"] = each
-
-    def _join_latent_halves(self, prefix: str) -> None:
-        """The file has each head's two halves of `kv_b_proj` apart, and that for keys transposed."""
-        keys, values = (self._tensors.pop(f"{prefix}{half}_b_proj.weight", None) for half in "kv")
-        if keys and f"{prefix}kv_b_proj.weight" not in self._tensors:
-            if not (values and len(values.shape) == 3 and keys.shape[:-1] == values.shape[::2]):
-                raise keys.error("must be [heads, rank, size], beside an attn_v_b of [heads, size, rank]")
-            self._tensors[f"{prefix}kv_b_proj.weight"], self._key_halves[f"{prefix}kv_b_proj"] = values, keys
-
-    def canonical(self, module: str) -> str:
-        return self._names.module(module) if self._names else module
-
-    def _setting(self, key: str) -> Any:
-        return self._metadata.get(f"{self._architecture}.{key}")
+    @once
+    def _translated(self) -> tuple[Json, Json]:
+        embedding, head = (f"{self.canonical(module)}.weight" for module in ("token_embd", "output"))
+        tying = {"tie_word_embeddings": embedding in self._tensors and head not in self._tensors}
+        if self._layout is None or embedding not in self._tensors:
+            return tying, {"model_type": self._architecture}
+        config, unknown = translate(self.metadata, self._layout, self._tensors)
+        return tying | config, unknown
 
     @property
-    def describes_a_model(self) -> bool:
-        """Otherwise it is just some tensors."""
-        return self._setting("block_count") is not None and "token_embd.weight" in self._in_file
+    def config(self) -> Json:
+        """Keys that are not understood stand in it as they are, so that the decoder refuses them by name."""
+        config, unknown = self._translated
+        return config | unknown
 
-    def _heads(self, tensor: Tensor) -> int:
-        """How many heads have their rows interleaved in this tensor, or 0."""
-        found = re.search(r"\.attn_([qk])\.(weight|bias)$", tensor.name)
-        if not (found and self._names and self._architecture in _INTERLEAVED):
-            return 0
-        key = "attention.head_count"
-        heads = (found[1] == "k" and self._setting(f"{key}_kv")) or self._setting(key)
-        heads = gguf_config.same_in_all(heads)
-        if type(heads) is not int or heads < 1 or tensor.shape[0] % (2 * heads):
-            rows = f"its {tensor.shape[0]} rows"
-            raise tensor.error(f"needs a {self._architecture}.{key} that fits {rows}, got {heads!r}")
-        return heads
+    def config_for_transformers(self) -> Json:
+        """Raises if the file is a model that transformers could not run from this config and the tensors."""
+        if self._layout and self._layout.is_convertible:
+            config, unknown = self._translated
+            if not unknown and "rope_freqs.weight" not in self._tensors:
+                return config
+        if self._key("block_count") is not None and "token_embd.weight" in self._stored:
+            problem = "config.json has no place for all that this GGUF file says"
+            advice = "intelgemm loads the GGUF file as it is"
+            raise ValueError(f"{self.place}: {problem}, so the result would be incomplete. {advice}")
+        return {"tie_word_embeddings": self.tied_embedding() is not None}  # it is just some tensors
 
-    def _stored(self, tensor: Tensor, rows: slice = ALL) -> Array:
-        if not (heads := self._heads(tensor)):
-            return tensor.stored(rows)
-        (start, stop, _), size = rows.indices(tensor.shape[0]), tensor.shape[0] // heads
-        first = start // size * size
-        block = tensor.stored(slice(first, -(-stop // size) * size))
-        halves = np.swapaxes(block.reshape(-1, size // 2, 2, *block.shape[1:]), 1, 2)
-        return halves.reshape(block.shape)[start - first : stop - first]
+    def may_tie_its_head(self) -> bool:
+        return "token_embd.weight" in self._stored
+
+    @property
+    def is_low_bit(self) -> bool:
+        low = {*WIDENED_TYPES, *(name for name, kind in BLOCK_TYPES.items() if kind.traits.bits < 8)}
+        return any(tensor.dtype in low for tensor in self._tensors.values())
+
+    def canonical(self, module: str) -> str:
+        return self._layout.module_name(module) if self._layout else module
 
     def tensor(self, name: str) -> Tensor:
         return self._tensors[name]
+
+    def _is_matrix(self, name: str) -> bool:
+        module = name.removesuffix(".weight")
+        return module != name and (len(self._tensors[name].shape) == 2 or module in self._latent_keys)
 
     def matrices(self) -> list[str]:
         return [name.removesuffix(".weight") for name in self._tensors if self._is_matrix(name)]
 
     def others(self) -> list[str]:
-        in_settings = gguf_config.ROPE_FACTORS.values() if self._names else ()
+        in_settings = self._layout.tensors_in_settings if self._layout else ()
         return [name for name in self._tensors if not self._is_matrix(name) and name not in in_settings]
 
-    def _is_matrix(self, name: str) -> bool:
-        module = name.removesuffix(".weight")
-        return module != name and (len(self._tensors[name].shape) == 2 or module in self._key_halves)
-
     def read(self, name: str) -> Array | None:
-        if not (tensor := self._tensors.get(name)):
+        tensor = self._tensors.get(name)
+        if tensor is None:
             return None
-        values = self._readable(tensor).decoded(self._stored(tensor))
-        adds_one = self._names and self._architecture in _ADDS_ONE_TO_NORMS
-        if adds_one and re.search(r"(?<!linear_attn\.)norm\.weight$", name):
+        self._require_readable(tensor)
+        values = tensor.decoded(self._rows_in_order(tensor))
+        if self._layout and self._layout.norms_plus_one and re.search(self._layout.norms_plus_one, name):
             with _core.DefaultFloatMode():
                 return values.astype(np.float32) - np.float32(1)
         return values
 
-    def _readable(self, tensor: Tensor) -> Tensor:
-        tensor.stored(slice(0))  # refuses a type that we cannot read
-        if tensor.dtype in WIDENED_TYPES:
-            if not find_spec("gguf"):
-                raise tensor.error(f"is {tensor.dtype}, which needs the gguf package: pip install gguf")
-            self._widening_is_announced  # noqa: B018
-        return tensor
+    def weight(self, module: str) -> Weight:
+        tensor = self._tensors[f"{module}.weight"]
+        self._require_readable(tensor)
+        if module in self._latent_keys:
+            return self._latent_weight(self._latent_keys[module], values=tensor)
 
-    @once
-    def _widening_is_announced(self) -> bool:
-        widened = [tensor for tensor in self._in_file.values() if tensor.dtype in WIDENED_TYPES]
+        groups = None
+        if tensor.dtype in BLOCK_TYPES:
+            kind = BLOCK_TYPES[tensor.dtype]
+            groups = StoredGroups(
+                kind.traits, kind.group_size, lambda rows: kind.groups(self._rows_in_order(tensor, rows))
+            )
+        is_raw = not self._interleaved_heads(tensor) and tensor.dtype in ("F32", "F16", "BF16")
+        return Weight(
+            tensor=tensor,
+            oc=tensor.shape[0],
+            ic=tensor.shape[1],
+            format=f"GGUF {tensor.dtype}",
+            floats=lambda rows: tensor.decoded(self._rows_in_order(tensor, rows)),
+            groups=groups,
+            raw=RawRows(tensor) if is_raw else None,
+        )
+
+    def _latent_weight(self, keys: Tensor, values: Tensor) -> Weight:
+        """`kv_b_proj`, which has each head's rows for keys and then its rows for values."""
+        self._require_readable(keys)
+        heads, value_size, rank = values.shape
+        oc = heads * (keys.shape[2] + value_size)
+
+        @cache
+        def joined() -> Array:
+            halves = [keys.read().swapaxes(1, 2), values.read()]
+            return np.concatenate(halves, axis=1, dtype=np.float32).reshape(oc, rank)
+
+        return Weight(values, oc, rank, f"GGUF {values.dtype}", lambda rows: joined()[rows])
+
+    def _interleaved_heads(self, tensor: Tensor) -> int:
+        """How many heads have their rows interleaved in this tensor, or 0."""
+        found = _QUERIES_OR_KEYS.search(tensor.name)
+        if not (found and self._layout and self._layout.interleaves_heads):
+            return 0
+        heads = self._key("attention.head_count")
+        if found["matrix"] == "k":
+            heads = self._key("attention.head_count_kv") or heads
+        heads = same_in_all_layers(heads)
+        if type(heads) is not int or heads < 1 or tensor.shape[0] % (2 * heads):
+            key = f"{self._architecture}.attention.head_count"
+            raise tensor.error(f"needs a {key} that fits its {tensor.shape[0]} rows, got {heads!r}")
+        return heads
+
+    def _rows_in_order(self, tensor: Tensor, rows: slice = ALL) -> Array:
+        """Some rows in transformers' order, not yet decoded."""
+        heads = self._interleaved_heads(tensor)
+        if not heads:
+            return tensor.stored(rows)
+        head_size = tensor.shape[0] // heads
+        start, stop, _ = rows.indices(tensor.shape[0])
+        first = start // head_size * head_size
+        end = -(-stop // head_size) * head_size
+        whole_heads = tensor.stored(slice(first, end))
+        pairs = whole_heads.reshape(-1, head_size // 2, 2, *whole_heads.shape[1:])
+        in_order = pairs.swapaxes(1, 2).reshape(whole_heads.shape)
+        return in_order[start - first : stop - first]
+
+    def _require_readable(self, tensor: Tensor) -> None:
+        tensor.require_readable()
+        if tensor.dtype not in WIDENED_TYPES:
+            return
+        if not find_spec("gguf"):
+            raise tensor.error(f"is {tensor.dtype}, which needs the gguf package: pip install gguf")
+        if not self._has_warned_of_widening:
+            self._warn_of_widening()
+            self._has_warned_of_widening = True
+
+    def _warn_of_widening(self) -> None:
+        widened = [tensor for tensor in self._stored.values() if tensor.dtype in WIDENED_TYPES]
         before = sum(tensor.nbytes for tensor in widened) / 1e6
         after = sum(prod(tensor.shape) for tensor in widened) / 1e6
         kinds = ", ".join(sorted({tensor.dtype for tensor in widened}))
         change = f"no kernel takes {kinds}, so {len(widened)} of its tensors are widened to 8 bits"
         audit.warn(self.place, f"{change}, and take {after:.1f} MB of memory in place of {before:.1f} MB")
-        return True
-
-    def weight(self, module: str) -> Weight:
-        tensor = self._readable(self._tensors[f"{module}.weight"])
-        words = f"GGUF {tensor.dtype}"
-        if module in self._key_halves:
-            keys, (heads, size, rank) = self._readable(self._key_halves[module]), tensor.shape
-            whole = cache(lambda: np.hstack([keys.read().swapaxes(1, 2), tensor.read()], dtype=np.float32))
-            oc = heads * (keys.shape[2] + size)
-            return Weight(tensor, oc, rank, words, lambda rows: whole().reshape(oc, rank)[rows])
-        (oc, ic), is_in_order = tensor.shape, not self._heads(tensor)
-        weight = Weight(tensor, oc, ic, words, lambda rows: tensor.decoded(self._stored(tensor, rows)))
-        if kind := BLOCK_TYPES.get(tensor.dtype):
-            own = Grouped(kind.traits, kind.group_size, lambda rows: kind.groups(self._stored(tensor, rows)))
-            return replace(weight, grouped=own)
-        is_direct = is_in_order and tensor.dtype in ("F32", "F16", "BF16")
-        return replace(weight, direct=Direct(tensor)) if is_direct else weight
-
-    @once
-    def is_low_bit(self) -> bool:
-        low = {*WIDENED_TYPES, *(name for name, kind in BLOCK_TYPES.items() if kind.traits.bits < 8)}
-        return any(tensor.dtype in low for tensor in self._tensors.values())
-
-    @property
-    def config(self) -> dict[str, Any]:
-        """transformers' settings, where the metadata gives them in full. Else whether the head is tied."""
-        config, unknown = gguf_config.translate(self._metadata, self._tensors)
-        is_whole = not unknown and "rope_freqs.weight" not in self._tensors
-        embedding, head = (f"{self.canonical(module)}.weight" for module in ("token_embd", "output"))
-        is_tied = embedding in self._tensors and head not in self._tensors
-        return {"tie_word_embeddings": is_tied} | (config if is_whole else {})
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        twin = self.for_decoder()
-        config, unknown = gguf_config.translate(self._metadata, twin._tensors)
-        return twin.config | config | unknown
-
-    def side_file(self, name: str) -> dict[str, Any]:
-        make = getattr(Vocabulary(self._metadata), name.removesuffix(".json"), dict)
-        try:
-            return dict(make())
-        except ValueError as error:
-            raise ValueError(f"{self.place}: {error}") from None

@@ -14,14 +14,16 @@ Fields = tuple[Array, Array, Array | None]
 
 
 def _fields_of(data: Array, bits: int, run: int) -> Array:
-    """Each `run` bytes hold several runs of values, the first in their lowest bits."""
+    """Unpacks values of so many bits. In each `run` bytes, the lowest bits of all come first, and so on."""
     runs = data.reshape(*data.shape[:-1], data.shape[-1] // run, 1, run)
     fields: Array = runs >> np.arange(0, 8, bits, dtype=np.uint8)[:, None] & np.uint8((1 << bits) - 1)
     return fields.reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
 
 
-def _small(blocks: Array) -> Fields:
-    names, codes = blocks.dtype.names or (), _fields_of(blocks["low"], 4, 16)
+def _one_group(blocks: Array) -> Fields:
+    """For the types whose block is one group of 32."""
+    names = blocks.dtype.names or ()
+    codes = _fields_of(blocks["low"], 4, 16)
     if "high" in names:
         codes |= np.unpackbits(blocks["high"], axis=-1, bitorder="little") << 4
     if "exponent" in names:  # halved, since the integers are twice the values
@@ -70,12 +72,14 @@ def _iq4_xs(blocks: Array) -> Fields:
 
 
 class BlockType(NamedTuple):
-    number: int
-    weights: int
-    format: str
+    """A type whose codes our kernels take."""
+
+    number: int  # in a file's header
+    weights: int  # in a block
+    format: str  # ours, in cpp/formats/format.h
     group_size: int
     fields: Callable[[Array], Fields]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any]  # of a block
 
     @property
     def traits(self) -> _core.Traits:
@@ -85,8 +89,10 @@ class BlockType(NamedTuple):
         return self.groups(blocks).to_float()
 
     def groups(self, blocks: Array) -> Groups:
-        """Of [rows, blocks]."""
-        rows, ic, centre = len(blocks), blocks.shape[1] * self.weights, 1 << self.traits.bits - 1
+        """Decodes an array [rows, blocks]."""
+        rows = len(blocks)
+        ic = blocks.shape[1] * self.weights
+        centre = 1 << self.traits.bits - 1
         with _core.DefaultFloatMode(), np.errstate(all="ignore"):
             codes, scales, minimums = self.fields(blocks)
             scales = scales.astype(np.float32).reshape(rows, ic // self.group_size)
@@ -110,29 +116,55 @@ class WidenedType(NamedTuple):
 
 
 def _layout(**fields: int | str) -> np.dtype[Any]:
-    """A number is that many bytes."""
+    """A block's dtype, from its fields in order. A field is a dtype, or a number of bytes.
+
+    `low` and `high` hold the bits of the codes. `factors` and `top` hold those of each group's small integer
+    scale, which `scale` multiplies, and of its minimum, which `minimum` multiplies.
+    """
     return np.dtype([(name, ("u1", kind) if type(kind) is int else kind) for name, kind in fields.items()])
 
 
 _HALF = "<f2"
-_K: dict[str, int | str] = {"scale": _HALF, "minimum": _HALF, "factors": 12}
+# fmt: off
 BLOCK_TYPES = {
-    "Q4_0": BlockType(2, 32, "4-bit", 32, _small, _layout(scale=_HALF, low=16)),
-    "Q4_1": BlockType(3, 32, "4-bit", 32, _small, _layout(scale=_HALF, minimum=_HALF, low=16)),
-    "Q5_0": BlockType(6, 32, "5-bit", 32, _small, _layout(scale=_HALF, high=4, low=16)),
-    "Q5_1": BlockType(7, 32, "5-bit", 32, _small, _layout(scale=_HALF, minimum=_HALF, high=4, low=16)),
-    "Q8_0": BlockType(8, 32, "8-bit", 32, _q8, _layout(scale=_HALF, low=32)),
-    "Q4_K": BlockType(12, 256, "4-bit", 32, _q4_or_q5_k, _layout(**_K, low=128)),
-    "Q5_K": BlockType(13, 256, "5-bit", 32, _q4_or_q5_k, _layout(**_K, high=32, low=128)),
-    "Q6_K": BlockType(14, 256, "6-bit", 16, _q6_k, _layout(low=128, high=64, factors="16i1", scale=_HALF)),
-    "MXFP4": BlockType(39, 32, "fp4", 32, _small, _layout(exponent="u1", low=16)),
-    "Q2_K": BlockType(10, 256, "2-bit", 16, _q2_k, _layout(factors=16, low=64, scale=_HALF, minimum=_HALF)),
-    "Q3_K": BlockType(11, 256, "3-bit", 16, _q3_k, _layout(high=32, low=64, factors=8, top=4, scale=_HALF)),
-    "IQ4_NL": BlockType(20, 32, "iq4", 32, _small, _layout(scale=_HALF, low=16)),
-    "IQ4_XS": BlockType(23, 256, "iq4", 32, _iq4_xs, _layout(scale=_HALF, top=2, factors=4, low=128)),
+    "Q4_0": BlockType(number=2, weights=32, format="4-bit", group_size=32, fields=_one_group,
+                      dtype=_layout(scale=_HALF, low=16)),
+    "Q4_1": BlockType(number=3, weights=32, format="4-bit", group_size=32, fields=_one_group,
+                      dtype=_layout(scale=_HALF, minimum=_HALF, low=16)),
+    "Q5_0": BlockType(number=6, weights=32, format="5-bit", group_size=32, fields=_one_group,
+                      dtype=_layout(scale=_HALF, high=4, low=16)),
+    "Q5_1": BlockType(number=7, weights=32, format="5-bit", group_size=32, fields=_one_group,
+                      dtype=_layout(scale=_HALF, minimum=_HALF, high=4, low=16)),
+    "Q8_0": BlockType(number=8, weights=32, format="8-bit", group_size=32, fields=_q8,
+                      dtype=_layout(scale=_HALF, low=32)),
+    "Q4_K": BlockType(number=12, weights=256, format="4-bit", group_size=32, fields=_q4_or_q5_k,
+                      dtype=_layout(scale=_HALF, minimum=_HALF, factors=12, low=128)),
+    "Q5_K": BlockType(number=13, weights=256, format="5-bit", group_size=32, fields=_q4_or_q5_k,
+                      dtype=_layout(scale=_HALF, minimum=_HALF, factors=12, high=32, low=128)),
+    "Q6_K": BlockType(number=14, weights=256, format="6-bit", group_size=16, fields=_q6_k,
+                      dtype=_layout(low=128, high=64, factors="16i1", scale=_HALF)),
+    "MXFP4": BlockType(number=39, weights=32, format="fp4", group_size=32, fields=_one_group,
+                       dtype=_layout(exponent="u1", low=16)),
+    "Q2_K": BlockType(number=10, weights=256, format="2-bit", group_size=16, fields=_q2_k,
+                      dtype=_layout(factors=16, low=64, scale=_HALF, minimum=_HALF)),
+    "Q3_K": BlockType(number=11, weights=256, format="3-bit", group_size=16, fields=_q3_k,
+                      dtype=_layout(high=32, low=64, factors=8, top=4, scale=_HALF)),
+    "IQ4_NL": BlockType(number=20, weights=32, format="iq4", group_size=32, fields=_one_group,
+                        dtype=_layout(scale=_HALF, low=16)),
+    "IQ4_XS": BlockType(number=23, weights=256, format="iq4", group_size=32, fields=_iq4_xs,
+                        dtype=_layout(scale=_HALF, top=2, factors=4, low=128)),
 }
-_WIDENED = {"IQ2_XXS": (16, 66), "IQ2_XS": (17, 74), "IQ3_XXS": (18, 98), "IQ1_S": (19, 50)}
-_WIDENED |= {"IQ3_S": (21, 110), "IQ2_S": (22, 82), "IQ1_M": (29, 56), "TQ1_0": (34, 54), "TQ2_0": (35, 66)}
-WIDENED_TYPES = {name: WidenedType(code, 256, _layout(data=size)) for name, (code, size) in _WIDENED.items()}
-WIDENED_TYPES["NVFP4"] = WidenedType(40, 64, _layout(data=36))
+# fmt: on
+WIDENED_TYPES = {
+    "IQ2_XXS": WidenedType(number=16, weights=256, dtype=_layout(data=66)),
+    "IQ2_XS": WidenedType(number=17, weights=256, dtype=_layout(data=74)),
+    "IQ3_XXS": WidenedType(number=18, weights=256, dtype=_layout(data=98)),
+    "IQ1_S": WidenedType(number=19, weights=256, dtype=_layout(data=50)),
+    "IQ3_S": WidenedType(number=21, weights=256, dtype=_layout(data=110)),
+    "IQ2_S": WidenedType(number=22, weights=256, dtype=_layout(data=82)),
+    "IQ1_M": WidenedType(number=29, weights=256, dtype=_layout(data=56)),
+    "TQ1_0": WidenedType(number=34, weights=256, dtype=_layout(data=54)),
+    "TQ2_0": WidenedType(number=35, weights=256, dtype=_layout(data=66)),
+    "NVFP4": WidenedType(number=40, weights=64, dtype=_layout(data=36)),
+}
 QUANTIZED_TYPES: dict[str, BlockType | WidenedType] = {**BLOCK_TYPES, **WIDENED_TYPES}

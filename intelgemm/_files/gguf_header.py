@@ -1,25 +1,36 @@
 """The header of a GGUF file. The `gguf` package would build a NumPy array for each token in it."""
 
 import os
+import re
 import struct
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
+from intelgemm._base.checks import Json
 from intelgemm._files.gguf_blocks import QUANTIZED_TYPES
 from intelgemm._files.places import refuse_placeholder
 from intelgemm._files.tensors import DTYPES, MAX_DIMENSIONS, Tensor, stamp_of
 
 MAGIC = b"GGUF"
+_SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
+# The types of a metadata value. Those of numbers come with their codes for `struct`.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _TENSOR_TYPES = {kind.number: name for name, kind in QUANTIZED_TYPES.items()}
 _TENSOR_TYPES |= {0: "F32", 1: "F16", 28: "F64", 30: "BF16", 9: "Q8_1", 15: "Q8_K"}
-_MAX_ENTRIES, _MAX_ITEMS, _MAX_TEXT, _MAX_EXPERTS = 1 << 20, 1 << 24, 1 << 27, 1 << 16
+_MAX_ENTRIES = 1 << 20
+_MAX_ITEMS = 1 << 24
+_MAX_TEXT = 1 << 27
+_MAX_EXPERTS = 1 << 16
 
 
 class _Reader:
+    """Reads a header's values in turn. It checks each length before it allocates for it."""
+
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self.path, self.file, self.size = path, file, os.fstat(file.fileno()).st_size
+        self.path = path
+        self.file = file
+        self.size = os.fstat(file.fileno()).st_size
 
     def require(self, count: int) -> None:
         if count > self.size - self.file.tell():
@@ -29,7 +40,8 @@ class _Reader:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
 
     def count(self, code: str, most: int, what: str) -> int:
-        if (count := int(self.number(code))) > most:
+        count = int(self.number(code))
+        if count > most:
             raise ValueError(f"{self.path} claims {count} {what}, and the limit is {most}")
         return count
 
@@ -38,7 +50,8 @@ class _Reader:
         return self.file.read(count)
 
     def string(self) -> str:
-        self.require(length := self.number("Q"))
+        length = self.number("Q")
+        self.require(length)
         if length > _MAX_TEXT:
             raise ValueError(f"{self.path} claims a string of {length} bytes, and the limit is {_MAX_TEXT}")
         return self.file.read(length).decode(errors="replace")
@@ -50,43 +63,77 @@ class _Reader:
             return self.string()
         if kind != _ARRAY or depth > 4:
             raise ValueError(f"{self.path} has a metadata value of unknown type {kind}")
-        inner, count = self.number("I"), self.count("Q", _MAX_ITEMS, "items in an array")
-        if code := _NUMBERS.get(inner):
+        inner = self.number("I")
+        count = self.count("Q", _MAX_ITEMS, "items in an array")
+        if inner in _NUMBERS:
+            code = _NUMBERS[inner]
             return list(struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code))))
         self.require(8 * count)
         return [self.value(inner, depth + 1) for _ in range(count)]
 
 
-def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The metadata, and the tensors with their shapes outermost first."""
+class _Entry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # outermost first, which is the reverse of the file's order
+    type_number: int
+    offset: int
+
+
+def _read_entry(reader: _Reader) -> _Entry:
+    name = reader.string()
+    dimensions = reader.count("I", MAX_DIMENSIONS, f"dimensions for {name}")
+    sizes = [reader.number("Q") for _ in range(dimensions)]
+    return _Entry(name, tuple(reversed(sizes)), type_number=reader.number("I"), offset=reader.number("Q"))
+
+
+def _require_plausible(tensor: Tensor, file_size: int) -> None:
+    shape = tensor.shape
+    block = QUANTIZED_TYPES[tensor.dtype].weights if tensor.dtype in QUANTIZED_TYPES else 1
+    if not shape or 0 in shape or shape[-1] % block or (len(shape) == 3 and shape[0] > _MAX_EXPERTS):
+        raise tensor.error(f"cannot be {tensor.dtype} of shape {list(shape)}")
+    if tensor.dtype in DTYPES or tensor.dtype in QUANTIZED_TYPES:
+        end = tensor.offset + tensor.nbytes
+        if end > file_size:
+            problem = f"it has {file_size} bytes, and {tensor.name} ends at {end}"
+            raise ValueError(f"{tensor.path} is cut short: {problem}")
+
+
+def read_header(path: Path) -> tuple[Json, dict[str, Tensor]]:
+    """The metadata and the tensors."""
     with path.open("rb") as file:
-        reader, stamp = _Reader(path, file), stamp_of(file)
-        refuse_placeholder(path, head := file.read(32))
+        reader = _Reader(path, file)
+        stamp = stamp_of(file)
+        head = file.read(32)
+        refuse_placeholder(path, head)
         if not head.startswith(MAGIC):
             raise ValueError(f"{path} is not a GGUF file")
         file.seek(len(MAGIC))
-        if (version := reader.number("I")) not in (2, 3):
+        version = reader.number("I")
+        if version not in (2, 3):
             raise ValueError(f"{path} is GGUF version {version}; we read little-endian versions 2 and 3")
         tensor_count = reader.count("Q", _MAX_ENTRIES, "tensors")
         value_count = reader.count("Q", _MAX_ENTRIES, "metadata values")
         metadata = {reader.string(): reader.value(reader.number("I")) for _ in range(value_count)}
-        entries = []
-        for _ in range(tensor_count):
-            name = reader.string()
-            dimensions = reader.count("I", MAX_DIMENSIONS, f"dimensions for {name}")
-            sizes = [reader.number("Q") for _ in range(dimensions)]
-            entries.append((name, tuple(reversed(sizes)), reader.number("I"), reader.number("Q")))
-        if type(alignment := metadata.get("general.alignment", 32)) is not int or alignment < 1:
-            raise ValueError(f"{path}: general.alignment must be a positive integer, got {alignment!r}")
-        start = file.tell() + -file.tell() % alignment
+        entries = [_read_entry(reader) for _ in range(tensor_count)]
+        header_end = file.tell()
 
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1:
+        raise ValueError(f"{path}: general.alignment must be a positive integer, got {alignment!r}")
+    data_start = header_end + -header_end % alignment
     tensors = {}
-    for name, shape, kind, offset in entries:
-        dtype = _TENSOR_TYPES.get(kind, f"GGUF type {kind}")
-        tensors[name] = tensor = Tensor(path, name, dtype, shape, start + offset, stamp)
-        block = QUANTIZED_TYPES[dtype].weights if dtype in QUANTIZED_TYPES else 1
-        if not shape or 0 in shape or shape[-1] % block or (len(shape) == 3 and shape[0] > _MAX_EXPERTS):
-            raise tensor.error(f"cannot be {dtype} of shape {list(shape)}")
-        if dtype in (*DTYPES, *QUANTIZED_TYPES) and (end := tensor.offset + tensor.nbytes) > reader.size:
-            raise ValueError(f"{path} is cut short: it has {reader.size} bytes, and {name} ends at {end}")
+    for entry in entries:
+        dtype = _TENSOR_TYPES.get(entry.type_number, f"GGUF type {entry.type_number}")
+        tensors[entry.name] = Tensor(path, entry.name, dtype, entry.shape, data_start + entry.offset, stamp)
+        _require_plausible(tensors[entry.name], stamp.size)
     return metadata, tensors
+
+
+def split_files(name: str) -> list[str]:
+    """All the files of the set that this one belongs to."""
+    split = _SPLIT.fullmatch(name)
+    if not split:
+        return [name]
+    return [
+        f"{split['stem']}-{index + 1:05}-of-{split['count']}.gguf" for index in range(int(split["count"]))
+    ]

@@ -10,7 +10,7 @@ import numpy as np
 from intelgemm import _core
 from intelgemm._base import checks
 from intelgemm._files import safetensors
-from intelgemm._files.places import Folder, read_json
+from intelgemm._files.places import Place, read_json
 from intelgemm._files.tensors import FLOATS, Tensor
 from intelgemm._files.weight import Weight
 from intelgemm._layers.dtypes import Array
@@ -54,8 +54,7 @@ class Update:
                 change = _on_a_grid(self.up.read(rows), axis=1) @ down()
                 return np.asarray(weight.floats(rows).astype(np.float64) + self.scale * change, np.float32)
 
-        words = f"{weight.format}, with a LoRA adapter"
-        return replace(weight, format=words, floats=floats, exact=None, grouped=None, direct=None)
+        return replace(weight.with_floats(floats), format=f"{weight.format}, with a LoRA adapter")
 
 
 def _require_plain_lora(settings: dict[str, Any]) -> None:
@@ -94,13 +93,13 @@ def _updates(settings: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, 
     return {module: _update(settings, module, both) for module, both in halves.items()}
 
 
-def refusal(place: Folder, problem: object) -> ValueError:
+def refusal(place: Place, problem: object) -> ValueError:
     advice = "Merge it with PEFT, or move it away to run the model without it"
     return ValueError(f"{place}: the adapter beside the model cannot be merged: {problem}. {advice}")
 
 
-def read_adapter(place: Folder) -> dict[str, Update]:
-    """By the module that each changes. There are none if the folder has no adapter."""
+def read_adapter(place: Place) -> dict[str, Update]:
+    """The adapter's updates, by the module that each changes. There may be none."""
     settings_path = place.fetch(SETTINGS_FILE)
     if settings_path is None:
         if place.at_hand(WEIGHTS_FILE):

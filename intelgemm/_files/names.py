@@ -3,14 +3,22 @@
 import re
 
 # The gate, up and down matrices of an MLP: as most models call them, and as Mixtral's experts do.
-MLP_PARTS, MIXTRAL_PARTS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
-FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"  # in `layer_types`
+MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
+MIXTRAL_PARTS = ("w1", "w3", "w2")
+# The values in `layer_types`.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+RECURRENT = "linear_attention"
+
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 _EMBEDDING = re.compile(r"(^|\.)(wte|wpe|shared|\w*embed\w*|\w*embd|\w*_emb|relative_attention_bias)$")
 _TOKEN_EMBEDDING = r"(^|\.)(embed_tokens|wte|(word_|tok_)?embeddings|embed_in|token_embd|shared)$"
 _NOT_A_MATRIX = re.compile(r"(^|\.)(\w*norm\w*|ln|ln_\w+|\w*conv\w*)$", re.IGNORECASE)
 _HEAD_OR_ROUTER = r"(^|\.)(lm_head|embed_out|(shared_expert_)?gate|router(\.layer|\.proj)?|score|classifier)$"
+_BESIDE_THE_TEXT_MODEL = re.compile(
+    r"(model\.)?(vision_tower|visual|audio_tower|(multi_modal|mm)_projector|embed_vision|embed_audio|mtp)\."
+)
 
 
 def is_embedding(module: str) -> bool:
@@ -22,7 +30,7 @@ def is_token_embedding(module: str) -> bool:
 
 
 def may_be_matrix(module: str) -> bool:
-    """For a tensor whose shard is not at hand."""
+    """A guess from the name, for a tensor whose shard is not at hand."""
     return not _NOT_A_MATRIX.search(module)
 
 
@@ -34,9 +42,9 @@ def is_head_or_router(module: str) -> bool:
     return bool(re.search(_HEAD_OR_ROUTER, module))
 
 
-def is_spared(module: str, bits: int) -> bool:
-    """Whether it keeps 8 bits in a model that has fewer. docs/checkpoints.md gives the reasons."""
-    return bits < 8 and (is_head_or_router(module) or bool(re.search(r"kv_b_proj$|vision_tower\.", module)))
+def is_beside_the_text_model(tensor: str) -> bool:
+    """Whether it belongs to an encoder of images or sound, or to a layer that guesses further ahead."""
+    return bool(_BESIDE_THE_TEXT_MODEL.match(tensor))
 
 
 def is_routed_expert(module: str) -> bool:

@@ -1,35 +1,37 @@
 """A safetensors checkpoint, in one file or many. A shard is opened only for a tensor that is in it."""
 
-import copy
 import re
+from collections.abc import Callable, Collection
 from pathlib import PurePosixPath
-from typing import Any
 
-from intelgemm._base.checks import listed
+from intelgemm._base.checks import Json, listed
 from intelgemm._base.objects import once
-from intelgemm._files import audit, encodings, fp4, lora, names, safetensors
+from intelgemm._files import audit, encodings, fp4, lora, names, safetensors, stacks
 from intelgemm._files.checkpoint import Checkpoint
-from intelgemm._files.older_vocabularies import from_older_files
-from intelgemm._files.places import Folder, MissingPartError, read_json
-from intelgemm._files.stacks import Stacked, find_alternating_stacks, find_stacks
+from intelgemm._files.places import MissingPartError, Place, read_json
+from intelgemm._files.stacks import StackedMatrix, Stacking
 from intelgemm._files.tensors import FLOATS, Tensor
 from intelgemm._files.weight import Weight
 from intelgemm._layers.dtypes import Array
 
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D_MODULES = ("c_attn", "c_proj", "c_fc", "q_attn")
+_WIDENING_CONV1D = re.compile(r"c_(attn|fc)\.weight$")  # these have more outputs than inputs
+_LOW_BIT_SETTING = re.compile(r"'(num_)?bits': [1-7]\b|(?i:fp4)")  # at any depth of the printed settings
 
 
 class Shards(Checkpoint):
-    def __init__(self, place: Folder, files: list[str]) -> None:
-        """`files` is one index, or the shards themselves."""
+    def __init__(self, place: Place, files: list[str], stacking_of: Callable[[Json], Stacking]) -> None:
+        """`files` is one index, or the shards themselves. `stacking_of` takes the model's config."""
         super().__init__(place)
+        self._stacking_of = stacking_of
         self._headers: dict[str, dict[str, Tensor]] = {}
-        self._file_of: dict[str, str] = {}
+        self._shard_of: dict[str, str] = {}
         for file in files:
             held = self._index(file) if file.endswith(".json") else dict.fromkeys(self._header(file), file)
             for name, shard in held.items():
-                if (other := self._file_of.setdefault(name, shard)) != shard:
+                other = self._shard_of.setdefault(name, shard)
+                if other != shard:
                     raise ValueError(f"{place}: both {other} and {shard} hold {name}; name one file")
 
     def _index(self, file: str) -> dict[str, str]:
@@ -42,100 +44,118 @@ class Shards(Checkpoint):
                 raise ValueError(f"{path} names a shard outside its folder: {shard}")
         return shards
 
-    def _header(self, file: str, needed_for: str = "the checkpoint") -> dict[str, Tensor]:
-        if file not in self._headers:
-            if (path := self.place.fetch(file)) is None:
-                raise MissingPartError(f"{self.place} lacks the shard {file}, which {needed_for} needs")
-            self._headers[file] = safetensors.read_header(path)
-        return self._headers[file]
+    def _header(self, shard: str, needed_for: str = "the checkpoint") -> dict[str, Tensor]:
+        if shard not in self._headers:
+            path = self.place.fetch(shard)
+            if path is None:
+                raise MissingPartError(f"{self.place} lacks the shard {shard}, which {needed_for} needs")
+            self._headers[shard] = safetensors.read_header(path)
+        return self._headers[shard]
 
-    def for_decoder(self) -> "Shards":
-        twin = copy.copy(self)
-        vars(twin).pop("_strangers", None)
-        vars(twin)["stacked"] = self.stacked | find_alternating_stacks(self._file_of, self.tensor)
-        return twin
-
-    def side_file(self, name: str) -> dict[str, Any]:
-        if (found := super().side_file(name)) or name != "tokenizer.json":
-            return found
+    def _header_at_hand(self, shard: str) -> dict[str, Tensor]:
+        """A shard's tensors, or none if it is damaged or would have to be downloaded."""
+        if shard not in self._headers and not self.place.at_hand(shard):
+            return {}
         try:
-            return from_older_files(self.place, self.tokenizer_config())
-        except (ImportError, OSError):
-            raise
-        except Exception as error:  # protobuf has errors of its own
-            raise ValueError(f"{self.place} lacks tokenizer.json, and {error!s:.200}") from None
+            return self._header(shard)
+        except ValueError:
+            return {}  # raised again if one of its tensors is asked for
 
-    def _stack_with_bias(self, name: str) -> Stacked | None:
-        module, _, part = name.rpartition(".")
-        stacked = self.stacked.get(module) if part == "bias" and name not in self._file_of else None
-        return stacked if stacked and stacked.alternates else None
+    def _stored(self, name: str) -> Tensor:
+        shard = self._shard_of[name]
+        header = self._header(shard, needed_for=name)
+        if name not in header:
+            raise ValueError(f"{self.place}: the index puts {name} in {shard}, which does not hold it")
+        return header[name]
 
-    def tensor(self, name: str) -> Tensor:
-        if (stacked := self._stack_with_bias(name)) and (bias := stacked.side("bias", self.tensor)):
-            return bias
-        if (found := self._header(file := self._file_of[name], name).get(name)) is None:
-            raise ValueError(f"{self.place}: the index puts {name} in {file}, which does not hold it")
-        return found
-
-    def _find(self, name: str) -> Tensor | None:
-        return self.tensor(name) if name in self._file_of else None
+    def _stored_or_none(self, name: str) -> Tensor | None:
+        return self._stored(name) if name in self._shard_of else None
 
     @once
     def _main_tensors(self) -> dict[str, str]:
-        readable = {file for file in set(self._file_of.values()) if self._opens(file)}
+        """For each module that is a matrix, the tensor that holds its weights."""
+        headers = {shard: self._header_at_hand(shard) for shard in set(self._shard_of.values())}
         mains = {}
-        for name, file in self._file_of.items():
+        for name, shard in self._shard_of.items():
             module, _, part = name.rpartition(".")
-            if part in encodings.MAIN_PARTS:
-                known = self._headers[file].get(name) if file in readable and part == "weight" else None
-                if len(known.shape) == 2 if known else names.may_be_matrix(module):
-                    mains[module] = name
+            if part not in encodings.MAIN_PARTS:
+                continue
+            tensor = headers[shard].get(name) if part == "weight" else None
+            is_matrix = len(tensor.shape) == 2 if tensor else names.may_be_matrix(module)
+            if is_matrix:
+                mains[module] = name
         return mains
 
-    def _opens(self, file: str) -> bool:
-        try:
-            return file in self._headers or bool(self.place.at_hand(file) and self._header(file))
-        except ValueError:
-            return False  # raised again if one of its tensors is asked for
+    @once
+    def stacked(self) -> dict[str, StackedMatrix]:
+        """The matrices that are parts of a stack of experts, by module."""
+        found: dict[str, StackedMatrix] = {}
+        for stacking in dict.fromkeys([stacks.USUAL, self._stacking_of(self.config)]):
+            found |= stacks.find_stacked_matrices(stacking, self._shard_of, self._stored)
+        return found
 
     @once
-    def stacked(self) -> dict[str, Stacked]:
-        """The matrices that are parts of a stack of experts."""
-        return find_stacks(self._file_of, self.tensor)
+    def _stacked_biases(self) -> dict[str, StackedMatrix]:
+        return {f"{module}.bias": matrix for module, matrix in self.stacked.items() if "bias" in matrix.sides}
 
     def matrices(self) -> list[str]:
         return [*self._main_tensors, *self.stacked]
 
     def others(self) -> list[str]:
-        owned = (*encodings.MAIN_PARTS, *encodings.SIDE_PARTS)
-        in_stacks = {name for each in self.stacked.values() for name in (each.stack, *each.sides.values())}
-        split = ((name, *name.rpartition(".")) for name in self._file_of if name not in in_stacks)
-        mains = self._main_tensors
-        own = [name for name, module, _, part in split if module not in mains or part not in owned]
-        return own + [f"{module}.bias" for module, each in self.stacked.items() if each.alternates]
+        def belongs_to_a_matrix(name: str) -> bool:
+            module, _, part = name.rpartition(".")
+            return module in self._main_tensors and part in encodings.PARTS
+
+        in_stacks = set(self._tensors_of_stacks(self.stacked))
+        loose = [name for name in self._shard_of if not (name in in_stacks or belongs_to_a_matrix(name))]
+        return [*loose, *self._stacked_biases]
+
+    def _tensors_of_stacks(self, modules: Collection[str]) -> list[str]:
+        matrices = (self.stacked[module] for module in modules)
+        return list(dict.fromkeys(name for each in matrices for name in (each.stack, *each.sides.values())))
+
+    def with_whole_stacks(self, modules: Collection[str]) -> tuple[list[str], list[str]]:
+        """`matrices` and `others`, with the stacks that hold these modules among the others, as they are."""
+        biases = {f"{module}.bias" for module in modules}
+        matrices = [module for module in self.matrices() if module not in modules]
+        others = [name for name in self.others() if name not in biases]
+        return matrices, others + self._tensors_of_stacks(modules)
+
+    def tensor(self, name: str) -> Tensor:
+        if name in self._shard_of:
+            return self._stored(name)
+        bias = self._stacked_biases[name].side("bias", self._stored)
+        assert bias
+        return bias
 
     def shape_at_hand(self, name: str) -> tuple[int, ...] | None:
-        return self.tensor(name).shape if self._opens(self._file_of[name]) else None
+        if name in self._shard_of and self._header_at_hand(self._shard_of[name]):
+            return self._stored(name).shape
+        return None if name in self._shard_of else ()  # an expert's bias
 
     def read(self, name: str) -> Array | None:
-        if stacked := self._stack_with_bias(name):
-            return self.tensor(name).read().reshape(-1)[stacked.rows]
-        return found.read() if (found := self._find(name)) else None
+        if name in self._shard_of:
+            return self._stored(name).read()
+        if name in self._stacked_biases:
+            return self.tensor(name).read().reshape(-1)[self._stacked_biases[name].interleaved_rows]
+        return None
+
+    def _stored_quantization(self) -> Json:
+        settings = audit.quantization_settings(self.config)
+        if settings:
+            return settings
+        # Older files say it elsewhere.
+        if any(name.endswith(".weight_scale_2") for name in self._shard_of):
+            return {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+        if any(name.endswith(".qweight") for name in self._shard_of):
+            settings = self.place.json("quantize_config.json")
+        return {"quant_method": "gptq"} | settings if settings else {}
 
     @once
-    def _quantization(self) -> dict[str, Any]:
-        settings = audit.quantization_settings(self.config)
-        if not settings and any(name.endswith(".weight_scale_2") for name in self._file_of):
-            settings = {"quant_method": "modelopt", "quant_algo": "NVFP4"}  # older files say so elsewhere
-        if not settings and any(name.endswith(".qweight") for name in self._file_of):
-            settings = (own := self.side_file("quantize_config.json")) and {"quant_method": "gptq"} | own
-        settings = self.overrides.applied_to(settings)
+    def _quantization(self) -> Json:
+        settings = self.overrides.applied_to(self._stored_quantization())
         audit.check_quantization(self.place, settings)
         return settings
-
-    def check_settings(self) -> None:
-        self._quantization  # noqa: B018
-        self.adapted  # noqa: B018
 
     @once
     def adapted(self) -> dict[str, lora.Update]:
@@ -148,52 +168,69 @@ class Shards(Checkpoint):
                 raise lora.refusal(self.place, f"{module} is the embedding too")
         return updates
 
-    @once
+    def check_settings(self) -> None:
+        self._quantization  # noqa: B018
+        self.adapted  # noqa: B018
+
+    @property
     def is_low_bit(self) -> bool:
-        return bool(re.search(r"""'(num_)?bits': [1-7]\b|(?i:fp4)""", str(self._quantization)))
+        return bool(_LOW_BIT_SETTING.search(str(self._quantization)))
 
     def weight(self, module: str) -> Weight:
-        weight = self._stored_weight(module)
+        weight = self._stacked_weight(module) if module in self.stacked else self._lone_weight(module)
         return self.adapted[module].merged_into(weight) if module in self.adapted else weight
 
-    def _stored_weight(self, module: str) -> Weight:
+    def _lone_weight(self, module: str) -> Weight:
         settings = self._quantization
-        if stacked := self.stacked.get(module):
-            main, part = self.tensor(stacked.stack).part(stacked.expert), "weight"
+        main = self._stored(self._main_tensors[module])
+        main_part = main.name.rpartition(".")[2]
+        stored = {part: f"{module}.{part}" for part in encodings.PARTS if part != main_part}
+        parts = [part for part, name in stored.items() if name in self._shard_of]
+        sides = encodings.SideTensors(parts, lambda part: self._stored(stored[part]))
+        if main_part == "weight" and main.dtype in FLOATS and self.is_conv1d(module):
+            weight = encodings.from_columns(main)
         else:
-            main = self.tensor(self._main_tensors[module])
-            part = main.name.rpartition(".")[2]
-        asked = {part}
-
-        def parts(name: str) -> Tensor | None:
-            asked.add(name)
-            return stacked.side(name, self.tensor) if stacked else self._find(f"{module}.{name}")
-
-        if stacked and stacked.alternates:
-            if main.dtype in FLOATS and len(main.shape) == 2:
-                return encodings.from_columns(main, stacked.rows.start, stacked.rows.step)
-            return fp4.decode(main, parts, stacked.rows.start, stacked.rows.step)
-        weight = encodings.decode(main, part, module, parts, settings, lambda: self.is_conv1d(module))
-        known = (*encodings.MAIN_PARTS, *encodings.SIDE_PARTS)
-        named = [name for name in known if f"{module}.{name}" in self._file_of]
-        there = list(stacked.sides) if stacked else named
-        if left := audit.unused((f"{module}.{name}" for name in there if name not in asked), ()):
-            raise main.error(f"is {weight.format}, which has no use for the {listed(left)} beside it")
-        if stacked and stacked.half is not None:
-            return weight.rows(stacked.half * weight.oc // 2, (stacked.half + 1) * weight.oc // 2)
+            weight = encodings.decode(module, main, main_part, sides, settings)
+        _require_all_used(module, weight, sides)
         return weight
 
+    def _stacked_weight(self, module: str) -> Weight:
+        settings = self._quantization
+        matrix = self.stacked[module]
+        main = self._stored(matrix.stack).part(matrix.expert)
+        sides = encodings.SideTensors(matrix.sides, lambda part: matrix.side(part, self._stored))
+        if matrix.stacking.is_interleaved:
+            if main.dtype in FLOATS and len(main.shape) == 2:
+                return encodings.from_columns(main, matrix.interleaved_rows)
+            return fp4.decode(main, sides.get, matrix.interleaved_rows)
+        weight = encodings.decode(module, main, "weight", sides, settings)
+        _require_all_used(module, weight, sides)
+        if matrix.half is None:
+            return weight
+        return weight.rows(matrix.half * weight.oc // 2, (matrix.half + 1) * weight.oc // 2)
+
     def is_conv1d(self, module: str) -> bool:
-        """GPT-2 stores [ic, oc] under names that other models use for [oc, ic]."""
+        """Whether it is stored as [ic, oc]. GPT-2 does that, under names that others use for [oc, ic]."""
         if module.rpartition(".")[2] not in _CONV1D_MODULES:
             return False
-        if model_type := self.config.get("model_type"):
-            return model_type in _CONV1D_MODELS
-        for other in filter(re.compile(r"c_(attn|fc)\.weight$").search, self._main_tensors.values()):
-            rows, columns = self.tensor(other).shape  # these two widen their input
+        if self.config.get("model_type"):
+            return self.config["model_type"] in _CONV1D_MODELS
+        for name in filter(_WIDENING_CONV1D.search, self._main_tensors.values()):
+            rows, columns = self._matrix_shape(name)
             if rows != columns:
                 return rows < columns
-        rows, columns = (main := self.tensor(self._main_tensors[module])).shape
-        if rows != columns and (bias := self._find(f"{module}.bias")):
+        rows, columns = self._matrix_shape(self._main_tensors[module])
+        bias = self._stored_or_none(f"{module}.bias")
+        if rows != columns and bias:
             return bias.shape == (columns,)
-        raise main.error("may be stored as [oc, ic] or, as in GPT-2, as [ic, oc]: put config.json beside it")
+        problem = "may be stored as [oc, ic] or, as in GPT-2, as [ic, oc]: put config.json beside it"
+        raise self._stored(self._main_tensors[module]).error(problem)
+
+    def _matrix_shape(self, name: str) -> tuple[int, int]:
+        return encodings.matrix_shape(self._stored(name))
+
+
+def _require_all_used(module: str, weight: Weight, sides: encodings.SideTensors) -> None:
+    unused = audit.unused(stored=(f"{module}.{part}" for part in sides.unused), used=())
+    if unused:
+        raise weight.tensor.error(f"is {weight.format}, which has no use for the {listed(unused)} beside it")

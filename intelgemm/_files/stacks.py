@@ -1,76 +1,133 @@
 """Routed experts that a safetensors file stacks in two tensors, seen as a matrix for each."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from intelgemm._files.tensors import Tensor
 
 _Finder = Callable[[str], Tensor]
 _MAX_EXPERTS = 1 << 16
-MXFP4_SUFFIX = "_blocks"  # of a stack that alternates
-_SIDE_PARTS = ("scale", "scale_inv", "zero_point")
+MXFP4_SUFFIX = "_blocks"
 
 
-@dataclass(frozen=True)
-class Stacked:
-    """Where one matrix lies."""
+@dataclass(frozen=True, kw_only=True)
+class Stacking:
+    """How a family's files stack a layer's experts.
 
-    stack: str
-    sides: Mapping[str, str]  # the stack's scales and zero points, by the names that a lone matrix's have
-    expert: int
-    half: int | None  # 0 for gate and 1 for up, which share a stack
-    alternates: bool = False  # as in gpt-oss: floats are transposed, and the rows of gate and up take turns
+    `gate_up` is [experts, 2 * width, hidden], with the gate's rows first, and `down` is [experts, hidden,
+    width]. Both are ends of tensors' names, to which `.weight` may be added. If the rest of those names is
+    PARENT, the matrices appear as `PARENT.experts.0.gate_proj`, `up_proj` and `down_proj`, and so on.
+    """
+
+    gate_up: str = "experts.gate_up_proj"
+    down: str = "experts.down_proj"
+    # The gate's and up's rows alternate, each stack has a `_bias`, and it is transposed floats or MXFP4.
+    is_interleaved: bool = False
+    # Whether transformers also reads this family's experts from a matrix each. `convert` may then write that.
+    can_be_unstacked: bool = False
 
     @property
-    def rows(self) -> slice:
-        """Its rows of a stack that alternates."""
-        return slice(self.half or 0, None, 1 if self.half is None else 2)
+    def is_usual(self) -> bool:
+        """Whether the stacks are laid out as transformers' classes hold them in memory."""
+        return (self.gate_up, self.down, self.is_interleaved) == (USUAL.gate_up, USUAL.down, False)
 
-    def side(self, part: str, tensor: _Finder) -> Tensor | None:
+
+USUAL = Stacking(can_be_unstacked=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackedMatrix:
+    """Where one expert's matrix lies."""
+
+    stacking: Stacking
+    stack: str
+    sides: Mapping[str, str]  # the stack's scales and the like, by the last names that a lone matrix's have
+    expert: int
+    half: int | None  # 0 for gate and 1 for up, which share a stack
+
+    @property
+    def interleaved_rows(self) -> slice:
+        return slice(0, None, 1) if self.half is None else slice(self.half, None, 2)
+
+    def side(self, part: str, find: _Finder) -> Tensor | None:
+        """This expert's part of one of the tensors beside the stack."""
         if part not in self.sides:
             return None
-        if (whole := tensor(self.sides[part])).shape in ((), (1,)):
+        whole = find(self.sides[part])
+        if whole.shape in ((), (1,)):
             return whole
-        if whole.shape[0] != (experts := tensor(self.stack).shape[0]):
+        experts = find(self.stack).shape[0]
+        if whole.shape[0] != experts:
             raise whole.error(f"must have one value, or a part for each of {experts} experts")
         return whole.part(self.expert)
 
 
-def find_stacks(stored: Mapping[str, str], tensor: _Finder) -> dict[str, Stacked]:
-    """By module. Only [experts, gate and up, hidden] counts: transposed stacks have their own gates."""
-    found: dict[str, Stacked] = {}
-    for name in stored:
-        base, suffix = name.removesuffix(".weight"), ".weight" * name.endswith(".weight")
-        prefix = base.removesuffix(".down_proj")
-        first = f"{prefix}.gate_up_proj{suffix}"
-        if not base.endswith("experts.down_proj") or first not in stored:
-            continue
-        if len(sizes := tensor(name).shape) != 3 or tensor(first).shape != (sizes[0], 2 * sizes[2], sizes[1]):
-            continue
-        if not 0 < sizes[0] <= _MAX_EXPERTS or f"{base}_bias" in stored or f"{base}.bias" in stored:
-            continue
-        for matrix, stack, half in (("gate", first, 0), ("up", first, 1), ("down", name, None)):
-            starts = [stack.removesuffix(".weight") + joint for joint in ("_", "_weight_", ".weight_")]
-            sides = {f"weight_{end}": at + end for end in _SIDE_PARTS for at in starts if at + end in stored}
-            for index in range(sizes[0]):
-                found[f"{prefix}.{index}.{matrix}_proj"] = Stacked(stack, sides, index, half)
-    return found
+@dataclass(frozen=True)
+class _Stack:
+    parent: str  # with its last dot
+    name: str
+    holds_down: bool
+    experts: int
+    sides: Mapping[str, str]
 
 
-def find_alternating_stacks(stored: Mapping[str, str], tensor: _Finder) -> dict[str, Stacked]:
-    """By module. Each has a bias, and holds floats or MXFP4's blocks."""
-    found: dict[str, Stacked] = {}
+def _scales_beside(stack: str, stored: Collection[str]) -> dict[str, str]:
+    sides = {}
+    for part in ("scale", "scale_inv", "zero_point"):
+        for joint in ("_", "_weight_", ".weight_"):  # writers differ
+            name = stack.removesuffix(".weight") + joint + part
+            if name in stored:
+                sides[f"weight_{part}"] = name
+    return sides
+
+
+def _plain_stacks(stacking: Stacking, stored: Collection[str], find: _Finder) -> Iterator[_Stack]:
+    """Stacks of other shapes, or with biases, are left alone: their models have gates of their own."""
+    for down in stored:
+        base = down.removesuffix(".weight")
+        if not base.endswith(stacking.down):
+            continue
+        parent = base.removesuffix(stacking.down)
+        gate_up = parent + stacking.gate_up + down.removeprefix(base)
+        if gate_up not in stored or len(find(down).shape) != 3:
+            continue
+        experts, hidden, width = find(down).shape
+        has_bias = f"{base}_bias" in stored or f"{base}.bias" in stored
+        if find(gate_up).shape == (experts, 2 * width, hidden) and experts <= _MAX_EXPERTS and not has_bias:
+            yield _Stack(parent, gate_up, False, experts, _scales_beside(gate_up, stored))
+            yield _Stack(parent, down, True, experts, _scales_beside(down, stored))
+
+
+def _interleaved_stacks(stacking: Stacking, stored: Collection[str], find: _Finder) -> Iterator[_Stack]:
     for name in stored:
-        if not (match := re.fullmatch(rf"((.*\.experts)\.(gate_up|down)_proj)({MXFP4_SUFFIX})?", name)):
+        base = name.removesuffix(MXFP4_SUFFIX)
+        if not base.endswith((stacking.gate_up, stacking.down)) or f"{base}_bias" not in stored:
             continue
-        base, prefix, kind, blocks = match.groups()
-        sizes = tensor(name).shape if f"{base}_bias" in stored else ()
-        if len(sizes) != 3 + bool(blocks) or sizes[0] > _MAX_EXPERTS:
+        shape = find(name).shape
+        dimensions = 3 if name == base else 4  # MXFP4 has one for a group's bytes
+        if len(shape) != dimensions or shape[0] > _MAX_EXPERTS:
             continue
-        sides = {"bias": f"{base}_bias", "weight_scale": f"{base}_scales"}
-        sides = {own: side for own, side in sides.items() if side in stored}
-        for matrix, half in [("down", None)] if kind == "down" else [("gate", 0), ("up", 1)]:
-            for index in range(sizes[0]):
-                found[f"{prefix}.{index}.{matrix}_proj"] = Stacked(name, sides, index, half, True)
+        sides = {"bias": f"{base}_bias"}
+        if f"{base}_scales" in stored:
+            sides["weight_scale"] = f"{base}_scales"
+        holds_down = base.endswith(stacking.down)
+        parent = base.removesuffix(stacking.down if holds_down else stacking.gate_up)
+        yield _Stack(parent, name, holds_down, shape[0], sides)
+
+
+def find_stacked_matrices(
+    stacking: Stacking, stored: Collection[str], find: _Finder
+) -> dict[str, StackedMatrix]:
+    """The experts' matrices by module. `stored` has the names of the file's tensors."""
+    search = _interleaved_stacks if stacking.is_interleaved else _plain_stacks
+    found = {}
+    for stack in search(stacking, stored, find):
+        halves: dict[str, int | None] = {"down_proj": None}
+        if not stack.holds_down:
+            halves = {"gate_proj": 0, "up_proj": 1}
+        for matrix, half in halves.items():
+            for expert in range(stack.experts):
+                found[f"{stack.parent}experts.{expert}.{matrix}"] = StackedMatrix(
+                    stacking=stacking, stack=stack.name, sides=stack.sides, expert=expert, half=half
+                )
     return found

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from io import FileIO
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -18,24 +18,40 @@ import numpy as np
 from intelgemm._files.gguf_blocks import QUANTIZED_TYPES
 from intelgemm._layers.dtypes import Array
 
-_KINDS: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "BOOL": "?"}
-_KINDS |= {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": "u1"}
-_KINDS |= {f"{sign.upper()}{8 * size}": f"<{sign}{size}" for sign in "iu" for size in (1, 2, 4, 8)}
-DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(kind) for name, kind in _KINDS.items()}
+# The plain types, under safetensors' names.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "F64": np.dtype("<f8"),
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype("u1"),
+    "BOOL": np.dtype("?"),
+    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+}
 FLOATS = ("F64", "F32", "F16", "BF16")
 MAX_DIMENSIONS = 8
 ALL = slice(None)
 _LARGEST_FOLIO = 2 << 20
 
 
-def stamp_of(file: BinaryIO) -> tuple[int, ...]:
-    """It changes when the file does."""
+class Stamp(NamedTuple):
+    """What changes when a file does."""
+
+    inode: int
+    size: int
+    modified_ns: int
+
+
+def stamp_of(file: BinaryIO) -> Stamp:
     status = os.fstat(file.fileno())
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def drop_from_page_cache(path: Path, start: int = 0, size: int = 0) -> None:
-    """A size of 0 reaches to the end. It is only advice, so it cannot fail."""
+    """Advises Linux to forget a range of a file, or with a size of 0 all from `start` on. It cannot fail."""
     with suppress(OSError), path.open("rb", buffering=0) as file:
         os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
@@ -47,13 +63,18 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     offset: int
-    stamp: tuple[int, ...] = ()  # of the file when its header was read
+    stamp: Stamp | None = None  # of the file when its header was read
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.path}: {self.name} {problem}")
 
+    def require_readable(self) -> None:
+        self._stored()
+
     def _stored(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
-        if kind := QUANTIZED_TYPES.get(self.dtype):
+        """The dtype and shape of its array in the file, where an item may be a block of weights."""
+        kind = QUANTIZED_TYPES.get(self.dtype)
+        if kind:
             return kind.dtype, (*self.shape[:-1], self.shape[-1] // kind.weights)
         if self.dtype not in DTYPES:
             raise self.error(f"is of type {self.dtype}, which intelgemm does not read")
@@ -78,8 +99,10 @@ class Tensor:
         drop_from_page_cache(self.path, start, self.offset + self.nbytes - start)
 
     def _require_unchanged(self, file: BinaryIO) -> None:
-        if (stamp := stamp_of(file)) != self.stamp:
-            cut = f", and is cut short at byte {stamp[1]}" if stamp[1] < self.offset + self.nbytes else ""
+        stamp = stamp_of(file)
+        if stamp != self.stamp:
+            is_cut = stamp.size < self.offset + self.nbytes
+            cut = f", and is cut short at byte {stamp.size}" if is_cut else ""
             raise self.error(f"cannot be read: the file has changed since it was opened{cut}; load it again")
 
     def stored(self, rows: slice = ALL) -> Array:
@@ -91,14 +114,16 @@ class Tensor:
             file.seek(self.offset + start * prod(shape[1:]) * dtype.itemsize)
             unread = array.reshape(-1).view(np.uint8).data
             while len(unread):
-                if not (count := file.readinto(unread)):
+                count = file.readinto(unread)
+                if not count:
                     raise self.error(f"is cut short: the file ends at byte {os.fstat(file.fileno()).st_size}")
                 unread = unread[count:]
         return array
 
     def decoded(self, stored: Array) -> Array:
-        """GGUF's blocks become float32."""
-        if not (kind := QUANTIZED_TYPES.get(self.dtype)):
+        """Turns GGUF's blocks into float32, and leaves plain types as they are."""
+        kind = QUANTIZED_TYPES.get(self.dtype)
+        if kind is None:
             return stored
         if not stored.size:
             return np.empty((*stored.shape[:-1], self.shape[-1]), np.float32)
@@ -109,8 +134,9 @@ class Tensor:
 
     def rows(self, start: int, stop: int) -> "Tensor":
         """A range of the first axis."""
-        step = self.nbytes // self.shape[0] if self.dtype in (*DTYPES, *QUANTIZED_TYPES) else 0
-        return replace(self, shape=(stop - start, *self.shape[1:]), offset=self.offset + start * step)
+        is_readable = self.dtype in DTYPES or self.dtype in QUANTIZED_TYPES
+        row_bytes = self.nbytes // self.shape[0] if is_readable else 0  # reading the part will refuse it
+        return replace(self, shape=(stop - start, *self.shape[1:]), offset=self.offset + start * row_bytes)
 
     def part(self, index: int) -> "Tensor":
         """One index of the first axis."""

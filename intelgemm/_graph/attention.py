@@ -1,111 +1,146 @@
 """Causal attention, with its heads and its windows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from intelgemm import _core
 from intelgemm._files.names import FULL, SLIDING
 from intelgemm._graph.model import Model
+from intelgemm._graph.modules import Module
 from intelgemm._graph.settings import Settings
-from intelgemm._graph.steps import Folds, Loaded, Projection, Step, Wires, linear
-from intelgemm._graph.tensors import FAST, Module, Vector, Weights
-from intelgemm._graph.trial import Trial
-from intelgemm._graph.values import Node, Recut, Value
+from intelgemm._graph.step import Bound, Folds, Step, Wires
+from intelgemm._graph.steps import Projection, linear
+from intelgemm._graph.values import NO_FLOATS, Node, Reshaped, Value
+from intelgemm._weights.parameters import Parameter, ValuesAndOutput, Vector
+from intelgemm._weights.stores import PackedWeights
 
 Window = int | None  # the positions that a query sees, its own included; None for all
-_Slides = Callable[[int], bool]
 
 
 class Attention(Step):
-    """Its state is the keys and values. Without `v`, a value is the start of its key.
+    """Attention of queries to the keys and values in a cache. It is bound with two planes, for precision.
 
-    With a `lender`, it reads that step's state, and has only queries. A `selection` comes from an indexer.
+    Args:
+        operands: the queries, keys and values. In latent attention a value is the start of its key, so
+            there are only two. With a `kv_source` there are only the queries.
+        scale: of the scores.
+        sinks: a tensor with a score for each head, which joins the softmax and has no value.
+        selection: the positions that each token sees, from an indexer.
+        kv_source: the earlier step whose cached keys and values it reads.
     """
 
-    kind, folds = "attention", Folds.ALL
+    kind = "attention"
+    folds = Folds.ALL
 
-    def __init__(self, *inputs: Value, scale: float, window: Window = None, **options: Any) -> None:
-        sinks, selection, lender = (options.pop(name, None) for name in ("sinks", "selection", "lender"))
-        if options:
-            raise TypeError(f"attention has no option {', '.join(options)}")
-        self.stored: tuple[Value, ...] = lender.stored if lender else inputs[1:]
-        if inputs[0].size != self.stored[0].size or self.stored[0].heads != self.stored[-1].heads:
+    def __init__(
+        self,
+        *operands: Value,
+        scale: float,
+        window: Window = None,
+        sinks: Module | None = None,
+        selection: Value | None = None,
+        kv_source: "Attention | None" = None,
+    ) -> None:
+        inputs = operands if selection is None else (*operands, selection)
+        super().__init__(*inputs)
+        self.operands = operands
+        self.scale = scale
+        self.window = min(window or _core.MAX_POSITIONS, _core.MAX_POSITIONS)
+        self.kv_source = kv_source
+        self.cached: tuple[Value, ...] = kv_source.cached if kv_source else operands[1:]
+        self.shares_its_cache = False
+        if kv_source:
+            kv_source.shares_its_cache = True
+        self._has_selection = selection is not None
+        self._sinks = None if sinks is None else Vector(str(sinks), operands[0].heads)
+        self._natives: dict[int, _core.Attention] = {}  # by their number of planes
+
+        keys, values = self.cached[0], self.cached[-1]
+        if operands[0].size != keys.size or keys.heads != values.heads:
             raise ValueError("keys must have the size of the queries, and as many heads as the values")
-        self._sinks = [Vector(str(sinks), inputs[0].heads)] if sinks else []
-        super().__init__(*inputs, *filter(None, [selection]), tensors=self._sinks)
-        self._scale, self.window = scale, min(window or _core.MAX_POSITIONS, _core.MAX_POSITIONS)
-        self._selects, self._lender = bool(selection), lender
-        self._natives: dict[int, _core.Step] = {}  # by their planes
-        self._trial: Trial | None = None
-        self._is_lent = False
-        if lender:
-            lender._is_lent = True
+
+    def parameters(self) -> Iterable[Parameter]:
+        return [self._sinks] if self._sinks else []
 
     def problem(self) -> str | None:
-        queries, keys = self.inputs[0].heads, self.stored[0].heads
+        queries = self.operands[0].heads
+        keys = self.cached[0].heads
         if queries % keys:
             return f"num_attention_heads, {queries}, must be a multiple of num_key_value_heads, {keys}"
         return None
 
-    def balance_neighbours(self, weights: Weights, uses: Mapping[Node, int]) -> None:
-        if len(self.stored) < 2 or self._lender or self._is_lent:
-            return
-        values, output = self.stored[1], self.outputs[0]
-        whole = values.whole if isinstance(values, Recut) else values
-        maker, reader = whole.sources[0], output.projection
-        is_read_once = uses[whole] == uses[values] == uses[output] == 1
-        if (
-            is_read_once
-            and isinstance(maker, Projection)
-            and isinstance(reader, Projection)
-            and len(reader.matrices) == 1
-        ):
-            weights.balance_values(
-                maker.matrices[maker.outputs.index(whole)], reader.matrices[0], values.heads
-            )
+    def matrices_around(self, uses: Mapping[Node, int]) -> ValuesAndOutput | None:
+        """The matrix that makes its values and the one that reads its result, if nothing else sees either.
 
-    def load(self, weights: Weights, wires: Wires) -> Loaded:
-        count, lender = len(self.inputs) - self._selects, self._lender
-        sinks = weights.vector(self._sinks[0]) if self._sinks else np.empty(0, np.float32)
-        selection = wires.inputs[-1].pieces[0] if self._selects else None
-        rest = self.window, self._scale, wires.inputs[:count], wires.outputs[0], sinks, selection
+        Only then can factors move from the one to the other. `uses` counts the nodes that read each.
+        """
+        if len(self.operands) < 3 or self.shares_its_cache:
+            return None
+        values = self.operands[2]
+        row = values.whole if isinstance(values, Reshaped) else values
+        result = self.outputs[0]
+        before = row.sources[0]
+        after = result.projection
+        if not (isinstance(before, Projection) and isinstance(after, Projection)):
+            return None
+        if any(uses[value] != 1 for value in (row, values, result)) or len(after.matrices) != 1:
+            return None
+        return ValuesAndOutput(before.matrices[before.outputs.index(row)], after.matrices[0], values.heads)
+
+    def bind(self, weights: PackedWeights, wires: Wires) -> Bound:
+        operands = wires.inputs[: len(self.operands)]
+        selection = wires.inputs[-1].pieces[0] if self._has_selection else None
+        sinks = weights.vectors[self._sinks] if self._sinks else NO_FLOATS
         for planes in (1, 2):
-            self._natives[planes] = _core.Attention(planes, *rest, lender and lender._natives[planes])
-        if weights.options.activations != FAST or weights.are_made_up:
-            return Loaded(self._natives[1 if weights.options.activations == FAST else 2])
-        if lender and lender._trial:
-            return Loaded(self._natives[2], fast=(self._natives[1], lender._trial))
-        self._trial = Trial(self.inputs[:count], wires.inputs[:count], self.outputs[0].size, self._scale)
-        return Loaded(self._natives[2], fast=(self._natives[1], self._trial))
+            self._natives[planes] = _core.Attention(
+                planes=planes,
+                window=self.window,
+                scale=self.scale,
+                inputs=operands,
+                out=wires.outputs[0],
+                sinks=sinks,
+                selection=selection,
+                kv_source=self.kv_source.with_planes(planes) if self.kv_source else None,
+            )
+        return Bound(self.with_planes(2))
+
+    def with_planes(self, planes: int) -> _core.Attention:
+        """Its native step, once it is bound. Steps that share a cache must have the same number."""
+        return self._natives[planes]
 
 
-def attend(q: Value, k: Value, v: Value, *, scale: float | None = None, **options: Any) -> Value:
-    """`scale` multiplies the scores, and is one over the root of a head's size by default.
-
-    The options are `window`, and `sinks`: a score for each head, which joins the softmax and has no value.
-    """
-    return Attention(q, k, v, scale=scale or q.size**-0.5, **options).new_output(q.heads, v.size)
+def attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    *,
+    scale: float | None = None,
+    window: Window = None,
+    sinks: Module | None = None,
+) -> Value:
+    """Causal attention. `scale` multiplies the scores, and by default is 1 / sqrt(a head's size)."""
+    step = Attention(q, k, v, scale=scale or q.size**-0.5, window=window, sinks=sinks)
+    return step.new_output(q.heads, v.size)
 
 
 def attend_like(q: Value, earlier: Value) -> Value:
     """Attends to the keys and values of the `attend` that gave `earlier`, with its scale and window."""
-    (lender,) = earlier.sources
-    assert isinstance(lender, Attention)
-    step = Attention(q, scale=lender._scale, window=lender.window, lender=lender)
+    (source,) = earlier.sources
+    assert isinstance(source, Attention)
+    step = Attention(q, scale=source.scale, window=source.window, kv_source=source)
     return step.new_output(q.heads, earlier.size)
 
 
 @dataclass(frozen=True)
 class Heads:
+    """The numbers of query heads and of key heads, and the size of each."""
+
     queries: int
     keys: int
     size: int
 
     def project(self, x: Value, module: Module, bias: bool = False) -> tuple[Value, Value, Value]:
-        """Through the module's q_proj, k_proj and v_proj."""
+        """The queries, keys and values, from the module's q_proj, k_proj and v_proj."""
         q = linear(x, module.q_proj, self.queries * self.size, bias)
         k = linear(x, module.k_proj, self.keys * self.size, bias)
         v = linear(x, module.v_proj, self.keys * self.size, bias)
@@ -113,7 +148,10 @@ class Heads:
 
 
 def read_heads(model: Model, keys: int | None = None, size: int | None = None) -> Heads:
-    """By default each query head has a key head of its own, and the heads add up to the hidden size."""
+    """The model's heads. `keys` and `size` are defaults.
+
+    Without them, each query head has a key head of its own, and the heads add up to the hidden size.
+    """
     settings = model.settings
     queries = settings.size("num_attention_heads")
     if keys is None or settings.is_null("num_key_value_heads"):
@@ -128,9 +166,11 @@ def read_window(settings: Settings, default: Window = 4096) -> Window:
     return settings.size("sliding_window", default, high=1 << 40)
 
 
-def read_windows(model: Model, window: Window, slides: _Slides = lambda _: True) -> list[Window]:
-    """For each layer. `layer_types` says which ones have the window, or where that is not given, `slides`."""
+def read_windows(
+    model: Model, window: Window, slides: Callable[[int], bool] = lambda _: True
+) -> list[Window]:
+    """Each layer's window. `layer_types` says which have it, or else `slides`, from a layer's index."""
     allowed = [FULL, SLIDING] if window else [FULL]
-    defaults = [allowed[bool(window) and slides(layer)] for layer in range(model.layer_count)]
+    defaults = [SLIDING if window and slides(index) else FULL for index in range(model.layer_count)]
     kinds = model.settings.per_layer("layer_types", allowed, defaults)
     return [window if kind == SLIDING else None for kind in kinds]

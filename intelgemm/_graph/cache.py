@@ -14,17 +14,20 @@ class Cache:
     def __init__(self, owner: object, native: _core.Cache, tokens: list[int]) -> None:
         # Only `_tokens` says how long the sequence is. So a call that fails has changed nothing. The native
         # cache may hold fewer of them, and the next call then runs the others again.
-        self._owner, self._native, self._tokens = owner, native, tokens
-        self._own_lock, self._process = threading.RLock(), os.getpid()
+        self._tokens = tokens
+        self._native = native
+        self._owner = owner
+        self._guard = threading.RLock()
+        self._process = os.getpid()
 
     @property
-    def _lock(self) -> Any:
+    def _lock(self) -> "threading.RLock":
         if self._process != os.getpid():  # whoever held it at the fork is not in this process
-            if not self._own_lock.acquire(blocking=False):
+            if not self._guard.acquire(blocking=False):
                 raise ValueError("another thread was changing this cache when the process forked")
-            self._own_lock.release()
+            self._guard.release()
             self._process = os.getpid()
-        return self._own_lock
+        return self._guard
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -63,9 +66,10 @@ class Cache:
 
 def common_length(cache: Cache, tokens: list[int]) -> int:
     """How many tokens the two start with alike. Comparing slices is much faster than a loop."""
-    own, length, step = cache._tokens, 0, 512
+    length = 0
+    step = 512
     while step:
-        some = own[length : length + step]
+        some = cache._tokens[length : length + step]
         if len(some) == step and some == tokens[length : length + step]:
             length += step
         else:
@@ -74,7 +78,7 @@ def common_length(cache: Cache, tokens: list[int]) -> int:
 
 
 def tokens_of(cache: Cache) -> list[int]:
-    """Its own list, which the caller must not change."""
+    """The cache's own list, which the caller must not change."""
     return cache._tokens
 
 
@@ -95,7 +99,7 @@ def snapshot(cache: Cache) -> None:
 
 
 def resumable_length(cache: Cache, length: int) -> int:
-    """The longest, up to `length`, to which it can go back without running tokens again."""
+    """The greatest length, up to `length`, to which it can go back without running tokens again."""
     with cache._lock:
         return cache._native.resumable(length)
 
@@ -103,7 +107,7 @@ def resumable_length(cache: Cache, length: int) -> int:
 def prefix_of(cache: Cache, length: int) -> Cache:
     """A copy with the first tokens, and with no snapshots."""
     twin = cache.copy()
-    twin._native.snapshot(0)
+    twin._native.snapshot(0)  # it keeps the last two, so these push out the others
     twin._native.snapshot(length)
     twin.truncate(length)
     return twin

@@ -1,88 +1,131 @@
-"""A network before it is loaded. Declaring one reads no weights, so benchmarks and checks can do it too."""
+"""A network before it has weights. Declaring one reads none, so benchmarks and checks can do it too."""
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from intelgemm import _core
 from intelgemm._graph import trial
+from intelgemm._graph.attention import Attention
 from intelgemm._graph.model import Architecture, Model
-from intelgemm._graph.steps import Loaded
-from intelgemm._graph.tensors import Tensor, Weights
+from intelgemm._graph.network import Network, Part
+from intelgemm._graph.step import Bound
+from intelgemm._graph.steps import Input
 from intelgemm._graph.wiring import Wiring, nodes_behind
 from intelgemm._layers.layer import packed_bytes
-from intelgemm._layers.team import Team, planner_of, workers_of
+from intelgemm._layers.team import planner_of, workers_of
 from intelgemm._planning.planner import choose_light
+from intelgemm._weights.parameters import Matrix, Needs, NormAndReaders, Parameter, Vector
+from intelgemm._weights.recipe import FAST
+from intelgemm._weights.stores import PackedWeights
+
+_OPERAND_NAMES = ("queries", "keys", "values")
 
 
-@dataclass(frozen=True)
-class Part:
-    """A step as reports see it: its kind, and the bytes of weights that one token reads in it."""
+class _Shown(NamedTuple):
+    """An output of the network, which is an input of one of its steps."""
 
-    kind: str
-    weights: int
-
-
-@dataclass(frozen=True)
-class Network:
-    native: _core.Network
-    parts: list[Part]
-    matrices: list[_core.Matrix]
-    nbytes: int
-    vocab_size: int
-    context: int
-    widened: int  # the layers in which a trial found that attention needs two planes
-
-    @property
-    def token_bytes(self) -> int:
-        """The bytes of weights that one token reads."""
-        return sum(part.weights for part in self.parts)
+    step: int
+    input: int
 
 
 class Declaration:
     def __init__(self, architecture: Architecture, model: Model) -> None:
         logits = architecture(model)
-        self.model, self._nodes = model, nodes_behind(logits)
-        self._wiring = Wiring(self._nodes, logits)
-        self.steps = [each.step for each in self._wiring.wired]
+        self.model = model
+        self._nodes = nodes_behind(logits)
+        self.wiring = Wiring(self._nodes, logits)
+        self.steps = [wired.step for wired in self.wiring.wired]
+        self._attentions = [step for step in self.steps if isinstance(step, Attention)]
+        self._operand_names = {
+            step: [f"attention.{index}.{name}" for name in _OPERAND_NAMES[: len(step.operands)]]
+            for index, step in enumerate(self._attentions)
+        }
 
-    def tensors(self) -> Iterator[Tensor]:
-        return (tensor for node in self._nodes for tensor in node.tensors())
+    def parameters(self) -> Iterator[Parameter]:
+        return (parameter for node in self._nodes for parameter in node.parameters())
 
-    def _network(self, steps: list[_core.Step], team: Team) -> _core.Network:
-        knobs = choose_light(planner_of(team).machine())
-        pass_rows = max(step.pass_rows for step in self.steps)
-        return _core.Network(workers_of(team).executor, steps, self._wiring.buffer_widths, knobs, pass_rows)
-
-    def _run_sampled(self, loaded: list[Loaded], tokens: list[int], team: Team) -> None:
-        steps = list[_core.Step]()
-        for each in loaded:  # steps that share their keys share a trial, which looks at the first
-            samplers = each.fast[1].samplers if each.fast else []
-            steps += [*(sampler for sampler in samplers if sampler not in steps), each.native]
-        network = self._network(steps, team)
-        network.run([network.new_cache()], [tokens], [0], lambda size: None, None, None)
-
-    def _run_trials(self, loaded: list[Loaded], team: Team) -> None:
-        spread = [self.model.vocab_size * index // (trial.TOKENS + 1) for index in range(1, trial.TOKENS + 1)]
-        self._run_sampled(loaded, spread, team)
-        for each in loaded:
-            if each.fast:
-                each.fast[1].keep_samples_of_tokens()
-        on_noise = [replace(each, native=each.noise or each.native) for each in loaded]
-        self._run_sampled(on_noise, list(range(trial.TOKENS)), team)
-
-    def load(self, weights: Weights) -> Network:
+    def needs(self) -> Needs:
+        parameters = list(self.parameters())
+        matrices = [parameter for parameter in parameters if isinstance(parameter, Matrix)]
+        repeated = [matrix.module for matrix, count in Counter(matrices).items() if count > 1]
+        if repeated:  # balancing would suit only one of its uses
+            raise ValueError(f"an architecture must use each matrix once, and uses {repeated[0]} again")
+        norms = []
+        for wired in self.wiring.wired:
+            if wired.balanced_norm:
+                readers = tuple(wired.step.norm_readers())
+                norms.append(NormAndReaders(wired.balanced_norm.weights, readers, wired.step.balancing_aim))
         uses = Counter(source for node in self._nodes for source in node.sources)
-        for step in self.steps:
-            step.balance_neighbours(weights, uses)
-        loaded = [self._wiring.load(each, weights) for each in self._wiring.wired]
-        if trials := {index: each.fast for index, each in enumerate(loaded) if each.fast}:
-            self._run_trials(loaded, weights.options.team)
-        allowed = {index: fast for index, (fast, tried) in trials.items() if not tried.needs_two_planes()}
-        steps = [allowed.get(index, each.native) for index, each in enumerate(loaded)]
-        native = self._network(steps, weights.options.team)
-        parts = [Part(step.kind, each.token_bytes) for step, each in zip(self.steps, loaded, strict=True)]
-        matrices = [matrix for each in loaded for matrix in each.matrices]
-        nbytes = packed_bytes(matrices) + sum(each.other_bytes for each in loaded)
-        sizes = nbytes, self.model.vocab_size, self.model.context
-        return Network(native, parts, matrices, *sizes, widened=len(trials) - len(allowed))
+        return Needs(
+            vectors=[parameter for parameter in parameters if isinstance(parameter, Vector)],
+            matrices=matrices,
+            norms=norms,
+            attentions=list(filter(None, (step.matrices_around(uses) for step in self._attentions))),
+            mlps=[mlp for step in self.steps for mlp in step.mlps()],
+        )
+
+    def bind(self, weights: PackedWeights, runs_trial: bool = True) -> Network:
+        """The network on these weights. With made-up ones, a trial would say nothing about a real model."""
+        bound = [wired.step.bind(weights, self.wiring.wires(wired, weights)) for wired in self.wiring.wired]
+        if weights.activations != FAST or not self._attentions:
+            return self._network(bound, weights)
+
+        uneven = set[Attention]()
+        if runs_trial:
+            with_a_cache = {step: names for step, names in self._operand_names.items() if not step.kv_source}
+            uneven = trial.steps_that_need_two_planes(self._network(bound, weights), with_a_cache)
+        widened = 0
+        for index, step in enumerate(self.steps):
+            if not isinstance(step, Attention):
+                continue
+            if (step.kv_source or step) in uneven:
+                widened += 1
+            else:
+                bound[index] = Bound(step.with_planes(1))
+        return replace(self._network(bound, weights), widened=widened)
+
+    def _outputs(self) -> dict[str, _Shown]:
+        outputs: dict[str, _Shown] = {}
+        for step_index, step in enumerate(self.steps):
+            shown = dict(step.shown_inputs())
+            if isinstance(step, Attention):
+                shown |= {name: index for index, name in enumerate(self._operand_names[step])}
+            outputs |= {name: _Shown(step_index, index) for name, index in shown.items()}
+        return outputs
+
+    def _native_input(self, index: int, step: Input) -> _core.NetworkInput:
+        place = self.wiring.place_of(step.outputs[0])
+        return _core.NetworkInput(name=step.name, step=index, place=place, is_required=step.is_required)
+
+    def _native_output(self, shown: _Shown, weights: PackedWeights) -> _core.NetworkOutput:
+        """Its formula leaves balancing out, so that it gives the model's own values."""
+        formula = self.wiring.wired[shown.step].inputs[shown.input]
+        return _core.NetworkOutput(step=shown.step, formula=self.wiring.native(formula, weights.vectors))
+
+    def _network(self, bound: list[Bound], weights: PackedWeights) -> Network:
+        inputs = {index: step for index, step in enumerate(self.steps) if isinstance(step, Input)}
+        outputs = self._outputs()
+        shown_values = {name: self.steps[shown.step].inputs[shown.input] for name, shown in outputs.items()}
+        native = _core.Network(
+            executor=workers_of(weights.team).executor,
+            steps=[each.native for each in bound],
+            buffer_widths=self.wiring.buffer_widths,
+            knobs=choose_light(planner_of(weights.team).machine()),
+            pass_rows=max(step.pass_rows for step in self.steps),
+            inputs=[self._native_input(index, step) for index, step in inputs.items()],
+            outputs=[self._native_output(shown, weights) for shown in outputs.values()],
+        )
+        matrices = [matrix for each in bound for matrix in each.matrices]
+        return Network(
+            native=native,
+            parts=[Part(step.kind, each.token_bytes) for step, each in zip(self.steps, bound, strict=True)],
+            matrices=matrices,
+            nbytes=packed_bytes(matrices) + sum(each.other_bytes for each in bound),
+            vocab_size=self.model.vocab_size,
+            context=self.model.context,
+            input_widths={step.name: step.outputs[0].width for step in inputs.values()},
+            required_inputs=frozenset(step.name for step in inputs.values() if step.is_required),
+            output_shapes={name: (value.heads, value.size) for name, value in shown_values.items()},
+        )

@@ -1,49 +1,71 @@
 """What an architecture is given."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 
+from intelgemm._graph.modules import Module
 from intelgemm._graph.settings import Settings
-from intelgemm._graph.steps import Embedding, Head
-from intelgemm._graph.tensors import Matrix, Module
+from intelgemm._graph.steps import Embedding, Head, Input
 from intelgemm._graph.values import Value
-from intelgemm._graph.wrappers import renamed_modules
+from intelgemm._weights.parameters import Matrix, Role
 
 
 class Model:
-    """`root` leads to every tensor. `stored` holds their names, where there is a checkpoint."""
+    """A model's settings and the names of its modules. `root` leads to every tensor.
+
+    Args:
+        stored: the names of the checkpoint's tensors, if there is one.
+        renamed: its names for some modules.
+        wanted_context: the most tokens, if the user has said that.
+    """
 
     def __init__(
-        self, settings: Settings, stored: Container[str] = (), wanted_context: int | None = None
+        self,
+        settings: Settings,
+        stored: Container[str] = (),
+        renamed: Mapping[str, str] | None = None,
+        wanted_context: int | None = None,
     ) -> None:
-        self.settings, self.root = settings, Module("", stored, renamed_modules(stored))
+        self.settings = settings
+        self.root = Module("", stored, renamed or {})
         self.hidden = settings.size("hidden_size")
         self.vocab_size = settings.size("vocab_size", high=1 << 24)
         self.layer_count = settings.size("num_hidden_layers", high=4096)
-        self.context = 0  # the most positions; `read_rotary` raises it
-        self.longest_context = 0  # that a user may ask for
-        self.wanted_context = wanted_context  # by the user
-        self.default_context: int | None = None  # where a longer one would change the logits
-        self.states_scaled_context = False  # max_position_embeddings includes the factor of linear RoPE
         self.skipped: list[Module] = []  # whose tensors are known to change no logit
+
+        self.wanted_context = wanted_context
+        self.longest_context = 0  # that a user may ask for; `read_rotary` raises it
+        self.default_context: int | None = None  # where a longer one would change the logits
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the network will take."""
+        if self.wanted_context is not None:
+            return self.wanted_context
+        return min(self.longest_context, self.default_context or self.longest_context)
 
     @property
     def layers(self) -> list[Module]:
         return [self.root.model.layers[index] for index in range(self.layer_count)]
 
     def skip_prediction_layers(self, default: int = 1) -> None:
-        """Some models have layers after the last, which guess tokens further ahead."""
+        """Leaves out the layers after the last, with which some models guess tokens further ahead."""
         count = self.settings.size("num_mtp_layers", default, low=0, high=64)
         count = self.settings.size("num_nextn_predict_layers", count, low=0, high=64)
         self.skipped += [self.root.model.layers[self.layer_count + index] for index in range(count)]
 
     def embed(self, module: Module, width: int = 0) -> Value:
-        matrix = Matrix(str(module), self.vocab_size, width or self.hidden, use="embedding")
+        """Each token's row of the module's table, which by default has the hidden size."""
+        matrix = Matrix(str(module), self.vocab_size, width or self.hidden, role=Role.EMBEDDING)
         return Embedding(matrix).new_output(1, matrix.ic)
 
+    def input(self, name: str, width: int) -> Value:
+        """A row for each token that the caller must give, such as another network's hidden states."""
+        return Input(name).new_output(1, width)
+
     def head(self, x: Value, module: Module) -> Value:
-        """Where the checkpoint ties it to the embedding, that is loaded in its place."""
+        """The logits. Where the checkpoint ties the head to the embedding, that is loaded in its place."""
         self.settings.flag("tie_word_embeddings", False)
-        matrix = Matrix(str(module), self.vocab_size, x.width)
+        matrix = Matrix(str(module), self.vocab_size, x.width, role=Role.HEAD)
         return Head(x.in_heads(1), matrix).new_output(1, self.vocab_size)
 
 

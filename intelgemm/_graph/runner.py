@@ -1,6 +1,8 @@
 """Runs a loaded network on caches. It takes checked tokens, and changes no cache unless it succeeds."""
 
 import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,9 @@ from numpy.typing import NDArray
 
 from intelgemm import _core
 from intelgemm._base import checks
-from intelgemm._graph.cache import Cache
-from intelgemm._graph.declaration import Network
+from intelgemm._graph.cache import Cache, resumable_length
+from intelgemm._graph.network import Network
+from intelgemm._layers.dtypes import Array
 from intelgemm._layers.team import Team, workers_of
 
 Logits = NDArray[np.float32]
@@ -42,7 +45,7 @@ class Runner:
         return cache._owner is self._identity
 
     def most_cache_bytes(self, blocks: int, at_once: int) -> int:
-        """That a cache ever holds on its way to so many blocks, with up to `at_once` tokens a pass."""
+        """The most that a cache holds on its way to so many blocks, with up to `at_once` tokens a pass."""
         return self._empty.most_bytes(blocks * BLOCK, at_once)
 
     @property
@@ -61,29 +64,39 @@ class Runner:
         workers_of(self.team).require_room(size, "the keys, values and logits of these tokens")
 
     def run(
-        self, lists: list[list[int]], caches: list[Cache], wanted: list[int], is_batch: bool = False
+        self,
+        lists: list[list[int]],
+        caches: list[Cache],
+        wanted: list[int],
+        is_batch: bool = False,
+        exchange: _core.Exchange | None = None,
     ) -> Logits:
-        """Returns the logits of each sequence's last `wanted` tokens. In a batch, an error says whose.
+        """Appends each list of tokens to its cache, and returns the logits of its last `wanted` ones.
 
-        It is kept plain: the weights have pushed Python out of the caches, so each line is slow.
+        In a batch, an error says whose tokens failed. This calls few functions: the weights have pushed
+        Python out of the caches, so each line is slow.
         """
-        locks, held = [cache._lock for cache in sorted(caches, key=id)], list[Any]()
-        lengths, natives, pending = [], [], []
+        locks = [cache._lock for cache in sorted(caches, key=id)]
+        lengths = []
+        natives = []
+        pending = []
         # The locks are taken in one call of C, and released in another, so Ctrl-C cannot fall between two.
+        held: list[threading.RLock] = []
         releasing = map(_RLock.release, held)
         try:
             held.extend(filter(_RLock.acquire, locks))
             for index, cache in enumerate(caches):
-                tokens, length = lists[index], len(cache._tokens)
-                self.require_context(length, len(tokens))
+                length = len(cache._tokens)
+                self.require_context(length, len(lists[index]))
                 lengths.append(length)
                 natives.append(cache._native)
-                pending.append(cache._tokens[cache._native.truncate(length) :] + tokens)
-            run = self.network.native.run
-            logits, failed = run(natives, pending, wanted, self.require_room, self.step_ns, self.profile)
+                remembered = cache._native.truncate(length)  # a window or a state may have lost some
+                pending.append(cache._tokens[remembered:] + lists[index])
+            logits, failed = self.network.native.run(
+                natives, pending, wanted, self.require_room, self.step_ns, self.profile, exchange
+            )
             if failed:
-                whose = f" of {checks.listed([f'tokens[{index}]' for index in failed])}" * is_batch
-                raise ValueError(f"the logits{whose} are NaN or infinite: a weight is, or a value overflowed")
+                raise _not_finite(failed if is_batch else [])
             for index, cache in enumerate(caches):
                 cache._tokens += lists[index]
             self.passes += 1
@@ -94,3 +107,34 @@ class Runner:
             raise
         finally:
             list(releasing)
+
+    def run_with(
+        self,
+        lists: list[list[int]],
+        caches: list[Cache],
+        wanted: list[int],
+        *,
+        inputs: Mapping[str, Array] | None = None,
+        outputs: Sequence[str] = (),
+    ) -> tuple[Logits, dict[str, Array]]:
+        """As `run`, with some of the network's named inputs and outputs.
+
+        Each has a row for every token of the lists, in their order. The result's second part has the outputs.
+        """
+        exchange = self.network.exchange(sum(map(len, lists)), inputs or {}, outputs)
+        with ExitStack() as locks:
+            for cache in sorted(caches, key=id):
+                locks.enter_context(cache._lock)
+            behind = [cache for cache in caches if resumable_length(cache, len(cache)) < len(cache)]
+            if behind:  # their tokens that run again have no rows in the arrays
+                self.run([[] for _ in behind], behind, [0] * len(behind))
+            logits = self.run(lists, caches, wanted, exchange=exchange.native)
+            if inputs:
+                for cache, tokens in zip(caches, lists, strict=True):
+                    cache._tokens[len(cache) - len(tokens) :] = [_core.GIVEN_ROW] * len(tokens)
+        return logits, exchange.outputs
+
+
+def _not_finite(sequences: list[int]) -> ValueError:
+    whose = f" of {checks.listed(f'tokens[{index}]' for index in sequences)}" if sequences else ""
+    return ValueError(f"the logits{whose} are NaN or infinite: a weight is, or a value overflowed")

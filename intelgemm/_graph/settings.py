@@ -1,11 +1,12 @@
 """A model's settings. Each must be read or known to be harmless, so that none is ignored by mistake."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from intelgemm import _core
 from intelgemm._base import checks
+from intelgemm._base.checks import Json
 from intelgemm._files.audit import QUANTIZATION_KEYS
 
 _Value = TypeVar("_Value")
@@ -25,7 +26,7 @@ output_router_logits output_attentions output_hidden_states output_scores return
 label2id problem_type chunk_size_feed_forward torchscript use_bfloat16 tf_legacy_loss tokenizer_class prefix
 finetuning_task task_specific_params cache_implementation remove_invalid_values resid_pdrop embd_pdrop
 init_method max_sequence_length _from_model_config num_logits_to_keep pad_token""".split()
-_HARMLESS += OLDER_SETTINGS  # generation.py applies or names these
+_HARMLESS += OLDER_SETTINGS  # _models/generation.py applies or names these
 _HARMLESS += "mamba_ssm_dtype", "moe_router_dtype"  # the decoder has float32 for both
 _HARMLESS += QUANTIZATION_KEYS  # the checkpoint's reader accounts for these
 # These change nothing only while they have these values.
@@ -41,36 +42,48 @@ def refusal(place: object, problem: str) -> ValueError:
 
 
 class Settings:
-    """A setting that is null counts as one that is not there. A default of None makes it required."""
+    """Each reading method checks one setting and notes it as read.
 
-    def __init__(self, place: object, values: dict[str, Any], prefix: str = "") -> None:
-        self._place, self.values, self._prefix = place, values, prefix
+    A setting that is null counts as one that is not there. A default of None makes it required.
+    """
+
+    def __init__(self, place: object, values: Json, prefix: str = "") -> None:
+        """`place` and `prefix` are for errors: the checkpoint, and the path to a group of settings."""
+        self._place = place
+        self._prefix = prefix
+        self.values = values
         self.unread = dict(values)
-        self._groups: dict[str, Settings] = {}
         self.sizes: dict[str, int] = {}  # those that have been read, defaults included
+        self._groups: dict[str, Settings] = {}
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
 
     def is_null(self, name: str) -> bool:
-        return self.values.get(name, True) is None
+        """Whether it is there and null, which for some settings means more than leaving it out."""
+        return name in self.values and self.values[name] is None
 
     def error(self, problem: str) -> ValueError:
         return refusal(self._place, problem)
 
     def skip(self, *names: str) -> None:
+        """Accepts any value of these settings."""
         for name in names:
             self.unread.pop(name, None)
 
-    def expect(self, **only: Any) -> None:
-        """For settings that only spell out what an architecture always does. Another value stays unread."""
+    def expect(self, **only: object) -> None:
+        """Accepts settings that spell out what an architecture always does. Another value stays unread."""
         self.skip(*(name for name, value in only.items() if self.values.get(name) == value))
 
-    def assume(self, **defaults: Any) -> None:
-        """Gives an architecture other defaults than those of the functions that read for it."""
-        self.values = defaults | self.values
+    def assume(self, defaults: Mapping[str, object]) -> None:
+        """Gives defaults that win over those of the functions which read the settings."""
+        self.values = {**defaults, **self.values}
 
-    def _read(self, name: str, default: Any, check: Callable[[str, Any], _Value]) -> _Value:
+    def replace(self, name: str, value: object) -> None:
+        """Later reads see this value in place of the file's."""
+        self.values = self.values | {name: value}
+
+    def _read(self, name: str, default: object, check: Callable[[str, Any], _Value]) -> _Value:
         self.skip(name)
         if name not in self and default is None:
             raise self.error(f"the setting {self._prefix}{name} is missing")
@@ -98,7 +111,8 @@ class Settings:
     def per_layer(self, name: str, options: Sequence[_Value], defaults: list[_Value]) -> list[_Value]:
         """A list with one of the options for each layer, as `defaults` is."""
         given = self.items(name) if name in self else defaults
-        if wrong := [each for each in given if each not in options]:
+        wrong = [each for each in given if each not in options]
+        if wrong:
             raise self.error(f"{name} can hold {' or '.join(map(str, options))} here, got {wrong[0]!r:.60}")
         if len(given) != len(defaults):
             raise self.error(f"{name} must name {len(defaults)} layers, got {len(given)}")
@@ -108,12 +122,18 @@ class Settings:
         values = self._read(name, {}, partial(checks.of_type, kind=dict, words="a JSON object"))
         return self._groups.setdefault(name, Settings(self._place, values, f"{self._prefix}{name}."))
 
-    def _unknown(self) -> list[str]:
-        odd = [name for name, value in self.unread.items() if value not in (None, *_NEUTRAL.get(name, ()))]
-        odd = [name for name in odd if self._prefix or not (name in _HARMLESS or name.endswith("_token_id"))]
-        own = [f"{self._prefix}{name} = {self.unread[name]!r:.60}" for name in odd]
-        return own + [name for group in self._groups.values() for name in group._unknown()]
+    def _is_harmless(self, name: str, value: object) -> bool:
+        if value is None or value in _NEUTRAL.get(name, ()):
+            return True
+        return not self._prefix and (name in _HARMLESS or name.endswith("_token_id"))
+
+    def unknown(self) -> list[str]:
+        """The settings that nothing has read and that may change a logit, each with its value."""
+        unread = [(name, value) for name, value in self.unread.items() if not self._is_harmless(name, value)]
+        in_groups = [setting for group in self._groups.values() for setting in group.unknown()]
+        return [f"{self._prefix}{name} = {value!r:.60}" for name, value in unread] + in_groups
 
     def require_all_read(self) -> None:
-        if unknown := self._unknown():
+        unknown = self.unknown()
+        if unknown:
             raise self.error(f"the decoder does not apply the setting {checks.listed(unknown)}")

@@ -9,39 +9,44 @@ and looks at the queries, keys and values:
   that every layer reads little else, and a channel's size is then the length of its row of weights.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from intelgemm import _core
-from intelgemm._graph.values import Value
+from intelgemm._graph.attention import Attention
+from intelgemm._graph.network import Network
 from intelgemm._layers.dtypes import Array
 
-TOKENS = 16
+_TOKENS = 16
 _LOUDNESS = 1 << 16
 # With one plane, a score's error is about a hundredth of the size that it would have for unrelated heads.
-_LARGE_SCORES, _SMALL_SCORES = 32, 1
+_LARGE_SCORES = 32
+_SMALL_SCORES = 1  # the limit where a head is uneven
 _UNEVEN = 10  # a head's root mean square over its middle channel; SmolLM2 reaches 8
 _HIDDEN = 6  # how much more a channel may stand out for noise than it did for the tokens
+_MEDIAN_OF_A_NORMAL = 0.6745  # of its magnitude, in standard deviations
+
+# A sample is an array [tokens, heads, size]. An attention has one for each of its operands.
+_Samples = Sequence[Array]
 
 
-def noise(width: int) -> Array:
+def _noise(width: int) -> Array:
     """A row of random signs for each token. The raw bits are the same in every release of NumPy."""
-    bits = np.random.PCG64(0).random_raw((TOKENS, width)) & np.uint64(1)
+    bits = np.random.PCG64(0).random_raw((_TOKENS, width)) & np.uint64(1)
     return np.where(bits, _LOUDNESS, -_LOUDNESS).astype(np.float32)
 
 
-def _channel_sizes(sample: Array) -> Array:
-    """From [tokens, heads, size] to [heads, size]."""
+class _HeadSizes(NamedTuple):
+    largest: float  # root mean square
+    is_uneven: bool  # in some head, a few channels are far larger than the others
+
+
+def _head_sizes(sample: Array) -> _HeadSizes:
     # The first token is unlike the others, and the median hides a few more that are.
-    return np.asarray(np.median(np.abs(sample[1:]).astype(np.float64), axis=0) / 0.6745)
-
-
-def _head_sizes(sample: Array) -> tuple[float, bool]:
-    """The root mean square of the largest head, and whether some head is uneven."""
-    channels = _channel_sizes(sample)
+    channels = np.median(np.abs(sample[1:]).astype(np.float64), axis=0) / _MEDIAN_OF_A_NORMAL
     heads = np.sqrt(np.mean(channels**2, axis=1))
-    return float(heads.max()), bool((heads > _UNEVEN * np.median(channels, axis=1)).any())
+    return _HeadSizes(float(heads.max()), bool((heads > _UNEVEN * np.median(channels, axis=1)).any()))
 
 
 def _prominence(sample: Array) -> Array:
@@ -51,45 +56,49 @@ def _prominence(sample: Array) -> Array:
     return np.asarray(np.maximum(sizes / np.where(middle > 0, middle, np.inf), 1))
 
 
-class Trial:
-    """Of one attention. Its `samplers` run just before it. `size` is that of a head of its values."""
+def _parts_with_a_scale(step: Attention) -> list[slice]:
+    """In latent attention, the value and the rest of the key each have a scale of their own."""
+    value_size = step.outputs[0].size
+    is_latent = len(step.operands) == 2
+    return [slice(value_size), slice(value_size, None)] if is_latent else [slice(None)]
 
-    def __init__(self, inputs: Sequence[Value], formulas: list[_core.Formula], size: int, scale: float):
-        self._samples = [np.zeros((TOKENS, each.heads, each.size), np.float32) for each in inputs]
-        self.samplers = list(map(_core.Sample, formulas, self._samples))
-        self._value_size = size
-        self._scale = scale
-        self._of_tokens: list[Array] = []
 
-    def keep_samples_of_tokens(self) -> None:
-        """Between the run on tokens and that on noise."""
-        self._of_tokens = [sample.copy() for sample in self._samples]
-
-    def needs_two_planes(self) -> bool:
-        if not all(np.isfinite(sample).all() for sample in (*self._of_tokens, *self._samples)):
+def _is_uneven(step: Attention, samples: _Samples) -> bool:
+    queries, keys = samples[:2]
+    parts = _parts_with_a_scale(step)
+    for part in parts:
+        query = _head_sizes(queries[..., part])
+        key = _head_sizes(keys[..., part])
+        scores = step.scale * query.largest * key.largest * keys[..., part].shape[-1] ** 0.5
+        if scores > (_SMALL_SCORES if query.is_uneven or key.is_uneven else _LARGE_SCORES):
             return True
-        return self._is_uneven_for_tokens() or self._has_hidden_channels()
+    values = samples[2] if len(samples) == 3 else keys[..., parts[0]]
+    return _head_sizes(values).is_uneven
 
-    def _key_parts(self) -> list[slice]:
-        """In latent attention, the value and the rest of the key each have a scale of their own."""
-        is_latent = len(self._samples) == 2
-        return [slice(self._value_size), slice(self._value_size, None)] if is_latent else [slice(None)]
 
-    def _is_uneven_for_tokens(self) -> bool:
-        queries, keys, *values = self._of_tokens
-        parts = self._key_parts()
-        for part in parts:
-            query, is_query_uneven = _head_sizes(queries[..., part])
-            key, is_key_uneven = _head_sizes(keys[..., part])
-            scores = self._scale * query * key * keys[..., part].shape[-1] ** 0.5
-            if scores > (_SMALL_SCORES if is_query_uneven or is_key_uneven else _LARGE_SCORES):
-                return True
-        _, are_values_uneven = _head_sizes(values[0] if values else keys[..., parts[0]])
-        return are_values_uneven
+def _has_hidden_channels(step: Attention, of_tokens: _Samples, of_noise: _Samples) -> bool:
+    return any(
+        (_prominence(noisy[..., part]) > _HIDDEN * _prominence(usual[..., part])).any()
+        for usual, noisy in zip(of_tokens, of_noise, strict=True)
+        for part in _parts_with_a_scale(step)
+    )
 
-    def _has_hidden_channels(self) -> bool:
-        return any(
-            (_prominence(of_noise[..., part]) > _HIDDEN * _prominence(of_tokens[..., part])).any()
-            for of_tokens, of_noise in zip(self._of_tokens, self._samples, strict=True)
-            for part in self._key_parts()
-        )
+
+def _needs_two_planes(step: Attention, of_tokens: _Samples, of_noise: _Samples) -> bool:
+    if not all(np.isfinite(sample).all() for sample in (*of_tokens, *of_noise)):
+        return True
+    return _is_uneven(step, of_tokens) or _has_hidden_channels(step, of_tokens, of_noise)
+
+
+def steps_that_need_two_planes(network: Network, operands: Mapping[Attention, list[str]]) -> set[Attention]:
+    """`network` has two planes everywhere. `operands` names the outputs that show each step's operands."""
+    shown = [name for names in operands.values() for name in names]
+    noise = {name: _noise(width) for name, width in network.input_widths.items()}
+    spread_tokens = [network.vocab_size * index // (_TOKENS + 1) for index in range(1, _TOKENS + 1)]
+    on_tokens = network.sample(spread_tokens, {name: noise[name] for name in network.required_inputs}, shown)
+    on_noise = network.sample(list(range(_TOKENS)), noise, shown)
+    return {
+        step
+        for step, names in operands.items()
+        if _needs_two_planes(step, [on_tokens[name] for name in names], [on_noise[name] for name in names])
+    }

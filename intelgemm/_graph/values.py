@@ -4,39 +4,43 @@ A value stands for a row of floats for each token. Nothing is computed here. A v
 made of, and wiring.py later decides where it lies and which stage computes it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise
 
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._graph.modules import Module
 from intelgemm._graph.settings import Settings
-from intelgemm._graph.tensors import Module, Tensor, Vector, Weights
 from intelgemm._layers.dtypes import Array
+from intelgemm._weights.parameters import NormWeights, Parameter, Vector
 
-Adjust = Callable[[Array], Array]
+NO_FLOATS = np.empty(0, np.float32)
 _serials = count()
 
 
 class Node:
     """A value or a step. Each is made after its sources, so `serial` is an order in which they can run."""
 
-    def __init__(self, *sources: "Node", tensors: Iterable[Tensor] = ()) -> None:
-        self.sources, self.serial, self._tensors = sources, next(_serials), list(tensors)
+    def __init__(self, *sources: "Node") -> None:
+        self.sources = sources
+        self.serial = next(_serials)
 
-    def tensors(self) -> Iterable[Tensor]:
-        return self._tensors
+    def parameters(self) -> Iterable[Parameter]:
+        """The checkpoint's tensors that it needs."""
+        return ()
 
 
 class Value(Node):
     """A row is `heads` heads of `size` floats each. Norms and RoPE apply to each head."""
 
-    projection: Node | None = None  # the step that multiplies it, which further matrices join
-
     def __init__(self, heads: int, size: int, *sources: Node) -> None:
         super().__init__(*sources)
-        self.heads, self.size, self.width = heads, size, heads * size
+        self.heads = heads
+        self.size = size
+        self.width = heads * size
+        self.projection: Node | None = None  # the step that multiplies it, which further matrices join
 
     def in_heads(self, heads: int) -> "Value":
         """The same floats, cut into this many heads."""
@@ -44,38 +48,41 @@ class Value(Node):
             return self
         if self.width % heads:
             raise ValueError(f"{self.width} values cannot be cut into {heads} heads")
-        has_gaps = isinstance(self, Part) and self.heads > 1
-        return Recut(join(self) if has_gaps else self, heads)
+        has_gaps = isinstance(self, Slice) and self.heads > 1
+        return Reshaped(join(self) if has_gaps else self, heads)
 
     def split(self, *sizes: int) -> list["Value"]:
-        """Each head in parts of these sizes, and the rest of it."""
+        """Cuts each head into parts of these sizes, and the rest of it."""
         bounds = [0, *accumulate(sizes), self.size]
-        return [Part(self, first, end - first) for first, end in pairwise(bounds)]
+        return [Slice(self, first, end - first) for first, end in pairwise(bounds)]
 
     def __add__(self, other: "Value") -> "Value":
         if (self.heads, self.size) != (other.heads, other.size):
             raise ValueError(f"{self.heads} x {self.size} and {other.heads} x {other.size} cannot be added")
         # The newer one may still be computed in the same stage as the sum.
         older, newer = sorted((self, other), key=lambda value: value.serial)
-        return Operation("add", newer, older)
+        return Operation("add", newer, operand=older)
 
-    def __mul__(self, factor: "float | Module") -> "Value":
-        """A module is a tensor with one number."""
+    def __mul__(self, factor: float | Module) -> "Value":
+        """Scales it by a number, or by a tensor that holds one."""
         if isinstance(factor, Module):
             return Operation("scale", self, vector=Vector(str(factor), 1))
         return self if factor == 1 else Operation("scale", self, number=factor)
 
 
-class Recut(Value):
+class Reshaped(Value):
     def __init__(self, whole: Value, heads: int) -> None:
         super().__init__(heads, whole.width // heads, whole)
         self.whole = whole
 
 
-class Part(Value):
+class Slice(Value):
+    """The same range of each head."""
+
     def __init__(self, whole: Value, first: int, size: int) -> None:
         super().__init__(whole.heads, size, whole)
-        self.whole, self.first = whole, first
+        self.whole = whole
+        self.first = first
 
 
 class Joined(Value):
@@ -86,41 +93,49 @@ class Joined(Value):
         self.pieces = pieces
 
 
-@dataclass(eq=False)
 class Operation(Value):
-    """cpp/decoder/formula.h says what each kind does."""
+    """A small operation on `x`. cpp/decoder/formula.h says what each kind does with the other arguments."""
 
-    kind: str
-    x: Value
-    operand: Value | None = None
-    first: int = 0
-    number: float = 0.0
-    vector: Vector | None = None
+    def __init__(
+        self,
+        kind: str,
+        x: Value,
+        *,
+        operand: Value | None = None,
+        first: int = 0,
+        number: float = 0.0,
+        vector: Vector | None = None,
+    ) -> None:
+        sources = [x] if operand is None else [x, operand]
+        super().__init__(x.heads, x.size, *sources)
+        self.kind = kind
+        self.x = x
+        self.operand = operand
+        self._first = first
+        self._number = number
+        self._vector = vector
 
-    def __post_init__(self) -> None:
-        super().__init__(self.x.heads, self.x.size, *filter(None, (self.x, self.operand)))
-        self._tensors += filter(None, [self.vector])
+    def parameters(self) -> Iterable[Parameter]:
+        return [self._vector] if self._vector else []
 
-    def _floats(self, weights: Weights) -> Array:
-        return weights.vector(self.vector) if self.vector else np.empty(0, np.float32)
+    def floats(self, vectors: Mapping[Vector, Array]) -> Array:
+        """Its weights."""
+        return vectors[self._vector] if self._vector else NO_FLOATS
 
-    def load(self, weights: Weights, operand: _core.Place | None, adjust: Adjust) -> _core.Operation:
-        kind, floats = _core.OPERATIONS.index(self.kind), adjust(self._floats(weights))
-        number = floats.item() if self.kind == "scale" and self.vector else self.number
-        return _core.Operation(kind, self.first, number, operand, floats)
+    def native(self, floats: Array, operand: _core.Place | None) -> _core.Operation:
+        number = floats.item() if self.kind == "scale" and self._vector else self._number
+        return _core.Operation(_core.OPERATIONS.index(self.kind), self._first, number, operand, floats)
 
 
 class Norm(Operation):
-    """It multiplies by factor * (weights + offset). Without a vector, the weights are one."""
+    """An RMS norm of the first `weights.size` floats of each head."""
 
-    def __init__(self, x: Value, vector: Vector | None, epsilon: float, offset: float = 0, factor: float = 1):
-        super().__init__("norm", x, number=epsilon, vector=vector)
-        self.count, self._offset, self._factor = (vector or x).size, offset, factor
+    def __init__(self, x: Value, weights: NormWeights, epsilon: float) -> None:
+        super().__init__("norm", x, number=epsilon, vector=weights.vector)
+        self.weights = weights
 
-    def _floats(self, weights: Weights) -> Array:
-        own = weights.vector(self.vector) if self.vector else np.ones(self.count, np.float32)
-        with _core.DefaultFloatMode():
-            return (own + np.float32(self._offset)) * np.float32(self._factor)
+    def floats(self, vectors: Mapping[Vector, Array]) -> Array:
+        return self.weights.values(vectors)
 
 
 def join(*pieces: Value) -> Value:
@@ -129,8 +144,12 @@ def join(*pieces: Value) -> Value:
 
 
 def rms_norm(x: Value, module: Module, *, epsilon: float, offset: float = 0.0, size: int = 0) -> Value:
-    """It multiplies by the module's weights plus `offset`. With `size`, the rest of a head stays as it is."""
-    return Norm(x, Vector(str(module.weight), size or x.size), epsilon, offset)
+    """Norms each head, and multiplies it by the module's weights plus `offset`.
+
+    With `size`, only so many floats are normed, and the rest of a head stays as it is.
+    """
+    size = size or x.size
+    return Norm(x, NormWeights(size, Vector(str(module.weight), size), offset=offset), epsilon)
 
 
 def layer_norm(x: Value, module: Module, epsilon: float) -> Value:
@@ -139,8 +158,8 @@ def layer_norm(x: Value, module: Module, epsilon: float) -> Value:
 
 
 @dataclass(frozen=True)
-class Normer:
-    """`rms_norm` with a model's numbers."""
+class ModelNorm:
+    """`rms_norm` with a model's numbers. Call it as `norm(x, module)`."""
 
     epsilon: float
     offset: float
@@ -149,26 +168,27 @@ class Normer:
         return rms_norm(x, module, epsilon=self.epsilon, offset=self.offset)
 
 
-def read_norm(settings: Settings, epsilon: float = 1e-6, offset: float = 0.0) -> Normer:
-    return Normer(settings.number("rms_norm_eps", epsilon, low=0), offset)
+def read_norm(settings: Settings, epsilon: float = 1e-6, offset: float = 0.0) -> ModelNorm:
+    """`epsilon` is the default. `offset` is added to the stored weights."""
+    return ModelNorm(settings.number("rms_norm_eps", epsilon, low=0), offset)
 
 
-def rope(x: Value, turns: Value, *, first: int = 0, neighbours: bool = False) -> Value:
-    """Turns as many of a head's values as `turns` is wide, from `first` on.
+def rope(x: Value, table: Value, *, first: int = 0, interleaved: bool = False) -> Value:
+    """Rotates as many of each head's floats as the RoPE table is wide, from `first` on.
 
-    A pair's values lie half their number apart, or with `neighbours` side by side.
+    The two floats of a pair lie half that width apart, or with `interleaved` side by side.
     """
-    if first + turns.width > x.size:
-        raise ValueError(f"a head of {x.size} has no {turns.width} values to turn from {first} on")
-    return Operation("rope_neighbours" if neighbours else "rope", x, turns, first=first)
+    if first + table.width > x.size:
+        raise ValueError(f"a head of {x.size} has no {table.width} values to rotate from {first} on")
+    return Operation("rope_neighbours" if interleaved else "rope", x, operand=table, first=first)
 
 
 def gate(x: Value, by: Value, activation: str) -> Value:
     """x * activation(by)"""
-    return Operation("gate", x, by, first=_core.GATE_ACTIVATIONS.index(activation))
+    return Operation("gate", x, operand=by, first=_core.GATE_ACTIVATIONS.index(activation))
 
 
 def read_soft_cap(settings: Settings, x: Value) -> Value:
-    """cap * tanh(x / cap), if the setting gives a cap."""
+    """cap * tanh(x / cap), if `final_logit_softcapping` gives a cap."""
     name = "final_logit_softcapping"
     return Operation("soft_cap", x, number=settings.number(name)) if name in settings else x

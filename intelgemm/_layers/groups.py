@@ -94,6 +94,18 @@ class Groups:
                 break
         return zero
 
+    def _factors(self) -> Array:
+        """The scales, and the offsets in units of the codes' centre, as [table, row, group]."""
+        tables = [self.scales]
+        if self.offsets is not None:
+            tables.append(self.offsets / np.float32(_core.FORMATS[self.name].centre))
+        return np.where(self._zero_groups(), np.float32(0), np.stack(tables))
+
+    def row_scales(self) -> Array:
+        """The power of two that each row will have once it is packed."""
+        with _core.DefaultFloatMode(), np.errstate(all="ignore"):
+            return np.asarray(np.ldexp(np.float32(1), _row_exponents(self._factors())))
+
     def pack_into(self, matrix: _core.Matrix, first_row: int = 0, source: object = "the weights") -> None:
         """Writes these rows into a matrix.
 
@@ -102,13 +114,8 @@ class Groups:
         """
         traits = matrix.format.traits
         with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-            tables = [self.scales]
-            if self.offsets is not None:
-                tables.append(self.offsets / np.float32(traits.centre))
-            factors = np.where(self._zero_groups(), np.float32(0), np.stack(tables))  # [table, row, group]
-            largest = np.abs(factors).max(axis=(0, 2)).astype(np.float64)
-            exponents = np.ceil(np.log2(largest / _LARGEST_MULTIPLIER))
-            exponents = np.maximum(exponents, _SMALLEST_EXPONENT).astype(np.int32)
+            factors = self._factors()
+            exponents = _row_exponents(factors)
             row_scales = np.ldexp(np.float32(1), exponents)
             exact = np.ldexp(factors, -exponents[:, None])
             rounded = np.rint(exact)
@@ -118,7 +125,8 @@ class Groups:
         # The matrix may have smaller groups than these, and then repeats their multipliers.
         first_inputs = np.arange(0, matrix.ic, matrix.format.group_size)
         multipliers = rounded[..., first_inputs // (self.group_size or matrix.ic)].astype(np.int16, "C")
-        matrix.pack(np.ascontiguousarray(self.integers), row_scales, *multipliers, first=first_row)
+        offsets = None if self.offsets is None else multipliers[1]
+        matrix.pack(np.ascontiguousarray(self.integers), row_scales, multipliers[0], offsets, first=first_row)
 
     @classmethod
     def unpacked(cls, matrix: _core.Matrix, group_size: int | None) -> "Groups":
@@ -134,6 +142,13 @@ class Groups:
                 offsets = offset_multipliers[:, kept] * np.float32(format.traits.centre) * row_scales
         order = np.array(matrix.order(), np.int32)
         return cls(format.traits.name, group_size, integers, scales, offsets, order if len(order) else None)
+
+
+def _row_exponents(factors: Array) -> Array:
+    """The least that let each row's factors fit int16."""
+    largest = np.abs(factors).max(axis=(0, 2)).astype(np.float64)
+    exponents = np.ceil(np.log2(largest / _LARGEST_MULTIPLIER))
+    return np.asarray(np.maximum(exponents, _SMALLEST_EXPONENT), np.int32)
 
 
 def _loses_too_much(exact: Array, rounded: Array, bits: int) -> bool:

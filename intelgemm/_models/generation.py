@@ -8,10 +8,10 @@ from intelgemm._base import checks
 from intelgemm._base.checks import Json
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.overrides import how_to_drop
-from intelgemm._files.token_files import TokenFiles
 from intelgemm._graph.settings import OLDER_SETTINGS
+from intelgemm._vocabulary.side_files import GENERATION_CONFIG, side_file
+from intelgemm._vocabulary.token_files import TokenFiles
 
-_FILE = "generation_config.json"
 _DRAWING = "temperature", "top_k", "top_p", "min_p"
 _PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 _APPLIED = {*_DRAWING, *_PENALTIES, "do_sample", "max_new_tokens", "stop_strings", "eos_token_id"}
@@ -39,11 +39,13 @@ class TokenRules:
 
 
 def setting_names(checkpoint: Checkpoint) -> set[str]:
-    return {*_APPLIED, *checkpoint.side_file(_FILE)}
+    """The settings that belong to generation, and not to the model."""
+    return {*_APPLIED, *side_file(checkpoint, GENERATION_CONFIG)}
 
 
 def _settings(checkpoint: Checkpoint) -> Json:
-    stored = checkpoint.side_file(_FILE)
+    """The generation settings, with the user's changes."""
+    stored = side_file(checkpoint, GENERATION_CONFIG)
     if not stored:
         stored = {name: value for name, value in checkpoint.config.items() if name in OLDER_SETTINGS}
         if stored.get("temperature") == 1:  # transformers wrote all its defaults there
@@ -75,10 +77,11 @@ def _stops(checkpoint: Checkpoint, settings: Json) -> frozenset[int]:
 
 
 def token_rules(checkpoint: Checkpoint, vocab_size: int) -> TokenRules:
+    settings = _settings(checkpoint)
+
     def in_vocabulary(name: str) -> tuple[int, ...]:
         return tuple(token for token in _tokens(name, settings.get(name, [])) if 0 <= token < vocab_size)
 
-    settings = _settings(checkpoint)
     try:
         listed = checks.of_type("bad_words_ids", settings.get("bad_words_ids", []), list, "a list")
         words = [_tokens("each of bad_words_ids", word) for word in listed]
@@ -100,7 +103,7 @@ def _changes_tokens(name: str, value: Any) -> bool:
 
 
 def default_options(checkpoint: Checkpoint) -> Json:
-    """Under the names that `LLM.generate` has."""
+    """The model's own defaults, under the names that `LLM.generate` has."""
     settings = _settings(checkpoint)
     for name, value in settings.items():
         if name not in _APPLIED and _changes_tokens(name, value):

@@ -1,6 +1,6 @@
 """The cost model: a few constants, and the time that they give a plan."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
 
@@ -103,10 +103,6 @@ TARGET = Machine(
     llc_bytes=168 << 20,
     costs=Costs(),
 )
-
-# Reports differ: a core reads 14 or 20 GB/s, and a line takes 200 or 50 ns to change cores.
-_FASTER = Costs(core_gbps=20.0, dispatch_us=0.7 / 4, thread_us=0.005 / 4, reduce_us=0.3 / 4)
-TARGET_RANGE = TARGET, replace(TARGET, costs=_FASTER)
 
 
 class _Share(NamedTuple):

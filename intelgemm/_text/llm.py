@@ -11,15 +11,16 @@ from intelgemm._base.progress import no_bar
 from intelgemm._base.progress import progress as progress_bar
 from intelgemm._engine.decoder import Decoder, decoder_of
 from intelgemm._files.overrides import Overrides
-from intelgemm._graph.tensors import FAST
+from intelgemm._files.sources import Source
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
-from intelgemm._models.opening import Source, open_checkpoint
+from intelgemm._models.opening import open_checkpoint
 from intelgemm._text.options import Options
 from intelgemm._text.prompts import Prompter
 from intelgemm._text.replies import Logprob, Piece
 from intelgemm._text.service import Service
 from intelgemm._text.tokenizer import require_text
+from intelgemm._weights.recipe import FAST
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 

@@ -16,6 +16,7 @@ from intelgemm._files.gguf import Gguf
 from intelgemm._files.names import TOOL_TEMPLATE
 from intelgemm._text.formats import known
 from intelgemm._text.hiding import Hiding, translated
+from intelgemm._vocabulary.side_files import side_file
 
 if TYPE_CHECKING:
     import jinja2
@@ -39,8 +40,8 @@ def _stored_sources(checkpoint: Checkpoint) -> dict[str, str]:
     if path:
         paths = {"default": path, "tool_use": checkpoint.place.fetch(TOOL_TEMPLATE)}
         return {name: each.read_text(encoding="utf-8-sig") for name, each in paths.items() if each}
-    source = checkpoint.side_file("tokenizer_config.json").get("chat_template")
-    source = source or checkpoint.side_file("chat_template.json").get("chat_template")
+    source = side_file(checkpoint, "tokenizer_config.json").get("chat_template")
+    source = source or side_file(checkpoint, "chat_template.json").get("chat_template")
     listed = source if isinstance(source, list) else [{"name": "default", "template": source}]
     usable = [each for each in listed if isinstance(each, dict) and isinstance(each.get("template"), str)]
     return {str(each.get("name")): each["template"] for each in usable}
@@ -49,7 +50,7 @@ def _stored_sources(checkpoint: Checkpoint) -> dict[str, str]:
 def sources_of(checkpoint: Checkpoint) -> dict[str, str]:
     """A model's templates by name. Most have only `default`, and some also `tool_use`."""
     sources = _stored_sources(checkpoint)
-    model_type = str(checkpoint.settings.get("model_type"))
+    model_type = str(checkpoint.config.get("model_type"))
     if not sources and model_type in known.TEMPLATES:
         return {"default": known.TEMPLATES[model_type]}
     return sources

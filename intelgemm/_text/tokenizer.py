@@ -2,20 +2,23 @@
 
 import json
 import re
+from collections.abc import Collection
 from itertools import pairwise
 from typing import Any
 
 from intelgemm._base import checks
+from intelgemm._base.checks import Json
 from intelgemm._base.objects import once
 from intelgemm._engine.requests import ContextError
 from intelgemm._files.checkpoint import Checkpoint
-from intelgemm._files.gguf_vocabulary import SPACE
-from intelgemm._files.splitters import LETTERS
-from intelgemm._files.token_files import TokenFiles
+from intelgemm._vocabulary.gguf import SPACE
+from intelgemm._vocabulary.splitters import LETTERS
+from intelgemm._vocabulary.token_files import TokenFiles
 
 _BYTE_OF = {letter: bytes([byte]) for byte, letter in LETTERS.items()}
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _LONG = 1 << 15  # characters
+_TOKENS_AT_A_CUT = 16  # the most by which cutting a text there can raise its count
 
 
 def require_text(name: str, text: Any) -> str:
@@ -26,33 +29,50 @@ def require_text(name: str, text: Any) -> str:
         raise ValueError(f"{name} is not valid UTF-8, at character {error.start}") from None
 
 
-def _complete(files: TokenFiles, template: str) -> None:
+def _mark_special_tokens(description: Json, named: Collection[str], template: str) -> None:
     """A token becomes special if the template can write it: by name, as `<|role|>`, or by spelling it."""
-    description, config, named = files.description, files.config, files.by_role.values()
-    for each in description["added_tokens"]:
-        is_written = (token := each["content"]) in template or token in named or _BARRED.fullmatch(token)
-        each["special"] |= bool(is_written and re.search(r"[^\w\s]", token))
-        if isinstance(description["model"]["vocab"], dict):  # or the library would number them anew
-            description["model"]["vocab"].setdefault(token, each["id"])
-    if config.get("legacy") is False and "Prepend" in str(description.get("normalizer")):
-        scheme = "never" if config.get("add_prefix_space") is False else "first"
+    for token in description["added_tokens"]:
+        text = token["content"]
+        can_be_written = text in template or text in named or _BARRED.fullmatch(text)
+        is_more_than_a_word = re.search(r"[^\w\s]", text)
+        if can_be_written and is_more_than_a_word:
+            token["special"] = True
+
+
+def _completed(files: TokenFiles, added: dict[int, Json], template: str) -> Json:
+    """tokenizer.json, with what transformers takes from the files beside it."""
+    description: Json = files.description | {
+        "added_tokens": list(added.values()),
+        "truncation": None,
+        "padding": None,
+    }
+    _mark_special_tokens(description, files.by_role.values(), template)
+    vocabulary = description["model"]["vocab"]
+    if isinstance(vocabulary, dict):
+        for token in added.values():
+            vocabulary.setdefault(token["content"], token["id"])  # or the library would number them anew
+    if files.config.get("legacy") is False and "Prepend" in str(description.get("normalizer")):
+        scheme = "never" if files.config.get("add_prefix_space") is False else "first"
         spaces = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
         description |= {"normalizer": None, "pre_tokenizer": spaces}
+    return description
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, template: str = "") -> None:
+        """`template` is the text of the chat templates, which shows the tokens that are markers."""
         with checks.importing("text", "text"):
             import tokenizers
         files = TokenFiles(checkpoint)
-        if not (description := files.description):
+        if not files.description:
             raise ValueError(f"{checkpoint.place} has no tokenizer.json or vocabulary for text")
+        self.by_role = files.by_role
         try:
-            self.added, self.by_role = files.added(), files.by_role
-            self.silent = {id for id, each in self.added.items() if each["special"]}
-            description["added_tokens"] = list(self.added.values())
-            _complete(files, template)
-            self.json = json.dumps(description | {"truncation": None, "padding": None})
+            self.added = files.added()
+            # The files call these special, so answers leave them out.
+            self.silent = {id for id, token in self.added.items() if token["special"]}
+            description = _completed(files, self.added, template)
+            self.json = json.dumps(description)
             self._library = tokenizers.Tokenizer.from_str(self.json)
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{checkpoint.place}: its tokenizer cannot be read: {error!s:.200}") from None
@@ -64,7 +84,7 @@ class Tokenizer:
 
     @once
     def _literal(self) -> Any:
-        """It reads a marker as text."""
+        """A copy of the library's tokenizer that reads a marker as text."""
         twin = type(self._library).from_str(self.json)
         twin.encode_special_tokens = True
         return twin
@@ -72,30 +92,38 @@ class Tokenizer:
     def _encoded(self, text: str, opens: bool, limit: int) -> Any:
         if len(text) < _LONG:
             return self._library.encode(text, add_special_tokens=opens)
-        # Only a batch releases the GIL. Counting in pieces refuses a huge text in little time and memory.
+        if len(text) > 2 * limit:
+            self._require_at_most(limit, text)
+        return self._library.encode_batch([text], add_special_tokens=opens)[0]  # only a batch frees the GIL
+
+    def _require_at_most(self, limit: int, text: str) -> None:
+        """Counts its tokens in pieces, which refuses a huge text in little time and memory."""
         count = 0
-        for start in range(0, len(text) if len(text) > 2 * limit else 0, _LONG):
-            count += len(self._library.encode_batch([text[start : start + _LONG]])[0]) - 16
+        for start in range(0, len(text), _LONG):
+            count += len(self._library.encode_batch([text[start : start + _LONG]])[0]) - _TOKENS_AT_A_CUT
             if count > limit:
                 raise ContextError(f"the model's context is {limit} tokens, and the text has more")
-        return self._library.encode_batch([text], add_special_tokens=opens)[0]
 
     def encode(self, text: str, limit: int = 1 << 60) -> list[int]:
-        """With no template. A marker that the text spells out is taken as one."""
+        """Encodes a text with no template. A marker that the text spells out is taken as one."""
         return list(self._encoded(require_text("the text", text), True, limit).ids)
 
     def encode_rendered(self, text: str, hidden: str, limit: int) -> list[int]:
-        """A marker counts only where `hidden`, which has a user's signs hidden, spells it too."""
+        """Encodes a rendered chat.
+
+        A marker counts only where `hidden`, in which users' signs are hidden, spells it too.
+        """
         encoded = self._encoded(text, False, limit)
-        ids, spans = encoded.ids, encoded.offsets
+        ids = encoded.ids
+        spans = encoded.offsets
 
         def is_the_templates(at: int) -> bool:
             start, end = spans[at]
             return bool(hidden[start:end].strip() == self.markers[ids[at]].strip())
 
-        own = [at for at, id in enumerate(ids) if id in self.markers and is_the_templates(at)]
+        real_markers = [at for at, id in enumerate(ids) if id in self.markers and is_the_templates(at)]
         tokens = list[int]()
-        for before, after in pairwise([-1, *own, len(ids)]):
+        for before, after in pairwise([-1, *real_markers, len(ids)]):
             between = ids[before + 1 : after]
             if any(id in self.markers for id in between):
                 start = spans[before][1] if before >= 0 else 0
@@ -105,7 +133,7 @@ class Tokenizer:
         return tokens
 
     def _spelled(self, text: str) -> list[int]:
-        """Without a marker, even if the vocabulary would make one from its letters."""
+        """Encodes a text without any marker, even if the vocabulary would make one from its letters."""
         encoded = self._literal.encode(text, add_special_tokens=False)
         tokens = list[int]()
         for id, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
@@ -121,7 +149,7 @@ class Tokenizer:
         return list(encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)])
 
     def bytes_of(self, token: int) -> bytes:
-        """They may be part of a character. An id that no token has gives none."""
+        """A token's bytes, which may be part of a character. An id that no token has gives none."""
         piece: str = self._library.id_to_token(token) or ""
         if token in (self.added if self._is_byte_level else self.markers):
             return piece.encode()

@@ -1,13 +1,164 @@
-"""Decides how each tensor is held."""
+"""Decides how each matrix is held. Everything that loads or converts weights asks here.
 
-from dataclasses import replace
+docs/checkpoints.md gives the same rules to users, and docs/numerics.md the reasons for the decoder's.
+"""
 
+import re
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from intelgemm import _core
 from intelgemm._files import names
+from intelgemm._files.checkpoint import Checkpoint
+from intelgemm._files.tensors import DTYPES
+from intelgemm._files.weight import Weight
 from intelgemm._layers.options import LayerOptions
-from intelgemm._planning.precision import AS_STORED
+from intelgemm._planning.precision import AS_STORED, Precision
+from intelgemm._weights.parameters import Role
+
+# Values of `activations`. The first is a decoder's default.
+FAST = "int8+"
+PRECISE = "int8x2"
+
+# The decoder runs the first only as int8, and transformers cannot load the second packed.
+_NEVER_UNDER_8_BITS = re.compile(r"kv_b_proj$|vision_tower\.")
 
 
-def options_in_a_model(options: LayerOptions, module: str) -> LayerOptions:
-    """The options for one module of a whole model, in which some matrices never get under 8 bits."""
-    is_spared = names.is_spared(module, options.precision.for_floats[0])
-    return replace(options, precision=AS_STORED) if is_spared else options
+class Method(Enum):
+    KEEP_INT8 = auto()  # the file's own integers, with a scale for each row
+    KEEP_GROUPS = auto()  # the file's own integers and groups
+    ROUND_TO_INT8 = auto()
+    ROUND_TO_GROUPS = auto()
+    ROUND_TWICE = auto()  # to int8, and what that loses to int8 again
+    FLOAT_TABLE = auto()  # an embedding
+    INT8_TABLE = auto()  # an embedding, with a scale for each few values
+
+
+@dataclass(frozen=True)
+class Holding:
+    """How one matrix is held."""
+
+    method: Method
+    activations: str  # how the rows that it multiplies are quantized
+    precision: Precision = AS_STORED  # for ROUND_TO_GROUPS
+    is_rotated: bool = False  # for ROUND_TO_INT8
+    dtype: str = "F32"  # for FLOAT_TABLE
+
+    @property
+    def keeps_integers(self) -> bool:
+        return self.method in (Method.KEEP_INT8, Method.KEEP_GROUPS)
+
+    def nbytes(self, weight: Weight) -> int:
+        """About how much memory the weight will take."""
+        bytes_per_weight: float
+        if self.method is Method.KEEP_GROUPS and weight.groups:
+            bytes_per_weight = weight.groups.form.native.bytes_per_weight
+        elif self.method is Method.ROUND_TWICE:
+            bytes_per_weight = 2
+        elif self.method is Method.FLOAT_TABLE:
+            bytes_per_weight = DTYPES[self.dtype].itemsize
+        elif self.method is Method.INT8_TABLE:
+            bytes_per_weight = 1 + 4 / _core.EMBEDDING_GROUP
+        else:
+            bytes_per_weight = self.precision.form.native.bytes_per_weight
+        return int(weight.oc * weight.ic * bytes_per_weight)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The user's options, and what the way of loading allows. It holds nothing about the machine."""
+
+    activations: str
+    precision: Precision
+    source_is_low_bit: bool = False
+    spares_some: bool = False  # in a whole model, some matrices never get under 8 bits
+    keeps_groups: bool = True
+    may_transform: bool = False  # floats are balanced and rotated, so their integers differ from a layer's
+
+    @classmethod
+    def of_layers(cls, options: LayerOptions, checkpoint: Checkpoint | None = None) -> "Recipe":
+        """For layers that a user takes one by one. Each gets the bits that were asked for."""
+        is_low_bit = checkpoint is not None and checkpoint.is_low_bit
+        return cls(activations=options.activations, precision=options.precision, source_is_low_bit=is_low_bit)
+
+    @classmethod
+    def of_model(cls, options: LayerOptions, checkpoint: Checkpoint | None = None) -> "Recipe":
+        """For a whole model whose layers users may look at."""
+        return replace(cls.of_layers(options, checkpoint), spares_some=True)
+
+    @classmethod
+    def of_decoder(cls, options: LayerOptions, checkpoint: Checkpoint | None = None) -> "Recipe":
+        return replace(cls.of_model(options, checkpoint), may_transform=options.activations == FAST)
+
+    @classmethod
+    def of_conversion(cls, precision: Precision) -> "Recipe":
+        """For a converted checkpoint, which has one scheme for all its matrices."""
+        return cls(activations="int8", precision=precision, spares_some=True, keeps_groups=False)
+
+    def spares(self, module: str) -> bool:
+        """Whether this matrix keeps 8 bits, although fewer were asked for."""
+        bits, _ = self.precision.for_floats
+        is_delicate = names.is_head_or_router(module) or bool(_NEVER_UNDER_8_BITS.search(module))
+        return self.spares_some and bits < 8 and is_delicate
+
+    def precision_of(self, module: str) -> Precision:
+        return AS_STORED if self.spares(module) else self.precision
+
+    def activations_of(self, role: Role) -> str:
+        """The head's error goes straight into the logits, and a router's into the choice of experts."""
+        is_precise = role is Role.ROUTER or (role is Role.HEAD and self.activations == FAST)
+        return PRECISE if is_precise else self.activations
+
+    @property
+    def least_bytes_per_weight(self) -> float:
+        """A lower bound for a model whose tensors have not been looked at."""
+        keeps_few_bits = self.source_is_low_bit and self.precision.bits is None
+        return 0.5 if keeps_few_bits else self.precision.form.native.bytes_per_weight
+
+    def holding(self, module: str, weight: Weight, role: Role = Role.LAYER) -> Holding:
+        activations = self.activations_of(role)
+        if role is Role.EMBEDDING:
+            return self._table(weight)
+        if role is Role.ROUTER:
+            return Holding(Method.ROUND_TWICE, activations)
+        if role.is_linear:
+            precision = self.precision_of(module)
+            _, group_size = precision.for_floats
+            if self._keeps_groups_of(weight, precision):
+                return Holding(Method.KEEP_GROUPS, activations)
+            if group_size:
+                return Holding(Method.ROUND_TO_GROUPS, activations, precision=precision)
+        if weight.int8:
+            return Holding(Method.KEEP_INT8, activations)
+        return Holding(Method.ROUND_TO_INT8, activations, is_rotated=self.may_transform and role.is_linear)
+
+    def may_balance(self, module: str, weight: Weight) -> bool:
+        """Whether its columns and rows may be scaled, which only a layer that is rotated allows."""
+        return self.holding(module, weight).is_rotated
+
+    def _keeps_groups_of(self, weight: Weight, precision: Precision) -> bool:
+        stored = weight.groups
+        if not (self.keeps_groups and stored) or precision.bits not in (None, stored.traits.bits):
+            return False
+        if stored.traits.bits < 8:
+            return precision.bits is None or precision.group_size in (None, stored.group_size)
+        if precision.group_size:
+            return precision.group_size == stored.group_size
+        # The maker of a file with few bits chose 8 for the matrices that need them most.
+        return precision.bits is None and not weight.int8 and self.source_is_low_bit
+
+    def _table(self, weight: Weight) -> Holding:
+        bits = self.precision.bits
+        has_few_bits = bits < 8 if bits else self.source_is_low_bit
+        if has_few_bits and self.may_transform and weight.ic % _core.EMBEDDING_GROUP == 0:
+            return Holding(
+                Method.INT8_TABLE, self.activations
+            )  # beside such weights, it loses next to nothing
+        stored = weight.tensor.dtype
+        if stored in DTYPES:
+            dtype = stored if stored in ("F16", "BF16") else "F32"
+        else:
+            # float16 loses next to nothing of GGUF's blocks. But a converted file would differ.
+            may_round = self.activations == FAST or (self.source_is_low_bit and not bits)
+            dtype = "F16" if may_round else "F32"
+        return Holding(Method.FLOAT_TABLE, self.activations, dtype=dtype)

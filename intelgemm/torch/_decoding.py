@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from intelgemm._engine.decoder import Decoder, decoder_of
+from intelgemm._base.checks import Json
+from intelgemm._engine.decoder import Decoder, decoder_around
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.places import Folder
 from intelgemm._files.tensors import DTYPES, Tensor
@@ -19,7 +20,13 @@ from intelgemm._layers import tensors
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.linear import Linear
 from intelgemm._layers.options import LayerOptions
-from intelgemm._layers.team import Team
+from intelgemm._models.generation import TokenRules
+from intelgemm._models.loading import declaration_of, prepare_into
+from intelgemm._weights.packing import with_activations
+from intelgemm._weights.parameters import Matrix, Role
+from intelgemm._weights.prepared import PreparedMatrix, Table
+from intelgemm._weights.recipe import Holding, Recipe
+from intelgemm._weights.stores import PackedWeights
 from intelgemm.torch._modules import Int8Linear, Quantized
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -30,69 +37,94 @@ _NOT_GIVEN = ("inputs_embeds", "output_attentions", "output_hidden_states", "pas
 class _Modules(Checkpoint):
     """A converted model, seen as a checkpoint. Nothing is copied."""
 
-    holds_layers = True
-
     def __init__(self, model: Any) -> None:
-        super().__init__(Folder(Path(type(model).__name__)))
-        self._config: dict[str, Any] = model.config.to_dict()
-        self._layers: dict[str, Linear] = {}
-        self._floats = {name: tensors.to_numpy(name, value) for name, value in model.named_parameters()}
+        self._name = Path(type(model).__name__)
+        super().__init__(Folder(self._name))
+        self._config: Json = model.config.to_dict()
+        self.layers: dict[str, Linear] = {}
+        self.floats = {name: tensors.to_numpy(name, value) for name, value in model.named_parameters()}
         for name, module in model.named_modules():
             if isinstance(module, Int8Linear):
                 module.follow_biases()
-                self._layers[name] = module.first_layer()
+                self.layers[name] = module.first_layer()
             elif isinstance(module, nn.Linear | Quantized):
                 raise ValueError(f"use_decoder needs a dense, fully converted model, and {name} is not one")
             for key in module._buffers.keys() - module._non_persistent_buffers_set:
-                self._floats[f"{name}.{key}"] = tensors.to_numpy(key, module._buffers[key])
+                self.floats[f"{name}.{key}"] = tensors.to_numpy(key, module._buffers[key])
 
     @property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Json:
         return self._config
 
-    def side_file(self, name: str) -> dict[str, Any]:
-        return {}
-
     def matrices(self) -> list[str]:
-        floats = [name.removesuffix(".weight") for name, each in self._floats.items() if each.ndim == 2]
-        return [*self._layers, *floats]
+        floats = [name.removesuffix(".weight") for name, values in self.floats.items() if values.ndim == 2]
+        return [*self.layers, *floats]
 
     def others(self) -> list[str]:
-        return [name for name, each in self._floats.items() if each.ndim != 2]
+        return [name for name, values in self.floats.items() if values.ndim != 2]
 
     def read(self, name: str) -> Array | None:
-        return self._floats.get(name)
+        return self.floats.get(name)
 
     def tensor(self, name: str) -> Tensor:
-        layer = self._layers.get(name.removesuffix(".weight"))
-        values = self._floats.get(name, np.empty(0, np.int8))
+        if name not in self.floats:
+            layer = self.layers[name.removesuffix(".weight")]
+            return Tensor(self._name, name, "I8", (layer.oc, layer.ic), offset=0)
+        values = self.floats[name]
         dtype = next(code for code, known in DTYPES.items() if known == values.dtype)
-        return Tensor(self.place.path, name, dtype, (layer.oc, layer.ic) if layer else values.shape, 0)
+        return Tensor(self._name, name, dtype, values.shape, offset=0)
 
     def weight(self, module: str) -> Weight:
-        oc, ic = (tensor := self.tensor(f"{module}.weight")).shape
-        return Weight(tensor, oc, ic, tensor.dtype, lambda rows: self._floats[tensor.name][rows])
+        tensor = self.tensor(f"{module}.weight")
 
-    def embedding(self, module: str, dtype: Any) -> Array:
-        return np.ascontiguousarray(self._floats[f"{module}.weight"])
+        def floats(rows: slice) -> Array:
+            whole = self.layers[module].to_float() if module in self.layers else self.floats[tensor.name]
+            return whole[rows]
 
-    def linear(self, module: str, options: LayerOptions) -> Linear:
-        if ((layer := self._layers[module]).team, layer.activations) != (options.team, options.activations):
+        return Weight(tensor, tensor.shape[0], tensor.shape[1], tensor.dtype, floats)
+
+
+class _SharedWeights(PackedWeights):
+    """It takes a converted model's own layers and embedding, in place of packing new ones."""
+
+    def __init__(self, modules: _Modules, options: LayerOptions) -> None:
+        super().__init__(options.activations, options.team)
+        self._modules = modules
+
+    def require_room(self, size: int, what: str) -> None:
+        pass
+
+    def add(self, matrix: Matrix, weight: Weight, holding: Holding, bias: Array | None) -> None:
+        if matrix.role is Role.EMBEDDING:
+            table = Table(np.ascontiguousarray(self._modules.floats[weight.tensor.name]))
+            self.add_prepared(matrix, PreparedMatrix(table, holding.activations))
+        elif matrix.role.is_linear:
+            self.layers[matrix] = with_activations(self._layer(matrix), holding.activations)
+        else:
+            super().add(matrix, weight, holding, bias)
+
+    def _layer(self, matrix: Matrix) -> Linear:
+        module = matrix.module
+        if matrix.half is not None:
+            raise ValueError(
+                f"use_decoder needs gate and up apart, and {module} joins them; use ig.Decoder.load"
+            )
+        layer = self._modules.layers[module]
+        if (layer.team, layer.activations) != (self.team, self.activations):
             raise ValueError(f"use_decoder needs one team and one `activations`, and {module} differs")
         return layer
-
-    def usable_weight(self, module: str) -> Weight:
-        raise ValueError(f"use_decoder needs gate and up apart, and {module} joins them; use ig.Decoder.load")
-
-    def require_room(self, team: Team, size: int) -> None:
-        pass
 
 
 def _decoder(model: Any) -> Decoder:
     layers = [module.first_layer() for module in model.modules() if isinstance(module, Quantized)]
     if not layers or not hasattr(model, "generation_config"):
         raise ValueError("use_decoder needs a transformers model from `quantize` or `from_pretrained`")
-    return decoder_of(_Modules(model), LayerOptions(layers[0].team, layers[0].activations))
+    options = LayerOptions(layers[0].team, layers[0].activations)
+    modules = _Modules(model)
+    declaration = declaration_of(modules)
+    weights = _SharedWeights(modules, options)
+    prepare_into(weights, declaration, modules, Recipe.of_model(options))
+    return decoder_around(declaration.bind(weights), options, TokenRules())  # transformers stops by itself
 
 
 class Generate:
@@ -105,7 +137,8 @@ class Generate:
         from transformers.modeling_outputs import CausalLMOutputWithPast
 
         # Built anew, which takes milliseconds, so that it has the weights of this moment.
-        net, caches = _decoder(self._model), list[Cache]()
+        net = _decoder(self._model)
+        caches: list[Cache] = []
 
         @wraps(self._model.forward)
         def forward(

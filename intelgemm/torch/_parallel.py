@@ -10,14 +10,21 @@ import torch
 from torch import distributed, nn
 
 from intelgemm._base import checks
+from intelgemm._files.sources import Source
 from intelgemm._files.tensors import ALL
+from intelgemm._files.weight import Weight
 from intelgemm._layers import arrays, tensors
-from intelgemm._layers.linear import Linear, linear_of
+from intelgemm._layers.linear import Linear
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
 from intelgemm._machine.host import allowed_topology
 from intelgemm._machine.seating import cores_of_rank
-from intelgemm._models.opening import Layers, Source, open_checkpoint
+from intelgemm._models.opening import open_checkpoint
+from intelgemm._weights import rounding
+from intelgemm._weights.layers import LayerNames
+from intelgemm._weights.packing import pack
+from intelgemm._weights.prepared import PreparedMatrix, Rounded
+from intelgemm._weights.recipe import Holding, Method, Recipe
 from intelgemm.torch._calls import Call
 
 _Module = TypeVar("_Module", bound="_Parallel")
@@ -33,9 +40,10 @@ def rank_team() -> Team:
     ranks = checks.integer("LOCAL_WORLD_SIZE", int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1, 1 << 16)
     rank = checks.integer("LOCAL_RANK", int(os.environ.get("LOCAL_RANK", "0")), 0, ranks - 1)
     is_bound = os.environ.get("OMP_PROC_BIND", "false").lower() != "false"
-    if is_bound and len(own := allowed_topology().cores) < ranks:
+    allowed = allowed_topology().cores
+    if is_bound and len(allowed) < ranks:
         # OpenMP has pinned the launcher to one core, and we inherited that. Linux keeps us within the cpuset.
-        os.sched_setaffinity(0, {*range(os.cpu_count() or 1), *own[0].cpus})
+        os.sched_setaffinity(0, {*range(os.cpu_count() or 1), *allowed[0].cpus})
     topology = allowed_topology()
     cores = cores_of_rank(topology, rank, ranks)
     for thread in os.listdir("/proc/self/task"):
@@ -66,7 +74,7 @@ class _Parallel(nn.Module):
         arrays.check_weight_shape(weight)
         rows, columns = self._place(weight.shape[0], weight.shape[1], group)
         options: dict[str, Any] = {"team": team or rank_team(), "activations": activations, "bits": bits}
-        self._hold(Linear(weight[rows, columns], self._own_bias(bias), group_size=group_size, **options))
+        self._hold(Linear(weight[rows, columns], self._local_bias(bias), group_size=group_size, **options))
 
     @classmethod
     def from_checkpoint(
@@ -84,46 +92,53 @@ class _Parallel(nn.Module):
         """Keeps only this rank's slice of the layer `name`, as `intelgemm.load` calls it."""
         checkpoint = open_checkpoint(source, revision)
         options = LayerOptions.of(team, activations, bits, group_size)
-        stored = Layers(checkpoint, options)._module(name)
-        weight, module = checkpoint.usable_weight(stored), cls.__new__(cls)
-        rows, columns = module._place(weight.oc, weight.ic, group)
-        weight, precision = weight.rows(*rows.indices(weight.oc)[:2]), options.precision
-        own: Any
-        if checkpoint.keeps_groups(weight, precision):
-            own = weight.groups(None)
-            if cls._axis == 1:  # every rank makes every cut, so that all refuse one inside a group
-                own = [own.columns(part) for part in module._slices][module._slices.index(columns)]
-        elif precision.for_floats[1]:
-            width = len(range(weight.ic)[columns])
-            part = replace(weight, ic=width, floats=lambda some: weight.floats(some)[:, columns])
-            own = part.groups(precision)
-        else:
-            own = weight.int8(ALL, columns)
-        bias = module._own_bias(checkpoint.bias(stored, module.out_features))
-        module._hold(linear_of(own, bias, team or rank_team(), activations))
+        stored = LayerNames(checkpoint).module(name)
+        whole = checkpoint.usable_weight(stored)
+        module = cls.__new__(cls)
+        rows, columns = module._place(whole.oc, whole.ic, group)
+        first_row, end_row, _ = rows.indices(whole.oc)
+        holding = Recipe.of_layers(options, checkpoint).holding(stored, whole)
+        values = module._rounded_columns(whole.rows(first_row, end_row), holding, columns)
+        bias = module._local_bias(checkpoint.bias(stored, module.out_features))
+        module._hold(pack(PreparedMatrix(values, activations, bias), team or rank_team()))
         return module
+
+    def _rounded_columns(self, weight: Weight, holding: Holding, columns: slice) -> Rounded:
+        if holding.method is Method.KEEP_GROUPS:
+            groups = rounding.to_groups(weight, holding)
+            if self._axis == 0:
+                return groups
+            # Every rank makes every cut, so that all of them refuse one inside a group.
+            return [groups.columns(part) for part in self._slices][self._slices.index(columns)]
+        if holding.method is Method.ROUND_TO_GROUPS:
+            part = weight.with_floats(lambda rows: weight.floats(rows)[:, columns])
+            return rounding.to_groups(replace(part, ic=len(range(weight.ic)[columns])), holding)
+        return rounding.to_int8(weight, columns=columns)
 
     def _place(self, oc: int, ic: int, group: Any) -> tuple[slice, slice]:
         super().__init__()
         if not distributed.is_initialized():
             raise ValueError(f"{type(self).__name__} needs torch.distributed.init_process_group first")
-        self.out_features, self.in_features, self._group = oc, ic, group
+        self.out_features = oc
+        self.in_features = ic
+        self._group = group
         name, size = ("oc", oc) if self._axis == 0 else ("ic", ic)
-        ranks, rank = distributed.get_world_size(group), distributed.get_rank(group)
+        ranks = distributed.get_world_size(group)
         if size < ranks:
             raise ValueError(f"weight's {name} must be at least the {ranks} ranks, got {size}")
         self._slices = [slice(size * index // ranks, size * (index + 1) // ranks) for index in range(ranks)]
-        self._own = self._slices[rank]
-        return (self._own, ALL) if self._axis == 0 else (ALL, self._own)
+        self._local = self._slices[distributed.get_rank(group)]
+        return (self._local, ALL) if self._axis == 0 else (ALL, self._local)
 
-    def _own_bias(self, bias: Any) -> Any:
+    def _local_bias(self, bias: Any) -> Any:
         """The part of the bias that the local layer adds."""
         values = None if bias is None else arrays.per_channel("bias", bias, (self.out_features,))
         self._late_bias = torch.from_numpy(values) if values is not None and self._axis == 1 else None
-        return values[self._own] if values is not None and self._axis == 0 else None
+        return values[self._local] if values is not None and self._axis == 0 else None
 
     def _hold(self, layer: Linear) -> None:
-        self.layer, self._call = layer, Call(layer)
+        self.layer = layer
+        self._call = Call(layer)
 
 
 class ColumnParallelLinear(_Parallel):
@@ -137,9 +152,9 @@ class ColumnParallelLinear(_Parallel):
         if not gather:
             return y
         widths = [part.stop - part.start for part in self._slices]
-        own = nn.functional.pad(y.detach(), (0, max(widths) - y.shape[-1]))  # gloo gathers equal sizes only
-        parts = [torch.empty_like(own) for _ in widths]
-        distributed.all_gather(parts, own, self._group)
+        local = nn.functional.pad(y.detach(), (0, max(widths) - y.shape[-1]))  # gloo gathers equal sizes only
+        parts = [torch.empty_like(local) for _ in widths]
+        distributed.all_gather(parts, local, self._group)
         whole = torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
         return tensors.in_graph(x, [whole])[0]
 
@@ -154,7 +169,7 @@ class RowParallelLinear(_Parallel):
         if x.shape[-1:] not in ((self.in_features,), (self.layer.ic,)):
             wanted = f"[..., {self.in_features}] or this rank's [..., {self.layer.ic}]"
             raise ValueError(f"x must have shape {wanted}, got {list(x.shape)}")
-        own = x[..., self._own] if x.shape[-1] == self.in_features else x
-        y = self._call(own.detach().float() if own.dtype in tensors.DTYPE_CODES else own)
+        local = x[..., self._local] if x.shape[-1] == self.in_features else x
+        y = self._call(local.detach().float() if local.dtype in tensors.DTYPE_CODES else local)
         distributed.all_reduce(y, group=self._group)
         return tensors.in_graph(x, [(y if self._late_bias is None else y + self._late_bias).to(x.dtype)])[0]

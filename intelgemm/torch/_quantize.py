@@ -4,7 +4,7 @@ import ctypes
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team, team_or_default
 from intelgemm._machine.host import allowed_topology
 from intelgemm._machine.seating import threads_from_environment
-from intelgemm._weights.recipe import options_in_a_model
+from intelgemm._weights.recipe import Recipe
 from intelgemm.torch._fusing import activation_of, fuse
 from intelgemm.torch._modules import (
     Int8Conv1D,
@@ -207,7 +207,11 @@ def quantize(
     def pack(target: Target, name: str) -> Stack:
         stack = target.stacks[name]
         bias = target.module._parameters.get(stack.bias_name)
-        return stack.packed(getattr(target.module, name), bias, options_in_a_model(options, target.name))
+        return stack.packed(
+            getattr(target.module, name),
+            bias,
+            replace(options, precision=Recipe.of_model(options).precision_of(target.name)),
+        )
 
     convert(model, targets, pack)
     return model

@@ -11,7 +11,7 @@ import transformers
 from reference import F32, relative_error
 
 import intelgemm as ig
-from intelgemm._bench.models import decoder_blocks
+from intelgemm._bench.models import rank_config
 from intelgemm._models.opening import open_checkpoint
 from intelgemm._weights.convert import Conversion
 from intelgemm.torch import from_pretrained
@@ -108,15 +108,14 @@ def test_the_usual_options_of_transformers(tmp_path, monkeypatch):
         from_pretrained(tmp_path, load_in_8bit=True)
 
 
-@pytest.mark.parametrize("kind", ["llama4_text", "nemotron_h", "jamba", "mamba2"])
-def test_bench_refuses_matrices_that_it_does_not_know(kind):
+@pytest.mark.parametrize("kind", ["llama4_text", "nemotron_h", "jamba", "mamba2", "gpt2", "gemma2"])
+def test_bench_refuses_a_model_that_the_decoder_cannot_run(kind):
     config = {"num_hidden_layers": 2, "num_attention_heads": 8, "intermediate_size": 64}
     with pytest.raises(ValueError, match=kind):
-        decoder_blocks(config | transformers.AutoConfig.for_model(kind).to_dict(), 1)
+        rank_config(config | transformers.AutoConfig.for_model(kind).to_dict(), 1)
 
 
-@pytest.mark.parametrize(
-    "kind", ["gpt2", "gpt_neox", "gemma2", "olmo2", "phi3", "qwen2_moe", "mixtral", "deepseek_v3", "opt"]
-)
+@pytest.mark.parametrize("kind", ["olmo2", "phi3", "qwen2_moe", "mixtral", "deepseek_v3"])
 def test_bench_takes_the_usual_architectures(kind):
-    assert len(decoder_blocks(transformers.AutoConfig.for_model(kind).to_dict(), 1)) >= 3
+    config = transformers.AutoConfig.for_model(kind).to_dict()
+    assert rank_config(config, 2)["num_attention_heads"] == config["num_attention_heads"] // 2

@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 
 import intelgemm as ig
 import intelgemm.torch
+from intelgemm._files import writing
 from intelgemm._models.opening import open_checkpoint
 from intelgemm._weights import convert
 
@@ -54,7 +55,7 @@ def test_it_loads_within_its_error(written):
 
 
 def test_converting_keeps_the_bits_and_transformers_loads_it(written, tmp_path, monkeypatch):
-    monkeypatch.setattr(convert, "SHARD_BYTES", 600_000)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 600_000)
     before, after = ig.load(written[0]), ig.load(out := converted(written[0], tmp_path / "out"))
     assert set(before) == set(after)
     for name, layer in before.items():
@@ -80,6 +81,7 @@ def test_from_pretrained_generates(written, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["tied", "gpt2", "qwen3_moe", "deepseek_v3", "mixtral"])
+@pytest.mark.thorough
 def test_other_architectures_convert(name, tmp_path):
     (model := models.small(name)).save_pretrained(tmp_path / "in")
     assert command("convert", tmp_path / "in", tmp_path / "out").returncode == 0
@@ -286,6 +288,7 @@ def test_missing_sources_and_pickles(tmp_path):
         ig.load(tmp_path)
 
 
+@pytest.mark.thorough
 def test_a_failed_conversion_leaves_nothing(tmp_path):
     source = tmp_path / "in"
     source.mkdir()
@@ -317,7 +320,7 @@ def test_a_failed_conversion_leaves_nothing(tmp_path):
 
 def test_what_a_kill_leaves_never_loads_as_a_whole_model(tmp_path, monkeypatch):
     save_file({f"l{index}.weight": FLOATS for index in range(3)}, tmp_path / "model.safetensors")
-    monkeypatch.setattr(convert, "SHARD_BYTES", 1)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 1)
     seen = []
 
     def look(label):

@@ -22,7 +22,7 @@ def write(folder, tensors, block=None):
     names = {dtype: name for name, dtype in DTYPES.items()}
     with (folder / "model.safetensors").open("wb") as file:
         offsets = safetensors.write_header(
-            file, [(name, names[each.dtype], each.shape) for name, each in tensors.items()]
+            file, [safetensors.Entry(name, names[each.dtype], each.shape) for name, each in tensors.items()]
         )
         for name, each in tensors.items():
             file.seek(offsets[name])

@@ -180,8 +180,8 @@ class NetworkCase {
     const Router router = {.logits = random_linear(kHidden, {logits, logits}),
                            .is_sigmoid = is_latent_,
                            .bias = random_.floats(kExperts, -3, 2),
-                           .sets = 2,
-                           .kept_sets = is_latent_ ? 1 : 2,
+                           .expert_groups = 2,
+                           .kept_groups = is_latent_ ? 1 : 2,
                            .top_k = 2,
                            .normalizes = true,
                            .scales = random_.floats(kExperts, 0, 1)};

@@ -130,9 +130,9 @@ def test_each_setting(case, tmp_path):
     "case", ["biases", "one key head", "wide heads", "window", "raw scores", "latent yarn", "gemma's window"]
 )
 def test_the_default_arithmetic(case, tmp_path):
-    """Small random models magnify its rounding, so this finds only gross faults."""
+    """Small random models magnify its rounding to about 0.03."""
     (model := build(*CASES[case][:2])).save_pretrained(tmp_path)
-    assert np.median(list(map(relative_error, ours(tmp_path, "int8+"), logits_of(model)))) < 0.1
+    assert np.median(list(map(relative_error, ours(tmp_path, "int8+"), logits_of(model)))) < 0.045
 
 
 @pytest.mark.parametrize("activations", ["int8+", "int8x2"])

@@ -14,8 +14,7 @@ from reference import assert_same_bits, relative_error
 from safetensors.torch import load_file, save_file
 
 import intelgemm as ig
-from intelgemm._graph.wrappers import WRAPPERS
-from intelgemm._models.families import ARCHITECTURES
+from intelgemm._models import registry
 
 
 def saved(folder, family, **changes):
@@ -32,12 +31,27 @@ def edit(folder, *without, **changes):
     return folder
 
 
+# The default arithmetic's median error is under 0.04, except in these models, which magnify rounding more.
+DEFAULT_ERRORS = {
+    "deepseek_v32": 0.055,
+    "gemma3": 0.05,
+    "glm_moe_dsa": 0.05,
+    "gpt_oss": 0.055,
+    "olmo3": 0.05,
+    "qwen3_5": 0.055,
+    "qwen3_5_moe": 0.065,
+    "qwen3_next": 0.09,
+}
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(family, tmp_path, monkeypatch):
     model = saved(tmp_path, family)
     assert_close(precise := ours(tmp_path), model)
+    if family == "gemma3":  # its norms multiply by 1 + w, and such large scores would magnify any rounding
+        precise = ours(edit(tmp_path, query_pre_attn_scalar=4000))
     fast = ours(tmp_path, "int8+")
-    assert np.median(list(map(relative_error, fast, precise))) < 0.2  # small models magnify its rounding
+    assert np.median(list(map(relative_error, fast, precise))) < DEFAULT_ERRORS.get(family, 0.04)
 
     monkeypatch.setenv("INTELGEMM_ISA", "portable")
     net = ig.Decoder.load(tmp_path, team=ig.Team(5), context=len(TEXT))
@@ -148,6 +162,13 @@ def test_as_it_is_published(family, tmp_path):
     assert_same_bits(ours(edit(tmp_path, *without, **changes)), wanted)
 
 
+def test_ministral_has_a_window_in_some_layers(tmp_path):
+    layers = {"head_dim": 48, "sliding_window": 7, "layer_types": ["full_attention", "sliding_attention"]}
+    model = build("ministral", layers)
+    model.save_pretrained(tmp_path)
+    assert_close(ours(tmp_path), model)
+
+
 def test_gemma4_falls_back_on_the_outer_rope_theta(tmp_path):
     rope = {kind: {"rope_type": "linear", "factor": 2.0} for kind in ("sliding_attention", "full_attention")}
     model = saved(tmp_path, "gemma4", rope_parameters=rope, rope_theta=30.0)
@@ -183,7 +204,7 @@ INSIDE = {
 }
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("wrapper", INSIDE)
 def test_the_text_model_inside_a_wrapper(wrapper, tmp_path):
     (kind, settings), vision = INSIDE[wrapper]
     text = json.loads(json.dumps(SIZES | settings | {"model_type": kind}))
@@ -193,6 +214,10 @@ def test_the_text_model_inside_a_wrapper(wrapper, tmp_path):
     assert_close(ours(tmp_path), model)
     with pytest.raises(ValueError, match="does not apply the setting temperament"):
         ours(edit(tmp_path, temperament=3))
+
+
+def test_every_wrapper_is_tested():
+    assert INSIDE.keys() == registry.WRAPPED_FAMILIES.keys()
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):
@@ -238,9 +263,7 @@ def test_what_is_refused_is_named(family, changes, cause, tmp_path):
 def test_the_readme_lists_what_runs():
     section = (ROOT / "README.md").read_text().partition("\n## Models\n")[2].partition("\n## ")[0]
     table = "".join(line for line in section.splitlines() if line.startswith("|"))
-    assert set(re.findall(r"`(\w+)`", table)) == {
-        name.removesuffix("_text") for name in [*ARCHITECTURES, *WRAPPERS]
-    }
+    assert set(re.findall(r"`(\w+)`", table)) == set(registry.model_types())
 
 
 def test_phi_takes_its_short_factors_unless_the_context_is_longer(tmp_path):

@@ -8,7 +8,11 @@ import llama_cpp_source
 import pytest
 from families import FAMILIES, build, ours
 from helpers import ROOT
-from reference import relative_error
+from reference import assert_same_bits, relative_error
+
+import intelgemm as ig
+
+pytestmark = pytest.mark.thorough
 
 # The converter needs these keys of the makers' files, which transformers does not save.
 PUBLISHED = {
@@ -37,3 +41,18 @@ def converted(tmp_path_factory):
 def test_the_same_logits(converted, family):
     """Some numbers pass through float32 on their way, and so differ in the last bit."""
     assert relative_error(ours(converted / f"{family}.gguf"), ours(converted / family)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "ours", "theirs"),
+    [
+        ("granite", "self_attn.k_proj", "attn_k"),  # whose rows the file interleaves
+        ("gpt_oss", "mlp.experts.2.up_proj", "ffn_up_exps.2"),
+        ("deepseek_v3", "self_attn.kv_b_proj", "attn_kv_b"),
+    ],
+)
+def test_load_gives_the_layers_of_the_folder_under_both_names(converted, family, ours, theirs):
+    layers = ig.load(converted / f"{family}.gguf")
+    assert layers[f"blk.1.{theirs}"] is layers[f"model.layers.1.{ours}"]
+    wanted = ig.load(converted / family)[f"model.layers.1.{ours}"]
+    assert_same_bits(layers[f"blk.1.{theirs}"].to_float(), wanted.to_float())

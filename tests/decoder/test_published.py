@@ -10,7 +10,8 @@ import pytest
 from networks import SIZES, all_logits, load, tokens
 from reference import assert_same_bits
 
-from intelgemm._files.gguf_config import translate
+from intelgemm._files.gguf import translate
+from intelgemm._models.registry import gguf_layout
 
 TEXT, LLAMA = tokens(40), SIZES | {"model_type": "llama"}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1250}
@@ -102,5 +103,7 @@ def test_olmo3s_gguf_has_yarns_whole_factor():
     own = {"block_count": 4, "attention.sliding_window": 9, "rope.scaling.type": "yarn"}
     own |= {"rope.scaling.factor": 8.0, "rope.scaling.attn_factor": 1.2079}
     metadata = {"general.architecture": "olmo2"} | {f"olmo2.{name}": value for name, value in own.items()}
-    config, left = translate(metadata, {"model.embed_tokens.weight": SimpleNamespace(shape=(7, 8))})
+    config, left = translate(
+        metadata, gguf_layout("olmo2"), {"model.embed_tokens.weight": SimpleNamespace(shape=(7, 8))}
+    )
     assert (config["rope_parameters"]["full_attention"]["attention_factor"], left) == (1.2079, {})

@@ -11,7 +11,6 @@ from intelgemm._graph.rotary import read_rotary
 from intelgemm._graph.settings import Settings
 from intelgemm._graph.steps import linear
 from intelgemm._graph.values import Operation, join, rms_norm, rope
-from intelgemm._models import families as architectures
 from intelgemm._models.registry import declare
 
 TEXT = tokens(70)
@@ -31,7 +30,7 @@ def test_the_usual_layers_need_no_elementwise_step():
 
 def test_all_the_layers_use_the_same_buffers():
     def widths(layers):
-        return declare(Settings("a test", CONFIG | {"num_hidden_layers": layers}))._wiring.buffer_widths
+        return declare(Settings("a test", CONFIG | {"num_hidden_layers": layers})).wiring.buffer_widths
 
     assert widths(40) == widths(1)
 
@@ -64,10 +63,10 @@ class InNumPy:
     def soft_cap(self, x, cap):
         return cap * np.tanh(x / cap)
 
-    def rope(self, x, size, first=0, neighbours=False):
+    def rope(self, x, size, first=0, interleaved=False):
         angles = np.arange(len(x))[:, None, None] * 10000 ** (-np.arange(0, size, 2) / size)
         before, turning, after = np.split(x, [first, first + size], -1)
-        a, b = (turning[..., ::2], turning[..., 1::2]) if neighbours else np.split(turning, 2, -1)
+        a, b = (turning[..., ::2], turning[..., 1::2]) if interleaved else np.split(turning, 2, -1)
         cos, sin = np.cos(angles), np.sin(angles)
         return self.join(before, a * cos - b * sin, b * cos + a * sin, after)
 
@@ -114,7 +113,7 @@ def partial_rope(f, x):
 
 
 def a_norm_before_rope_of_neighbours(f, x):
-    return attention(f, x, turn=lambda head, name: f.rope(f.norm(head, name), 8, first=6, neighbours=True))
+    return attention(f, x, turn=lambda head, name: f.rope(f.norm(head, name), 8, first=6, interleaved=True))
 
 
 def layers_with_other_heads(f, x):
@@ -170,7 +169,7 @@ def test_any_flow_of_values(body, tmp_path, monkeypatch):
         x = body(Declaring(model), model.embed(model.root.embedding) * 7)
         return soft_cap(model.head(x, model.root.head), 3.0)
 
-    monkeypatch.setitem(architectures.ARCHITECTURES, "made up", architecture)
+    networks.register(monkeypatch, "made up", architecture)
     config = {"model_type": "made up", "hidden_size": HIDDEN, "num_hidden_layers": 1}
     config |= {"vocab_size": CONFIG["vocab_size"], "max_position_embeddings": 100}
     tensors = {name: networks.exact_in_int8(values) for name, values in networks.tensors_of(config).items()}
@@ -186,6 +185,6 @@ def test_any_flow_of_values(body, tmp_path, monkeypatch):
 
 
 def test_an_architecture_must_end_with_its_head(monkeypatch):
-    monkeypatch.setitem(architectures.ARCHITECTURES, "qwen3", lambda model: model.embed(model.root.embedding))
+    networks.register(monkeypatch, "qwen3", lambda model: model.embed(model.root.embedding))
     with pytest.raises(ValueError, match="must return the result of `head`"):
         kinds(CONFIG)

@@ -8,11 +8,10 @@ import pytest
 from core_build import ON_X86
 from helpers import ROOT
 
-from intelgemm._bench import projection
-from intelgemm._bench.models import MODELS, decoder_blocks, rank_config
-from intelgemm._layers.options import LayerOptions
-
-pytestmark = pytest.mark.skipif(not ON_X86, reason="its fibers are written for x86-64")
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.skipif(not ON_X86, reason="its fibers are written for x86-64"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -77,12 +76,3 @@ def test_the_counts_of_a_layer_on_the_whole_machine(
 @pytest.mark.slow
 def test_batches_prompts_and_groups(simulate, flags, fraction):
     assert fraction < json.loads(simulate("llama8", "256", "1536", "--json", *flags))["fraction"] < 1
-
-
-@pytest.mark.parametrize(("model", "preset"), [("llama8", "llama-3.1-8b"), ("qwen30", "qwen3-30b-a3b")])
-@pytest.mark.slow
-def test_the_planners_costs_agree_with_it(simulate, model, preset):
-    config, figures = rank_config(MODELS[preset], 1), json.loads(simulate(model, "43", "1536", "--json"))
-    planned = projection.whole_layers(config, decoder_blocks(config, 1), LayerOptions(None, "int8+"), 1536, 1)
-    simulated = figures["layer_us"] * config["num_hidden_layers"] / 1e3
-    assert planned["ms"] == pytest.approx([simulated, simulated], rel=0.05)

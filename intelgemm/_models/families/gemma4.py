@@ -6,77 +6,107 @@ made from the keys, and experts beside the MLP.
 
 from functools import cache, partial
 
-from intelgemm._core import MAX_HEAD_SIZE, MAX_IC
+from intelgemm import _core
+from intelgemm._files.gguf_layout import GgufLayout
+from intelgemm._files.gguf_settings import Translation
 from intelgemm._files.names import FULL, SLIDING
-from intelgemm._graph.attention import Heads, attend, attend_like, read_heads, read_window, read_windows
-from intelgemm._graph.experts import Mixture, Routing, mix_experts
+from intelgemm._files.stacks import Stacking
+from intelgemm._graph.attention import (
+    Heads,
+    Window,
+    attend,
+    attend_like,
+    read_heads,
+    read_window,
+    read_windows,
+)
+from intelgemm._graph.experts import (
+    Mixture,
+    mix_experts,
+)
 from intelgemm._graph.model import Model
+from intelgemm._graph.modules import Module
 from intelgemm._graph.rotary import read_rotary
 from intelgemm._graph.settings import Settings
-from intelgemm._graph.steps import ByLayer, gated_mlp, linear, read_activation
-from intelgemm._graph.tensors import Module, Vector
+from intelgemm._graph.steps import GatedMlp, linear, read_activation, read_mlp
 from intelgemm._graph.values import Norm, Value, gate, read_norm, read_soft_cap, rope
-
-_ROPE = {
-    SLIDING: {"rope_theta": 1e4},
-    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-}
+from intelgemm._models.family import Family, Wrapper
+from intelgemm._weights.parameters import NormWeights, Vector
 
 
-def _read_layer_heads(model: Model, windows: list[int | None], reuses_keys: bool) -> list[Heads]:
-    settings, usual = model.settings, read_heads(model, keys=4, size=256)
-    keys = settings.size("num_global_key_value_heads", usual.keys)
-    size = settings.size("global_head_dim", 512, high=MAX_HEAD_SIZE)
-    wide = Heads(usual.queries, keys if reuses_keys else usual.keys, size)
+def _read_layer_heads(model: Model, windows: list[Window], keys_are_values: bool) -> list[Heads]:
+    settings = model.settings
+    usual = read_heads(model, keys=4, size=256)
+    full_keys = settings.size("num_global_key_value_heads", usual.keys)
+    full_size = settings.size("global_head_dim", 512, high=_core.MAX_HEAD_SIZE)
     if "per_layer_config" not in settings:
-        return [usual if window else wide for window in windows]
-    layers, heads = settings.group("per_layer_config"), [usual] * model.layer_count
-    for name in layers.values:
-        if name.isdecimal() and int(name) < len(heads):
-            own = layers.group(name)
-            size = own.size("head_dim", usual.size, high=MAX_HEAD_SIZE)
-            heads[int(name)] = Heads(usual.queries, own.size("num_key_value_heads", usual.keys), size)
+        full = Heads(usual.queries, full_keys if keys_are_values else usual.keys, full_size)
+        return [usual if window else full for window in windows]
+
+    by_layer = settings.group("per_layer_config")
+    heads = [usual] * model.layer_count
+    for name in by_layer.values:
+        if name.isdecimal() and int(name) < model.layer_count:
+            layer = by_layer.group(name)
+            size = layer.size("head_dim", usual.size, high=_core.MAX_HEAD_SIZE)
+            heads[int(name)] = Heads(usual.queries, layer.size("num_key_value_heads", usual.keys), size)
     return heads
 
 
-def _read_attention(model: Model, first_shared: int) -> ByLayer:
-    settings, norm = model.settings, read_norm(model.settings)
-    bias, reuses_keys = settings.flag("attention_bias", False), settings.flag("attention_k_eq_v", False)
-    windows = read_windows(model, read_window(settings, default=512), lambda index: (index + 1) % 6 != 0)
-    windows[-1] = None  # as transformers does
-    if set(windows[:first_shared]) != set(windows):
-        raise settings.error("num_kv_shared_layers must leave a layer of each type that has keys of its own")
-    layer_heads, latest = _read_layer_heads(model, windows, reuses_keys), dict[int | None, Value]()
-    settings.assume(rope_parameters=_ROPE)
-    settings.expect(use_bidirectional_attention="vision")  # that is among an image's tokens
-    model.states_scaled_context = True
-    read_turns = cache(partial(read_rotary, model, context=131072, base=settings.number("rope_theta", 1e4)))
-    for kind in _ROPE:  # also for a kind that no layer has
-        read_turns(layer_heads[0].size, layer_type=kind)
+class _Attention:
+    """Each layer's attention block. Those from `first_sharing` on have no keys or values of their own."""
 
-    def attention(x: Value, module: Module, index: int) -> Value:
-        heads, window = layer_heads[index], windows[index]
-        turns = read_turns(heads.size, layer_type=SLIDING if window else FULL)
+    def __init__(self, model: Model, first_sharing: int) -> None:
+        settings = model.settings
+        self._model = model
+        self._first_sharing = first_sharing
+        self._norm = read_norm(settings)
+        self._bias = settings.flag("attention_bias", False)
+        self._keys_are_values = settings.flag("attention_k_eq_v", False)  # in the full layers
+        window = read_window(settings, default=512)
+        self._windows = read_windows(model, window, lambda index: (index + 1) % 6 != 0)
+        self._windows[-1] = None  # as transformers does
+        if set(self._windows[:first_sharing]) != set(self._windows):
+            raise settings.error(
+                "num_kv_shared_layers must leave a layer of each type that has keys of its own"
+            )
+        self._heads = _read_layer_heads(model, self._windows, self._keys_are_values)
+        self._latest: dict[Window, Value] = {}  # the result of the last layer of each type that has keys
 
-        def project(name: str, count: int) -> Value:
-            return linear(x, module[name], count * heads.size, bias).in_heads(count)
+        settings.expect(use_bidirectional_attention="vision")  # that is among an image's tokens
+        base = settings.number("rope_theta", 1e4)
+        self._rotary = cache(partial(read_rotary, model, context=131072, base=base, context_is_scaled=True))
+        for kind in (SLIDING, FULL):  # so that the settings are read even for a kind that no layer has
+            self._rotary(self._heads[0].size, layer_type=kind)
 
-        q = rope(norm(project("q_proj", heads.queries), module.q_norm), turns)
-        if index >= first_shared:
-            model.skipped += [module.k_proj, module.v_proj, module.k_norm]
-            return linear(attend_like(q, latest[window]), module.o_proj, x.width, bias)
-        k = project("k_proj", heads.keys)
-        v = Norm(k if reuses_keys and not window else project("v_proj", heads.keys), None, norm.epsilon)
-        latest[window] = attend(q, rope(norm(k, module.k_norm), turns), v, scale=1, window=window)
-        return linear(latest[window], module.o_proj, x.width, bias)
+    def __call__(self, x: Value, module: Module, index: int) -> Value:
+        heads = self._heads[index]
+        window = self._windows[index]
+        rotary = self._rotary(heads.size, layer_type=SLIDING if window else FULL)
 
-    return attention
+        def project(matrix: Module, count: int) -> Value:
+            return linear(x, matrix, count * heads.size, self._bias).in_heads(count)
+
+        q = rope(self._norm(project(module.q_proj, heads.queries), module.q_norm), rotary)
+        if index >= self._first_sharing:
+            self._model.skipped += [module.k_proj, module.v_proj, module.k_norm]
+            attended = attend_like(q, self._latest[window])
+        else:
+            k = project(module.k_proj, heads.keys)
+            v = k if self._keys_are_values and not window else project(module.v_proj, heads.keys)
+            v = Norm(v, NormWeights(heads.size, vector=None), self._norm.epsilon)
+            k = rope(self._norm(k, module.k_norm), rotary)
+            attended = attend(q, k, v, scale=1, window=window)
+            self._latest[window] = attended
+        return linear(attended, module.o_proj, x.width, self._bias)
 
 
 def _read_layer_inputs(model: Model, x: Value) -> list[Value]:
     """Each layer's own embedding of the token, or none."""
-    settings, body, count = model.settings, model.root.model, model.layer_count
-    size = settings.size("hidden_size_per_layer_input", 256, low=0, high=MAX_IC // count)
+    settings = model.settings
+    body = model.root.model
+    count = model.layer_count
+    size = settings.size("hidden_size_per_layer_input", 256, low=0, high=_core.MAX_IC // count)
     settings.skip("vocab_size_per_layer_input")  # the table must have a row for each token
     if not size:
         return []
@@ -87,31 +117,48 @@ def _read_layer_inputs(model: Model, x: Value) -> list[Value]:
 
 
 def _experts(x: Value, layer: Module, settings: Settings, activation: str) -> Value:
-    norm, router = read_norm(settings), layer.router
-    counts = settings.size("num_experts"), settings.size("top_k_experts")
-    mixture = Mixture(*counts, settings.size("moe_intermediate_size"), activation)
-    scored = Norm(x, Vector(str(router.scale), x.width), norm.epsilon, factor=x.width**-0.5)
-    routing = Routing(router.proj, scored, router.per_expert_scale)
-    mixed = mix_experts(norm(x, layer.pre_feedforward_layernorm_2), layer, mixture, routing)
+    norm = read_norm(settings)
+    mixture = Mixture(
+        experts=settings.size("num_experts"),
+        top_k=settings.size("top_k_experts"),
+        width=settings.size("moe_intermediate_size"),
+        activation=activation,
+    )
+    router_norm = NormWeights(x.width, Vector(str(layer.router.scale), x.width), factor=x.width**-0.5)
+    router_input = Norm(x, router_norm, norm.epsilon)
+    mixed = mix_experts(
+        norm(x, layer.pre_feedforward_layernorm_2),
+        layer,
+        mixture,
+        router=layer.router.proj,
+        router_input=router_input,
+        expert_scales=layer.router.per_expert_scale,
+    )
     return norm(mixed, layer.post_feedforward_layernorm_2)
 
 
 def gemma4_text(model: Model) -> Value:
-    settings, root, norm = model.settings, model.root, read_norm(model.settings)
-    first_shared = model.layer_count - settings.size("num_kv_shared_layers", 0, low=0, high=model.layer_count)
-    attention = _read_attention(model, first_shared)
+    settings = model.settings
+    norm = read_norm(settings)
+    first_sharing = model.layer_count - settings.size(
+        "num_kv_shared_layers", 0, low=0, high=model.layer_count
+    )
+    attention = _Attention(model, first_sharing)
     activation = read_activation(settings, "hidden_activation", "gelu_pytorch_tanh")
-    width, doubles = settings.size("intermediate_size"), settings.flag("use_double_wide_mlp", False)
+    usual_mlp = read_mlp(settings, activation=activation)
+    sharing_mlp = usual_mlp
+    if settings.flag("use_double_wide_mlp", False):
+        sharing_mlp = GatedMlp(width=2 * usual_mlp.width, activation=activation)
     has_experts = settings.flag("enable_moe_block", False)
     settings.skip("num_experts", "top_k_experts", "moe_intermediate_size")  # for where it has none
 
-    x = model.embed(root.model.embed_tokens) * model.hidden**0.5
+    x = model.embed(model.root.model.embed_tokens) * model.hidden**0.5
     layer_inputs = _read_layer_inputs(model, x)
     for index, layer in enumerate(model.layers):
         attended = attention(norm(x, layer.input_layernorm), layer.self_attn, index)
         x = x + norm(attended, layer.post_attention_layernorm)
-        own = 2 * width if doubles and index >= first_shared else width
-        y = gated_mlp(norm(x, layer.pre_feedforward_layernorm), layer.mlp, width=own, activation=activation)
+        mlp = sharing_mlp if index >= first_sharing else usual_mlp
+        y = mlp(norm(x, layer.pre_feedforward_layernorm), layer.mlp)
         if has_experts:
             y = norm(y, layer.post_feedforward_layernorm_1) + _experts(x, layer, settings, activation)
         x = x + norm(y, layer.post_feedforward_layernorm)
@@ -120,4 +167,79 @@ def gemma4_text(model: Model) -> Value:
             y = gate(layer_inputs[index], gates, activation)
             x = x + norm(linear(y, layer.per_layer_projection, x.width), layer.post_per_layer_input_norm)
         x = x * layer.layer_scalar
-    return read_soft_cap(settings, model.head(norm(x, root.model.norm), root.lm_head))
+    return read_soft_cap(settings, model.head(norm(x, model.root.model.norm), model.root.lm_head))
+
+
+def _translate_heads(gguf: Translation) -> None:
+    """The file's usual keys are those of the full layers, and the config's those of the sliding ones."""
+    config = gguf.config
+    config["global_head_dim"] = config["head_dim"]
+    config["head_dim"] = gguf.keys.pop("attention.key_length_swa")
+    for key in ("attention.value_length", "rope.dimension_count"):
+        gguf.drop(key, config["global_head_dim"])
+        gguf.drop(f"{key}_swa", config["head_dim"])
+    first_full = config["layer_types"].index(FULL)
+    config["attention_k_eq_v"] = f"model.layers.{first_full}.self_attn.v_proj.weight" not in gguf.tensors
+    key_heads = config["num_key_value_heads"]
+    if isinstance(key_heads, list):
+        config["num_key_value_heads"] = key_heads[config["layer_types"].index(SLIDING)]
+        config["num_global_key_value_heads"] = key_heads[first_full]
+
+
+def _translate(gguf: Translation) -> None:
+    config = gguf.config
+    gguf.skip_prediction_layers()
+    gguf.move_sliding_layers(default_base=1e4)
+    gguf.move(
+        final_logit_softcapping="final_logit_softcapping",
+        num_kv_shared_layers="attention.shared_kv_layers",
+        hidden_size_per_layer_input="embedding_length_per_layer_input",
+        num_experts="expert_count",
+        top_k_experts="expert_used_count",
+        moe_intermediate_size="expert_feed_forward_length",
+    )
+    config["enable_moe_block"] = gguf.has("router.proj.weight")
+    widths = config["intermediate_size"]
+    if isinstance(widths, list):  # the tensors' shapes check the other layers
+        config |= {"intermediate_size": widths[0], "use_double_wide_mlp": True}
+    _translate_heads(gguf)
+
+
+_GGUF = GgufLayout(
+    architecture="gemma4",
+    model_type="gemma4_text",
+    modules={
+        "per_layer_token_embd": "model.embed_tokens_per_layer",
+        "per_layer_model_proj": "model.per_layer_model_projection",
+        "per_layer_proj_norm": "model.per_layer_projection_norm",
+    },
+    layer_modules={
+        "ffn_norm": "pre_feedforward_layernorm",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        "post_ffw_norm_1": "post_feedforward_layernorm_1",
+        "post_ffw_norm_2": "post_feedforward_layernorm_2",
+        "ffn_gate_inp": "router.proj",
+        "ffn_gate_inp.scale": "router.scale",
+        "ffn_down_exps.scale": "router.per_expert_scale",
+        "inp_gate": "per_layer_input_gate",
+        "proj": "per_layer_projection",
+        "post_norm": "post_per_layer_input_norm",
+        "layer_output_scale.weight": "layer_scalar",
+    },
+    experts="experts",
+    translate=_translate,
+)
+_DEFAULT_ROPE = {
+    SLIDING: {"rope_theta": 1e4},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+FAMILIES = [
+    Family(
+        model_type="gemma4_text",
+        architecture=gemma4_text,
+        defaults={"rope_parameters": _DEFAULT_ROPE},
+        wrapper=Wrapper(model_type="gemma4"),
+        gguf=(_GGUF,),
+        stacking=Stacking(can_be_unstacked=False),
+    )
+]

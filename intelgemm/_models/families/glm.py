@@ -1,62 +1,140 @@
-"""GLM-4.5 to 4.7: DeepSeek-V3's mixture with ordinary attention, and RoPE on half of each head."""
+"""GLM-4.5 to 4.7 are DeepSeek-V3's mixture with ordinary attention, and RoPE on half of each head.
 
+GLM-4.7-Flash is DeepSeek-V3 with other defaults. GLM-5 is V3.2 in which some layers have no indexer.
+"""
+
+from intelgemm._files.gguf_layout import GgufLayout
+from intelgemm._files.gguf_settings import Translation
 from intelgemm._graph.attention import attend, read_heads
 from intelgemm._graph.model import Model
 from intelgemm._graph.rotary import read_rotary
 from intelgemm._graph.steps import linear
 from intelgemm._graph.values import Value, read_norm, rope
-from intelgemm._models.families.deepseek import deepseek_v3, read_deepseek_mixture, read_sparse_layers
+from intelgemm._models.families import deepseek
+from intelgemm._models.family import Family
+
+# The values of `indexer_types`.
+_OWN_INDEXER = "full"
+_SHARED_INDEXER = "shared"
 
 
 def glm4_moe(model: Model) -> Value:
-    settings, root = model.settings, model.root
-    heads, bias = read_heads(model, keys=8), settings.flag("attention_bias", False)
-    norm, norms_heads = read_norm(settings, epsilon=1e-5), settings.flag("use_qk_norm", False)
-    turns = read_rotary(model, heads.size, context=131072, part=0.5)
-    settings.assume(n_routed_experts=128, moe_intermediate_size=1408, first_k_dense_replace=1)
-    settings.assume(n_group=1, topk_group=1, routed_scaling_factor=1.0)
-    feed_forward = read_deepseek_mixture(model)
+    settings = model.settings
+    heads = read_heads(model, keys=8)
+    bias = settings.flag("attention_bias", False)
+    norm = read_norm(settings, epsilon=1e-5)
+    norms_heads = settings.flag("use_qk_norm", False)
+    rotary = read_rotary(model, heads.size, context=131072, share=0.5)
+    feed_forward = deepseek.read_feed_forward(model)
 
-    x = model.embed(root.model.embed_tokens)
+    x = model.embed(model.root.model.embed_tokens)
     for index, layer in enumerate(model.layers):
         q, k, v = heads.project(norm(x, layer.input_layernorm), layer.self_attn, bias)
         if norms_heads:
-            q, k = norm(q, layer.self_attn.q_norm), norm(k, layer.self_attn.k_norm)
-        x = x + linear(attend(rope(q, turns), rope(k, turns), v), layer.self_attn.o_proj, x.width)
+            q = norm(q, layer.self_attn.q_norm)
+            k = norm(k, layer.self_attn.k_norm)
+        x = x + linear(attend(rope(q, rotary), rope(k, rotary), v), layer.self_attn.o_proj, x.width)
         x = x + feed_forward(norm(x, layer.post_attention_layernorm), layer.mlp, index)
-    return model.head(norm(x, root.model.norm), root.lm_head)
+    return model.head(norm(x, model.root.model.norm), model.root.lm_head)
 
 
-_GLM = {"n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5, "max_position_embeddings": 202752}
-_GLM |= {"qk_nope_head_dim": 192, "v_head_dim": 256}
+def _read_indexer_types(model: Model) -> list[str]:
+    """Three settings can say them, and each wins over the one before."""
+    settings = model.settings
+    options = [_OWN_INDEXER, _SHARED_INDEXER]
+    period = settings.size("index_topk_freq", 1)
+    offset = settings.size("index_skip_topk_offset", 2, low=0)
+    phases = [max(index - offset + 1, 0) % period for index in range(model.layer_count)]
+    kinds = [_SHARED_INDEXER if phase else _OWN_INDEXER for phase in phases]
 
-
-def glm4_moe_lite(model: Model) -> Value:
-    """GLM-4.7-Flash: DeepSeek-V3 with other defaults."""
-    model.settings.assume(**_GLM, q_lora_rank=768, first_k_dense_replace=1, routed_scaling_factor=1.8)
-    model.settings.assume(n_routed_experts=64, num_experts_per_tok=4, moe_intermediate_size=1536)
-    return deepseek_v3(model)
-
-
-def _read_indexers(model: Model) -> list[str]:
-    settings, options = model.settings, ["full", "shared"]
-    period, offset = settings.size("index_topk_freq", 1), settings.size("index_skip_topk_offset", 2, low=0)
-    kinds = [options[max(index - offset + 1, 0) % period > 0] for index in range(model.layer_count)]
-    if isinstance(letters := settings.values.get("index_topk_pattern"), str):
-        spelled = [{"F": "full", "S": "shared"}.get(letter, letter) for letter in letters]
-        settings.values = settings.values | {"index_topk_pattern": spelled}
+    pattern = settings.values.get("index_topk_pattern")
+    if isinstance(pattern, str):
+        words = {"F": _OWN_INDEXER, "S": _SHARED_INDEXER}
+        settings.replace("index_topk_pattern", [words.get(letter, letter) for letter in pattern])
     kinds = settings.per_layer("index_topk_pattern", options, kinds)
-    if (kinds := settings.per_layer("indexer_types", options, kinds))[0] != "full":
+
+    kinds = settings.per_layer("indexer_types", options, kinds)
+    if kinds[0] != _OWN_INDEXER:
         raise settings.error("the first layer needs an indexer of its own, and indexer_types says `shared`")
     return kinds
 
 
 def glm_moe_dsa(model: Model) -> Value:
-    """GLM-5: DeepSeek-V3.2 in which a layer may take the selection of the one before."""
     settings = model.settings
-    settings.assume(**_GLM, q_lora_rank=2048, index_n_heads=32)
     settings.expect(indexer_rope_interleave=True)
-    settings.skip("index_share_for_mtp_iteration", "head_dim")
-    settings.values = settings.values | {"head_dim": None}  # transformers overwrites it
-    read_sparse_layers(model)
-    return deepseek_v3(model, _read_indexers(model), index_neighbours=True)
+    settings.skip("index_share_for_mtp_iteration")
+    settings.replace("head_dim", None)  # transformers overwrites it
+    has_indexer = [kind == _OWN_INDEXER for kind in _read_indexer_types(model)]
+    return deepseek.sparse_layers(model, has_indexer, is_index_interleaved=True)
+
+
+def _translate_glm4(gguf: Translation) -> None:
+    gguf.skip_prediction_layers()
+    deepseek.translate_mixture(gguf)
+    gguf.move(rotary_dim="rope.dimension_count")
+    gguf.config["use_qk_norm"] = gguf.has("self_attn.q_norm.weight")
+
+
+def _translate_glm5(gguf: Translation) -> None:
+    deepseek.translate(gguf)
+    gguf.move_layer_kinds(
+        "indexer_types", "attention.indexer.types", if_false=_SHARED_INDEXER, if_true=_OWN_INDEXER
+    )
+    if "indexer_types" not in gguf.config and gguf.config["max_position_embeddings"] >= 1 << 20:
+        raise KeyError("attention.indexer.types, which GLM-5.2 needs")
+
+
+_GLM4_GGUF = GgufLayout(
+    architecture="glm4moe",
+    model_type="glm4_moe",
+    layer_modules=deepseek.GGUF_MODULES,
+    translate=_translate_glm4,
+)
+_GLM5_GGUF = GgufLayout(
+    architecture="glm-dsa",
+    model_type="glm_moe_dsa",
+    layer_modules=deepseek.GGUF_MODULES,
+    translate=_translate_glm5,
+)
+_LATENT_DEFAULTS = {
+    "n_group": 1,
+    "topk_group": 1,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 202752,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+}
+FAMILIES = [
+    Family(
+        model_type="glm4_moe",
+        architecture=glm4_moe,
+        defaults={
+            "n_routed_experts": 128,
+            "moe_intermediate_size": 1408,
+            "first_k_dense_replace": 1,
+            "n_group": 1,
+            "topk_group": 1,
+            "routed_scaling_factor": 1.0,
+        },
+        gguf=(_GLM4_GGUF,),
+    ),
+    Family(
+        model_type="glm4_moe_lite",
+        architecture=deepseek.deepseek_v3,
+        defaults={
+            **_LATENT_DEFAULTS,
+            "q_lora_rank": 768,
+            "first_k_dense_replace": 1,
+            "routed_scaling_factor": 1.8,
+            "n_routed_experts": 64,
+            "num_experts_per_tok": 4,
+            "moe_intermediate_size": 1536,
+        },
+    ),
+    Family(
+        model_type="glm_moe_dsa",
+        architecture=glm_moe_dsa,
+        defaults={**_LATENT_DEFAULTS, "q_lora_rank": 2048, "index_n_heads": 32},
+        gguf=(_GLM5_GGUF,),
+    ),
+]

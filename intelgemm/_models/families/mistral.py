@@ -1,26 +1,36 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral: Llama with a sliding window. Mixtral has a mixture of experts in each layer."""
 
+from intelgemm._files.gguf_layout import GgufLayout
+from intelgemm._files.gguf_settings import Translation
 from intelgemm._graph.attention import attend, read_heads, read_window, read_windows
-from intelgemm._graph.experts import Mixture, experts_of, mix_experts, read_counts
+from intelgemm._graph.experts import (
+    Mixture,
+    mix_experts,
+    mixture_module,
+    read_expert_count,
+)
 from intelgemm._graph.model import Model
 from intelgemm._graph.rotary import read_rotary
-from intelgemm._graph.steps import Mlps, linear, read_activation, read_mlp
+from intelgemm._graph.steps import Block, linear, read_activation, read_mlp
 from intelgemm._graph.values import Value, read_norm, rope
+from intelgemm._models.family import Family, Wrapper
 
 
-def _layers(model: Model, feed_forward: Mlps, base: float, epsilon: float) -> Value:
-    """`feed_forward` takes the whole layer."""
-    settings, root = model.settings, model.root
-    heads, norm = read_heads(model, keys=8), read_norm(settings, epsilon)
-    turns = read_rotary(model, heads.size, context=131072, base=base)
+def _layers(model: Model, feed_forward: Block, base: float, epsilon: float) -> Value:
+    """`feed_forward` takes the whole layer. `base` and `epsilon` are defaults."""
+    settings = model.settings
+    heads = read_heads(model, keys=8)
+    norm = read_norm(settings, epsilon)
+    rotary = read_rotary(model, heads.size, context=131072, base=base)
+    windows = read_windows(model, read_window(settings))
 
-    x = model.embed(root.model.embed_tokens)
-    for layer, window in zip(model.layers, read_windows(model, read_window(settings)), strict=True):
+    x = model.embed(model.root.model.embed_tokens)
+    for layer, window in zip(model.layers, windows, strict=True):
         q, k, v = heads.project(norm(x, layer.input_layernorm), layer.self_attn)
-        attended = attend(rope(q, turns), rope(k, turns), v, window=window)
+        attended = attend(rope(q, rotary), rope(k, rotary), v, window=window)
         x = x + linear(attended, layer.self_attn.o_proj, x.width)
         x = x + feed_forward(norm(x, layer.post_attention_layernorm), layer)
-    return model.head(norm(x, root.model.norm), root.lm_head)
+    return model.head(norm(x, model.root.model.norm), model.root.lm_head)
 
 
 def mistral(model: Model) -> Value:
@@ -29,9 +39,40 @@ def mistral(model: Model) -> Value:
 
 
 def mixtral(model: Model) -> Value:
-    """Mistral with a mixture of experts in each layer."""
     settings = model.settings
-    settings.assume(sliding_window=None)
-    counts = read_counts(settings, "num_experts", 8, top_k=2)
-    mixture = Mixture(*counts, settings.size("intermediate_size"), read_activation(settings))
-    return _layers(model, lambda x, layer: mix_experts(x, experts_of(layer), mixture), base=1e6, epsilon=1e-5)
+    mixture = Mixture(
+        experts=read_expert_count(settings, "num_experts", 8),
+        top_k=settings.size("num_experts_per_tok", 2),
+        width=settings.size("intermediate_size"),
+        activation=read_activation(settings),
+    )
+    return _layers(
+        model, lambda x, layer: mix_experts(x, mixture_module(layer), mixture), base=1e6, epsilon=1e-5
+    )
+
+
+def translate_experts(gguf: Translation) -> None:
+    """A file that has experts is a Mixtral."""
+    if gguf.keys.get("expert_count"):
+        gguf.config["model_type"] = "mixtral"
+        gguf.move(num_local_experts="expert_count", num_experts_per_tok="expert_used_count")
+
+
+def _translate(gguf: Translation) -> None:
+    gguf.move_window()
+    translate_experts(gguf)
+
+
+_GGUF = GgufLayout(
+    architecture="mistral3", model_type="mistral", translate=_translate, interleaves_heads=True
+)
+FAMILIES = [
+    Family(
+        model_type="mistral",
+        architecture=mistral,
+        aliases=("ministral",),
+        wrapper=Wrapper(model_type="mistral3"),
+        gguf=(_GGUF,),
+    ),
+    Family(model_type="mixtral", architecture=mixtral, defaults={"sliding_window": None}),
+]

@@ -1,0 +1,1 @@
+"""What a checkpoint says about its tokens, as the JSON files that transformers keeps. It encodes no text."""

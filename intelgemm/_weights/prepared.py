@@ -1,0 +1,43 @@
+"""Weights as plain data: arrays that are ready to be packed, with nothing of a file, a team or a layout."""
+
+from dataclasses import dataclass
+
+from intelgemm._layers.dtypes import Array
+from intelgemm._layers.groups import Groups
+
+
+@dataclass(frozen=True)
+class Int8Rows:
+    integers: Array  # [oc, ic]
+    scales: Array  # float32 [oc]
+    is_rotated: bool = False
+
+
+@dataclass(frozen=True)
+class TwiceRounded:
+    """A matrix is the sum of the two."""
+
+    first: Int8Rows
+    remainder: Int8Rows
+
+
+@dataclass(frozen=True)
+class Table:
+    """An embedding: floats, or int8 with a scale for each `EMBEDDING_GROUP` values of a row."""
+
+    values: Array
+    scales: Array | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+
+Rounded = Int8Rows | Groups | TwiceRounded | Table
+
+
+@dataclass(frozen=True)
+class PreparedMatrix:
+    values: Rounded
+    activations: str
+    bias: Array | None = None
