@@ -1,4 +1,4 @@
-"""pytest-benchmark's view of the parts, all in cache: ./run test bench/test_speed.py"""
+"""pytest-benchmark's view of the parts, all in cache: ./run test -n0 bench/test_speed.py"""
 
 import numpy as np
 import pytest

@@ -5,6 +5,7 @@ import re
 import pytest
 from helpers import ROOT, run_python
 
+pytestmark = pytest.mark.thorough
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

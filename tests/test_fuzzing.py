@@ -16,7 +16,7 @@ from safetensors.numpy import save
 
 from intelgemm._bench.models import MODELS
 
-pytestmark = pytest.mark.skipif(not ON_X86, reason="atheris is built for x86-64")
+pytestmark = [pytest.mark.thorough, pytest.mark.skipif(not ON_X86, reason="atheris is built for x86-64")]
 
 
 def seeds(target, folder):

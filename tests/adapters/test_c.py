@@ -146,6 +146,7 @@ def test_a_newer_header_or_no_import(tmp_path):
     assert "ig_import" in call(1, rows_of(X), rows_of(X))
 
 
+@pytest.mark.thorough
 def test_the_torch_extension(tmp_path):
     code = f"""
         import os, torch, torch.utils.cpp_extension, intelgemm as ig

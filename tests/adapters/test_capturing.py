@@ -60,6 +60,7 @@ def test_a_tensor_without_memory_is_refused(module):
         make_fx(lambda x: ig.Linear(X.numpy())(x))(X)
 
 
+@pytest.mark.thorough
 def test_an_exported_graph_in_another_process(module, tmp_path):
     torch.export.save(torch.export.export(module, (X,)), tmp_path / "graph.pt2")
     code = f"""

@@ -4,9 +4,12 @@ import socket
 import subprocess
 import sys
 
+import pytest
 from helpers import TESTS, environment
 from reference import F32, random_rows
 from safetensors.numpy import save_file
+
+pytestmark = pytest.mark.thorough
 
 
 def test_two_ranks(tmp_path):

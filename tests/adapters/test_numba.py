@@ -38,6 +38,7 @@ def test_a_loop_gives_the_bits_of_python_calls(dtype, view):
         list(pool.map(both_ways, [0, 1, 4, 40]))
 
 
+@pytest.mark.thorough
 def test_any_rank_and_strides():
     x = random_rows(6, 192, F32).reshape(2, 3, 192)[..., ::2]
     out = np.zeros((96, 3, 2), F32).T
@@ -79,6 +80,7 @@ def test_a_stale_handle():
             in_place(np.array([stale]), np.zeros(96, F32), 1)
 
 
+@pytest.mark.thorough
 def test_cached_code_runs_in_the_next_process(tmp_path):
     (tmp_path / "step.py").write_text(
         "import numba\nfrom intelgemm.numba import linear\n"

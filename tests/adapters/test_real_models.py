@@ -7,6 +7,8 @@ from helpers import ROOT, run_python
 
 from intelgemm.torch import from_pretrained
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize(
     ("name", "limits"), [(models.SMOLLM2, {(): 1.01}), (models.GPT2, {("lm_head",): 1.01, (): 1.07})]

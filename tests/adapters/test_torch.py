@@ -364,6 +364,7 @@ def test_a_backward_pass_is_a_clear_error(backend):
         (y + x).sum().backward()
 
 
+@pytest.mark.thorough
 def test_torch_compile():
     module = quantize(nn.Sequential(Gated(), nn.ReLU(), nn.Linear(40, 7)))
     compiled = torch.compile(module, fullgraph=True)

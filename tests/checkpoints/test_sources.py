@@ -69,6 +69,7 @@ def test_a_gated_model(branches):
         assert "gated" in run_python(START + code, **variables)
 
 
+@pytest.mark.thorough
 def test_a_downloaded_model_runs_without_a_login(branches):
     code = START + "print(ig.Decoder.load('owner/name').context)"
     with hub.serving(branches) as variables:
@@ -94,6 +95,7 @@ def test_convert_keeps_the_usual_files_where_none_are_listed(tmp_path, monkeypat
     assert (tmp_path / "out" / name).read_text() == "tools"
 
 
+@pytest.mark.thorough
 def test_a_type_names_a_gguf_file_which_then_runs_without_the_hub(branches):
     for layer, kind in enumerate(["Q4_K", "Q4_K_M"]):
         (folder := branches / "gguf" / kind).mkdir(parents=True)

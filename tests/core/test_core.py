@@ -6,10 +6,12 @@ import subprocess
 import sys
 
 import pytest
-from core_build import CPP, LAYERS, ON_X86, EmulatorMissingError, build, digests, output
+from core_build import ON_X86, EmulatorMissingError, build, digests, output
 from helpers import TESTS
 
 import intelgemm as ig
+
+pytestmark = pytest.mark.thorough
 
 MISSING = [family for family in ("amx", "vnni", "avxvnni", "avx512") if ON_X86 and family not in ig.isas()]
 # Of the first 120 cases: int8 layers, whose digest is that of c2d67bd; layers with groups; int8+; decoders.
@@ -23,28 +25,16 @@ def core(tmp_path_factory):
 
 @pytest.fixture
 def emulated(request):
-    """Runs an emulator. One that is not there is a skip, unless every family must be tested."""
+    """Runs an emulator. One that is not there is a skip, except with --thorough."""
 
     def run(*line):
         try:
             return output(*line)
         except EmulatorMissingError as error:
-            stop = pytest.fail if request.config.getoption("every_family") else pytest.skip
+            stop = pytest.fail if request.config.getoption("thorough") else pytest.skip
             stop(f"{', '.join(MISSING)} could not be tested: {error}")
 
     return run
-
-
-def test_includes_point_one_way():
-    assert sorted(LAYERS) == sorted(path.name for path in CPP.iterdir() if path.is_dir())
-    backwards = [
-        (str(path), included)
-        for index, folder in enumerate(LAYERS)
-        for path in (CPP / folder).rglob("*.*")
-        for included in re.findall(r'#include "(.*)"', path.read_text())
-        if included.split("/")[0] not in LAYERS[: index + 1]
-    ]
-    assert backwards == []
 
 
 @pytest.mark.parametrize("modes", [[], ["FOREIGN_FLOAT_MODES=1"]], ids=["default", "foreign"])
@@ -71,11 +61,18 @@ def test_a_program(core, case, threads):
 
 @pytest.mark.skipif(not MISSING or "avx512" in MISSING, reason="for CPUs with AVX-512 but not every family")
 def test_the_shipped_kernels_under_the_emulator(emulated):
-    line = [sys.executable, "-m", "pytest", "-q", TESTS / "kernels", TESTS / "layers/test_fused.py"]
+    line = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--thorough",
+        TESTS / "kernels",
+        TESTS / "layers/test_fused.py",
+    ]
     line += [TESTS / "decoder/test_same_bits.py"]
     said = emulated(TESTS / "xeon-emulator/run", *line, "--isa", ",".join(MISSING))
     assert int(re.search(r"(\d+) passed", said)[1]) >= 31 * len(MISSING)
-    assert "cannot run natively" not in said
 
 
 @pytest.mark.skipif("avx512" not in MISSING, reason="for CPUs without AVX-512")

@@ -83,6 +83,15 @@ def test_address_and_undefined_behaviour_sanitizers(tmp_path):
     ]
     files = [TESTS / name for name in [*names, "decoder/test_refusals.py", "checkpoints/test_low_bit.py"]]
     # The sanitizer's own allocator maps memory, and can deadlock across a fork.
-    line = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not few_mappings and not forked"]
+    line = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--thorough",
+        *files,
+        "-k",
+        "not few_mappings and not forked",
+    ]
     done = subprocess.run(line, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]

@@ -58,6 +58,7 @@ def test_borrowed_threads(load, wanted):
 
 
 @pytest.mark.parametrize("threads", [2, 43])
+@pytest.mark.thorough
 def test_a_long_context(load, threads):
     """Past 2048 and 4096 positions, a section has several blocks."""
     text, cuts = tokens(4300), [2047, 2048, 2049, 2200, 2201, 4095, 4097, 4298, 4299]

@@ -65,6 +65,7 @@ KNOBS = st.fixed_dictionaries(
     threads=st.integers(1, 4),
     knobs=KNOBS,
 )
+@pytest.mark.thorough
 def test_any_plan(isa, mb, ic, oc, dtype, activations, threads, knobs):
     weights, x = random_weights(oc, ic), rows_for(activations, mb, ic, dtype)
     layer = ig.Linear.from_int8(*weights, team=team(4), activations=activations)

@@ -73,6 +73,7 @@ class Case:
     threads=st.integers(1, 4),
     knobs=KNOBS,
 )
+@pytest.mark.thorough
 def test_any_plan(isa, name, mb, ic, oc, layout, dtype, activations, threads, knobs):
     case, x = Case(name, oc, ic, *layout), ref.rows_for(activations, mb, ic, dtype)
     layer, wanted = case.layer(activations), case.wanted(x, activations)

@@ -25,12 +25,11 @@ IN_GUEST = "NUMA_GUEST" in os.environ
 MBIND, MOVE_PAGES = 237, 279
 
 
-@pytest.mark.skipif(IN_GUEST, reason="this is the guest")
-@pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which("qemu-system-x86_64"), reason="needs qemu-system-x86"
-)
-@pytest.mark.slow
-def test_in_the_guest():
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the guest runs the host's programs on x86-64")
+@pytest.mark.thorough
+def test_in_the_guest(request):
+    if not shutil.which("qemu-system-x86_64") and not request.config.getoption("thorough"):
+        pytest.skip("needs qemu-system-x86")
     inner = [
         sys.executable,
         "-m",
@@ -79,8 +78,9 @@ def in_a_thread(function):
         return pool.submit(function).result()
 
 
-@pytest.mark.skipif(not IN_GUEST, reason="test_in_the_guest runs these")
 class TestGuest:
+    __test__ = IN_GUEST  # test_in_the_guest runs these
+
     def test_one_node(self):
         team = ig.Team(nodes=[1])
         assert team.cpus == [3, 4, 5]

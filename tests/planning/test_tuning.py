@@ -134,6 +134,7 @@ def test_fitting_recovers_a_faster_machine():
     assert (costs.team_gbps, costs.call_us) == pytest.approx((233 * 1.3, 1.5), rel=0.05)
 
 
+@pytest.mark.thorough
 def test_tune_writes_what_plan_then_uses(file):
     done = command("tune", "mb2ic1024oc1024", "--seconds", 1, "--force", "--threads", 2)
     assert done.returncode == 0, done.stderr
@@ -156,6 +157,7 @@ def test_knobs_that_won_with_groups_serve_only_those_weights(file):
         assert (knobs_of(plan).distance == 64) == is_tuned
 
 
+@pytest.mark.thorough
 def test_tuning_for_groups_keeps_the_constants(file):
     costs = Costs(team_gbps=9.0)
     tuning.save(this_cpu(), (2,), costs, {})
@@ -167,6 +169,7 @@ def test_tuning_for_groups_keeps_the_constants(file):
     assert all(case.weights == "4-bit in groups of 32" for case in saved.knobs)
 
 
+@pytest.mark.thorough
 def test_tune_saves_nothing_from_a_busy_machine(tmp_path):
     one_cpu = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     file = tmp_path / "tuning.json"

@@ -287,6 +287,7 @@ def test_a_reply_that_outgrows_the_memory_for_replies_is_ended(folder):
         assert send(address, CHAT, MANY_SCORES | {"stream": False, "max_tokens": 3})[0] == 200
 
 
+@pytest.mark.thorough
 def test_clients_that_do_not_read_cannot_outgrow_that_memory(folder):
     with talkers.serving(folder, before=patched(MAX_HELD_BYTES=4 << 20)) as (_, address):
         asleep = [start(address, CHAT, MANY_SCORES) for _ in range(3)]
@@ -302,6 +303,7 @@ def test_a_port_in_use_is_refused_before_loading():
 
 
 @pytest.mark.parametrize("config", [talkers.CONFIG, networks.HYBRID], ids=["keys", "recurrent"])
+@pytest.mark.thorough
 def test_a_soak(config, tmp_path):
     """Its caches hold about three answers. A fifth of the requests are malformed, oversized or abandoned."""
     count = 2000 if config is talkers.CONFIG else 400

@@ -104,6 +104,7 @@ def test_a_text_after_two_dashes_may_look_like_a_flag(model):
     ("text", "encoding", "wanted"),
     [(["-"], "utf-8-sig", "Grüße\n"), ([], "utf-16", "Grüße\n"), (["Why?"], "utf-8", "Grüße\n\nWhy?")],
 )
+@pytest.mark.thorough
 def test_piped_text(model, text, encoding, wanted):
     done = piped("generate", model, *text, data="Grüße\r\n".encode(encoding))
     assert prompts(done.stderr) == [len(wanted.encode())]
@@ -133,6 +134,7 @@ def test_an_empty_text(encoding):
     assert text_of("".encode(encoding), 1 << 20) == ""
 
 
+@pytest.mark.thorough
 def test_a_slow_pipe_is_waited_for(model):
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(line_of("generate", model, "Why?"), env=environment(), **streams) as child:
@@ -159,12 +161,14 @@ def test_a_chat_template_from_a_file(model, tmp_path):
     assert prompts(piped("generate", model, "abc", "--chat-template", tmp_path / "mine.jinja").stderr) == [5]
 
 
+@pytest.mark.thorough
 def test_a_generation_setting_is_refused_until_it_is_dropped(tmp_path):
     model = talkers.reciting(tmp_path, list(b"ok"), num_beams=4)
     assert b"--set num_beams=null" in piped("generate", model, "Hi").stderr
     assert piped("generate", model, "Hi", "--set", "num_beams=null").stdout == b"ok\n"
 
 
+@pytest.mark.thorough
 def test_a_paste_is_one_message_and_a_wrong_byte_spoils_only_its_own(model):
     with terminal("chat", model, LC_ALL="xx_XX.UTF-8") as chat:
         chat.type(b"\x1b[200~one\rtwo\x1b[201~\r")
@@ -184,6 +188,7 @@ def test_a_line_can_be_edited_recalled_and_given_up(model):
         assert (chat.child.wait(60), prompts(chat.screen), chat.screen.count(b"dropped")) == (0, [4, 6], 1)
 
 
+@pytest.mark.thorough
 def test_a_file_gets_only_the_answers_of_a_chat_on_a_terminal(model, tmp_path):
     with (tmp_path / "answers").open("wb") as file, terminal("chat", model, stdout=file) as chat:
         chat.type(b"Hi\r")
@@ -200,6 +205,7 @@ def test_sigterm_ends_a_chat_and_restores_the_terminal(model):
         assert (chat.child.wait(60), chat.echoes()) == (130, True)
 
 
+@pytest.mark.thorough
 def test_only_a_pipe_gets_an_answers_control_characters(tmp_path):
     model = talkers.reciting(tmp_path, list(b"\x1b]52;\x07"))
     with terminal("generate", model, "Hi") as shown:
@@ -208,6 +214,7 @@ def test_only_a_pipe_gets_an_answers_control_characters(tmp_path):
 
 
 @pytest.mark.parametrize("is_error", [False, True])
+@pytest.mark.thorough
 def test_a_files_control_characters_are_spelled_out(tmp_path, is_error):
     odd = {"\x1b[2J": 1}
     model = talkers.write(tmp_path, **odd)
@@ -230,6 +237,7 @@ def test_a_socket_is_read_as_a_pipe_is(model):
 @pytest.mark.parametrize(
     ("name", "closed", "out"), [("chat", 0, b""), ("generate", 1, b""), ("generate", 2, b"ok\n")]
 )
+@pytest.mark.thorough
 def test_a_closed_stream(model, name, closed, out):
     line = ["sh", "-c", f'"$@" {closed}>&-', "sh", *line_of(name, model)]
     done = subprocess.run(line, env=environment(), input=b"", capture_output=True)

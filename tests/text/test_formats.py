@@ -74,6 +74,7 @@ def test_what_is_no_call_of_a_known_tool_is_text(calls, step):
 
 @every_format
 @pytest.mark.parametrize("has_tokens", [True, False])
+@pytest.mark.thorough
 def test_whatever_a_random_model_must_call_fits(calls, has_tokens, tmp_path):
     llm = ig.LLM(talkers.write(tmp_path, template=template_of(calls), special=tags_of(calls) * has_tokens))
     named = {"type": "function", "function": {"name": "put"}}

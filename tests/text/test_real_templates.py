@@ -20,6 +20,7 @@ from intelgemm._server.dialect import Served
 from intelgemm._server.openai.chat import ChatCompletion
 from intelgemm._text.options import Options
 
+pytestmark = pytest.mark.thorough
 QUESTION, THOUGHT = "What is new in Zürich?", "I should look it up."
 ASK = [{"role": "user", "content": QUESTION}]
 ARGUMENTS = {

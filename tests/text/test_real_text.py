@@ -44,6 +44,7 @@ def prompt_of(source, text):
     )
 
 
+@pytest.mark.thorough
 def test_closer_to_float32_than_llama_cpps_q8_0(folder):
     done = subprocess.run(
         [sys.executable, ROOT / "bench/accuracy.py", folder], capture_output=True, text=True
@@ -72,6 +73,7 @@ def test_a_wrong_draft_is_refused_before_loading(folder):
     )
 
 
+@pytest.mark.thorough
 def test_chat_remembers(folder):
     line = [sys.executable, "-m", "intelgemm", "chat", folder, "--max-new-tokens", "30"]
     said = "My dog is called Biscuit.\n\nWhat is my dog called?\n"
@@ -90,6 +92,7 @@ def test_it_needs_no_torch(folder):
     assert run_python(code) == "set()"
 
 
+@pytest.mark.thorough
 def test_bench_times_the_whole_token(folder):
     done = command("bench", "--model", folder, "--seconds", 0.1, "--context", 70, "--json")
     assert done.returncode == 0, done.stderr
@@ -139,6 +142,7 @@ def test_a_gguf_file_brings_its_vocabulary(folder, theirs, tmp_path):
     assert b"".join(map(tokenizer.bytes_of, tokenizer.encode(AWKWARD))).decode() == AWKWARD
 
 
+@pytest.mark.thorough
 def test_a_client_of_openai_with_granite():
     with talkers.serving("ibm-granite/granite-4.0-350m") as (_, address):
         client = openai.OpenAI(base_url=f"{address}/v1", api_key="none")
@@ -196,6 +200,7 @@ def two_rounds_about_zurich(llm, zurich, **options):
         messages.append({"role": "assistant", "content": answer.text})
 
 
+@pytest.mark.thorough
 def test_granite_calls_tools_about_zurich():
     """It gets the escape of ü wrong, under transformers in float32 too."""
     two_rounds_about_zurich(ig.LLM("ibm-granite/granite-4.0-350m"), "Z[üö]rich")

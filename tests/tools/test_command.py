@@ -33,6 +33,7 @@ def test_every_command_has_its_help(name, capsys):
     assert f"usage: intelgemm {name}" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_bench_figures_agree_with_each_other():
     done = command("bench", "mb2ic1024oc512", "--threads", 2, "--seconds", 1, "--json")
     assert done.returncode == 0, done.stderr
@@ -65,6 +66,7 @@ def test_bench_figures_agree_with_each_other():
         ([], "required"),
     ],
 )
+@pytest.mark.thorough
 def test_a_mistake_is_one_line_and_status_2(arguments, words):
     done = command(*arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)

@@ -49,6 +49,7 @@ def test_a_rank_of_a_built_in_model(model, tp, sizes):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama4_text", "jamba"])
+@pytest.mark.thorough
 def test_a_model_that_the_decoder_cannot_run_is_refused_by_name(tmp_path, kind):
     (tmp_path / "config.json").write_text(json.dumps(MIXTURE | {"model_type": kind}))
     done = command("bench", "--model", tmp_path / "config.json")
@@ -71,6 +72,7 @@ def test_a_bad_config(tmp_path, text, words):
         rank_config(open_model(str(tmp_path))[0], 1)
 
 
+@pytest.mark.thorough
 def test_tokens_a_second_come_from_all_the_layers(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"text_config": MIXTURE}), encoding="utf-8-sig")
     done = command("bench", "--model", tmp_path / "config.json", "--tp", 2, *QUICK, "--json")
@@ -83,6 +85,7 @@ def test_tokens_a_second_come_from_all_the_layers(tmp_path):
     assert speed["tokens_per_second"] == pytest.approx(1e6 / sum(part["us"] for part in parts.values()))
 
 
+@pytest.mark.thorough
 def test_one_table_is_printed_and_the_parts_on_request(tmp_path):
     model = networks.write(tmp_path)
     plain = command("bench", "--model", model, *QUICK).stdout
@@ -91,6 +94,7 @@ def test_one_table_is_printed_and_the_parts_on_request(tmp_path):
     assert "attention" in command("bench", "--model", model, *QUICK, "--parts").stdout
 
 
+@pytest.mark.thorough
 def test_a_table_of_speeds(tmp_path):
     model = networks.write(tmp_path / "model")
     table = tmp_path / "results.csv"

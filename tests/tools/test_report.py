@@ -38,6 +38,7 @@ class Page(HTMLParser):
         self.text += text
 
 
+@pytest.mark.thorough
 def test_a_report_is_measured_stored_and_drawn_again(tmp_path):
     done = command("roofline", "mb2ic1024oc512", "-o", tmp_path / "a.html", "--label", "mine")
     assert done.returncode == 0, done.stderr
@@ -141,6 +142,7 @@ def test_bad_data(tmp_path, old, new, words):
         ("intelgemm._machine.openmp.intel_library = lambda: None", ["bench", "--baseline"], "`openmp` extra"),
     ],
 )
+@pytest.mark.thorough
 def test_a_mistake_comes_before_the_work(tmp_path, hidden, arguments, words):
     code = f"import sys, intelgemm._cli\n{hidden}\nsys.exit(intelgemm._cli.main({arguments}))"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
@@ -148,6 +150,7 @@ def test_a_mistake_comes_before_the_work(tmp_path, hidden, arguments, words):
     assert words in done.stderr
 
 
+@pytest.mark.thorough
 def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
     line = [sys.executable, "-m", "intelgemm", "roofline", "mb1ic7168oc704", "-o", tmp_path / "r.html"]
     with subprocess.Popen(
@@ -180,6 +183,7 @@ def test_the_baseline_is_right():
     assert run_python(code) == "libiomp5.so"
 
 
+@pytest.mark.thorough
 def test_csv_with_lists_and_the_baseline():
     done = command(
         "bench",

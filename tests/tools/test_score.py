@@ -64,6 +64,7 @@ def test_a_model_does_not_differ_from_itself(model):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.thorough
 def test_a_text_as_windows_saves_it(model, encoding):
     wanted = score(model)
     (model.parent / "text").write_text(TEXT, encoding=encoding, newline="\r\n")
@@ -81,6 +82,7 @@ def test_a_text_as_windows_saves_it(model, encoding):
     ],
     ids=lambda value: str(value)[:20],
 )
+@pytest.mark.thorough
 def test_a_mistake(model, content, arguments, words):
     (model.parent / "text").write_bytes(content)
     done = command("score", model, model.parent / "text", *arguments)

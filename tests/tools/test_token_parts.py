@@ -13,6 +13,7 @@ STEP_US = {"embedding": 1, "q, k, v": 20, "attention": 300, "o": 40, "MLP": 500,
 PYTHON_US = 7
 
 
+@pytest.mark.thorough
 def test_each_kind_gets_the_time_of_its_steps(tmp_path, monkeypatch):
     net = networks.load(networks.write(tmp_path))
     now = [0.0]
