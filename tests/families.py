@@ -92,6 +92,7 @@ FAMILIES = {
     ),
     "granite": ("granite", GRANITE),
     "granite 4": ("granitemoehybrid", GRANITE4 | {"position_embedding_type": "rope"}),
+    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3}),
     "smollm3": ("smollm3", NO_PADDING | {"num_hidden_layers": 4}),
     "olmo3": ("olmo3", {"num_hidden_layers": 4, "sliding_window": 9, "rope_scaling": YARN}),
     "qwen2_moe": ("qwen2_moe", SHARED),

@@ -48,6 +48,10 @@ def granite(others=GRANITE, **changes):
     return "granite", GRANITE | changes, others
 
 
+def granitemoe(others=GRANITE, **changes):
+    return "granitemoe", GRANITE | changes, others
+
+
 def rope(base, **changes):
     return {"rope_parameters": base | changes}, {"rope_parameters": base}
 
@@ -113,6 +117,10 @@ CASES = {
     "granite's tied head": granite(
         None, tie_word_embeddings=True, embedding_multiplier=12, residual_multiplier=0.22, logits_scaling=8
     ),
+    "granitemoe's experts": granitemoe(None, num_local_experts=5),
+    "granitemoe's chosen experts": granitemoe(num_experts_per_tok=4),
+    "granitemoe's width": granitemoe(None, intermediate_size=40),
+    "granitemoe's activation": granitemoe(hidden_act="gelu"),
 }
 
 
@@ -184,6 +192,21 @@ def test_granites_defaults(tmp_path):
         del config[name]
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_same_bits(ours(tmp_path), wanted)
+
+
+def test_granitemoes_defaults(tmp_path):
+    build("granitemoe", {}).save_pretrained(tmp_path)
+    wanted, config = ours(tmp_path), json.loads((tmp_path / "config.json").read_text())
+    for name in ("num_local_experts", "num_experts_per_tok", "hidden_act"):
+        del config[name]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_same_bits(ours(tmp_path), wanted)
+
+
+def test_granitemoe_under_the_names_of_its_modules(tmp_path):
+    (model := build("granitemoe", GRANITE)).save_pretrained(tmp_path / "published")
+    model.save_pretrained(tmp_path / "renamed", save_original_format=False)
+    assert_same_bits(ours(tmp_path / "renamed"), ours(tmp_path / "published"))
 
 
 @pytest.mark.parametrize("case", ["mixtral", "normalized scores"])
