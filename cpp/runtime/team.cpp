@@ -156,10 +156,10 @@ void Team::suggest(const Lookahead& next) {
 // Publishes what threads need at once. The rest can wait until they are at work.
 void Team::begin_weights(const Stage& stage) {
   if (stage.has_weights) {
-    if (stage.waits) upcoming_.publish(1);
+    if (stage.waits) upcoming_.publish(1);  // its own weights, for the threads that wait within it
     upcoming_.pop();
   }
-  upcoming_.publish(1);
+  upcoming_.publish(1);  // the next stage's
 }
 
 // Tells the workers of a stage.
@@ -233,6 +233,7 @@ void Team::help_until_finished(Ticket ticket, int seat, int first_share) {
 
 // Does the chunks of a share that nobody has claimed. Returns false if there were none.
 bool Team::work_on(Ticket ticket, int seat, Loader& loader, int share, bool from_back) {
+  // These may be a later stage's already. Then this one has ended, and the claim fails.
   const Task* task = notice_.task.load(kRelaxed);
   const int caller = notice_.caller_seat.load(kRelaxed);
   // A thread that waits within the stage loads the stage's own weights first.
@@ -406,8 +407,10 @@ std::exception_ptr Team::lead_borrowed(int seat, const Stage& first, StageSource
 void Team::serve_borrowed(uint64_t dispatch, int threads) {
   const BorrowedSeats::Place place = borrowed_.take(dispatch, openmp_.thread_number(), threads);
   Ticket seen(dispatch - 1, /*shares=*/0, /*chunks=*/0, /*last=*/false);
+  // A stage of one share takes a serial number and posts nothing, so the notice may still be older than that.
+  auto has_later_ticket = [&] { return notice_.ticket.load(kRelaxed).serial() > seen.serial(); };
   while (place.seat >= 0 && !seen.last()) {
-    wait_until(place.shares_cpu ? 0 : spin_ns_, [&] { return is_superseded(seen); });
+    wait_until(place.shares_cpu ? 0 : spin_ns_, has_later_ticket);
     seen = notice_.ticket.load(std::memory_order_acquire);
     serve(seen, place.seat);
   }

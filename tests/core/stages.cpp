@@ -11,6 +11,7 @@
 #include <deque>
 #include <map>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "cases.h"
@@ -236,6 +237,48 @@ void survives_a_failed_description(const std::shared_ptr<Executor>& executor, in
   }
 }
 
+// An OpenMP runtime whose other thread always arrives long before the leader.
+namespace late_leader {
+
+thread_local int number = 0;
+
+void parallel(void (*body)(void*), void* data, unsigned /*threads*/, unsigned /*flags*/) {
+  std::thread other([=] {
+    number = 1;
+    body(data);
+  });
+  usleep(50'000);
+  body(data);
+  other.join();
+}
+int thread_number() { return number; }
+int thread_count() { return 2; }
+
+}  // namespace late_leader
+
+// A stage of one share between two parallel regions must not make that thread leave the second at once.
+void keeps_early_openmp_threads(const std::shared_ptr<Executor>& /*native*/, int /*threads*/) {
+  using namespace late_leader;
+  TeamConfig config = test::make_executor(2)->config();
+  config.openmp = OpenMp(
+      {uintptr_t(&parallel), uintptr_t(&thread_number), uintptr_t(&thread_count), uintptr_t(&thread_count)});
+  Executor executor(config, std::vector<Home>(1), /*lookahead=*/false);
+  for (int turn = 0; turn < 3; ++turn) {
+    std::atomic<bool> has_helped{false};
+    Dispatch dispatch(executor);
+    append(dispatch.program(), 1, [](Claim&) {});
+    auto wait_for_help = [&](Claim&) {
+      if (number == 1) has_helped = true;
+      for (int waits = 0; waits < 10'000 && !has_helped; ++waits) usleep(1000);
+    };
+    const Doing task(wait_for_help);
+    // So large that it gets a region even if the two threads share a CPU.
+    dispatch.program().append({.task = &task, .shares = 2, .chunks = 1, .products = int64_t(1) << 50});
+    dispatch.run();
+    INTELGEMM_ASSERT(has_helped);
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -249,6 +292,7 @@ int main(int argc, char** argv) {
       {"loads_several_stages", loads_several_stages},
       {"does_each_chore_once", does_each_chore_once},
       {"notices_a_rest_that_is_none", notices_a_rest_that_is_none},
+      {"keeps_early_openmp_threads", keeps_early_openmp_threads},
       {"survives_a_failed_description", survives_a_failed_description}};
   const int threads = std::atoi(argv[2]);
   cases.at(argv[1])(test::make_executor(threads), threads);

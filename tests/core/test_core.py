@@ -51,6 +51,7 @@ def test_the_released_bits(core, modes):
         "loads_several_stages",
         "does_each_chore_once",
         "notices_a_rest_that_is_none",
+        "keeps_early_openmp_threads",
         "survives_a_failed_description",
     ],
 )
