@@ -88,6 +88,7 @@ def json_value(lark: Lark, schema: Schema) -> str:
     try:
         return Values(lark, schema).whole()
     except IntricateError:
+        # The library would round a long constant to a float, and so force another value.
         if isinstance(schema.root, dict) and any(map(_has_a_long_integer, schemas.within(schema.root))):
             raise
         return lark.rule(_for_the_library(schema.root, _FLEXIBLE))
@@ -184,7 +185,9 @@ class Values:
         return self.lark.terminal(*map(_json_spellings, values))
 
     def string(self, alternative: Json) -> str:
-        if "pattern" in alternative or alternative.get("format") not in _FORMATS:
+        has_a_format = alternative.get("format") in _FORMATS
+        only_the_library_knows_it = has_a_format and alternative["format"] not in _BARE_FORMATS
+        if not only_the_library_knows_it and ("pattern" in alternative or not has_a_format):
             try:
                 return self.lark.terminal(f'"\\"" ({string_terminal(alternative, in_json=True)}) "\\""')
             except UnenforceableError:
