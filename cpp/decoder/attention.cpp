@@ -1,5 +1,5 @@
-// attention_schedule.h has the terms. A *softmax* here is what the kernels call a query's state: its running
-// sums over the keys that it has seen so far.
+// attention_schedule.h has the terms, and state.h defines sections. A *softmax* here is what the kernels call
+// a query's state: its running sums over the keys that it has seen so far.
 #include "decoder/attention.h"
 
 #include <algorithm>
@@ -77,31 +77,31 @@ class alignas(kLinePair) AttentionTask final : public Task {
   Scratch scratch_of(int seat) const;
 
   // These take a query's index within its batch. The row counts within the sequence.
-  int row_of(const QueryBatch& batch, int index) const { return (batch.first_query + index) / heads_per_kv_; }
-  int head_of(const QueryBatch& batch, int index) const {
-    return batch.kv_head * heads_per_kv_ + (batch.first_query + index) % heads_per_kv_;
+  int row_of(const QueryBatch& batch, int query) const { return (batch.first_query + query) / heads_per_kv_; }
+  int head_of(const QueryBatch& batch, int query) const {
+    return batch.kv_head * heads_per_kv_ + (batch.first_query + query) % heads_per_kv_;
   }
 
   const State& kv_of(const Sequence& sequence) const { return sequence.state_of(kv_step_); }
-  const uint8_t* block_of(const WorkItem& item, int index) const {
+  const uint8_t* block_of(const WorkItem& item, int block_index) const {
     const QueryBatch& batch = schedule_.batches[item.batch];
-    return kv_of(batch.sequence).block(batch.kv_head, index);
+    return kv_of(batch.sequence).block(batch.kv_head, block_index);
   }
   float* partials_of(const QueryBatch& batch, int section) const;
 
   void store(const Scratch& scratch, const Sequence& sequence, int kv_head, int row) const;
   void store_as_chores(const WorkItem& item, const Scratch& scratch, Claim& claim) const;
-  void store_rows_of_block(const QueryBatch& batch, int index, const Scratch& scratch) const;
+  void store_rows_of_block(const QueryBatch& batch, int block_index, const Scratch& scratch) const;
 
   void prefetch_first_block(const WorkItem& item) const;
   void prepare_queries(const QueryBatch& batch, const Scratch& scratch, Attend& work, int* positions) const;
   void run_item(const WorkItem& item, const Scratch& scratch, Attend& work) const;
-  void attend_to_block(const WorkItem& item, int index, const Scratch& scratch, Attend& work) const;
-  const uint8_t* block_after(const WorkItem& item, int index) const;
-  const uint8_t* gather_selected(const QueryBatch& batch, int index, const Scratch& scratch) const;
-  const uint8_t* repacked_values(const QueryBatch& batch, int index, const uint8_t* block,
+  void attend_to_block(const WorkItem& item, int block_index, const Scratch& scratch, Attend& work) const;
+  const uint8_t* block_after(const WorkItem& item, int block_index) const;
+  const uint8_t* gather_selected(const QueryBatch& batch, int block_index, const Scratch& scratch) const;
+  const uint8_t* repacked_values(const QueryBatch& batch, int block_index, const uint8_t* block,
                                  const Scratch& scratch) const;
-  void write_result(const QueryBatch& batch, int index, float* softmax, const Scratch& scratch) const;
+  void write_result(const QueryBatch& batch, int query, float* softmax, const Scratch& scratch) const;
   void add_sink(float score, float* softmax, const Scratch& scratch) const;
 
   const AttentionSettings& settings_;
@@ -168,7 +168,8 @@ void AttentionTask::run(int seat, Claim& claim) const {
       if (batch.first_query == 0) store_as_chores(*item, scratch, claim);
       if (prepared != &batch) prepare_queries(batch, scratch, work, positions);
       prepared = &batch;
-      store_as_chores(*item, scratch, claim);
+      // The other batches help with what is left to store, or wait for it.
+      if (batch.first_query != 0) store_as_chores(*item, scratch, claim);
       run_item(*item, scratch, work);
     }
   } while (claim.next());
@@ -259,10 +260,11 @@ void AttentionTask::store_as_chores(const WorkItem& item, const Scratch& scratch
                   [&](int row) { store(scratch, batch.sequence, batch.kv_head, row); });
 }
 
-void AttentionTask::store_rows_of_block(const QueryBatch& batch, int index, const Scratch& scratch) const {
+void AttentionTask::store_rows_of_block(const QueryBatch& batch, int block_index,
+                                        const Scratch& scratch) const {
   const Sequence& sequence = batch.sequence;
-  const int first_row = std::max(index * kBlockKeys - sequence.position, 0);
-  const int end_row = std::min((index + 1) * kBlockKeys - sequence.position, sequence.rows);
+  const int first_row = std::max(block_index * kBlockKeys - sequence.position, 0);
+  const int end_row = std::min((block_index + 1) * kBlockKeys - sequence.position, sequence.rows);
   for (int row = first_row; row < end_row; ++row) store(scratch, sequence, batch.kv_head, row);
 }
 
@@ -278,15 +280,15 @@ void AttentionTask::prepare_queries(const QueryBatch& batch, const Scratch& scra
                                     int* positions) const {
   const Sequence& sequence = batch.sequence;
   work.count = batch.queries;
-  for (int index = 0; index < std::min(batch.queries, kMaxDecodeRows); ++index)
-    settings_.queries.prefetch_values(buffers_, sequence.first_row + row_of(batch, index),
-                                      head_of(batch, index));
-  for (int index = 0; index < batch.queries; ++index) {
-    const int row = row_of(batch, index);
-    const int head = head_of(batch, index);
-    positions[index] = schedule_.last_seen(sequence, row);
+  for (int query = 0; query < std::min(batch.queries, kMaxDecodeRows); ++query)
+    settings_.queries.prefetch_values(buffers_, sequence.first_row + row_of(batch, query),
+                                      head_of(batch, query));
+  for (int query = 0; query < batch.queries; ++query) {
+    const int row = row_of(batch, query);
+    const int head = head_of(batch, query);
+    positions[query] = schedule_.last_seen(sequence, row);
     settings_.queries.evaluate(kernels_, buffers_, sequence.first_row + row, head, scratch.head);
-    format_.set_query(kernels_, work, index, scratch.head, settings_.scale * kLog2E);
+    format_.set_query(kernels_, work, query, scratch.head, settings_.scale * kLog2E);
   }
 }
 
@@ -297,7 +299,8 @@ void AttentionTask::run_item(const WorkItem& item, const Scratch& scratch, Atten
     work.states = softmaxes;
     kernels_.attention.clear(softmaxes, batch.queries, padded_value_size_);
     const BlockRange blocks = item.blocks.in_section(section);
-    for (int index = blocks.first; index < blocks.end; ++index) attend_to_block(item, index, scratch, work);
+    for (int block_index = blocks.first; block_index < blocks.end; ++block_index)
+      attend_to_block(item, block_index, scratch, work);
   };
 
   if (batch.is_split()) {
@@ -311,42 +314,42 @@ void AttentionTask::run_item(const WorkItem& item, const Scratch& scratch, Atten
     kernels_.attention.merge(scratch.section_softmaxes, batch.queries, padded_value_size_,
                              scratch.total_softmaxes);
   }
-  for (int index = 0; index < batch.queries; ++index)
-    write_result(batch, index, scratch.total_softmaxes + index * softmax_floats_, scratch);
+  for (int query = 0; query < batch.queries; ++query)
+    write_result(batch, query, scratch.total_softmaxes + query * softmax_floats_, scratch);
 }
 
-void AttentionTask::attend_to_block(const WorkItem& item, int index, const Scratch& scratch,
+void AttentionTask::attend_to_block(const WorkItem& item, int block_index, const Scratch& scratch,
                                     Attend& work) const {
   const QueryBatch& batch = schedule_.batches[item.batch];
-  if (stores(Storing::in_item)) store_rows_of_block(batch, index, scratch);
+  if (stores(Storing::in_item)) store_rows_of_block(batch, block_index, scratch);
   const uint8_t* block;
   if (schedule_.selects_keys()) {
-    block = gather_selected(batch, index, scratch);
+    block = gather_selected(batch, block_index, scratch);
     work.ahead = 0;
   } else {
-    block = block_of(item, index);
-    work.ahead = int64_t(uintptr_t(block_after(item, index)) - uintptr_t(block));
+    block = block_of(item, block_index);
+    work.ahead = int64_t(uintptr_t(block_after(item, block_index)) - uintptr_t(block));
   }
-  work.first_key = index * kBlockKeys;
-  format_.attend(kernels_, work, block, repacked_values(batch, index, block, scratch));
+  work.first_key = block_index * kBlockKeys;
+  format_.attend(kernels_, work, block, repacked_values(batch, block_index, block, scratch));
 }
 
 // The block that this thread is likely to read next, or the same one if it is the stage's last.
-const uint8_t* AttentionTask::block_after(const WorkItem& item, int index) const {
-  if (index + 1 < item.blocks.end) return block_of(item, index + 1);
-  if (&item == &schedule_.items.back()) return block_of(item, index);
+const uint8_t* AttentionTask::block_after(const WorkItem& item, int block_index) const {
+  if (block_index + 1 < item.blocks.end) return block_of(item, block_index + 1);
+  if (&item == &schedule_.items.back()) return block_of(item, block_index);
   const WorkItem& next = *(&item + 1);
   return block_of(next, next.blocks.first);
 }
 
 // Makes a block of the keys that the batch's row has selected, which are numbered from 0 in their order.
-const uint8_t* AttentionTask::gather_selected(const QueryBatch& batch, int index,
+const uint8_t* AttentionTask::gather_selected(const QueryBatch& batch, int block_index,
                                               const Scratch& scratch) const {
   const int row = row_of(batch, 0);
   const uint8_t* const selection = settings_.selection.in(buffers_).at(batch.sequence.first_row + row);
   const auto* const positions = reinterpret_cast<const int32_t*>(selection);
   const State& kv = kv_of(batch.sequence);
-  const int first = index * kBlockKeys;
+  const int first = block_index * kBlockKeys;
   const int end = std::min(first + kBlockKeys, schedule_.last_seen(batch.sequence, row) + 1);
   for (int key = first; key < end; ++key) {
     const int position = positions[key];
@@ -356,19 +359,19 @@ const uint8_t* AttentionTask::gather_selected(const QueryBatch& batch, int index
   return scratch.gathered;
 }
 
-const uint8_t* AttentionTask::repacked_values(const QueryBatch& batch, int index, const uint8_t* block,
+const uint8_t* AttentionTask::repacked_values(const QueryBatch& batch, int block_index, const uint8_t* block,
                                               const Scratch& scratch) const {
   if (repacks_shared_blocks() && batch.shares_blocks())
-    return shared_values_ + (batch.first_shared + index) * format_.repacked_bytes();
+    return shared_values_ + (batch.first_shared + block_index) * format_.repacked_bytes();
   format_.repack(kernels_, block, scratch.repacked);
   return scratch.repacked;
 }
 
-void AttentionTask::write_result(const QueryBatch& batch, int index, float* softmax,
+void AttentionTask::write_result(const QueryBatch& batch, int query, float* softmax,
                                  const Scratch& scratch) const {
-  const int head = head_of(batch, index);
+  const int head = head_of(batch, query);
   if (!settings_.sinks.empty()) add_sink(settings_.sinks[head], softmax, scratch);
-  float* const out = settings_.out.in(buffers_, head).floats(batch.sequence.first_row + row_of(batch, index));
+  float* const out = settings_.out.in(buffers_, head).floats(batch.sequence.first_row + row_of(batch, query));
   kernels_.attention.conclude(softmax, padded_value_size_, format_.value_size(), out);
 }
 

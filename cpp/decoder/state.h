@@ -28,6 +28,9 @@ constexpr int kUndoTokens = 16;  // going back this far never runs anything agai
 // The lengths of a sequence from which it must be able to go on, in any order.
 using KeptLengths = std::array<int, 4>;
 
+// A *section* is a run of blocks that attention sums alone, before it merges the sections in order. They are
+// fixed by position, so the bits do not depend on who sums which. The first 32 are one block each, and
+// then their length doubles after every 16.
 inline int section_of(int block) {
   if (block < 32) return block;
   const int highest_bit = 31 - __builtin_clz(unsigned(block));

@@ -72,11 +72,11 @@ inline void Multiplier::settle_knobs(const Extent& extent) {
 }
 
 inline void Multiplier::reserve_memory(Workspace& workspace, const Extent& extent) {
-  const int64_t padded_rows = tallest_ + kAmxRows;
-  floats_offset_ = knobs_.share_rows ? 0 : int(scales_bytes(tallest_) + padded_rows * encoded_stride_);
+  const int64_t rows = padded_rows();
+  floats_offset_ = knobs_.share_rows ? 0 : int(scales_bytes(tallest_) + rows * encoded_stride_);
   sums_offset_ = floats_offset_ + int(2 * round_up(extent.widest, kLineFloats) * kFloatBytes);
   const int open_panels = knobs_.depth > 0 ? knobs_.span_panels() : kMaxStreams;
-  workspace.reserve_private(sums_offset_ + padded_rows * open_panels * sum_words_ * kLine);
+  workspace.reserve_private(sums_offset_ + rows * open_panels * sum_words_ * kLine);
   if (knobs_.split_ic) {
     workspace.sum_counters.reserve(extent.panels * int64_t(sizeof(PartialSums)));
     workspace.partial_sums.reserve(extent.panels * partial_sums_bytes());
@@ -132,15 +132,14 @@ void Multiplier::run(const Products& products, int seat, Claim& claim) const {
   ThreadState saved;
   knobs_.kernels->enter(std::max(tallest_, 1), saved);
   do {
-    share.for_each_run_in(
-        claim.chunk(), claim.chunks(), /*divisible=*/claim.is_callers(), [&](const Run& run) {
-          const Product& product = products.list()[run.workload];
-          const RowBlock& block = products.blocks()[product.block];
-          const Encoded x = sharing_ == Sharing::seat   ? seat_rows(product, block, run, seat, claim)
-                            : sharing_ == Sharing::node ? node_rows(product, block, seat, claim)
-                                                        : shared_rows(workspace_.shared(), block);
-          multiply_run(product, run, x, seat);
-        });
+    share.for_each_run_in(claim.chunk(), claim.chunks(), claim.is_callers(), [&](const Run& run) {
+      const Product& product = products.list()[run.workload];
+      const RowBlock& block = products.blocks()[product.block];
+      const Encoded x = sharing_ == Sharing::seat   ? seat_rows(product, block, run, seat, claim)
+                        : sharing_ == Sharing::node ? node_rows(product, block, seat, claim)
+                                                    : shared_rows(workspace_.shared(), block);
+      multiply_run(product, run, x, seat);
+    });
   } while (claim.next());
   knobs_.kernels->leave(saved);
 }

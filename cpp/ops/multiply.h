@@ -58,6 +58,8 @@ class Multiplier {
   int32_t* sums(int seat) const {
     return reinterpret_cast<int32_t*>(workspace_.private_memory(seat) + sums_offset_);
   }
+  // AMX works on whole tiles, so it may touch rows past the last.
+  int padded_rows() const { return tallest_ + kAmxRows; }
   int64_t partial_sums_bytes() const { return int64_t(tallest_) * sum_words_ * kLine; }  // of a panel
   bool is_eager(int share) const { return share % eager_spacing_ == eager_spacing_ / 2; }
 

@@ -188,7 +188,7 @@ void Multiplier::multiply_in_blocks(const Product& product, const Run& run, cons
   const bool has_spans = blocking.span_quads() < run.quads();
   const int steps_together = has_spans ? knobs_.span_panels() / kBundlePanels * steps_per_table : 1;
   auto sums_of = [&](int index) {
-    const int table_start = index / steps_per_table * (tallest_ + kAmxRows) * kSumsStride;
+    const int table_start = index / steps_per_table * padded_rows() * kSumsStride;
     const int column = index % steps_per_table * run.width * kPanelWidth;
     return sums(seat) + (table_start + column) * slab.format->sum_words;
   };
@@ -223,9 +223,10 @@ bool Multiplier::add_partial_sums(const Tile& tile, int quads, int seat) const {
   const int rows = tile.product.out.rows * planes_;
   const int words = slab.format->sum_words;
   const int row_bytes = tile.width * words * kLine;
-  if (words == 1)
-    return partial.add(reinterpret_cast<uint32_t*>(tile.sums), totals, rows, row_bytes, quads, slab.quads);
-  return partial.add(reinterpret_cast<double*>(tile.sums), totals, rows, row_bytes, quads, slab.quads);
+  const bool sums_are_doubles = words == 2;  // as they are for weights with groups
+  if (sums_are_doubles)
+    return partial.add(reinterpret_cast<double*>(tile.sums), totals, rows, row_bytes, quads, slab.quads);
+  return partial.add(reinterpret_cast<uint32_t*>(tile.sums), totals, rows, row_bytes, quads, slab.quads);
 }
 
 // Writes the outputs of the rows before `end_row` that are not finished yet.

@@ -127,16 +127,16 @@ class Share {
 
   // The same for the runs of one chunk: the steps that start in it.
   //
-  // A share of a panel or two has too few steps to fill its chunks. If it is `divisible`, its chunks end
-  // inside panels and go by address. The last ones are then those that a neighbour has loaded ahead.
+  // A share of a panel or two has too few steps to fill its chunks. The caller's share is then cut
+  // inside panels, by address, so that its last chunks are those that a neighbour has loaded ahead.
   template <class Visit>
-  void for_each_run_in(int chunk, int chunks, bool divisible, Visit&& visit) const {
+  void for_each_run_in(int chunk, int chunks, bool is_callers, Visit&& visit) const {
     const int64_t start = cost_before(begin_);
     const int64_t length = cost_before(end_) - start;
     // The chunk's costs, counted from the start of the run at hand.
     int64_t from = chunk_start(length, chunk, chunks);
     int64_t to = chunk_start(length, chunk + 1, chunks);
-    if (divisible && knobs_.split_ic && has_few_panels(length)) {
+    if (is_callers && knobs_.split_ic && has_few_panels(length)) {
       Share part = *this;
       if (chunk > 0) part.begin_ = cut_at(start + from);
       if (chunk + 1 < chunks) part.end_ = cut_at(start + to);
@@ -267,7 +267,7 @@ class Share {
     visit_next({.steps = steps, .advance = 1, .width = width, .spacing = steps});
     if (knobs_.fold > 1 && left() < kBundlePanels) {
       // Each of so few is better cut into streams of its own.
-      visit_next({.steps = left(), .advance = 1, .width = 1, .spacing = 0});
+      visit_next({.steps = left(), .advance = 1, .width = 1});
     } else {
       visit_next({.width = left()});
     }

@@ -79,7 +79,7 @@ class PrefixCache:
         self._sequences[cache] = _Sequence(cache, scope, stride, fork=shared if wants_a_fork else 0)
 
     def most_to_prefill(self, cache: Cache, wanted: int) -> int:
-        """Shortens a piece of a prompt, so that it ends with the token after its fork."""
+        """Shortens a piece of a prompt, so that the waypoint after it, one token short, lies at its fork."""
         fork = self._sequences[cache].fork
         return min(wanted, fork + 1 - len(cache)) if fork else wanted
 
@@ -88,7 +88,7 @@ class PrefixCache:
         if not self._takes_waypoints:
             return
         sequence = self._sequences[cache]
-        length = len(cache) - 1
+        length = len(cache) - 1  # one short, since a prompt that ends here must run its last token again
         last = len(sequence.waypoints[-1]) if sequence.waypoints else 0
         is_at_the_fork = 0 < sequence.fork <= length
         if is_at_the_fork:

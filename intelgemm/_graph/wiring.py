@@ -183,6 +183,7 @@ class _Overwriting:
         formula = elementwise.inputs[0]
         if [folded.operation.kind for folded in formula.operations] != ["add"]:
             return None
+        # `+` makes the newer value the piece, and the older one the operand.
         if not previous.step.can_add or previous.outputs != [formula.pieces[0].buffer]:
             return None
         residual = formula.operations[0].operand

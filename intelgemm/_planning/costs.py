@@ -104,6 +104,8 @@ TARGET = Machine(
     costs=Costs(),
 )
 
+_CACHE_TO_MEMORY_SPEED = 4  # assumed, for rows that come from another core of the same node
+
 
 class _Share(NamedTuple):
     """The work of the busiest thread."""
@@ -119,7 +121,9 @@ def _largest_share(knobs: Knobs, mb: int, planes: int, ic: int, oc: int, form: F
     blocks = max(ceil(mb / (knobs.block_rows // planes)), 1)
     panels = blocks * ceil(oc / PANEL_WIDTH) / knobs.threads
     cut_panels = min(knobs.panels, BUNDLE_PANELS) if knobs.depth and knobs.split_ic else 1
-    inputs = panels * ic + cut_panels * form.native.cut_inputs / 2 if knobs.split_ic else ceil(panels) * ic
+    # A cut snaps to the nearest place where one may lie, so allow half a step more.
+    snapped_inputs = cut_panels * form.native.cut_inputs / 2
+    inputs = panels * ic + snapped_inputs if knobs.split_ic else ceil(panels) * ic
     rows = mb * planes / blocks
     return _Share(
         blocks=blocks, rows=rows, panels=panels, cut_panels=cut_panels, weights=PANEL_WIDTH * inputs
@@ -139,7 +143,8 @@ def _prepare_us(machine: Machine, knobs: Knobs, share: _Share, mb: int, planes: 
     else:
         bytes_per_input = 1
     # Among several nodes, they come no faster than weights from memory do.
-    bytes_per_us = (1e3 if machine.has_several_nodes else 4e3) * machine.costs.core_gbps
+    speedup = 1 if machine.has_several_nodes else _CACHE_TO_MEMORY_SPEED
+    bytes_per_us = 1e3 * speedup * machine.costs.core_gbps
     return quantize_us + share.rows * ic * bytes_per_input / bytes_per_us
 
 

@@ -1,4 +1,8 @@
-"""Splits a model's text, as it comes, into its reasoning, its answer and its tool calls."""
+"""Splits a model's text, as it comes, into its reasoning, its answer and its tool calls.
+
+The text is *marked*, as marks.py says, so that a tag's token differs from the same letters. A *block* here is
+a frame with one or more calls.
+"""
 
 import re
 from collections.abc import Callable
@@ -138,7 +142,7 @@ class Reader:
 
     @property
     def open_block(self) -> str:
-        """The marked text of the block that is being written, if it is more than a weak beginning."""
+        """The marked text of the block that is being written, unless ordinary text often begins that way."""
         calls = self._framing.calls
         if self._open is not Meaning.BLOCK_OPENS or not calls:
             return ""

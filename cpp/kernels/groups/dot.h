@@ -1,7 +1,8 @@
 // The multiply of weights with groups, for any batch and any number of streams.
 //
-// A running sum lasts for one segment. It holds an integer, which is then added exactly to a double. So the
-// segments may be taken in any order, by any thread, and the bits stay the same.
+// A running sum lasts for one segment. It is a float that rounds in a fixed order, and always to a whole
+// number, which is then added exactly to a double. So the segments may be taken in any order, by any thread,
+// and the bits stay the same.
 //
 // `Unit` multiplies one unit of up to kMaxPanels panels, as the one in unit.h does.
 #pragma once
@@ -84,6 +85,8 @@ void dot_units(const Dot& d) {
   const int rounds = d.fold > panels ? int(ceil_div(segments, d.fold / panels)) : segments;
   const int parts = int(ceil_div(segments, rounds));
   const int rows_at_once = kRunningLines / (parts * panels) / kAmxRows * kAmxRows;
+  const int64_t part_bytes = rounds * segment_bytes;
+  // `d.x` assumes a byte for each input. So go back to the row's start, and advance by EncodedUnits.
   const uint8_t* const first_x =
       d.x - d.first_quad * kQuadInputs + d.first_quad / kUnitQuads * int64_t(sizeof(EncodedUnit));
   const int64_t panel_step = d.panel_step;
@@ -100,12 +103,12 @@ void dot_units(const Dot& d) {
         const int64_t header = (step >> shift) * int64_t(header_bytes + (kUnitBytes << shift));
         const int64_t codes = step * int64_t(kUnitBytes) + ((step >> shift) + 1) * header_bytes;
         // Near its end, a part prefetches the start of the same part of the next Dot.
-        const bool is_near_end = parts > 1 && codes + d.ahead >= rounds * segment_bytes;
-        const int64_t following = d.following ? d.following + d.ahead - rounds * segment_bytes : 0;
+        const bool is_near_end = parts > 1 && codes + d.ahead >= part_bytes;
+        const int64_t following = d.following ? d.following + d.ahead - part_bytes : 0;
         const int64_t ahead = is_near_end ? following : d.ahead;
         for (int part = 0, index = step; index < units && part < parts;
              ++part, index += rounds * kSegmentUnits) {
-          const uint8_t* const start = d.weights + part * rounds * segment_bytes;
+          const uint8_t* const start = d.weights + part * part_bytes;
           const uint8_t* const x = first_x + first_row * d.x_stride + index * int64_t(sizeof(EncodedUnit));
           float* const sums = running + part * part_floats;
           UnitWork work{.header = start + header,
