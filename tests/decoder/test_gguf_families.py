@@ -26,14 +26,18 @@ PUBLISHED = {
 
 
 @pytest.fixture(scope="module")
-def converted(tmp_path_factory):
+def converted(tmp_path_factory, request):
+    """Only the families whose tests were selected."""
+    ours = (item for item in request.session.items if item.module is request.module)
+    families = {item.callspec.params["family"] for item in ours}
     top = tmp_path_factory.mktemp("converted")
-    for family, (kind, settings) in FAMILIES.items():
+    for family in families:
+        kind, settings = FAMILIES[family]
         build(kind, settings).save_pretrained(top / family)
         config = json.loads((top / family / "config.json").read_text())
         (top / family / "config.json").write_text(json.dumps(config | PUBLISHED.get(kind, {})))
     converter = [sys.executable, ROOT / "tests/llama_cpp_converter.py", llama_cpp_source.folder()]
-    subprocess.run([*converter, *(top / family for family in FAMILIES)], check=True)
+    subprocess.run([*converter, *(top / family for family in families)], check=True)
     return top
 
 
