@@ -56,6 +56,7 @@ def translate(metadata: Json, layout: GgufLayout, tensors: dict[str, Tensor]) ->
     if layout.has_usual_rope_keys:
         translation.move_rope_scaling()
     try:
+        translation.skip_prediction_layers()
         if layout.translate:
             layout.translate(translation)
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
@@ -107,7 +108,7 @@ class Gguf(Checkpoint):
 
     def config_for_transformers(self) -> Json:
         """Raises if the file is a model that transformers could not run from this config and the tensors."""
-        if self._layout and self._layout.is_convertible:
+        if self._layout and self._layout.is_convertible and not self._prediction_layers():
             config, unknown = self._translated
             if not unknown and "rope_freqs.weight" not in self._tensors:
                 return config
@@ -115,10 +116,10 @@ class Gguf(Checkpoint):
             problem = "config.json has no place for all that this GGUF file says"
             advice = "intelgemm loads the GGUF file as it is"
             raise ValueError(f"{self.place}: {problem}, so the result would be incomplete. {advice}")
-        return {"tie_word_embeddings": self.tied_embedding() is not None}  # it is just some tensors
+        return {"tie_word_embeddings": self.may_tie_its_head()}  # it is just some tensors
 
     def may_tie_its_head(self) -> bool:
-        return "token_embd.weight" in self._stored
+        return "token_embd.weight" in self._stored and "output.weight" not in self._stored
 
     @property
     def is_low_bit(self) -> bool:

@@ -33,7 +33,6 @@ _NEUTRAL_KEYS = {
     "expert_count": 0,
     "expert_used_count": 0,
     "expert_shared_feed_forward_length": 0,
-    "nextn_predict_layers": 0,
     "attention.causal": True,
     "attention.sliding_window": 0,
     "rope.scaling.attn_factor": 1,
@@ -107,7 +106,9 @@ class Translation:
 
     def skip_prediction_layers(self) -> None:
         """The file counts the layers that guess tokens further ahead among the others."""
-        self.config["num_hidden_layers"] = self.layer_count - self.keys.pop("nextn_predict_layers", 0)
+        extra = self.keys.pop("nextn_predict_layers", 0)
+        if extra:
+            self.config["num_hidden_layers"] = self.layer_count - extra
 
     def move_usual_keys(self) -> None:
         for setting, key in _USUAL_KEYS.items():

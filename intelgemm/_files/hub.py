@@ -59,9 +59,12 @@ class Hub(Place):
 
     def _look_up(self, name: str) -> object:
         """The file's path in the cache, None if the cache knows nothing, or a mark that it does not exist."""
-        return self._library.try_to_load_from_cache(
-            self._repository, name, cache_dir=self._cache_dir, revision=self._revision
-        )
+        try:
+            return self._library.try_to_load_from_cache(
+                self._repository, name, cache_dir=self._cache_dir, revision=self._revision
+            )
+        except ValueError:  # the Hub allows no such id or name
+            return None
 
     def at_hand(self, name: str) -> Path | None:
         cached = self._look_up(name)

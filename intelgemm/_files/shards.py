@@ -90,13 +90,18 @@ class Shards(Checkpoint):
     def stacked(self) -> dict[str, StackedMatrix]:
         """The matrices that are parts of a stack of experts, by module."""
         found: dict[str, StackedMatrix] = {}
-        for stacking in dict.fromkeys([stacks.USUAL, self._stacking_of(self.config)]):
-            found |= stacks.find_stacked_matrices(stacking, self._shard_of, self._stored)
+        config = {**self.config, **self.overrides.settings}
+        for stacking in dict.fromkeys([stacks.USUAL, self._stacking_of(config)]):
+            found |= stacks.find_stacked_matrices(stacking, self._shard_of, self._stored, config)
         return found
 
     @once
     def _stacked_biases(self) -> dict[str, StackedMatrix]:
         return {f"{module}.bias": matrix for module, matrix in self.stacked.items() if "bias" in matrix.sides}
+
+    def stored_names(self) -> Collection[str]:
+        """The names of the tensors as the files have them."""
+        return self._shard_of.keys()
 
     def matrices(self) -> list[str]:
         return [*self._main_tensors, *self.stacked]
@@ -116,6 +121,9 @@ class Shards(Checkpoint):
 
     def with_whole_stacks(self, modules: Collection[str]) -> tuple[list[str], list[str]]:
         """`matrices` and `others`, with the stacks that hold these modules among the others, as they are."""
+        adapted = self.adapted.keys() & modules if modules else None
+        if adapted:
+            raise ValueError(f"{self.place}: its adapter changes {min(adapted)}, which stays in a stack")
         biases = {f"{module}.bias" for module in modules}
         matrices = [module for module in self.matrices() if module not in modules]
         others = [name for name in self.others() if name not in biases]
@@ -197,7 +205,7 @@ class Shards(Checkpoint):
     def _stacked_weight(self, module: str) -> Weight:
         settings = self._quantization
         matrix = self.stacked[module]
-        main = self._stored(matrix.stack).part(matrix.expert)
+        main = matrix.main(self._stored)
         sides = encodings.SideTensors(matrix.sides, lambda part: matrix.side(part, self._stored))
         if matrix.stacking.is_interleaved:
             if main.dtype in FLOATS and len(main.shape) == 2:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+from intelgemm._base.checks import Json
 from intelgemm._files.tensors import Tensor
 
 _Finder = Callable[[str], Tensor]
@@ -15,7 +16,7 @@ class Stacking:
     """How a family's files stack a layer's experts.
 
     `gate_up` is [experts, 2 * width, hidden], with the gate's rows first, and `down` is [experts, hidden,
-    width]. Both are ends of tensors' names, to which `.weight` may be added. If the rest of those names is
+    width]. Both are ends of tensors' names, without a last `.weight`. If the rest of those names is
     PARENT, the matrices appear as `PARENT.experts.0.gate_proj`, `up_proj` and `down_proj`, and so on.
     """
 
@@ -42,12 +43,22 @@ class StackedMatrix:
     stacking: Stacking
     stack: str
     sides: Mapping[str, str]  # the stack's scales and the like, by the last names that a lone matrix's have
+    experts: int
     expert: int
     half: int | None  # 0 for gate and 1 for up, which share a stack
 
     @property
     def interleaved_rows(self) -> slice:
         return slice(0, None, 1) if self.half is None else slice(self.half, None, 2)
+
+    def main(self, find: _Finder) -> Tensor:
+        """This expert's part of the stack."""
+        stack = find(self.stack)
+        if len(stack.shape) < 3 or stack.shape[0] != self.experts:
+            raise stack.error(
+                f"must have a matrix for each of {self.experts} experts, got {list(stack.shape)}"
+            )
+        return stack.part(self.expert)
 
     def side(self, part: str, find: _Finder) -> Tensor | None:
         """This expert's part of one of the tensors beside the stack."""
@@ -56,9 +67,8 @@ class StackedMatrix:
         whole = find(self.sides[part])
         if whole.shape in ((), (1,)):
             return whole
-        experts = find(self.stack).shape[0]
-        if whole.shape[0] != experts:
-            raise whole.error(f"must have one value, or a part for each of {experts} experts")
+        if whole.shape[0] != self.experts:
+            raise whole.error(f"must have one value, or a part for each of {self.experts} experts")
         return whole.part(self.expert)
 
 
@@ -89,45 +99,56 @@ def _plain_stacks(stacking: Stacking, stored: Collection[str], find: _Finder) ->
             continue
         parent = base.removesuffix(stacking.down)
         gate_up = parent + stacking.gate_up + down.removeprefix(base)
-        if gate_up not in stored or len(find(down).shape) != 3:
+        has_bias = f"{base}_bias" in stored or f"{base}.bias" in stored
+        if gate_up not in stored or has_bias or len(find(down).shape) != 3:
             continue
         experts, hidden, width = find(down).shape
-        has_bias = f"{base}_bias" in stored or f"{base}.bias" in stored
-        if find(gate_up).shape == (experts, 2 * width, hidden) and experts <= _MAX_EXPERTS and not has_bias:
+        if find(gate_up).shape == (experts, 2 * width, hidden) and experts <= _MAX_EXPERTS:
             yield _Stack(parent, gate_up, False, experts, _scales_beside(gate_up, stored))
             yield _Stack(parent, down, True, experts, _scales_beside(down, stored))
 
 
-def _interleaved_stacks(stacking: Stacking, stored: Collection[str], find: _Finder) -> Iterator[_Stack]:
+def _interleaved_stacks(
+    stacking: Stacking, stored: Collection[str], find: _Finder, config: Json
+) -> Iterator[_Stack]:
+    """Their names tell them apart, so with a count in the config, no shard is needed."""
+    stated = config.get("num_local_experts")
     for name in stored:
         base = name.removesuffix(MXFP4_SUFFIX)
         if not base.endswith((stacking.gate_up, stacking.down)) or f"{base}_bias" not in stored:
             continue
-        shape = find(name).shape
-        dimensions = 3 if name == base else 4  # MXFP4 has one for a group's bytes
-        if len(shape) != dimensions or shape[0] > _MAX_EXPERTS:
+        experts = stated if type(stated) is int else next(iter(find(name).shape), 0)
+        if not 0 < experts <= _MAX_EXPERTS:
             continue
         sides = {"bias": f"{base}_bias"}
         if f"{base}_scales" in stored:
             sides["weight_scale"] = f"{base}_scales"
         holds_down = base.endswith(stacking.down)
         parent = base.removesuffix(stacking.down if holds_down else stacking.gate_up)
-        yield _Stack(parent, name, holds_down, shape[0], sides)
+        yield _Stack(parent, name, holds_down, experts, sides)
 
 
 def find_stacked_matrices(
-    stacking: Stacking, stored: Collection[str], find: _Finder
+    stacking: Stacking, stored: Collection[str], find: _Finder, config: Json
 ) -> dict[str, StackedMatrix]:
     """The experts' matrices by module. `stored` has the names of the file's tensors."""
-    search = _interleaved_stacks if stacking.is_interleaved else _plain_stacks
+    if stacking.is_interleaved:
+        stacks = _interleaved_stacks(stacking, stored, find, config)
+    else:
+        stacks = _plain_stacks(stacking, stored, find)
     found = {}
-    for stack in search(stacking, stored, find):
+    for stack in stacks:
         halves: dict[str, int | None] = {"down_proj": None}
         if not stack.holds_down:
             halves = {"gate_proj": 0, "up_proj": 1}
         for matrix, half in halves.items():
             for expert in range(stack.experts):
                 found[f"{stack.parent}experts.{expert}.{matrix}"] = StackedMatrix(
-                    stacking=stacking, stack=stack.name, sides=stack.sides, expert=expert, half=half
+                    stacking=stacking,
+                    stack=stack.name,
+                    sides=stack.sides,
+                    experts=stack.experts,
+                    expert=expert,
+                    half=half,
                 )
     return found

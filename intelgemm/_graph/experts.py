@@ -151,6 +151,8 @@ class Experts(Step):
 
     def bind(self, weights: PackedWeights, wires: Wires) -> Bound:
         logits = self._router_logits(weights)
+        for matrix in self._routers:
+            weights.release(matrix)
         routed = [self._expert.layer(weights, matrices) for matrices in self._routed]
         moe = MoE(routed, self._expert.layer(weights, self._shared[0]) if self._shared else None)
         router = self._router(weights, logits)

@@ -129,6 +129,7 @@ class _LatentsIntoValues(Step):
     def bind(self, weights: PackedWeights, wires: Wires) -> Bound:
         values = self.outputs[0]
         integers, scales = _by_head(weights, self._matrix, values.heads)
+        weights.release(self._matrix)
         for_values = slice(-values.size, None)
         return _headwise(weights, wires, integers[:, for_values], scales[:, for_values], NO_FLOATS)
 

@@ -78,9 +78,6 @@ def _staying_in_stacks(checkpoint: Shards, has_groups: bool) -> set[str]:
         is_unstacked = has_groups and matrix.stacking.can_be_unstacked
         if not matrix.stacking.is_usual or (is_float and not is_unstacked):
             staying.add(module)
-    adapted = staying & checkpoint.adapted.keys() if staying else None
-    if adapted:
-        raise ValueError(f"{checkpoint.place}: its adapter changes {min(adapted)}, which stays in a stack")
     return staying
 
 

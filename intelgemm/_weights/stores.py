@@ -91,3 +91,7 @@ class PackedWeights(Store):
         values = self._unpacked[matrix]
         assert isinstance(values, kind)
         return values
+
+    def release(self, matrix: Matrix) -> None:
+        """Frees those values once a step has packed them, so that no model holds all of them twice."""
+        del self._unpacked[matrix]

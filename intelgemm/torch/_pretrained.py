@@ -55,8 +55,7 @@ def _opened(source: Source, revision: str | None, usual: dict[str, Any]) -> Shar
     )
     if not isinstance(checkpoint, Shards):
         raise ValueError(f"{source} is GGUF, and we read safetensors here: run `intelgemm convert` first")
-    _, stored = checkpoint.with_whole_stacks(checkpoint.stacked)
-    if any(name.endswith(f"_proj{MXFP4_SUFFIX}") for name in stored):
+    if any(name.endswith(f"_proj{MXFP4_SUFFIX}") for name in checkpoint.stored_names()):
         raise ValueError(f"{source} has gpt-oss's experts in MXFP4, which only ig.Decoder and ig.LLM read")
     checkpoint.check_settings()
     return checkpoint

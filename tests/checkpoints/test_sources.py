@@ -138,3 +138,17 @@ def test_an_empty_folder_is_filled_in_place(tmp_path):
     Conversion(open_checkpoint(source), out).write(lambda name: None)
     assert (out.stat().st_ino, (out / "additional_chat_templates/short.jinja").read_text()) == (before, "{}")
     assert ig.Decoder.load(out).vocab_size == 211
+
+
+@pytest.mark.parametrize("offline", "01")
+def test_an_id_that_the_hub_does_not_allow_is_a_missing_file(branches, offline):
+    code = "try:\n    ig.load('my--model')\nexcept FileNotFoundError as error:\n    print(error)"
+    with hub.serving(branches) as variables:
+        assert "no file or folder" in run_python(START + code, **variables | {"HF_HUB_OFFLINE": offline})
+
+
+@pytest.mark.parametrize(("stored", "listed"), [(["output"], ["output"]), ([], ["lm_head"])])
+def test_an_unknown_gguf_architecture_is_tied_only_if_it_has_no_head(tmp_path, stored, listed):
+    tensors = {f"{name}.weight": random_rows(4, 32, F32) for name in ["token_embd", *stored]}
+    models.gguf_file(tmp_path / "m.gguf", "falcon", tensors)
+    assert list(ig.load(tmp_path / "m.gguf")) == listed

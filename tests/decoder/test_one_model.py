@@ -82,3 +82,34 @@ def test_a_context_is_refused_before_the_weights_load(command, tmp_path, monkeyp
     words = ["score", tmp_path, text] if command is score else ["bench", "--model", tmp_path]
     with pytest.raises(ValueError, match=r"--context must be from \d to (4999|5000)"):
         command.run(parse([*map(str, words), "--context", "9999"])[1])
+
+
+def test_an_adapter_on_a_stack_that_stays_whole_is_refused(tmp_path):
+    source = stacked(tmp_path / "in", "gpt_oss")
+    module = "base_model.model.model.layers.0.mlp.experts.0.down_proj"
+    halves = {f"{module}.lora_A.weight": torch.ones(2, 64), f"{module}.lora_B.weight": torch.ones(128, 2)}
+    save_file(halves, source / "adapter_model.safetensors")
+    (source / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
+    for read in (intelgemm.torch.from_pretrained, lambda source: convert(source, tmp_path / "out")):
+        with pytest.raises(ValueError, match="which stays in a stack"):
+            read(source)
+
+
+def test_a_layer_of_gpt_oss_needs_only_its_own_shard(tmp_path):
+    build(*FAMILIES["gpt_oss"]).save_pretrained(tmp_path, max_shard_size="500KB")
+    shards = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    (tmp_path / shards["model.layers.1.mlp.experts.gate_up_proj"]).unlink()
+    layers = ig.load(tmp_path)
+    assert layers["model.layers.0.mlp.experts.1.up_proj"].bias is not None
+    with pytest.raises(FileNotFoundError, match="lacks the shard"):
+        layers["model.layers.1.mlp.experts.1.up_proj"]
+
+
+def test_the_users_settings_decide_how_experts_are_stacked(tmp_path):
+    wanted = logits(stacked(tmp_path, "gpt_oss"))
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": None}))
+    assert_same_bits(logits(tmp_path, settings={"model_type": "gpt_oss"}), wanted)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_local_experts": 5}))
+    with pytest.raises(ValueError, match="a matrix for each of 5 experts"):
+        ig.load(tmp_path)["model.layers.0.mlp.experts.1.up_proj"]

@@ -127,7 +127,6 @@ def _translate_latent(gguf: Translation) -> None:
 
 
 def translate(gguf: Translation) -> None:
-    gguf.skip_prediction_layers()
     is_r1_sized = gguf.layer_count == 61 and gguf.keys.get("expert_count") == 256
     if is_r1_sized:  # its first files are older than llama.cpp's keys for groups of experts
         gguf.keys.setdefault("expert_group_count", 8)

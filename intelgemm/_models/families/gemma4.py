@@ -188,7 +188,6 @@ def _translate_heads(gguf: Translation) -> None:
 
 def _translate(gguf: Translation) -> None:
     config = gguf.config
-    gguf.skip_prediction_layers()
     gguf.move_sliding_layers(default_base=1e4)
     gguf.move(
         final_logit_softcapping="final_logit_softcapping",

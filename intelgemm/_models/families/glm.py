@@ -69,7 +69,6 @@ def glm_moe_dsa(model: Model) -> Value:
 
 
 def _translate_glm4(gguf: Translation) -> None:
-    gguf.skip_prediction_layers()
     deepseek.translate_mixture(gguf)
     gguf.move(rotary_dim="rope.dimension_count")
     gguf.config["use_qk_norm"] = gguf.has("self_attn.q_norm.weight")

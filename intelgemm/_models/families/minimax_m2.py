@@ -60,7 +60,6 @@ def minimax_m2(model: Model) -> Value:
 
 
 def _translate(gguf: Translation) -> None:
-    gguf.skip_prediction_layers()
     gguf.move_experts(width="intermediate_size")
     gguf.move(rotary_dim="rope.dimension_count")
     gguf.drop("expert_gating_func", GGUF_SIGMOID)

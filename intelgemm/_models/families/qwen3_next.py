@@ -65,7 +65,6 @@ def dense(model: Model) -> Value:
 
 def _translate(gguf: Translation) -> None:
     config = gguf.config
-    gguf.skip_prediction_layers()
     gguf.move_experts()
     gguf.move(
         shared_expert_intermediate_size="expert_shared_feed_forward_length",
