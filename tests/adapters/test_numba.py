@@ -26,6 +26,7 @@ def in_place(handles, x, steps):
 
 
 @pytest.mark.parametrize(("dtype", "view"), [(F32, F32), (BF16, np.uint16)])
+@pytest.mark.thorough
 def test_a_loop_gives_the_bits_of_python_calls(dtype, view):
     def both_ways(mb):
         x = want = random_rows(mb, 96, dtype)

@@ -80,6 +80,7 @@ def test_address_and_undefined_behaviour_sanitizers(tmp_path):
         "machine/test_team.py",
         "adapters/test_numba.py",
         "decoder/test_same_bits.py",
+        "decoder/test_exchange.py",
     ]
     files = [TESTS / name for name in [*names, "decoder/test_refusals.py", "checkpoints/test_low_bit.py"]]
     # The sanitizer's own allocator maps memory, and can deadlock across a fork.

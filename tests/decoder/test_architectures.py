@@ -225,6 +225,7 @@ def test_each_format(format, tmp_path):
 
 @pytest.mark.parametrize("format", ["bfloat16", "fp8", "w8a8"])
 @pytest.mark.parametrize("case", ["mixtral", "normalized scores", "latent yarn"])
+@pytest.mark.thorough
 def test_a_mixture_in_each_format(case, format, tmp_path):
     (model := build(*CASES[case][:2])).save_pretrained(tmp_path)
     tensors, meant = load_file(tmp_path / "model.safetensors"), {}

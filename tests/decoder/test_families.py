@@ -80,6 +80,7 @@ def test_each_family(family, tmp_path, monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_other_settings(family, changes, tmp_path):
     model = saved(tmp_path, family, **changes)
     assert_close(ours(tmp_path), model)

@@ -45,6 +45,7 @@ def test_every_family(isa, load, wanted):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 43])
+@pytest.mark.thorough
 def test_every_thread_count_and_cut(load, wanted, threads):
     net = load(threads)
     for cuts in ([], [1, 3, 19, 63, 64, 65, 128, 129, 145], range(280, 300)):

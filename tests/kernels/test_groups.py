@@ -82,6 +82,7 @@ def test_any_plan(isa, name, mb, ic, oc, layout, dtype, activations, threads, kn
 
 
 @pytest.mark.parametrize("name", BITS)
+@pytest.mark.thorough
 def test_no_sum_overflows(isa, name):
     ic, half = 1024 if EMULATED else 131072, 1 << BITS[name] - 1
     x = np.ones((2, ic), F32) * F32([[1], [-1]])

@@ -15,6 +15,7 @@ from intelgemm._machine import openmp
 from intelgemm._machine.host import allowed_topology
 
 ALLOWED = sorted(os.sched_getaffinity(0))
+pytestmark = pytest.mark.thorough  # each test starts an interpreter
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
 two_cpus = pytest.mark.skipif(len(ALLOWED) < 2, reason="needs two CPUs")
 
@@ -80,7 +81,6 @@ except OSError as error:
 @pytest.mark.parametrize(
     "variables", [{}, {"OMP_THREAD_LIMIT": "2"}, {"OMP_THREAD_LIMIT": "1"}, {"OMP_DYNAMIC": "true"}], ids=str
 )
-@pytest.mark.thorough
 def test_openmp_with_however_many_threads_it_gives(variables):
     code = "print(check(ig.Team(4)).team.runtime, ig.Team(cpus=ig.Team().cpus).runtime, runtimes())"
     assert run_python(GOMP + CHECK + code, **variables) == "openmp native 1"
@@ -127,7 +127,6 @@ assert os.wait()[1] == 0
     assert run_python(GOMP + CHECK + code, timeout=120) == "200 native"
 
 
-@pytest.mark.thorough
 def test_a_fork_after_torchs_threads_and_before_our_import():
     code = f"""
 import os, signal, torch
@@ -152,7 +151,6 @@ def test_the_extension_links_neither_torch_nor_openmp():
     "imports", ["torch", "sklearn.cluster", "sklearn.cluster, torch", "torch, sklearn.cluster"]
 )
 @pytest.mark.parametrize("ours_first", [False, True])
-@pytest.mark.thorough
 def test_we_add_no_runtime_in_any_order(imports, ours_first):
     code = """
 before = runtimes()
@@ -177,7 +175,6 @@ def test_a_preloaded_runtime_wins_over_the_one_it_replaces():
 
 @x86_only
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
-@pytest.mark.thorough
 def test_import_and_call_on_a_haswell():
     variables = {"OPENBLAS_CORETYPE": "Haswell", "OPENBLAS_NUM_THREADS": "1"}
     said = run_python(

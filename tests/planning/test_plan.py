@@ -42,6 +42,7 @@ def test_headline_shapes_are_balanced(shape, threads):
 
 @pytest.mark.parametrize("isas", [("amx", "vnni"), ("avx512",), ("avx2",)], ids=str)
 @pytest.mark.parametrize("mb", [1, 4])
+@pytest.mark.thorough
 def test_llm_shapes_are_balanced_on_any_team(isas, mb):
     balances = {
         (threads, ic, oc): plan_on(

@@ -33,6 +33,7 @@ def test_a_short_run_sees_an_unsteady_host_too():
     assert fraction_and_kept([10.0, 20.0, 30.0, 48.0]) == pytest.approx((0.5, 0.25))
 
 
+@pytest.mark.thorough
 def test_the_roofline_is_the_best_read_now_and_not_the_best_at_the_start():
     probe = Probe(ig.Team())
     later = probe.finalists[5]

@@ -41,6 +41,7 @@ def test_the_extension_times_every_step_once(tmp_path):
     assert runner_of(net).step_ns.sum() < (token.perf_counter() - start) * 1e9
 
 
+@pytest.mark.thorough
 def test_a_tokens_stages(tmp_path):
     net = networks.load(networks.write(tmp_path, networks.LATENT | {"hidden_size": 1024}), 2)
     rows = stages.measure(net, 100)
