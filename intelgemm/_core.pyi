@@ -13,6 +13,8 @@ _Int16s: TypeAlias = NDArray[np.int16]
 _Ints: TypeAlias = Sequence[int]
 
 MAX_IC: int
+MAX_RANK: int
+LARGEST_EXACT_WEIGHT: int
 MAX_OC: int
 MAX_THREADS: int
 MAX_POSITIONS: int
@@ -53,18 +55,24 @@ class Traits:
     bits: int
     smallest_group: int
     centre: int
+    is_chained: bool
     table: tuple[int, ...]
-    def format(self, group_size: int, has_offsets: bool) -> Format: ...
+    def format(self, group_size: int, has_offsets: bool, is_exact: bool) -> Format: ...
 
 class Format:
     traits: Traits
     group_size: int
     has_offsets: bool
+    is_exact: bool
     cut_inputs: int
     bytes_per_weight: float
 
 def umwait_refusal() -> str | None: ...
 def quantize_groups(weights: _Floats, bits: int, size: int, q: _Int8s, scales: _Floats) -> None: ...
+def rotate_rows(isa: str, rows: _Floats, back: bool) -> None: ...
+def gate_rows(
+    isa: str, gate: _Floats, up: _Floats, activation: int, steepness: float, limit: float, out: _Floats
+) -> None: ...
 def refusal(family: str) -> str: ...
 def assume_emulated_xeon() -> None: ...
 def bind_error(node: int) -> int: ...
@@ -116,6 +124,13 @@ class Baseline:
     ) -> None: ...
     def run(self, index: int, oc: int, x: NDArray[Any]) -> NDArray[Any]: ...
 
+class Rounder:
+    def __init__(self, format: Format, variances: _Floats, directions: _Floats) -> None: ...
+    def round(self, rotated: _Floats, q: _Int8s, scales: _Floats) -> None: ...
+
+class InputFactors:
+    def __init__(self, values: _Floats) -> None: ...
+
 class Matrix:
     format: Format
     ic: int
@@ -130,7 +145,9 @@ class Matrix:
         order: _Ints | NDArray[np.integer],
         only_node: int = -1,
         is_rotated: bool = False,
+        factors: InputFactors | None = None,
     ) -> None: ...
+    def divide_scales(self, divisors: _Floats) -> None: ...
     def pack(
         self,
         weights: _Int8s,
@@ -150,6 +167,7 @@ class Matrix:
         height: int,
         width: int,
         factors: _Floats | None,
+        rounder: Rounder | None,
     ) -> int: ...
     def order(self) -> list[int]: ...
     def scales(self) -> _Floats: ...

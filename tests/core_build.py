@@ -64,4 +64,4 @@ def output(*line):
 
 def digests(said):
     """What `check` printed, by family."""
-    return dict(re.findall(r"^(\w+) ([0-9a-f ]{67})\s*$", said, re.MULTILINE))
+    return dict(re.findall(r"^(\w+) ([0-9a-f ]{84})\s*$", said, re.MULTILINE))

@@ -41,10 +41,10 @@ def _exact_product(q, weight):
     return (q.astype(np.float64) @ weight.astype(np.float64).T).astype(np.int64).astype(F32)
 
 
-def linear(x, weight, scale, bias=None, activations="int8"):
+def linear(x, weight, scale, bias=None, activations="int8", reach=4):
     q, residual, row_scale = quantize(x)
     if activations == "int8+":
-        q, row_scale = quantize_with_outliers(x, 4)
+        q, row_scale = quantize_with_outliers(x, reach)
     total = _exact_product(q, weight)
     with np.errstate(all="ignore"):
         if activations == "int8x2":

@@ -16,7 +16,7 @@ struct Costs {
   double hot, window, node_gbps, access, l2_gbps, products, amx_products;
   double norm, quantize, gate, outliers, rotate, quantize_head, repack, softmax, second_part, add_value,
       combine;
-  double with_groups, amx_with_groups, unpacking_rows;
+  double with_groups, amx_with_groups, unpacking_rows, amx_unpacking_rows;
 };
 
 struct Record {

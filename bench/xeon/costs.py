@@ -32,10 +32,12 @@ class Costs:
     second_part: float = 2.5  # the same, if keys have two parts
     add_value: float = 0.038  # for each query, block and channel of a value
     combine: float = 0.033  # for each value of a delta rule's state
-    # With groups, as the planner has them: the part of each rate that is left, and what unpacking adds.
+    # As the planner has them: the part of each rate that is left with groups, and what unpacking adds with
+    # groups or levels. AMX's are counted from its instructions.
     with_groups: float = 0.7
-    amx_with_groups: float = 0.18  # a guess
+    amx_with_groups: float = 0.5
     unpacking_rows: float = 2
+    amx_unpacking_rows: float = 20
 
 
 _MID = Costs()

@@ -64,6 +64,17 @@ double ns_a_weight(int rows) {
   return IsAmx ? round_up(rows, kAmxRows) / xeon_costs.amx_products : rows / xeon_costs.products;
 }
 
+// With the unpacking of a format of few bits. The tiles take no groups that are summed in floats.
+template <bool IsAmx>
+double ns_a_weight(int rows, Arithmetic arithmetic) {
+  if (arithmetic == Arithmetic::int8) return ns_a_weight<IsAmx>(rows);
+  if (IsAmx && arithmetic == Arithmetic::groups) return ns_a_weight<false>(rows, arithmetic);
+  const double unpacking = IsAmx ? xeon_costs.amx_unpacking_rows / xeon_costs.amx_products
+                                 : xeon_costs.unpacking_rows / xeon_costs.products;
+  const double with_groups = IsAmx ? xeon_costs.amx_with_groups : xeon_costs.with_groups;
+  return (ns_a_weight<IsAmx>(rows) + unpacking) / (arithmetic == Arithmetic::levels ? 1 : with_groups);
+}
+
 // It goes through the inputs in pieces, so that the rows arrive beside the weights.
 template <bool IsAmx>
 void dot(const Dot& d) {
@@ -76,12 +87,7 @@ void dot(const Dot& d) {
   const int64_t length = bytes / fold;
   const int64_t inputs = d.quads * kQuadInputs;
   const int64_t pieces = ceil_div(d.quads, kPieceQuads);
-  const bool has_groups = d.format->id != kInt8Id;
-  double ns = ns_a_weight<IsAmx>(d.rows);
-  if (has_groups) {
-    ns += xeon_costs.unpacking_rows / (IsAmx ? xeon_costs.amx_products : xeon_costs.products);
-    ns /= IsAmx ? xeon_costs.amx_with_groups : xeon_costs.with_groups;
-  }
+  double ns = ns_a_weight<IsAmx>(d.rows, d.format->arithmetic);
   if (d.has_outliers) ns += ns_a_weight<false>(d.rows) * kQuadInputs / kInputsPerOutlier;
   const double ns_a_byte = larger(1 / xeon_costs.l2_gbps, ns * double(inputs * kPanelWidth) / double(bytes));
   record->weights += double(bytes * d.panels);
@@ -247,7 +253,7 @@ constexpr Kernels kernels() {
   table.sum_of_magnitudes = sum_of_magnitudes;
   table.quantize = quantize;
   table.rotate = rotate;
-  for (FormatKernels& format : table.for_format)
+  for (FormatKernels& format : table.multiplies)
     format = {
         .encoded_size = 1, .size_with_outliers = 4, .encode = encode, .dot = dot<IsAmx>, .finish = finish};
   table.gate = gate;

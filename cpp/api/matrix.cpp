@@ -12,6 +12,8 @@
 #include "api/parts.h"
 #include "formats/groups.h"
 #include "formats/int8.h"
+#include "formats/levels.h"
+#include "formats/rounder.h"
 #include "formats/search.h"
 #include "ops/matrix.h"
 #include "ops/reading.h"
@@ -25,34 +27,48 @@ namespace {
 
 using namespace py::literals;
 
-const Format* format_of(const Traits& traits, int64_t group_size, bool has_offsets) {
+const Format* format_of(const Traits& traits, int64_t group_size, bool has_offsets, bool is_exact) {
   const auto id = FormatId(&traits - kTraits);
-  const Format* format = id == kInt8Id ? &kInt8 : grouped_format(id, group_size, has_offsets);
+  if (id == kInt8Id) return &kInt8;
+  if (id >= kFirstLevelsId) return &levels_format(id);
+  const Format* format = grouped_format(id, group_size, has_offsets, is_exact);
   if (!format) throw std::invalid_argument("no format has groups of that size");
   return format;
 }
 
+// The code for each value of the stored bits, or nothing if they are the same.
+py::tuple table_of(const Traits& traits) {
+  py::list codes;
+  for (int stored = 0; traits.has_table && stored < 1 << traits.bits; ++stored)
+    codes.append(code_of(traits, stored));
+  return py::tuple(codes);
+}
+
 void add_formats(py::module_& m) {
-  auto table = [](const Traits& traits) { return traits.has_table ? as_python(traits.table) : py::tuple(); };
   py::class_<Traits>(m, "Traits")
       .def_readonly("name", &Traits::name)
       .def_readonly("bits", &Traits::bits)
       .def_readonly("smallest_group", &Traits::smallest_group)
+      .def_readonly("is_chained", &Traits::is_chained)
       .def_readonly("centre", &Traits::centre)
-      .def_property_readonly("table", table)
-      .def("format", format_of, "group_size"_a, "has_offsets"_a, py::return_value_policy::reference);
+      .def_property_readonly("table", table_of)
+      .def("format", format_of, "group_size"_a, "has_offsets"_a, "is_exact"_a,
+           py::return_value_policy::reference);
   py::dict formats;
   for (const Traits& traits : kTraits) formats[traits.name] = &traits;
   m.attr("FORMATS") = formats;
   py::class_<Format>(m, "Format")
       .def_readonly("group_size", &Format::group_size)
       .def_readonly("has_offsets", &Format::has_offsets)
+      .def_property_readonly(
+          "is_exact", [](const Format& format) { return format.arithmetic == Arithmetic::exact_groups; })
       .def_property_readonly("traits", [](const Format& format) { return &kTraits[format.id]; })
       .def_property_readonly("cut_inputs",
                              [](const Format& format) { return format.cut_quads * kQuadInputs; })
       .def_property_readonly("bytes_per_weight", [](const Format& format) {
         return double(format.bytes_of(format.cut_quads)) / (format.cut_quads * kQuadInputs * kPanelWidth);
       });
+  m.attr("LARGEST_EXACT_WEIGHT") = kLargestExactWeight;
   m.attr("STORED_TYPES") = as_python(kStoredTypeNames);
 }
 
@@ -87,14 +103,72 @@ void quantize_by_group(const Floats& weights, int bits, int64_t size, Int8s q, F
   });
 }
 
+// In place.
+void rotate_rows(const std::string& family, Floats rows, bool back) {
+  const Kernels& kernels = kernels_named(family);
+  float* const values = rows.mutable_data();
+  const int64_t count = rows.shape(0);
+  const int64_t ic = rows.shape(1);
+  without_gil([&] {
+    const DefaultFloatMode mode;
+    for (int64_t row = 0; row < count; ++row)
+      (back ? kernels.rotate_back : kernels.rotate)(values + row * ic, int(ic));
+  });
+}
+
+// out = activation(gate) * up, for rows that are whole lines.
+void gate_rows(const std::string& family, const Floats& gate, const Floats& up, int activation,
+               float steepness, float limit, Floats out) {
+  const Kernels& kernels = kernels_named(family);
+  const Gating gating{.activation = Activation(activation), .steepness = steepness, .limit = limit};
+  const DefaultFloatMode mode;
+  for (int64_t row = 0; row < out.shape(0); ++row)
+    kernels.gate(gate.data(row), up.data(row), int(out.shape(1)), gating, out.mutable_data(row));
+}
+
+std::shared_ptr<Rounder> make_rounder(const Format& format, const Floats& variances,
+                                      const Floats& directions) {
+  if (directions.ndim() != 2 || directions.shape(1) != variances.size() ||
+      directions.shape(0) > Rounder::kMaxRank)
+    throw std::invalid_argument("bad directions");
+  std::shared_ptr<Rounder> rounder;
+  without_gil([&] {
+    const DefaultFloatMode mode;
+    rounder = std::make_shared<Rounder>(format.id, int(variances.size()), variances.data(),
+                                        int(directions.shape(0)), directions.data());
+  });
+  return rounder;
+}
+
+// Fills `q`, and a scale for each row.
+void round_to_levels(const Rounder& rounder, const Floats& rotated, Int8s q, Floats scales) {
+  const int64_t rows = q.shape(0);
+  const int64_t ic = q.shape(1);
+  int8_t* const integers = q.mutable_data();
+  float* const row_scales = scales.mutable_data();
+  without_gil([&] {
+    const DefaultFloatMode mode;
+    for (int64_t row = 0; row < rows; row += kPanelWidth) {
+      const int channels = int(std::min<int64_t>(kPanelWidth, rows - row));
+      rounder.round_panel(rotated.data() + row * ic, ic, channels, integers + row * ic, row_scales + row);
+    }
+  });
+}
+
 void add_quantizers(py::module_& m) {
+  Shared<Rounder>(m, "Rounder")
+      .def(py::init(&make_rounder), "format"_a, "variances"_a, "directions"_a)
+      .def("round", round_to_levels, "rotated"_a, "q"_a, "scales"_a);
+  m.attr("MAX_RANK") = Rounder::kMaxRank;
+  m.def("rotate_rows", rotate_rows, "isa"_a, "rows"_a.noconvert(), "back"_a);
+  m.def("gate_rows", gate_rows, "isa"_a, "gate"_a, "up"_a, "activation"_a, "steepness"_a, "limit"_a, "out"_a);
   m.def("quantize_rows", quantize_by_row, "isa"_a, "x"_a, "dtype"_a, "rotates"_a, "q"_a, "scales"_a);
   m.def("quantize_groups", quantize_by_group, "weights"_a, "bits"_a, "size"_a, "q"_a, "scales"_a);
 }
 
 std::shared_ptr<Matrix> make_matrix(Executor& executor, const Format& format, int64_t oc, int64_t ic,
                                     const std::optional<Floats>& bias, std::vector<int32_t> order,
-                                    int only_node, bool is_rotated) {
+                                    int only_node, bool is_rotated, std::shared_ptr<InputFactors> factors) {
   std::shared_ptr<Matrix> matrix;
   const Placement place{.node_ends = executor.config().node_ends,
                         .homes = executor.homes(),
@@ -102,7 +176,7 @@ std::shared_ptr<Matrix> make_matrix(Executor& executor, const Format& format, in
                         .only_node = only_node};
   without_gil([&] {
     matrix = std::make_shared<Matrix>(format, oc, ic, bias ? bias->data() : nullptr, place, std::move(order),
-                                      is_rotated);
+                                      is_rotated, std::move(factors));
   });
   return matrix;
 }
@@ -123,7 +197,7 @@ void pack_rows(Matrix& matrix, const Int8s& weights, const Floats& scale,
 // Fills the matrix from a file. Returns 0, an errno, or -1 if the file ends too soon.
 int read_rows(Matrix& matrix, Executor& executor, const std::string& family, int file, int64_t offset,
               int type, const std::optional<Floats>& scales, int height, int width,
-              const std::optional<Floats>& factors) {
+              const std::optional<Floats>& factors, const Rounder* rounder) {
   auto data = [](const std::optional<Floats>& floats) { return floats ? floats->data() : nullptr; };
   const StoredRows from{.file = file,
                         .offset = offset,
@@ -133,7 +207,7 @@ int read_rows(Matrix& matrix, Executor& executor, const std::string& family, int
                         .width = width,
                         .factors = data(factors)};
   int error = 0;
-  without_gil([&] { error = read_matrix(executor, kernels_named(family), from, matrix); });
+  without_gil([&] { error = read_matrix(executor, kernels_named(family), from, rounder, matrix); });
   return error;
 }
 
@@ -176,13 +250,20 @@ py::list address_ranges(const Matrix& matrix) {
 void add_matrix(py::module_& m) {
   add_formats(m);
   add_quantizers(m);
+  auto make_factors = [](const Floats& values) {
+    return std::make_shared<InputFactors>(InputFactors{{values.data(), values.data() + values.size()}});
+  };
+  Shared<InputFactors>(m, "InputFactors").def(py::init(make_factors), "values"_a);
   Shared<Matrix>(m, "Matrix")
       .def(py::init(&make_matrix), "executor"_a, "format"_a, "oc"_a, "ic"_a, "bias"_a, "order"_a,
-           "only_node"_a = -1, "is_rotated"_a = false)
+           "only_node"_a = -1, "is_rotated"_a = false, "factors"_a = py::none())
       .def("pack", pack_rows, "weights"_a, "scale"_a, "multipliers"_a = py::none(), "offsets"_a = py::none(),
            "first"_a = 0)
       .def("read", read_rows, "executor"_a, "isa"_a, "file"_a, "offset"_a, "type"_a, "scales"_a, "height"_a,
-           "width"_a, "factors"_a)
+           "width"_a, "factors"_a, "rounder"_a)
+      .def(
+          "divide_scales",
+          [](Matrix& matrix, const Floats& divisors) { matrix.divide_scales(divisors.data()); }, "divisors"_a)
       .def("unpack", unpack_rows)
       .def_property_readonly("ic", &Matrix::ic)
       .def_property_readonly("oc", &Matrix::oc)

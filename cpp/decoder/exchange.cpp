@@ -2,15 +2,10 @@
 
 #include <algorithm>
 
-#include "base/assert.h"
 #include "program/program.h"
 #include "schedule/knobs.h"
 
 namespace intelgemm {
-
-void Placeholder::append(Program& /*program*/, Pass& /*pass*/) const {
-  INTELGEMM_ASSERT(false);  // the network refuses a batch that lacks the input
-}
 
 void append_input(Program& program, const Pass& pass, const NetworkInput& input, size_t index) {
   const View to = pass.at(input.place);

@@ -35,10 +35,10 @@ struct Exchange {
   std::vector<float*> outputs = {};
 };
 
-// The step of an input that only the caller can give.
+// A step that does nothing. It is the place of an input that only the caller can give, or of an output.
 class Placeholder final : public Step {
  public:
-  void append(Program& program, Pass& pass) const override;
+  void append(Program& /*program*/, Pass& /*pass*/) const override {}
 };
 
 // These append the stage that copies the pass's rows. It finds its array in `pass.exchange` when it runs.

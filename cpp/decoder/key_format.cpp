@@ -119,7 +119,7 @@ void KeyFormat::set_query(const Kernels& kernels, Attend& work, int index, const
                                 .count = lines * kLine,
                                 .row = queries.x + (index * planes_ + plane) * queries.stride,
                                 .lines = lines};
-      scale.offset[plane] = kernels.for_format[kInt8Id].encode(whole_row);
+      scale.offset[plane] = kernels.of(Arithmetic::int8).encode(whole_row);
     }
     queries.scales[index] = scale;
   }

@@ -19,16 +19,19 @@ namespace intelgemm {
 struct Traits {
   const char* name;  // pickles store it
   int bits;          // 2 to 6, or 8
-  // It has groups of each power of two in this range, which is 16 alone or lies within 32 to 128.
+  // It has groups of each power of two in this range, which is 16 alone or lies within 32 to 128. Without
+  // groups, both are 0.
   int smallest_group, largest_group;
   int centre;  // a power of two, and every code is below twice this
   // With `int8+`, a row's bytes reach this many times its mean magnitude. Coarser weights hide coarser rows.
   float reach;
   bool has_table = false;  // its groups then have no offsets
-  uint8_t table[16] = {};  // the code for each value of 4 stored bits
+  // The code for each value of the stored bits. Of 5 or 6 bits, the top one inverts the code of the others.
+  uint8_t table[32] = {};
+  bool is_chained = false;  // see levels.h
 };
 
-// int8.h describes the first, and groups.h all the others.
+// int8.h describes the first, levels.h the last three, and groups.h all the others.
 constexpr Traits kTraits[] = {
     {.name = "int8", .bits = 8, .smallest_group = 0, .largest_group = 0, .centre = 128, .reach = 4},
     // Q4_0, Q4_1, Q4_K, GPTQ and AWQ
@@ -70,11 +73,56 @@ constexpr Traits kTraits[] = {
      .reach = 6,
      .has_table = true,
      .table = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241}},
+    {.name = "4-bit levels",
+     .bits = 4,
+     .smallest_group = 0,
+     .largest_group = 0,
+     .centre = 128,
+     .reach = 6,
+     .has_table = true,
+     .table = {24, 50, 68, 82, 94, 104, 114, 122, 132, 142, 152, 164, 178, 194, 214, 254},
+     .is_chained = true},
+    {.name = "5-bit levels",
+     .bits = 5,
+     .smallest_group = 0,
+     .largest_group = 0,
+     .centre = 128,
+     .reach = 6,
+     .has_table = true,
+     .table = {130, 135, 140, 145, 150, 155, 161, 167, 173, 180, 187, 195, 204, 215, 229, 250}},
+    {.name = "6-bit levels",
+     .bits = 6,
+     .smallest_group = 0,
+     .largest_group = 0,
+     .centre = 128,
+     .reach = 6,
+     .has_table = true,
+     .table = {129, 131, 133, 135, 137, 139, 141, 143, 145, 147, 149, 152, 155, 158, 161, 164,
+               167, 170, 173, 176, 179, 182, 186, 190, 194, 199, 204, 210, 217, 225, 236, 253}},
 };
-
-// An index into kTraits. Each kernel family has a multiply for each.
-enum FormatId : uint8_t { kInt8Id, kFirstGroupedId };
 constexpr int kFormatCount = sizeof kTraits / sizeof kTraits[0];
+
+// An index into kTraits.
+enum FormatId : uint8_t { kInt8Id, kFirstGroupedId, kFirstLevelsId = kFormatCount - 3 };
+static_assert(kTraits[kFormatCount - 1].smallest_group == 0, "formats with groups come before the levels");
+
+// How a format's products are summed. Each kernel family has a multiply for each, in a folder of kernels/.
+enum class Arithmetic : uint8_t {
+  int8,
+  levels,        // as int8, once its codes have been looked up
+  groups,        // in floats that round in a fixed order, as layers were released with
+  exact_groups,  // in integers, which the decoder uses
+};
+constexpr int kArithmeticCount = 4;
+
+namespace {
+// The code that a weight's stored bits give.
+constexpr int code_of(const Traits& traits, int stored) {
+  if (!traits.has_table) return stored;
+  const int top_bit = traits.bits > 4 ? 1 << (traits.bits - 1) : 0;
+  return stored & top_bit ? 255 - traits.table[stored - top_bit] : traits.table[stored];
+}
+}  // namespace
 
 constexpr int kPanelWidth = 16;
 constexpr int kQuadInputs = 4;
@@ -91,6 +139,7 @@ struct Plain {
 // The layout of a panel, for one row of traits with one size of group.
 struct Format {
   FormatId id;
+  Arithmetic arithmetic;
   int cut_quads;   // threads may cut ic only at multiples of this many quads
   int read_quads;  // a kernel may read on to the next multiple of this
   int sum_words;   // the size of a sum, in int32s
@@ -127,6 +176,7 @@ struct Slab {
   bool has_bias;
   bool is_rotated;       // each channel's weights were, so the rows must be too
   const int32_t* order;  // unless null, the input that each packed column takes
+  const float* factors;  // unless null, what each input is multiplied by, before any rotation
 
   int64_t bytes_of(int some_quads) const { return format->bytes_of(some_quads); }
   int64_t panel_bytes() const { return round_up(bytes_of(quads), kLine) + (1 + has_bias) * kLine; }

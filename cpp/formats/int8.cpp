@@ -44,6 +44,7 @@ void unpack(const Format&, const uint8_t* panel, int channels, int64_t ic, const
 }  // namespace
 
 constexpr Format kInt8 = {.id = kInt8Id,
+                          .arithmetic = Arithmetic::int8,
                           .cut_quads = kInt8CutQuads,
                           .read_quads = kInt8CutQuads,
                           .sum_words = 1,

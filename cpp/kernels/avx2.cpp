@@ -5,8 +5,22 @@
 #include "kernels/multiplies.h"
 
 namespace intelgemm {
+namespace {
 
-constexpr Kernels kAvx2 = family<Avx2, avx2_int8, avx2_values, avx2_groups>();
-constexpr Kernels kAvxVnni = family<AvxVnni, avxvnni_int8, avxvnni_values, avxvnni_groups>();
+constexpr Multiplies kAvx2Dots = {.int8 = avx2_int8,
+                                  .values = avx2_values,
+                                  .levels = avx2_levels,
+                                  .groups = avx2_groups,
+                                  .exact_groups = avx2_exact_groups};
+constexpr Multiplies kAvxVnniDots = {.int8 = avxvnni_int8,
+                                     .values = avxvnni_values,
+                                     .levels = avxvnni_levels,
+                                     .groups = avxvnni_groups,
+                                     .exact_groups = avxvnni_exact_groups};
+
+}  // namespace
+
+constexpr Kernels kAvx2 = family<Avx2, kAvx2Dots>();
+constexpr Kernels kAvxVnni = family<AvxVnni, kAvxVnniDots>();
 
 }  // namespace intelgemm

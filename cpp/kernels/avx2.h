@@ -40,6 +40,14 @@ struct Ymm : Vectors<32> {
     return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
   }
   static Words add_halves(Shorts x) { return Words(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1))); }
+  static Words multiply_halves(Words a, Words b) { return Words(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+  static Words in_both_halves(const uint8_t* x) {
+    return look_up(x, Words{0, 2, 4, 6, 8, 10, 12, 14} * 0x01010101u + 0x01000100u);
+  }
+  static Words lower_twice(Words x) {
+    return Words(_mm256_shuffle_epi8(__m256i(x),
+                                     __m256i(Words{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101u + 0x01000100u)));
+  }
   static void keep_in_order(Shorts& x) { asm("" : "+v"(x)); }
   static bool any(Ints holds) { return _mm256_movemask_ps(__m256(holds)) != 0; }
   static Ints round(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
@@ -75,6 +83,10 @@ struct AvxVnni : Verbatim<Ymm> {
   // Without {vex} the assembler chooses the AVX-512 encoding.
   static IG_INLINE Words accumulate(Words sums, Words weights, Words x) {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(x));
+    return sums;
+  }
+  static IG_INLINE Words accumulate_halves(Words sums, Words a, Words b) {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
     return sums;
   }
 };

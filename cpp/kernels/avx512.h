@@ -47,6 +47,14 @@ struct Zmm : Vectors<64> {
     return Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
   }
   static Words add_halves(Shorts x) { return Words(_mm512_madd_epi16(__m512i(x), _mm512_set1_epi16(1))); }
+  static Words multiply_halves(Words a, Words b) { return Words(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+  static Words in_both_halves(const uint8_t* x) {
+    return lower_twice(Words(_mm512_cvtepu16_epi32(load<__m256i>(x))));
+  }
+  static Words lower_twice(Words x) {
+    const __m512i order = _mm512_set4_epi32(0x0D0C0D0C, 0x09080908, 0x05040504, 0x01000100);
+    return Words(_mm512_shuffle_epi8(__m512i(x), order));
+  }
   static void keep_in_order(Shorts& x) { asm("" : "+v"(x)); }
   static bool any(Ints holds) { return _mm512_movepi32_mask(__m512i(holds)) != 0; }
   static Ints round(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
@@ -83,6 +91,10 @@ struct Vnni : Verbatim<Zmm> {
   // In assembly, because GCC 12 wraps the intrinsic in two register moves.
   static IG_INLINE Words accumulate(Words sums, Words weights, Words x) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+    return sums;
+  }
+  static IG_INLINE Words accumulate_halves(Words sums, Words a, Words b) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
   }
 };

@@ -3,6 +3,7 @@
 
 #include "kernels/attend.h"
 #include "kernels/combine.h"
+#include "kernels/exact_groups/encode.h"
 #include "kernels/finish.h"
 #include "kernels/gate.h"
 #include "kernels/groups/encode.h"
@@ -16,18 +17,40 @@
 namespace intelgemm {
 namespace {
 
-template <class V, FormatId Id = kFirstGroupedId>
-constexpr void add_grouped_formats(Kernels& kernels, DotKernel* dot) {
-  kernels.for_format[Id] = {.encoded_size = kUnitsEncodedSize,
-                            .size_with_outliers = kUnitsEncodedSize + kListSize,
-                            .encode = encode_units<V, Id>,
-                            .dot = dot,
-                            .finish = finish<V, double>};
-  if constexpr (Id + 1 < kFormatCount) add_grouped_formats<V, FormatId(Id + 1)>(kernels, dot);
+// A family's functions in multiplies.h.
+struct Multiplies {
+  DotKernel *int8, *values, *levels, *groups, *exact_groups;
+};
+
+template <class M>
+constexpr FormatKernels with_rows_of_int8(DotKernel* dot, void (*finish)(const Finish&)) {
+  return {.encoded_size = M::kEncodedSize,
+          .size_with_outliers = M::kSizeWithOutliers,
+          .encode = M::encode,
+          .dot = dot,
+          .finish = finish};
 }
 
-// The three multiplies are the family's in multiplies.h.
-template <class M, DotKernel* Int8, DotKernel* Values, DotKernel* Groups>
+template <class M>
+constexpr void add_multiplies(Kernels& kernels, const Multiplies& dots) {
+  using V = typename M::V;
+  FormatKernels* const multiplies = kernels.multiplies;
+  multiplies[int(Arithmetic::int8)] = with_rows_of_int8<M>(dots.int8, finish<V, int32_t>);
+  multiplies[int(Arithmetic::levels)] = with_rows_of_int8<M>(dots.levels, finish<V, int32_t>);
+  multiplies[int(Arithmetic::groups)] = {.encoded_size = kUnitsEncodedSize,
+                                         .size_with_outliers = kUnitsEncodedSize + kListSize,
+                                         .encode = encode_units<V>,
+                                         .dot = dots.groups,
+                                         .finish = finish<V, double>};
+  multiplies[int(Arithmetic::exact_groups)] = {
+      .encoded_size = M::kHasVnni ? kSummedSize : Spilling<V>::kEncodedSize,
+      .size_with_outliers = M::kHasVnni ? 1 + kListSize : Spilling<V>::kSizeWithOutliers,
+      .encode = encode_with_sums<M>,
+      .dot = dots.exact_groups,
+      .finish = finish<V, LowAndHigh>};
+}
+
+template <class M, const Multiplies& Dots>
 constexpr Kernels family() {
   using V = typename M::V;
   Kernels kernels{};
@@ -36,12 +59,8 @@ constexpr Kernels family() {
   kernels.sum_of_magnitudes = sum_of_magnitudes<V>;
   kernels.quantize = quantize<V>;
   kernels.rotate = rotate<V, false>;
-  kernels.for_format[kInt8Id] = {.encoded_size = M::kEncodedSize,
-                                 .size_with_outliers = M::kSizeWithOutliers,
-                                 .encode = M::encode,
-                                 .dot = Int8,
-                                 .finish = finish<V, int32_t>};
-  add_grouped_formats<V>(kernels, Groups);
+  kernels.rotate_back = rotate<V, true>;
+  add_multiplies<M>(kernels, Dots);
   kernels.exponentials = exponentials<V>;
   kernels.gate = gate<V>;
   kernels.combine = combine<V>;
@@ -52,7 +71,7 @@ constexpr Kernels family() {
                        .quantize = quantize_head<V>,
                        .keys_to_values = keys_to_values<V>,
                        .clear = clear<V>,
-                       .attend = attend<V, Int8, Values>,
+                       .attend = attend<V, Dots.int8, Dots.values>,
                        .merge = merge<V>,
                        .conclude = conclude<V>};
   kernels.enter = [](int, ThreadState&) {};

@@ -1,10 +1,27 @@
 // From sums to outputs, at any vector width. The order of operations here is part of the interface.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/vectors.h"
 
 namespace intelgemm {
 namespace {
+
+// The room of one sum with exact groups, which Dot describes.
+struct LowAndHigh {
+  int32_t words[2];
+};
+
+// low + 256 * high, rounded once. Each of the two floats that are added is exact.
+template <class V>
+IG_INLINE typename V::Floats joined(typename V::Words low, typename V::Words high) {
+  using Ints = typename V::Ints;
+  using Floats = typename V::Floats;
+  const Ints upper = Ints(high + typename V::Words(Ints(low) >> 8));
+  const Ints bottom = (upper & 0xFFFF) << 8 | (Ints(low) & 0xFF);
+  return __builtin_convertvector(upper >> 16, Floats) * 0x1p24f + __builtin_convertvector(bottom, Floats);
+}
 
 // Rounds once and stores the first `count` lanes.
 template <class V, Dtype D>
@@ -46,7 +63,12 @@ void finish_as(const Finish& f) {
       const int width = Whole || left > 1 ? kPanelWidth : last_width;
       for (int at = 0; at < kPanelWidth && at < width; at += V::kLanes) {
         auto exact = [&](int plane) IG_LAMBDA {
-          if constexpr (sizeof(Sum) == sizeof(double)) {
+          if constexpr (std::is_same_v<Sum, LowAndHigh>) {
+            const int32_t* const low = reinterpret_cast<const int32_t*>(sums + plane * kSumsStride) + at;
+            const auto offset = uint32_t(row_scale.offset[plane]);
+            return joined<V>(load<typename V::Words>(low) + offset,
+                             load<typename V::Words>(low + kPanelWidth) + offset);
+          } else if constexpr (std::is_same_v<Sum, double>) {
             return V::from_doubles(sums + plane * kSumsStride + at);
           } else {
             auto sum = load<typename V::Words>(sums + plane * kSumsStride + at);

@@ -62,7 +62,8 @@ struct Gating {
 
 // One step of a multiply: sums[row][panel][channel] = x[row] . weights[panel][channel]. The sums wrap
 // around, and still lack the row's offset. Each further bundle has its sums after those of the one before.
-// With groups, the sums are doubles that hold integers.
+// With groups, the sums are doubles that hold integers. With exact groups, a panel has a line of low sums and
+// then a line of high ones, which count 256 times as much.
 struct Dot {
   const Format* format;
   const uint8_t* weights;
@@ -80,6 +81,10 @@ struct Dot {
   Hint hint;
   int64_t ahead;      // bytes from each weight to the one that is prefetched as it is read; may be negative
   int64_t following;  // bytes from these weights to the next Dot's, or 0 if that is not known
+  // These three are for int8 weights that another format's multiply has expanded from its own.
+  int64_t ahead_step = 0;         // unless 0, the `panel_step` of the weights to prefetch
+  int ahead_quad_bytes = kLine;   // and the size of their quads
+  int sums_stride = kSumsStride;  // only AMX takes another
   // If set, a kernel whose multiplies run beside other instructions calls this while they do, with the
   // number of rows whose sums are complete.
   void (*rows_done)(void* context, int rows) = nullptr;
@@ -93,6 +98,7 @@ struct Encode {
   int first, count;    // of the activations
   uint8_t* row;
   int lines;
+  FormatId format = kInt8Id;  // only the rows for groups depend on it
 };
 
 // What `quantize` writes beside a row's bytes: its residual, or the high bytes of its outliers.
@@ -194,7 +200,7 @@ struct alignas(kLine) ThreadState {
   uint8_t bytes[kLine];
 };
 
-// A family's multiply for one weight format.
+// A family's multiply for one arithmetic.
 struct FormatKernels {
   int encoded_size, size_with_outliers;  // bytes that an encoded row needs for each activation
   // Returns these activations' part of the row's *offset*, which is added to each of its sums.
@@ -212,7 +218,8 @@ struct Kernels {
   // round(x * factor). It pads both results with zeros to a whole line.
   void (*quantize)(const void* x, Dtype dtype, int count, float factor, Second, int8_t* q, int8_t* second);
   void (*rotate)(float* x, int count);  // in place; see rotate.h
-  FormatKernels for_format[kFormatCount];
+  void (*rotate_back)(float* x, int count);
+  FormatKernels multiplies[kArithmeticCount];
   void (*gate)(const float* gate, const float* up, int count, Gating gating, float* out);
   // out = the weighted sum of the terms, in their order, over [begin, end)
   void (*mix)(const Term* terms, int count, int64_t begin, int64_t end, Dtype dtype, void* out);
@@ -227,6 +234,11 @@ struct Kernels {
   // A thread calls these before and after it uses `dot` and `finish` on at most `rows` rows.
   void (*enter)(int rows, ThreadState& saved);
   void (*leave)(const ThreadState& saved);
+
+  // It is always inlined, so that no file makes a copy.
+  [[gnu::always_inline]] constexpr const FormatKernels& of(Arithmetic arithmetic) const {
+    return multiplies[int(arithmetic)];
+  }
 };
 
 // All but the last exist only on x86-64.

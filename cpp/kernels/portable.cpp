@@ -6,6 +6,14 @@
 
 namespace intelgemm {
 
-constexpr Kernels kPortable = family<Portable, portable_int8, portable_values, portable_groups>();
+namespace {
+constexpr Multiplies kPortableDots = {.int8 = portable_int8,
+                                      .values = portable_values,
+                                      .levels = portable_levels,
+                                      .groups = portable_groups,
+                                      .exact_groups = portable_exact_groups};
+}  // namespace
+
+constexpr Kernels kPortable = family<Portable, kPortableDots>();
 
 }  // namespace intelgemm

@@ -61,6 +61,13 @@ struct Generic : Vectors<16> {
            (Shorts(a) >> 8 & 0xFF) * (Shorts(b) >> 8);
   }
   static Words add_halves(Shorts x) { return Words((Ints(Words(x) << 16) >> 16) + (Ints(x) >> 16)); }
+  static Words multiply_halves(Words a, Words b) {
+    return Words(Ints(a << 16) >> 16) * Words(Ints(b << 16) >> 16) +
+           Words(Ints(a) >> 16) * Words(Ints(b) >> 16);
+  }
+  static Shorts add_pairs(Shorts x) { return multiply_pairs(Words{} + 0x01010101u, Words(x)); }
+  static Words in_both_halves(const uint8_t* x) { return lower_twice(widen(x)); }
+  static Words lower_twice(Words x) { return (x & 0xFFFF) | x << 16; }
   static void keep_in_order(Shorts&) {}
   static uint32_t nonzero_words(Words x) { return sum_of_lanes(Words(x != 0) & Words{1, 2, 4, 8}); }
   static bool any(Ints holds) { return sum_of_lanes(holds) != 0; }

@@ -14,6 +14,10 @@
 //   to_doubles                    load half as many floats as doubles
 //   look_up                       each byte's entry in a table of 16
 //   multiply_pairs, add_halves    unsigned times signed bytes, each two added into an int16; those into int32
+//   multiply_halves               int16 times int16, each two added into an int32
+//   add_pairs                     each two signed bytes added into an int16
+//   in_both_halves                load kLanes int16, each into both halves of a word
+//   lower_twice                   each word's lower half, in both halves
 //   keep_in_order                 stops the optimizer from reordering a sum, and running out of registers
 //   store_past_cache, fence       a store that bypasses the cache, and its fence
 #pragma once
@@ -33,6 +37,7 @@ struct Vectors {
   typedef int32_t Ints __attribute__((vector_size(Size)));
   typedef uint32_t Words __attribute__((vector_size(Size)));
   typedef int16_t Shorts __attribute__((vector_size(Size)));
+  typedef int8_t Bytes __attribute__((vector_size(Size)));
   typedef uint16_t Halves __attribute__((vector_size(Size / 2)));
 };
 

@@ -68,7 +68,7 @@ Baseline::Baseline(const BaselineWeights& weights, const Kernels& kernels,
                    const Knobs* balanced)
     : weights_(weights),
       kernels_(kernels),
-      dot_(weights.in_panels ? kernels.for_format[kInt8Id].dot : measuring_kernels.dot_paired),
+      dot_(weights.in_panels ? kernels.of(Arithmetic::int8).dot : measuring_kernels.dot_paired),
       openmp_(openmp),
       threads_(threads),
       items_(size_t(threads)) {
@@ -241,7 +241,7 @@ void Baseline::finish(const Call& call, const Item& item, int first_row, int row
   f.panels = panels;
   f.dtype = call.dtype;
   f.last_width = int(std::min<int64_t>(kPanelWidth, oc - last_panel * kPanelWidth));
-  kernels_.for_format[kInt8Id].finish(f);
+  kernels_.of(Arithmetic::int8).finish(f);
 }
 
 }  // namespace intelgemm

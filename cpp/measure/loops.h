@@ -44,7 +44,8 @@ void dot_paired(const Dot& whole) {
         dot_tile<M, i.value + 1, 2, Hint::none, kPairedQuadStep>(d, {});
     });
   }
-  if constexpr (M::kSpills) add_listed<M, 2, kPairedQuadStep>(whole, 0, 0, whole.rows);
+  if constexpr (M::kSpills)
+    add_listed<M, Int8Quads<typename M::V, kPairedQuadStep>, 2>(whole, 0, 0, whole.rows);
 }
 
 }  // namespace

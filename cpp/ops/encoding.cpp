@@ -83,6 +83,10 @@ const uint8_t* widened(const Kernels& kernels, const uint8_t* x, Dtype dtype, in
   return reinterpret_cast<const uint8_t*>(to);
 }
 
+void scale_inputs(float* __restrict x, const float* __restrict factors, int ic) {
+  for (int i = 0; i < ic; ++i) x[i] *= factors[i];
+}
+
 template <int ValueBytes>
 void gather(const uint8_t* x, int ic, const int32_t* order, uint8_t* to) {
   for (int i = 0; i < ic; ++i) std::memcpy(to + ValueBytes * i, x + ValueBytes * order[i], ValueBytes);
@@ -120,9 +124,14 @@ void encode_row(const Kernels& kernels, const Rows& rows, int row, Rounding roun
   const uint8_t* x = rows.values(kernels, row, scratch);
   Dtype dtype = rows.dtype();
   if (encoding.order) x = reordered(x, dtype, ic, encoding.order, scratch + round_up(ic, kLineFloats));
+  INTELGEMM_ASSERT(dtype != Dtype::int8 || !(encoding.factors || encoding.is_rotated));
+  if (encoding.factors) {
+    x = widened(kernels, x, dtype, ic, /*rotates=*/false, scratch);
+    dtype = Dtype::float32;
+    scale_inputs(scratch, encoding.factors, ic);
+  }
   const bool needs_float32 = encoding.is_rotated || (second == Second::high && size_of(dtype) == 2);
   if (needs_float32) {
-    INTELGEMM_ASSERT(dtype != Dtype::int8);
     x = widened(kernels, x, dtype, ic, encoding.is_rotated, scratch);
     dtype = Dtype::float32;
   }
@@ -138,8 +147,9 @@ void encode_row(const Kernels& kernels, const Rows& rows, int row, Rounding roun
                         .first = int(first),
                         .count = int(round_up(count, kLine)),
                         .row = start_of(plane),
-                        .lines = to.lines};
-      result.offset[plane] += kernels.for_format[format].encode(work);
+                        .lines = to.lines,
+                        .format = format};
+      result.offset[plane] += kernels.of(encoding.arithmetic).encode(work);
     }
   };
   if (dtype == Dtype::int8) {

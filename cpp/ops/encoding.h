@@ -17,15 +17,23 @@ constexpr int planes_of(Rounding rounding) { return rounding == Rounding::int8x2
 
 // How a matrix wants its rows. Matrices that want the same share them.
 struct Encoding {
+  Arithmetic arithmetic = Arithmetic::int8;
   FormatId format = kInt8Id;
-  bool is_rotated = false;  // see Slab for these two
+  bool is_rotated = false;  // see Slab for these three
   const int32_t* order = nullptr;
+  const float* factors = nullptr;
 
   static Encoding of(const Slab& slab) {
-    return {.format = slab.format->id, .is_rotated = slab.is_rotated, .order = slab.order};
+    const Format& format = *slab.format;
+    return {.arithmetic = format.arithmetic,
+            .format = format.arithmetic == Arithmetic::levels ? kFirstLevelsId : format.id,  // all are alike
+            .is_rotated = slab.is_rotated,
+            .order = slab.order,
+            .factors = slab.factors};
   }
   bool operator==(const Encoding& other) const {
-    return format == other.format && is_rotated == other.is_rotated && order == other.order;
+    return arithmetic == other.arithmetic && format == other.format && is_rotated == other.is_rotated &&
+           order == other.order && factors == other.factors;
   }
 };
 
@@ -41,9 +49,9 @@ struct Encoded {
 
 // The bytes from one encoded plane to the next. They are an odd number of lines, so that the rows of a tile
 // fall in different cache sets.
-inline int64_t encoded_stride(const Kernels& kernels, int64_t ic, FormatId format = kInt8Id,
+inline int64_t encoded_stride(const Kernels& kernels, int64_t ic, Arithmetic arithmetic = Arithmetic::int8,
                               Rounding rounding = Rounding::int8) {
-  const FormatKernels& of_format = kernels.for_format[format];
+  const FormatKernels& of_format = kernels.of(arithmetic);
   const int size = rounding == Rounding::int8_plus ? of_format.size_with_outliers : of_format.encoded_size;
   return (ceil_div(ic, kLine) * size | 1) * kLine;
 }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/sizes.h"
+#include "runtime/float_mode.h"
 #include "schedule/nodes.h"
 
 namespace intelgemm {
@@ -37,9 +38,10 @@ void write_biases(const Slab& slab, const float* bias) {
 }  // namespace
 
 Matrix::Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, const Placement& placement,
-               std::vector<int32_t> order, bool is_rotated)
-    : ic_(int(ic)), order_(std::move(order)) {
+               std::vector<int32_t> order, bool is_rotated, std::shared_ptr<const InputFactors> factors)
+    : ic_(int(ic)), order_(std::move(order)), factors_(std::move(factors)) {
   if (ic < 1 || ic > kMaxIc || oc < 1 || oc > kMaxOc) throw std::invalid_argument("bad matrix size");
+  if (factors_ && int64_t(factors_->values.size()) != ic) throw std::invalid_argument("bad input factors");
   for (int node = 0; node < int(placement.node_ends.size()); ++node) {
     const auto [first, end] = panels_on(node, int(ceil_div(oc, kPanelWidth)), placement);
     if (first == end) continue;
@@ -52,7 +54,8 @@ Matrix::Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, 
               .node = node,
               .has_bias = bias != nullptr,
               .is_rotated = is_rotated,
-              .order = order_.empty() ? nullptr : order_.data()};
+              .order = order_.empty() ? nullptr : order_.data(),
+              .factors = factors_ ? factors_->values.data() : nullptr};
     memory_.emplace_back(slab.bytes() + slab.overhang_bytes(), placement.homes[node]);
     slab.data = memory_.back().data();
     clear_padding(slab);
@@ -75,6 +78,16 @@ void Matrix::pack(const Plain& rows, const float* scale, int64_t first, int64_t 
 void Matrix::pack_panel(const Slab& slab, int panel, const Plain& rows, const float* scale) {
   format().pack(format(), rows, slab.channels(panel), ic_, slab.at(panel));
   std::memcpy(scales_of(slab, panel), scale, floats_bytes(slab, panel));
+}
+
+void Matrix::divide_scales(const float* divisors) {
+  const DefaultFloatMode mode;
+  for (const Slab& slab : slabs_) {
+    for (int panel = 0; panel < slab.panels; ++panel) {
+      auto* const scales = reinterpret_cast<float*>(scales_of(slab, panel));
+      for (int i = 0; i < slab.channels(panel); ++i) scales[i] /= divisors[slab.first_channel(panel) + i];
+    }
+  }
 }
 
 void Matrix::unpack(const Plain* rows, float* scale, float* bias) const {

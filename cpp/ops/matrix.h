@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <stdexcept>
 #include <vector>
 
@@ -20,16 +21,25 @@ struct Placement {
   int only_node = -1;   // if set, the matrix is not divided
 };
 
+// Matrices that share this object share their quantized rows.
+struct InputFactors {
+  std::vector<float> values;
+};
+
 class Matrix {
  public:
-  // Its weights are undefined until they are packed. `bias` may be null, and `order` empty; see Slab.
+  // Its weights are undefined until they are packed. `bias` and `factors` may be null, and `order` empty; see
+  // Slab.
   Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, const Placement& placement,
-         std::vector<int32_t> order = {}, bool is_rotated = false);
+         std::vector<int32_t> order = {}, bool is_rotated = false,
+         std::shared_ptr<const InputFactors> factors = nullptr);
 
   // Packs the channels [first, end), where `first` starts a panel. `rows` and `scale` start at that channel.
   void pack(const Plain& rows, const float* scale, int64_t first = 0, int64_t end = kMaxOc);
   // The same for one panel. `rows` and `scale` start at its first channel.
   void pack_panel(const Slab& slab, int panel, const Plain& rows, const float* scale);
+  // Divides each channel's scale by a number of its own.
+  void divide_scales(const float* divisors);
   // Copies out the weights, the scales and the biases. Any of the three may be null.
   void unpack(const Plain* rows, float* scale, float* bias) const;
 
@@ -44,6 +54,7 @@ class Matrix {
  private:
   int ic_;
   std::vector<int32_t> order_;
+  std::shared_ptr<const InputFactors> factors_;
   std::vector<Slab> slabs_;
   std::vector<Allocation> memory_;
 };

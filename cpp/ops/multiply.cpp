@@ -42,10 +42,10 @@ void Multiplier::prepare(Program& program, const Extent& extent, bool has_one_li
   tallest_ = extent.tallest;
   lines_ = int(ceil_div(extent.widest, kLine));
   sum_words_ = extent.sum_words;
-  for (uint32_t formats = extent.formats; formats != 0; formats &= formats - 1) {
-    const auto id = FormatId(__builtin_ctz(formats));
+  for (uint32_t left = extent.arithmetics; left != 0; left &= left - 1) {
+    const auto arithmetic = Arithmetic(__builtin_ctz(left));
     encoded_stride_ =
-        std::max(encoded_stride_, encoded_stride(*knobs_.kernels, extent.widest, id, rounding_));
+        std::max(encoded_stride_, encoded_stride(*knobs_.kernels, extent.widest, arithmetic, rounding_));
   }
   settle_knobs(extent);
   reserve_memory(program.workspace(), extent);
@@ -155,7 +155,9 @@ void Multiplier::rehearse(const Products& products, int seat) const {
     const RowBlock& block = products.blocks()[product.block];
     Lines(&product, &product + 1).fetch();
     Lines(&block, &block + 1).fetch();
-    if (sharing_ == Sharing::seat || is_eager(share)) block.rows.prefetch_factors();
+    if (sharing_ != Sharing::seat && !is_eager(share)) return;
+    block.rows.prefetch_factors();
+    if (block.encoding.factors) prefetch_range(block.encoding.factors, block.rows.ic() * kFloatBytes);
   });
 }
 

@@ -127,7 +127,7 @@ void Multiplier::stream(const Product& product, const Run& run, const Encoded& x
     // A thread's report shows only after its last stores, so it asks for their lines early.
     if (is_last && knobs_.threads > 1 && run.width <= kBundlePanels) prefetch_outputs(product, run, panel);
     aim(dot, slab, x, panel, run.quad_begin, run.quad_end);
-    knobs_.kernels->for_format[slab.format->id].dot(dot);
+    knobs_.kernels->of(slab.format->arithmetic).dot(dot);
     if (dot.quads < slab.quads) {
       const Tile part{.product = product, .panel = panel, .width = run.width, .x = x, .sums = dot.sums};
       const bool is_complete = add_partial_sums(part, dot.quads, seat);
@@ -168,7 +168,7 @@ inline void Multiplier::multiply_span(const Blocking& blocking, int step, int sp
     dot.accumulate = span > run.quad_begin || quad != start;
     dot.ahead = (is_last ? offset_after : blocking.offset_of(step, next)) - blocking.offset_of(step, quad);
     dot.rows_done = is_last && completes_panels ? &Finisher::rows_done : nullptr;
-    knobs_.kernels->for_format[slab.format->id].dot(dot);
+    knobs_.kernels->of(slab.format->arithmetic).dot(dot);
     quad = next;
   } while (quad != start);
   dot.context = nullptr;
@@ -223,10 +223,12 @@ bool Multiplier::add_partial_sums(const Tile& tile, int quads, int seat) const {
   const int rows = tile.product.out.rows * planes_;
   const int words = slab.format->sum_words;
   const int row_bytes = tile.width * words * kLine;
-  const bool sums_are_doubles = words == 2;  // as they are for weights with groups
-  if (sums_are_doubles)
-    return partial.add(reinterpret_cast<double*>(tile.sums), totals, rows, row_bytes, quads, slab.quads);
-  return partial.add(reinterpret_cast<uint32_t*>(tile.sums), totals, rows, row_bytes, quads, slab.quads);
+  if (slab.format->arithmetic == Arithmetic::groups) {
+    auto* const doubles = reinterpret_cast<double*>(tile.sums);
+    return partial.add(doubles, kSumsStride, totals, rows, row_bytes, quads, slab.quads);
+  }
+  auto* const integers = reinterpret_cast<uint32_t*>(tile.sums);
+  return partial.add(integers, words * kSumsStride, totals, rows, row_bytes, quads, slab.quads);
 }
 
 // Writes the outputs of the rows before `end_row` that are not finished yet.
@@ -260,7 +262,7 @@ void Multiplier::finish(Tile& tile, int end_row) const {
            0;
   };
   work.bypass_cache = !out.adds && rows_ * out.stride >= knobs_.stream_bytes && writes_whole_lines();
-  knobs_.kernels->for_format[slab.format->id].finish(work);
+  knobs_.kernels->of(slab.format->arithmetic).finish(work);
 }
 
 }  // namespace intelgemm

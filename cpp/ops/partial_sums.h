@@ -8,7 +8,6 @@
 
 #include "base/assert.h"
 #include "base/sizes.h"
-#include "kernels/kernels.h"
 #include "runtime/lines.h"
 #include "runtime/waiting.h"
 
@@ -22,7 +21,7 @@ struct alignas(kLinePair) PartialSums {
   // Adds `quads` worth of sums. Returns true if they were the last, and then `sums` holds the totals.
   // Until then those are in `memory`, which has room for `rows` times `row_bytes`.
   template <class Sum>
-  bool add(Sum* sums, uint8_t* memory, int rows, int row_bytes, int quads, int all_quads) {
+  bool add(Sum* sums, int stride, uint8_t* memory, int rows, int row_bytes, int quads, int all_quads) {
     constexpr int64_t kSpinNs = 10'000;
     prefetch_to_write(this);
     for (int at = 0; at < rows * row_bytes; at += kLine) prefetch_to_write(memory + at);
@@ -34,7 +33,7 @@ struct alignas(kLinePair) PartialSums {
     const bool is_last = added_quads == all_quads;
     const int columns = row_bytes / int(sizeof(Sum));
     for (int row = 0; row < rows; ++row) {
-      Sum* const row_sums = sums + row * kSumsStride;
+      Sum* const row_sums = sums + row * stride;
       Sum* const row_totals = reinterpret_cast<Sum*>(memory) + row * columns;
       if (!is_first) {
         for (int i = 0; i < columns; ++i) row_sums[i] += row_totals[i];

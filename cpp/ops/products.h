@@ -45,11 +45,11 @@ struct Extent {
   int tallest = 0;  // the most rows in a block, counting each plane
   int widest = 0;   // the largest ic
   int sum_words = 1;
-  uint32_t formats = 0;  // a bit for each
+  uint32_t arithmetics = 0;  // a bit for each
 
   void add(const Format& format) {
     sum_words = std::max(sum_words, format.sum_words);
-    formats |= 1u << format.id;
+    arithmetics |= 1u << int(format.arithmetic);
   }
 };
 

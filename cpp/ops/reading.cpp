@@ -50,18 +50,21 @@ void e4m3_to_halves(const uint8_t* __restrict bytes, int count, uint16_t* __rest
 
 class Reader final : public Task {
  public:
-  Reader(Program& program, const Kernels& kernels, const StoredRows& from, Matrix& matrix, int shares)
+  Reader(Program& program, const Kernels& kernels, const StoredRows& from, const Rounder* rounder,
+         Matrix& matrix, int shares)
       : kernels_(kernels),
         from_(from),
+        rounder_(rounder),
         matrix_(matrix),
         workspace_(program.workspace()),
         node_ends_(program.team().node_ends),
         shares_(shares),
         ic_(matrix.ic()),
         row_bytes_(int64_t(ic_) * value_bytes(from.type)),
-        padded_ic_(round_up(ic_, kLine)) {
-    constexpr int64_t kBytesPerInput = sizeof(float) + sizeof(uint16_t) + kPanelWidth;
-    program.workspace().reserve_private(padded_ic_ * kBytesPerInput + kPanelWidth * row_bytes_);
+        padded_ic_(round_up(ic_, kLine)),
+        float_rows_(rounder ? kPanelWidth : 1) {
+    const int64_t bytes_per_input = float_rows_ * kFloatBytes + sizeof(uint16_t) + kPanelWidth;
+    program.workspace().reserve_private(padded_ic_ * bytes_per_input + kPanelWidth * row_bytes_);
   }
 
   void run(int seat, Claim& claim) const override {
@@ -84,7 +87,7 @@ class Reader final : public Task {
 
  private:
   struct Scratch {
-    float* floats;     // one row
+    float* floats;     // one row, or a panel's for levels
     uint16_t* halves;  // one row
     int8_t* q;         // a panel's rows, quantized
     uint8_t* stored;   // the same rows as the file has them
@@ -92,9 +95,9 @@ class Reader final : public Task {
 
   Scratch scratch_of(int seat) const {
     auto* const floats = reinterpret_cast<float*>(workspace_.private_memory(seat));
-    auto* const halves = reinterpret_cast<uint16_t*>(floats + padded_ic_);
+    auto* const halves = reinterpret_cast<uint16_t*>(floats + float_rows_ * padded_ic_);
     auto* const q = reinterpret_cast<int8_t*>(halves + padded_ic_);
-    int8_t* const stored = from_.type == StoredType::int8 ? q : q + kPanelWidth * padded_ic_;
+    int8_t* const stored = from_.type == StoredType::int8 && !rounder_ ? q : q + kPanelWidth * padded_ic_;
     return {.floats = floats, .halves = halves, .q = q, .stored = reinterpret_cast<uint8_t*>(stored)};
   }
 
@@ -113,7 +116,16 @@ class Reader final : public Task {
         read_fully(from_.file, from_.offset + first * row_bytes_, scratch.stored, rows * row_bytes_);
     if (error != 0) return error_.store(error);
     float scales[kPanelWidth];
-    for (int row = 0; row < rows; ++row) scales[row] = quantize(scratch, row, first + row, slab.is_rotated);
+    if (rounder_) {
+      for (int row = 0; row < rows; ++row) {
+        float* const floats = scratch.floats + row * padded_ic_;
+        balance(scratch, row, first + row, floats);
+        kernels_.rotate(floats, ic_);
+      }
+      rounder_->round_panel(scratch.floats, padded_ic_, rows, scratch.q, scales);
+    } else {
+      for (int row = 0; row < rows; ++row) scales[row] = quantize(scratch, row, first + row, slab.is_rotated);
+    }
     matrix_.pack_panel(slab, panel, {.weights = scratch.q}, scales);
   }
 
@@ -127,31 +139,40 @@ class Reader final : public Task {
     if (is_dtype(from_.type) && !from_.factors) {
       quantize_rows(kernels_, stored, Dtype(from_.type), /*count=*/1, ic_, q, &scale, rotated);
     } else {
-      widen(stored, channel, scratch);
-      if (from_.factors) {
-        for (int i = 0; i < ic_; ++i) scratch.floats[i] *= from_.factors[i];
-      }
+      balance(scratch, row, channel, scratch.floats);
       quantize_rows(kernels_, scratch.floats, Dtype::float32, /*count=*/1, ic_, q, &scale, rotated);
     }
     return scale;
   }
 
-  // Writes a stored row to `scratch.floats`.
-  void widen(const uint8_t* stored, int64_t channel, const Scratch& scratch) const {
-    if (is_dtype(from_.type)) return kernels_.widen(stored, Dtype(from_.type), ic_, scratch.floats);
+  // Writes one of the panel's stored rows to `floats`, with its columns' factors.
+  void balance(const Scratch& scratch, int row, int64_t channel, float* floats) const {
+    widen(scratch.stored + row * row_bytes_, channel, scratch, floats);
+    if (!from_.factors) return;
+    for (int i = 0; i < ic_; ++i) floats[i] *= from_.factors[i];
+  }
+
+  // Writes a stored row to `floats`.
+  void widen(const uint8_t* stored, int64_t channel, const Scratch& scratch, float* floats) const {
+    if (is_dtype(from_.type)) return kernels_.widen(stored, Dtype(from_.type), ic_, floats);
+    if (from_.type == StoredType::int8) {
+      const float scale = *block_scales_of(channel);
+      for (int i = 0; i < ic_; ++i) floats[i] = int8_t(stored[i]) * scale;
+      return;
+    }
     const bool is_e4m3 = from_.type == StoredType::e4m3;
     if (is_e4m3) {
       e4m3_to_halves(stored, ic_, scratch.halves);
     } else {
       e5m2_to_halves(stored, ic_, scratch.halves);
     }
-    kernels_.widen(scratch.halves, Dtype::float16, ic_, scratch.floats);
+    kernels_.widen(scratch.halves, Dtype::float16, ic_, floats);
     const float factor = is_e4m3 ? kE4m3Factor : 1.0f;
     const float* const scales = block_scales_of(channel);
     for (int start = 0; start < ic_; start += from_.width) {
       const float scale = scales[start / from_.width];
       const int end = std::min(start + from_.width, ic_);
-      for (int i = start; i < end; ++i) scratch.floats[i] = scratch.floats[i] * factor * scale;
+      for (int i = start; i < end; ++i) floats[i] = floats[i] * factor * scale;
     }
   }
 
@@ -161,6 +182,7 @@ class Reader final : public Task {
 
   const Kernels& kernels_;
   const StoredRows& from_;
+  const Rounder* const rounder_;
   Matrix& matrix_;
   const Workspace& workspace_;
   const std::vector<int>& node_ends_;
@@ -168,18 +190,20 @@ class Reader final : public Task {
   const int ic_;
   const int64_t row_bytes_;  // in the file
   const int64_t padded_ic_;
+  const int float_rows_;
   mutable std::atomic<int> error_{0};
 };
 
 }  // namespace
 
-int read_matrix(Executor& executor, const Kernels& kernels, const StoredRows& from, Matrix& matrix) {
+int read_matrix(Executor& executor, const Kernels& kernels, const StoredRows& from, const Rounder* rounder,
+                Matrix& matrix) {
   constexpr int64_t kFewestWeightsInShare = 64 << 10;
   constexpr int kChunks = 6;
   const int64_t most_shares = int64_t(matrix.oc()) * matrix.ic() / kFewestWeightsInShare;
   const int shares = int(std::clamp<int64_t>(most_shares, 1, executor.config().node_ends.back()));
   Dispatch dispatch(executor);
-  const Reader reader(dispatch.program(), kernels, from, matrix, shares);
+  const Reader reader(dispatch.program(), kernels, from, rounder, matrix, shares);
   dispatch.program().append({.task = &reader, .shares = shares, .chunks = shares > 1 ? kChunks : 1});
   dispatch.run();
   return reader.error();

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "formats/rounder.h"
 #include "kernels/kernels.h"
 #include "ops/matrix.h"
 #include "ops/multiply.h"
@@ -29,7 +30,9 @@ struct StoredRows {
 
 constexpr int kFileTooShort = -1;
 
-// Fills the matrix. A row that is not finite gets a scale of NaN. Returns 0, an errno, or kFileTooShort.
-int read_matrix(Executor& executor, const Kernels& kernels, const StoredRows& from, Matrix& matrix);
+// Fills a matrix of int8, or of levels if there is a rounder. A row that is not finite gets a scale of NaN.
+// Returns 0, an errno, or kFileTooShort.
+int read_matrix(Executor& executor, const Kernels& kernels, const StoredRows& from, const Rounder* rounder,
+                Matrix& matrix);
 
 }  // namespace intelgemm

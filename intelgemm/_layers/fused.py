@@ -9,10 +9,11 @@ import numpy as np
 from intelgemm import _core
 from intelgemm._base import checks
 from intelgemm._layers import arrays, dtypes
-from intelgemm._layers.dtypes import AnyDtype, ArrayOrTensor
+from intelgemm._layers.dtypes import AnyDtype, Array, ArrayOrTensor
 from intelgemm._layers.layer import Layer, SingleLayer, matrices_of, named_as_a_call
 from intelgemm._layers.linear import Linear, matrix_of, plans_of
 from intelgemm._layers.team import Team, planner_of
+from intelgemm._machine.cpu import candidate_isas
 
 _Part = TypeVar("_Part", bound=Layer)
 
@@ -76,15 +77,11 @@ def _joint_knobs(layers: Sequence[Linear], copies: int = 1) -> _core.KnobTable:
     return planner.table(largest.ic, oc, largest.activations, plans_of(largest).form).native
 
 
-def _mlp_weights(gate: Linear, up: Linear, down: Linear, activation: str | Clamped) -> _core.MlpWeights:
+def _gating(activation: str | Clamped) -> tuple[int, float, float]:
+    """The activation's code, steepness and limit."""
     if isinstance(activation, Clamped):
-        name = "clamped"
-        clamping = activation
-    else:
-        name = checks.choice("activation", activation, ACTIVATIONS)
-        clamping = Clamped(steepness=0, limit=0)
-    code = _core.GATE_ACTIVATIONS.index(name)
-    return _core.MlpWeights(matrix_of(gate), matrix_of(up), matrix_of(down), code, *clamping)
+        return _core.GATE_ACTIVATIONS.index("clamped"), *activation
+    return _core.GATE_ACTIVATIONS.index(checks.choice("activation", activation, ACTIVATIONS)), 0, 0
 
 
 class MultiLinear(Layer):
@@ -138,7 +135,7 @@ class GatedMLP(SingleLayer):
         _require_same({"gate": gate, "up": up}, "ic", "oc")
         if down.ic != gate.oc:
             raise ValueError(f"down's ic must be gate's oc, {gate.oc}, got {down.ic}")
-        weights = _mlp_weights(gate, up, down, activation)
+        weights = _core.MlpWeights(matrix_of(gate), matrix_of(up), matrix_of(down), *_gating(activation))
         gate_up_knobs = _joint_knobs([gate, up])
         op = _core.GatedMlp(_core.ROUNDINGS[activations], weights, gate_up_knobs, plans_of(down).native)
         self._bind(op, team, activations, [matrix_of(gate), matrix_of(up), matrix_of(down)], down.oc)
@@ -152,6 +149,19 @@ class GatedMLP(SingleLayer):
 
 def parts_of(mlp: GatedMLP) -> _MlpParts:
     return mlp._parts
+
+
+def hidden_rows(mlp: GatedMLP, x: Array) -> Array:
+    """The rows that the MLP's down matrix takes, for these float32 rows."""
+    parts = parts_of(mlp)
+    width = parts.gate.oc
+    padding = (0, 0), (0, -width % _core.PANEL_WIDTH)  # the kernel takes whole lines
+    gate, up = MultiLinear([parts.gate, parts.up])(x)
+    if width % _core.PANEL_WIDTH:
+        gate = np.pad(gate, padding)
+        up = np.pad(up, padding)
+    _core.gate_rows(candidate_isas()[0], gate, up, *_gating(mlp._activation), out=gate)
+    return np.asarray(gate[:, :width])
 
 
 def _typical(experts: Sequence[GatedMLP]) -> _MlpParts:

@@ -10,6 +10,8 @@ from intelgemm._layers.quantize import row_blocks
 from intelgemm._planning.plan import Form
 from intelgemm._planning.precision import form_of, integers_of
 
+_QUAD_INPUTS = 4
+_UNIT_INPUTS = 32
 _LARGEST_MULTIPLIER = 32767
 _SMALLEST_EXPONENT = -149  # of a float32
 _FAR_APART = "a row's groups have scales too far below its largest to be held; pass bits=8"
@@ -18,11 +20,16 @@ _MOST_COARSE_GROUPS = 1 / 3
 _MOST_LOST_GROUPS = 1 / 16
 
 
+class FarApartError(ValueError):
+    """A format's multipliers cannot hold the scales of some row."""
+
+
 @dataclass(frozen=True)
 class Groups:
     """A matrix in which weight = scale * integer + offset, with one scale and offset for each group.
 
-    Where the format has a table, `integers` holds each weight's index in it, less 8.
+    Where the format has a table, `integers` holds each weight's index in it, less half its length. The
+    formats without groups, int8 and levels, have one group in each row.
     """
 
     name: str  # of the format, as "4-bit"
@@ -41,7 +48,13 @@ class Groups:
         traits = _core.FORMATS[self.name]
         if not traits.table:
             return integers
-        values: Array = (np.array(traits.table) - traits.centre).astype(np.int8)[integers + 8]
+        values: Array = (np.array(traits.table) - traits.centre).astype(np.int8)[
+            integers + len(traits.table) // 2
+        ]
+        if traits.is_chained:  # see cpp/formats/levels.h
+            follows = np.arange(integers.shape[1]) % _UNIT_INPUTS >= _QUAD_INPUTS
+            is_mirrored = follows & (np.roll(integers, _QUAD_INPUTS, axis=1) % 2 == 1)
+            values = np.where(is_mirrored, -2 - values, values)
         return values
 
     def to_float(self) -> Array:
@@ -101,27 +114,25 @@ class Groups:
             tables.append(self.offsets / np.float32(_core.FORMATS[self.name].centre))
         return np.where(self._zero_groups(), np.float32(0), np.stack(tables))
 
-    def row_scales(self) -> Array:
-        """The power of two that each row will have once it is packed."""
-        with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-            return np.asarray(np.ldexp(np.float32(1), _row_exponents(self._factors())))
-
     def pack_into(self, matrix: _core.Matrix, first_row: int = 0, source: object = "the weights") -> None:
         """Writes these rows into a matrix.
 
-        A row's scales and offsets become int16 multiples of one power of two. It raises ValueError, naming
+        A row's scales and offsets become int16 multiples of one power of two. It raises FarApartError, naming
         `source`, if that rounding would show in the results.
         """
+        if not matrix.format.group_size:
+            matrix.pack(np.ascontiguousarray(self.integers), self.scales[:, 0].copy(), first=first_row)
+            return
         traits = matrix.format.traits
         with _core.DefaultFloatMode(), np.errstate(all="ignore"):
             factors = self._factors()
-            exponents = _row_exponents(factors)
+            exponents = _row_exponents(_sizes(factors, matrix.format))
             row_scales = np.ldexp(np.float32(1), exponents)
             exact = np.ldexp(factors, -exponents[:, None])
             rounded = np.rint(exact)
             loses_too_much = _loses_too_much(exact, rounded, traits.bits)
         if loses_too_much:
-            raise ValueError(f"{source}: {_FAR_APART}")
+            raise FarApartError(f"{source}: {_FAR_APART}")
         # The matrix may have smaller groups than these, and then repeats their multipliers.
         first_inputs = np.arange(0, matrix.ic, matrix.format.group_size)
         multipliers = rounded[..., first_inputs // (self.group_size or matrix.ic)].astype(np.int16, "C")
@@ -133,6 +144,8 @@ class Groups:
         """Reads a matrix's weights back. Packing them again gives the same matrix."""
         integers, scale_multipliers, offset_multipliers = matrix.unpack()
         format = matrix.format
+        if not format.group_size:
+            return cls(format.traits.name, None, integers, matrix.scales()[:, None])
         kept = np.arange(0, matrix.ic, group_size or matrix.ic) // format.group_size  # the others are repeats
         row_scales = matrix.scales()[:, None]
         offsets = None
@@ -144,9 +157,17 @@ class Groups:
         return cls(format.traits.name, group_size, integers, scales, offsets, order if len(order) else None)
 
 
-def _row_exponents(factors: Array) -> Array:
-    """The least that let each row's factors fit int16."""
-    largest = np.abs(factors).max(axis=(0, 2)).astype(np.float64)
+def _sizes(factors: Array, format: _core.Format) -> Array:
+    """For each row and group, what must fit int16: its larger factor, or with exact sums a whole weight."""
+    if not format.is_exact:
+        return np.asarray(np.abs(factors).max(axis=0))
+    room = _core.LARGEST_EXACT_WEIGHT // format.traits.centre - 1  # rounding the two may add 1
+    return np.asarray(np.abs(factors).sum(axis=0, dtype=np.float64) * (_LARGEST_MULTIPLIER / room))
+
+
+def _row_exponents(sizes: Array) -> Array:
+    """The least that let each row's sizes fit int16."""
+    largest = sizes.max(axis=1).astype(np.float64)
     exponents = np.ceil(np.log2(largest / _LARGEST_MULTIPLIER))
     return np.asarray(np.maximum(exponents, _SMALLEST_EXPONENT), np.int32)
 

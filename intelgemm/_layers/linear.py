@@ -195,12 +195,21 @@ def empty_matrix(
     *,
     only_node: int = -1,
     is_rotated: bool = False,
+    factors: _core.InputFactors | None = None,
 ) -> _core.Matrix:
     """Allocates a matrix that is still to be packed, on `only_node`, or on all the team's if that is -1."""
     executor = workers_of(team).executor
     columns = [] if order is None else order.tolist()
     return _core.Matrix(
-        executor, form.native, oc, ic, bias, columns, only_node=only_node, is_rotated=is_rotated
+        executor,
+        form.native,
+        oc,
+        ic,
+        bias,
+        columns,
+        only_node=only_node,
+        is_rotated=is_rotated,
+        factors=factors,
     )
 
 
@@ -218,8 +227,7 @@ def linear_on(
 ) -> Linear:
     """Makes a layer of packed weights. A value of `activations` as `plans` takes the planner's plans."""
     if isinstance(plans, str):
-        form = Form(matrix.format.traits.name, matrix.format.group_size, matrix.format.has_offsets)
-        plans = planner_of(team).table(matrix.ic, matrix.oc, plans, form)
+        plans = planner_of(team).table(matrix.ic, matrix.oc, plans, Form.of(matrix.format))
     layer = Linear.__new__(Linear)
     layer._adopt(matrix, team, plans, group_size)
     return layer

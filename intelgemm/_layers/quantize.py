@@ -45,6 +45,14 @@ def row_blocks(weight: dtypes.Array, dtype: DTypeLike) -> Iterator[tuple[slice, 
         yield rows, block
 
 
+def rotated(rows: dtypes.Array, back: bool = False) -> dtypes.Array:
+    """A float32 copy of the rows, rotated as a decoder's are. `back` undoes that."""
+    with _core.DefaultFloatMode(), np.errstate(over="ignore"):
+        result = np.array(rows, np.float32, order="C")
+    _core.rotate_rows(candidate_isas()[0], result, back)
+    return result
+
+
 def quantize_weight(weight: dtypes.Array, *, checked: bool = True, rotates: bool = False) -> Quantized:
     """Rounds a float matrix to int8 with a scale for each row, after rotating it if asked to.
 

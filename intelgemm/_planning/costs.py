@@ -13,11 +13,24 @@ CLUSTER_CORES = 43
 CLUSTER_GBPS = 233.0
 _TILE_SETUP_US = 0.15  # loading a tile configuration and putting the old one back, 200 cycles each
 REGION_US = 2.0  # starting and ending an OpenMP region
-_UNPACKING_ROWS = 2  # unpacking weights with groups takes about as long as this many rows
-# The part of a family's rate that is left with groups. amx's is a guess: its tiles are half empty, and
-# are stored after every group.
-_WITH_GROUPS = {"amx": 0.18, "vnni": 0.7, "avxvnni": 0.7}
-_OTHERS_WITH_GROUPS = 0.8
+
+
+class _Slowing(NamedTuple):
+    """What a format costs a family, beside int8."""
+
+    rate: float  # the part of the family's rate that is left
+    unpacking_rows: float  # unpacking the weights takes as long as this many rows at that rate
+
+
+def _slowing(isa: str, form: Form) -> _Slowing:
+    """Those of amx are counted from its instructions. With groups, it multiplies two bytes of each weight."""
+    if form == INT8:
+        return _Slowing(rate=1, unpacking_rows=0)
+    if isa == "amx":
+        return _Slowing(rate=1 if form.has_levels else 0.5, unpacking_rows=20)
+    if form.has_levels:
+        return _Slowing(rate=1, unpacking_rows=2)
+    return _Slowing(rate=0.7 if "vnni" in isa else 0.8, unpacking_rows=2)
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,9 @@ class Costs:
 
     def products(self, isa: str, form: Form) -> float:
         """One core's products per nanosecond, with weights of this format."""
-        return self.rates[isa].products * (1 if form == INT8 else _WITH_GROUPS.get(isa, _OTHERS_WITH_GROUPS))
+        if isa == "amx" and form.sums_in_floats:  # it runs the kernel of vnni
+            isa = "vnni"
+        return self.rates[isa].products * _slowing(isa, form).rate
 
     def us_per_byte(self, threads: int, node_ends: tuple[int, ...]) -> float:
         """The time that each of so many threads takes to read a byte. More of them make memory slower."""
@@ -164,8 +179,7 @@ def _setup_us(machine: Machine, knobs: Knobs, share: _Share) -> float:
 
 def _multiply_us(costs: Costs, isa: str, share: _Share, ic: int, form: Form) -> float:
     paid_rows = ceil(share.rows / AMX_ROWS) * AMX_ROWS if isa == "amx" else share.rows
-    if form != INT8:
-        paid_rows += _UNPACKING_ROWS
+    paid_rows += _slowing(isa, form).unpacking_rows
     products_ns = share.weights * paid_rows / costs.products(isa, form)
     outputs_ns = share.weights / ic * share.rows / costs.rates[isa].outputs
     return (products_ns + outputs_ns) / 1e3

@@ -41,6 +41,20 @@ class Form(NamedTuple):
     name: str = "int8"
     group_size: int = 0
     has_offsets: bool = False
+    is_exact: bool = False  # its groups are summed in integers, as in a decoder
+
+    @classmethod
+    def of(cls, format: _core.Format) -> "Form":
+        return cls(format.traits.name, format.group_size, format.has_offsets, format.is_exact)
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether each weight stands for a byte, through a table."""
+        return not self.group_size and bool(self.traits.table)
+
+    @property
+    def sums_in_floats(self) -> bool:
+        return bool(self.group_size) and not self.is_exact
 
     @property
     def traits(self) -> _core.Traits:
@@ -48,10 +62,11 @@ class Form(NamedTuple):
 
     @property
     def native(self) -> _core.Format:
-        return self.traits.format(self.group_size, self.has_offsets)
+        return self.traits.format(self.group_size, self.has_offsets, self.is_exact)
 
     def __str__(self) -> str:
-        return self.name + (f" in groups of {self.group_size}" if self.group_size else "")
+        kind = "exact groups" if self.is_exact else "groups"
+        return f"{self.name} in {kind} of {self.group_size}" if self.group_size else self.name
 
 
 INT8 = Form()

@@ -36,11 +36,11 @@ def _row_block(machine: Machine, isa: str, rows: int, ic: int) -> tuple[int, int
 
 def _depth(isa: str, rows: int, ic: int, form: Form) -> int:
     """The inputs in a block of weights, which takes about half of L1. They cut ic into even parts."""
-    if form != INT8:
+    if form.sums_in_floats:
         about = 512
     elif isa == "amx":
         about = 1024
-    elif isa == "avx2" or (rows <= 32 and ic > 384):
+    elif form.is_exact or isa == "avx2" or (rows <= 32 and ic > 384):
         about = 256
     else:
         about = 384
@@ -109,6 +109,13 @@ def _with_lower_blocks(machine: Machine, knobs: Knobs, rows: int, oc: int) -> It
         yield replace(knobs, block_rows=height)
 
 
+def _families(machine: Machine, form: Form) -> list[str]:
+    """Those that are worth an estimate. Tiles cannot sum in floats, so amx would run the kernel of vnni."""
+    if not form.sums_in_floats or machine.isas == ("amx",):
+        return list(machine.isas)
+    return [isa for isa in machine.isas if isa != "amx"]
+
+
 def candidates(machine: Machine, mb: int, planes: int, ic: int, oc: int, form: Form) -> Iterator[Knobs]:
     """Every way to run this shape that is worth an estimate. Of two that tie, the earlier is preferred."""
     rows = mb * planes
@@ -119,7 +126,7 @@ def candidates(machine: Machine, mb: int, planes: int, ic: int, oc: int, form: F
         splits += [(threads, True) for threads in _thread_counts(machine, oc, split_ic=True) if threads > 1]
     sharings = (False, True) if is_decode else (True,)
 
-    for isa in machine.isas:
+    for isa in _families(machine, form):
         base = _kernel_knobs(machine, isa, rows, ic, oc, form)
         for (threads, split_ic), share_rows in product(sorted(splits), sharings):
             work = ic * oc * max(rows / base.ridge_rows, 1) / threads

@@ -15,10 +15,14 @@ def integers_of(bits: int) -> _core.Traits:
     return _core.FORMATS[f"{bits}-bit"]
 
 
-def form_of(name: str, group_size: int | None, has_offsets: bool) -> Form:
+def levels_of(bits: int) -> Form:
+    """The format in which so many bits stand for a byte."""
+    return Form(f"{bits}-bit levels")
+
+
+def form_of(name: str, group_size: int | None, has_offsets: bool, is_exact: bool = False) -> Form:
     """The format that holds such groups. For larger ones than it has, or whole rows, it repeats a scale."""
-    stored = _core.FORMATS[name].format(group_size or _core.MAX_IC, has_offsets)
-    return Form(name, stored.group_size, has_offsets)
+    return Form.of(_core.FORMATS[name].format(group_size or _core.MAX_IC, has_offsets, is_exact))
 
 
 class Precision(NamedTuple):

@@ -67,6 +67,14 @@ def _few_streams(machine: Machine, isa: str, rows: int, ic: int) -> Streaming:
     return Streaming(panels=streams, fold=1, hint="l2", distance=PANEL_WIDTH * (ic + 4))
 
 
+def _in_steps(machine: Machine) -> Streaming:
+    """For levels and exact groups. Their kernels read about 4 KB of a stream at once, so they fetch far."""
+    hint = "l1"
+    if _is_intel(machine):
+        hint = "both" if _is_recent(machine) else "l2"
+    return Streaming(panels=4, fold=4, hint=hint, distance=3328)
+
+
 def _with_groups(machine: Machine) -> Streaming:
     """The kernels for groups keep their sums in L1, so any number of streams suits them."""
     if _is_intel(machine):
@@ -83,9 +91,11 @@ def _gains_from_many_streams(machine: Machine) -> bool:
 
 def choose(machine: Machine, isa: str, rows: int, ic: int, oc: int, form: Form) -> Streaming | None:
     """How to stream the weights past the rows, or None if the rows are too many for one pass."""
-    if form != INT8:
-        return _with_groups(machine) if rows <= 8 else None
     limits = FAMILIES[isa]
+    if form.sums_in_floats:
+        return _with_groups(machine) if rows <= 8 else None
+    if form != INT8:
+        return _in_steps(machine) if rows <= limits.streamed_rows else None
     if rows <= limits.streamed_rows and _gains_from_many_streams(machine):
         return _many_streams(machine, isa, rows, ic, oc)
     if rows <= limits.tile_rows:

@@ -67,6 +67,7 @@ def _pack_from_file(weight: Weight, raw: RawRows, holding: Holding, bias: Array 
             height=raw.block_height,
             width=raw.block_width,
             factors=raw.column_factors,
+            rounder=None,
         )
     if error < 0:
         raise tensor.error("is cut short")

@@ -48,7 +48,7 @@ class PlainWeights(Store):
     def row_scales(self, matrix: Matrix) -> Array:
         values = self.matrices[matrix].values
         assert isinstance(values, Int8Rows | Groups)
-        return values.scales if isinstance(values, Int8Rows) else values.row_scales()
+        return values.scales if isinstance(values, Int8Rows) else values.scales[:, 0]
 
     def packed(self, team: Team) -> "PackedWeights":
         weights = PackedWeights(self.activations, team)

@@ -11,6 +11,7 @@
 
 #include "formats/groups.h"
 #include "formats/int8.h"
+#include "formats/levels.h"
 #include "ops/layer.h"
 #include "ops/linear.h"
 #include "ops/moe.h"
@@ -81,8 +82,9 @@ inline KnobTablePtr random_knobs(Random& random, const Kernels& kernels, int thr
   return std::make_shared<KnobTable>(std::vector<KnobTable::Entry>{{.max_rows = 0, .knobs = knobs}});
 }
 
-constexpr uint64_t kFirstGroupedSeed = 1'000'000;  // from here on, most matrices have groups
-constexpr uint64_t kFirstOutlierSeed = 2'000'000;  // and from here half do, and rows have outliers
+constexpr uint64_t kFirstGroupedSeed = 1'000'000;        // from here on, most matrices have groups
+constexpr uint64_t kFirstOutlierSeed = 2'000'000;        // and from here half do, and rows have outliers
+constexpr uint64_t kFirstDecoderFormatSeed = 3'000'000;  // from here on, they have levels or exact groups
 
 constexpr int kReleasedGroupedFormats = 5;  // the digests stay when a format is added
 
@@ -99,6 +101,34 @@ inline std::shared_ptr<Matrix> grouped_matrix(Random& random, std::vector<int8_t
   std::vector<int32_t> order(random.below(4) == 0 ? size_t(ic) : 0);
   for (int32_t& column : order) column = random.below(ic);
   auto made = std::make_shared<Matrix>(format, scale.size(), ic, bias, placement, order);
+  made->pack({.weights = values.data(),
+              .multipliers = factors.data(),
+              .offsets = factors.data() + factors.size() / 2},
+             scale.data());
+  return made;
+}
+
+// The formats take turns with the seed, so that few cases cover them all.
+inline std::shared_ptr<Matrix> decoder_matrix(uint64_t seed, Random& random, std::vector<int8_t>& values,
+                                              const std::vector<float>& scale, const float* bias,
+                                              const Placement& placement) {
+  constexpr int kFormats = kFormatCount - kFirstGroupedId;
+  const auto id = FormatId(kFirstGroupedId + (seed + seed / kFormats) % kFormats);
+  const int ic = int(values.size() / scale.size());
+  if (id >= kFirstLevelsId) {
+    const auto factors = std::make_shared<InputFactors>(InputFactors{random.floats(ic, 0, 3)});
+    auto made = std::make_shared<Matrix>(levels_format(id), scale.size(), ic, bias, placement,
+                                         std::vector<int32_t>{}, true, random.below(2) ? factors : nullptr);
+    made->pack({.weights = values.data()}, scale.data());
+    return made;
+  }
+  const int group_size = 32 << random.below(3);
+  const bool has_offsets = random.below(2) && !kTraits[id].has_table;
+  const Format& format = *grouped_format(id, group_size, has_offsets, /*is_exact=*/true);
+  const int largest = kLargestExactWeight / kTraits[id].centre / (1 + has_offsets);
+  std::vector<int16_t> factors(2 * scale.size() * size_t(format.groups(ic)));
+  for (int16_t& factor : factors) factor = int16_t(random.below(2 * largest + 1) - largest);
+  auto made = std::make_shared<Matrix>(format, scale.size(), ic, bias, placement);
   made->pack({.weights = values.data(),
               .multipliers = factors.data(),
               .offsets = factors.data() + factors.size() / 2},
@@ -151,6 +181,8 @@ class OpMaker {
     const Placement placement{.node_ends = executor_.config().node_ends,
                               .homes = executor_.homes(),
                               .number = executor_.number_matrix()};
+    if (seed_ >= kFirstDecoderFormatSeed)
+      return decoder_matrix(seed_, random_, values, scale, bias, placement);
     if (seed_ >= kFirstGroupedSeed && random_.below(has_outliers() ? 2 : 5) > 0)
       return grouped_matrix(random_, values, scale, bias, placement);
     const bool is_rotated = has_outliers() && random_.below(2);

@@ -1,8 +1,8 @@
 // Runs the C++ core without Python, for CPUs that only an emulator has and for the sanitizers.
 //
 //   check CASES [FAMILY...]   prints digests of each family's results on the same random cases:
-//                             for int8 layers, for layers with groups, for rows with outliers, and for
-//                             decoders
+//                             for int8 layers, for layers with groups, for rows with outliers, for
+//                             decoders, and for layers with the formats that only decoders have
 //
 // The cases depend on integer arithmetic alone, and the plans differ from family to family. So all
 // digests must be equal on every CPU, and equal to the portable family's, which NumPy vouches for.
@@ -41,14 +41,17 @@ void check_family(const std::string& family, uint64_t cases, const ExecutorPtr& 
   unsigned long long grouped = 0;
   unsigned long long outliers = 0;
   unsigned long long decoded = 0;
+  unsigned long long low_bit = 0;
   for (uint64_t seed = 0; seed < cases; ++seed) {
     set_foreign_float_mode(int(seed));
     add(int8, run_layer(seed));
     if (seed % 3 == 0) add(grouped, run_layer(test::kFirstGroupedSeed + seed));
     if (seed % 3 == 1) add(outliers, run_layer(test::kFirstOutlierSeed + seed));
+    if (seed % 2 == 1) add(low_bit, run_layer(test::kFirstDecoderFormatSeed + seed / 2));
     if (seed % 19 == 0) add(decoded, test::NetworkCase(seed, executor, kernels, plans).run(plans));
   }
-  std::printf("%s %016llx %016llx %016llx %016llx\n", family.c_str(), int8, grouped, outliers, decoded);
+  std::printf("%s %016llx %016llx %016llx %016llx %016llx\n", family.c_str(), int8, grouped, outliers,
+              decoded, low_bit);
   std::fflush(stdout);
 }
 

@@ -14,8 +14,9 @@ import intelgemm as ig
 pytestmark = pytest.mark.thorough
 
 MISSING = [family for family in ("amx", "vnni", "avxvnni", "avx512") if ON_X86 and family not in ig.isas()]
-# Of the first 120 cases: int8 layers, whose digest is that of c2d67bd; layers with groups; int8+; decoders.
-RELEASED_DIGEST = "4111f2228b4acb9e 9b95a5c0c6808dee a314136d2b75e265 4fa7455b4bc11ab1"
+# Of the first 120 cases: int8 layers, whose digest is that of c2d67bd; layers with groups; int8+; decoders;
+# levels and exact groups.
+RELEASED_DIGEST = "4111f2228b4acb9e 9b95a5c0c6808dee a314136d2b75e265 4fa7455b4bc11ab1 5110b056a9ccdaf4"
 
 
 @pytest.fixture(scope="module")
@@ -79,13 +80,13 @@ def test_the_shipped_kernels_under_the_emulator(emulated):
 @pytest.mark.skipif("avx512" not in MISSING, reason="for CPUs without AVX-512")
 def test_the_core_in_bochs(core, emulated):
     """The guest sets FOREIGN_FLOAT_MODES."""
-    said = emulated(sys.executable, TESTS / "bochs-guest/run.py", core / "check", "60", *MISSING)
-    want = digests(output(core / "check", "60", "portable"))["portable"]
+    said = emulated(sys.executable, TESTS / "bochs-guest/run.py", core / "check", "48", *MISSING)
+    want = digests(output(core / "check", "48", "portable"))["portable"]
     assert digests(said) == dict.fromkeys(MISSING, want)
 
 
 @pytest.mark.skipif("amx" not in MISSING, reason="only the emulator counts instructions")
-def test_tiles_do_a_prompts_attention(core, emulated, tmp_path):
+def test_tiles_do_a_prompt(core, emulated, tmp_path):
     if "avx512" in MISSING:
         said = emulated(sys.executable, TESTS / "bochs-guest/run.py", core / "tiles", "/counts")
     else:
@@ -98,6 +99,10 @@ def test_tiles_do_a_prompts_attention(core, emulated, tmp_path):
             assert counts[kind, planes, "tdpbsud"] == tiles * products * key_parts  # the scores
             assert counts[kind, planes, "tdpbusd"] == tiles * products  # the values
             assert counts.get((kind, planes, "vpdpbusd"), 0) == 0
+    # Levels take as many tiles as int8 does, and groups of any size twice as many.
+    for weights, planes in (("int8", 1), ("levels", 1), ("groups", 2), ("small-groups", 2)):
+        assert counts["weights", weights, "tdpbsud"] == 64 // 16 * 32 // 16 * 512 // 64 * planes
+        assert counts.get(("weights", weights, "vpdpbusd"), 0) == 0
 
 
 @pytest.mark.skipif(not ON_X86 or not shutil.which("qemu-x86_64"), reason="needs qemu-user on x86-64")

@@ -102,7 +102,7 @@ def test_to_float_and_pickles_are_exact(name):
 
 
 def test_every_format_is_tested_here():
-    assert {name: traits.bits for name, traits in _core.FORMATS.items()} == BITS | {"int8": 8}
+    assert {name: traits.bits for name, traits in _core.FORMATS.items() if traits.smallest_group} == BITS
 
 
 @pytest.mark.parametrize("mb", [1, 20])

@@ -3,8 +3,6 @@
 // A running sum lasts for one segment. It is a float that rounds in a fixed order, and always to a whole
 // number, which is then added exactly to a double. So the segments may be taken in any order, by any thread,
 // and the bits stay the same.
-//
-// `Unit` multiplies one unit of up to kMaxPanels panels, as the one in unit.h does.
 #pragma once
 
 #include "formats/groups.h"
@@ -72,10 +70,10 @@ IG_INLINE void prefetch_unit(const UnitWork& work, Hint hint, int64_t ahead) {
 
 // Each panel is cut into *parts* of whole segments, which are read side by side. A *round* takes one segment
 // of each part, and a *step* one unit.
-template <class M, class Unit, FormatId Id, bool Offsets>
+template <class M, FormatId Id, bool Offsets>
 void dot_units(const Dot& d) {
   constexpr int kUnitBytes = kTraits[Id].bits * kLine;
-  constexpr int kMaxPanels = Unit::kMaxPanels;
+  constexpr int kMaxPanels = Unit<M, Id, Offsets>::kMaxPanels;
   const int shift = d.format->header_shift;
   const int header_bytes = d.format->header_bytes;
   const int panels = d.panels;
@@ -92,7 +90,7 @@ void dot_units(const Dot& d) {
   const int64_t panel_step = d.panel_step;
   alignas(kLine) float running[kRunningLines * kPanelWidth];
   __builtin_memset(running, 0, size_t(smaller(rows_at_once, d.rows) * parts * panels) * kLine);
-  Unit unit;
+  Unit<M, Id, Offsets> unit;
 
   for (int first_row = 0; first_row < d.rows; first_row += rows_at_once) {
     const int rows = smaller(rows_at_once, d.rows - first_row);
@@ -144,23 +142,23 @@ void dot_units(const Dot& d) {
 }
 
 // A multiply for each format, without and with offsets.
-template <class M, template <FormatId, bool> class Unit>
+template <class M>
 struct GroupedTable {
-  void (*multiplies[kFormatCount][2])(const Dot&) = {};
+  void (*multiplies[kFirstLevelsId][2])(const Dot&) = {};
 
   constexpr GroupedTable() { fill<kFirstGroupedId>(); }
 
   template <FormatId Id>
   constexpr void fill() {
-    multiplies[Id][false] = dot_units<M, Unit<Id, false>, Id, false>;
-    if constexpr (!kTraits[Id].has_table) multiplies[Id][true] = dot_units<M, Unit<Id, true>, Id, true>;
-    if constexpr (Id + 1 < kFormatCount) fill<FormatId(Id + 1)>();
+    multiplies[Id][false] = dot_units<M, Id, false>;
+    if constexpr (!kTraits[Id].has_table) multiplies[Id][true] = dot_units<M, Id, true>;
+    if constexpr (Id + 1 < kFirstLevelsId) fill<FormatId(Id + 1)>();
   }
 };
 
-template <class M, template <FormatId, bool> class Unit = InVectors<M>::template Unit>
+template <class M>
 IG_INLINE void dot_groups(const Dot& d) {
-  static constexpr GroupedTable<M, Unit> kTable;
+  static constexpr GroupedTable<M> kTable;
   kTable.multiplies[d.format->id][d.format->has_offsets](d);
 }
 

@@ -4,8 +4,9 @@
 // entry's note is the sum of its values.
 #pragma once
 
-#include "kernels/groups/codes.h"
+#include "kernels/codes.h"
 #include "kernels/groups/encode.h"
+#include "kernels/groups/factors.h"
 #include "kernels/lists.h"
 
 namespace intelgemm {

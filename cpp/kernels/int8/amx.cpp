@@ -9,20 +9,23 @@ namespace {
 
 // What a pass over the weights does besides multiplying.
 struct Pass {
-  int lines;      // of each panel, that are prefetched with each tile of it
-  int first_row;  // the sums of the rows before it are complete, if the Dot asks about that
+  int lines;           // of each panel, that are prefetched with each tile of it
+  uintptr_t fetched;   // the first of those lines
+  int64_t fetch_step;  // from one panel's to the next
+  int first_row;       // the sums of the rows before it are complete, if the Dot asks about that
 };
 
 // Height x Panels tiles of sums. Each multiply is issued as soon as its operands are asked for, so
 // the next load runs beside it. Weights that several passes use are `Kept` in L1, and the rows stream by.
 template <int Height, int Panels, Hint H, bool Kept, bool SignedRows>
 void dot_tiles(const Dot& d, Pass pass) {
-  constexpr int64_t kStride = kSumsStride * sizeof(int32_t), kTileBytes = kTileQuads * kInt8QuadBytes;
+  constexpr int64_t kTileBytes = kTileQuads * kInt8QuadBytes;
+  const int64_t stride = d.sums_stride * int64_t(sizeof(int32_t));
   auto sums = [&](int tile) {
-    return d.sums + tile / Panels * kAmxRows * kSumsStride + tile % Panels * kPanelWidth;
+    return d.sums + tile / Panels * kAmxRows * d.sums_stride + tile % Panels * kPanelWidth;
   };
   unroll<Height * Panels>([&](auto tile) IG_LAMBDA {
-    if (d.accumulate) return load_tile<tile.value, true>(sums(tile), kStride);
+    if (d.accumulate) return load_tile<tile.value, true>(sums(tile), stride);
     zero_tile<tile.value>();
   });
   // In locals, or each "memory" clobber would load them again.
@@ -30,7 +33,7 @@ void dot_tiles(const Dot& d, Pass pass) {
   const int64_t x_stride = d.x_stride, panel_step = d.panel_step, steps = ceil_div(d.quads, kTileQuads);
   auto multiply_step = [&](int64_t step, int64_t ahead) IG_LAMBDA {
     const uint8_t *const weights = first_weights + step * kTileBytes, *const x = first_x + step * kLine;
-    const uintptr_t fetched = uintptr_t(first_weights) + uintptr_t(ahead + step * pass.lines * kLine);
+    const uintptr_t fetched = pass.fetched + uintptr_t(ahead + step * pass.lines * kLine);
     unroll<Height * Panels>([&](auto tile) IG_LAMBDA {
       constexpr int row = tile.value / Panels, panel = tile.value % Panels;
       constexpr int kWeights = kWeightTile + panel % 2;
@@ -38,7 +41,8 @@ void dot_tiles(const Dot& d, Pass pass) {
       if constexpr (row == 0) load_tile<kWeights, !Kept>(weights + panel * panel_step, kInt8QuadBytes);
       multiply_tiles<tile.value, kXTile + row, kWeights, SignedRows>();
       if constexpr (row == Height - 1) {
-        for (int i = 0; i < pass.lines; ++i) prefetch<H>(fetched + uintptr_t(panel * panel_step + i * kLine));
+        for (int i = 0; i < pass.lines; ++i)
+          prefetch<H>(fetched + uintptr_t(panel * pass.fetch_step + i * kLine));
       }
     });
   };
@@ -53,7 +57,7 @@ void dot_tiles(const Dot& d, Pass pass) {
   }
   // Storing the sums waits for the multiplies, so the vector units finish the earlier rows first.
   if (d.rows_done && pass.first_row > 0) d.rows_done(d.context, pass.first_row);
-  unroll<Height * Panels>([&](auto tile) IG_LAMBDA { store_tile<tile.value>(sums(tile), kStride); });
+  unroll<Height * Panels>([&](auto tile) IG_LAMBDA { store_tile<tile.value>(sums(tile), stride); });
 }
 
 // A `tall` pass is two tiles high.
@@ -68,7 +72,9 @@ void dot_pass(const Dot& d, bool tall, int width, Pass pass) {
 template <bool SignedRows>
 void multiply(const Dot& whole) {
   const int passes = int(ceil_div(whole.rows, 2 * kAmxRows));
-  const int lines = int(ceil_div(kTileQuads, passes));
+  const int tile_lines = int(ceil_div(kTileQuads * whole.ahead_quad_bytes, kLine));
+  const int lines = int(ceil_div(tile_lines, passes));
+  const int64_t fetch_step = whole.ahead_step ? whole.ahead_step : whole.panel_step;
   Dot d = whole;
   for (int pass = 0; pass < passes; ++pass) {
     const int row = pass * 2 * kAmxRows;
@@ -78,11 +84,15 @@ void multiply(const Dot& whole) {
     for (int panel = 0, width; panel < whole.panels; panel += width) {
       width = smaller(whole.panels - panel, tall ? 2 : 4);
       d.weights = whole.weights + panel * whole.panel_step;
-      d.sums = whole.sums + row * kSumsStride + panel * kPanelWidth;
-      specialize(pass * lines < kTileQuads ? d.hint : Hint::none, [&](auto hint) {
+      d.sums = whole.sums + row * d.sums_stride + panel * kPanelWidth;
+      specialize(pass * lines < tile_lines ? d.hint : Hint::none, [&](auto hint) {
         const auto run =
             passes > 1 ? dot_pass<hint.value, true, SignedRows> : dot_pass<hint.value, false, SignedRows>;
-        run(d, tall, width, {.lines = lines, .first_row = row});
+        run(d, tall, width,
+            {.lines = lines,
+             .fetched = uintptr_t(whole.weights) + uintptr_t(panel * fetch_step),
+             .fetch_step = fetch_step,
+             .first_row = row});
       });
     }
   }

@@ -32,7 +32,8 @@ void dot_tile(const Dot& d, const Fetch& fetch) {
     unroll<kUnroll>([&](int quad) IG_LAMBDA {
       unroll<Panels>([&](int panel) IG_LAMBDA {
         const int line = quad * Panels + panel;
-        prefetch<H>(ahead + uintptr_t(kUnroll == 1 || line == 0 ? line * panel_step : next.others[line - 1]));
+        prefetch<H>(ahead +
+                    uintptr_t(kUnroll == 1 || line == 0 ? line * next.others[0] : next.others[line - 1]));
       });
       tile.add(weights + quad * QuadStep, panel_step, x + quad * kQuadInputs, x_stride);
     });
@@ -88,11 +89,12 @@ constexpr TileTable<M, EveryHint> kTileTable;
 // With `as_one`, the Dot's panels are prefetched as one stream.
 IG_INLINE Fetch fetch_for(const Dot& d, bool as_one) {
   const uintptr_t address = uintptr_t(d.weights) + uintptr_t(d.ahead);
-  const int64_t step = d.panel_step;
+  const int64_t step = d.ahead_step ? d.ahead_step : d.panel_step;
+  const int quad = d.ahead_quad_bytes;
   if (d.panels == 1 || as_one)
-    return {.address = address, .others = {kLine, 2 * kLine, 3 * kLine}, .advance = 4 * kLine};
-  if (d.panels == 2) return {.address = address, .others = {step, kLine, step + kLine}, .advance = 2 * kLine};
-  return {.address = address, .others = {step, 2 * step, (d.panels - 1) * step}, .advance = kLine};
+    return {.address = address, .others = {kLine, 2 * kLine, 3 * kLine}, .advance = 4 * quad};
+  if (d.panels == 2) return {.address = address, .others = {step, kLine, step + kLine}, .advance = 2 * quad};
+  return {.address = address, .others = {step, 2 * step, (d.panels - 1) * step}, .advance = quad};
 }
 
 // What is left of a Dot after its first quads.
@@ -116,7 +118,7 @@ IG_INLINE void dot_in_tiles(const Dot& whole, Fetch& fetch, bool as_one) {
   const int taller_passes = whole.rows % passes;
   // The tiles share the prefetching, so that memory stays busy through all of them.
   fetch.advance = (int(fetch.advance) + passes - 1) / passes;
-  const auto fetch_end = fetch.address + whole.quads * (as_one ? whole.panels : 1) * kInt8QuadBytes;
+  const auto fetch_end = fetch.address + whole.quads * (as_one ? whole.panels : 1) * whole.ahead_quad_bytes;
   Dot d = whole;
   for (int pass = 0, row = 0; pass < passes; ++pass, row += d.rows) {
     d.rows = height + (pass < taller_passes);

@@ -13,7 +13,6 @@
 namespace intelgemm {
 namespace {
 
-// V adds add_pairs, of bytes into int16.
 template <class Vec>
 struct Spilling {
   using V = Vec;
@@ -45,6 +44,17 @@ struct Spilling {
     asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
         : "+v"(sums), "=&v"(products)
         : "v"(weights), "v"(x), "v"(Shorts{} + factor));
+    return sums;
+  }
+
+  // The same for two quads, given half of each weight.
+  static IG_INLINE Words accumulate_two(Words sums, const Words (&halves)[2], const Words (&x)[2]) {
+    Words first;
+    Words second;
+    asm("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\tvpmaddwd %7, %1, %1\n\t"
+        "vpaddd %1, %0, %0"
+        : "+v"(sums), "=&v"(first), "=&v"(second)
+        : "v"(halves[0]), "v"(x[0]), "v"(halves[1]), "v"(x[1]), "v"(Shorts{} + 2));
     return sums;
   }
 };

@@ -7,6 +7,7 @@
 //   kHasVnni               whether `accumulate` is exact for any activations, and not only for outliers
 //   kSpills                whether its rows always have a list
 //   accumulate             sums += weights . four activations, which are in every lane
+//   accumulate_halves      with VNNI, the same for two int16
 #pragma once
 
 #include "formats/int8.h"

@@ -1,4 +1,4 @@
-// Reads the codes and the headers of weights with groups into vectors. formats/groups.h has the terms.
+// Reads the headers of weights with groups into vectors. formats/groups.h has the terms.
 #pragma once
 
 #include "formats/groups.h"
@@ -6,30 +6,6 @@
 
 namespace intelgemm {
 namespace {
-
-// The stored bits of one quad, for the channels whose bytes `codes` points to.
-template <class V, FormatId Id>
-IG_INLINE typename V::Words bits_of(const uint8_t* codes, unsigned quad) {
-  using Words = typename V::Words;
-  Words bits = {};
-  unroll<field_count(Id)>([&](auto index) IG_LAMBDA {
-    const Field field = field_of(Id, index.value, int(quad));
-    const Words line = load<Words>(codes + field.line * kLine);
-    if constexpr (index.value == 0) {
-      bits = line >> field.shift & field.mask;
-    } else {
-      const int up = field.first_bit - field.shift;
-      bits |= line << (up > 0 ? up : 0) >> (up < 0 ? -up : 0) & field.mask;
-    }
-  });
-  return bits;
-}
-
-template <class V, FormatId Id>
-IG_INLINE typename V::Words codes_of(const uint8_t* codes, unsigned quad) {
-  if constexpr (kTraits[Id].has_table) return V::look_up(kTraits[Id].table, bits_of<V, Id>(codes, quad));
-  return bits_of<V, Id>(codes, quad);
-}
 
 // The multiplier and the offset of one group, for a vector of channels.
 template <class V, bool Offsets>
