@@ -36,8 +36,8 @@ CASES = {
 
 
 # Each engine gives a function that keeps the first `kept` tokens of its cache, and appends others.
-def ours(source):
-    net = ig.Decoder.load(source)
+def ours(source, bits):
+    net = ig.Decoder.load(source, bits=bits)
     cache = net.new_cache()
 
     def append(kept, tokens):
@@ -62,8 +62,8 @@ def theirs(path, flash, threads):
     return append
 
 
-def serve(engine, source, threads):
-    append = ours(source) if engine == "ours" else theirs(source, engine == "flash", threads)
+def serve(engine, source, threads, bits):
+    append = ours(source, bits) if engine == "ours" else theirs(source, engine == "flash", threads)
     filled = set()
 
     def microseconds(request):
@@ -97,6 +97,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gguf", help="the file that both engines read")
     parser.add_argument("--ours", help="a checkpoint for intelgemm to read in its place")
+    parser.add_argument("--bits", type=int, default=0, help="for intelgemm (default: the checkpoint's own)")
     args = parser.parse_args()
     threads = str(len(ig.Team().cpus))
     set_ups = {
@@ -107,7 +108,7 @@ def main():
     with ExitStack() as stack:
         engines = {}
         for engine, (source, variables) in set_ups.items():
-            line = [sys.executable, __file__, "--serve", engine, source, threads]
+            line = [sys.executable, __file__, "--serve", engine, source, threads, str(args.bits)]
             engines[engine] = stack.enter_context(rival.process(engine, line, os.environ | variables))
             engines[engine]("decode after 32")  # it loads now, and not during another's turn
         for name in CASES:
@@ -116,7 +117,7 @@ def main():
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["--serve", engine, source, threads]:
-            serve(engine, source, int(threads))
+        case ["--serve", engine, source, threads, bits]:
+            serve(engine, source, int(threads), int(bits) or None)
         case _:
             main()

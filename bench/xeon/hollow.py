@@ -12,16 +12,14 @@ from intelgemm._graph.attention import Attention
 from intelgemm._graph.cache import Cache
 from intelgemm._graph.delta_rule import DeltaRule
 from intelgemm._graph.settings import Settings
-from intelgemm._layers.linear import empty_matrix, linear_on
 from intelgemm._layers.options import LayerOptions
 from intelgemm._machine import host, topology, workers
 from intelgemm._models.registry import declare
 from intelgemm._planning import costs, planner, plans
-from intelgemm._planning.plan import INT8
 from intelgemm._planning.precision import Precision
 from intelgemm._weights.parameters import Matrix, Role
 from intelgemm._weights.prepared import Int8Rows, Rounded, TwiceRounded
-from intelgemm._weights.recipe import FAST
+from intelgemm._weights.recipe import FAST, Holding
 
 
 def team_of(node_of_cpu: list[int], seats: int, rows: int) -> ig.Team:
@@ -51,12 +49,8 @@ def _random_int8(oc: int, ic: int) -> Int8Rows:
 class _HollowWeights(RandomWeights):
     """The model's kernels could not quantize floats, so these are integers from the start."""
 
-    def new_layer(self, oc: int, ic: int) -> ig.Linear:
-        team = self.options.team
-        form = self.options.precision.form
-        is_rotated = self.recipe.may_transform and form == INT8
-        empty = empty_matrix(team, oc, ic, form=form, is_rotated=is_rotated)
-        return linear_on(empty, team, self.options.activations)
+    def new_layer(self, oc: int, ic: int, holding: Holding, has_factors: bool) -> ig.Linear:
+        return self.empty_layer(oc, ic, holding, has_factors)
 
     def values(self, matrix: Matrix) -> Rounded:
         if matrix.role is Role.EMBEDDING:

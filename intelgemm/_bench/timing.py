@@ -20,7 +20,7 @@ from intelgemm._layers.linear import Linear, linear_of, linear_on, plans_of
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team, workers_of
 from intelgemm._planning import planner
-from intelgemm._planning.plan import Knobs
+from intelgemm._planning.plan import INT8, Form, Knobs
 from intelgemm._planning.plans import PlanTable
 from intelgemm._planning.precision import AS_STORED, Precision
 
@@ -49,26 +49,28 @@ def weight_bytes(ic: int, oc: int, precision: Precision = AS_STORED) -> int:
     return round(ic * oc * precision.form.native.bytes_per_weight)
 
 
-def _layer_of(integers: Array, scale: Array, options: LayerOptions, is_rotated: bool) -> Linear:
-    """A layer of about these int8 weights, in the precision of the options."""
-    bits, group_size = options.precision.for_floats
-    if group_size is None:
-        return linear_of((integers, scale), None, options.team, options.activations, is_rotated)
+def in_form(integers: Array, scale: Array, form: Form) -> Groups:
+    """Random weights of about the same size as these int8 ones."""
     oc, ic = integers.shape
-    dropped_bits = 8 - bits
-    scales = np.broadcast_to(scale[:, None] * 2**dropped_bits, (oc, ceil(ic / group_size)))
-    groups = Groups(f"{bits}-bit", group_size, integers >> dropped_bits, scales)
-    return linear_of(groups, None, options.team, options.activations)
+    dropped_bits = 8 - form.traits.bits
+    growth = 1 if form.has_levels else 2**dropped_bits
+    scales = np.broadcast_to(scale[:, None] * growth, (oc, ceil(ic / (form.group_size or ic))))
+    return Groups(
+        form.name, form.group_size or None, integers >> dropped_bits if dropped_bits else integers, scales
+    )
 
 
-def random_layers(
-    ic: int, oc: int, count: int, options: LayerOptions, is_rotated: bool = False
-) -> Iterator[Linear]:
+def _layer_of(integers: Array, scale: Array, options: LayerOptions) -> Linear:
+    """A layer of about these int8 weights, in the precision of the options."""
+    form = options.precision.form
+    weights = (integers, scale) if form == INT8 else in_form(integers, scale, form)
+    return linear_of(weights, None, options.team, options.activations)
+
+
+def random_layers(ic: int, oc: int, count: int, options: LayerOptions) -> Iterator[Linear]:
     size = count * weight_bytes(ic, oc, options.precision)
     workers_of(options.team).require_room(size, f"{count} layers of ic{ic}oc{oc}")
-    return (
-        _layer_of(integers, scale, options, is_rotated) for integers, scale in random_weights(ic, oc, count)
-    )
+    return (_layer_of(integers, scale, options) for integers, scale in random_weights(ic, oc, count))
 
 
 def knobs_for(plans: PlanTable, mb: int) -> Knobs:

@@ -58,7 +58,12 @@ def add_activations_argument(parser: ArgumentParser, default: str = "int8") -> N
 def add_precision_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--bits", type=int, choices=BITS, help="of a weight (default: 8, or a checkpoint's own)")
-    add("--group-size", type=int, metavar="N", help="inputs that share a scale (default: 32 below 8 bits)")
+    add(
+        "--group-size",
+        type=int,
+        metavar="N",
+        help="inputs that share a scale (default: 32 below 8 bits, but none in a decoder)",
+    )
 
 
 def precision(args: Namespace) -> Precision:

@@ -59,6 +59,7 @@ class Decoder(Packed):
     ) -> "Decoder":
         """Loads a file, a folder or a Hub id. With `progress`, it shows a bar on standard error.
 
+        `bits` of 4 to 6 without a `group_size` runs a sample of tokens, and rounds the weights to suit it.
         `context` is the most tokens. `settings` override those of the model's files, and None drops one.
         An architecture, a setting or a tensor that the decoder cannot apply raises ValueError.
         """

@@ -25,6 +25,7 @@ class Checkpoint(ABC):
     """A model's files: its settings, its matrices by module name, and all other tensors by their own."""
 
     overrides = NO_OVERRIDES
+    is_from_gguf = False  # so its biases, its special tokens and its template follow llama.cpp's rules
 
     def __init__(self, place: Place) -> None:
         self.place = place

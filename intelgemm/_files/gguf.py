@@ -72,6 +72,8 @@ def translate(metadata: Json, layout: GgufLayout, tensors: dict[str, Tensor]) ->
 
 
 class Gguf(Checkpoint):
+    is_from_gguf = True
+
     def __init__(self, place: Place, file: str, layout_of: Callable[[str], GgufLayout | None]) -> None:
         """`layout_of` takes the file's architecture."""
         super().__init__(place)

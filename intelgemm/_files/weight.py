@@ -50,6 +50,16 @@ class RawRows:
         return replace(self, tensor=self.tensor.rows(start, stop), scales=scales, block_height=1)
 
 
+@dataclass(frozen=True)
+class Balance:
+    """How a matrix that is held differs from the model's own. Each part may be missing."""
+
+    column_factors: Array | None = None
+    row_divisors: Array | None = None
+    # What its inputs are multiplied by as they come. Whatever made them has done the rest of the dividing.
+    input_factors: Array | None = None
+
+
 def require_supported_size(tensor: Tensor, oc: int, ic: int) -> None:
     if not (1 <= ic <= _core.MAX_IC and 1 <= oc <= _core.MAX_OC):
         raise tensor.error(f"is {oc} x {ic}; ic must be from 1 to {_core.MAX_IC}, and oc at least 1")

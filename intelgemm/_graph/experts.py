@@ -1,7 +1,8 @@
 """A layer's mixture of experts, with its router."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,14 +15,15 @@ from intelgemm._graph.step import Bound, Folds, Step, Wires
 from intelgemm._graph.steps import BlockByLayer, GatedMlp, input_name, read_mlp
 from intelgemm._graph.values import Value
 from intelgemm._layers.dtypes import Array
-from intelgemm._layers.fused import Clamped, MoE, MultiLinear
+from intelgemm._layers.fused import Clamped, GatedMLP, MoE, MultiLinear
 from intelgemm._layers.layer import matrices_of, op_of, weight_bytes
-from intelgemm._layers.linear import Linear
-from intelgemm._weights.packing import pack
-from intelgemm._weights.parameters import Matrix, MlpMatrices, Parameter, Role, Vector
-from intelgemm._weights.prepared import Int8Rows, PreparedMatrix, TwiceRounded
+from intelgemm._layers.linear import Linear, linear_of
+from intelgemm._weights.parameters import Matrix, MlpMatrices, Parameter, Reading, Role, Vector
+from intelgemm._weights.prepared import Int8Rows, TwiceRounded
 from intelgemm._weights.recipe import PRECISE
 from intelgemm._weights.stores import PackedWeights
+
+_FEWEST_SAMPLED_TOKENS = 32  # from which an expert is calibrated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,8 +105,10 @@ class Experts(Step):
     def norm_readers(self) -> Sequence[Matrix]:
         if len(self.inputs) > 1:  # the router has a norm of its own
             return ()
-        experts = [matrix for mlp in (*self._shared, *self._routed) for matrix in (mlp.gate, mlp.up)]
-        return [*experts, *self._routers]
+        return [*self._gates_and_ups(), *self._routers]
+
+    def _gates_and_ups(self) -> list[Matrix]:
+        return [matrix for mlp in (*self._shared, *self._routed) for matrix in (mlp.gate, mlp.up)]
 
     def shown_inputs(self) -> Mapping[str, int]:
         return {input_name(str(self._module.experts)): 0}
@@ -128,7 +132,7 @@ class Experts(Step):
         def joined(parts: list[Int8Rows], bias: Array | None) -> Linear:
             integers = np.concatenate([part.integers for part in parts])
             scales = np.concatenate([part.scales for part in parts])
-            return pack(PreparedMatrix(Int8Rows(integers, scales), PRECISE, bias), weights.team)
+            return linear_of((integers, scales), bias, weights.team, PRECISE)
 
         routers = [weights.unpacked(matrix, TwiceRounded) for matrix in self._routers]
         bias = weights.vectors[self._logit_bias] if self._logit_bias else None
@@ -149,19 +153,41 @@ class Experts(Step):
             scales=list(scales),
         )
 
+    def _nearest_tokens(self, logits: Array) -> Iterator[Array]:
+        """For each routed expert, the tokens that choose it, and if they are few those that nearly do."""
+        mixture = self.mixture
+        logits = logits[:, : mixture.experts]
+        margins = logits - np.sort(logits, axis=1)[:, -mixture.top_k, None]
+        for margin in margins.T:
+            count = max(int((margin >= 0).sum()), _FEWEST_SAMPLED_TOKENS)
+            yield np.argsort(-margin, kind="stable")[:count]
+
+    def _read(
+        self, router: MultiLinear, layers: list[GatedMLP], inputs: Sequence[Array], is_first: Array
+    ) -> Iterator[Reading]:
+        x = inputs[0]
+        yield Reading(matrices=self._gates_and_ups(), rows=x, is_first=is_first)
+        logits, remainders = router(inputs[-1])
+        of_shared = [np.arange(len(x))] * len(self._shared)
+        chosen = [*self._nearest_tokens(logits + remainders), *of_shared]
+        for layer, matrices, tokens in zip(layers, self.mlps(), chosen, strict=True):
+            yield self._expert.reading_of_down(layer, matrices, x[tokens], is_first[tokens])
+
     def bind(self, weights: PackedWeights, wires: Wires) -> Bound:
         logits = self._router_logits(weights)
         for matrix in self._routers:
             weights.release(matrix)
         routed = [self._expert.layer(weights, matrices) for matrices in self._routed]
-        moe = MoE(routed, self._expert.layer(weights, self._shared[0]) if self._shared else None)
+        shared = [self._expert.layer(weights, matrices) for matrices in self._shared]
+        moe = MoE(routed, *shared)
         router = self._router(weights, logits)
         native = _core.Experts(router, op_of(moe), wires.inputs, wires.outputs[0], wires.adds)
 
         routed_bytes = weight_bytes(matrix for expert in routed for matrix in matrices_of(expert))
         unread = routed_bytes - routed_bytes * self.mixture.top_k // self.mixture.experts
         unread += weight_bytes(matrices_of(logits)) // 2  # the router counts once, as in a file of int8
-        return Bound(native, [*matrices_of(moe), *matrices_of(logits)], unread_bytes=unread)
+        reader = partial(self._read, logits, [*routed, *shared])
+        return Bound(native, [*matrices_of(moe), *matrices_of(logits)], unread_bytes=unread, reader=reader)
 
 
 def mix_experts(

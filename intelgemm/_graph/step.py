@@ -1,13 +1,14 @@
 """The base of all steps. A step is a part of a network that takes stages of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from intelgemm import _core
 from intelgemm._graph.values import Node, Value
+from intelgemm._layers.dtypes import Array
 from intelgemm._layers.layer import weight_bytes
-from intelgemm._weights.parameters import Aim, Matrix, MlpMatrices
+from intelgemm._weights.parameters import Aim, Matrix, MlpMatrices, Reading
 from intelgemm._weights.stores import PackedWeights
 
 
@@ -28,6 +29,10 @@ class Wires:
     adds: bool
 
 
+# From the rows of each of a step's inputs, and which of them start a sequence, to what its matrices take.
+Reader = Callable[[Sequence[Array], Array], Iterable[Reading]]
+
+
 @dataclass(frozen=True)
 class Bound:
     """A step with its weights and its wires, ready to run."""
@@ -36,6 +41,7 @@ class Bound:
     matrices: Sequence[_core.Matrix] = ()
     unread_bytes: int = 0  # of those matrices, that one token does not read
     other_bytes: int = 0  # that it holds beside them
+    reader: Reader | None = None  # if its matrices can be calibrated
 
     @property
     def token_bytes(self) -> int:

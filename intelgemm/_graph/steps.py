@@ -1,18 +1,18 @@
 """The steps that every model is made of: the embedding, matrices, gated MLPs and the head."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from intelgemm import _core
 from intelgemm._files.names import MLP_PARTS
 from intelgemm._graph.modules import Module
 from intelgemm._graph.settings import Settings
-from intelgemm._graph.step import Bound, Folds, Step, Wires
+from intelgemm._graph.step import Bound, Folds, Reader, Step, Wires
 from intelgemm._graph.values import Value
-from intelgemm._layers.dtypes import DTYPE_CODES
-from intelgemm._layers.fused import Clamped, GatedMLP, MultiLinear
+from intelgemm._layers.dtypes import DTYPE_CODES, Array
+from intelgemm._layers.fused import Clamped, GatedMLP, MultiLinear, hidden_rows
 from intelgemm._layers.layer import Layer, matrices_of, op_of
-from intelgemm._weights.parameters import Aim, Matrix, MlpMatrices, Parameter
+from intelgemm._weights.parameters import Aim, Matrix, MlpMatrices, Parameter, Reading
 from intelgemm._weights.prepared import Table
 from intelgemm._weights.stores import PackedWeights
 
@@ -35,8 +35,9 @@ def input_name(module: str) -> str:
     return f"{module}.input"
 
 
-def _layer_as_step(layer: Layer, wires: Wires) -> Bound:
-    return Bound(_core.OpStep(op_of(layer), wires.inputs[0], wires.outputs, wires.adds), matrices_of(layer))
+def _layer_as_step(layer: Layer, wires: Wires, reader: Reader | None = None) -> Bound:
+    native = _core.OpStep(op_of(layer), wires.inputs[0], wires.outputs, wires.adds)
+    return Bound(native, matrices_of(layer), reader=reader)
 
 
 class Input(Step):
@@ -98,7 +99,10 @@ class Projection(Step):
         return {input_name(matrix.module): 0 for matrix in self.matrices}
 
     def bind(self, weights: PackedWeights, wires: Wires) -> Bound:
-        return _layer_as_step(MultiLinear([weights.layers[matrix] for matrix in self.matrices]), wires)
+        def read(inputs: Sequence[Array], is_first: Array) -> Iterator[Reading]:
+            yield Reading(matrices=self.matrices, rows=inputs[0], is_first=is_first)
+
+        return _layer_as_step(MultiLinear([weights.layers[matrix] for matrix in self.matrices]), wires, read)
 
 
 class Head(Step):
@@ -150,6 +154,10 @@ class GatedMlp:
         gate, up, down = (weights.layers[matrix] for matrix in matrices)
         return GatedMLP(gate, up, down, activation=self.activation)
 
+    def reading_of_down(self, layer: GatedMLP, matrices: MlpMatrices, x: Array, is_first: Array) -> Reading:
+        maker = None if isinstance(self.activation, Clamped) else matrices.up
+        return Reading(matrices=[matrices.down], rows=hidden_rows(layer, x), is_first=is_first, maker=maker)
+
 
 class Mlp(Step):
     kind = "MLP"
@@ -178,7 +186,13 @@ class Mlp(Step):
         return {input_name(str(self._module)): 0}
 
     def bind(self, weights: PackedWeights, wires: Wires) -> Bound:
-        return _layer_as_step(self._mlp.layer(weights, self.matrices), wires)
+        layer = self._mlp.layer(weights, self.matrices)
+
+        def read(inputs: Sequence[Array], is_first: Array) -> Iterator[Reading]:
+            yield Reading(matrices=self.norm_readers(), rows=inputs[0], is_first=is_first)
+            yield self._mlp.reading_of_down(layer, self.matrices, inputs[0], is_first)
+
+        return _layer_as_step(layer, wires, read)
 
 
 def linear(x: Value, module: Module, width: int, bias: bool = False) -> Value:

@@ -2,7 +2,7 @@
 
 1. The family declares its network, which says what it needs.
 2. The checkpoint must have all of that in the right shapes, and nothing else.
-3. The weights are prepared by the recipe, and packed as they come.
+3. The weights are prepared by the recipe, and packed as they come. A prepared model has them ready.
 4. The network's steps are bound to them.
 """
 
@@ -12,20 +12,20 @@ from intelgemm._base.checks import Json, listed
 from intelgemm._base.progress import ProgressBar, no_bar
 from intelgemm._files import audit, names
 from intelgemm._files.checkpoint import Checkpoint
-from intelgemm._files.gguf import Gguf
 from intelgemm._graph.declaration import Declaration
 from intelgemm._graph.model import Model
 from intelgemm._graph.network import Network
 from intelgemm._graph.settings import refusal
 from intelgemm._layers.options import LayerOptions
 from intelgemm._models import generation, registry
+from intelgemm._models.calibrating import Sample, add_calibrated, random_sample
 from intelgemm._weights.parameters import Matrix, Needs, Vector
-from intelgemm._weights.preparing import prepare, stored_module
+from intelgemm._weights.preparing import PageCache, Preparer, read_vectors, stored_module
 from intelgemm._weights.recipe import Recipe
 from intelgemm._weights.stores import PackedWeights, Store
 
 
-def _overridden_config(checkpoint: Checkpoint) -> Json:
+def overridden_config(checkpoint: Checkpoint) -> Json:
     """The config with the user's settings. One that no file has is taken to be the text model's."""
     overrides = checkpoint.overrides
     outer = checkpoint.config
@@ -43,7 +43,7 @@ def declaration_of(checkpoint: Checkpoint) -> Declaration:
     if not checkpoint.config:
         raise ValueError(f"{checkpoint.place} has no config.json, which a decoder needs beside the weights")
     checkpoint.check_settings()
-    settings = registry.text_settings(checkpoint.place, _overridden_config(checkpoint))
+    settings = registry.text_settings(checkpoint.place, overridden_config(checkpoint))
     return registry.declare(settings, checkpoint.tensor_names(), checkpoint.overrides.context)
 
 
@@ -65,7 +65,7 @@ def _match_names(needs: Needs, model: Model, checkpoint: Checkpoint) -> list[Vec
             continue
         bias = f"{module}.bias"
         # GGUF has no setting for biases: a layer has one if it is there.
-        has_bias = bias in stored if isinstance(checkpoint, Gguf) else matrix.bias
+        has_bias = bias in stored if checkpoint.is_from_gguf else matrix.bias
         if has_bias and matrix.role.is_linear:
             required.append(bias)
             biases.append(Vector(bias, matrix.oc))
@@ -102,10 +102,19 @@ def _check_shapes(matrices: list[Matrix], checkpoint: Checkpoint, recipe: Recipe
 
 
 def prepare_into(
-    store: Store, declaration: Declaration, checkpoint: Checkpoint, recipe: Recipe, bar: ProgressBar = no_bar
+    store: Store,
+    declaration: Declaration,
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    bar: ProgressBar = no_bar,
+    sample: Sample | None = None,
 ) -> None:
-    """Checks the checkpoint against the declaration, and then puts its weights into the store."""
+    """Checks the checkpoint against the declaration, and then puts its weights into the store.
+
+    Weights that get levels are calibrated on the sample, which by default is random.
+    """
     needs = declaration.needs()
+    recipe = recipe.for_network(needs)
     biases = _match_names(needs, declaration.model, checkpoint)
     # The shapes may take a download, so the least that it could need is asked for first.
     weight_count = sum(matrix.oc * matrix.ic for matrix in needs.matrices)
@@ -114,9 +123,17 @@ def prepare_into(
     size = _check_shapes(needs.matrices, checkpoint, recipe)
     for bias in biases:
         checkpoint.vector(bias.name, *bias.shape)
+    store.vectors = read_vectors(checkpoint, needs)
     store.require_room(size, what)
+    page_cache = PageCache()
+    preparer = Preparer(checkpoint, recipe, store, page_cache)
     with bar(len(needs.matrices)) as progress:
-        prepare(needs, checkpoint, recipe, store, progress)
+        if recipe.uses_levels:
+            sample = sample or random_sample(checkpoint, declaration.model.vocab_size)
+            add_calibrated(preparer, declaration, needs, sample, progress)
+        else:
+            preparer.add_all(needs, progress)
+    page_cache.drop_files()
 
 
 def load_network(checkpoint: Checkpoint, options: LayerOptions, bar: ProgressBar = no_bar) -> Network:

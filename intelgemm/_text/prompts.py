@@ -9,7 +9,6 @@ from intelgemm._base import checks
 from intelgemm._base.checks import Json
 from intelgemm._engine.requests import ContextError, Request
 from intelgemm._files.checkpoint import Checkpoint
-from intelgemm._files.gguf import Gguf
 from intelgemm._models.generation import default_options, token_rules
 from intelgemm._models.loading import model_of
 from intelgemm._text.chat import ChatEncoder
@@ -101,7 +100,7 @@ class Prompter:
         sources = sources_of(checkpoint) if chat_template is None else {"default": chat_template}
         self.tokenizer = Tokenizer(checkpoint, "".join(map(known.with_its_frames, sources.values())))
         # llama.cpp adds them, so a GGUF file's template may leave them out.
-        opening = self.tokenizer.opening_tokens() if isinstance(checkpoint, Gguf) else []
+        opening = self.tokenizer.opening_tokens() if checkpoint.is_from_gguf else []
         self._encoders = {
             name: ChatEncoder(source, self.tokenizer, opening) for name, source in sources.items()
         }

@@ -3,7 +3,6 @@
 from intelgemm._base.checks import Json
 from intelgemm._base.objects import once
 from intelgemm._files.checkpoint import Checkpoint
-from intelgemm._files.gguf import Gguf
 from intelgemm._vocabulary.gguf import PLAIN_TOKEN
 from intelgemm._vocabulary.side_files import TOKENIZER, side_file, tokenizer_config
 
@@ -19,7 +18,7 @@ class TokenFiles:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         # A GGUF file lists every stop and special token, so none is inferred from a config.
-        self._lists_its_tokens = isinstance(checkpoint, Gguf)
+        self._lists_its_tokens = checkpoint.is_from_gguf
         self.config = tokenizer_config(checkpoint)
         self.by_role = _tokens_by_role(self.config)
 

@@ -23,7 +23,7 @@ _OUTLIER = 4.0  # from which such a factor is worth it in any matrix
 _LOUD_UNIT = 8  # times the median unit of an MLP
 
 
-def _column_sizes(matrices: Sequence[Weight]) -> Array:
+def column_sizes(matrices: Sequence[Weight]) -> Array:
     """Each column's size, with the same say for each matrix. Every machine sums in the same order."""
     squares = [
         np.square(each.floats(slice(_SAMPLED_ROWS)), dtype=np.float64).sum(axis=0) for each in matrices
@@ -48,7 +48,7 @@ def _cancelling(inputs: Array, columns: Array) -> Array:
 def column_factors(matrices: Sequence[Weight], norm: Array, matches_norm: bool) -> Array:
     """Factors that make the columns equal, or with `matches_norm` as large as their inputs."""
     with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-        columns = _column_sizes(matrices)
+        columns = column_sizes(matrices)
         factors = _over_median(np.sqrt(np.abs(norm) / columns) if matches_norm else 1 / columns)
         cancelling = _cancelling(norm, columns)
         lowest = np.minimum(cancelling, 1 / _LARGEST_FACTOR)
@@ -59,7 +59,7 @@ def column_factors(matrices: Sequence[Weight], norm: Array, matches_norm: bool) 
 def outlier_factors(matrices: Sequence[Weight], norm: Array) -> Array | None:
     """Factors for the columns that make up for a far larger or smaller weight of the norm, if any do."""
     with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-        cancelling = _cancelling(norm, _column_sizes(matrices))
+        cancelling = _cancelling(norm, column_sizes(matrices))
         is_outlier = _is_beyond(cancelling, _OUTLIER)
         return np.where(is_outlier, cancelling, 1).astype(np.float32) if is_outlier.any() else None
 
@@ -75,7 +75,7 @@ def unit_factors(gate_scales: Array, up_scales: Array, down: Weight) -> Array | 
         sizes = np.nan_to_num(sizes / np.median(sizes), posinf=0)
         factors = np.where(sizes > _LOUD_UNIT, np.minimum(np.sqrt(sizes), _LARGEST_FACTOR), 1)
         if _is_beyond(_over_median(up_rows), _LARGEST_FACTOR).any():
-            cancelling = _cancelling(up_rows, _column_sizes([down]))
+            cancelling = _cancelling(up_rows, column_sizes([down]))
             factors = np.where(_is_beyond(cancelling, _LARGEST_FACTOR), cancelling, factors)
     return factors.astype(np.float32) if (factors != 1).any() else None
 
@@ -89,7 +89,7 @@ def value_factors(values: Weight, output: Weight, heads: int) -> ValueFactors | 
     """Factors for attention's values, if some rows stand out and the output's columns make up for it."""
     queries_per_head = output.ic // values.oc  # each has its own columns of the output matrix
     with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-        columns = _column_sizes([output]).reshape(heads, queries_per_head, -1).max(axis=1).reshape(-1)
+        columns = column_sizes([output]).reshape(heads, queries_per_head, -1).max(axis=1).reshape(-1)
         if not _is_beyond(_over_median(columns), _LARGEST_FACTOR).any():
             return None
         rows = np.abs(values.dense()).max(axis=1).astype(np.float64)

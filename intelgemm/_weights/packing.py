@@ -1,35 +1,63 @@
-"""Packs weights into layers, on a team's nodes."""
+"""Rounds weights and packs them into layers on a team's nodes, if possible with no unpacked copy."""
 
 import os
+from dataclasses import replace
 
 from intelgemm import _core
 from intelgemm._files.weight import RawRows, Weight
 from intelgemm._layers.dtypes import Array
-from intelgemm._layers.groups import Groups
+from intelgemm._layers.groups import FarApartError
 from intelgemm._layers.linear import Linear, empty_matrix, linear_of, linear_on, matrix_of
 from intelgemm._layers.team import Team, workers_of
 from intelgemm._machine.cpu import candidate_isas
+from intelgemm._planning.precision import form_of
 from intelgemm._weights import rounding
-from intelgemm._weights.prepared import Int8Rows, PreparedMatrix
 from intelgemm._weights.recipe import Holding, Method
+from intelgemm._weights.unrounded import Unrounded
 
 
-def pack(prepared: PreparedMatrix, team: Team) -> Linear:
-    values = prepared.values
-    if isinstance(values, Groups):
-        return linear_of(values, prepared.bias, team, prepared.activations)
-    assert isinstance(values, Int8Rows)
-    rows = values.integers, values.scales
-    return linear_of(rows, prepared.bias, team, prepared.activations, values.is_rotated)
-
-
-def round_and_pack(weight: Weight, holding: Holding, bias: Array | None, team: Team) -> Linear:
-    """The layer that `pack` would make of the rounded weight, if possible with no unpacked copy."""
+def round_and_pack(
+    weight: Weight,
+    holding: Holding,
+    bias: Array | None,
+    team: Team,
+    factors: _core.InputFactors | None = None,
+) -> Linear:
+    """For any holding but levels. Only groups that are kept may have `factors`."""
     if holding.method in (Method.KEEP_GROUPS, Method.ROUND_TO_GROUPS):
-        return _pack_groups_in_blocks(weight, holding, bias, team)
+        return _pack_groups(weight, holding, bias, team, factors)
     if weight.raw:
-        return _pack_from_file(weight, weight.raw, holding, bias, team)
-    return pack(PreparedMatrix(rounding.rounded(weight, holding), holding.activations, bias), team)
+        matrix = empty_matrix(team, weight.oc, weight.ic, bias, is_rotated=holding.is_rotated)
+        _read_into(matrix, weight.raw, team)
+        rounding.require_finite_scales(weight, matrix.scales())
+        return linear_on(matrix, team, holding.activations)
+    rows = rounding.to_int8(weight, holding.is_rotated)
+    return linear_of((rows.integers, rows.scales), bias, team, holding.activations, holding.is_rotated)
+
+
+def layer_of(unrounded: Unrounded, team: Team, factors: _core.InputFactors | None = None) -> Linear:
+    """For any holding. `factors` are those of its balance."""
+    weight = unrounded.weight
+    holding = unrounded.holding
+    if unrounded.calibration is None:
+        return round_and_pack(weight, holding, unrounded.bias, team, factors)
+
+    rounder = unrounded.calibration.rounder(holding.form)
+    matrix = empty_matrix(
+        team, weight.oc, weight.ic, unrounded.bias, holding.form, is_rotated=True, factors=factors
+    )
+
+    def pack_block(rows: slice) -> None:
+        rounding.to_levels(weight, holding, rounder, rows).pack_into(matrix, rows.start)
+
+    if weight.raw:
+        _read_into(matrix, weight.raw, team, rounder)
+    else:
+        weight.map_blocks(pack_block, threads=len(team.cpus))
+    if unrounded.balance.row_divisors is not None:
+        matrix.divide_scales(unrounded.balance.row_divisors)
+    rounding.require_finite_scales(weight, matrix.scales())
+    return linear_on(matrix, team, holding.activations)
 
 
 def with_activations(layer: Linear, activations: str) -> Linear:
@@ -39,21 +67,39 @@ def with_activations(layer: Linear, activations: str) -> Linear:
     return linear_on(matrix_of(layer), layer.team, activations, layer.group_size)
 
 
-def _pack_groups_in_blocks(weight: Weight, holding: Holding, bias: Array | None, team: Team) -> Linear:
+def _pack_groups(
+    weight: Weight, holding: Holding, bias: Array | None, team: Team, factors: _core.InputFactors | None
+) -> Linear:
     rounding.require_runnable_groups(weight, holding)
-    first_row = rounding.to_groups(weight, holding, slice(1))  # it shows the form that all will have
-    matrix = empty_matrix(team, weight.oc, weight.ic, bias, first_row.form, order=first_row.order)
+    first = rounding.to_groups(weight, holding, slice(1))  # it shows the form that all rows will have
+    form = form_of(first.name, first.group_size, first.offsets is not None, holding.is_exact)
+    matrix = empty_matrix(
+        team,
+        weight.oc,
+        weight.ic,
+        bias,
+        form,
+        order=first.order,
+        is_rotated=holding.is_rotated,
+        factors=factors,
+    )
 
     def pack_block(rows: slice) -> None:
         rounding.to_groups(weight, holding, rows).pack_into(matrix, rows.start, weight.tensor.path)
 
-    weight.map_blocks(pack_block, threads=len(team.cpus))
-    return linear_on(matrix, team, holding.activations, first_row.group_size)
+    try:
+        weight.map_blocks(pack_block, threads=len(team.cpus))
+    except FarApartError:
+        if not holding.is_exact:
+            raise
+        return _pack_groups(
+            weight, replace(holding, is_exact=False), bias, team, factors
+        )  # it has finer multipliers
+    return linear_on(matrix, team, holding.activations, first.group_size)
 
 
-def _pack_from_file(weight: Weight, raw: RawRows, holding: Holding, bias: Array | None, team: Team) -> Linear:
+def _read_into(matrix: _core.Matrix, raw: RawRows, team: Team, rounder: _core.Rounder | None = None) -> None:
     """The team's threads read, round and pack the rows that will lie on their nodes."""
-    matrix = empty_matrix(team, weight.oc, weight.ic, bias, is_rotated=holding.is_rotated)
     tensor = raw.tensor
     with tensor.opened() as file:
         os.posix_fadvise(file.fileno(), tensor.offset, tensor.nbytes, os.POSIX_FADV_WILLNEED)
@@ -67,11 +113,9 @@ def _pack_from_file(weight: Weight, raw: RawRows, holding: Holding, bias: Array 
             height=raw.block_height,
             width=raw.block_width,
             factors=raw.column_factors,
-            rounder=None,
+            rounder=rounder,
         )
     if error < 0:
         raise tensor.error("is cut short")
     if error:
         raise OSError(error, os.strerror(error), str(tensor.path))
-    rounding.require_finite_scales(weight, matrix.scales())
-    return linear_on(matrix, team, holding.activations)

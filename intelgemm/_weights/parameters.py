@@ -1,6 +1,6 @@
 """What a network asks of a checkpoint: its tensors by name, and which of them may be balanced together."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -108,3 +108,25 @@ class Needs:
     norms: list[NormAndReaders]
     attentions: list[ValuesAndOutput]
     mlps: list[MlpMatrices]
+
+    def among(self, matrices: Container[Matrix]) -> "Needs":
+        """What concerns these matrices, which must hold all or none of those that are balanced together."""
+        return Needs(
+            vectors=self.vectors,
+            matrices=[matrix for matrix in self.matrices if matrix in matrices],
+            norms=[norm for norm in self.norms if norm.readers[0] in matrices],
+            attentions=[attention for attention in self.attentions if attention.values in matrices],
+            mlps=[mlp for mlp in self.mlps if mlp.down in matrices],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The rows that some matrices took, while a sample of tokens ran."""
+
+    matrices: Sequence[Matrix]
+    rows: Array
+    is_first: Array  # for each row, whether its token is the first of a sequence
+    maker: Matrix | None = (
+        None  # if each input is in proportion to a row of this matrix, and only these read it
+    )

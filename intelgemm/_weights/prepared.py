@@ -1,16 +1,14 @@
-"""Weights as plain data: arrays that are ready to be packed, with nothing of a file, a team or a layout."""
+"""The rounded weights that are no layer, which their steps lay out in ways of their own."""
 
 from dataclasses import dataclass
 
 from intelgemm._layers.dtypes import Array
-from intelgemm._layers.groups import Groups
 
 
 @dataclass(frozen=True)
 class Int8Rows:
     integers: Array  # [oc, ic]
     scales: Array  # float32 [oc]
-    is_rotated: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,11 +31,4 @@ class Table:
         return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
 
-Rounded = Int8Rows | Groups | TwiceRounded | Table
-
-
-@dataclass(frozen=True)
-class PreparedMatrix:
-    values: Rounded
-    activations: str
-    bias: Array | None = None
+Rounded = Int8Rows | TwiceRounded | Table

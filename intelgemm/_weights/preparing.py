@@ -1,15 +1,19 @@
 """Reads a network's weights from a checkpoint, balances them, and puts them into a store one at a time."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from intelgemm import _core
 from intelgemm._base.progress import Progress
 from intelgemm._files import names
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.tensors import Tensor, drop_from_page_cache
-from intelgemm._files.weight import Weight
+from intelgemm._files.weight import Balance, Weight
 from intelgemm._layers.dtypes import Array
 from intelgemm._weights import balance
+from intelgemm._weights.calibration import Calibration
 from intelgemm._weights.parameters import (
     Aim,
     Matrix,
@@ -18,9 +22,11 @@ from intelgemm._weights.parameters import (
     NormAndReaders,
     Role,
     ValuesAndOutput,
+    Vector,
 )
-from intelgemm._weights.recipe import Recipe
+from intelgemm._weights.recipe import Method, Recipe
 from intelgemm._weights.stores import Store
+from intelgemm._weights.unrounded import Unrounded
 
 _SAMPLED_READERS = 4  # of a norm, in the search for outliers; a mixture has hundreds
 
@@ -34,28 +40,17 @@ def stored_module(checkpoint: Checkpoint, matrix: Matrix) -> str:
     return matrix.module
 
 
-def prepare(needs: Needs, checkpoint: Checkpoint, recipe: Recipe, store: Store, progress: Progress) -> None:
-    """The checkpoint must have all that is needed, in the right shapes."""
-    for vector in needs.vectors:
-        store.vectors[vector] = checkpoint.vector(vector.name, *vector.shape)
-    preparer = _Preparer(checkpoint, recipe, store)
-    if recipe.may_transform:
-        for attention in needs.attentions:
-            preparer.balance_values(attention)
-        for norm in needs.norms:
-            preparer.balance_norm(norm)
-
-    mlps_by_down = {mlp.down: mlp for mlp in needs.mlps} if recipe.may_transform else {}
-    page_cache = _PageCache()
-    for matrix in needs.matrices:
-        progress(matrix.module)
-        if matrix in mlps_by_down:
-            preparer.balance_units(mlps_by_down[matrix])
-        page_cache.move_on_to(preparer.add(matrix))
-    page_cache.drop_files()
+def read_vectors(checkpoint: Checkpoint, needs: Needs) -> dict[Vector, Array]:
+    return {vector: checkpoint.vector(vector.name, *vector.shape) for vector in needs.vectors}
 
 
-class _PageCache:
+def _part_for(matrix: Matrix, weight: Weight) -> Weight:
+    if matrix.half is None:
+        return weight
+    return weight.rows(matrix.half * matrix.oc, (matrix.half + 1) * matrix.oc)
+
+
+class PageCache:
     """Drops what has been read from the page cache, where it would take the memory that huge pages need."""
 
     def __init__(self) -> None:
@@ -73,22 +68,75 @@ class _PageCache:
             drop_from_page_cache(path)
 
 
-class _Preparer:
-    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, store: Store) -> None:
-        self._checkpoint = checkpoint
+class Preparer:
+    """The checkpoint must have all that is needed, in the right shapes.
+
+    Without a `page_cache`, what it has read stays there for another reader.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, recipe: Recipe, store: Store, page_cache: PageCache | None
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.store = store
         self._recipe = recipe
-        self._store = store
+        self._page_cache = page_cache
+        # These are for the latest matrices.
         self._column_factors: dict[Matrix, Array] = {}
         self._row_divisors: dict[Matrix, Array] = {}
+        self._input_factors: dict[Matrix, Array] = {}
+        self._calibrations: Mapping[Matrix, Calibration] = {}
+
+    def add_all(
+        self,
+        needs: Needs,
+        progress: Progress = lambda name: None,
+        calibrations: Mapping[Matrix, Calibration] | None = None,
+    ) -> None:
+        """Adds the matrices, which may be some of a network's. Those that get levels need calibrations."""
+        self._column_factors = {}
+        self._row_divisors = {}
+        self._input_factors = {}
+        self._calibrations = calibrations or {}
+        for attention in needs.attentions:
+            self._balance_values(attention)
+        for norm in needs.norms:
+            self._balance_norm(norm)
+        for matrix, calibration in self._calibrations.items():
+            self._apply_calibration(matrix, calibration)
+
+        mlps_by_down = {mlp.down: mlp for mlp in needs.mlps}
+        for matrix in needs.matrices:
+            progress(matrix.module)
+            if matrix in mlps_by_down:
+                self._balance_units(mlps_by_down[matrix])
+            tensor = self._add(matrix)
+            if self._page_cache:
+                self._page_cache.move_on_to(tensor)
+
+    def column_factors(self, matrix: Matrix) -> Array | None:
+        return self._column_factors.get(matrix)
+
+    def gets_levels(self, matrix: Matrix) -> bool:
+        if not self._recipe.uses_levels:
+            return False
+        holding = self._recipe.holding(matrix.module, self._module_weight(matrix), matrix.role)
+        return holding.method is Method.ROUND_TO_LEVELS
+
+    def weight_of(self, matrix: Matrix) -> Weight:
+        """The model's own, before any balancing."""
+        return _part_for(matrix, self._module_weight(matrix))
 
     def _module_weight(self, matrix: Matrix) -> Weight:
         """All of the module's weight, of which the matrix may be half."""
-        return self._checkpoint.weight(stored_module(self._checkpoint, matrix))
+        return self.checkpoint.weight(stored_module(self.checkpoint, matrix))
 
     def _may_balance(self, *matrices: Matrix) -> bool:
-        return all(self._recipe.may_balance(each.module, self._module_weight(each)) for each in matrices)
+        return self._recipe.may_transform and all(
+            self._recipe.may_balance(each.module, self._module_weight(each)) for each in matrices
+        )
 
-    def balance_values(self, attention: ValuesAndOutput) -> None:
+    def _balance_values(self, attention: ValuesAndOutput) -> None:
         values, output = attention.values, attention.output
         if not self._may_balance(values, output):
             return
@@ -99,48 +147,76 @@ class _Preparer:
             self._row_divisors[values] = factors.row_divisors
             self._column_factors[output] = factors.column_factors
 
-    def balance_norm(self, normed: NormAndReaders) -> None:
+    def _balance_norm(self, normed: NormAndReaders) -> None:
         sample = normed.readers[:_SAMPLED_READERS] if normed.aim is Aim.NO_OUTLIERS else normed.readers
         if not self._may_balance(*sample):
             return
-        weights = list(map(self._module_weight, sample))
-        norm = normed.norm.values(self._store.vectors)
-        if normed.aim is Aim.NO_OUTLIERS:
-            factors = balance.outlier_factors(weights, norm)
-        else:
-            factors = balance.column_factors(weights, norm, matches_norm=normed.aim is Aim.MATCH_THE_NORM)
+        factors = self._norm_factors(normed, sample)
         if factors is not None and self._may_balance(*normed.readers[len(sample) :]):
             self._column_factors |= dict.fromkeys(normed.readers, factors)
-            self._store.norm_divisors[normed.readers[0]] = factors
+            self.store.norm_divisors[normed.readers[0]] = factors
 
-    def balance_units(self, mlp: MlpMatrices) -> None:
-        """This needs the scales that rounding gate and up gave, so in the rare case up is added again."""
-        has_bias = self._checkpoint.read(f"{mlp.up.module}.bias") is not None
-        if has_bias or not self._may_balance(mlp.up, mlp.down):
+    def _norm_factors(self, normed: NormAndReaders, sample: Sequence[Matrix]) -> Array | None:
+        for reader in normed.readers:
+            if reader in self._calibrations:
+                return self._calibrations[reader].factors
+        weights = list(map(self._module_weight, sample))
+        norm = normed.norm.values(self.store.vectors)
+        if normed.aim is Aim.NO_OUTLIERS:
+            return balance.outlier_factors(weights, norm)
+        return balance.column_factors(weights, norm, matches_norm=normed.aim is Aim.MATCH_THE_NORM)
+
+    def _apply_calibration(self, matrix: Matrix, calibration: Calibration) -> None:
+        """Unless a norm or another matrix divides the inputs by the factors, the multiply itself must."""
+        factors = calibration.factors
+        divided_by = self._column_factors.get(matrix, np.float32(1))
+        self._column_factors[matrix] = factors
+        if divided_by is factors:
             return
-        gate_scales = self._store.row_scales(mlp.gate)
-        up_scales = self._store.row_scales(mlp.up)
+        if calibration.maker and calibration.maker in self._calibrations:
+            self._row_divisors[calibration.maker] = factors
+            return
+        with _core.DefaultFloatMode():
+            self._input_factors[matrix] = divided_by / factors
+
+    def _balance_units(self, mlp: MlpMatrices) -> None:
+        """This needs the scales that rounding gate and up gave, so in the rare case up is added again."""
+        if any(matrix in self._calibrations for matrix in mlp) or not self._may_balance(mlp.up, mlp.down):
+            return
+        if self.checkpoint.read(f"{mlp.up.module}.bias") is not None:
+            return
+        gate_scales = self.store.row_scales(mlp.gate)
+        up_scales = self.store.row_scales(mlp.up)
         factors = balance.unit_factors(gate_scales, up_scales, self._module_weight(mlp.down))
         if factors is not None:
             self._row_divisors[mlp.up] = factors
             self._column_factors[mlp.down] = factors
-            self.add(mlp.up)
+            self._add(mlp.up)
 
-    def add(self, matrix: Matrix) -> Tensor:
+    def _add(self, matrix: Matrix) -> Tensor:
         """Returns the tensor that it has read."""
-        checkpoint = self._checkpoint
+        checkpoint = self.checkpoint
         module = stored_module(checkpoint, matrix)
         weight = checkpoint.usable_weight(module) if matrix.role.is_linear else checkpoint.weight(module)
         holding = self._recipe.holding(matrix.module, weight, matrix.role)
-        if matrix.half is not None:
-            weight = weight.rows(matrix.half * matrix.oc, (matrix.half + 1) * matrix.oc)
+        weight = _part_for(matrix, weight)
         bias = checkpoint.bias(module, weight.oc) if matrix.role.is_linear else None
 
-        if matrix in self._column_factors:
-            weight = weight.with_column_factors(self._column_factors[matrix])
-        if matrix in self._row_divisors:
-            weight = weight.with_row_divisors(self._row_divisors[matrix])
+        calibration = self._calibrations.get(matrix)
+        scaled = Balance(
+            column_factors=self._column_factors.get(matrix),
+            row_divisors=self._row_divisors.get(matrix),
+            input_factors=self._input_factors.get(matrix),
+        )
+        if scaled.column_factors is not None:
+            weight = weight.with_column_factors(scaled.column_factors)
+        if scaled.row_divisors is not None:
+            if calibration is None:  # levels are divided afterwards, so that the team can read them
+                weight = weight.with_row_divisors(scaled.row_divisors)
             with _core.DefaultFloatMode():
-                bias = None if bias is None else bias / self._row_divisors[matrix]
-        self._store.add(matrix, weight, holding, bias)
+                bias = None if bias is None else bias / scaled.row_divisors
+        self.store.add(
+            matrix,
+            Unrounded(weight=weight, holding=holding, bias=bias, balance=scaled, calibration=calibration),
+        )
         return weight.tensor

@@ -4,7 +4,8 @@ docs/checkpoints.md gives the same rules to users, and docs/numerics.md the reas
 """
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from intelgemm import _core
@@ -13,8 +14,10 @@ from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.tensors import DTYPES
 from intelgemm._files.weight import Weight
 from intelgemm._layers.options import LayerOptions
-from intelgemm._planning.precision import AS_STORED, Precision
-from intelgemm._weights.parameters import Role
+from intelgemm._planning.plan import INT8, Form
+from intelgemm._planning.precision import AS_STORED, Precision, levels_of
+from intelgemm._weights.allotting import allot_bits
+from intelgemm._weights.parameters import Needs, Role
 
 # Values of `activations`. The first is a decoder's default.
 FAST = "int8+"
@@ -29,9 +32,11 @@ class Method(Enum):
     KEEP_GROUPS = auto()  # the file's own integers and groups
     ROUND_TO_INT8 = auto()
     ROUND_TO_GROUPS = auto()
+    ROUND_TO_LEVELS = auto()  # after a calibration
     ROUND_TWICE = auto()  # to int8, and what that loses to int8 again
     FLOAT_TABLE = auto()  # an embedding
     INT8_TABLE = auto()  # an embedding, with a scale for each few values
+    KEEP_TABLE = auto()  # a prepared model's INT8_TABLE
 
 
 @dataclass(frozen=True)
@@ -40,13 +45,23 @@ class Holding:
 
     method: Method
     activations: str  # how the rows that it multiplies are quantized
-    precision: Precision = AS_STORED  # for ROUND_TO_GROUPS
-    is_rotated: bool = False  # for ROUND_TO_INT8
+    precision: Precision = AS_STORED  # for ROUND_TO_GROUPS and ROUND_TO_LEVELS
+    is_rotated: bool = False
+    is_exact: bool = False  # groups are summed in integers, if their scales allow it
     dtype: str = "F32"  # for FLOAT_TABLE
 
     @property
     def keeps_integers(self) -> bool:
         return self.method in (Method.KEEP_INT8, Method.KEEP_GROUPS)
+
+    @property
+    def form(self) -> Form:
+        """The format that a layer's floats are rounded to."""
+        if self.method is Method.ROUND_TO_LEVELS:
+            return levels_of(self.precision.for_floats[0])
+        if self.method is Method.ROUND_TO_GROUPS:
+            return self.precision.form._replace(is_exact=self.is_exact)
+        return INT8
 
     def nbytes(self, weight: Weight) -> int:
         """About how much memory the weight will take."""
@@ -57,10 +72,10 @@ class Holding:
             bytes_per_weight = 2
         elif self.method is Method.FLOAT_TABLE:
             bytes_per_weight = DTYPES[self.dtype].itemsize
-        elif self.method is Method.INT8_TABLE:
+        elif self.method in (Method.INT8_TABLE, Method.KEEP_TABLE):
             bytes_per_weight = 1 + 4 / _core.EMBEDDING_GROUP
         else:
-            bytes_per_weight = self.precision.form.native.bytes_per_weight
+            bytes_per_weight = self.form.native.bytes_per_weight
         return int(weight.oc * weight.ic * bytes_per_weight)
 
 
@@ -74,6 +89,8 @@ class Recipe:
     spares_some: bool = False  # in a whole model, some matrices never get under 8 bits
     keeps_groups: bool = True
     may_transform: bool = False  # floats are balanced and rotated, so their integers differ from a layer's
+    is_for_decoder: bool = False  # which is not bound to a layer's formats and arithmetic
+    allotted_bits: Mapping[str, int] = field(default_factory=dict)  # by module, for those with levels
 
     @classmethod
     def of_layers(cls, options: LayerOptions, checkpoint: Checkpoint | None = None) -> "Recipe":
@@ -88,12 +105,26 @@ class Recipe:
 
     @classmethod
     def of_decoder(cls, options: LayerOptions, checkpoint: Checkpoint | None = None) -> "Recipe":
-        return replace(cls.of_model(options, checkpoint), may_transform=options.activations == FAST)
+        return replace(
+            cls.of_model(options, checkpoint), may_transform=options.activations == FAST, is_for_decoder=True
+        )
 
     @classmethod
     def of_conversion(cls, precision: Precision) -> "Recipe":
         """For a converted checkpoint, which has one scheme for all its matrices."""
         return cls(activations="int8", precision=precision, spares_some=True, keeps_groups=False)
+
+    @property
+    def uses_levels(self) -> bool:
+        bits, group_size = self.precision
+        return self.is_for_decoder and bits is not None and bits < 8 and group_size is None
+
+    def for_network(self, needs: Needs) -> "Recipe":
+        """The recipe with more bits for the matrices of this network that need them most."""
+        if not self.uses_levels:
+            return self
+        layers = [each for each in needs.matrices if each.role is Role.LAYER and not self.spares(each.module)]
+        return replace(self, allotted_bits=allot_bits(layers, needs.mlps, self.precision.for_floats[0]))
 
     def spares(self, module: str) -> bool:
         """Whether this matrix keeps 8 bits, although fewer were asked for."""
@@ -113,7 +144,7 @@ class Recipe:
     def least_bytes_per_weight(self) -> float:
         """A lower bound for a model whose tensors have not been looked at."""
         keeps_few_bits = self.source_is_low_bit and self.precision.bits is None
-        return 0.5 if keeps_few_bits else self.precision.form.native.bytes_per_weight
+        return 0.5 if keeps_few_bits else self.precision.for_floats[0] / 8
 
     def holding(self, module: str, weight: Weight, role: Role = Role.LAYER) -> Holding:
         activations = self.activations_of(role)
@@ -121,20 +152,38 @@ class Recipe:
             return self._table(weight)
         if role is Role.ROUTER:
             return Holding(Method.ROUND_TWICE, activations)
-        if role.is_linear:
-            precision = self.precision_of(module)
-            _, group_size = precision.for_floats
-            if self._keeps_groups_of(weight, precision):
-                return Holding(Method.KEEP_GROUPS, activations)
-            if group_size:
-                return Holding(Method.ROUND_TO_GROUPS, activations, precision=precision)
-        if weight.int8:
+        if role.is_linear and self._keeps_groups_of(weight, self.precision_of(module)):
+            return Holding(Method.KEEP_GROUPS, activations, is_exact=self._sums_exactly)
+        of_floats = self.holding_of_floats(module, role)
+        if weight.int8 and of_floats.method is Method.ROUND_TO_INT8:
             return Holding(Method.KEEP_INT8, activations)
-        return Holding(Method.ROUND_TO_INT8, activations, is_rotated=self.may_transform and role.is_linear)
+        return of_floats
+
+    def holding_of_floats(self, module: str, role: Role) -> Holding:
+        """For a matrix that multiplies rows, and is no router."""
+        activations = self.activations_of(role)
+        if not role.is_linear:
+            return Holding(Method.ROUND_TO_INT8, activations)
+        precision = self.precision_of(module)
+        bits, group_size = precision.for_floats
+        if not group_size:
+            return Holding(Method.ROUND_TO_INT8, activations, is_rotated=self.may_transform)
+        if not self.uses_levels:
+            return Holding(
+                Method.ROUND_TO_GROUPS, activations, precision=precision, is_exact=self._sums_exactly
+            )
+        allotted = Precision(self.allotted_bits.get(module, bits))
+        return Holding(Method.ROUND_TO_LEVELS, activations, precision=allotted, is_rotated=True)
 
     def may_balance(self, module: str, weight: Weight) -> bool:
         """Whether its columns and rows may be scaled, which only a layer that is rotated allows."""
-        return self.holding(module, weight).is_rotated
+        return self.may_transform and self.holding(module, weight).is_rotated
+
+    @property
+    def _sums_exactly(self) -> bool:
+        """Exact sums leave the scales of 8-bit groups 8 bits, and whoever asks for such groups wants more."""
+        bits, group_size = self.precision.for_floats
+        return self.is_for_decoder and not (bits == 8 and group_size)
 
     def _keeps_groups_of(self, weight: Weight, precision: Precision) -> bool:
         stored = weight.groups

@@ -7,7 +7,7 @@ from intelgemm._files.tensors import ALL, DTYPES
 from intelgemm._files.weight import Weight
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.groups import Groups, quantize_groups
-from intelgemm._layers.quantize import quantize_weight
+from intelgemm._layers.quantize import quantize_weight, rotated
 from intelgemm._weights.prepared import Int8Rows, Rounded, Table, TwiceRounded
 from intelgemm._weights.recipe import Holding, Method
 
@@ -36,7 +36,7 @@ def to_int8(weight: Weight, is_rotated: bool = False, columns: slice = ALL) -> I
         integers[rows] = block[:, columns]
         scales[rows] = block_scales
     require_finite_scales(weight, scales)
-    return Int8Rows(integers, scales, is_rotated)
+    return Int8Rows(integers, scales)
 
 
 def to_groups(weight: Weight, holding: Holding, rows: slice = ALL) -> Groups:
@@ -51,6 +51,16 @@ def to_groups(weight: Weight, holding: Holding, rows: slice = ALL) -> Groups:
     if bad_row is not None:
         raise _not_finite(weight, range(weight.oc)[rows][bad_row])
     return groups
+
+
+def to_levels(weight: Weight, holding: Holding, rounder: _core.Rounder, rows: slice) -> Groups:
+    """A row that is not finite gets a scale of NaN."""
+    with _core.DefaultFloatMode(), np.errstate(all="ignore"):
+        floats = rotated(weight.floats(rows))
+    integers = np.empty(floats.shape, np.int8)
+    scales = np.empty((len(floats), 1), np.float32)
+    rounder.round(floats, integers, scales)
+    return Groups(holding.form.name, None, integers, scales)
 
 
 def require_runnable_groups(weight: Weight, holding: Holding) -> None:
@@ -84,15 +94,18 @@ def _int8_table(weight: Weight, threads: int) -> Table:
 
 
 def rounded(weight: Weight, holding: Holding, threads: int = 1) -> Rounded:
+    """For a matrix that is no layer."""
     match holding.method:
         case Method.KEEP_INT8 | Method.ROUND_TO_INT8:
-            return to_int8(weight, holding.is_rotated)
-        case Method.KEEP_GROUPS | Method.ROUND_TO_GROUPS:
-            require_runnable_groups(weight, holding)
-            return to_groups(weight, holding)
+            return to_int8(weight)
         case Method.ROUND_TWICE:
             return _twice(weight)
         case Method.FLOAT_TABLE:
             return Table(weight.dense(DTYPES[holding.dtype]))
         case Method.INT8_TABLE:
             return _int8_table(weight, threads)
+        case Method.KEEP_TABLE if weight.groups:
+            groups = weight.groups.read(ALL)
+            return Table(np.ascontiguousarray(groups.integers), groups.scales)
+        case _:
+            raise AssertionError(holding)

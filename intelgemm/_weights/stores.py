@@ -1,87 +1,70 @@
-"""Where a network's weights go as they are prepared: into plain arrays, or straight onto a team."""
+"""Where a network's weights go as they are prepared. writer.py has the store that is a folder."""
 
 from abc import ABC, abstractmethod
 from typing import TypeVar
 
-from intelgemm._files.weight import Weight
+from intelgemm import _core
 from intelgemm._layers.dtypes import Array
-from intelgemm._layers.groups import Groups
 from intelgemm._layers.linear import Linear, matrix_of
 from intelgemm._layers.team import Team, workers_of
 from intelgemm._weights import packing, rounding
 from intelgemm._weights.parameters import Matrix, Vector
-from intelgemm._weights.prepared import Int8Rows, PreparedMatrix, Rounded
-from intelgemm._weights.recipe import Holding
+from intelgemm._weights.prepared import Rounded
+from intelgemm._weights.unrounded import Unrounded
 
 _Values = TypeVar("_Values", bound=Rounded)
 
 
 class Store(ABC):
-    def __init__(self, activations: str) -> None:
-        self.activations = activations
+    def __init__(self, team: Team) -> None:
+        self.team = team
         self.vectors: dict[Vector, Array] = {}
         # For the first reader of each balanced norm, what that norm's weights must be divided by.
         self.norm_divisors: dict[Matrix, Array] = {}
 
-    def require_room(self, size: int, what: str) -> None:  # noqa: B027
+    @abstractmethod
+    def require_room(self, size: int, what: str) -> None:
         """Raises if so many bytes of weights are known not to fit."""
 
     @abstractmethod
-    def add(self, matrix: Matrix, weight: Weight, holding: Holding, bias: Array | None) -> None:
-        """Rounds a balanced weight and keeps it, in place of any that the matrix had."""
+    def add(self, matrix: Matrix, unrounded: Unrounded) -> None:
+        """Rounds a matrix and keeps it. Until its MLP's down matrix comes, one may be added again."""
 
     @abstractmethod
     def row_scales(self, matrix: Matrix) -> Array:
-        """The scale of each row of a layer that has been added."""
-
-
-class PlainWeights(Store):
-    """A network's weights as plain data, which could be stored."""
-
-    def __init__(self, activations: str) -> None:
-        super().__init__(activations)
-        self.matrices: dict[Matrix, PreparedMatrix] = {}
-
-    def add(self, matrix: Matrix, weight: Weight, holding: Holding, bias: Array | None) -> None:
-        self.matrices[matrix] = PreparedMatrix(rounding.rounded(weight, holding), holding.activations, bias)
-
-    def row_scales(self, matrix: Matrix) -> Array:
-        values = self.matrices[matrix].values
-        assert isinstance(values, Int8Rows | Groups)
-        return values.scales if isinstance(values, Int8Rows) else values.scales[:, 0]
-
-    def packed(self, team: Team) -> "PackedWeights":
-        weights = PackedWeights(self.activations, team)
-        weights.vectors |= self.vectors
-        weights.norm_divisors |= self.norm_divisors
-        for matrix, prepared in self.matrices.items():
-            weights.add_prepared(matrix, prepared)
-        return weights
+        """The scale of each row of the latest MLP's gate or up matrix."""
 
 
 class PackedWeights(Store):
     """A network's weights on a team, which its steps are bound to."""
 
     def __init__(self, activations: str, team: Team) -> None:
-        super().__init__(activations)
-        self.team = team
+        super().__init__(team)
+        self.activations = activations
         self.layers: dict[Matrix, Linear] = {}
         self._unpacked: dict[Matrix, Rounded] = {}  # which their steps lay out in ways of their own
+        self._factors: dict[bytes, _core.InputFactors] = {}
 
     def require_room(self, size: int, what: str) -> None:
         workers_of(self.team).require_room(size, what)
 
-    def add_prepared(self, matrix: Matrix, prepared: PreparedMatrix) -> None:
-        if matrix.role.is_linear:
-            self.layers[matrix] = packing.pack(prepared, self.team)
-        else:
-            self._unpacked[matrix] = prepared.values
+    def add_unpacked(self, matrix: Matrix, values: Rounded) -> None:
+        self._unpacked[matrix] = values
 
-    def add(self, matrix: Matrix, weight: Weight, holding: Holding, bias: Array | None) -> None:
+    def add(self, matrix: Matrix, unrounded: Unrounded) -> None:
         if matrix.role.is_linear:
-            self.layers[matrix] = packing.round_and_pack(weight, holding, bias, self.team)
+            factors = self._shared_factors(unrounded.balance.input_factors)
+            self.layers[matrix] = packing.layer_of(unrounded, self.team, factors)
         else:
-            self._unpacked[matrix] = rounding.rounded(weight, holding, threads=len(self.team.cpus))
+            self.add_unpacked(
+                matrix, rounding.rounded(unrounded.weight, unrounded.holding, threads=len(self.team.cpus))
+            )
+
+    def _shared_factors(self, values: Array | None) -> _core.InputFactors | None:
+        """Matrices that have the same object quantize their rows only once."""
+        if values is None:
+            return None
+        return self._factors.setdefault(values.tobytes(), _core.InputFactors(values))
 
     def row_scales(self, matrix: Matrix) -> Array:
         return matrix_of(self.layers[matrix]).scales()

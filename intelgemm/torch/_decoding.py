@@ -24,9 +24,10 @@ from intelgemm._models.generation import TokenRules
 from intelgemm._models.loading import declaration_of, prepare_into
 from intelgemm._weights.packing import with_activations
 from intelgemm._weights.parameters import Matrix, Role
-from intelgemm._weights.prepared import PreparedMatrix, Table
-from intelgemm._weights.recipe import Holding, Recipe
+from intelgemm._weights.prepared import Table
+from intelgemm._weights.recipe import Recipe
 from intelgemm._weights.stores import PackedWeights
+from intelgemm._weights.unrounded import Unrounded
 from intelgemm.torch._modules import Int8Linear, Quantized
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -94,14 +95,14 @@ class _SharedWeights(PackedWeights):
     def require_room(self, size: int, what: str) -> None:
         pass
 
-    def add(self, matrix: Matrix, weight: Weight, holding: Holding, bias: Array | None) -> None:
+    def add(self, matrix: Matrix, unrounded: Unrounded) -> None:
         if matrix.role is Role.EMBEDDING:
-            table = Table(np.ascontiguousarray(self._modules.floats[weight.tensor.name]))
-            self.add_prepared(matrix, PreparedMatrix(table, holding.activations))
+            floats = self._modules.floats[unrounded.weight.tensor.name]
+            self.add_unpacked(matrix, Table(np.ascontiguousarray(floats)))
         elif matrix.role.is_linear:
-            self.layers[matrix] = with_activations(self._layer(matrix), holding.activations)
+            self.layers[matrix] = with_activations(self._layer(matrix), unrounded.holding.activations)
         else:
-            super().add(matrix, weight, holding, bias)
+            super().add(matrix, unrounded)
 
     def _layer(self, matrix: Matrix) -> Linear:
         module = matrix.module

@@ -14,16 +14,16 @@ from intelgemm._files.sources import Source
 from intelgemm._files.tensors import ALL
 from intelgemm._files.weight import Weight
 from intelgemm._layers import arrays, tensors
-from intelgemm._layers.linear import Linear
+from intelgemm._layers.groups import Groups
+from intelgemm._layers.linear import Linear, linear_of
 from intelgemm._layers.options import LayerOptions
+from intelgemm._layers.quantize import Quantized
 from intelgemm._layers.team import Team
 from intelgemm._machine.host import allowed_topology
 from intelgemm._machine.seating import cores_of_rank
 from intelgemm._models.opening import open_checkpoint
 from intelgemm._weights import rounding
 from intelgemm._weights.layers import LayerNames
-from intelgemm._weights.packing import pack
-from intelgemm._weights.prepared import PreparedMatrix, Rounded
 from intelgemm._weights.recipe import Holding, Method, Recipe
 from intelgemm.torch._calls import Call
 
@@ -100,10 +100,10 @@ class _Parallel(nn.Module):
         holding = Recipe.of_layers(options, checkpoint).holding(stored, whole)
         values = module._rounded_columns(whole.rows(first_row, end_row), holding, columns)
         bias = module._local_bias(checkpoint.bias(stored, module.out_features))
-        module._hold(pack(PreparedMatrix(values, activations, bias), team or rank_team()))
+        module._hold(linear_of(values, bias, team or rank_team(), activations))
         return module
 
-    def _rounded_columns(self, weight: Weight, holding: Holding, columns: slice) -> Rounded:
+    def _rounded_columns(self, weight: Weight, holding: Holding, columns: slice) -> Groups | Quantized:
         if holding.method is Method.KEEP_GROUPS:
             groups = rounding.to_groups(weight, holding)
             if self._axis == 0:
@@ -113,7 +113,8 @@ class _Parallel(nn.Module):
         if holding.method is Method.ROUND_TO_GROUPS:
             part = weight.with_floats(lambda rows: weight.floats(rows)[:, columns])
             return rounding.to_groups(replace(part, ic=len(range(weight.ic)[columns])), holding)
-        return rounding.to_int8(weight, columns=columns)
+        rounded = rounding.to_int8(weight, columns=columns)
+        return rounded.integers, rounded.scales
 
     def _place(self, oc: int, ic: int, group: Any) -> tuple[slice, slice]:
         super().__init__()

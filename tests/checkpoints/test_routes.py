@@ -25,7 +25,7 @@ def test_a_latent_model_at_4_bits(tmp_path):
     out = tmp_path / "out"
     assert command("convert", source, out, "--bits", 4).returncode == 0
     loaded, converted = (
-        networks.load(source, bits=4, activations="int8x2"),
+        networks.load(source, bits=4, group_size=32, activations="int8x2"),
         networks.load(out, activations="int8x2"),
     )
     assert_same_bits(*(networks.all_logits(net, networks.tokens(20)) for net in (loaded, converted)))

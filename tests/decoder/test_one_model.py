@@ -39,14 +39,17 @@ def logits(folder, **options):
 
 def test_stacked_experts_get_the_bits(tmp_path, capsys):
     source = stacked(tmp_path / "in", "qwen3_5_moe")
-    assert_same_bits(logits(convert(source, tmp_path / "out")), logits(source, bits=4))
+    assert_same_bits(logits(convert(source, tmp_path / "out")), logits(source, bits=4, group_size=32))
     assert "stay float" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("family", ["gemma4 with experts", "gpt_oss"])
 def test_stacks_that_stay_float_are_said(family, tmp_path, capsys):
     source = stacked(tmp_path / "in", family)
-    assert_same_bits(logits(convert(source, tmp_path / "out"), bits=4), logits(source, bits=4))
+    assert_same_bits(
+        logits(convert(source, tmp_path / "out"), bits=4, group_size=32),
+        logits(source, bits=4, group_size=32),
+    )
     assert "stacked experts stay float" in capsys.readouterr().out
 
 

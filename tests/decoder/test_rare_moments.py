@@ -93,7 +93,7 @@ def test_no_thread_left_is_an_os_error(tmp_path, monkeypatch):
     team = ig.Team(1, runtime="native")
     monkeypatch.setattr(threading.Thread, "start", refuse)
     with pytest.raises(OSError, match="cannot start a thread"):
-        ig.Decoder.load(tmp_path, team=team, bits=4)
+        ig.Decoder.load(tmp_path, team=team, bits=4, group_size=32)
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")

@@ -24,6 +24,7 @@ MODELS = {
     "sinks": (networks.SINKS, {}),
     "shared keys": (networks.SHARED_KEYS, {}),
     "4 bits": (networks.LATENT, {"bits": 4}),
+    "groups": (networks.CONFIG, {"bits": 4, "group_size": 32}),
 }
 
 
