@@ -17,6 +17,7 @@ from helpers import TESTS
 from torch import nn
 
 import intelgemm as ig
+from intelgemm._models.opening import open_checkpoint
 from intelgemm._planning import tuning
 
 
@@ -134,6 +135,19 @@ def test_a_converted_checkpoint_in_format_1():
     assert set(layers) == set(results)
     for name, layer in layers.items():
         ref.assert_same_bits(layer(np.linspace(-1, 2, layer.ic, dtype=np.float32)), results[name])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_prepared_model_in_format_1(bits):
+    """A decoder's last bits may change between releases, and its weights may not."""
+    folder = TESTS / f"data/prepared-v1-{bits}"
+    results = np.load(folder.with_suffix(".npz"))
+    net = ig.Decoder.load(folder, activations="int8x2")
+    assert ref.relative_error(net(range(20), net.new_cache(), all_logits=True), results["logits"]) < 0.01
+    checkpoint = open_checkpoint(folder)
+    for module in checkpoint.matrices():
+        weights = checkpoint.weight(module).dense()
+        np.testing.assert_allclose(weights.sum(axis=1), results[module], rtol=1e-4, atol=1e-5)
 
 
 def test_a_tuning_file_in_format_1():

@@ -23,6 +23,13 @@ class Score:
     same_top_token: float | None = None
 
 
+@dataclass(frozen=True)
+class Distance:
+    tokens: int
+    kl_divergence: float
+    same_top_token: float
+
+
 def cut(tokens: list[int], context: int, opening: list[int]) -> list[list[int]]:
     """Each piece starts with `opening`, as the whole text does, since models rely on their first token."""
     rest = tokens[len(opening) :]
@@ -47,6 +54,31 @@ def _predictions(net: Decoder, piece: list[int]) -> Iterator[tuple[Array, float]
         yield logs, -float(logs[np.arange(len(following)), following].sum())
 
 
+def _divergence(logs: Array, reference_logs: Array) -> float:
+    return float((np.exp(reference_logs) * (reference_logs - logs)).sum())
+
+
+def _agreements(logs: Array, reference_logs: Array) -> int:
+    return int((logs.argmax(axis=1) == reference_logs.argmax(axis=1)).sum())
+
+
+def distance(net: Decoder, pieces: list[list[int]], reference_logits: Array) -> Distance:
+    """`reference_logits` has a row for every token of the pieces, in their order."""
+    divergence = 0.0
+    agreements = 0
+    start = 0
+    for piece in pieces:
+        row = start
+        for logs, _ in _predictions(net, piece):
+            reference_logs = _log_probabilities(reference_logits[row : row + len(logs)])
+            divergence += _divergence(logs, reference_logs)
+            agreements += _agreements(logs, reference_logs)
+            row += len(logs)
+        start += len(piece)
+    count = start - len(pieces)
+    return Distance(count, divergence / count, agreements / count)
+
+
 def score(net: Decoder, reference: Decoder | None, pieces: list[list[int]], step: Progress) -> Score:
     """Predicts every token of a piece but its first."""
     surprise = 0.0
@@ -61,8 +93,8 @@ def score(net: Decoder, reference: Decoder | None, pieces: list[list[int]], step
             if references:
                 reference_logs, reference_added = next(references)
                 reference_surprise += reference_added
-                divergence += float((np.exp(reference_logs) * (reference_logs - logs)).sum())
-                agreements += int((logs.argmax(axis=1) == reference_logs.argmax(axis=1)).sum())
+                divergence += _divergence(logs, reference_logs)
+                agreements += _agreements(logs, reference_logs)
     count = sum(len(piece) - 1 for piece in pieces)
     perplexity = float(np.exp(surprise / count))
     if reference is None:

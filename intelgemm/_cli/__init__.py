@@ -11,7 +11,20 @@ from typing import NoReturn
 
 import intelgemm
 from intelgemm._base.checks import printable
-from intelgemm._cli import bench, chat, convert, generate, info, plan, roofline, score, serve, terminal, tune
+from intelgemm._cli import (
+    bench,
+    chat,
+    convert,
+    generate,
+    info,
+    plan,
+    prepare,
+    roofline,
+    score,
+    serve,
+    terminal,
+    tune,
+)
 
 _COMMANDS = {
     "generate": generate,
@@ -23,6 +36,7 @@ _COMMANDS = {
     "plan": plan,
     "tune": tune,
     "roofline": roofline,
+    "prepare": prepare,
     "convert": convert,
 }
 _MISTAKE = 2

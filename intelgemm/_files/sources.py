@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from intelgemm._base import checks
-from intelgemm._files import choosing, gguf_header, lora
+from intelgemm._files import choosing, gguf_header, lora, manifest
 from intelgemm._files.hub import Hub, HubOptions
-from intelgemm._files.places import Folder, Place
+from intelgemm._files.places import Folder, MissingPartError, Place
 
 Source = str | os.PathLike[str]
 
@@ -21,8 +21,12 @@ _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth")
 @dataclass(frozen=True)
 class ModelFiles:
     place: Place
-    names: list[str]  # one GGUF file, one index of safetensors shards, or the shards themselves
+    names: list[str]  # one GGUF file, one manifest, one index of safetensors shards, or the shards themselves
     is_gguf: bool
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.names == [manifest.NAME]
 
 
 def _locate(source: Source, revision: str | None, options: HubOptions) -> tuple[Place, str | None]:
@@ -43,10 +47,18 @@ def _locate(source: Source, revision: str | None, options: HubOptions) -> tuple[
     raise FileNotFoundError(f"{source} does not exist")
 
 
+def _prepared_in(place: Place) -> ModelFiles:
+    if place.fetch(manifest.NAME) is None:
+        raise MissingPartError(f"{place} has parts of a prepared model, and lacks {manifest.NAME}")
+    return ModelFiles(place, [manifest.NAME], is_gguf=False)
+
+
 def _named_file(place: Place, name: str) -> ModelFiles:
     path = place.fetch(name)
     if path is None:
         raise FileNotFoundError(f"{place} has no file {name}")
+    if manifest.is_part(name):
+        return _prepared_in(place)
     with path.open("rb") as file:
         is_gguf = file.read(len(gguf_header.MAGIC)) == gguf_header.MAGIC
     return ModelFiles(place, [name], is_gguf)
@@ -54,6 +66,8 @@ def _named_file(place: Place, name: str) -> ModelFiles:
 
 def _model_in(place: Place) -> ModelFiles:
     shards = choosing.safetensors_files(place)
+    if any(map(manifest.is_part, shards)) or (not shards and manifest.NAME in place.names()):
+        return _prepared_in(place)
     if shards:
         return ModelFiles(place, shards, is_gguf=False)
     name = choosing.only_gguf(place)

@@ -4,7 +4,8 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +14,9 @@ import numpy as np
 from intelgemm._base import files
 from intelgemm._base.checks import Json
 from intelgemm._base.progress import Progress
-from intelgemm._files import safetensors
+from intelgemm._files import manifest, safetensors
 from intelgemm._files.safetensors import Entry
+from intelgemm._files.tensors import DTYPES
 from intelgemm._layers.dtypes import Array
 
 SHARD_BYTES = 4 << 30
@@ -71,6 +73,22 @@ def _write_shard(path: Path, items: list[Item], progress: Progress) -> None:
     unfinished.replace(path)
 
 
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Writes one safetensors file."""
+    names = {
+        dtype: name for name, dtype in DTYPES.items()
+    }  # of two names for a type, the later is the plain one
+    entries = [Entry(name, names[array.dtype], array.shape) for name, array in arrays.items()]
+    _write_shard(path, [Item("", entries, lambda: list(arrays.values()))], lambda name: None)
+
+
+def write_side_files(folder: Path, side_files: Mapping[str, Path | bytes], config: Json) -> None:
+    for name, content in side_files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.read_bytes() if isinstance(content, Path) else content)
+    files.write_atomically(folder / "config.json", json.dumps(config, indent=2))
+
+
 class NewFolder:
     """Checks at once that the folder can be made, so that the long work does not fail at its end."""
 
@@ -91,25 +109,27 @@ class NewFolder:
             sizes = f"needs {size / 1e6:.0f} MB, and its disk has {free / 1e6:.0f} MB free"
             raise OSError(f"{self._given_path} {sizes}")
 
+    @contextmanager
+    def filling(self) -> Iterator[Path]:
+        """Gives a hidden folder, which becomes this one unless there is an error."""
+        try:
+            self._hidden.mkdir()
+            yield self._hidden
+            self._publish_or_keep()
+        finally:
+            shutil.rmtree(self._hidden, ignore_errors=True)
+
     def write(
         self, items: Sequence[Item], side_files: Mapping[str, Path | bytes], config: Json, progress: Progress
     ) -> None:
-        folder = self._hidden
         shards = _into_shards(items)
-        try:
-            folder.mkdir()
+        with self.filling() as folder:
             if len(shards) > 1:  # first, or the shards that a kill leaves would pass for a whole model
                 index = json.dumps(_index_of(shards), indent=2)
                 files.write_atomically(folder / "model.safetensors.index.json", index)
             for name, shard in shards.items():
                 _write_shard(folder / name, shard, progress)
-            for name, content in side_files.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(content.read_bytes() if isinstance(content, Path) else content)
-            files.write_atomically(folder / "config.json", json.dumps(config, indent=2))
-            self._publish_or_keep()
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            write_side_files(folder, side_files, config)
 
     def _publish_or_keep(self) -> None:
         try:
@@ -126,5 +146,8 @@ class NewFolder:
         if list(self._path.iterdir()) != [self._hidden]:
             raise FileExistsError(errno.EEXIST, "something else has been put there")
         # The weights come last, so that a part never loads as the whole.
-        for path in sorted(self._hidden.iterdir(), key=lambda path: path.suffix == ".safetensors"):
+        for path in sorted(
+            self._hidden.iterdir(),
+            key=lambda path: (path.name == manifest.NAME, path.suffix == ".safetensors"),
+        ):
             path.replace(self._path / path.name)

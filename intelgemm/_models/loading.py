@@ -12,6 +12,7 @@ from intelgemm._base.checks import Json, listed
 from intelgemm._base.progress import ProgressBar, no_bar
 from intelgemm._files import audit, names
 from intelgemm._files.checkpoint import Checkpoint
+from intelgemm._files.prepared import Prepared
 from intelgemm._graph.declaration import Declaration
 from intelgemm._graph.model import Model
 from intelgemm._graph.network import Network
@@ -19,6 +20,7 @@ from intelgemm._graph.settings import refusal
 from intelgemm._layers.options import LayerOptions
 from intelgemm._models import generation, registry
 from intelgemm._models.calibrating import Sample, add_calibrated, random_sample
+from intelgemm._weights import restoring
 from intelgemm._weights.parameters import Matrix, Needs, Vector
 from intelgemm._weights.preparing import PageCache, Preparer, read_vectors, stored_module
 from intelgemm._weights.recipe import Recipe
@@ -101,6 +103,13 @@ def _check_shapes(matrices: list[Matrix], checkpoint: Checkpoint, recipe: Recipe
     return total
 
 
+def require_match(declaration: Declaration, checkpoint: Checkpoint, recipe: Recipe) -> None:
+    """Refuses a checkpoint as `prepare_into` would, for whatever reads its weights before that."""
+    needs = declaration.needs()
+    _match_names(needs, declaration.model, checkpoint)
+    _check_shapes(needs.matrices, checkpoint, recipe)
+
+
 def prepare_into(
     store: Store,
     declaration: Declaration,
@@ -124,6 +133,12 @@ def prepare_into(
     for bias in biases:
         checkpoint.vector(bias.name, *bias.shape)
     store.vectors = read_vectors(checkpoint, needs)
+    if isinstance(checkpoint, Prepared) and checkpoint.has(recipe.precision):
+        store.require_room(restoring.restored_bytes(checkpoint, needs, recipe), what)
+        with bar(len(needs.matrices)) as progress:
+            restoring.restore(checkpoint, needs, recipe, store, progress)
+        return
+
     store.require_room(size, what)
     page_cache = PageCache()
     preparer = Preparer(checkpoint, recipe, store, page_cache)

@@ -4,6 +4,7 @@ from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.gguf import Gguf
 from intelgemm._files.hub import DEFAULT_HUB_OPTIONS, HubOptions
 from intelgemm._files.overrides import NO_OVERRIDES, Overrides
+from intelgemm._files.prepared import Prepared
 from intelgemm._files.shards import Shards
 from intelgemm._files.sources import Source, find_model
 from intelgemm._layers.options import LayerOptions
@@ -23,6 +24,8 @@ def open_checkpoint(
     checkpoint: Checkpoint
     if files.is_gguf:
         checkpoint = Gguf(files.place, files.names[0], registry.gguf_layout)
+    elif files.is_prepared:
+        checkpoint = Prepared(files.place)
     else:
         checkpoint = Shards(files.place, files.names, registry.stacking)
     checkpoint.overrides = overrides

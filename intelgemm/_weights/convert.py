@@ -1,6 +1,5 @@
 """Converts any checkpoint that we read to compressed-tensors, by the recipe that loading it would follow."""
 
-import json
 import re
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from intelgemm._base.progress import Progress
 from intelgemm._files import audit, names
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.gguf import Gguf
+from intelgemm._files.prepared import Prepared
 from intelgemm._files.safetensors import Entry
 from intelgemm._files.shards import Shards
 from intelgemm._files.tensors import DTYPES, FLOATS
@@ -16,23 +16,22 @@ from intelgemm._files.weight import Weight
 from intelgemm._files.writing import Item, NewFolder
 from intelgemm._layers.dtypes import Array
 from intelgemm._planning.precision import AS_STORED, Precision
-from intelgemm._vocabulary.side_files import GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, side_file
 from intelgemm._weights import compressed_tensors
 from intelgemm._weights.recipe import Holding, Recipe
+from intelgemm._weights.side_files import files_to_keep
 
-# Weights in any format, what describes their files, and hidden files. A numbered folder is a further module.
-_NO_SIDE_FILE = re.compile(
-    r"(?!\d+_\w+/).*\.(safetensors|gguf|bin|pth?|h5|msgpack|onnx|onnx_data|ot|tflite|mlmodel|index\.json)"
-    r"|(hf_|adapter_)?(quant(ize)?_)?config\.json|(.*/)?\..*"
-)
-_MADE_FROM_GGUF = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG)
-_USUAL_SIDE_FILES = """LICENSE chat_template.jinja chat_template.json special_tokens_map.json merges.txt
-vocab.json added_tokens.json tokenizer.model tiktoken.model preprocessor_config.json processor_config.json
-""".split()
-_SIDE_FILE_DEPTH = 4
+
+def _is_as_transformers_has_it(prepared: Prepared) -> bool:
+    """Preparing takes stacks of experts apart, drops encoders, and keeps a GGUF file's own settings."""
+    has_experts = any(map(names.is_routed_expert, prepared.matrices()))
+    return not (has_experts or "text_config" in prepared.config or prepared.is_from_gguf)
 
 
 def _require_convertible(checkpoint: Checkpoint, precision: Precision) -> None:
+    if isinstance(checkpoint, Prepared) and not _is_as_transformers_has_it(checkpoint):
+        raise ValueError(
+            f"{checkpoint.place} was prepared in a form that transformers cannot run; convert its source"
+        )
     bits, _ = precision.for_floats
     if bits not in (4, 8):
         raise ValueError(f"convert writes 4 or 8 bits, got {bits}")
@@ -50,23 +49,6 @@ def _unquantized_config(checkpoint: Checkpoint) -> Json:
     if unknown:
         raise ValueError(f"convert changes only the settings of config.json, which lacks {min(unknown)}")
     return audit.without_quantization(checkpoint.overrides.applied_to(config))
-
-
-def _side_files(checkpoint: Checkpoint) -> dict[str, Path | bytes]:
-    """The files to keep beside the weights: where each lies, or its contents."""
-    if isinstance(checkpoint, Gguf):
-        made = {name: side_file(checkpoint, name) for name in _MADE_FROM_GGUF}
-        if not made[TOKENIZER]:
-            return {}
-        return {name: json.dumps(content).encode() for name, content in made.items() if content}
-    place = checkpoint.place
-    try:
-        wanted = [name for name in place.names(_SIDE_FILE_DEPTH) if not _NO_SIDE_FILE.fullmatch(name)]
-    except FileNotFoundError:
-        audit.warn(place, "its files are not listed, so only the usual ones are kept")
-        wanted = [*_MADE_FROM_GGUF, *_USUAL_SIDE_FILES, names.TOOL_TEMPLATE]
-    paths = {name: place.fetch(name) for name in wanted}
-    return {name: path for name, path in paths.items() if path}
 
 
 def _staying_in_stacks(checkpoint: Shards, has_groups: bool) -> set[str]:
@@ -103,7 +85,7 @@ class Conversion:
             staying = _staying_in_stacks(checkpoint, has_groups=bool(self._group_size))
             matrices, others = checkpoint.with_whole_stacks(staying)
         self.items = [*map(self._converted, matrices), *map(self._copied, others)]
-        self._side_files = _side_files(checkpoint)
+        self._side_files = files_to_keep(checkpoint)
         if all(map(names.is_embedding, checkpoint.matrices())):
             raise ValueError(f"{checkpoint.place} has no linear layer to convert")
         self._folder.require_space(sum(item.nbytes for item in self.items))

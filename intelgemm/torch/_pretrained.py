@@ -8,6 +8,7 @@ import torch
 
 from intelgemm._base import checks
 from intelgemm._files.hub import HubOptions
+from intelgemm._files.prepared import Prepared
 from intelgemm._files.shards import Shards
 from intelgemm._files.sources import Source
 from intelgemm._files.stacks import MXFP4_SUFFIX
@@ -53,6 +54,10 @@ def _opened(source: Source, revision: str | None, usual: dict[str, Any]) -> Shar
     checkpoint = (
         None if usual.get("gguf_file") else open_checkpoint(source, revision, hub_options=hub_options)
     )
+    if isinstance(checkpoint, Prepared):
+        raise ValueError(
+            f"{source} is a prepared model, which ig.Decoder and ig.LLM read; give its source here"
+        )
     if not isinstance(checkpoint, Shards):
         raise ValueError(f"{source} is GGUF, and we read safetensors here: run `intelgemm convert` first")
     if any(name.endswith(f"_proj{MXFP4_SUFFIX}") for name in checkpoint.stored_names()):

@@ -1,0 +1,59 @@
+"""Writes a prepared model: a decoder's weights after all the slow work, with its settings and tokenizer."""
+
+from pathlib import Path
+
+from intelgemm._base.progress import ProgressBar
+from intelgemm._files import audit
+from intelgemm._files.checkpoint import Checkpoint
+from intelgemm._files.prepared import Prepared
+from intelgemm._files.writing import NewFolder, write_side_files
+from intelgemm._layers.options import LayerOptions
+from intelgemm._models import generation
+from intelgemm._models.calibrating import Sample
+from intelgemm._models.loading import declaration_of, overridden_config, prepare_into, require_match
+from intelgemm._weights.preparing import stored_module
+from intelgemm._weights.recipe import Method, Recipe
+from intelgemm._weights.side_files import files_to_keep
+from intelgemm._weights.writer import PreparedWriter
+
+
+class Preparation:
+    """Finds what is wrong with the settings or with the folder at once, before the long work."""
+
+    def __init__(self, checkpoint: Checkpoint, out: Path, options: LayerOptions) -> None:
+        self._checkpoint = checkpoint
+        self._options = options
+        self.declaration = declaration_of(checkpoint)
+        for_generation = checkpoint.overrides.settings.keys() & generation.setting_names(checkpoint)
+        if for_generation:
+            raise ValueError(
+                f"prepare changes only the model's settings; set {min(for_generation)} as you load it"
+            )
+        self._recipe = Recipe.of_decoder(options, checkpoint)
+        self._folder = NewFolder(out)
+        self._side_files = files_to_keep(checkpoint)
+        weight_count = sum(matrix.oc * matrix.ic for matrix in self.declaration.needs().matrices)
+        self._folder.require_space(int(self._recipe.least_bytes_per_weight * weight_count))
+        require_match(self.declaration, checkpoint, self._recipe)
+
+    def needs_a_sample(self) -> bool:
+        """Whether any matrix is still to be rounded to levels."""
+        checkpoint = self._checkpoint
+        if isinstance(checkpoint, Prepared) and checkpoint.has(self._recipe.precision):
+            return False
+        holdings = (
+            self._recipe.holding(
+                matrix.module, checkpoint.weight(stored_module(checkpoint, matrix)), matrix.role
+            )
+            for matrix in self.declaration.needs().matrices
+        )
+        return any(holding.method is Method.ROUND_TO_LEVELS for holding in holdings)
+
+    def write(self, sample: Sample | None, bar: ProgressBar) -> None:
+        checkpoint = self._checkpoint
+        config = audit.without_quantization(overridden_config(checkpoint))
+        with self._folder.filling() as folder:
+            writer = PreparedWriter(self._folder, folder, self._options.team)
+            prepare_into(writer, self.declaration, checkpoint, self._recipe, bar, sample)
+            write_side_files(folder, self._side_files, config)
+            writer.finish(checkpoint.is_from_gguf)
