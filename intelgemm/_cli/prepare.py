@@ -63,9 +63,8 @@ def _own_pieces(checkpoint: Checkpoint, model: Model, building: LayerOptions, le
     return own_text.continued(decoder_of(checkpoint, building, progress), prompts, length, progress)
 
 
-def _print(distance: accuracy.Distance, is_low_bit: bool) -> None:
-    reference = "its source" if is_low_bit else "the 8-bit model"
-    print(f"Against {reference}, on {distance.tokens} tokens that were not in the sample:")
+def _print(distance: accuracy.Distance) -> None:
+    print(f"Against the 8-bit model, on {distance.tokens} tokens that were not in the sample:")
     rows = [
         ["mean KL divergence", f"{distance.kl_divergence:.4f}"],
         ["same likeliest token", f"{distance.same_top_token:.1%}"],
@@ -104,4 +103,4 @@ def run(args: Namespace) -> None:
     wanted = reference_logits(preparation.declaration, checkpoint, building.team, held_out, progress)
     _write(preparation, Sample(pieces, _FURTHER_DIRECTIONS), args.out)
     net = decoder_of(open_checkpoint(args.out), building, progress)
-    _print(accuracy.distance(net, held_out, wanted), checkpoint.is_low_bit)
+    _print(accuracy.distance(net, held_out, wanted))

@@ -1,6 +1,6 @@
 """Prepares a network whose matrices get levels, a layer at a time.
 
-Each layer is first packed as it would be without `bits`, and a sample of tokens runs through it. What its
+Each layer is first packed with 8 bits, and a sample of tokens runs through it. What its
 matrices took then says how to round them. So the file is read twice, but the second time from the page cache.
 """
 
@@ -17,6 +17,7 @@ from intelgemm._graph.sections import Section, SectionRunner, sections_of
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
+from intelgemm._planning.precision import Precision
 from intelgemm._weights.calibration import Calibration, calibrate
 from intelgemm._weights.parameters import Matrix, Needs, Reading
 from intelgemm._weights.preparing import Preparer, read_vectors
@@ -77,14 +78,14 @@ def _unbalanced(reading: Reading, column_factors: Array | None) -> Reading:
 
 
 class _Reference:
-    """The model as it loads by default, of which only one section is in memory at a time."""
+    """The model at 8 bits, of which only one section is in memory at a time."""
 
     def __init__(
         self, declaration: Declaration, checkpoint: Checkpoint, team: Team, pieces: list[list[int]]
     ) -> None:
         self._checkpoint = checkpoint
         self._team = team
-        self._recipe = Recipe.of_decoder(LayerOptions(team, FAST), checkpoint)
+        self._recipe = Recipe.of_decoder(LayerOptions(team, FAST, Precision(bits=8)), checkpoint)
         self._vectors = read_vectors(checkpoint, declaration.needs())
         self._runner = SectionRunner(declaration, pieces)
 
@@ -130,7 +131,7 @@ def add_calibrated(
 def reference_logits(
     declaration: Declaration, checkpoint: Checkpoint, team: Team, pieces: list[list[int]], bar: ProgressBar
 ) -> Array:
-    """Every token's logits, from the model as it loads by default. All of that need not fit in memory."""
+    """Every token's logits, from the model at 8 bits. All of that need not fit in memory."""
     sections = sections_of(declaration, declaration.needs())
     reference = _Reference(declaration, checkpoint, team, pieces)
     with bar(len(sections)) as progress:

@@ -8,9 +8,11 @@ import pytest
 from helpers import team
 from networks import CONFIG, all_logits, tokens
 from reference import assert_same_bits, relative_error
+from safetensors.numpy import load_file, save_file
 
 from intelgemm._base.progress import no_bar
 from intelgemm._bench.models import MODELS as REAL_SIZES
+from intelgemm._cli import main
 from intelgemm._files import names
 from intelgemm._graph import trial
 from intelgemm._graph.settings import Settings
@@ -95,6 +97,22 @@ def test_a_matrix_or_an_input_of_zeros(zeroed, tmp_path):
     folder = networks.write(tmp_path, CONFIG, tensors)
     wanted = all_logits(networks.load(folder, activations="int8x2"), TEXT)
     assert relative_error(all_logits(networks.load(folder, bits=6), TEXT), wanted) < 0.15
+
+
+def test_a_source_whose_groups_no_kernel_takes(tmp_path):
+    config = CONFIG | {"hidden_size": 96, "intermediate_size": 96, "head_dim": 16}
+    source = networks.write(tmp_path / "source", config)
+    assert main(["convert", str(source), str(tmp_path / "w4"), "--bits", "4"]) == 0
+    tensors = load_file(tmp_path / "w4/model.safetensors")
+    for name in [name for name in tensors if name.endswith("weight_scale")]:
+        tensors[name] = np.repeat(tensors[name], 2, axis=1)
+    wanted = all_logits(networks.load(tmp_path / "w4"), TEXT)
+    save_file(tensors, tmp_path / "w4/model.safetensors")
+    settings = tmp_path / "w4/config.json"
+    settings.write_text(settings.read_text().replace('"group_size": 32', '"group_size": 16'))
+    with pytest.raises(ValueError, match="groups of 16"):
+        networks.load(tmp_path / "w4")
+    assert relative_error(all_logits(networks.load(tmp_path / "w4", bits=6), TEXT), wanted) < 0.2
 
 
 def test_the_same_bits_on_every_machine_and_with_any_context(tmp_path):
