@@ -126,7 +126,7 @@ def prepare_into(
     recipe = recipe.for_network(needs)
     biases = _match_names(needs, declaration.model, checkpoint)
     # The shapes may take a download, so the least that it could need is asked for first.
-    weight_count = sum(matrix.oc * matrix.ic for matrix in needs.matrices)
+    weight_count = needs.weight_count
     what = f"the weights of {checkpoint.place}"
     store.require_room(int(recipe.least_bytes_per_weight * weight_count), what)
     size = _check_shapes(needs.matrices, checkpoint, recipe)

@@ -32,7 +32,7 @@ class Preparation:
         self._recipe = Recipe.of_decoder(options, checkpoint)
         self._folder = NewFolder(out)
         self._side_files = files_to_keep(checkpoint)
-        weight_count = sum(matrix.oc * matrix.ic for matrix in self.declaration.needs().matrices)
+        weight_count = self.declaration.needs().weight_count
         self._folder.require_space(int(self._recipe.least_bytes_per_weight * weight_count))
         require_match(self.declaration, checkpoint, self._recipe)
 

@@ -109,6 +109,10 @@ class Needs:
     attentions: list[ValuesAndOutput]
     mlps: list[MlpMatrices]
 
+    @property
+    def weight_count(self) -> int:
+        return sum(matrix.oc * matrix.ic for matrix in self.matrices)
+
     def among(self, matrices: Container[Matrix]) -> "Needs":
         """What concerns these matrices, which must hold all or none of those that are balanced together."""
         return Needs(
@@ -127,6 +131,5 @@ class Reading:
     matrices: Sequence[Matrix]
     rows: Array
     is_first: Array  # for each row, whether its token is the first of a sequence
-    maker: Matrix | None = (
-        None  # if each input is in proportion to a row of this matrix, and only these read it
-    )
+    # If each input is in proportion to a row of this matrix, and only these read it.
+    maker: Matrix | None = None

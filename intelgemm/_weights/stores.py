@@ -64,7 +64,10 @@ class PackedWeights(Store):
         """Matrices that have the same object quantize their rows only once."""
         if values is None:
             return None
-        return self._factors.setdefault(values.tobytes(), _core.InputFactors(values))
+        key = values.tobytes()
+        if key not in self._factors:
+            self._factors[key] = _core.InputFactors(values)
+        return self._factors[key]
 
     def row_scales(self, matrix: Matrix) -> Array:
         return matrix_of(self.layers[matrix]).scales()

@@ -90,9 +90,8 @@ class PreparedWriter(Store):
 
     def row_scales(self, matrix: Matrix) -> Array:
         record, arrays, unrounded = self._latest[matrix]
-        if (
-            unrounded.holding.method is Method.KEEP_GROUPS
-        ):  # groups have a scale for a row only once they are packed
+        # Groups have a scale for a row only once they are packed.
+        if unrounded.holding.method is Method.KEEP_GROUPS:
             return matrix_of(packing.layer_of(unrounded, self.team)).scales()
         return arrays[str(record.scales)][:, 0]
 
