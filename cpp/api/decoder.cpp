@@ -208,9 +208,9 @@ py::tuple run_network(const Network& network, const std::vector<Cache*>& caches,
   return py::make_tuple(logits, failed);
 }
 
-int choose_token(Sampler& sampler, const Floats& logits) {
+int choose_token(Sampler& sampler, const Floats& logits, int position) {
   int token = 0;
-  without_gil([&] { token = sampler.choose(logits.data()); });
+  without_gil([&] { token = sampler.choose(logits.data(), position); });
   return token;
 }
 
@@ -294,7 +294,7 @@ void add_network(py::module_& m) {
   py::class_<Sampler>(m, "Sampler")
       .def("note", note_tokens, "tokens"_a)
       .def("set_offset", &Sampler::set_offset, "token"_a, "offset"_a)
-      .def("choose", choose_token, "logits"_a);
+      .def("choose", choose_token, "logits"_a, "position"_a);
   py::class_<Profile>(m, "Profile").def(py::init()).def("times", stage_times);
   py::class_<NetworkInput>(m, "NetworkInput")
       .def(py::init(&make_network_input), "name"_a, "step"_a, "place"_a, "is_required"_a);

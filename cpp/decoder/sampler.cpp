@@ -9,11 +9,11 @@
 #include <limits>
 #include <map>
 #include <numeric>
-#include <random>
 #include <utility>
 #include <vector>
 
 #include "base/sizes.h"
+#include "decoder/noise.h"
 #include "kernels/kernels.h"
 #include "program/executor.h"
 #include "program/program.h"
@@ -30,7 +30,6 @@ typedef int32_t Int4 __attribute__((vector_size(16)));
 
 constexpr int kLanes = 4;
 constexpr int kUnroll = 4;  // the vectors that a loop takes side by side
-constexpr int kPieceTokens = 256;
 constexpr int kPieceVectors = kPieceTokens / kLanes;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -146,9 +145,7 @@ class Vocabulary {
         tops(pieces.size()),
         samples(pieces.size()),
         executor_(std::move(executor)),
-        threads_(knobs.threads_for(size * kFloatBytes)) {
-    std::fill_n(pieces.back().logits, kPieceTokens, -kInfinity);
-  }
+        threads_(knobs.threads_for(size * kFloatBytes)) {}
 
   // Calls body(index) for each piece, in one dispatch.
   template <class Body>
@@ -261,6 +258,23 @@ class TopK {
   std::vector<int> counts_;     // for each piece
 };
 
+// The two highest scores so far. Of tokens that tie, the first to be entered leads.
+struct Race {
+  int leader = 0;
+  double best = -kInfinity;
+  double second = -kInfinity;
+
+  void enter(int token, double score) {
+    if (score > best) {
+      second = best;
+      best = score;
+      leader = token;
+    } else if (score > second) {
+      second = score;
+    }
+  }
+};
+
 class TeamSampler final : public Sampler, Uncopyable {
  public:
   TeamSampler(ExecutorPtr executor, const LightKnobs& knobs, int vocabulary, const SamplerSettings& settings)
@@ -269,8 +283,8 @@ class TeamSampler final : public Sampler, Uncopyable {
         vocabulary_(std::move(executor), knobs, vocabulary),
         top_k_(vocabulary_),
         offsets_(vocabulary_.pieces.size()),
-        piece_weights_(vocabulary_.pieces.size()),
-        random_(settings.seed) {}
+        noise_(vocabulary_.pieces.size()),
+        piece_weights_(vocabulary_.pieces.size()) {}
 
   void note(int token) override {
     vocabulary_.pieces.at(size_t(token / kPieceTokens)).is_seen[token % kPieceTokens] = 1;
@@ -280,22 +294,34 @@ class TeamSampler final : public Sampler, Uncopyable {
     offsets_.at(size_t(token / kPieceTokens))[token % kPieceTokens] = offset;
   }
 
-  int choose(const float* logits) override {
-    const DefaultFloatMode mode;
-    vocabulary_.for_each_piece([&](int index) { load_piece(logits, index); });
-    int token = likeliest_token();
-    const float top = vocabulary_.tops[token / kPieceTokens];
-    if (settings_.temperature > 0 && std::isfinite(top)) token = draw_from_nucleus(token, top);
+  int choose(const float* logits, int position) override {
+    const int token = guess(logits, vocabulary_.size, position).token;
     note(token);
     return token;
   }
 
+  Guess guess(const float* logits, int count, int position) override {
+    const DefaultFloatMode mode;
+    const int known = std::min(count, vocabulary_.size);
+    vocabulary_.for_each_piece([&](int index) {
+      load_piece(logits, known, index);
+      if (settings_.temperature > 0) noise_[index] = PieceNoise(settings_.seed, position, index);
+    });
+    const int likeliest = likeliest_token();
+    const float top = vocabulary_.tops[likeliest / kPieceTokens];
+    if (!std::isfinite(top)) return {.token = likeliest};
+    const Race race = draw_from_nucleus(likeliest, top);
+    return {.token = race.leader, .margin = float(race.best - race.second)};
+  }
+
  private:
-  // Copies a piece's logits, and applies the penalty and the offsets.
-  void load_piece(const float* logits, int index) {
+  // Copies a piece's logits, and applies the penalty and the offsets. Only the first `known` tokens have any.
+  void load_piece(const float* logits, int known, int index) {
     Piece& piece = vocabulary_.pieces[index];
-    const int first = index * kPieceTokens;
-    std::copy_n(logits + first, std::min(kPieceTokens, vocabulary_.size - first), piece.logits);
+    const int first = std::min(index * kPieceTokens, known);
+    const int count = std::min(kPieceTokens, known - first);
+    std::copy_n(logits + first, count, piece.logits);
+    std::fill(piece.logits + count, piece.logits + kPieceTokens, -kInfinity);
     piece.penalize(settings_.repetition_penalty);
     for (const auto& [place, offset] : offsets_[index]) piece.logits[place] += offset;
     vocabulary_.tops[index] = piece.highest();
@@ -314,26 +340,26 @@ class TeamSampler final : public Sampler, Uncopyable {
 
   // The *nucleus* is the fewest tokens that have top_p of the weight. A token is in it if those ahead of it
   // have less. If it is not, then the nucleus lies among those, and the next draw is from them alone.
-  int draw_from_nucleus(int likeliest, float top) {
+  // All draws have the same noise, so the result is the winner within the nucleus.
+  Race draw_from_nucleus(int likeliest, float top) {
     Cutoff cutoff = {.logit = std::numeric_limits<float>::lowest(), .token = vocabulary_.size};
+    Race race = draw(cutoff, likeliest);
+    if (race.leader == likeliest) return race;  // no option rules that one out
+
     if (settings_.top_k < vocabulary_.size)
       cutoff.logit = std::max(top_k_.logit_of_rank(settings_.top_k), cutoff.logit);
-    double weight = weigh_and_sum_candidates(cutoff, top);
-
-    const double nucleus_weight = settings_.top_p * weight;
-    if (nucleus_weight <= 1) return likeliest;
-
-    if (settings_.log_min_p > kNoMinP) {
+    const bool has_nucleus = settings_.top_p < 1;
+    const double nucleus_weight = has_nucleus ? settings_.top_p * weigh_and_sum_candidates(cutoff, top) : 0;
+    if (settings_.log_min_p > kNoMinP)
       cutoff.logit = std::max(cutoff.logit, top + settings_.log_min_p * settings_.temperature);
-      weight = sum_candidates(cutoff);
+    if (!cutoff.admits(vocabulary_.logit_of(race.leader), race.leader)) race = draw(cutoff, likeliest);
+
+    while (has_nucleus && race.leader != likeliest) {
+      cutoff = {.logit = vocabulary_.logit_of(race.leader), .token = race.leader};
+      if (sum_candidates(cutoff) < nucleus_weight) break;
+      race = draw(cutoff, likeliest);
     }
-    for (;;) {
-      const int token = draw(cutoff, weight);
-      if (settings_.top_p >= 1) return token;
-      cutoff = {.logit = vocabulary_.logit_of(token), .token = token};
-      weight = sum_candidates(cutoff);
-      if (weight < nucleus_weight) return token;
-    }
+    return race;
   }
 
   // Notes the weight of each piece's candidates, and returns that of all of them.
@@ -362,30 +388,30 @@ class TeamSampler final : public Sampler, Uncopyable {
 
   double total_weight() const { return std::accumulate(piece_weights_.begin(), piece_weights_.end(), 0.0); }
 
-  // Draws a piece, and then one of its candidates. The last of each gets what rounding leaves.
-  int draw(Cutoff cutoff, double total) {
-    const double uniform = double(random_() >> 11) * 0x1p-53;  // 53 bits, from 0 up to 1
-    double left = uniform * total;
+  // Races the candidates with their noise. The likeliest token's piece goes first, and rules out most others.
+  Race draw(Cutoff cutoff, int likeliest) const {
+    const double top = vocabulary_.logit_of(likeliest);
+    const int first_piece = likeliest / kPieceTokens;
+    Race race;
+    enter_piece(race, first_piece, cutoff, top);
+    for (int index = 0; index < int(noise_.size()); ++index)
+      if (index != first_piece) enter_piece(race, index, cutoff, top);
+    return race;
+  }
 
-    int drawn_piece = 0;
-    for (int index = 0; index < int(piece_weights_.size()) && left >= 0; ++index) {
-      if (piece_weights_[index] > 0) {
-        drawn_piece = index;
-        left -= piece_weights_[index];
-      }
+  // Scores count from `top`, so that even the least temperature can part tokens that tie.
+  void enter_piece(Race& race, int index, Cutoff cutoff, double top) const {
+    const double temperature = settings_.temperature;
+    const double most_noise = temperature * noise_[index].highest();
+    auto may_place = [&](float logit) { return logit - top + most_noise > race.second; };
+    if (!may_have_candidates(index, cutoff) || !may_place(vocabulary_.tops[index])) return;
+    const float* const logits = vocabulary_.pieces[index].logits;
+    for (int place = 0; place < kPieceTokens; ++place) {
+      const int token = index * kPieceTokens + place;
+      if (!may_place(logits[place]) || !cutoff.admits(logits[place], token)) continue;
+      const double noise = temperature > 0 ? temperature * noise_[index].of(place) : 0;
+      race.enter(token, logits[place] - top + noise);
     }
-    left += piece_weights_[drawn_piece];
-
-    const Piece& piece = vocabulary_.pieces[drawn_piece];
-    int drawn_token = 0;
-    for (int place = 0; place < kPieceTokens && left >= 0; ++place) {
-      const int token = drawn_piece * kPieceTokens + place;
-      if (cutoff.admits(piece.logits[place], token)) {
-        drawn_token = token;
-        left -= piece.weights[place];
-      }
-    }
-    return drawn_token;
   }
 
   const Kernels& kernels_;
@@ -393,8 +419,8 @@ class TeamSampler final : public Sampler, Uncopyable {
   Vocabulary vocabulary_;
   TopK top_k_;
   std::vector<std::map<int, float>> offsets_;  // for each piece, by the token's place in it
-  std::vector<float> piece_weights_;           // of each piece's candidates
-  std::mt19937_64 random_;
+  std::vector<PieceNoise> noise_;
+  std::vector<float> piece_weights_;  // of each piece's candidates
 };
 
 }  // namespace

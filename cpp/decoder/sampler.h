@@ -21,6 +21,12 @@ struct SamplerSettings {
   uint64_t seed = 0;
 };
 
+struct Guess {
+  int token = 0;
+  float margin = 0;  // how far its logit led the next one, with their noise
+};
+
+// A `position` is that of the token in its text. With the seed, it decides the noise; see noise.h.
 class Sampler {
  public:
   virtual ~Sampler() = default;
@@ -30,7 +36,9 @@ class Sampler {
   // From now on this is added to the token's logit, after the repetition penalty.
   virtual void set_offset(int token, float offset) = 0;
   // Returns the next token, and notes it. A seed gives the same tokens on any team.
-  virtual int choose(const float* logits) = 0;
+  virtual int choose(const float* logits, int position) = 0;
+  // What it would choose from a drafter's logits, of which there are `count`. It notes nothing.
+  virtual Guess guess(const float* logits, int count, int position) = 0;
 };
 
 std::unique_ptr<Sampler> make_sampler(std::shared_ptr<Executor> executor, const LightKnobs& knobs,

@@ -70,7 +70,7 @@ class Job:
         self._sampler.apply_biases_and_rules(changed, self.tokens)
         if self._restrict:
             self._restrict(changed)
-        token = self._sampler.choose(changed)
+        token = self._sampler.choose(changed, len(self.tokens))
         self.tokens.append(token)
         self.answered += 1
         self._last_token_at = perf_counter()

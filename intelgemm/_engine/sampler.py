@@ -44,8 +44,8 @@ class Sampler:
             if not start or text[-len(start) :] == start:
                 logits[last] = -np.inf
 
-    def choose(self, logits: Logits) -> int:
-        token = self._native.choose(logits)
+    def choose(self, logits: Logits, position: int) -> int:
+        token = self._native.choose(logits, position)
         self._is_first = False
         presence = self._sampling.presence_penalty
         frequency = self._sampling.frequency_penalty

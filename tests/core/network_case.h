@@ -63,7 +63,7 @@ class NetworkCase {
     const std::unique_ptr<Sampler> sampler =
         make_sampler(executor_, parts_.knobs, int(logits.size()), settings);
     uint64_t digest = 0;
-    for (int i = 0; i < 8; ++i) digest = digest * 257 + uint64_t(sampler->choose(logits.data()));
+    for (int i = 0; i < 8; ++i) digest = digest * 257 + uint64_t(sampler->choose(logits.data(), i));
     const auto* const bytes = reinterpret_cast<const uint8_t*>(logits.data());
     for (size_t at = 0; at < logits.size() * sizeof(float); ++at) digest = digest * 257 + bytes[at];
     return digest;

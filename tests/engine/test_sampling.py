@@ -24,7 +24,7 @@ def network(size, threads):
 
 def draws(logits, count, threads=1, **options):
     sampler = network(len(logits), threads).new_sampler(checked_sampling(**DEFAULTS | options))
-    return np.array([sampler.choose(np.float32(logits)) for _ in range(count)])
+    return np.array([sampler.choose(np.float32(logits), position) for position in range(count)])
 
 
 def probabilities(logits, temperature=1.0, top_k=None, top_p=1.0):
@@ -109,6 +109,27 @@ def test_a_seed_gives_the_same_tokens_on_any_team():
     alone, *others = (draws(logits, 30, threads, **options).tolist() for threads in (1, 2, 43))
     assert others == [alone, alone]
     assert len(set(alone)) > 25
+
+
+def test_a_draw_depends_on_no_earlier_one():
+    logits = random_logits("flat", 3001)
+    options = {"top_p": 0.5, "seed": 5}
+    sampler = network(3001, 1).new_sampler(checked_sampling(**DEFAULTS | options))
+    backwards = [sampler.choose(logits, position) for position in reversed(range(40))]
+    assert backwards[::-1] == draws(logits, 40, **options).tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9}, {"top_k": 500}], ids=str)
+def test_close_logits_draw_the_same_tokens(options):
+    """Independent draws would agree once in hundreds."""
+    logits = random_logits("flat", 3001) * 4
+    close = logits + np.random.default_rng(0).standard_normal(3001) / 10
+    assert (draws(logits, 500, **options) == draws(close, 500, **options)).mean() > 0.8
+
+
+def test_neighbouring_seeds_and_positions_are_unrelated():
+    first, second = (draws(random_logits("equal", 3001), 3000, seed=seed) for seed in (0, 1))
+    assert all((first == np.roll(second, shift)).sum() < 8 for shift in (-1, 0, 1))
 
 
 @pytest.mark.parametrize("logits", [[3, 2, 1], [-2, -3, -9]])
