@@ -36,6 +36,7 @@ class Attention final : public Step {
   explicit Attention(AttentionSettings settings);
 
   void append(Program& program, Pass& pass) const override;
+  bool follows_sequences() const override { return true; }
   std::optional<StateShape> state_shape() const override;
   int64_t scratch_per_position() const override;
 

@@ -43,6 +43,7 @@ class DeltaRule final : public Step {
   explicit DeltaRule(DeltaSettings settings);
 
   void append(Program& program, Pass& pass) const override;
+  bool follows_sequences() const override { return true; }
   std::optional<StateShape> state_shape() const override;
 
  private:

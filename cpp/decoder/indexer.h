@@ -28,6 +28,7 @@ class Indexer final : public Step {
   explicit Indexer(IndexerSettings settings);
 
   void append(Program& program, Pass& pass) const override;
+  bool follows_sequences() const override { return true; }
   std::optional<StateShape> state_shape() const override;
 
  private:

@@ -24,21 +24,24 @@ uint64_t new_identity() {
   return ++made;
 }
 
-// Passes of the same shape can share a program: they have the same rows, inputs and outputs.
-std::vector<int> shape_of(const std::vector<Sequence>& sequences, const Exchange* exchange) {
-  std::vector<int> shape = {int(sequences.size())};
-  for (const Sequence& sequence : sequences) shape.push_back(sequence.rows);
+// Passes of the same shape can share a program: they have as many rows and steps, and the same inputs and
+// outputs.
+std::vector<int> shape_of(int rows, size_t steps, const Exchange* exchange) {
+  std::vector<int> shape = {rows, int(steps)};
   if (!exchange) return shape;
   for (const float* input : exchange->inputs) shape.push_back(input != nullptr);
   for (const float* output : exchange->outputs) shape.push_back(output != nullptr);
   return shape;
 }
 
-// Gives a kept pass of their shape these sequences, and returns whether its stages fit their lengths too.
-bool try_to_reuse(Pass& pass, const std::vector<Sequence>& sequences) {
+// Gives a pass of their shape these sequences, and returns whether all its stages fit them.
+bool give_sequences(Pass& pass, const std::vector<Sequence>& sequences) {
+  auto have_equal_rows = [](const Sequence& a, const Sequence& b) { return a.rows == b.rows; };
+  const bool is_cut_alike = std::equal(sequences.begin(), sequences.end(), pass.sequences.begin(),
+                                       pass.sequences.end(), have_equal_rows);
   // In place, since the stages point to them.
-  std::copy(sequences.begin(), sequences.end(), pass.sequences.begin());
-  if (pass.longest() > pass.most_positions) return false;
+  pass.sequences.assign(sequences.begin(), sequences.end());
+  if (!is_cut_alike || pass.longest() > pass.most_positions) return false;
   for (const AttentionSchedule* schedule : pass.schedules)
     if (!schedule->fits_its_sequences()) return false;
   return true;
@@ -97,6 +100,8 @@ struct Network::Slice {
 Network::Network(std::shared_ptr<Executor> executor, NetworkParts parts)
     : executor_(std::move(executor)), parts_(std::move(parts)), identity_(new_identity()) {
   while (kept_steps_ < parts_.steps.size() && !parts_.steps[kept_steps_]->writes_logits()) ++kept_steps_;
+  for (size_t step = 0; step < parts_.steps.size(); ++step)
+    if (parts_.steps[step]->state_shape()) remembering_steps_ = step + 1;
   for (const StepPtr& step : parts_.steps) {
     row_bytes_ = std::max(row_bytes_, step->scratch_per_row());
     position_bytes_ = std::max(position_bytes_, step->scratch_per_position());
@@ -179,18 +184,21 @@ std::vector<size_t> Network::run_pass(const Slice& slice, const ForwardBatch& ba
                        .dtype = Dtype::float32};
   std::vector<std::atomic<bool>> is_bad(slice.logit_rows.size());
 
-  Dispatch dispatch(*executor_,
-                    ProgramKey{.owner = identity_, .shape = shape_of(slice.sequences, batch.exchange)});
+  const size_t steps = steps_needed(slice, batch);
+  const size_t kept_steps = std::min(steps, kept_steps_);
+  const int rows = int(slice.tokens.size());
+  Dispatch dispatch(*executor_, {.owner = identity_, .shape = shape_of(rows, steps, batch.exchange)});
   Program& program = dispatch.program();
   auto* const kept = static_cast<Pass*>(program.kept_notes());
-  const bool is_reused = kept && try_to_reuse(*kept, slice.sequences);
-  Pass& pass = is_reused ? *kept : keep_new_pass(program, slice.sequences, batch.exchange);
+  Pass& pass = kept ? *kept : fix_new_pass(program, slice, batch.exchange, kept_steps);
   pass.exchange = batch.exchange;
+  const bool do_stages_fit = give_sequences(pass, slice.sequences);
+  if (!kept || !do_stages_fit) refit(program, pass, kept_steps);
   pass.first_batch_row = slice.first_row;
   pass.tokens = slice.tokens.data();
   pass.logit_rows = slice.logit_rows.data();
   pass.buffers[kLogitsBuffer] = logits;
-  append_steps(program, pass, kept_steps_, parts_.steps.size());
+  append_steps(program, pass, kept_steps, steps, Stages::all);
   if (logits.rows > 0) append_check(program, parts_.knobs, logits, is_bad.data());
   program.time_into(batch.step_ns);
   program.profile_into(batch.profile);
@@ -203,36 +211,58 @@ std::vector<size_t> Network::run_pass(const Slice& slice, const ForwardBatch& ba
   return failed;
 }
 
-// Replaces what the program keeps by a pass for these sequences, with the stages of the kept steps.
-Pass& Network::keep_new_pass(Program& program, const std::vector<Sequence>& sequences,
-                             const Exchange* exchange) const {
+// A pass that gives nothing out only has to fill the caches. But where steps are timed, a few layers may
+// stand for many, so all of them run.
+size_t Network::steps_needed(const Slice& slice, const ForwardBatch& batch) const {
+  if (!slice.logit_rows.empty() || batch.step_ns) return parts_.steps.size();
+  const Exchange* const exchange = batch.exchange;
+  size_t steps = remembering_steps_;
+  for (size_t index = 0; exchange && index < parts_.outputs.size(); ++index)
+    if (exchange->outputs.at(index)) steps = std::max(steps, parts_.outputs[index].step + 1);
+  return steps;
+}
+
+// Replaces what the program keeps by a pass for so many rows, with the fixed stages of its first steps.
+Pass& Network::fix_new_pass(Program& program, const Slice& slice, const Exchange* exchange,
+                            size_t steps) const {
   ++programs_built_;
-  program.start_keeping();
+  program.start_fixing();
   const size_t buffer_count = parts_.buffer_widths.size();
-  Pass& pass = program.make<Pass>(
-      Pass{.knobs = parts_.knobs,
-           .steps = parts_.steps,
-           .sequences = std::pmr::vector<Sequence>(sequences.begin(), sequences.end(), program.memory()),
-           .schedules = std::pmr::vector<const AttentionSchedule*>(program.memory()),
-           .buffers = program.array<View>(buffer_count),
-           .buffer_count = int(buffer_count),
-           .exchange = exchange});
+  Pass& pass =
+      program.make<Pass>(Pass{.knobs = parts_.knobs,
+                              .steps = parts_.steps,
+                              .sequences = std::pmr::vector<Sequence>(program.memory()),
+                              .schedules = std::pmr::vector<const AttentionSchedule*>(program.memory()),
+                              .buffers = program.array<View>(buffer_count),
+                              .buffer_count = int(buffer_count),
+                              .exchange = exchange});
+  pass.sequences.assign(slice.sequences.begin(), slice.sequences.end());
   for (size_t buffer = kLogitsBuffer + 1; buffer < buffer_count; ++buffer)
     pass.buffers[buffer] = program.floats(pass.rows(), parts_.buffer_widths[buffer]);
   if (pass.rows() > most_rows_) most_rows_ = pass.rows();
-  append_steps(program, pass, 0, kept_steps_);
-  program.keep(&pass);
+  append_steps(program, pass, 0, steps, Stages::fixed);
+  program.fix(&pass);
   return pass;
 }
 
+void Network::refit(Program& program, Pass& pass, size_t steps) const {
+  program.start_refitting();
+  pass.schedules.clear();
+  pass.most_positions = kMaxPositions;
+  append_steps(program, pass, 0, steps, Stages::fitted);
+  program.keep();
+}
+
 // Each step takes its scratch from the same floats.
-void Network::append_steps(Program& program, Pass& pass, size_t first, size_t end) const {
+void Network::append_steps(Program& program, Pass& pass, size_t first, size_t end, Stages wanted) const {
   const Program::Mark mark = program.mark();
-  for (size_t step = first; step < end; ++step) {
-    pass.step = step;
-    program.start_part(step);
-    const bool is_replaced = pass.exchange && append_exchange(program, pass);
-    if (!is_replaced) parts_.steps[step]->append(program, pass);
+  for (size_t index = first; index < end; ++index) {
+    const Step& step = *parts_.steps[index];
+    pass.step = index;
+    program.start_part(index);
+    const bool is_replaced = wanted != Stages::fitted && pass.exchange && append_exchange(program, pass);
+    const Stages its_kind = step.follows_sequences() ? Stages::fitted : Stages::fixed;
+    if (!is_replaced && (wanted == Stages::all || wanted == its_kind)) step.append(program, pass);
     program.rewind(mark);
   }
 }

@@ -57,24 +57,27 @@ class Network : Uncopyable {
   // Adds the tokens to their caches, and writes the logits. It stops after a pass in which some logits are
   // not finite, and returns the indices of their continuations. `between_passes` may throw.
   std::vector<size_t> run(const ForwardBatch& batch, void (*between_passes)()) const;
-  // How often it has had to build a program. It keeps one for each of the last few shapes of a pass.
+  // How often it has had to build a program. It keeps one for each of the last few numbers of rows.
   int64_t programs_built() const { return programs_built_; }
 
  private:
   struct Slice;
+  enum class Stages : uint8_t { fixed, fitted, all };
 
   void require_runnable(const ForwardBatch& batch) const;
   std::vector<size_t> run_pass(const Slice& slice, const ForwardBatch& batch) const;
-  Pass& keep_new_pass(Program& program, const std::vector<Sequence>& sequences,
-                      const Exchange* exchange) const;
-  void append_steps(Program& program, Pass& pass, size_t first, size_t end) const;
+  size_t steps_needed(const Slice& slice, const ForwardBatch& batch) const;
+  Pass& fix_new_pass(Program& program, const Slice& slice, const Exchange* exchange, size_t steps) const;
+  void refit(Program& program, Pass& pass, size_t steps) const;
+  void append_steps(Program& program, Pass& pass, size_t first, size_t end, Stages wanted) const;
   bool append_exchange(Program& program, const Pass& pass) const;
 
   const std::shared_ptr<Executor> executor_;
   const NetworkParts parts_;
-  const uint64_t identity_;  // under which the executor keeps its programs
-  size_t kept_steps_ = 0;    // those before the first that writes logits
-  int64_t row_bytes_ = 0;    // of buffers and scratch
+  const uint64_t identity_;       // under which the executor keeps its programs
+  size_t kept_steps_ = 0;         // those before the first that writes logits
+  size_t remembering_steps_ = 0;  // those up to the last that has a state
+  int64_t row_bytes_ = 0;         // of buffers and scratch
   int64_t position_bytes_ = 0;
   mutable std::atomic<int64_t> programs_built_{0};
   mutable std::atomic<int> most_rows_{0};  // of any pass so far, for which the team has that memory already

@@ -51,8 +51,8 @@ struct Place {
   }
 };
 
-// Its stages are kept for the next pass if they fit that too. So they must read the tokens, and each
-// sequence's cache and position, only when they run.
+// Its stages are kept for the next pass with as many rows. So they must read the tokens, and each sequence's
+// cache and position, only when they run.
 struct Pass {
   const LightKnobs& knobs;
   const std::vector<StepPtr>& steps;
@@ -99,6 +99,8 @@ class Step {
   virtual void append(Program& program, Pass& pass) const = 0;
   // Each pass has other logits, so the stages of such a step and of those after it are never kept.
   virtual bool writes_logits() const { return false; }
+  // Whether its stages depend on the sequences' rows and lengths. They are appended again if they do not fit.
+  virtual bool follows_sequences() const { return false; }
   // The shape of what it remembers of a sequence, if anything. Each cache has one such state.
   virtual std::optional<StateShape> state_shape() const { return std::nullopt; }
   // The most memory that a row needs while it runs, beside the buffers.

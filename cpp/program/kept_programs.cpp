@@ -5,8 +5,8 @@
 namespace intelgemm {
 namespace {
 
-// Enough for a token with any number of guesses up to eight, and for a prompt.
-constexpr int kProgramsOfAnOwner = 10;
+// Enough for a token with any number of guesses, and for as many other numbers of rows.
+constexpr int kProgramsOfAnOwner = 32;
 
 }  // namespace
 

@@ -8,6 +8,7 @@ namespace intelgemm {
 void Program::restart(Trace* trace) {
   // The kept stages point to the trace and into the floats.
   if (trace != trace_ || kept_.generation != scratch_.floats.generation()) forget_kept();
+  if (is_refitting()) forget_kept();  // an allocation failed on the way
   trace_ = trace;
   entries_.resize(kept_.entries);
   late_.clear();
@@ -25,21 +26,42 @@ void Program::restart(Trace* trace) {
   rewind(kept_.floats);
 }
 
-void Program::start_keeping() {
+void Program::forget_kept() {
+  kept_ = {};
+  fixed_.clear();
+}
+
+void Program::start_fixing() {
   forget_kept();
   restart(trace_);
   lasting_.resource.release();
   memory_ = &lasting_.resource;
 }
 
-void Program::keep(void* notes) {
+void Program::fix(void* notes) {
+  fixed_ = entries_;
+  kept_ = {.notes = notes, .chain = chain_, .floats = mark(), .generation = scratch_.floats.generation()};
+}
+
+void Program::start_refitting() {
+  entries_.clear();
+  next_fixed_ = 0;
+  fitted_.resource.release();
+  memory_ = &fitted_.resource;
+}
+
+void Program::start_part(size_t part) {
+  part_ = part;
+  if (!is_refitting()) return;
+  for (; next_fixed_ < fixed_.size() && fixed_[next_fixed_].part == part; ++next_fixed_)
+    entries_.push_back(fixed_[next_fixed_]);
+}
+
+void Program::keep() {
+  INTELGEMM_ASSERT(next_fixed_ == fixed_.size() && chain_.last == kept_.chain.last);
   for (size_t index = 1; index < entries_.size(); ++index)
     entries_[index - 1].stage.rehearsed = entries_[index].stage.task;
-  kept_ = {.notes = notes,
-           .entries = entries_.size(),
-           .chain = chain_,
-           .floats = mark(),
-           .generation = scratch_.floats.generation()};
+  kept_.entries = entries_.size();
   memory_ = &passing_.resource;
 }
 

@@ -2,7 +2,8 @@
 // weights, so that threads load those while they wait.
 //
 // A layer's program is built afresh for each call, in memory that is kept between calls. A decoder *keeps*
-// most of its stages from token to token.
+// most of its stages from token to token. Those that depend only on the number of rows are *fixed*. It can
+// *refit* the others, such as attention's, and leave the fixed ones as they are.
 #pragma once
 
 #include <algorithm>
@@ -43,13 +44,18 @@ class Program final : public StageSource {
   // Forgets the stages that are not kept, and all that `make`, `memory` and `floats` gave for them.
   void restart(Trace* trace);
 
-  // Forgets everything. What is appended from now until `keep` will outlive a restart.
-  void start_keeping();
-  // Keeps the stages so far, with the owner's notes about them.
-  void keep(void* notes);
+  // Forgets everything. What is appended from now until `fix` are the fixed stages, part by part.
+  void start_fixing();
+  // Sets those stages aside, with the owner's notes about them. A refit must follow.
+  void fix(void* notes);
+  // Forgets all stages but the fixed ones. Until `keep`, each `start_part` brings back those of its part.
+  // Further stages may be appended between them, if they have no weights.
+  void start_refitting();
+  // The stages so far will outlive a restart.
+  void keep();
   // Null if nothing is kept. A restart may have had to drop it.
   void* kept_notes() const { return kept_.notes; }
-  void forget_kept() { kept_ = {}; }
+  void forget_kept();
 
   // Appends a stage. `weights` is what the stage reads from memory, if it is worth loading ahead.
   void append(const Stage& stage, Lookahead* weights = nullptr);
@@ -85,7 +91,7 @@ class Program final : public StageSource {
   void rewind(Mark mark) { scratch_.floats.rewind(mark); }
 
   // The stages appended from now on belong to this part.
-  void start_part(size_t part) { part_ = part; }
+  void start_part(size_t part);
   // In this run, each part adds its nanoseconds to its total, unless these are null.
   void time_into(int64_t* totals) { totals_ = totals; }
 
@@ -135,6 +141,7 @@ class Program final : public StageSource {
     std::pmr::monotonic_buffer_resource resource{first.data(), first.size()};
   };
 
+  bool is_refitting() const { return memory_ == &fitted_.resource; }
   void add_time_to_part();
 
   const TeamConfig& team_;
@@ -142,6 +149,8 @@ class Program final : public StageSource {
   Trace* trace_ = nullptr;
   Profile* profile_ = nullptr;
   std::vector<Entry> entries_;
+  std::vector<Entry> fixed_;
+  size_t next_fixed_ = 0;    // that a refit brings back
   std::vector<Stage> late_;  // those of the latest entry from append_later
   size_t next_ = 0;          // of the entries
   size_t next_late_ = 0;
@@ -153,7 +162,8 @@ class Program final : public StageSource {
   int64_t part_start_ns_ = 0;
 
   Memory passing_;  // until the next restart
-  Memory lasting_;  // of the stages that are kept
+  Memory fitted_;   // until the next refit
+  Memory lasting_;  // of the fixed stages
   std::pmr::memory_resource* memory_ = &passing_.resource;
 };
 

@@ -154,6 +154,23 @@ def test_decoders_on_one_team_keep_a_program_for_each_number_of_rows(tmp_path):
         assert_same_bits(np.concatenate(logits), networks.all_logits(networks.load(folder), text))
 
 
+@pytest.mark.parametrize("config", [CONFIG, networks.INDEXED, networks.HYBRID, networks.SHARED_KEYS])
+def test_no_sharing_of_rows_and_no_length_builds_a_program_again(tmp_path, config):
+    net = networks.load(networks.write(tmp_path, config), threads=2)
+    native = runner_of(net).network.native
+    texts = [tokens(400, seed) for seed in range(3)]
+    wanted = [networks.all_logits(net, text) for text in texts]
+    caches = [net.new_cache() for _ in texts]
+    built = []
+    for rows in [(6,), (1, 5), (3, 3), (2, 2, 2), (4, 1, 1)] * 24:
+        starts = [len(cache) for cache in caches]
+        lists = [text[start:][:count] for text, start, count in zip(texts, starts, rows, strict=False)]
+        for index, got in enumerate(net.step(lists, caches[: len(rows)], all_logits=True)):
+            assert_same_bits(got, wanted[index][starts[index] :][: rows[index]])
+        built.append(native.programs_built())
+    assert built[-1] == built[4]
+
+
 def test_more_shapes_than_a_network_keeps(tmp_path):
     net = networks.load(networks.write(tmp_path, networks.LATENT), 2)
     cuts = np.cumsum([*range(1, 13), 300, *range(12, 0, -1)]).tolist()
