@@ -68,14 +68,18 @@ class Actor:
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.prompt = ""  # of the latest answer
         self._script = []
+        self._start = 0  # the prompt's length
         runner = runner_of(self.llm.decoder)
         self._run, runner.run = runner.run, self._run_scripted
 
     def _run_scripted(self, lists, caches, wanted):
         logits = self._run(lists, caches, wanted)
-        if len(logits):
-            self.prompt = self.prompt or self.tokenizer.decode(caches[0]._tokens, skip_special_tokens=False)
-            logits[0, self._script.pop(0) if self._script else self._end] = 100
+        if len(logits) and not self.prompt:
+            self.prompt = self.tokenizer.decode(caches[0]._tokens, skip_special_tokens=False)
+            self._start = len(caches[0])
+        for back, row in enumerate(logits[::-1]):
+            index = len(caches[0]) - back - self._start
+            row[self._script[index] if index < len(self._script) else self._end] = 100
         return logits
 
     def learn(self, text):

@@ -49,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--min-p", type=float, metavar="P", help=f"drop tokens under P times the likeliest ({default})")
     add("--repetition-penalty", type=float, metavar="X", help=f"above 1, repeats are rarer ({default})")
     add("--seed", type=int, metavar="N", help="makes the draws repeatable")
-    add("--draft", type=int, default=0, metavar="N", help="at temperature 0, guess N tokens from the text")
+    add("--draft", type=int, metavar="N", help="tokens to guess ahead, or 0 (default: chosen at each step)")
 
 
 def _summary(usage: Usage, token_bytes: int) -> str:
@@ -59,9 +59,12 @@ def _summary(usage: Usage, token_bytes: int) -> str:
         summary += f", after {usage.cached_tokens} cached"
     summary += f". Answer: {usage.answer_tokens}"
     if usage.answer_tokens > 1:
-        speed = (usage.answer_tokens - 1) / usage.answer_seconds  # the first came with the prompt
-        gbps = usage.passes * token_bytes / usage.answer_seconds / 1e9
+        tokens = usage.answer_tokens - 1  # the first came with the prompt
+        passes = usage.passes - 1
+        speed = tokens / usage.answer_seconds
+        gbps = passes * token_bytes / usage.answer_seconds / 1e9
         summary += f" at {speed:.1f} tokens/s, reading {gbps:.1f} GB/s of weights"
+        summary += f", with {tokens / passes:.2f} tokens a pass"
     return summary
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from intelgemm._base import checks
 from intelgemm._base.progress import ProgressBar, no_bar
 from intelgemm._base.progress import progress as progress_bar
+from intelgemm._engine.drafting import Drafting
 from intelgemm._engine.engine import Engine
 from intelgemm._engine.job import Job
 from intelgemm._engine.requests import Failed, Request, Sampling, Token, checked_sampling
@@ -37,6 +38,7 @@ class Decoder(Packed):
     """
 
     _runner: Runner
+    _drafting: Drafting
     _rules: TokenRules | str  # or why they cannot be read, which stops only `generate`
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -135,7 +137,7 @@ class Decoder(Packed):
         top_p: float | None = None,
         seed: int | None = None,
         repetition_penalty: float = 1.0,
-        draft: int = 0,
+        draft: int | None = None,
         cache: Cache | None = None,
     ) -> Iterator[int]:
         """Yields the tokens that follow, up to and including one that the model's generation config stops at.
@@ -144,8 +146,8 @@ class Decoder(Packed):
             temperature: 0 takes the likeliest token. Above 0, tokens are drawn, as `seed` decides.
             top_k, top_p: draw only from the k likeliest, and from the fewest that have probability p.
             repetition_penalty: above 1, makes each token of the text so far less likely.
-            draft: at temperature 0, guess up to this many tokens from the text so far, and check them in
-                one pass. The tokens are the same, and come sooner if the text repeats itself.
+            draft: how many tokens to guess ahead and check in one pass. That changes only the speed. By
+                default the number is chosen at each step.
             cache: go on from this one. It ends up with all the tokens but the last that was yielded.
         """
         prompt = self._checked("tokens", tokens)
@@ -165,7 +167,7 @@ class Decoder(Packed):
         )
         if isinstance(self._rules, str):
             raise ValueError(self._rules)
-        return _generate(Engine(self._runner, self._rules), prompt, cache, count, sampling)
+        return _generate(engine_of(self, self._rules), prompt, cache, count, sampling)
 
     def _checked_cache(self, name: str, cache: object) -> Cache:
         if not isinstance(cache, Cache):
@@ -235,6 +237,10 @@ def runner_of(decoder: Decoder) -> Runner:
     return decoder._runner
 
 
+def engine_of(decoder: Decoder, rules: TokenRules, cache_bytes: int | None = None) -> Engine:
+    return Engine(decoder._runner, decoder._drafting, rules, cache_bytes)
+
+
 def decoder_of(
     checkpoint: Checkpoint, options: LayerOptions, bar: ProgressBar = no_bar, rules: TokenRules | None = None
 ) -> Decoder:
@@ -253,5 +259,6 @@ def decoder_around(network: Network, options: LayerOptions, rules: TokenRules | 
     decoder._activations = options.activations
     decoder._matrices = network.matrices
     decoder._runner = Runner(network, options.team)
+    decoder._drafting = Drafting(decoder._runner)
     decoder._rules = rules
     return decoder

@@ -10,6 +10,7 @@ from functools import cache, partial
 from time import perf_counter
 from typing import Literal, NamedTuple
 
+from intelgemm._engine.drafting import Drafting
 from intelgemm._engine.job import Job
 from intelgemm._engine.pacing import MOST_PIECE, Pacer
 from intelgemm._engine.prefixes import PrefixCache
@@ -32,6 +33,13 @@ class _BatchItem(NamedTuple):
     logit_rows: int  # so many of the last tokens need their logits
     is_prefill: bool = False  # of a prompt, or of the text of a job that was set aside
 
+    @property
+    def guesses(self) -> list[int]:
+        return [] if self.is_prefill else self.tokens[1:]
+
+    def without_guesses(self) -> "_BatchItem":
+        return self if self.is_prefill else self._replace(tokens=self.tokens[:1], logit_rows=1)
+
 
 class Engine:
     """Generates the answers of its jobs, a step at a time.
@@ -41,8 +49,11 @@ class Engine:
     their caches and are prefilled in one step.
     """
 
-    def __init__(self, runner: Runner, rules: TokenRules, cache_bytes: int | None = None) -> None:
+    def __init__(
+        self, runner: Runner, drafting: Drafting, rules: TokenRules, cache_bytes: int | None = None
+    ) -> None:
         self._runner = runner
+        self._drafting = drafting
         self._rules = rules
         self._is_shared = cache_bytes is not None
         self._limit = _NO_LIMIT if cache_bytes is None else cache_bytes
@@ -80,17 +91,12 @@ class Engine:
             self._give_up_cache(job)
         if self._is_shared:
             self.prefixes.shrink(self.scheduler.free_bytes)
-        decodes: list[_BatchItem] = []
-        to_prefill: list[Job] = []
-        for job in self.scheduler.running:
-            if job.cache is not None and job.answered and job.uncached == 1:
-                tokens = job.tokens[-1:] + job.guesses()
-                decodes.append(_BatchItem(job, job.cache, tokens, len(tokens)))
-            else:
-                to_prefill.append(job)
+        start = perf_counter()
+        to_decode = [job for job in self.scheduler.running if job.is_decoding]
+        to_prefill = [job for job in self.scheduler.running if not job.is_decoding]
+        decodes = self._decodes(to_decode, has_prompts=bool(to_prefill))
         prefills = self._prefills(to_prefill, others_are_decoding=bool(decodes)) if to_prefill else []
         if decodes or prefills:
-            start = perf_counter()
             yield from self._run(decodes + prefills)
             self._pacer.note_step(perf_counter() - start, sum(len(item.tokens) for item in prefills))
         self._retire()
@@ -113,6 +119,16 @@ class Engine:
         if self._is_shared and job.cache is not None:
             self.prefixes.finish(job.cache)
         job.cache = None
+
+    def _decodes(self, jobs: list[Job], has_prompts: bool) -> list[_BatchItem]:
+        """Each job's last token, and the guesses after it."""
+        guesses = self._drafting.guesses(jobs, self._rules.stops, has_prompts)
+        items = []
+        for job in jobs:
+            assert job.cache is not None
+            tokens = [job.tokens[-1], *guesses.get(job, ())]
+            items.append(_BatchItem(job, job.cache, tokens, logit_rows=len(tokens)))
+        return items
 
     def _prefills(self, jobs: list[Job], others_are_decoding: bool) -> list[_BatchItem]:
         """The pieces of these jobs' texts that this step takes."""
@@ -142,11 +158,8 @@ class Engine:
         return cache
 
     def _run(self, batch: list[_BatchItem]) -> Events:
-        tokens = [item.tokens for item in batch]
-        caches = [item.cache for item in batch]
-        logit_rows = [item.logit_rows for item in batch]
         try:
-            logits = self._runner.run(tokens, caches, logit_rows)
+            logits = self._timed_pass(batch)
         except (ValueError, MemoryError) as error:
             yield from self._recover(batch, error)
             return
@@ -155,9 +168,26 @@ class Engine:
             yield from self._events_of(item, logits[row : row + item.logit_rows])
             row += item.logit_rows
 
+    def _timed_pass(self, batch: list[_BatchItem]) -> Logits:
+        tokens = [item.tokens for item in batch]
+        caches = [item.cache for item in batch]
+        logit_rows = [item.logit_rows for item in batch]
+        native = self._runner.network.native
+        programs = native.programs_built()
+        start = perf_counter()
+        logits = self._runner.run(tokens, caches, logit_rows)
+        seconds = perf_counter() - start
+        if batch[-1].is_prefill or native.programs_built() != programs:
+            self._drafting.costs.note_unusual_pass()
+        else:
+            self._drafting.costs.note_pass(len(logits), seconds)
+        return logits
+
     def _recover(self, batch: list[_BatchItem], error: Exception) -> Events:
         """Runs each job alone, so that only the one at fault fails. The failed step has changed no cache."""
-        if isinstance(error, MemoryError) and self.prefixes.nbytes:
+        if any(item.guesses for item in batch):  # which may be to blame, and must fail nobody
+            batch = [item.without_guesses() for item in batch]
+        elif isinstance(error, MemoryError) and self.prefixes.nbytes:
             self.prefixes.shrink(0)
         elif len(batch) == 1:
             yield self._ended_by(batch[0].job, error)
@@ -177,10 +207,10 @@ class Engine:
     def _events_of(self, item: _BatchItem, rows: Logits) -> Events:
         """Chooses a token from each row of logits, for as long as the guesses were right."""
         job = item.job
-        guesses = item.tokens[1:] if item.logit_rows > 1 else []
+        guesses = item.guesses
         if guesses:
             withdraw(item.cache, len(guesses))
-        if job.answered:
+        if item.logit_rows:
             job.passes += 1
         if item.is_prefill and self._is_shared:
             self._note_prefill(item)

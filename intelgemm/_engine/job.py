@@ -3,8 +3,10 @@
 from collections.abc import Callable, Hashable
 from time import perf_counter
 
-from intelgemm._engine.drafter import TextDrafter
-from intelgemm._engine.requests import Request, Token, Usage
+from intelgemm import _core
+from intelgemm._engine.drafts.matcher import Matcher
+from intelgemm._engine.drafts.odds import Draft
+from intelgemm._engine.requests import MAX_GUESSES, Request, Token, Usage
 from intelgemm._engine.sampler import Sampler, scored
 from intelgemm._graph.cache import Cache
 from intelgemm._graph.runner import Logits, Runner
@@ -25,12 +27,15 @@ class Job:
         self.cache: Cache | None = None
         self.answered = 0  # the tokens of its answer so far
         self.cached_tokens = 0  # of its prompt, which an earlier job had prefilled
-        self.passes = 0  # over the weights, after its first token
+        self.passes = 0  # over the weights, that gave those tokens
+        self.has_fixed_draft = request.sampling.draft is not None
+        self.draft_limit = MAX_GUESSES if request.sampling.draft is None else request.sampling.draft
+        self.matcher = Matcher()
+        self.drafts: list[Draft] = []  # of its last step
         self.is_stopped = False
         self.is_over = False
         self._restrict = restrict
         self._sampler: Sampler | None = None
-        self._drafter = TextDrafter()
         self._came_at = self._first_token_at = self._last_token_at = perf_counter()
 
     def stop(self) -> None:
@@ -43,7 +48,7 @@ class Job:
 
     @property
     def most_guesses(self) -> int:
-        return max(min(self.request.sampling.draft, self.max_tokens - self.answered - 1), 0)
+        return max(min(self.draft_limit, self.max_tokens - self.answered - 1), 0)
 
     @property
     def length(self) -> int:
@@ -55,9 +60,19 @@ class Job:
         """The tokens that its cache lacks."""
         return len(self.tokens) - (0 if self.cache is None else len(self.cache))
 
-    def guesses(self) -> list[int]:
-        most = self.most_guesses
-        return self._drafter.guess(self.tokens, most) if most else []
+    @property
+    def is_decoding(self) -> bool:
+        """Whether its cache lacks only the answer's latest token."""
+        return self.answered > 0 and self.cache is not None and self.uncached == 1
+
+    @property
+    def native_sampler(self) -> _core.Sampler | None:
+        """It has one from its first token on."""
+        return self._sampler.native if self._sampler else None
+
+    def learn_from_drafts(self) -> None:
+        while self.drafts:
+            self.drafts.pop().learn_from(self.tokens)
 
     def choose(self, logits: Logits, runner: Runner, rules: TokenRules) -> Token:
         """Adds the next token to the answer. It may change the logits."""
@@ -81,6 +96,7 @@ class Job:
         self.cache = None
         self._sampler = None
         self._restrict = None
+        self.matcher = Matcher()
 
     def usage(self) -> Usage:
         return Usage(

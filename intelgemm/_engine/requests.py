@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from intelgemm._base import checks
 
-_MAX_DRAFT = 15
+MAX_GUESSES = 15  # of one draft; a cache can always take so many back
 _NO_TOP_K = 1 << 60
 
 
@@ -29,7 +29,7 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     biases: Mapping[int, float] = field(default_factory=dict)
-    draft: int = 0
+    draft: int | None = None  # the number of guesses, unless the engine is to choose it
 
     @property
     def log_min_p(self) -> float:
@@ -48,10 +48,10 @@ def checked_sampling(
     presence_penalty: float = 0.0,
     frequency_penalty: float = 0.0,
     biases: Mapping[int, float] | None = None,
-    draft: int = 0,
+    draft: int | None = None,
 ) -> Sampling:
     """Checks a user's values, which may be numpy's scalars. Without a seed, it takes a random one."""
-    sampling = Sampling(
+    return Sampling(
         temperature=checks.real("temperature", temperature, 0, 1e6),
         top_k=_NO_TOP_K if top_k is None else checks.integer("top_k", top_k, 1, _NO_TOP_K),
         top_p=1.0 if top_p is None else checks.real("top_p", top_p, 0, 1),
@@ -61,11 +61,8 @@ def checked_sampling(
         presence_penalty=checks.real("presence_penalty", presence_penalty, -2, 2),
         frequency_penalty=checks.real("frequency_penalty", frequency_penalty, -2, 2),
         biases=biases or {},
-        draft=checks.integer("draft", draft, 0, _MAX_DRAFT),
+        draft=None if draft is None else checks.integer("draft", draft, 0, MAX_GUESSES),
     )
-    if sampling.draft and sampling.temperature != 0:
-        raise ValueError(f"draft needs a temperature of 0, got {sampling.temperature}")
-    return sampling
 
 
 @dataclass(frozen=True)
@@ -95,7 +92,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int  # of the prompt, which needed no prefill
     answer_tokens: int
-    passes: int  # over the weights, after the first token
+    passes: int  # over the weights, that gave those tokens
     first_token_seconds: float  # since the request came
     answer_seconds: float  # from the first token to the last
 

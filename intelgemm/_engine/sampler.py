@@ -31,9 +31,9 @@ class Sampler:
         biases = dict(sampling.biases) | dict.fromkeys(rules.suppressed, -np.inf)
         self._biased_tokens = np.fromiter(biases, np.intp)
         self._biases = np.fromiter(biases.values(), np.float32)
-        self._native = runner.network.native.new_sampler(sampling)
+        self.native = runner.network.native.new_sampler(sampling)
         if sampling.repetition_penalty != 1:
-            self._native.note(prompt)
+            self.native.note(prompt)
 
     def apply_biases_and_rules(self, logits: Logits, text: list[int]) -> None:
         if len(self._biases):
@@ -45,11 +45,11 @@ class Sampler:
                 logits[last] = -np.inf
 
     def choose(self, logits: Logits, position: int) -> int:
-        token = self._native.choose(logits, position)
+        token = self.native.choose(logits, position)
         self._is_first = False
         presence = self._sampling.presence_penalty
         frequency = self._sampling.frequency_penalty
         if presence or frequency:
             self._counts[token] += 1
-            self._native.set_offset(token, -presence - frequency * self._counts[token])
+            self.native.set_offset(token, -presence - frequency * self._counts[token])
         return token

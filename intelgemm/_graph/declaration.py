@@ -120,7 +120,10 @@ class Declaration:
         matrices = [matrix for each in bound for matrix in each.matrices]
         return Network(
             native=native,
-            parts=[Part(step.kind, each.token_bytes) for step, each in zip(self.steps, bound, strict=True)],
+            parts=[
+                Part(step.kind, each.token_bytes, each.unread_bytes)
+                for step, each in zip(self.steps, bound, strict=True)
+            ],
             matrices=matrices,
             nbytes=packed_bytes(matrices) + sum(each.other_bytes for each in bound),
             vocab_size=self.model.vocab_size,

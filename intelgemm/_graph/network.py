@@ -16,6 +16,7 @@ class Part:
 
     kind: str
     weights: int
+    unread: int = 0  # the bytes of the experts that the token has not chosen
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def _depth(isa: str, rows: int, ic: int, form: Form) -> int:
     return grain * ceil(ic / grain / ceil(ic / about))
 
 
-def _ridge_rows(machine: Machine, isa: str, form: Form) -> int:
+def ridge_rows(machine: Machine, isa: str, form: Form) -> int:
     """The number of rows at which multiplying takes as long as reading the weights."""
     bytes_per_ns = 1e-3 / machine.costs.us_per_byte(machine.node_ends[-1], machine.node_ends)
     rows = round(machine.costs.products(isa, form) / bytes_per_ns)
@@ -78,7 +78,7 @@ def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int, oc: int, form:
         depth=depth,
         span=span,
         block_rows=block_rows,
-        ridge_rows=_ridge_rows(machine, isa, form),
+        ridge_rows=ridge_rows(machine, isa, form),
         stream_bytes=machine.llc_bytes,
     )
 

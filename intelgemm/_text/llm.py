@@ -37,6 +37,7 @@ class Answer:
     tool_calls: list[Json] = field(default_factory=list)  # in OpenAI's form
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, which needed no prefill
+    passes: int = 0  # how often the model's weights were read for its tokens
 
 
 def _answer_of(pieces: list[Piece], has_logprobs: bool) -> Answer:
@@ -51,6 +52,7 @@ def _answer_of(pieces: list[Piece], has_logprobs: bool) -> Answer:
         tool_calls=[call.in_openais_form() for piece in pieces for call in piece.calls],
         prompt_tokens=ending.usage.prompt_tokens,
         cached_tokens=ending.usage.cached_tokens,
+        passes=ending.usage.passes,
     )
 
 

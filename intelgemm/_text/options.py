@@ -59,9 +59,8 @@ class Options:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def over(self, defaults: "Options") -> "Options":
-        """These options, and the defaults for the others. A draft needs a temperature of 0 by default."""
-        greedy: Json = {"temperature": 0.0} if self.draft else {}
-        return Options(**defaults._given() | greedy | self._given())
+        """These options, and the defaults for the others."""
+        return Options(**defaults._given() | self._given())
 
     def require_no_chat_options(self) -> None:
         for name in _FOR_CHATS:

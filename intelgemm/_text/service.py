@@ -5,8 +5,7 @@ from collections.abc import Generator, Sequence
 from functools import partial
 from queue import SimpleQueue
 
-from intelgemm._engine.decoder import Decoder, runner_of
-from intelgemm._engine.engine import Engine
+from intelgemm._engine.decoder import Decoder, engine_of
 from intelgemm._engine.job import Job
 from intelgemm._engine.worker import Worker
 from intelgemm._machine import memory
@@ -22,7 +21,7 @@ class Service:
         self.prompter = prompter
         self.decoder = decoder
         limit = cache_bytes or (memory.room_in_process() or _USUAL_MEMORY) // 2
-        self.worker = Worker(partial(Engine, runner_of(decoder), prompter.rules, limit))
+        self.worker = Worker(partial(engine_of, decoder, prompter.rules, limit))
 
     def start(self, answers: Sequence[tuple[Prepared, Listener]]) -> list[Job]:
         """Starts answers that share one place in the queue. Cancel the jobs to end them early."""

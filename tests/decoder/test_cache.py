@@ -98,6 +98,7 @@ def test_drafts_give_the_same_tokens(mixed):
 
 
 def test_a_window_frees_during_a_prompt(sliding, monkeypatch):
+    after(sliding, tokens(256))  # so that the team has the memory for a pass
     asked = []
     monkeypatch.setattr(runner_of(sliding), "require_room", asked.append)
     after(sliding, tokens(8000))

@@ -73,7 +73,7 @@ def test_a_wrong_shape(tmp_path):
             "context of 5000 leaves 4995",
         ),
         (lambda net, cache: net.generate([1], cache=cache, temperature=-1), ValueError, "temperature"),
-        (lambda net, cache: net.generate([1], temperature=1, draft=2), ValueError, "draft"),
+        (lambda net, cache: net.generate([1], draft=16), ValueError, "draft"),
         (lambda net, cache: pickle.dumps(cache), TypeError, "pickled"),
     ],
 )

@@ -20,11 +20,15 @@ def test_greedy_takes_the_likeliest(net):
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.02])
-@pytest.mark.parametrize("draft", [1, 3, 15])
+@pytest.mark.parametrize("draft", [1, 3, 15, None])
 def test_a_draft_changes_no_token_and_saves_passes(tmp_path, draft, penalty):
     net = load(networks.write(tmp_path, networks.CONFIG | {"vocab_size": 7}), 2)  # so that it repeats itself
     options = {"max_new_tokens": 200, "repetition_penalty": penalty}
-    plain, cache, before = list(net.generate([1, 2], **options)), net.new_cache(), runner_of(net).passes
+    plain, cache, before = (
+        list(net.generate([1, 2], draft=0, **options)),
+        net.new_cache(),
+        runner_of(net).passes,
+    )
     assert list(net.generate([1, 2], draft=draft, cache=cache, **options)) == plain
     assert runner_of(net).passes - before < 190
     assert cache._tokens == [1, 2, *plain[:-1]]

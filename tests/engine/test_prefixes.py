@@ -6,8 +6,7 @@ import networks
 import numpy as np
 import pytest
 
-from intelgemm._engine.decoder import runner_of
-from intelgemm._engine.engine import Engine
+from intelgemm._engine import decoder
 from intelgemm._engine.job import Job
 from intelgemm._engine.prefixes import PrefixCache
 from intelgemm._engine.requests import Request, Token
@@ -34,7 +33,7 @@ def plain_net(tmp_path_factory):
 
 
 def engine_of(net, cache_bytes=1 << 30):
-    return Engine(runner_of(net), TokenRules(), cache_bytes)
+    return decoder.engine_of(net, TokenRules(), cache_bytes)
 
 
 def answers(engine, prompts, max_tokens=3, after_each_step=lambda: None):

@@ -56,7 +56,7 @@ def test_closer_to_float32_than_llama_cpps_q8_0(folder):
 def test_generate(folder):
     done = command("generate", folder, "What is the capital of France?")
     assert (done.returncode, "Paris" in done.stdout) == (0, True), done.stderr
-    assert re.search(r"tokens/s, reading [\d.]+ GB/s", done.stderr)
+    assert re.search(r"tokens/s, reading [\d.]+ GB/s of weights, with [\d.]+ tokens a pass", done.stderr)
 
 
 def test_the_first_command_of_the_readme():
@@ -65,12 +65,8 @@ def test_the_first_command_of_the_readme():
 
 
 def test_a_wrong_draft_is_refused_before_loading(folder):
-    done = command("generate", folder, "hello", "--draft", 4, "--temperature", 0.7)
-    assert (done.returncode, "temperature of 0" in done.stderr, "embed_tokens" in done.stderr) == (
-        2,
-        True,
-        False,
-    )
+    done = command("generate", folder, "hello", "--draft", 16)
+    assert (done.returncode, "draft" in done.stderr, "embed_tokens" in done.stderr) == (2, True, False)
 
 
 @pytest.mark.thorough

@@ -1,0 +1,31 @@
+"""What every drafter takes and gives."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from intelgemm import _core
+from intelgemm._engine.drafts.matcher import Matcher
+from intelgemm._engine.drafts.odds import Draft
+from intelgemm._graph.cache import Cache
+
+
+class Answering(Protocol):
+    """A job, as drafters see it. They see no other job's text."""
+
+    tokens: list[int]
+    cache: Cache | None
+    matcher: Matcher
+
+    @property
+    def native_sampler(self) -> _core.Sampler | None: ...
+
+
+class Ask(NamedTuple):
+    job: Answering
+    # Guess k is wanted only if those before it are all right with at least chance k.
+    least_chances: Sequence[float]
+
+
+class Drafter(Protocol):
+    def guess(self, asks: Sequence[Ask]) -> Sequence[Draft | None]:
+        """A draft for each, if it has any guess. Nothing that it does may change an answer, or fail one."""
