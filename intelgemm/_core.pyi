@@ -243,7 +243,7 @@ class TokenEmbedding(Step):
     def __init__(self, table: NDArray[Any], scales: _Floats | None, dtype: int, output: Place) -> None: ...
 
 class RotaryEmbedding(Step):
-    def __init__(self, frequencies: Sequence[float], factor: float, output: Place) -> None: ...
+    def __init__(self, frequencies: Sequence[float], factor: float, output: Place, ahead: int) -> None: ...
 
 class OpStep(Step):
     def __init__(self, op: Op, input: Formula, outputs: Sequence[Place], adds: bool) -> None: ...
@@ -259,6 +259,7 @@ class Attention(Step):
         sinks: _Floats,
         selection: Place | None,
         kv_source: Attention | None,
+        foreign_kv_step: int | None,
     ) -> None: ...
 
 class Indexer(Step):
@@ -347,6 +348,7 @@ class Network:
         pass_rows: int,
         inputs: Sequence[NetworkInput],
         outputs: Sequence[NetworkOutput],
+        only_reads_caches: bool = False,
     ) -> None: ...
     def new_sampler(
         self,
@@ -364,6 +366,28 @@ class Network:
         exchange: Exchange | None,
     ) -> tuple[_Floats, list[int]]: ...
     def programs_built(self) -> int: ...
+
+class Draft:
+    def __init__(
+        self,
+        cache: Cache,
+        tokens: _Ints,
+        sampler: Sampler | None,
+        position: int,
+        least_chances: Sequence[float],
+    ) -> None: ...
+
+class HiddenStates:
+    def __init__(self, rows: _Floats, input: int, output: int) -> None: ...
+
+def guess(
+    network: Network,
+    drafts: Sequence[Draft],
+    slope: float,
+    bias: float,
+    hidden: HiddenStates | None,
+    require_room: abc.Callable[[int], object],
+) -> list[tuple[list[int], list[float]]] | None: ...
 
 class Callable: ...
 

@@ -71,7 +71,7 @@ TokenEmbedding make_token_embedding(const py::array& table, std::optional<Floats
 // `inputs` is the queries, and then the keys and the values as far as the step has its own.
 Attention make_attention(int planes, int window, float scale, std::vector<Formula> inputs, Place out,
                          const Floats& sinks, std::optional<Place> selection,
-                         std::shared_ptr<Attention> kv_source) {
+                         std::shared_ptr<Attention> kv_source, std::optional<size_t> foreign_kv_step) {
   inputs.resize(3);
   return Attention(AttentionSettings{.planes = planes,
                                      .window = window,
@@ -82,7 +82,8 @@ Attention make_attention(int planes, int window, float scale, std::vector<Formul
                                      .out = out,
                                      .sinks = as_vector(sinks),
                                      .selection = selection.value_or(Place()),
-                                     .kv_source = std::move(kv_source)});
+                                     .kv_source = std::move(kv_source),
+                                     .foreign_kv_step = foreign_kv_step});
 }
 
 Indexer make_indexer(int planes, const std::array<Formula, 3>& inputs, Place out) {
@@ -157,13 +158,15 @@ struct HeldExchange {
 
 std::unique_ptr<Network> make_network(ExecutorPtr executor, std::vector<StepPtr> steps,
                                       std::vector<int> buffer_widths, py::handle knobs, int pass_rows,
-                                      std::vector<NetworkInput> inputs, std::vector<NetworkOutput> outputs) {
+                                      std::vector<NetworkInput> inputs, std::vector<NetworkOutput> outputs,
+                                      bool only_reads_caches) {
   NetworkParts parts = {.buffer_widths = std::move(buffer_widths),
                         .steps = std::move(steps),
                         .knobs = {.kernels = &kernels_named(attribute<std::string>(knobs, "isa")),
                                   .threads = attribute<int>(knobs, "threads"),
                                   .share_bytes = attribute<int64_t>(knobs, "share_bytes")},
                         .pass_rows = pass_rows,
+                        .only_reads_caches = only_reads_caches,
                         .inputs = std::move(inputs),
                         .outputs = std::move(outputs)};
   return std::make_unique<Network>(std::move(executor), std::move(parts));
@@ -255,7 +258,8 @@ void add_steps(py::module_& m) {
       .def(py::init(&make_token_embedding), "table"_a, "scales"_a, "dtype"_a, "output"_a,
            py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
   Shared<RotaryEmbedding, Step>(m, "RotaryEmbedding")
-      .def(py::init<std::vector<float>, float, Place>(), "frequencies"_a, "factor"_a, "output"_a);
+      .def(py::init<std::vector<float>, float, Place, int>(), "frequencies"_a, "factor"_a, "output"_a,
+           "ahead"_a);
   Shared<OpStep, Step>(m, "OpStep")
       .def(py::init<OpPtr, Formula, std::vector<Place>, bool>(), "op"_a, "input"_a, "outputs"_a, "adds"_a);
   Shared<Headwise, Step>(m, "Headwise")
@@ -263,7 +267,7 @@ void add_steps(py::module_& m) {
            "output"_a);
   Shared<Attention, Step>(m, "Attention")
       .def(py::init(&make_attention), "planes"_a, "window"_a, "scale"_a, "inputs"_a, "out"_a, "sinks"_a,
-           "selection"_a, "kv_source"_a);
+           "selection"_a, "kv_source"_a, "foreign_kv_step"_a);
   Shared<Indexer, Step>(m, "Indexer").def(py::init(&make_indexer), "planes"_a, "inputs"_a, "out"_a);
   Shared<DeltaRule, Step>(m, "DeltaRule")
       .def(py::init(&make_delta_rule), "inputs"_a, "out"_a, "sizes"_a, "convolution"_a, "decay_factors"_a,
@@ -303,7 +307,8 @@ void add_network(py::module_& m) {
       .def(py::init<HeldExchange::Arrays, HeldExchange::Arrays>(), "inputs"_a, "outputs"_a);
   py::class_<Network>(m, "Network")
       .def(py::init(&make_network), "executor"_a, "steps"_a, "buffer_widths"_a, "knobs"_a, "pass_rows"_a,
-           "inputs"_a, "outputs"_a, py::keep_alive<1, 3>())  // the steps' Python objects hold the embeddings
+           "inputs"_a, "outputs"_a, "only_reads_caches"_a = false,
+           py::keep_alive<1, 3>())  // the steps' Python objects hold the embeddings
       .def("new_cache", &Network::new_cache)
       .def("new_sampler", new_sampler, "settings"_a)
       .def("run", run_network, "caches"_a, "tokens"_a, "logit_rows"_a, "require_room"_a, "step_ns"_a,

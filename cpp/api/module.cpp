@@ -189,5 +189,6 @@ PYBIND11_MODULE(_core, m) {
   add_callable(m);
   add_c_interface(m);
   add_decoder(m);
+  add_guessing(m);
   add_measuring(m);
 }

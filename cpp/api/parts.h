@@ -26,6 +26,8 @@ void add_matrix(pybind11::module_& module);
 void add_c_interface(pybind11::module_& module);
 // The network, its steps and its cache.
 void add_decoder(pybind11::module_& module);
+// The loop in which a drafter guesses.
+void add_guessing(pybind11::module_& module);
 // The roofline's probe and the baseline.
 void add_measuring(pybind11::module_& module);
 

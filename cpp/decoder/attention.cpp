@@ -34,6 +34,7 @@ StateShape shape_of(const AttentionSettings& settings, const KeyFormat& format) 
 // The number of the step whose state has the keys and values.
 size_t kv_step_of(const Pass& pass, const AttentionSettings& settings) {
   if (!settings.kv_source) return pass.step;
+  if (settings.foreign_kv_step) return *settings.foreign_kv_step;
   return size_t(std::find(pass.steps.begin(), pass.steps.end(), settings.kv_source) - pass.steps.begin());
 }
 

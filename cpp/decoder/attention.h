@@ -29,6 +29,8 @@ struct AttentionSettings {
   Place selection = {};
   // If set, this earlier step's keys and values are shared, and `window`, `keys` and `values` are unused.
   std::shared_ptr<const Attention> kv_source = {};
+  // If that step is another network's, whose caches this one is given, its number there.
+  std::optional<size_t> foreign_kv_step = {};
 };
 
 class Attention final : public Step {

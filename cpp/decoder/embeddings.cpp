@@ -29,14 +29,14 @@ void TokenEmbedding::embed(const Kernels& kernels, int32_t token, float* out) co
   for (int i = 0; i < size; ++i) out[i] = int8_t(values[i]) * scales[i / kEmbeddingGroup];
 }
 
-RotaryEmbedding::RotaryEmbedding(std::vector<float> frequencies, float factor, Place output)
-    : frequencies_(std::move(frequencies)), factor_(factor), output_(output) {}
+RotaryEmbedding::RotaryEmbedding(std::vector<float> frequencies, float factor, Place output, int ahead)
+    : frequencies_(std::move(frequencies)), factor_(factor), output_(output), ahead_(ahead) {}
 
 void RotaryEmbedding::append(Program& program, Pass& pass) const {
   constexpr int64_t kBytesPerPair = 256;  // that take as long to read as a pair takes to compute
   const View out = pass.at(output_);
   auto write_row = [this, &pass, out](int /*seat*/, int row) {
-    write_cos_sin(pass.position_of(row), out.floats(row));
+    write_cos_sin(pass.position_of(row) + ahead_, out.floats(row));
   };
   const int threads = pass.knobs.threads_for(out.rows * kBytesPerPair * out.columns / 2);
   append_loop(program, "rope table", out.rows, threads, write_row);

@@ -32,8 +32,9 @@ class TokenEmbedding final : public Step {
 // This step writes the table for that: each row's cosines, and then its sines.
 class RotaryEmbedding final : public Step {
  public:
-  // The frequencies are from 0 to 64. `factor` multiplies every cosine and sine.
-  RotaryEmbedding(std::vector<float> frequencies, float factor, Place output);
+  // The frequencies are from 0 to 64. `factor` multiplies every cosine and sine. `ahead` is added to each
+  // row's position.
+  RotaryEmbedding(std::vector<float> frequencies, float factor, Place output, int ahead = 0);
 
   void append(Program& program, Pass& pass) const override;
 
@@ -43,6 +44,7 @@ class RotaryEmbedding final : public Step {
   const std::vector<float> frequencies_;
   const float factor_;
   const Place output_;
+  const int ahead_;
 };
 
 }  // namespace intelgemm

@@ -65,7 +65,7 @@ void append_check(Program& program, const LightKnobs& knobs, View logits, std::a
 // The part of a batch that one pass takes.
 struct Network::Slice {
   // Takes the rows [begin, end) of all the continuations, laid end to end. The rows before have been run.
-  Slice(const ForwardBatch& batch, int64_t begin, int64_t end, float* logits)
+  Slice(const ForwardBatch& batch, int64_t begin, int64_t end, float* logits, bool are_rows_cached)
       : first_row(begin), logits(logits) {
     int64_t its_end = 0;
     for (size_t index = 0; index < batch.continuations.size(); ++index) {
@@ -76,10 +76,11 @@ struct Network::Slice {
       const int64_t to = std::min(end, its_end);
       if (from >= to) continue;
 
-      sequences.push_back({.cache = continuation.cache,
-                           .position = continuation.cache->length(),
-                           .first_row = int(from - begin),
-                           .rows = int(to - from)});
+      sequences.push_back(
+          {.cache = continuation.cache,
+           .position = continuation.cache->length() - (are_rows_cached ? int(its_end - from) : 0),
+           .first_row = int(from - begin),
+           .rows = int(to - from)});
       const auto first_token = continuation.tokens.begin() + (from - its_begin);
       tokens.insert(tokens.end(), first_token, first_token + (to - from));
       for (int64_t row = std::max(from, its_end - continuation.logit_rows); row < to; ++row) {
@@ -122,6 +123,11 @@ std::unique_ptr<Cache> Network::new_cache() const {
   return std::make_unique<Cache>(std::move(states));
 }
 
+Exchange Network::empty_exchange() const {
+  return {.inputs = std::vector<const float*>(parts_.inputs.size()),
+          .outputs = std::vector<float*>(parts_.outputs.size())};
+}
+
 std::unique_ptr<Sampler> Network::new_sampler(const SamplerSettings& settings) const {
   return make_sampler(executor_, parts_.knobs, vocabulary(), settings);
 }
@@ -131,7 +137,7 @@ int64_t Network::missing_bytes(const ForwardBatch& batch) const {
   int64_t rows = 0;
   for (const Continuation& continuation : batch.continuations) {
     const int count = int(continuation.tokens.size());
-    bytes += continuation.cache->missing_bytes(count, parts_.pass_rows);
+    if (!parts_.only_reads_caches) bytes += continuation.cache->missing_bytes(count, parts_.pass_rows);
     if (count > 1) bytes += position_bytes_ * (continuation.cache->length() + count);
     rows += count;
   }
@@ -146,6 +152,8 @@ void Network::require_runnable(const ForwardBatch& batch) const {
       throw std::invalid_argument("the network needs its input " + parts_.inputs[index].name);
   }
   for (const Continuation& continuation : batch.continuations) {
+    if (parts_.only_reads_caches && (continuation.tokens.size() != 1 || continuation.cache->length() == 0))
+      throw std::invalid_argument("the network takes one token for each cache, and no empty cache");
     if (std::count(continuation.tokens.begin(), continuation.tokens.end(), kGivenRow))
       throw std::invalid_argument(
           "the cache has lost rows that came from an input, and cannot run them again");
@@ -161,10 +169,10 @@ std::vector<size_t> Network::run(const ForwardBatch& batch, void (*between_passe
   float* logits = batch.logits;
   for (int64_t pass = 0; pass < passes; ++pass) {
     if (pass > 0) between_passes();
-    const Slice slice(batch, rows * pass / passes, rows * (pass + 1) / passes, logits);
-    for (const Sequence& sequence : slice.sequences) sequence.cache->reserve(sequence.rows);
-    const std::vector<size_t> failed = run_pass(slice, batch);
-    for (const Sequence& sequence : slice.sequences) sequence.cache->advance(sequence.rows);
+    const Slice slice(batch, rows * pass / passes, rows * (pass + 1) / passes, logits,
+                      parts_.only_reads_caches);
+    const std::vector<size_t> failed =
+        parts_.only_reads_caches ? run_pass(slice, batch) : extend_caches(slice, batch);
     if (!failed.empty()) return failed;
     logits += int64_t(slice.logit_rows.size()) * vocabulary();
   }
@@ -173,6 +181,14 @@ std::vector<size_t> Network::run(const ForwardBatch& batch, void (*between_passe
   for (const Continuation& continuation : batch.continuations)
     if (continuation.tokens.size() > kUndoTokens) continuation.cache->snapshot(continuation.cache->length());
   return {};
+}
+
+// As run_pass, and the caches gain the rows.
+std::vector<size_t> Network::extend_caches(const Slice& slice, const ForwardBatch& batch) const {
+  for (const Sequence& sequence : slice.sequences) sequence.cache->reserve(sequence.rows);
+  std::vector<size_t> failed = run_pass(slice, batch);
+  for (const Sequence& sequence : slice.sequences) sequence.cache->advance(sequence.rows);
+  return failed;
 }
 
 // Returns the indices of the continuations in which some logits are not finite.

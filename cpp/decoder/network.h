@@ -23,6 +23,8 @@ struct NetworkParts {
   std::vector<StepPtr> steps = {};
   LightKnobs knobs = {};
   int pass_rows = 1;  // more rows run in several passes, so that their memory is bounded
+  // It is given another network's caches, and changes none. Its rows take their last positions.
+  bool only_reads_caches = false;
   std::vector<NetworkInput> inputs = {};
   std::vector<NetworkOutput> outputs = {};
 };
@@ -50,6 +52,8 @@ class Network : Uncopyable {
 
   int vocabulary() const { return parts_.buffer_widths[kLogitsBuffer]; }
   std::unique_ptr<Cache> new_cache() const;
+  // One that uses none of its inputs and outputs.
+  Exchange empty_exchange() const;
   std::unique_ptr<Sampler> new_sampler(const SamplerSettings& settings) const;
 
   // The most memory that running a batch adds, beside its logits.
@@ -65,6 +69,7 @@ class Network : Uncopyable {
   enum class Stages : uint8_t { fixed, fitted, all };
 
   void require_runnable(const ForwardBatch& batch) const;
+  std::vector<size_t> extend_caches(const Slice& slice, const ForwardBatch& batch) const;
   std::vector<size_t> run_pass(const Slice& slice, const ForwardBatch& batch) const;
   size_t steps_needed(const Slice& slice, const ForwardBatch& batch) const;
   Pass& fix_new_pass(Program& program, const Slice& slice, const Exchange* exchange, size_t steps) const;

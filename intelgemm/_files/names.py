@@ -10,6 +10,9 @@ FULL = "full_attention"
 SLIDING = "sliding_attention"
 RECURRENT = "linear_attention"
 
+# A prediction layer's own rounding of the model's head. Only a prepared model stores it.
+PREDICTION_HEAD = "mtp.lm_head"
+
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 _EMBEDDING = re.compile(r"(^|\.)(wte|wpe|shared|\w*embed\w*|\w*embd|\w*_emb|relative_attention_bias)$")

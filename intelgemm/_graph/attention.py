@@ -27,6 +27,7 @@ class Attention(Step):
         sinks: a tensor with a score for each head, which joins the softmax and has no value.
         selection: the positions that each token sees, from an indexer.
         kv_source: the earlier step whose cached keys and values it reads.
+        foreign_index: if that step is the target's, its index there.
     """
 
     kind = "attention"
@@ -40,6 +41,7 @@ class Attention(Step):
         sinks: Module | None = None,
         selection: Value | None = None,
         kv_source: "Attention | None" = None,
+        foreign_index: int | None = None,
     ) -> None:
         inputs = operands if selection is None else (*operands, selection)
         super().__init__(*inputs)
@@ -47,9 +49,11 @@ class Attention(Step):
         self.scale = scale
         self.window = min(window or _core.MAX_POSITIONS, _core.MAX_POSITIONS)
         self.kv_source = kv_source
+        self.foreign_index = foreign_index
+        self.planes = 2  # of its cache, if it has one
         self.cached: tuple[Value, ...] = kv_source.cached if kv_source else operands[1:]
         self.shares_its_cache = False
-        if kv_source:
+        if kv_source and foreign_index is None:
             kv_source.shares_its_cache = True
         self._has_selection = selection is not None
         self._sinks = None if sinks is None else Vector(str(sinks), operands[0].heads)
@@ -91,6 +95,7 @@ class Attention(Step):
         operands = wires.inputs[: len(self.operands)]
         selection = wires.inputs[-1].pieces[0] if self._has_selection else None
         sinks = weights.vectors[self._sinks] if self._sinks else NO_FLOATS
+        self.planes = 2
         for planes in (1, 2):
             self._natives[planes] = _core.Attention(
                 planes=planes,
@@ -101,8 +106,14 @@ class Attention(Step):
                 sinks=sinks,
                 selection=selection,
                 kv_source=self.kv_source.with_planes(planes) if self.kv_source else None,
+                foreign_kv_step=self.foreign_index,
             )
-        return Bound(self.with_planes(2))
+        return Bound(self.native)
+
+    @property
+    def native(self) -> _core.Attention:
+        """With as many planes as the cache that it reads has."""
+        return self.with_planes((self.kv_source or self).planes)
 
     def with_planes(self, planes: int) -> _core.Attention:
         """Its native step, once it is bound. Steps that share a cache must have the same number."""
@@ -129,6 +140,23 @@ def attend_like(q: Value, earlier: Value) -> Value:
     assert isinstance(source, Attention)
     step = Attention(q, scale=source.scale, window=source.window, kv_source=source)
     return step.new_output(q.heads, earlier.size)
+
+
+def attend_in_target(model: Model, q: Value, has_window: bool) -> Value:
+    """Attends to the keys and values of the target's last layer of that kind that has any."""
+    assert model.target
+    sources = [
+        (index, step)
+        for index, step in enumerate(model.target.steps)
+        if isinstance(step, Attention)
+        and not step.kv_source
+        and (step.window < _core.MAX_POSITIONS) == has_window
+    ]
+    if not sources or sources[-1][1].cached[0].size != q.size:
+        raise model.settings.error(f"it reads keys of size {q.size}, which the model has not in such a layer")
+    index, source = sources[-1]
+    step = Attention(q, scale=source.scale, window=source.window, kv_source=source, foreign_index=index)
+    return step.new_output(q.heads, source.cached[-1].size)
 
 
 @dataclass(frozen=True)

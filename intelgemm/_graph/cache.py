@@ -2,10 +2,27 @@
 
 import os
 import threading
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from intelgemm import _core
 from intelgemm._base import checks
+from intelgemm._layers.dtypes import Array
+
+
+class _HiddenStates(NamedTuple):
+    """The model's hidden states for some of the last tokens, which a drafter has yet to read."""
+
+    first: int  # position
+    rows: Array  # never changed, so copies of a cache share them
+
+    def between(self, first: int, end: int) -> "_HiddenStates":
+        start = max(first, self.first)
+        return _HiddenStates(start, self.rows[start - self.first : max(end - self.first, 0)])
+
+
+_NO_HIDDEN_STATES = _HiddenStates(0, np.empty((0, 0), np.float32))
 
 
 class Cache:
@@ -17,6 +34,9 @@ class Cache:
         self._tokens = tokens
         self._native = native
         self._owner = owner
+        # These two are a drafter's, and go with the cache through copies and cuts.
+        self._companion: Cache | None = None
+        self._hidden = _NO_HIDDEN_STATES
         self._guard = threading.RLock()
         self._process = os.getpid()
 
@@ -36,7 +56,7 @@ class Cache:
     def nbytes(self) -> int:
         """The memory that it keeps alive, with what it shares with its copies."""
         with self._lock:
-            return self._native.bytes()
+            return self._native.bytes() + (0 if self._companion is None else self._companion.nbytes)
 
     def truncate(self, length: int) -> None:
         """Forgets all but the first `length` tokens."""
@@ -44,11 +64,16 @@ class Cache:
             length = checks.integer("length", length, 0, len(self))
             self._native.truncate(length)
             del self._tokens[length:]
+            self._hidden = self._hidden.between(0, length)
+            if self._companion is not None:
+                self._companion.truncate(min(length, len(self._companion)))
 
     def copy(self) -> "Cache":
         """A cache with the same tokens, which goes on independently. They share what both have seen."""
         with self._lock:
             twin = Cache(self._owner, _core.Cache(self._native), self._tokens.copy())
+            twin._companion = None if self._companion is None else self._companion.copy()
+            twin._hidden = self._hidden
         twin.truncate(len(twin))
         return twin
 
@@ -87,9 +112,9 @@ def withdraw(cache: Cache, count: int) -> None:
     del cache._tokens[len(cache) - count :]
 
 
-def confirm(cache: Cache, token: int) -> None:
+def confirm(cache: Cache, *tokens: int) -> None:
     """Puts back the first of the tokens that were withdrawn."""
-    cache._tokens.append(token)
+    cache._tokens += tokens
 
 
 def snapshot(cache: Cache) -> None:
@@ -115,4 +140,47 @@ def prefix_of(cache: Cache, length: int) -> Cache:
 
 def bytes_beside(cache: Cache, other: Cache) -> int:
     """The memory that it keeps alive, without what `other` does too."""
-    return cache._native.bytes_beside(other._native)
+    size = cache._native.bytes_beside(other._native)
+    if cache._companion is None:
+        return size
+    if other._companion is None:
+        return size + cache._companion.nbytes
+    return size + bytes_beside(cache._companion, other._companion)
+
+
+def lock_of(cache: Cache) -> "threading.RLock":
+    """It guards the companion too."""
+    return cache._lock
+
+
+def companion_of(cache: Cache) -> Cache | None:
+    """A drafter's cache for the same text. It may lag behind, or run a few guesses ahead."""
+    return cache._companion
+
+
+def set_companion(cache: Cache, companion: Cache | None) -> None:
+    cache._companion = companion
+
+
+def add_hidden_states(cache: Cache, rows: Array) -> None:
+    """Keeps those of its last tokens, after any earlier ones that lead up to them."""
+    first = len(cache) - len(rows)
+    earlier = cache._hidden.between(0, first)
+    if len(earlier.rows) and earlier.first + len(earlier.rows) == first:
+        cache._hidden = _HiddenStates(earlier.first, np.concatenate([earlier.rows, rows]))
+    else:
+        cache._hidden = _HiddenStates(first, rows.copy())
+
+
+def hidden_states_of(cache: Cache, first: int, end: int, width: int) -> Array:
+    """Tokens that ran outside the engine have left none. They get zeros, which only makes guesses worse."""
+    kept = cache._hidden.between(first, end)
+    rows = np.zeros((max(end - first, 0), width), np.float32)
+    if len(kept.rows):
+        rows[kept.first - first :][: len(kept.rows)] = kept.rows
+    return rows
+
+
+def drop_hidden_states_before(cache: Cache, position: int) -> None:
+    kept = cache._hidden.between(position, len(cache))
+    cache._hidden = kept._replace(rows=kept.rows.copy())

@@ -11,12 +11,13 @@ from intelgemm._graph.attention import Attention
 from intelgemm._graph.model import Architecture, Model
 from intelgemm._graph.network import Network, Part
 from intelgemm._graph.step import Bound
-from intelgemm._graph.steps import Input
+from intelgemm._graph.steps import Embedding, Input
 from intelgemm._graph.wiring import Wiring, nodes_behind
 from intelgemm._layers.layer import packed_bytes
 from intelgemm._layers.team import planner_of, workers_of
 from intelgemm._planning.planner import choose_light
 from intelgemm._weights.parameters import Matrix, Needs, NormAndReaders, Parameter, Vector
+from intelgemm._weights.prepared import Table
 from intelgemm._weights.recipe import FAST
 from intelgemm._weights.stores import PackedWeights
 
@@ -34,7 +35,7 @@ class Declaration:
     def __init__(self, architecture: Architecture, model: Model) -> None:
         logits = architecture(model)
         self.model = model
-        self._nodes = nodes_behind(logits)
+        self._nodes = nodes_behind(logits, *model.outputs)
         self.wiring = Wiring(self._nodes, logits)
         self.steps = [wired.step for wired in self.wiring.wired]
         self._attentions = [step for step in self.steps if isinstance(step, Attention)]
@@ -72,18 +73,16 @@ class Declaration:
         if weights.activations != FAST or not self._attentions:
             return self._network(bound, weights)
 
+        with_a_cache = {step: names for step, names in self._operand_names.items() if not step.kv_source}
         uneven = set[Attention]()
-        if runs_trial:
-            with_a_cache = {step: names for step, names in self._operand_names.items() if not step.kv_source}
+        if runs_trial and with_a_cache:
             uneven = trial.steps_that_need_two_planes(self._network(bound, weights), with_a_cache)
-        widened = 0
-        for index, step in enumerate(self.steps):
-            if not isinstance(step, Attention):
-                continue
-            if (step.kv_source or step) in uneven:
-                widened += 1
-            else:
-                bound[index] = Bound(step.with_planes(1))
+        for step in with_a_cache.keys() - uneven:
+            step.planes = 1
+        for index, each in enumerate(self.steps):
+            if isinstance(each, Attention):
+                bound[index] = Bound(each.native)
+        widened = sum((step.kv_source or step) in uneven for step in self._attentions)
         return replace(self._network(bound, weights), widened=widened)
 
     def _outputs(self) -> dict[str, _Shown]:
@@ -116,8 +115,10 @@ class Declaration:
             pass_rows=max(step.pass_rows for step in self.steps),
             inputs=[self._native_input(index, step) for index, step in inputs.items()],
             outputs=[self._native_output(shown, weights) for shown in outputs.values()],
+            only_reads_caches=any(step.foreign_index is not None for step in self._attentions),
         )
         matrices = [matrix for each in bound for matrix in each.matrices]
+        tables = (weights.unpacked(step.matrix, Table) for step in self.steps if isinstance(step, Embedding))
         return Network(
             native=native,
             parts=[
@@ -125,6 +126,7 @@ class Declaration:
                 for step, each in zip(self.steps, bound, strict=True)
             ],
             matrices=matrices,
+            embedding=next(tables, None),
             nbytes=packed_bytes(matrices) + sum(each.other_bytes for each in bound),
             vocab_size=self.model.vocab_size,
             context=self.model.context,

@@ -7,7 +7,9 @@ from difflib import get_close_matches
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._base.objects import once
 from intelgemm._layers.dtypes import Array
+from intelgemm._weights.prepared import Table
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,20 @@ def _require_known(kind: str, names: Iterable[str], known: Iterable[str]) -> Non
         raise ValueError(f"the network has no {kind} called {min(unknown)!r}{advice}")
 
 
+def _in_order(arrays: Mapping[str, Array], indices: Mapping[str, int]) -> list[Array | None]:
+    """A network has hundreds of outputs, of which a run uses few."""
+    listed: list[Array | None] = [None] * len(indices)
+    for name, array in arrays.items():
+        listed[indices[name]] = array
+    return listed
+
+
 @dataclass(frozen=True, kw_only=True)
 class Network:
     native: _core.Network
     parts: list[Part]
     matrices: list[_core.Matrix]
+    embedding: Table | None  # its own table of tokens
     nbytes: int
     vocab_size: int
     context: int
@@ -48,6 +59,14 @@ class Network:
     required_inputs: frozenset[str]
     output_shapes: dict[str, tuple[int, int]]  # heads and size
     widened: int = 0  # the layers in which a trial found that attention needs two planes
+
+    @once
+    def input_indices(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.input_widths)}
+
+    @once
+    def output_indices(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.output_shapes)}
 
     @property
     def token_bytes(self) -> int:
@@ -65,8 +84,7 @@ class Network:
         given = {name: np.ascontiguousarray(values, np.float32) for name, values in inputs.items()}
         results = {name: np.empty((rows, *self.output_shapes[name]), np.float32) for name in outputs}
         native = _core.Exchange(
-            inputs=[given.get(name) for name in self.input_widths],
-            outputs=[results.get(name) for name in self.output_shapes],
+            inputs=_in_order(given, self.input_indices), outputs=_in_order(results, self.output_indices)
         )
         return Exchange(native, results)
 

@@ -20,11 +20,12 @@ _DIVISORS = "rope_freqs.weight"  # how GGUF stores some scalings
 class _RotaryEmbedding(Step):
     kind = "embedding"
 
-    def __init__(self, settings: Settings, rope: Rope, divisors: Vector | None) -> None:
+    def __init__(self, settings: Settings, rope: Rope, divisors: Vector | None, ahead: int) -> None:
         super().__init__()
         self._settings = settings
         self._rope = rope
         self._divisors = divisors
+        self._ahead = ahead
 
     def parameters(self) -> Iterable[Parameter]:
         return [self._divisors] if self._divisors else []
@@ -38,7 +39,7 @@ class _RotaryEmbedding(Step):
                     raise self._settings.error(f"{_DIVISORS} cannot hold {divisors.min()}")
                 frequencies = frequencies / divisors
             rounded = frequencies.astype(np.float32).tolist()
-        return Bound(_core.RotaryEmbedding(rounded, self._rope.factor, wires.outputs[0]))
+        return Bound(_core.RotaryEmbedding(rounded, self._rope.factor, wires.outputs[0], self._ahead))
 
 
 class RopeTable(Value):
@@ -94,6 +95,7 @@ def read_rotary(
     share: float | None = None,
     layer_type: str = "",
     context_is_scaled: bool = False,
+    ahead: int = 0,
 ) -> RopeTable:
     """The model's RoPE table. This also finds the model's longest context.
 
@@ -103,6 +105,7 @@ def read_rotary(
         share: the default share of a head that rotates, for a model that has a setting for it.
         layer_type: for a model whose kinds of layers differ in their RoPE.
         context_is_scaled: `max_position_embeddings` already includes the factor of a linear scaling.
+        ahead: it is added to each row's position.
     """
     settings = model.settings
     slides = layer_type == SLIDING
@@ -119,4 +122,4 @@ def read_rotary(
     longest = min(max(model.longest_context, rope.context), _core.MAX_POSITIONS)
     model.longest_context = _within_one_chunk(settings, longest)
     divisors = Vector(_DIVISORS, size // 2) if _DIVISORS in model.root and not slides else None
-    return RopeTable(_RotaryEmbedding(settings, rope, divisors), rope)
+    return RopeTable(_RotaryEmbedding(settings, rope, divisors, ahead), rope)

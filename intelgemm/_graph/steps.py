@@ -17,6 +17,7 @@ from intelgemm._weights.prepared import Table
 from intelgemm._weights.stores import PackedWeights
 
 HIDDEN_STATES = "hidden_states"  # the name of the head's input, as an output of the network
+NEXT_HIDDEN_STATES = "next_hidden_states"  # a drafter's estimate of those, from which it guesses further
 Block = Callable[[Value, Module], Value]
 BlockByLayer = Callable[[Value, Module, int], Value]  # it takes the layer's index too
 _ACTIVATIONS = {
@@ -67,9 +68,40 @@ class Embedding(Input):
 
     def bind(self, weights: PackedWeights, wires: Wires) -> Bound:
         table = weights.unpacked(self.matrix, Table)
-        dtype = DTYPE_CODES.get(table.values.dtype, _core.INT8_CODE)
-        native = _core.TokenEmbedding(table.values, table.scales, dtype, wires.outputs[0])
-        return Bound(native, other_bytes=table.nbytes)
+        return Bound(_lookup_in(table, wires), other_bytes=table.nbytes)
+
+
+class TargetsEmbedding(Input):
+    """A drafter's use of the table that its target holds."""
+
+    kind = "embedding"
+    is_required = False
+
+    def bind(self, weights: PackedWeights, wires: Wires) -> Bound:
+        assert weights.targets_embedding
+        return Bound(_lookup_in(weights.targets_embedding, wires))
+
+
+def _lookup_in(table: Table, wires: Wires) -> _core.TokenEmbedding:
+    dtype = DTYPE_CODES.get(table.values.dtype, _core.INT8_CODE)
+    return _core.TokenEmbedding(table.values, table.scales, dtype, wires.outputs[0])
+
+
+class Output(Step):
+    """A value that the caller may ask for by name."""
+
+    kind = "output"
+    folds = Folds.ALL
+
+    def __init__(self, name: str, x: Value) -> None:
+        super().__init__(x)
+        self.name = name
+
+    def shown_inputs(self) -> Mapping[str, int]:
+        return {self.name: 0}
+
+    def bind(self, weights: PackedWeights, wires: Wires) -> Bound:
+        return Bound(_core.Placeholder())
 
 
 class Projection(Step):

@@ -86,10 +86,10 @@ class Wired:
         return norm
 
 
-def nodes_behind(logits: Value) -> list[Node]:
-    """All that the logits depend on, in the order in which it was made."""
-    found: set[Node] = {logits}
-    unvisited: list[Node] = [logits]
+def nodes_behind(*results: Node) -> list[Node]:
+    """The results and all that they depend on, in the order in which it was made."""
+    found = set(results)
+    unvisited = list(results)
     while unvisited:
         new = set(unvisited.pop().sources) - found
         found |= new

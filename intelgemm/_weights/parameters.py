@@ -29,6 +29,7 @@ class Role(Enum):
 
     LAYER = auto()
     HEAD = auto()
+    DRAFT_HEAD = auto()  # a drafter's, whose errors cost only some speed
     ROUTER = auto()
     LATENT = auto()  # `kv_b_proj`, which latent attention takes apart by head
     EMBEDDING = auto()
@@ -36,7 +37,7 @@ class Role(Enum):
     @property
     def is_linear(self) -> bool:
         """Whether it becomes a `Linear`, with its module's bias. The others are left to their steps."""
-        return self in (Role.LAYER, Role.HEAD)
+        return self in (Role.LAYER, Role.HEAD, Role.DRAFT_HEAD)
 
 
 @dataclass(frozen=True)

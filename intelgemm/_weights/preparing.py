@@ -13,13 +13,14 @@ from intelgemm._files.tensors import Tensor, drop_from_page_cache
 from intelgemm._files.weight import Balance, Weight
 from intelgemm._layers.dtypes import Array
 from intelgemm._weights import balance
-from intelgemm._weights.calibration import Calibration
+from intelgemm._weights.calibration import Calibration, calibrate
 from intelgemm._weights.parameters import (
     Aim,
     Matrix,
     MlpMatrices,
     Needs,
     NormAndReaders,
+    Reading,
     Role,
     ValuesAndOutput,
     Vector,
@@ -35,6 +36,13 @@ def stored_module(checkpoint: Checkpoint, matrix: Matrix) -> str:
     """The module whose tensor a matrix has. A tied head and its embedding have one between them."""
     if matrix.role is Role.EMBEDDING and names.is_token_embedding(matrix.module):
         return checkpoint.tied_head() or matrix.module
+    if matrix.module == names.PREDICTION_HEAD:
+        heads = list(filter(names.is_head, checkpoint.matrices()))
+        return (
+            matrix.module
+            if matrix.module in heads
+            else checkpoint.tied_embedding() or min(heads, default="lm_head")
+        )
     if names.is_head(matrix.module):
         return checkpoint.tied_embedding() or matrix.module
     return matrix.module
@@ -97,7 +105,7 @@ class Preparer:
         self._column_factors = {}
         self._row_divisors = {}
         self._input_factors = {}
-        self._calibrations = calibrations or {}
+        self._calibrations = calibrations or self._calibrations_of_draft_heads(needs)
         for attention in needs.attentions:
             self._balance_values(attention)
         for norm in needs.norms:
@@ -114,12 +122,22 @@ class Preparer:
             if self._page_cache:
                 self._page_cache.move_on_to(tensor)
 
+    def _calibrations_of_draft_heads(self, needs: Needs) -> dict[Matrix, Calibration]:
+        """They take no sample. The weights of the norm before a head stand for the sizes of its inputs."""
+        calibrations = {}
+        for head in needs.matrices:
+            if head.role is not Role.DRAFT_HEAD or not self.gets_levels(head):
+                continue
+            norms = (each.norm.values(self.store.vectors) for each in needs.norms if head in each.readers)
+            sizes = next(norms, np.ones(head.ic, np.float32))
+            reading = Reading(matrices=[head], rows=np.stack([sizes, -sizes]), is_first=np.zeros(2, bool))
+            calibrations[head] = calibrate(reading, [self.weight_of(head)])
+        return calibrations
+
     def column_factors(self, matrix: Matrix) -> Array | None:
         return self._column_factors.get(matrix)
 
     def gets_levels(self, matrix: Matrix) -> bool:
-        if not self._recipe.uses_levels:
-            return False
         holding = self._recipe.holding(matrix.module, self._module_weight(matrix), matrix.role)
         return holding.method is Method.ROUND_TO_LEVELS
 

@@ -23,6 +23,9 @@ from intelgemm._weights.parameters import Needs, Role
 FAST = "int8+"
 PRECISE = "int8x2"
 
+# With 4 bits, SmolLM2-135M guesses two tokens in a hundred fewer of 1.7B's. With 5 it loses next to none.
+_DRAFT_HEAD_BITS = 5
+
 # The decoder runs the first only as int8, and transformers cannot load the second packed.
 _NEVER_UNDER_8_BITS = re.compile(r"kv_b_proj$|vision_tower\.")
 
@@ -152,6 +155,10 @@ class Recipe:
             return self._table(weight)
         if role is Role.ROUTER:
             return Holding(Method.ROUND_TWICE, activations)
+        has_few_bits = weight.groups is not None and weight.groups.traits.bits <= _DRAFT_HEAD_BITS
+        if role is Role.DRAFT_HEAD and self.may_transform and not has_few_bits:
+            precision = Precision(_DRAFT_HEAD_BITS)
+            return Holding(Method.ROUND_TO_LEVELS, activations, precision=precision, is_rotated=True)
         if role.is_linear and self._keeps_groups_of(weight, self.precision_of(module)):
             return Holding(Method.KEEP_GROUPS, activations, is_exact=self._sums_exactly)
         of_floats = self.holding_of_floats(module, role)

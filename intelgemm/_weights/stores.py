@@ -9,7 +9,7 @@ from intelgemm._layers.linear import Linear, matrix_of
 from intelgemm._layers.team import Team, workers_of
 from intelgemm._weights import packing, rounding
 from intelgemm._weights.parameters import Matrix, Vector
-from intelgemm._weights.prepared import Rounded
+from intelgemm._weights.prepared import Rounded, Table
 from intelgemm._weights.unrounded import Unrounded
 
 _Values = TypeVar("_Values", bound=Rounded)
@@ -38,8 +38,10 @@ class Store(ABC):
 class PackedWeights(Store):
     """A network's weights on a team, which its steps are bound to."""
 
-    def __init__(self, activations: str, team: Team) -> None:
+    def __init__(self, activations: str, team: Team, targets_embedding: Table | None = None) -> None:
+        """A drafter is given the table of the model that it guesses for."""
         super().__init__(team)
+        self.targets_embedding = targets_embedding
         self.activations = activations
         self.layers: dict[Matrix, Linear] = {}
         self._unpacked: dict[Matrix, Rounded] = {}  # which their steps lay out in ways of their own

@@ -76,6 +76,7 @@ class PreparedWriter(Store):
         self._unwritten_bytes = 0
         self._records: list[Record] = []
         self._files: list[str] = []
+        self._model_records: list[Record] | None = None  # once a drafter's have begun to follow them
         self._weights_by_bits = Counter[int]()
         self._factor_names: dict[bytes, str] = {}
 
@@ -95,18 +96,26 @@ class PreparedWriter(Store):
             return matrix_of(packing.layer_of(unrounded, self.team)).scales()
         return arrays[str(record.scales)][:, 0]
 
+    def start_drafter(self) -> None:
+        """The further matrices say nothing about the bits that the model has."""
+        self._settle(but=0)
+        self._model_records = self._records.copy()
+
     def finish(self, is_from_gguf: bool) -> None:
         """Writes the last tensors, and the manifest. The side files must be there."""
         self._settle(but=0)
         self._unwritten |= {vector.name: values for vector, values in self.vectors.items()}
         self._write_file()
         formats = sorted({record.format for record in self._records} - {manifest.FLOATS})
+        models_formats = {record.format for record in self._model_records or self._records} - {
+            manifest.FLOATS
+        }
         side_files = sorted(
             path for path in self._folder.iterdir() if path.suffix in _SETTINGS_SUFFIXES and path.is_file()
         )
         written = Manifest(
             bits=max(self._weights_by_bits, key=self._weights_by_bits.__getitem__, default=8),
-            is_low_bit=any(_core.FORMATS[format].bits < 8 for format in formats),
+            is_low_bit=any(_core.FORMATS[format].bits < 8 for format in models_formats),
             is_from_gguf=is_from_gguf,
             tables={format: table_of(format) for format in formats if table_of(format)},
             files=self._files,
@@ -167,7 +176,7 @@ class PreparedWriter(Store):
         while len(self._latest) > but:
             matrix = next(iter(self._latest))
             added = self._latest.pop(matrix)
-            if matrix.role is Role.LAYER:
+            if matrix.role is Role.LAYER and self._model_records is None:
                 self._weights_by_bits[_core.FORMATS[added.record.format].bits] += matrix.oc * matrix.ic
             self._records.append(added.record)
             self._unwritten |= added.arrays
