@@ -1,6 +1,7 @@
 """Which of a folder's or a repository's files is the model."""
 
 import re
+from difflib import SequenceMatcher
 from pathlib import PurePosixPath
 
 from intelgemm._files import gguf_header, lora
@@ -12,7 +13,18 @@ _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
 # What publishers put beside a model: image encoders, draft heads and importance matrices.
 _HELPER_PREFIX = re.compile(r"(mtp|dflash|dspark|eagle3|imatrix)([-_.]|$)", re.IGNORECASE)
 _HELPER_ANYWHERE = re.compile(r"mmproj|\bdraft\b|^(?!.*Q\d).*imatrix\.gguf$", re.IGNORECASE)
-_HELPER_KINDS = ("adapter", "imatrix", "mmproj", "clip", "clip-vision", "dflash", "eagle3", "controlvector")
+_PREDICTION_PREFIX = re.compile(r"mtp([-_.]|$)", re.IGNORECASE)
+_HELPER_KINDS = (
+    "gemma4-assistant",
+    "adapter",
+    "imatrix",
+    "mmproj",
+    "clip",
+    "clip-vision",
+    "dflash",
+    "eagle3",
+    "controlvector",
+)
 
 
 def _is_named_as_a_helper(name: str) -> bool:
@@ -31,9 +43,9 @@ def _says_it_is_a_helper(place: Place, name: str) -> bool:
     return any(metadata.get(f"general.{key}") in _HELPER_KINDS for key in ("type", "architecture"))
 
 
-def _first_parts(place: Place) -> list[str]:
+def _first_parts(place: Place, depth: int = _DEPTH) -> list[str]:
     """Its GGUF files that are not hidden. The first part of a split one stands for all."""
-    shown = (name for name in place.names(_DEPTH) if "/." not in f"/{name}")
+    shown = (name for name in place.names(depth) if "/." not in f"/{name}")
     return sorted({split_files(name)[0] for name in shown if name.endswith(".gguf")})
 
 
@@ -72,6 +84,19 @@ def only_gguf(place: Place) -> str | None:
             f"{place} has several GGUF files ({', '.join(candidates)}); name one, or add :Q4_K_M"
         )
     return candidates[0]
+
+
+def prediction_files(place: Place, model: str) -> list[str]:
+    """The files that are named as prediction layers. Those most like the model's name come first."""
+
+    def likeness(name: str) -> float:
+        return SequenceMatcher(
+            None, PurePosixPath(name).name.lower(), PurePosixPath(model).name.lower()
+        ).ratio()
+
+    listed = _first_parts(place, depth=2)
+    found = [name for name in listed if any(map(_PREDICTION_PREFIX.match, PurePosixPath(name).parts))]
+    return sorted(found, key=likeness, reverse=True)
 
 
 def safetensors_files(place: Place) -> list[str]:

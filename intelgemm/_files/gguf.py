@@ -74,24 +74,50 @@ def translate(metadata: Json, layout: GgufLayout, tensors: dict[str, Tensor]) ->
 class Gguf(Checkpoint):
     is_from_gguf = True
 
-    def __init__(self, place: Place, file: str, layout_of: Callable[[str], GgufLayout | None]) -> None:
+    def __init__(
+        self,
+        place: Place,
+        file: str,
+        layout_of: Callable[[str], GgufLayout | None],
+        shows_prediction_layers: bool = False,
+    ) -> None:
         """`layout_of` takes the file's architecture."""
         super().__init__(place)
+        self.file = file
+        self._layout_of = layout_of
         self.metadata, self._stored = _read_headers(place, file)
         self._architecture = str(self.metadata.get("general.architecture"))
         self._layout = layout_of(self._architecture)
-        self._tensors = gguf_tensors.named_tensors(self._stored, self._layout, self._prediction_layers())
+        skipped = range(0) if shows_prediction_layers else self.prediction_layers
+        self._tensors = gguf_tensors.named_tensors(self._stored, self._layout, skipped)
         self._latent_keys = gguf_tensors.take_latent_keys(self._tensors)
         self._has_warned_of_widening = False
 
     def _key(self, name: str) -> Any:
         return self.metadata.get(f"{self._architecture}.{name}")
 
-    def _prediction_layers(self) -> range:
-        """The last layers, which guess tokens further ahead."""
+    @property
+    def prediction_layers(self) -> range:
+        """The last layers, which guess tokens further ahead. An assistant's are ordinary layers to it."""
         count = self._key("block_count")
         extra = self._key("nextn_predict_layers")
-        return range(count - extra, count) if type(count) is int and type(extra) is int else range(0)
+        has_both_kinds = type(count) is int and type(extra) is int and extra != count
+        return range(count - extra, count) if has_both_kinds else range(0)
+
+    @property
+    def has_only_prediction_layers(self) -> bool:
+        return bool(self.prediction_layers) and not any(name.startswith("blk.0.") for name in self._stored)
+
+    def with_prediction_layers(self) -> "Gguf":
+        return Gguf(self.place, self.file, self._layout_of, shows_prediction_layers=True)
+
+    def guesses_for(self, model: "Gguf") -> bool:
+        """Whether this file is a prediction layer or an assistant for models like that one."""
+        reads = self._key("embedding_length_out") or self._key("embedding_length")
+        is_related = self._architecture.removesuffix("-assistant") == model._architecture
+        return (
+            is_related and bool(self._key("nextn_predict_layers")) and reads == model._key("embedding_length")
+        )
 
     @once
     def _translated(self) -> tuple[Json, Json]:
@@ -110,7 +136,7 @@ class Gguf(Checkpoint):
 
     def config_for_transformers(self) -> Json:
         """Raises if the file is a model that transformers could not run from this config and the tensors."""
-        if self._layout and self._layout.is_convertible and not self._prediction_layers():
+        if self._layout and self._layout.is_convertible and not self.prediction_layers:
             config, unknown = self._translated
             if not unknown and "rope_freqs.weight" not in self._tensors:
                 return config

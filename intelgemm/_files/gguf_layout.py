@@ -27,6 +27,12 @@ _USUAL_LAYER_MODULES = {
     "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
     "ffn_up_shexp": "mlp.shared_expert.up_proj",
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
+    "nextn.enorm": "enorm",
+    "nextn.hnorm": "hnorm",
+    "nextn.eh_proj": "eh_proj",
+    "nextn.embed_tokens": "embed_tokens",
+    "nextn.shared_head_norm": "shared_head.norm",
+    "nextn.shared_head_head": "shared_head.head",
 }
 _IN_A_LAYER = re.compile(r"blk\.(?P<layer>\d+)\.(?P<name>.+)")
 _EXPERT = re.compile(r"ffn_(?P<part>gate|up|down)_exps\.(?P<index>\d+)")

@@ -105,9 +105,9 @@ class Translation:
         self.move(num_experts_per_tok="expert_used_count")
 
     def skip_prediction_layers(self) -> None:
-        """The file counts the layers that guess tokens further ahead among the others."""
+        """The file counts the layers that guess further tokens among the others, unless all do."""
         extra = self.keys.pop("nextn_predict_layers", 0)
-        if extra:
+        if extra and extra != self.layer_count:
             self.config["num_hidden_layers"] = self.layer_count - extra
 
     def move_usual_keys(self) -> None:

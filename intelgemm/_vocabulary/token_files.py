@@ -39,7 +39,7 @@ class TokenFiles:
                 named += [token for token in self.config[key] if isinstance(token, str)]
         return named
 
-    def _vocabulary(self) -> dict[str, int]:
+    def vocabulary(self) -> dict[str, int]:
         vocabulary = self.description.get("model", {}).get("vocab", {})
         if isinstance(vocabulary, list):  # of pieces and their scores
             return {piece: id for id, (piece, _) in enumerate(vocabulary)}
@@ -52,7 +52,7 @@ class TokenFiles:
         for text, id in side_file(self._checkpoint, "added_tokens.json").items():
             added.setdefault(id, PLAIN_TOKEN | {"id": id, "content": text})
         if not self._lists_its_tokens:
-            ids = self._vocabulary() | {token["content"]: id for id, token in added.items()}
+            ids = self.vocabulary() | {token["content"]: id for id, token in added.items()}
             for text in filter(ids.__contains__, self._named_in_config()):
                 added.setdefault(ids[text], PLAIN_TOKEN | {"id": ids[text], "content": text})
                 added[ids[text]]["special"] = True
