@@ -35,6 +35,11 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     options.add_settings_argument(parser)
     parser.add_argument("--context", type=int, metavar="N", help="the most tokens (default: the model's)")
     parser.add_argument("--chat-template", type=Path, metavar="FILE", help="in place of the model's own")
+    drafters = parser.add_mutually_exclusive_group()
+    about = "a smaller model that guesses tokens (default: the model's prediction layer, if any)"
+    drafters.add_argument("--drafter", metavar="MODEL", help=about)
+    about = "load no prediction layer"
+    drafters.add_argument("--no-drafter", dest="drafter", action="store_const", const=False, help=about)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -73,6 +78,7 @@ class OpenedModel:
 
     def __init__(self, args: Namespace) -> None:
         self._building = options.building(args, Team(args.threads))
+        self._drafter = args.drafter
         template = None
         if args.chat_template:
             template = typed_files.read_text(args.chat_template, _MAX_TEMPLATE_BYTES)
@@ -83,7 +89,7 @@ class OpenedModel:
         self.prompter = Prompter(self.checkpoint, template)
 
     def load(self, cache_bytes: int | None = None) -> Service:
-        decoder = decoder_of(self.checkpoint, self._building, progress, self.prompter.rules)
+        decoder = decoder_of(self.checkpoint, self._building, progress, self.prompter.rules, self._drafter)
         return Service(self.prompter, decoder, cache_bytes)
 
 

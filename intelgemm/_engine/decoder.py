@@ -1,5 +1,6 @@
 """A whole language model, which decodes a token in one dispatch."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, overload
 
@@ -10,6 +11,8 @@ from intelgemm._base import checks
 from intelgemm._base.progress import ProgressBar, no_bar
 from intelgemm._base.progress import progress as progress_bar
 from intelgemm._engine.drafting import Drafting
+from intelgemm._engine.drafts import kinds
+from intelgemm._engine.drafts.networks import NetworkDrafter
 from intelgemm._engine.engine import Engine
 from intelgemm._engine.job import Job
 from intelgemm._engine.requests import Failed, Request, Sampling, Token, checked_sampling
@@ -23,12 +26,14 @@ from intelgemm._layers import arrays
 from intelgemm._layers.layer import Packed
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
+from intelgemm._models import drafters
 from intelgemm._models.generation import TokenRules, token_rules
-from intelgemm._models.loading import load_network
+from intelgemm._models.loading import declaration_of, load_network
 from intelgemm._models.opening import open_checkpoint
 from intelgemm._weights.recipe import FAST
 
 Tokens = Sequence[int] | NDArray[Any]
+DrafterChoice = Source | Literal[False] | None
 
 
 class Decoder(Packed):
@@ -57,18 +62,20 @@ class Decoder(Packed):
         gguf_file: str | None = None,
         context: int | None = None,
         settings: Mapping[str, Any] | None = None,
+        drafter: DrafterChoice = None,
         progress: bool = False,
     ) -> "Decoder":
         """Loads a file, a folder or a Hub id. With `progress`, it shows a bar on standard error.
 
         `bits` of 4 to 6 without a `group_size` runs a sample of tokens, and rounds the weights to suit it.
         `context` is the most tokens. `settings` override those of the model's files, and None drops one.
+        `drafter` guesses tokens for `generate`. By default it is the model's own, if any; False loads none.
         An architecture, a setting or a tensor that the decoder cannot apply raises ValueError.
         """
         options = LayerOptions.of(team, activations, bits, group_size)
         bar = progress_bar if checks.flag("progress", progress) else no_bar
         checkpoint = open_checkpoint(source, revision, gguf_file, Overrides.of(settings, context))
-        return decoder_of(checkpoint, options, bar)
+        return decoder_of(checkpoint, options, bar, drafter=drafter)
 
     @property
     def vocab_size(self) -> int:
@@ -81,8 +88,8 @@ class Decoder(Packed):
 
     @property
     def nbytes(self) -> int:
-        """The memory that the packed weights and the embedding hold."""
-        return self._runner.network.nbytes
+        """The memory that the packed weights and the embedding hold, with those of any drafter."""
+        return sum(runner.network.nbytes for runner in (self._runner, *self._drafting.runners))
 
     def new_cache(self) -> Cache:
         """An empty cache for one sequence. It grows as it is used."""
@@ -241,24 +248,52 @@ def engine_of(decoder: Decoder, rules: TokenRules, cache_bytes: int | None = Non
     return Engine(decoder._runner, decoder._drafting, rules, cache_bytes)
 
 
+def drafting_of(decoder: Decoder) -> Drafting:
+    return decoder._drafting
+
+
+def _load_networks(
+    checkpoint: Checkpoint, options: LayerOptions, bar: ProgressBar, choice: DrafterChoice
+) -> tuple[Network, NetworkDrafter | None]:
+    declaration = declaration_of(checkpoint)
+    if choice is None or choice is False:
+        network = load_network(declaration, checkpoint, options, bar)
+        found = drafters.own(checkpoint, declaration, options) if choice is None else None
+        guessing = drafters.load_if_it_fits(found, network, options, bar) if found else None
+    else:
+        checks.of_type("drafter", choice, str | os.PathLike, "a file, a folder, a Hub id or False")
+        found = drafters.named(choice, checkpoint, declaration, options)
+        network = load_network(declaration, checkpoint, options, bar)
+        guessing = found.load(network, options, bar)
+    if not (found and guessing):
+        return network, None
+    return network, kinds.CLASSES[found.kind](Runner(guessing, options.team))
+
+
 def decoder_of(
-    checkpoint: Checkpoint, options: LayerOptions, bar: ProgressBar = no_bar, rules: TokenRules | None = None
+    checkpoint: Checkpoint,
+    options: LayerOptions,
+    bar: ProgressBar = no_bar,
+    rules: TokenRules | None = None,
+    drafter: DrafterChoice = False,
 ) -> Decoder:
     """Loads a checkpoint. `rules` are its own, if the caller has read them already."""
-    network = load_network(checkpoint, options, bar)
+    network, loaded_drafter = _load_networks(checkpoint, options, bar, drafter)
     try:
         rules = rules or token_rules(checkpoint, network.vocab_size)
     except ValueError as error:
-        return decoder_around(network, options, str(error))
-    return decoder_around(network, options, rules)
+        return decoder_around(network, options, str(error), loaded_drafter)
+    return decoder_around(network, options, rules, loaded_drafter)
 
 
-def decoder_around(network: Network, options: LayerOptions, rules: TokenRules | str) -> Decoder:
+def decoder_around(
+    network: Network, options: LayerOptions, rules: TokenRules | str, drafter: NetworkDrafter | None = None
+) -> Decoder:
     decoder = Decoder.__new__(Decoder)
     decoder._team = options.team
     decoder._activations = options.activations
-    decoder._matrices = network.matrices
+    decoder._matrices = network.matrices + (drafter.runner.network.matrices if drafter else [])
     decoder._runner = Runner(network, options.team)
-    decoder._drafting = Drafting(decoder._runner)
+    decoder._drafting = Drafting(decoder._runner, drafter)
     decoder._rules = rules
     return decoder

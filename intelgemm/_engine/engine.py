@@ -16,8 +16,9 @@ from intelgemm._engine.pacing import MOST_PIECE, Pacer
 from intelgemm._engine.prefixes import PrefixCache
 from intelgemm._engine.requests import ContextError, Event, Failed, Finished
 from intelgemm._engine.scheduler import Scheduler
-from intelgemm._graph.cache import Cache, confirm, snapshot, withdraw
+from intelgemm._graph.cache import Cache, add_hidden_states, confirm, snapshot, withdraw
 from intelgemm._graph.runner import BLOCK, Logits, Runner
+from intelgemm._graph.steps import HIDDEN_STATES
 from intelgemm._models.generation import TokenRules
 
 Events = Iterator[tuple[Job, Event]]
@@ -41,12 +42,16 @@ class _BatchItem(NamedTuple):
         return self if self.is_prefill else self._replace(tokens=self.tokens[:1], logit_rows=1)
 
 
+def _most_cache_bytes(runners: list[Runner], blocks: int) -> int:
+    return sum(runner.most_cache_bytes(blocks, at_once=MOST_PIECE) for runner in runners)
+
+
 class Engine:
     """Generates the answers of its jobs, a step at a time.
 
     With `cache_bytes` it is *shared* by many callers. It then makes the caches, keeps them for later prompts
     within that many bytes, and prefills in pieces. Without it, the engine serves one caller, whose jobs bring
-    their caches and are prefilled in one step.
+    their caches.
     """
 
     def __init__(
@@ -57,10 +62,13 @@ class Engine:
         self._rules = rules
         self._is_shared = cache_bytes is not None
         self._limit = _NO_LIMIT if cache_bytes is None else cache_bytes
-        self._bytes_for_blocks = cache(partial(runner.most_cache_bytes, at_once=MOST_PIECE))
+        self._bytes_for_blocks = cache(partial(_most_cache_bytes, [runner, *drafting.runners]))
         self._pacer = Pacer()
         self.scheduler = Scheduler[Job](self._limit, self.bytes_for)
-        self.prefixes = PrefixCache(takes_waypoints=runner.forgets)  # it stays empty unless it is shared
+        # It stays empty unless the engine is shared.
+        self.prefixes = PrefixCache(
+            takes_waypoints=runner.forgets, runs_last_again=drafting.reads_hidden_states
+        )
         lengths = range(1, runner.network.context + 1)
         self._most_tokens = bisect_right(lengths, self._limit, key=self.bytes_for)
 
@@ -132,7 +140,7 @@ class Engine:
 
     def _prefills(self, jobs: list[Job], others_are_decoding: bool) -> list[_BatchItem]:
         """The pieces of these jobs' texts that this step takes."""
-        budget = self._pacer.next_piece(others_are_decoding) if self._is_shared else _NO_LIMIT
+        budget = self._piece_length(others_are_decoding)
         items = []
         for job in self.scheduler.prefill_order(jobs):
             if budget <= 0:
@@ -147,6 +155,11 @@ class Engine:
             items.append(_BatchItem(job, cache, tokens, logit_rows=int(is_last_piece), is_prefill=True))
             budget -= len(tokens)
         return items
+
+    def _piece_length(self, others_are_decoding: bool) -> int:
+        if self._is_shared:
+            return self._pacer.next_piece(others_are_decoding)
+        return MOST_PIECE if self._drafting.reads_hidden_states else _NO_LIMIT  # which take memory
 
     def _cache_from_longest_prefix(self, job: Job) -> Cache:
         assert self._is_shared
@@ -169,18 +182,30 @@ class Engine:
             row += item.logit_rows
 
     def _timed_pass(self, batch: list[_BatchItem]) -> Logits:
-        tokens = [item.tokens for item in batch]
-        caches = [item.cache for item in batch]
-        logit_rows = [item.logit_rows for item in batch]
         native = self._runner.network.native
         programs = native.programs_built()
         start = perf_counter()
-        logits = self._runner.run(tokens, caches, logit_rows)
+        logits = self._pass(batch)
         seconds = perf_counter() - start
         if batch[-1].is_prefill or native.programs_built() != programs:
             self._drafting.costs.note_unusual_pass()
         else:
             self._drafting.costs.note_pass(len(logits), seconds)
+        return logits
+
+    def _pass(self, batch: list[_BatchItem]) -> Logits:
+        tokens = [item.tokens for item in batch]
+        caches = [item.cache for item in batch]
+        logit_rows = [item.logit_rows for item in batch]
+        if not (self._drafting.reads_hidden_states and any(item.job.uses_drafter for item in batch)):
+            return self._runner.run(tokens, caches, logit_rows)
+        logits, outputs = self._runner.run_with(tokens, caches, logit_rows, outputs=[HIDDEN_STATES])
+        rows = outputs[HIDDEN_STATES][:, 0]
+        for item in batch:
+            if item.job.uses_drafter:
+                add_hidden_states(item.cache, rows[: len(item.tokens)])
+            rows = rows[len(item.tokens) :]
+        self._drafting.follow([item.job for item in batch if item.is_prefill and item.job.uses_drafter])
         return logits
 
     def _recover(self, batch: list[_BatchItem], error: Exception) -> Events:

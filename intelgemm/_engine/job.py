@@ -30,6 +30,7 @@ class Job:
         self.passes = 0  # over the weights, that gave those tokens
         self.has_fixed_draft = request.sampling.draft is not None
         self.draft_limit = MAX_GUESSES if request.sampling.draft is None else request.sampling.draft
+        self.uses_drafter = self.draft_limit > 0  # the one with a network, until that fails
         self.matcher = Matcher()
         self.drafts: list[Draft] = []  # of its last step
         self.is_stopped = False
@@ -69,10 +70,6 @@ class Job:
     def native_sampler(self) -> _core.Sampler | None:
         """It has one from its first token on."""
         return self._sampler.native if self._sampler else None
-
-    def learn_from_drafts(self) -> None:
-        while self.drafts:
-            self.drafts.pop().learn_from(self.tokens)
 
     def choose(self, logits: Logits, runner: Runner, rules: TokenRules) -> Token:
         """Adds the next token to the answer. It may change the logits."""

@@ -42,7 +42,9 @@ class _Sequence:
 
 
 class PrefixCache:
-    def __init__(self, takes_waypoints: bool) -> None:
+    def __init__(self, takes_waypoints: bool, runs_last_again: bool = False) -> None:
+        """With `runs_last_again`, a match leaves out the last shared token, whose hidden state is needed."""
+        self._runs_last_again = runs_last_again
         self.nbytes = 0  # a block that several sequences share counts for each
         self._takes_waypoints = takes_waypoints
         self._sequences: dict[Cache, _Sequence] = {}  # the one that was used last comes last
@@ -55,7 +57,7 @@ class PrefixCache:
         for sequence in self._sequences.values():
             if sequence.scope != scope:
                 continue
-            shared = min(common_length(sequence.cache, tokens), len(tokens) - 1)
+            shared = min(common_length(sequence.cache, tokens) - self._runs_last_again, len(tokens) - 1)
             most_shared = max(most_shared, shared)
             if shared < max(best_length, 1):
                 continue

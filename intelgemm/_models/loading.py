@@ -6,6 +6,8 @@
 4. The network's steps are bound to them.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from intelgemm._base.checks import Json, listed
@@ -41,17 +43,27 @@ def overridden_config(checkpoint: Checkpoint) -> Json:
     return overrides.applied_to(outer | {"text_config": overrides.applied_to(inner, new)})
 
 
-def declaration_of(checkpoint: Checkpoint) -> Declaration:
+def declaration_of(checkpoint: Checkpoint, target: Declaration | None = None) -> Declaration:
+    """With a `target`, the model is to guess for that one."""
     if not checkpoint.config:
         raise ValueError(f"{checkpoint.place} has no config.json, which a decoder needs beside the weights")
     checkpoint.check_settings()
     settings = registry.text_settings(checkpoint.place, overridden_config(checkpoint))
-    return registry.declare(settings, checkpoint.tensor_names(), checkpoint.overrides.context)
+    return registry.declare(settings, checkpoint.tensor_names(), checkpoint.overrides.context, target)
 
 
 def model_of(checkpoint: Checkpoint) -> Model:
     """The model's sizes, before any weights load."""
     return declaration_of(checkpoint).model
+
+
+def _names_that_count(model: Model, stored: Iterable[str]) -> list[str]:
+    if model.scope is None:
+        in_scope = [name for name in stored if not names.is_beside_the_text_model(name)]
+    else:
+        in_scope = [name for name in stored if name.startswith(f"{model.scope}.")]
+    skipped = tuple(f"{module}." for module in model.skipped)
+    return [name for name in in_scope if not name.startswith(skipped)]
 
 
 def _match_names(needs: Needs, model: Model, checkpoint: Checkpoint) -> list[Vector]:
@@ -78,11 +90,7 @@ def _match_names(needs: Needs, model: Model, checkpoint: Checkpoint) -> list[Vec
     for name in required:
         if name not in stored:
             raise refusal(checkpoint.place, f"it lacks {name}, which its settings call for")
-    skipped = tuple(f"{module}." for module in model.skipped)
-    relevant = [
-        name for name in stored if not (name.startswith(skipped) or names.is_beside_the_text_model(name))
-    ]
-    unused = audit.unused(relevant, used=[*required, *harmless])
+    unused = audit.unused(_names_that_count(model, stored), used=[*required, *harmless])
     if unused:
         raise refusal(checkpoint.place, f"the decoder has no use for the tensor {listed(unused)}")
     return biases
@@ -103,11 +111,11 @@ def _check_shapes(matrices: list[Matrix], checkpoint: Checkpoint, recipe: Recipe
     return total
 
 
-def require_match(declaration: Declaration, checkpoint: Checkpoint, recipe: Recipe) -> None:
-    """Refuses a checkpoint as `prepare_into` would, for whatever reads its weights before that."""
+def require_match(declaration: Declaration, checkpoint: Checkpoint, recipe: Recipe) -> int:
+    """Refuses a checkpoint as `prepare_into` would, and returns about how many bytes it will take."""
     needs = declaration.needs()
     _match_names(needs, declaration.model, checkpoint)
-    _check_shapes(needs.matrices, checkpoint, recipe)
+    return _check_shapes(needs.matrices, checkpoint, recipe)
 
 
 def prepare_into(
@@ -132,7 +140,7 @@ def prepare_into(
     size = _check_shapes(needs.matrices, checkpoint, recipe)
     for bias in biases:
         checkpoint.vector(bias.name, *bias.shape)
-    store.vectors = read_vectors(checkpoint, needs)
+    store.vectors |= read_vectors(checkpoint, needs)
     if isinstance(checkpoint, Prepared) and checkpoint.has(recipe.precision):
         store.require_room(restoring.restored_bytes(checkpoint, needs, recipe), what)
         with bar(len(needs.matrices)) as progress:
@@ -151,8 +159,14 @@ def prepare_into(
     page_cache.drop_files()
 
 
-def load_network(checkpoint: Checkpoint, options: LayerOptions, bar: ProgressBar = no_bar) -> Network:
-    declaration = declaration_of(checkpoint)
-    weights = PackedWeights(options.activations, options.team)
+def load_network(
+    declaration: Declaration,
+    checkpoint: Checkpoint,
+    options: LayerOptions,
+    bar: ProgressBar = no_bar,
+    target: Network | None = None,
+) -> Network:
+    """A drafter needs its `target`."""
+    weights = PackedWeights(options.activations, options.team, target.embedding if target else None)
     prepare_into(weights, declaration, checkpoint, Recipe.of_decoder(options, checkpoint), bar)
     return declaration.bind(weights)

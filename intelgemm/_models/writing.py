@@ -8,7 +8,7 @@ from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.prepared import Prepared
 from intelgemm._files.writing import NewFolder, write_side_files
 from intelgemm._layers.options import LayerOptions
-from intelgemm._models import generation
+from intelgemm._models import drafters, generation
 from intelgemm._models.calibrating import Sample
 from intelgemm._models.loading import declaration_of, overridden_config, prepare_into, require_match
 from intelgemm._weights.preparing import stored_module
@@ -35,6 +35,7 @@ class Preparation:
         weight_count = self.declaration.needs().weight_count
         self._folder.require_space(int(self._recipe.least_bytes_per_weight * weight_count))
         require_match(self.declaration, checkpoint, self._recipe)
+        self._drafter = drafters.own(checkpoint, self.declaration, options)
 
     def needs_a_sample(self) -> bool:
         """Whether any matrix is still to be rounded to levels."""
@@ -55,5 +56,11 @@ class Preparation:
         with self._folder.filling() as folder:
             writer = PreparedWriter(self._folder, folder, self._options.team)
             prepare_into(writer, self.declaration, checkpoint, self._recipe, bar, sample)
+            drafter = self._drafter
+            if drafter and drafter.kind is drafters.Kind.PREDICTION_LAYER:
+                writer.start_drafter()
+                prepare_into(
+                    writer, drafter.declaration, drafter.checkpoint, drafter.recipe(self._options), bar
+                )
             write_side_files(folder, self._side_files, config)
             writer.finish(checkpoint.is_from_gguf)

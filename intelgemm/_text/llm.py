@@ -9,7 +9,7 @@ from intelgemm._base import checks
 from intelgemm._base.checks import Json
 from intelgemm._base.progress import no_bar
 from intelgemm._base.progress import progress as progress_bar
-from intelgemm._engine.decoder import Decoder, decoder_of
+from intelgemm._engine.decoder import Decoder, DrafterChoice, decoder_of
 from intelgemm._files.overrides import Overrides
 from intelgemm._files.sources import Source
 from intelgemm._layers.options import LayerOptions
@@ -75,6 +75,7 @@ class LLM:
         gguf_file: str | None = None,
         context: int | None = None,
         settings: Mapping[str, Any] | None = None,
+        drafter: DrafterChoice = None,
         progress: bool = False,
         chat_template: str | None = None,
         cache_bytes: int | None = None,
@@ -87,7 +88,8 @@ class LLM:
             chat_template = require_text("chat_template", chat_template)
         opened = open_checkpoint(source, revision, gguf_file, Overrides.of(settings, context))
         prompter = Prompter(opened, chat_template)
-        self._service = Service(prompter, decoder_of(opened, layer_options, bar, prompter.rules), cache_bytes)
+        decoder = decoder_of(opened, layer_options, bar, prompter.rules, drafter)
+        self._service = Service(prompter, decoder, cache_bytes)
 
     @property
     def decoder(self) -> Decoder:

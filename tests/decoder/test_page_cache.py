@@ -40,6 +40,7 @@ def test_during_and_after_loading(tmp_path):
     def bar(total):
         return nullcontext(lambda name: shares.append(cached_share(file)))
 
-    loading.load_network(open_checkpoint(tmp_path), LayerOptions(None), bar)
+    checkpoint = open_checkpoint(tmp_path)
+    loading.load_network(loading.declaration_of(checkpoint), checkpoint, LayerOptions(None), bar)
     assert 0 < max(shares) < 0.5
     assert cached_share(file) == 0

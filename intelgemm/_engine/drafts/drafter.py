@@ -15,6 +15,7 @@ class Answering(Protocol):
     tokens: list[int]
     cache: Cache | None
     matcher: Matcher
+    uses_drafter: bool
 
     @property
     def native_sampler(self) -> _core.Sampler | None: ...
@@ -24,6 +25,7 @@ class Ask(NamedTuple):
     job: Answering
     # Guess k is wanted only if those before it are all right with at least chance k.
     least_chances: Sequence[float]
+    most_tokens: int = 1 << 60  # that a drafter which lags may read now. With fewer, no guess is wanted
 
 
 class Drafter(Protocol):

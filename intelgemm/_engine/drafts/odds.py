@@ -1,5 +1,6 @@
 """How likely guesses are to be right. It is learnt from those that were made."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import exp
 
@@ -47,9 +48,9 @@ class Draft:
             chances.append(chance)
         return chances
 
-    def learn_from(self, text: list[int]) -> None:
-        """Teaches the odds how the text went on. That says nothing about the guesses after a wrong one."""
+    def outcomes(self, text: list[int]) -> Iterator[tuple[float, bool]]:
+        """The evidence for each guess that the text has decided, and whether it was right."""
         for guess, evidence, token in zip(self.tokens, self.evidence, text[self.position :], strict=False):
-            self.odds.learn(evidence, was_right=guess == token)
+            yield evidence, guess == token
             if guess != token:
                 return

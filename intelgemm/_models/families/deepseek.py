@@ -11,10 +11,12 @@ from intelgemm._graph.experts import Mixture, read_expert_count, read_mlp_or_mix
 from intelgemm._graph.indexer import Indexer
 from intelgemm._graph.latent import latent_attention, read_latent
 from intelgemm._graph.model import Model
+from intelgemm._graph.modules import Module
+from intelgemm._graph.prediction import after_the_last_layer, predict
 from intelgemm._graph.rotary import read_rotary
 from intelgemm._graph.steps import BlockByLayer, linear, read_activation
-from intelgemm._graph.values import Value, read_norm
-from intelgemm._models.family import Family, Wrapper
+from intelgemm._graph.values import ModelNorm, Value, read_norm
+from intelgemm._models.family import Family, Prediction, Wrapper
 
 GGUF_SIGMOID = 2  # a value of `expert_gating_func`
 GGUF_MODULES = {
@@ -57,11 +59,13 @@ def read_feed_forward(model: Model) -> BlockByLayer:
         scale=settings.number("routed_scaling_factor", 2.5),
         shared_width=width * settings.size("n_shared_experts", 1, low=0),
     )
-    model.skip_prediction_layers()
-    return read_mlp_or_mixture(settings, mixture, is_dense=lambda index: kinds[index] == "dense")
+    dense_layers = {index for index, kind in enumerate(kinds) if kind == "dense"}
+    return read_mlp_or_mixture(settings, mixture, is_dense=dense_layers.__contains__)
 
 
-def _layers(model: Model, has_indexer: Sequence[bool], is_index_interleaved: bool = False) -> Value:
+def _read_layer(
+    model: Model, has_indexer: Sequence[bool], is_index_interleaved: bool = False
+) -> BlockByLayer:
     """A layer with no indexer of its own takes the selection of the one before, if that has any."""
     settings = model.settings
     latent = read_latent(settings)
@@ -70,29 +74,57 @@ def _layers(model: Model, has_indexer: Sequence[bool], is_index_interleaved: boo
     rotary = read_rotary(model, latent.rotary_size, context=4096)
     indexer = None
 
-    x = model.embed(model.root.model.embed_tokens)
-    for index, layer in enumerate(model.layers):
+    def run_layer(x: Value, layer: Module, index: int) -> Value:
+        nonlocal indexer
         normed = norm(x, layer.input_layernorm)
         if has_indexer[index]:
             indexer = Indexer(settings, normed, layer.self_attn.indexer, rotary, is_index_interleaved)
         attended = latent_attention(normed, layer.self_attn, latent, rotary, indexer)
         x = x + linear(attended, layer.self_attn.o_proj, x.width, latent.bias)
-        x = x + feed_forward(norm(x, layer.post_attention_layernorm), layer.mlp, index)
+        return x + feed_forward(norm(x, layer.post_attention_layernorm), layer.mlp, index)
+
+    return run_layer
+
+
+def logits_from(model: Model, run_layer: BlockByLayer, norm: ModelNorm) -> Value:
+    model.skip_prediction_layers()
+    x = model.embed(model.root.model.embed_tokens)
+    for index, layer in enumerate(model.layers):
+        x = run_layer(x, layer, index)
     return model.head(norm(x, model.root.model.norm), model.root.lm_head)
 
 
+def guess_from(model: Model, run_layer: BlockByLayer, norm: ModelNorm) -> Value:
+    """The logits of the prediction layer, which counts as one more layer."""
+    return predict(
+        model, after_the_last_layer(model), norm, lambda x, layer: run_layer(x, layer, model.layer_count)
+    )
+
+
 def deepseek_v3(model: Model) -> Value:
-    return _layers(model, has_indexer=[False] * model.layer_count)
+    return logits_from(model, _read_layer(model, [False] * model.layer_count), read_norm(model.settings))
+
+
+def v3_prediction(model: Model) -> Value:
+    return guess_from(model, _read_layer(model, [False] * (model.layer_count + 1)), read_norm(model.settings))
 
 
 def sparse_layers(model: Model, has_indexer: Sequence[bool], is_index_interleaved: bool = False) -> Value:
     kinds = ["indexed_attention", "deepseek_sparse_attention"]
     model.settings.per_layer("layer_types", kinds, kinds[:1] * model.layer_count)
-    return _layers(model, has_indexer, is_index_interleaved)
+    return logits_from(
+        model, _read_layer(model, has_indexer, is_index_interleaved), read_norm(model.settings)
+    )
 
 
 def deepseek_v32(model: Model) -> Value:
     return sparse_layers(model, has_indexer=[True] * model.layer_count)
+
+
+def sparse_prediction(model: Model, is_index_interleaved: bool = False) -> Value:
+    """It has an indexer of its own, which selects anew for each guess."""
+    run_layer = _read_layer(model, [True] * (model.layer_count + 1), is_index_interleaved)
+    return guess_from(model, run_layer, read_norm(model.settings))
 
 
 def translate_mixture(gguf: Translation) -> None:
@@ -150,6 +182,7 @@ FAMILIES = [
     Family(
         model_type="deepseek_v3",
         architecture=deepseek_v3,
+        prediction=Prediction(architecture=v3_prediction),
         aliases=("kimi_k2",),
         wrapper=Wrapper(model_type="kimi_k25"),
         gguf=(_gguf("deepseek2", "deepseek_v3"),),
@@ -158,6 +191,7 @@ FAMILIES = [
     Family(
         model_type="deepseek_v32",
         architecture=deepseek_v32,
+        prediction=Prediction(architecture=sparse_prediction),
         defaults={"max_position_embeddings": 163840},
         gguf=(_gguf("deepseek32", "deepseek_v32"),),
     ),

@@ -4,6 +4,7 @@ Those are an embedding for each layer, last layers that read earlier layers' key
 made from the keys, and experts beside the MLP.
 """
 
+from dataclasses import replace
 from functools import cache, partial
 
 from intelgemm import _core
@@ -15,6 +16,7 @@ from intelgemm._graph.attention import (
     Heads,
     Window,
     attend,
+    attend_in_target,
     attend_like,
     read_heads,
     read_window,
@@ -28,9 +30,16 @@ from intelgemm._graph.model import Model
 from intelgemm._graph.modules import Module
 from intelgemm._graph.rotary import read_rotary
 from intelgemm._graph.settings import Settings
-from intelgemm._graph.steps import GatedMlp, linear, read_activation, read_mlp
-from intelgemm._graph.values import Norm, Value, gate, read_norm, read_soft_cap, rope
-from intelgemm._models.family import Family, Wrapper
+from intelgemm._graph.steps import (
+    HIDDEN_STATES,
+    NEXT_HIDDEN_STATES,
+    GatedMlp,
+    linear,
+    read_activation,
+    read_mlp,
+)
+from intelgemm._graph.values import Norm, Value, gate, join, read_norm, read_soft_cap, rope
+from intelgemm._models.family import Assistant, Family, Wrapper
 from intelgemm._weights.parameters import NormWeights, Vector
 
 
@@ -54,19 +63,24 @@ def _read_layer_heads(model: Model, windows: list[Window], keys_are_values: bool
 
 
 class _Attention:
-    """Each layer's attention block. Those from `first_sharing` on have no keys or values of their own."""
+    """Each layer's attention block. Those from `first_sharing` on have no keys or values of their own.
 
-    def __init__(self, model: Model, first_sharing: int) -> None:
+    An assistant's read those of its target. Its row takes the place of the target's last, and has the
+    position of the token after that.
+    """
+
+    def __init__(self, model: Model, first_sharing: int, is_assistant: bool = False) -> None:
         settings = model.settings
         self._model = model
         self._first_sharing = first_sharing
+        self._is_assistant = is_assistant
         self._norm = read_norm(settings)
         self._bias = settings.flag("attention_bias", False)
         self._keys_are_values = settings.flag("attention_k_eq_v", False)  # in the full layers
         window = read_window(settings, default=512)
         self._windows = read_windows(model, window, lambda index: (index + 1) % 6 != 0)
         self._windows[-1] = None  # as transformers does
-        if set(self._windows[:first_sharing]) != set(self._windows):
+        if not is_assistant and set(self._windows[:first_sharing]) != set(self._windows):
             raise settings.error(
                 "num_kv_shared_layers must leave a layer of each type that has keys of its own"
             )
@@ -75,7 +89,11 @@ class _Attention:
 
         settings.expect(use_bidirectional_attention="vision")  # that is among an image's tokens
         base = settings.number("rope_theta", 1e4)
-        self._rotary = cache(partial(read_rotary, model, context=131072, base=base, context_is_scaled=True))
+        self._rotary = cache(
+            partial(
+                read_rotary, model, context=131072, base=base, context_is_scaled=True, ahead=int(is_assistant)
+            )
+        )
         for kind in (SLIDING, FULL):  # so that the settings are read even for a kind that no layer has
             self._rotary(self._heads[0].size, layer_type=kind)
 
@@ -88,7 +106,9 @@ class _Attention:
             return linear(x, matrix, count * heads.size, self._bias).in_heads(count)
 
         q = rope(self._norm(project(module.q_proj, heads.queries), module.q_norm), rotary)
-        if index >= self._first_sharing:
+        if self._is_assistant:
+            attended = attend_in_target(self._model, q, has_window=window is not None)
+        elif index >= self._first_sharing:
             self._model.skipped += [module.k_proj, module.v_proj, module.k_norm]
             attended = attend_like(q, self._latest[window])
         else:
@@ -137,13 +157,10 @@ def _experts(x: Value, layer: Module, settings: Settings, activation: str) -> Va
     return norm(mixed, layer.post_feedforward_layernorm_2)
 
 
-def gemma4_text(model: Model) -> Value:
+def _layers(model: Model, x: Value, attention: _Attention, first_sharing: int) -> Value:
+    """The result of all the layers, after the last norm."""
     settings = model.settings
     norm = read_norm(settings)
-    first_sharing = model.layer_count - settings.size(
-        "num_kv_shared_layers", 0, low=0, high=model.layer_count
-    )
-    attention = _Attention(model, first_sharing)
     activation = read_activation(settings, "hidden_activation", "gelu_pytorch_tanh")
     usual_mlp = read_mlp(settings, activation=activation)
     sharing_mlp = usual_mlp
@@ -152,7 +169,6 @@ def gemma4_text(model: Model) -> Value:
     has_experts = settings.flag("enable_moe_block", False)
     settings.skip("num_experts", "top_k_experts", "moe_intermediate_size")  # for where it has none
 
-    x = model.embed(model.root.model.embed_tokens) * model.hidden**0.5
     layer_inputs = _read_layer_inputs(model, x)
     for index, layer in enumerate(model.layers):
         attended = attention(norm(x, layer.input_layernorm), layer.self_attn, index)
@@ -167,7 +183,39 @@ def gemma4_text(model: Model) -> Value:
             y = gate(layer_inputs[index], gates, activation)
             x = x + norm(linear(y, layer.per_layer_projection, x.width), layer.post_per_layer_input_norm)
         x = x * layer.layer_scalar
-    return read_soft_cap(settings, model.head(norm(x, model.root.model.norm), model.root.lm_head))
+    return norm(x, model.root.model.norm)
+
+
+def gemma4_text(model: Model) -> Value:
+    sharing = model.settings.size("num_kv_shared_layers", 0, low=0, high=model.layer_count)
+    first_sharing = model.layer_count - sharing
+    attention = _Attention(model, first_sharing)
+    x = model.embed(model.root.model.embed_tokens) * model.hidden**0.5
+    x = _layers(model, x, attention, first_sharing)
+    return read_soft_cap(model.settings, model.head(x, model.root.lm_head))
+
+
+def assistant(model: Model) -> Value:
+    """It scores every token, where transformers may score only those of the likeliest clusters."""
+    assert model.target
+    settings = model.settings
+    target = model.target.model
+    width = settings.size("backbone_hidden_size", 1536)
+    if (width, model.vocab_size) != (target.hidden, target.vocab_size):
+        own = f"a hidden size of {width} and a vocabulary of {model.vocab_size}"
+        raise settings.error(
+            f"it guesses for {own}, and the model has {target.hidden} and {target.vocab_size}"
+        )
+    settings.skip("num_kv_shared_layers", "final_logit_softcapping")
+    settings.skip("use_ordered_embeddings", "num_centroids", "centroid_intermediate_top_k")
+    model.skipped += [model.root.masked_embedding, model.root.model.embed_tokens]
+    attention = _Attention(model, first_sharing=0, is_assistant=True)
+
+    both = join(model.embed_as_target() * width**0.5, model.input(HIDDEN_STATES, width))
+    x = linear(both, model.root.pre_projection, model.hidden)
+    x = _layers(model, x, attention, first_sharing=0)
+    model.output(NEXT_HIDDEN_STATES, linear(x, model.root.post_projection, width))
+    return model.head(x, model.root.lm_head)
 
 
 def _translate_heads(gguf: Translation) -> None:
@@ -204,6 +252,11 @@ def _translate(gguf: Translation) -> None:
     _translate_heads(gguf)
 
 
+def _translate_assistant(gguf: Translation) -> None:
+    gguf.move(backbone_hidden_size="embedding_length_out")
+    _translate(gguf)
+
+
 _GGUF = GgufLayout(
     architecture="gemma4",
     model_type="gemma4_text",
@@ -228,6 +281,18 @@ _GGUF = GgufLayout(
     experts="experts",
     translate=_translate,
 )
+_ASSISTANT_GGUF = replace(
+    _GGUF,
+    architecture="gemma4-assistant",
+    model_type="gemma4_assistant",
+    modules={
+        "nextn.pre_projection": "pre_projection",
+        "nextn.post_projection": "post_projection",
+        "masked_embd_centroids": "masked_embedding.centroids",
+        "masked_embd_ordering": "masked_embedding.token_ordering",
+    },
+    translate=_translate_assistant,
+)
 _DEFAULT_ROPE = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -238,6 +303,7 @@ FAMILIES = [
         architecture=gemma4_text,
         defaults={"rope_parameters": _DEFAULT_ROPE},
         wrapper=Wrapper(model_type="gemma4"),
+        assistant=Assistant(model_type="gemma4_assistant", architecture=assistant, gguf=_ASSISTANT_GGUF),
         gguf=(_GGUF,),
         stacking=Stacking(can_be_unstacked=False),
     )

@@ -3,39 +3,54 @@
 GLM-4.7-Flash is DeepSeek-V3 with other defaults. GLM-5 is V3.2 in which some layers have no indexer.
 """
 
+from functools import partial
+
 from intelgemm._files.gguf_layout import GgufLayout
 from intelgemm._files.gguf_settings import Translation
 from intelgemm._graph.attention import attend, read_heads
 from intelgemm._graph.model import Model
+from intelgemm._graph.modules import Module
 from intelgemm._graph.rotary import read_rotary
-from intelgemm._graph.steps import linear
-from intelgemm._graph.values import Value, read_norm, rope
+from intelgemm._graph.steps import BlockByLayer, linear
+from intelgemm._graph.values import ModelNorm, Value, read_norm, rope
 from intelgemm._models.families import deepseek
-from intelgemm._models.family import Family
+from intelgemm._models.family import Family, Prediction
 
 # The values of `indexer_types`.
 _OWN_INDEXER = "full"
 _SHARED_INDEXER = "shared"
 
 
-def glm4_moe(model: Model) -> Value:
+def _read_norm(model: Model) -> ModelNorm:
+    return read_norm(model.settings, epsilon=1e-5)
+
+
+def _read_glm4_layer(model: Model) -> BlockByLayer:
     settings = model.settings
     heads = read_heads(model, keys=8)
     bias = settings.flag("attention_bias", False)
-    norm = read_norm(settings, epsilon=1e-5)
+    norm = _read_norm(model)
     norms_heads = settings.flag("use_qk_norm", False)
     rotary = read_rotary(model, heads.size, context=131072, share=0.5)
     feed_forward = deepseek.read_feed_forward(model)
 
-    x = model.embed(model.root.model.embed_tokens)
-    for index, layer in enumerate(model.layers):
+    def run_layer(x: Value, layer: Module, index: int) -> Value:
         q, k, v = heads.project(norm(x, layer.input_layernorm), layer.self_attn, bias)
         if norms_heads:
             q = norm(q, layer.self_attn.q_norm)
             k = norm(k, layer.self_attn.k_norm)
         x = x + linear(attend(rope(q, rotary), rope(k, rotary), v), layer.self_attn.o_proj, x.width)
-        x = x + feed_forward(norm(x, layer.post_attention_layernorm), layer.mlp, index)
-    return model.head(norm(x, model.root.model.norm), model.root.lm_head)
+        return x + feed_forward(norm(x, layer.post_attention_layernorm), layer.mlp, index)
+
+    return run_layer
+
+
+def glm4_moe(model: Model) -> Value:
+    return deepseek.logits_from(model, _read_glm4_layer(model), _read_norm(model))
+
+
+def glm4_prediction(model: Model) -> Value:
+    return deepseek.guess_from(model, _read_glm4_layer(model), _read_norm(model))
 
 
 def _read_indexer_types(model: Model) -> list[str]:
@@ -107,6 +122,7 @@ FAMILIES = [
     Family(
         model_type="glm4_moe",
         architecture=glm4_moe,
+        prediction=Prediction(architecture=glm4_prediction),
         defaults={
             "n_routed_experts": 128,
             "moe_intermediate_size": 1408,
@@ -120,6 +136,7 @@ FAMILIES = [
     Family(
         model_type="glm4_moe_lite",
         architecture=deepseek.deepseek_v3,
+        prediction=Prediction(architecture=deepseek.v3_prediction),
         defaults={
             **_LATENT_DEFAULTS,
             "q_lora_rank": 768,
@@ -133,6 +150,7 @@ FAMILIES = [
     Family(
         model_type="glm_moe_dsa",
         architecture=glm_moe_dsa,
+        prediction=Prediction(architecture=partial(deepseek.sparse_prediction, is_index_interleaved=True)),
         defaults={**_LATENT_DEFAULTS, "q_lora_rank": 2048, "index_n_heads": 32},
         gguf=(_GLM5_GGUF,),
     ),
