@@ -3,6 +3,14 @@
 import json
 import sys
 from pathlib import Path
+from unittest.mock import patch
+
+
+def files_for(folder):
+    """The converter's flags, by the prefix of each file. A folder can ask for its prediction layer apart."""
+    if folder.name.endswith("apart"):
+        return {"": {"no_mtp": True}, "mtp-": {"mtp_only": True}}
+    return {"": {"no_mtp": False}}
 
 
 def main(source, *folders):
@@ -14,9 +22,15 @@ def main(source, *folders):
         config = json.loads((folder / "config.json").read_text())
         kind = conversion.get_model_class(config["architectures"][0])
         kind.set_vocab = lambda self: None
-        vocabulary = {"model": {"vocab": [""] * config["vocab_size"]}, "added_tokens": []}
+        vocabulary = {
+            "model": {"vocab": [""] * config.get("text_config", config)["vocab_size"]},
+            "added_tokens": [],
+        }
         (folder / "tokenizer.json").write_text(json.dumps(vocabulary))  # Gemma's converter counts its tokens
-        kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True).write()
+        for prefix, flags in files_for(folder).items():
+            out = folder.with_name(f"{prefix}{folder.name}.gguf")
+            with patch.multiple(kind, **flags):
+                kind(folder, gguf.LlamaFileType.ALL_F32, out, eager=True).write()
 
 
 if __name__ == "__main__":

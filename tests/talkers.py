@@ -36,6 +36,10 @@ WEATHER = {
 
 def write(folder, config=CONFIG, tensors=None, template=TEMPLATE, special=(), plain=(), **generation):
     networks.write(folder, config, tensors)
+    return add_tokenizer(folder, template, special, plain, **generation)
+
+
+def add_tokenizer(folder, template=TEMPLATE, special=(), plain=(), **generation):
     made = Tokenizer(models.BPE({letter: data[0] for letter, data in _BYTE_OF.items()}, []))
     made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     made.add_special_tokens(["<|start|>", "<|end|>", *special])
