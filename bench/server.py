@@ -32,6 +32,7 @@ def random_tokens(count):
 def arrivals(port, prompt, count, until=lambda: False):
     """The time of the request, and then of each token. No answer stops early: a bias holds token 500."""
     body = {"prompt": prompt, "max_tokens": count, "stream": True, "temperature": 0, "logit_bias": {500: 100}}
+    body["draft"] = 0  # so dull a text would be easy to guess
     connection = http.client.HTTPConnection("127.0.0.1", port)
     times = [time.perf_counter()]
     connection.request("POST", "/v1/completions", json.dumps(body))

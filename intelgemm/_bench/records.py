@@ -113,6 +113,17 @@ class Token(Speed, _OptionalInToken):
     parts: Annotated[list[TokenPart], NOT_EMPTY]
 
 
+class Drafted(TypedDict):
+    """A row of the table that `bench --drafter` prints. Its figures are medians over the questions."""
+
+    questions: str
+    temperature: float
+    plain_tokens_per_second: float
+    tokens_per_second: float
+    gain: float
+    tokens_per_pass: float
+
+
 class Throughput(TypedDict):
     """A row of the table that `bench --model` prints."""
 

@@ -4,15 +4,16 @@ import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from intelgemm._base import checks, files
 from intelgemm._base.checks import Json
 from intelgemm._base.progress import progress
-from intelgemm._bench import baseline, bench, models, throughput, timing, token
+from intelgemm._bench import baseline, bench, drafts, models, throughput, timing, token
 from intelgemm._bench.facts import facts
 from intelgemm._bench.probe import Probe
 from intelgemm._bench.random_layers import RandomLayers
-from intelgemm._bench.records import Facts, ShapeResult, Throughput, Token
+from intelgemm._bench.records import Drafted, Facts, ShapeResult, Throughput, Token
 from intelgemm._bench.shape_files import read_shapes
 from intelgemm._bench.shapes import HEADLINE, MAX_MB, Shape, checked, looks_like_shape, parse_shape
 from intelgemm._bench.throughput import WholeModel, Workload
@@ -24,6 +25,8 @@ from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import FAMILIES, forced_isa, usable_isa
 from intelgemm._models.loading import model_of
 from intelgemm._planning.plan import INT8
+from intelgemm._text.prompts import Prompter
+from intelgemm._text.service import Service
 from intelgemm._weights.recipe import FAST
 
 FORMAT_VERSION = 2
@@ -49,6 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--context", type=options.lengths, metavar="N", help=f"cached tokens (default: {contexts})")
     add("--prompt", type=int, metavar="N", help=f"a prompt's tokens (default: {throughput.PROMPT})")
     add("--tp", type=int, metavar="N", help="time one of N tensor-parallel ranks (default: 1)")
+    add("--drafter", metavar="MODEL", help="also time answers to questions, with its guesses and without any")
     add("--parts", action="store_true", help="also print where a token's time goes")
 
     add = parser.add_argument_group("output").add_argument
@@ -66,7 +70,7 @@ def _check_output_flags(args: Namespace) -> None:
 
 
 def _check_shape_flags(args: Namespace) -> None:
-    for flag in ("tp", "context", "prompt"):
+    for flag in ("tp", "context", "prompt", "drafter"):
         if getattr(args, flag) is not None:
             raise ValueError(f"--{flag} goes with --model")
     if args.parts:
@@ -78,6 +82,8 @@ def _check_shape_flags(args: Namespace) -> None:
 def _check_model_flags(args: Namespace) -> None:
     if args.names or args.shapes or args.baseline:
         raise ValueError("--model takes no shapes and no --baseline")
+    if args.drafter and (args.tp not in (None, 1) or len(args.threads or ()) > 1):
+        raise ValueError("--drafter takes one number of --threads, and no --tp")
     if args.mb:
         if len(args.mb) > 1:
             raise ValueError("--model takes one --mb")
@@ -124,6 +130,8 @@ def _time_shapes(args: Namespace, thread_counts: Sequence[int | None]) -> list[S
 def _open_model(args: Namespace) -> tuple[Json, Checkpoint | None]:
     """Its config, and its checkpoint if that is to be timed. What cannot run is refused before any work."""
     config, checkpoint = models.open_model(args.model, args.revision)
+    if checkpoint is None and args.drafter:
+        raise ValueError(f"--drafter needs a model with weights, and {args.model} has none")
     if checkpoint is None or args.tp not in (None, 1):
         models.rank_config(config, args.tp or 1)
         return config, None
@@ -139,15 +147,28 @@ def _load_model(args: Namespace, config: Json, checkpoint: Checkpoint | None, te
     building = options.building(args, team, FAST)
     if checkpoint:
         try:
-            return WholeModel(decoder_of(checkpoint, building, progress))
+            return WholeModel(decoder_of(checkpoint, building, progress, drafter=args.drafter or False))
         except MemoryError as error:
+            if args.drafter:
+                raise
             terminal.note(f"Random layers are timed in the checkpoint's place: {error}")
     return RandomLayers(models.rank_config(config, args.tp or 1), building)
 
 
-def _time_model(args: Namespace, thread_counts: Sequence[int | None]) -> tuple[list[Throughput], Token]:
-    """A row for each team and context, and the last team's token at the first context."""
+class _ModelTimes(NamedTuple):
+    speeds: list[Throughput]  # for each team and context
+    token: Token  # of the last team, at the first context
+    drafts: list[Drafted]
+
+
+def _time_drafts(service: Service, seconds: float | None) -> list[Drafted]:
+    with progress(len(drafts.TEMPERATURES) * len(drafts.QUESTIONS)) as step:
+        return drafts.measure(service, seconds or drafts.SECONDS, step)
+
+
+def _time_model(args: Namespace, thread_counts: Sequence[int | None]) -> _ModelTimes:
     config, checkpoint = _open_model(args)
+    prompter = Prompter(checkpoint) if checkpoint and args.drafter else None
     workload = Workload(
         contexts=args.context,
         prompt=args.prompt or throughput.PROMPT,
@@ -155,18 +176,17 @@ def _time_model(args: Namespace, thread_counts: Sequence[int | None]) -> tuple[l
         seconds=args.seconds,
     )
 
-    def time_on(team: Team) -> tuple[list[Throughput], Token]:
+    def time_on(team: Team) -> _ModelTimes:
         with timing.caller_on(team):
             probe = Probe(team)
         model = _load_model(args, config, checkpoint, team)
         with timing.caller_on(team):
-            return throughput.measure(model, probe, workload)
+            speeds, timed = throughput.measure(model, probe, workload)
+            drafted = _time_drafts(Service(prompter, model.net), args.seconds) if prompter else []
+        return _ModelTimes(speeds, timed, drafted)
 
-    speeds = []
-    for threads in thread_counts:
-        rows, timed = time_on(_team(args, threads))
-        speeds += rows
-    return speeds, timed
+    times = [time_on(_team(args, threads)) for threads in thread_counts]
+    return times[-1]._replace(speeds=[row for each in times for row in each.speeds])
 
 
 def _write_csv(args: Namespace, machine: Facts, rows: Sequence[Mapping[str, object]]) -> None:
@@ -190,19 +210,28 @@ def _report_shapes(args: Namespace, machine: Facts, results: list[ShapeResult]) 
         bench_tables.print_shapes(machine, results)
 
 
-def _report_model(args: Namespace, machine: Facts, speeds: list[Throughput], timed: Token) -> None:
+def _report_model(args: Namespace, machine: Facts, times: _ModelTimes) -> None:
+    speeds, timed, drafted = times
     tp = args.tp or 1
     subject = {"model": args.model, "tp": tp}
+    if args.drafter:
+        subject["drafter"] = args.drafter
     if args.csv:
-        _write_csv(args, machine, [{**subject, **row} for row in speeds])
+        _write_csv(args, machine, [{**subject, **row} for row in drafted or speeds])
     if args.json:
         key = "layers" if "layers_run" in timed else "token"
-        _print_json(args, machine, {**subject, "speeds": speeds, key: timed})
+        _print_json(
+            args,
+            machine,
+            {**subject, "speeds": speeds, key: timed} | ({"drafts": drafted} if args.drafter else {}),
+        )
     elif args.csv != _STANDARD_OUTPUT:
         title = args.model if tp == 1 else f"One rank of {tp} of {args.model}"
         bench_tables.print_speeds(title, machine, speeds, timed)
         if args.parts:
             bench_tables.print_parts(timed)
+        if args.drafter:
+            bench_tables.print_drafts(args.drafter, drafted)
 
 
 def run(args: Namespace) -> None:
@@ -223,5 +252,4 @@ def run(args: Namespace) -> None:
     if args.model is None:
         _report_shapes(args, machine, _time_shapes(args, thread_counts))
     else:
-        speeds, timed = _time_model(args, thread_counts)
-        _report_model(args, machine, speeds, timed)
+        _report_model(args, machine, _time_model(args, thread_counts))

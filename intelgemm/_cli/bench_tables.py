@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from intelgemm._base.checks import printable
 from intelgemm._bench import token
-from intelgemm._bench.records import Facts, ShapeResult, Speed, Throughput, Token
+from intelgemm._bench.records import Drafted, Facts, ShapeResult, Speed, Throughput, Token
 from intelgemm._bench.speed import STEADY, overall_note
 from intelgemm._cli import terminal
 
@@ -30,6 +30,14 @@ _SHAPE_COLUMNS = [
 ]
 _OVERALL_COLUMN = _Column("overall", "all states", ".2f")
 _BASELINE_COLUMNS = [_Column("baseline_us", "baseline µs", ".1f"), _Column("speedup", "speedup", ".2f")]
+_DRAFT_COLUMNS = [
+    _Column("questions", "questions"),
+    _Column("temperature", "temperature", "g"),
+    _Column("plain_tokens_per_second", "without", ".1f"),
+    _Column("tokens_per_second", "with", ".1f"),
+    _Column("gain", "gain", ".2f"),
+    _Column("tokens_per_pass", "tokens a pass", ".2f"),
+]
 _MODEL_COLUMNS = [
     _Column("threads", "threads"),
     _Column("context", "context"),
@@ -94,6 +102,12 @@ def print_speeds(title: str, machine: Facts, speeds: list[Throughput], timed: To
     if not timed["cold"]:
         print(token.MAY_BE_CACHED)
     _print_if_unsteady([timed])
+
+
+def print_drafts(drafter: str, rows: list[Drafted]) -> None:
+    print(f"\nDecode in tokens/s, without drafts and with those of {printable(drafter)} and of the text")
+    _print_rows(_DRAFT_COLUMNS, rows)
+    print("The gain is the median of their ratio, question by question. The answers are the same.")
 
 
 def print_parts(timed: Token) -> None:

@@ -5,6 +5,7 @@ import json
 
 import networks
 import pytest
+import talkers
 from helpers import command, team
 
 from intelgemm._bench import random_layers, token
@@ -134,3 +135,20 @@ def test_a_few_layers_of_any_family_stand_for_all(name, tp, anything_is_cold):
     assert model.steps_run.keys() == model.steps.keys()
     assert 4 <= model.layers_run < config["num_hidden_layers"]
     assert model.prompt_us(0, 8, 0) > 0
+
+
+def test_a_drafter_is_timed_on_questions(tmp_path):
+    folder = talkers.write(tmp_path / "model", eos_token_id=[])
+    flags = ["bench", "--model", folder, "--drafter", folder, *QUICK]
+    rows = json.loads(command(*flags, "--json").stdout)["drafts"]
+    assert [(row["questions"], row["temperature"]) for row in rows] == [
+        (kind, temperature) for temperature in (0, 0.7) for kind in ("chat", "code", "arithmetic")
+    ]
+    for row in rows:
+        assert min(row["gain"], row["tokens_per_second"], row["plain_tokens_per_second"]) > 0
+        assert 1 <= row["tokens_per_pass"] <= 16
+    assert "tokens a pass" in command(*flags).stdout
+    assert (
+        "needs a model with weights"
+        in command("bench", "--model", "llama-3.1-8b", "--drafter", folder).stderr
+    )
