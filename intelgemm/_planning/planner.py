@@ -36,7 +36,7 @@ def _row_block(machine: Machine, isa: str, rows: int, ic: int) -> tuple[int, int
 
 def _depth(isa: str, rows: int, ic: int, form: Form) -> int:
     """The inputs in a block of weights, which takes about half of L1. They cut ic into even parts."""
-    if form.sums_in_floats:
+    if form.sums_in_floats or (isa == "avx2" and rows <= 32 and not form.is_exact):
         about = 512
     elif isa == "amx":
         about = 1024

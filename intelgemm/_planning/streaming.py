@@ -89,6 +89,14 @@ def _gains_from_many_streams(machine: Machine) -> bool:
     return _is_intel(machine) and not _is_recent(machine) and together < 1.5 * alone
 
 
+def _gains_from_wide_steps(machine: Machine, isa: str, rows: int, ic: int, oc: int) -> bool:
+    """With two or three rows, AVX2's registers hold the sums of too few streams. Eight keep theirs in L1."""
+    if machine.cpu.vendor != "AuthenticAMD" or isa != "avx2":
+        return False
+    is_large = ic >= 512 and oc / PANEL_WIDTH / machine.node_ends[-1] >= 32
+    return rows == 2 or (rows == 3 and is_large)
+
+
 def choose(machine: Machine, isa: str, rows: int, ic: int, oc: int, form: Form) -> Streaming | None:
     """How to stream the weights past the rows, or None if the rows are too many for one pass."""
     limits = FAMILIES[isa]
@@ -98,6 +106,8 @@ def choose(machine: Machine, isa: str, rows: int, ic: int, oc: int, form: Form) 
         return _in_steps(machine) if rows <= limits.streamed_rows else None
     if rows <= limits.streamed_rows and _gains_from_many_streams(machine):
         return _many_streams(machine, isa, rows, ic, oc)
+    if _gains_from_wide_steps(machine, isa, rows, ic, oc):
+        return Streaming(panels=8, fold=8 if ic >= SHORTEST_FOLDED_IC else 1, hint="l1", distance=320)
     if rows <= limits.tile_rows:
         return _few_streams(machine, isa, rows, ic)
     if rows <= limits.streamed_rows and _is_intel(machine):  # one pass beats two

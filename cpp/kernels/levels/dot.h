@@ -61,7 +61,7 @@ IG_INLINE void add_unit(const uint8_t* weights, const uint8_t* x, int64_t x_stri
 
 // Adds the products of one step to the sums.
 template <class M, FormatId Id, int Rows>
-IG_INLINE void add_step(const Dot& d, const Step& step, int first_row) {
+[[gnu::noinline]] void add_step(const Dot& d, const Step& step, int first_row) {
   using V = typename M::V;
   using Words = typename V::Words;
   constexpr int kParts = kLine / V::kBytes;
@@ -91,8 +91,11 @@ void stream_levels(const Dot& d) {
   if (!d.accumulate) clear_sums(d, 1);
   constexpr int kUnits = kTraits[Id].bits == 4 ? 2 * kStepUnits : kStepUnits;
   for_each_step<kUnits>(d, [&](const Step& step) IG_LAMBDA {
-    for_each_tile<4>(0, d.rows,
-                     [&](int row, auto height) IG_LAMBDA { add_step<M, Id, height.value>(d, step, row); });
+    // Each tile looks the bytes up again, so the tiles are as few as can be.
+    for (int row = 0; row < d.rows; row += 4) {
+      specialize<1, 2, 3, 4>(smaller(d.rows - row, 4),
+                             [&](auto height) IG_LAMBDA { add_step<M, Id, height.value>(d, step, row); });
+    }
   });
   if (M::kSpills || d.has_outliers) add_listed<M, LevelQuads<V, Id>>(d, 0, d.rows);
 }
