@@ -52,9 +52,12 @@ class Drafting:
         if self.drafter and jobs:
             unsure = [job for job in guessing if job.uses_drafter and not _is_sure(drafts.get(job))]
             asks = self._asks(self.drafter, jobs, unsure, is_alone=len(jobs) == 1 and not has_prompts)
-            from_network = self._from_network(self.drafter, asks)
-            spent = self.record.cost * self._cost_of_rounds(from_network.values(), len(from_network))
-            drafts |= from_network
+            from_network = self._from_network(self.drafter, asks) if asks else {}
+            if from_network:
+                spent = self.record.cost * self._cost_of_rounds(from_network.values(), len(from_network))
+                drafts |= from_network
+            else:
+                self.record.note_idle_step()
         if not drafts:
             return {}
         counts = self._counts(drafts, len(jobs), spent)
@@ -92,6 +95,8 @@ class Drafting:
         outlook = self.record.outlook(len(jobs), self.costs.of)
         spare_tokens = _CATCH_UP_TOKENS
         for job in unsure:
+            if not (job.has_fixed_draft or outlook.least_chances):
+                continue
             lag = drafter.lag(job)
             if not (job.has_fixed_draft or self._is_worth_catching_up(job, lag, outlook.gain, len(jobs))):
                 continue
@@ -110,15 +115,12 @@ class Drafting:
 
     def _from_network(self, drafter: NetworkDrafter, asks: dict[Job, Ask]) -> dict[Job, Draft]:
         start = perf_counter()
-        drafts = _noted(list(asks), drafter.guess(list(asks.values()))) if asks else {}
+        drafts = _noted(list(asks), drafter.guess(list(asks.values())))
         seconds = perf_counter() - start
         unit_seconds = self.costs.unit_seconds
-        if not drafts:
-            self.record.note_idle_step()
-        elif unit_seconds:
-            self.record.note_cost(
-                seconds / unit_seconds / self._cost_of_rounds(drafts.values(), drafter.first_rows)
-            )
+        if drafts and unit_seconds:
+            as_the_model = self._cost_of_rounds(drafts.values(), drafter.first_rows)
+            self.record.note_cost(seconds / unit_seconds / as_the_model)
         return drafts
 
     def _cost_of_rounds(self, drafts: Iterable[Draft], first_rows: int) -> float:
