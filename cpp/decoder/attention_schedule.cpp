@@ -14,6 +14,9 @@ constexpr int kFewestBatchQueries = 4;
 constexpr int kUsualBatchQueries = 64;
 constexpr int kMostChunks = 8;
 
+// Whether its rows are a token and its guesses, rather than a prompt.
+bool decodes(const Sequence& sequence) { return sequence.rows <= kMaxDecodeRows; }
+
 }  // namespace
 
 AttentionSchedule::AttentionSchedule(Program& program, const Pass& pass, const StateShape& shape,
@@ -55,14 +58,14 @@ bool AttentionSchedule::fits_its_sequences() const {
   return true;
 }
 
-// The most queries in a batch of one row that has a lone key head, as in latent attention. Large batches
+// The most queries in a batch of a few rows with a lone key head, as in latent attention. Large batches
 // repack each block less often, but none should have more than an even share of work in its longest section.
 int AttentionSchedule::lone_head_batch_size(const Pass& pass) const {
   int64_t blocks = 0;
   int longest_section = 1;
   for (const Sequence& sequence : pass.sequences) {
     const int last_block = last_seen(sequence, sequence.rows - 1) / kBlockKeys;
-    blocks += last_block + 1;
+    blocks += (last_block + 1) * (decodes(sequence) ? sequence.rows : 1);
     // The last section may be nearly empty, so the one before it counts.
     const int section = section_of(last_block);
     if (section > 0)
@@ -74,11 +77,12 @@ int AttentionSchedule::lone_head_batch_size(const Pass& pass) const {
 
 // For each of the sequence's key heads.
 int AttentionSchedule::count_batches(const Sequence& sequence, int lone_head_size) const {
-  if (sequence.rows == 1)
-    return int(ceil_div(heads_per_kv, shape.heads == 1 ? lone_head_size : kUsualBatchQueries));
+  const bool takes_lone_size = shape.heads == 1 && decodes(sequence);
   // Each row selects keys of its own, so no batch spans two.
-  if (selects_keys()) return sequence.rows * int(ceil_div(heads_per_kv, kMaxBatchQueries));
-  return int(ceil_div(int64_t(sequence.rows) * heads_per_kv, kUsualBatchQueries));
+  if (selects_keys())
+    return sequence.rows * int(ceil_div(heads_per_kv, takes_lone_size ? lone_head_size : kMaxBatchQueries));
+  const int size = takes_lone_size ? lone_head_size : kUsualBatchQueries;
+  return int(ceil_div(int64_t(sequence.rows) * heads_per_kv, size));
 }
 
 void AttentionSchedule::add_sequence(const Sequence& sequence, int number, int batch_count) {
@@ -87,10 +91,10 @@ void AttentionSchedule::add_sequence(const Sequence& sequence, int number, int b
 
   const bool has_several_batches = batch_count > 1;
   const bool shares_blocks =
-      has_several_batches && sequence.rows > 1 && shape.heads == 1 && !shape.has_window() && !selects_keys();
+      has_several_batches && !decodes(sequence) && shape.heads == 1 && !shape.has_window() && !selects_keys();
   const int first_shared = shares_blocks ? add_shared_blocks(sequence) : -1;
 
-  if (selects_keys() || shares_blocks || (has_several_batches && sequence.rows > kMaxDecodeRows)) {
+  if (selects_keys() || shares_blocks || (has_several_batches && !decodes(sequence))) {
     storing = Storing::in_stage;
   } else if (has_several_batches) {
     storing = std::max(storing, Storing::as_chores);
@@ -142,7 +146,7 @@ bool AttentionSchedule::should_split(const QueryBatch& batch, int64_t start, int
                                      int threads) const {
   if (threads == 1 || batch.blocks.end_section() - batch.blocks.first_section() <= 1) return false;
   // A prompt has batches enough, and its partials would take much memory.
-  if (batch.sequence.rows > kMaxDecodeRows) return false;
+  if (!decodes(batch.sequence)) return false;
   // Its sections lie on different nodes.
   if (!shape.keeps_heads_whole(nodes())) return true;
 
