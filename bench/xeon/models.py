@@ -45,6 +45,15 @@ MODELS = {
         "num_experts_per_tok": 8,
         "full_attention_interval": 99,  # a delta rule in every layer
     },
+    "llama1": {  # Llama-3.2-1B
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "num_hidden_layers": 16,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "intermediate_size": 8192,
+    },
     "llama8": {
         "model_type": "llama",
         "vocab_size": 128256,

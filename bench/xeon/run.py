@@ -10,6 +10,7 @@ from dataclasses import astuple
 from pathlib import Path
 
 import extension
+import guessing
 import numpy as np
 import stages
 from costs import COSTS, Costs
@@ -38,7 +39,8 @@ class Simulation:
         self._library = library
         self._context = args.context
         self.sequences = args.rows
-        self.tokens_each = args.prompt or 1
+        self.tokens_each = args.prompt or 1 + args.guesses
+        self._is_prompt = args.prompt is not None
         self.rows = self.sequences * self.tokens_each
         self.cores = args.cores
         self.nodes = NODE_OF_CPU[args.cores - 1] + 1
@@ -59,10 +61,10 @@ class Simulation:
     def _variable(self, kind: type, name: str):
         return kind.in_dll(self._library, f"xeon_{name}")
 
-    def _step(self, costs: Costs) -> tuple[np.ndarray, float]:
+    def _step(self, costs: Costs, context: int) -> tuple[np.ndarray, float]:
         values = np.hstack(astuple(costs)).tolist()
         self._variable(ctypes.c_double * len(values), "costs")[:] = values
-        caches = [self._model.cache(self._context) for _ in range(self.sequences)]
+        caches = [self._model.cache(context) for _ in range(self.sequences)]
         self._library.xeon_begin_token()
         self._model.net.step([[1] * self.tokens_each] * self.sequences, caches)
         size = self._variable(ctypes.c_int, "record_count").value * stages.RECORD.itemsize
@@ -73,15 +75,16 @@ class Simulation:
     def steps(self, costs: Costs, count: int) -> tuple[np.ndarray, float]:
         """The records as [layer, stage], and the nanoseconds that building the program took for each layer.
 
-        A first step builds the whole program, and the others find most of it kept. It is built again
-        whenever a sequence starts a block of keys, and for each prompt.
+        A prompt builds its whole program. A token finds it kept, but fits its attention anew whenever a
+        sequence starts a block of keys.
         """
-        if self.tokens_each > 1:
-            return self._step(costs)
-        (_, first_ns), *others = [self._step(costs) for _ in range(1 + count)]
+        if self._is_prompt:
+            return self._step(costs, self._context)
+        self._step(costs, self._context + _BLOCK_KEYS)
+        (_, refit_ns), *others = [self._step(costs, self._context) for _ in range(1 + count)]
         kept_ns = np.median([build_ns for _, build_ns in others])
-        rebuilt = 1 - (1 - 1 / _BLOCK_KEYS) ** self.sequences
-        return np.concatenate([layers for layers, _ in others]), kept_ns + rebuilt * (first_ns - kept_ns)
+        refits = 1 - (1 - 1 / _BLOCK_KEYS) ** self.rows
+        return np.concatenate([layers for layers, _ in others]), kept_ns + refits * (refit_ns - kept_ns)
 
     def gbps(self, costs: Costs) -> float:
         return min(self.nodes * costs.node_gbps, self.cores * _BYTES_IN_FLIGHT / costs.dram[0])
@@ -137,7 +140,10 @@ def modelled(simulation: Simulation, args: argparse.Namespace) -> tuple[dict, st
         "modelled with the {costs} costs: a step takes {ms:.2f} ms, or {fraction:.2f} of the roofline. "
         "A layer has {stages} stages and takes {layer_us:.0f} µs, of which memory needs {memory_us:.0f}."
     )
-    return figures, words.format(**figures)
+    if not args.guesses:
+        return figures, words.format(**figures)
+    more_figures, more_words = guessing.with_guesses(args, figures, gbps)
+    return figures | more_figures, f"{words.format(**figures)} {more_words}"
 
 
 def on_the_real_clock(simulation: Simulation, args: argparse.Namespace) -> tuple[dict, str]:
@@ -160,6 +166,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("context", type=int, nargs="?", default=32, help="tokens in the cache (default: 32)")
     parser.add_argument("--rows", type=int, default=1, help="sequences that decode together (default: 1)")
     parser.add_argument("--prompt", type=int, metavar="N", help="run N tokens of one sequence")
+    parser.add_argument("--guesses", type=int, choices=range(16), default=0, metavar="N", help="in each step")
+    about = "the chance that a guess is right, if those before it are (default: %(default)s)"
+    parser.add_argument("--kept", type=float, default=0.8, metavar="P", help=about)
+    parser.add_argument("--drafter", choices=MODELS, help="default: a prediction layer")
     parser.add_argument("--bits", type=int, choices=_BYTES_A_WEIGHT, default=8, help="4 has groups of 32")
     parser.add_argument("--costs", choices=COSTS, default="mid", help="default: mid")
     parser.add_argument("--real", action="store_true", help="time the caller's serial work on the real clock")
@@ -175,6 +185,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--rows and --prompt must be from 1 to {MAX_ROWS}")
     if args.prompt and args.rows > 1:
         parser.error("--prompt runs one sequence, so it takes no --rows")
+    if args.guesses and (args.prompt or args.rows > 1 or args.real):
+        parser.error("--guesses goes with none of --prompt, --rows and --real")
+    if not 0 <= args.kept <= 1:
+        parser.error(f"--kept must be from 0 to 1, got {args.kept}")
     if args.stages and (args.json or args.real):
         parser.error("--stages goes with neither --json nor --real")
     return args

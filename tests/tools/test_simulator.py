@@ -42,6 +42,12 @@ def test_slower_lines_make_a_slower_token(simulate):
     assert slow["ms"] > 1.2 * fast["ms"]
 
 
+def test_guesses_on_one_node(simulate):
+    figures = json.loads(simulate("llama8", "43", "--guesses", "2", "--kept", "0.5", "--json"))
+    assert figures["tokens_per_pass"] == 1.75
+    assert 1.3 < figures["tokens_per_second"] / figures["plain_tokens_per_second"] < 1.75
+
+
 def test_the_stages_of_a_layer(simulate):
     kinds = [line.split()[0] for line in simulate("llama8", "43", "--stages").splitlines() if line.strip()]
     assert kinds[2:-1] == ["multiply", "attend", "multiply", "multiply", "multiply"]
