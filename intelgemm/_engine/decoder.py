@@ -219,10 +219,11 @@ def _generate(
     if not count:
         return
     job = Job(Request(tokens_of(cache) + prompt, count, sampling))
-    job.cache = cache
-    engine.add(job)
     start = len(cache)
-    snapshot(cache)  # for undoing it all after an error
+    job.cache = cache
+    job.cached_tokens = start
+    engine.add(job)
+    snapshot(cache, start)  # for undoing it all after an error
     try:
         while not engine.is_idle:
             for _, event in engine.step():

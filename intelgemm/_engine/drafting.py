@@ -85,7 +85,7 @@ class Drafting:
         least = rows * (self.costs.of(rows + 1) / self.costs.of(rows) - 1)
         chosen = (0.0, *[least] * MAX_GUESSES)
         asks = [Ask(job, (_ALL if job.has_fixed_draft else chosen)[: job.most_guesses]) for job in jobs]
-        return _noted(jobs, self._text_drafter.guess(asks))
+        return _noted(jobs, self._text_drafter.guess(asks).drafts)
 
     def _asks(
         self, drafter: NetworkDrafter, jobs: Sequence[Job], unsure: Sequence[Job], is_alone: bool
@@ -115,11 +115,12 @@ class Drafting:
 
     def _from_network(self, drafter: NetworkDrafter, asks: dict[Job, Ask]) -> dict[Job, Draft]:
         start = perf_counter()
-        drafts = _noted(list(asks), drafter.guess(list(asks.values())))
+        guessed = drafter.guess(list(asks.values()))
         seconds = perf_counter() - start
+        drafts = _noted(list(asks), guessed.drafts)
         unit_seconds = self.costs.unit_seconds
         if drafts and unit_seconds:
-            as_the_model = self._cost_of_rounds(drafts.values(), drafter.first_rows)
+            as_the_model = self._cost_of_rounds(drafts.values(), guessed.first_rows)
             self.record.note_cost(seconds / unit_seconds / as_the_model)
         return drafts
 

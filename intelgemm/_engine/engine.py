@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import Literal, NamedTuple
 
 from intelgemm._engine.drafting import Drafting
+from intelgemm._engine.drafts.networks import give_up_drafter
 from intelgemm._engine.job import Job
 from intelgemm._engine.pacing import MOST_PIECE, Pacer
 from intelgemm._engine.prefixes import PrefixCache
@@ -19,6 +20,7 @@ from intelgemm._engine.scheduler import Scheduler
 from intelgemm._graph.cache import Cache, add_hidden_states, confirm, snapshot, withdraw
 from intelgemm._graph.runner import BLOCK, Logits, Runner
 from intelgemm._graph.steps import HIDDEN_STATES
+from intelgemm._layers.dtypes import Array
 from intelgemm._models.generation import TokenRules
 
 Events = Iterator[tuple[Job, Event]]
@@ -44,6 +46,13 @@ class _BatchItem(NamedTuple):
 
 def _most_cache_bytes(runners: list[Runner], blocks: int) -> int:
     return sum(runner.most_cache_bytes(blocks, at_once=MOST_PIECE) for runner in runners)
+
+
+def _keep_hidden_states(item: _BatchItem, rows: Array) -> None:
+    try:
+        add_hidden_states(item.cache, rows)
+    except MemoryError:  # the pass is done, and must not count as failed
+        give_up_drafter(item.job)
 
 
 class Engine:
@@ -203,7 +212,7 @@ class Engine:
         rows = outputs[HIDDEN_STATES][:, 0]
         for item in batch:
             if item.job.uses_drafter:
-                add_hidden_states(item.cache, rows[: len(item.tokens)])
+                _keep_hidden_states(item, rows[: len(item.tokens)])
             rows = rows[len(item.tokens) :]
         self._drafting.follow([item.job for item in batch if item.is_prefill and item.job.uses_drafter])
         return logits
@@ -214,11 +223,17 @@ class Engine:
             batch = [item.without_guesses() for item in batch]
         elif isinstance(error, MemoryError) and self.prefixes.nbytes:
             self.prefixes.shrink(0)
+        elif isinstance(error, MemoryError) and self._uses_a_drafter():
+            for job in self.scheduler.running:
+                give_up_drafter(job)
         elif len(batch) == 1:
             yield self._ended_by(batch[0].job, error)
             return
         for item in batch:
             yield from self._run([item])
+
+    def _uses_a_drafter(self) -> bool:
+        return self._drafting.drafter is not None and any(job.uses_drafter for job in self.scheduler.running)
 
     def _ended_by(self, job: Job, error: Exception) -> tuple[Job, Event]:
         """An answer that runs out of memory keeps its text.
@@ -239,6 +254,9 @@ class Engine:
             job.passes += 1
         if item.is_prefill and self._is_shared:
             self._note_prefill(item)
+        elif item.is_prefill and len(item.tokens) < len(job.request.prompt) - job.cached_tokens:
+            # Each piece has taken a snapshot, but the caller can count on those at the prompt's two ends.
+            snapshot(item.cache, len(item.cache) if item.logit_rows else job.cached_tokens)
         for index, logits in enumerate(rows):
             if job.is_over:
                 return
@@ -260,7 +278,7 @@ class Engine:
 
     def _note_prefill(self, item: _BatchItem) -> None:
         if item.logit_rows:  # the end of a prompt is where the next request is the likeliest to part from it
-            snapshot(item.cache)
+            snapshot(item.cache, len(item.cache))
         self.prefixes.note_piece(item.cache)
         self.prefixes.shrink(self.scheduler.free_bytes)
 

@@ -117,10 +117,10 @@ def confirm(cache: Cache, *tokens: int) -> None:
     cache._tokens += tokens
 
 
-def snapshot(cache: Cache) -> None:
-    """Lets it go back to its present length without running tokens again. It keeps the last two such."""
+def snapshot(cache: Cache, length: int) -> None:
+    """Keeps a length resumable, until two further snapshots have been taken."""
     with cache._lock:
-        cache._native.snapshot(len(cache))
+        cache._native.snapshot(length)
 
 
 def resumable_length(cache: Cache, length: int) -> int:

@@ -58,6 +58,8 @@ class Model:
         """The most tokens that the network will take."""
         if self.wanted_context is not None:
             return self.wanted_context
+        if self.target:  # a drafter needs no more, and its RoPE may depend on the context
+            return min(self.longest_context, self.target.model.context)
         return min(self.longest_context, self.default_context or self.longest_context)
 
     @property
@@ -66,6 +68,8 @@ class Model:
 
     def skip_prediction_layers(self, default: int = 1) -> None:
         """Leaves out the layers after the last, which are a drafter's. See prediction.py."""
+        if "eh_proj.weight" in self.root.model.layers[self.layer_count]:  # GGUF's settings do not count it
+            default = 1
         self.settings.skip("mtp_layer_types", "mtp_mlp_layer_types")
         count = self.settings.size("num_mtp_layers", default, low=0, high=64)
         count = self.settings.size("num_nextn_predict_layers", count, low=0, high=64)

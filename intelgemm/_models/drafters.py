@@ -86,8 +86,14 @@ def named(source: Source, model: Checkpoint, target: Declaration, options: Layer
 
 def _beside(model: Gguf, target: Declaration) -> Found | None:
     """From the file whose name is the closest to the model's, among those that are made for its sizes."""
-    for name in choosing.prediction_files(model.place, model.file):
-        helper = Gguf(model.place, name, registry.gguf_layout)
+    names = choosing.prediction_files(model.place, model.file)
+    # Reading a file's sizes takes its download, so only the closest one is fetched for that.
+    for name in names[:1] + [name for name in names[1:] if model.place.at_hand(name)]:
+        try:
+            helper = Gguf(model.place, name, registry.gguf_layout)
+        except ValueError as error:
+            audit.warn(model.place, f"{name} is passed over as a prediction layer: {error}")
+            continue
         if helper.guesses_for(model):
             return _helper_in(helper, target)
     return None
@@ -101,7 +107,7 @@ def _own(model: Checkpoint, target: Declaration) -> Found | None:
     return found
 
 
-def _warn(model: Checkpoint, error: Exception) -> None:
+def warn_of_leaving_out(model: Checkpoint, error: Exception) -> None:
     audit.warn(model.place, f"its prediction layer is left out, so it may answer more slowly: {error}")
 
 
@@ -112,7 +118,7 @@ def own(model: Checkpoint, target: Declaration, options: LayerOptions) -> Found 
         if found:
             found.require_match(options)
     except _PROBLEMS as error:
-        _warn(model, error)
+        warn_of_leaving_out(model, error)
         return None
     return found
 
@@ -123,5 +129,5 @@ def load_if_it_fits(found: Found, target: Network, options: LayerOptions, bar: P
         workers_of(options.team).require_room(_ROOM_NEEDED * size, "its weights, and as much for caches")
         return found.load(target, options, bar)
     except _PROBLEMS as error:
-        _warn(found.checkpoint, error)
+        warn_of_leaving_out(found.checkpoint, error)
         return None

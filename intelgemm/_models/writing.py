@@ -56,11 +56,20 @@ class Preparation:
         with self._folder.filling() as folder:
             writer = PreparedWriter(self._folder, folder, self._options.team)
             prepare_into(writer, self.declaration, checkpoint, self._recipe, bar, sample)
-            drafter = self._drafter
-            if drafter and drafter.kind is drafters.Kind.PREDICTION_LAYER:
-                writer.start_drafter()
-                prepare_into(
-                    writer, drafter.declaration, drafter.checkpoint, drafter.recipe(self._options), bar
-                )
+            if self._drafter:
+                self._add_drafter(self._drafter, writer, bar)
             write_side_files(folder, self._side_files, config)
             writer.finish(checkpoint.is_from_gguf)
+
+    def _add_drafter(self, drafter: drafters.Found, writer: PreparedWriter, bar: ProgressBar) -> None:
+        if drafter.kind is drafters.Kind.ASSISTANT:
+            audit.warn(
+                drafter.checkpoint.place, "a prepared model keeps no assistant; name it as the drafter"
+            )
+            return
+        recipe = drafter.recipe(self._options)
+        try:
+            with writer.adding_drafter():
+                prepare_into(writer, drafter.declaration, drafter.checkpoint, recipe, bar)
+        except ValueError as error:
+            drafters.warn_of_leaving_out(drafter.checkpoint, error)

@@ -6,9 +6,15 @@ from intelgemm._vocabulary.token_files import TokenFiles
 _SPARE_SHARE = 0.01  # of the tokens, which GGUF may list as ordinary where they only pad the head
 
 
-def _ordinary_tokens(files: TokenFiles) -> dict[int, str]:
-    added = files.added()
-    return {id: text for text, id in files.vocabulary().items() if id not in added}
+def _ordinary_tokens(checkpoint: Checkpoint) -> dict[int, str] | None:
+    files = TokenFiles(checkpoint)
+    if not files.description:
+        return None
+    try:
+        added = files.added()
+        return {id: text for text, id in files.vocabulary().items() if id not in added}
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(f"{checkpoint.place} has a damaged tokenizer: {error!r:.100}") from None
 
 
 def difference(first: Checkpoint, second: Checkpoint, sizes: tuple[int, int]) -> str | None:
@@ -17,10 +23,10 @@ def difference(first: Checkpoint, second: Checkpoint, sizes: tuple[int, int]) ->
     Models of one family pad their heads differently, and give new meanings to spare tokens. So where both
     have a tokenizer, only its ordinary tokens count.
     """
-    files = TokenFiles(first), TokenFiles(second)
-    if not all(each.description for each in files):
+    one = _ordinary_tokens(first)
+    other = _ordinary_tokens(second)
+    if one is None or other is None:
         return None if sizes[0] == sizes[1] else f"it has {sizes[0]} tokens, against {sizes[1]}"
-    one, other = map(_ordinary_tokens, files)
     for id in sorted(one.keys() & other.keys()):
         if one[id] != other[id]:
             return f"its token {id} is {one[id]!r:.40}, against {other[id]!r:.40}"

@@ -3,6 +3,8 @@
 import hashlib
 import zlib
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -96,10 +98,27 @@ class PreparedWriter(Store):
             return matrix_of(packing.layer_of(unrounded, self.team)).scales()
         return arrays[str(record.scales)][:, 0]
 
-    def start_drafter(self) -> None:
-        """The further matrices say nothing about the bits that the model has."""
+    @contextmanager
+    def adding_drafter(self) -> Iterator[None]:
+        """The matrices that come within say nothing about the model's bits. After an error, none stays."""
         self._settle(but=0)
+        if self._unwritten:
+            self._write_file()
         self._model_records = self._records.copy()
+        vectors = self.vectors.copy()
+        factor_names = self._factor_names.copy()
+        file_count = len(self._files)
+        try:
+            yield
+        except ValueError:
+            self._records = self._model_records
+            self.vectors = vectors
+            self._factor_names = factor_names
+            self._latest = {}
+            self._unwritten = {}
+            while len(self._files) > file_count:
+                (self._folder / self._files.pop()).unlink()
+            raise
 
     def finish(self, is_from_gguf: bool) -> None:
         """Writes the last tensors, and the manifest. The side files must be there."""

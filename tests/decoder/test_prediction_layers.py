@@ -2,9 +2,12 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from unittest.mock import DEFAULT, Mock
 
 import llama_cpp_source
+import networks
 import numpy as np
 import pytest
 import torch
@@ -18,6 +21,8 @@ import intelgemm as ig
 from intelgemm._engine.decoder import drafting_of, engine_of, runner_of
 from intelgemm._engine.job import Job
 from intelgemm._engine.requests import Request, Sampling
+from intelgemm._graph import guessing
+from intelgemm._graph.cache import add_hidden_states, resumable_length
 from intelgemm._machine.workers import Workers
 from intelgemm._models.generation import TokenRules
 
@@ -157,6 +162,56 @@ def test_a_prepared_model_keeps_its_layer(tmp_path, family, bits):
     assert nets[0].nbytes == nets[1].nbytes
 
 
+@pytest.mark.parametrize("name", ["mtp.fc.weight", "mtp.norm.weight"])
+def test_a_model_is_prepared_without_a_layer_that_is_damaged(tmp_path, name):
+    folder = predicting("qwen3_5").save(tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors[name].flat[0] = np.nan
+    save_file(tensors, folder / "model.safetensors")
+    done = command("prepare", folder, tmp_path / "prepared")
+    assert (done.returncode, "prediction layer is left out" in done.stderr) == (0, True)
+    nets = [ig.Decoder.load(tmp_path / "prepared"), ig.Decoder.load(folder, drafter=False)]
+    assert np.array_equal(*(net(TEXT, net.new_cache()) for net in nets))
+    assert nets[0].nbytes == nets[1].nbytes
+
+
+@pytest.mark.parametrize("failing_call", [1, 3])
+def test_no_room_for_hidden_states_fails_no_answer(tmp_path, monkeypatch, failing_call):
+    net = ig.Decoder.load(predicting("glm4_moe").save(tmp_path))
+    keep = Mock(wraps=add_hidden_states, side_effect=[*[DEFAULT] * (failing_call - 1), MemoryError()])
+    monkeypatch.setattr("intelgemm._engine.engine.add_hidden_states", keep)
+    drafted, plain = (list(net.generate(TEXT[:30], max_new_tokens=12, draft=draft)) for draft in (2, 0))
+    assert (drafted, keep.call_count) == (plain, failing_call)
+
+
+def test_a_long_prompt_keeps_both_of_its_ends_resumable(tmp_path):
+    net = ig.Decoder.load(predicting("qwen3_5").save(tmp_path), settings={"max_position_embeddings": 4096})
+    kept = net.new_cache()
+    net(networks.tokens(500), kept)
+    list(net.generate(networks.tokens(2050), cache=kept, max_new_tokens=150))
+    assert [resumable_length(kept, length) for length in (500, 2550)] == [500, 2550]
+
+
+def test_a_prefix_that_ran_without_the_layer_is_read_in_pieces(tmp_path, monkeypatch):
+    net = ig.Decoder.load(predicting("qwen3_5").save(tmp_path), settings={"max_position_embeddings": 4096})
+    kept = net.new_cache()
+    net(networks.tokens(4000), kept)
+    monkeypatch.setattr(guessing, "guess", Mock(wraps=guessing.guess))
+    list(net.generate([1, 2], cache=kept, max_new_tokens=1))
+    assert [len(call.kwargs["hidden"]) for call in guessing.guess.call_args_list] == [1024, 1024, 1953]
+
+
+def test_threads_share_an_assistant(tmp_path):
+    folder, assistant = Assisted("gemma4").save(tmp_path / "model")
+    net = ig.Decoder.load(folder, drafter=assistant)
+
+    def answer(seed, draft=1):
+        return list(net.generate(TEXT[:10], max_new_tokens=20, temperature=1, seed=seed, draft=draft))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(answer, range(100))) == [answer(seed, draft=0) for seed in range(100)]
+
+
 def test_it_can_be_left_out(tmp_path):
     folder = predicting("glm4_moe").save(tmp_path)
     without = ig.Decoder.load(folder, drafter=False)
@@ -214,6 +269,25 @@ def assert_same_guesses(from_gguf, from_folder):
 def test_a_layer_in_a_gguf_file_or_beside_it(converted, name):
     source = converted / name / ("apart" if name.endswith("apart") else "model")
     assert_same_guesses(ig.Decoder.load(f"{source}.gguf", **PRECISE), ig.Decoder.load(source, **PRECISE))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "file", ["qwen3_5/model.gguf", "qwen3_5_moe apart/apart.gguf", "glm4_moe/model.gguf"]
+)
+def test_a_model_that_is_prepared_from_gguf_keeps_its_layer(converted, tmp_path, file):
+    assert command("prepare", converted / file, tmp_path / "prepared").returncode == 0
+    assert_same_guesses(ig.Decoder.load(tmp_path / "prepared"), ig.Decoder.load(converted / file))
+
+
+@pytest.mark.thorough
+def test_a_damaged_file_hides_no_other_layer(converted, tmp_path):
+    source = converted / "glm4_moe apart"
+    (tmp_path / "apart.gguf").symlink_to(source / "apart.gguf")
+    (tmp_path / "mtp-apart.gguf").write_bytes(b"GGUF")
+    (tmp_path / "mtp-apart-F32.gguf").symlink_to(source / "mtp-apart.gguf")
+    with pytest.warns(RuntimeWarning, match=r"mtp-apart.gguf is passed over"):
+        assert drafting_of(ig.Decoder.load(tmp_path / "apart.gguf")).drafter
 
 
 @pytest.mark.thorough

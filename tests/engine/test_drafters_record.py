@@ -52,6 +52,17 @@ def test_a_drafter_that_was_always_wrong_rests_and_is_tried_again():
     assert 300 < idle_steps < 3000
 
 
+def test_a_drafter_is_tried_where_only_a_very_good_one_would_pay():
+    def dear_rows(rows):
+        return 1 + 0.62 * (rows - 1)
+
+    record = Record(0.1)
+    assert not record.outlook(1, dear_rows).least_chances
+    for _ in range(500):
+        record.note_idle_step()
+    assert record.outlook(1, dear_rows).least_chances
+
+
 def test_one_slow_round_counts_for_little():
     record = Record(0.1)
     record.note_cost(100)
@@ -119,3 +130,13 @@ def test_others_do_not_wait_for_all_of_a_long_prompt(tmp_path):
         if job.answered:
             lengths.append(len(companion_of(job.cache) or ()))
     assert max(later - earlier for earlier, later in pairwise(lengths)) <= 256 + 16
+
+
+@pytest.mark.parametrize("config", [networks.GEMMA, networks.HYBRID], ids=["window", "recurrent"])
+def test_what_a_drafter_has_forgotten_counts_as_unread(tmp_path, config):
+    net = with_a_cheap_drafter(networks.write(tmp_path / "model"), networks.write(tmp_path / "other", config))
+    kept = net.new_cache()
+    list(net.generate(networks.tokens(3000), max_new_tokens=5, draft=2, cache=kept))
+    kept.truncate(2500)
+    job = SimpleNamespace(cache=kept, tokens=networks.tokens(2501))
+    assert drafting_of(net).drafter.lag(job) == 2501

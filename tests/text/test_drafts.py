@@ -12,6 +12,7 @@ from predicting import WITH_A_LAYER, WITH_AN_ASSISTANT, Assisted, Predicting
 
 import intelgemm as ig
 from intelgemm._engine.decoder import drafting_of, runner_of
+from intelgemm._graph.runner import Runner
 from intelgemm._models import registry
 
 SIMPLE = {"head_dim": 32, "sliding_window": 9}
@@ -150,6 +151,29 @@ def test_a_drafter_that_overflows_fails_no_answer(talker, tmp_path):
     tensors["model.embed_tokens.weight"][5] = float("nan")
     net = ig.Decoder.load(talker, drafter=talkers.write(tmp_path, tensors=tensors))
     assert list(net.generate([5], draft=3)) == list(net.generate([5], draft=0))
+
+
+def test_a_drafters_memory_fails_no_answer(talker, monkeypatch):
+    net = ig.Decoder.load(talker, drafter=talker)
+    kept = net.new_cache()
+    plain = list(net.generate(networks.tokens(60), max_new_tokens=100, draft=0, cache=kept))
+    room = kept.nbytes
+
+    def require_room(self, size):
+        if size and kept.nbytes + size > 1.4 * room:
+            raise MemoryError("there is no room")
+
+    monkeypatch.setattr(Runner, "require_room", require_room)
+    kept.truncate(0)
+    assert list(net.generate(networks.tokens(60), max_new_tokens=100, draft=2, cache=kept)) == plain
+    assert kept.nbytes == room
+
+
+def test_a_drafters_damaged_tokenizer_is_named(talker, tmp_path):
+    other = talkers.write(tmp_path / "other")
+    (other / "tokenizer.json").write_text(json.dumps({"model": {"vocab": ["a", "b"]}}))
+    with pytest.raises(ValueError, match=f"{other} has a damaged tokenizer"):
+        ig.LLM(talker, drafter=other)
 
 
 def test_a_drafters_cache_counts_and_goes_with_the_models(talker):

@@ -28,6 +28,11 @@ class Ask(NamedTuple):
     most_tokens: int = 1 << 60  # that a drafter which lags may read now. With fewer, no guess is wanted
 
 
+class Guessed(NamedTuple):
+    drafts: Sequence[Draft | None]  # one for each ask, if it has any guess
+    first_rows: int = 0  # that a network ran in its first round
+
+
 class Drafter(Protocol):
-    def guess(self, asks: Sequence[Ask]) -> Sequence[Draft | None]:
-        """A draft for each, if it has any guess. Nothing that it does may change an answer, or fail one."""
+    def guess(self, asks: Sequence[Ask]) -> Guessed:
+        """Nothing that it does may change an answer, or fail one."""

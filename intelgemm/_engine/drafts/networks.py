@@ -1,17 +1,17 @@
 """What the drafters that run a network have in common."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
 
-from intelgemm._engine.drafts.drafter import Answering, Ask
+from intelgemm._engine.drafts.drafter import Answering, Ask, Drafter, Guessed
 from intelgemm._engine.drafts.odds import Draft, Odds
 from intelgemm._engine.requests import MAX_GUESSES
 from intelgemm._graph import guessing
-from intelgemm._graph.cache import Cache, companion_of, lock_of, set_companion, tokens_of
+from intelgemm._graph.cache import Cache, companion_of, lock_of, resumable_length, set_companion, tokens_of
 from intelgemm._graph.guessing import Guesses, Start
 from intelgemm._graph.runner import Runner
 from intelgemm._layers.dtypes import Array
@@ -30,14 +30,20 @@ def cache_of(job: Answering) -> Cache:
     return job.cache
 
 
-class NetworkDrafter(ABC):
+def give_up_drafter(job: Answering) -> None:
+    """The answer goes on without a network's guesses, and without the memory that they took."""
+    job.uses_drafter = False
+    if job.cache is not None:
+        set_companion(job.cache, None)
+
+
+class NetworkDrafter(Drafter):
     reads_hidden_states = False  # if so, it must be asked after every pass, for guesses or for none
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         # By the margin of a guess's logit. They start as those of SmolLM2-135M for 1.7B.
         self.odds = Odds(slope=1.05, bias=-0.6)
-        self.first_rows = 0  # of the latest call's first round
 
     @abstractmethod
     def _unread(self, ask: Ask) -> Unread:
@@ -62,29 +68,27 @@ class NetworkDrafter(ABC):
         tokens = tokens_of(own)
         doubtful = range(max(end - MAX_GUESSES - 1, 0), end)
         end = next((row for row in doubtful if tokens[row] != job.tokens[row + shift]), end)
+        end = resumable_length(own, end)
         if end < len(own):
             own.truncate(end)
         return own
 
-    def guess(self, asks: Sequence[Ask]) -> list[Draft | None]:
+    def guess(self, asks: Sequence[Ask]) -> Guessed:
         with ExitStack() as locks:
             for cache in sorted((cache_of(ask.job) for ask in asks), key=id):
                 locks.enter_context(lock_of(cache))
             try:
-                found = self._guess(asks)
-            except (ValueError, MemoryError):  # the answers go on without guesses
+                unread = {index: each for index, each in enumerate(map(self._unread, asks)) if each.tokens}
+                found = self._guess(asks, unread) if unread else {}
+            except (ValueError, MemoryError):
                 for ask in asks:
-                    set_companion(cache_of(ask.job), None)
-                    ask.job.uses_drafter = False
-                return [None] * len(asks)
-        return [self._draft(ask, found.get(index)) for index, ask in enumerate(asks)]
+                    give_up_drafter(ask.job)
+                return Guessed([None] * len(asks))
+        drafts = [self._draft(ask, found.get(index)) for index, ask in enumerate(asks)]
+        return Guessed(drafts, first_rows=sum(len(each.tokens) for each in unread.values()))
 
-    def _guess(self, asks: Sequence[Ask]) -> dict[int, Guesses]:
-        """By the index of the ask."""
-        unread = {index: each for index, each in enumerate(map(self._unread, asks)) if each.tokens}
-        self.first_rows = sum(len(each.tokens) for each in unread.values())
-        if not unread:
-            return {}
+    def _guess(self, asks: Sequence[Ask], unread: dict[int, Unread]) -> dict[int, Guesses]:
+        """Both dicts go by the index of the ask."""
         starts = [self._start(asks[index], each) for index, each in unread.items()]
         rows = [each.hidden for each in unread.values() if each.hidden is not None]
         hidden = np.concatenate(rows) if rows else None

@@ -8,6 +8,7 @@ from intelgemm._engine.requests import MAX_GUESSES
 # It starts as if so many guesses had been made, and this share of them had been right.
 _ASSUMED_GUESSES = 3
 _ASSUMED_SHARE = 0.75
+_BEST_SHARE = 0.95  # which the assumed one nears while it rests, in case only a very good drafter would pay
 _MEMORY = 0.98  # the weight that is left to the earlier guesses at each new one
 # A drafter that seems bad or slow is not run, so at each such step its record fades. It is then tried again.
 _IDLE_MEMORY = 0.998
@@ -22,22 +23,28 @@ class Outlook(NamedTuple):
     least_chances: list[float]  # as an `Ask` has them; empty if guessing would not pay
 
 
+def _faded(value: float, towards: float, memory: float) -> float:
+    return towards + memory * (value - towards)
+
+
 class Record:
     def __init__(self, share_of_bytes: float) -> None:
         """`share_of_bytes` is what a guess reads, over what a token of the model reads."""
         self._modelled_cost = share_of_bytes
         self.cost = share_of_bytes  # of a round, over that of the model's pass with as many rows
+        self._assumed_share = _ASSUMED_SHARE
         self._right = 0.0
         self._made = 0.0
 
     @property
     def usual_chance(self) -> float:
         """Of a guess, if those before it are right."""
-        return (self._right + _ASSUMED_GUESSES * _ASSUMED_SHARE) / (self._made + _ASSUMED_GUESSES)
+        return (self._right + _ASSUMED_GUESSES * self._assumed_share) / (self._made + _ASSUMED_GUESSES)
 
     def note_guess(self, was_right: bool) -> None:
         self._right = _MEMORY * self._right + was_right
         self._made = _MEMORY * self._made + 1
+        self._assumed_share = _faded(self._assumed_share, towards=_ASSUMED_SHARE, memory=_MEMORY)
 
     def note_cost(self, cost: float) -> None:
         plausible = min(max(cost, self.cost / _LARGEST_COST_ERROR), self.cost * _LARGEST_COST_ERROR)
@@ -46,7 +53,8 @@ class Record:
     def note_idle_step(self) -> None:
         self._right *= _IDLE_MEMORY
         self._made *= _IDLE_MEMORY
-        self.cost = self._modelled_cost + _IDLE_MEMORY * (self.cost - self._modelled_cost)
+        self._assumed_share = _faded(self._assumed_share, towards=_BEST_SHARE, memory=_IDLE_MEMORY)
+        self.cost = _faded(self.cost, towards=self._modelled_cost, memory=_IDLE_MEMORY)
 
     def outlook(self, jobs: int, cost_of: Callable[[int], float]) -> Outlook:
         """For so many jobs that all guess alike. `cost_of` takes the rows of the model's pass."""

@@ -3,7 +3,7 @@
 from intelgemm._engine.drafts.drafter import Answering, Ask
 from intelgemm._engine.drafts.networks import NetworkDrafter, Unread, cache_of
 from intelgemm._engine.requests import MAX_GUESSES
-from intelgemm._graph.cache import companion_of, confirm
+from intelgemm._graph.cache import companion_of, confirm, resumable_length
 
 
 class SmallerModel(NetworkDrafter):
@@ -11,7 +11,7 @@ class SmallerModel(NetworkDrafter):
 
     def lag(self, job: Answering) -> int:
         own = companion_of(cache_of(job))
-        return max(len(job.tokens) - (0 if own is None else len(own)), 0)
+        return max(len(job.tokens) - (0 if own is None else resumable_length(own, len(own))), 0)
 
     def _unread(self, ask: Ask) -> Unread:
         text = ask.job.tokens

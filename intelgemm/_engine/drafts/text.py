@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import log
 
-from intelgemm._engine.drafts.drafter import Ask
+from intelgemm._engine.drafts.drafter import Ask, Drafter, Guessed
 from intelgemm._engine.drafts.matcher import LONGEST_MATCH
 from intelgemm._engine.drafts.odds import Draft
 
@@ -26,6 +26,6 @@ def _draft(ask: Ask) -> Draft | None:
     return Draft(position=len(text), tokens=tokens, evidence=evidence, odds=matcher.odds)
 
 
-class TextDrafter:
-    def guess(self, asks: Sequence[Ask]) -> list[Draft | None]:
-        return list(map(_draft, asks))
+class TextDrafter(Drafter):
+    def guess(self, asks: Sequence[Ask]) -> Guessed:
+        return Guessed(list(map(_draft, asks)))
