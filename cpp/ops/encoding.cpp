@@ -40,7 +40,7 @@ Second second_for(Rounding rounding) {
 }
 
 // Calls take(first value, count, piece) for each piece of the row, and returns its scale.
-// With outliers the row is float32, and `reach` is that of the weights' traits.
+// With outliers the row is float32, and `reach` is that of its encoding.
 template <class Take>
 inline float quantize_row(const Kernels& kernels, const uint8_t* x, Dtype dtype, int64_t ic, Second second,
                           float reach, Take&& take) {
@@ -156,7 +156,7 @@ void encode_row(const Kernels& kernels, const Rows& rows, int row, Rounding roun
     copy_row(x, ic, second, encode_piece);
     result.scale = rows.given_scale(row);
   } else {
-    result.scale = quantize_row(kernels, x, dtype, ic, second, kTraits[format].reach, encode_piece);
+    result.scale = quantize_row(kernels, x, dtype, ic, second, encoding.reach(), encode_piece);
   }
   to.scales[row] = result;
 }

@@ -1,6 +1,7 @@
 // Turns rows of activations into the bytes that a family's multiply reads. kernels.h has the terms.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "base/sizes.h"
@@ -30,6 +31,11 @@ struct Encoding {
             .is_rotated = slab.is_rotated,
             .order = slab.order,
             .factors = slab.factors};
+  }
+  // See Traits. Rotation leaves few large values, so a further reach costs little, and shortens the lists.
+  float reach() const {
+    constexpr float kLeastIfRotated = 5;
+    return std::max(kTraits[format].reach, is_rotated ? kLeastIfRotated : 0);
   }
   bool operator==(const Encoding& other) const {
     return arithmetic == other.arithmetic && format == other.format && is_rotated == other.is_rotated &&

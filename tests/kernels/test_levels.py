@@ -14,7 +14,7 @@ from test_bits import ACTIVATIONS, KNOBS
 import intelgemm as ig
 from intelgemm import _core
 from intelgemm._layers.groups import Groups
-from intelgemm._layers.linear import empty_matrix, linear_on
+from intelgemm._layers.linear import empty_matrix, linear_of, linear_on
 from intelgemm._layers.quantize import rotated
 from intelgemm._planning.precision import levels_of
 
@@ -94,6 +94,14 @@ def test_no_pair_of_products_saturates(isa, bits):
     rows = np.int8([[64] * 128, [-64] * 128, [-128, 0] * 64, [127, 1] * 64])
     wanted = (rows.astype(int) @ case.weights.T).astype(F32) * case.scales + case.bias
     assert_same_bits(case.layer()(rows, scales=np.ones(4, F32), out_dtype=F32), wanted)
+
+
+def test_rotated_int8_has_a_reach_of_five(isa):
+    weights, scales, bias = ref.random_weights(20, 512)
+    layer = linear_of((weights, scales), bias, team(4), "int8+", is_rotated=True)
+    x = ref.random_rows(20, 512, F32)
+    x[:, :64] *= 9
+    assert_same_bits(layer(x), ref.linear(rotated(x), weights, scales, bias, "int8+", reach=5))
 
 
 @pytest.mark.parametrize("mb", [1, 20])
