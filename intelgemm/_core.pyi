@@ -30,7 +30,6 @@ MAX_DECODE_ROWS: int
 PANEL_WIDTH: int
 BUNDLE_PANELS: int
 MAX_SPLIT_ROWS: int
-MAX_REPORTS: int
 FORMATS: dict[str, Traits]
 STORED_TYPES: tuple[str, ...]
 AMX_ROWS: int

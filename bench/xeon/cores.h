@@ -70,6 +70,9 @@ struct Core {
   const void* failed_compare;  // the address, if its last atomic operation was one
   int stage_seen;              // the last in which it worked
   double attended;             // in that stage
+  bool has_rotated;            // since it last began to quantize a row
+  bool is_row_rotated;         // that row
+  double outliers;             // for each of that row's values
   char *stack, *stack_pointer;
   std::function<void()>* body;
 };

@@ -13,7 +13,8 @@ constexpr int kSockets = 2;
 
 struct Costs {
   double trip[kDistances], llc[kDistances], dram[kDistances];
-  double hot, window, node_gbps, access, l2_gbps, products, amx_products;
+  double hot, window, node_gbps, node_llc_gbps, access, l2_gbps, products, amx_products;
+  double float_group_products, list_row, list_entry, hidden_list;
   double norm, quantize, gate, outliers, rotate, quantize_head, repack, softmax, second_part, add_value,
       combine;
   double with_groups, amx_with_groups, unpacking_rows, amx_unpacking_rows;

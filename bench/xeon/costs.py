@@ -16,10 +16,16 @@ class Costs:
     hot: float = 5  # between two requests for one line; a guess
     window: int = 24  # the misses that a core keeps in flight
     node_gbps: float = 233
+    node_llc_gbps: float = 645  # 15 for each core, when all are busy
     access: float = 0.4  # any load or store outside the kernels
     l2_gbps: float = 70
     products: float = 240  # of VNNI, in a nanosecond
     amx_products: float = 1300  # a guess
+    float_group_products: float = 140  # with a layer's groups, and their lists
+    # The walk of a list of outliers, for two panels: 12 cycles for a row, and 4.2 for each entry.
+    list_row: float = 4.8
+    list_entry: float = 1.7
+    hidden_list: float = 2.5  # for each row, that runs beside the tiles of a later pass
     norm: float = 0.12  # for each value
     quantize: float = 0.14  # for each value, into two planes
     gate: float = 0.38  # for each value
@@ -31,9 +37,9 @@ class Costs:
     softmax: float = 22  # for each query and block
     second_part: float = 2.5  # the same, if keys have two parts
     add_value: float = 0.038  # for each query, block and channel of a value
-    combine: float = 0.033  # for each value of a delta rule's state
-    # As the planner has them: the part of each rate that is left with groups, and what unpacking adds with
-    # groups or levels. AMX's are counted from its instructions.
+    combine: float = 0.05  # for each value of a delta rule's state; counted, at two operations a cycle
+    # As the planner has them: the part of each rate that is left with exact groups, and what unpacking adds
+    # with groups or levels. AMX's are counted from its instructions.
     with_groups: float = 0.7
     amx_with_groups: float = 0.5
     unpacking_rows: float = 2

@@ -7,7 +7,6 @@
 namespace xeon {
 
 constexpr int64_t kFloat = sizeof(float);
-constexpr int kInputsPerOutlier = 100;  // normal rows have a seventh as many
 
 // Counts the core as busy in this stage.
 inline void note_work() {
@@ -33,30 +32,69 @@ inline void note_attending(double ns) {
 }
 
 inline float amax(const void* x, Dtype dtype, int64_t count) {
+  core->is_row_rotated = core->has_rotated;
+  core->has_rotated = false;
   read(x, count * size_of(dtype));
-  return 1;
+  return 100;  // times the mean, so that `quantize` sees the row's reach in its factor
 }
 
 inline float sum_of_magnitudes(const float*, int count) { return float(count); }
 
-inline void quantize(const void*, Dtype, int count, float, Second second, int8_t*, int8_t*) {
+// The list's entries for each value. They were counted in SmolLM2-135M, for a reach of 4 and of 6.
+inline double outliers_at(double reach, bool is_rotated) {
+  const double at_four = is_rotated ? 5.8 : 18.6;
+  const double at_six = is_rotated ? 0.6 : 8.8;
+  return at_four * __builtin_pow(at_six / at_four, (reach - 4) / 2) / 1024;
+}
+
+inline void quantize(const void*, Dtype, int count, float factor, Second second, int8_t*, int8_t*) {
+  core->outliers = outliers_at(127 / factor, core->is_row_rotated);
   const double plain = xeon_costs.quantize * (second == Second::residual ? 1 : 0.6);
   prepare(count * (second == Second::high ? xeon_costs.outliers : plain));
 }
 
-inline void rotate(float*, int count) { prepare(count * xeon_costs.rotate); }
-
-// Calls touch(start, bytes) for the counts and the entries of some inputs' outliers, as in kernels/lists.h.
-template <class Touch>
-void each_part_of_list(const uint8_t* row, int lines, int64_t first, int64_t count, Touch&& touch) {
-  touch(row + lines * kLine + first / kLine * 4, count / kLine * 4 + 4);
-  touch(row + 2 * lines * kLine + first / kInputsPerOutlier * 8, count / kInputsPerOutlier * 8);
+inline void rotate(float*, int count) {
+  core->has_rotated = true;
+  prepare(count * xeon_costs.rotate);
 }
+
+// A row's list, as in kernels/lists.h. Its first word holds its entries for each value.
+struct List {
+  const uint8_t* row;
+  int lines;
+
+  float& density() const { return *reinterpret_cast<float*>(const_cast<uint8_t*>(row) + lines * kLine); }
+  // Calls touch(start, bytes) for the counts and the entries of some inputs.
+  template <class Touch>
+  void each_part(int64_t first, int64_t count, Touch&& touch) const {
+    touch(row + lines * kLine + first / kLine * 4, count / kLine * 4 + 4);
+    touch(row + 2 * lines * kLine + int64_t(first * density()) * 8, int64_t(count * density() + 0.5) * 8);
+  }
+};
 
 inline int32_t encode(const Encode& e) {
   write(e.row + e.first, e.count);
-  if (e.high) each_part_of_list(e.row, e.lines, e.first, e.count, write);
+  if (!e.high) return 0;
+  const List list{.row = e.row, .lines = e.lines};
+  list.density() = float(core->outliers);
+  list.each_part(e.first, e.count, write);
   return 0;
+}
+
+// The vectors walk the lists after the dense multiply.
+template <bool IsAmx>
+void walk_lists(const Dot& d) {
+  const int first = d.first_quad * kQuadInputs;
+  const int inputs = d.quads * kQuadInputs;
+  const int beside_tiles = IsAmx ? (d.rows - 1) / (2 * kAmxRows) * (2 * kAmxRows) : 0;
+  double ns = -beside_tiles * xeon_costs.hidden_list * d.panels / 2;
+  for (int row = 0; row < d.rows; ++row) {
+    const List list{.row = d.x + row * d.x_stride - first, .lines = d.x_lines};
+    list.each_part(first, inputs, read);
+    ns += xeon_costs.list_row * ceil_div(d.panels, kBundlePanels);
+    ns += xeon_costs.list_entry * inputs * list.density() * d.panels / 2;
+  }
+  if (d.format->arithmetic != Arithmetic::groups) core->now += larger(ns, 0);
 }
 
 template <bool IsAmx>
@@ -68,7 +106,7 @@ double ns_a_weight(int rows) {
 template <bool IsAmx>
 double ns_a_weight(int rows, Arithmetic arithmetic) {
   if (arithmetic == Arithmetic::int8) return ns_a_weight<IsAmx>(rows);
-  if (IsAmx && arithmetic == Arithmetic::groups) return ns_a_weight<false>(rows, arithmetic);
+  if (arithmetic == Arithmetic::groups) return rows / xeon_costs.float_group_products;
   const double unpacking = IsAmx ? xeon_costs.amx_unpacking_rows / xeon_costs.amx_products
                                  : xeon_costs.unpacking_rows / xeon_costs.products;
   const double with_groups = IsAmx ? xeon_costs.amx_with_groups : xeon_costs.with_groups;
@@ -87,8 +125,7 @@ void dot(const Dot& d) {
   const int64_t length = bytes / fold;
   const int64_t inputs = d.quads * kQuadInputs;
   const int64_t pieces = ceil_div(d.quads, kPieceQuads);
-  double ns = ns_a_weight<IsAmx>(d.rows, d.format->arithmetic);
-  if (d.has_outliers) ns += ns_a_weight<false>(d.rows) * kQuadInputs / kInputsPerOutlier;
+  const double ns = ns_a_weight<IsAmx>(d.rows, d.format->arithmetic);
   const double ns_a_byte = larger(1 / xeon_costs.l2_gbps, ns * double(inputs * kPanelWidth) / double(bytes));
   record->weights += double(bytes * d.panels);
   record->products += double(inputs * kPanelWidth * d.panels * d.rows);
@@ -106,10 +143,7 @@ void dot(const Dot& d) {
            false);
     stall_until(rows_done);
   }
-  if (!d.has_outliers) return;
-  const int first = d.first_quad * kQuadInputs;
-  for (int row = 0; row < d.rows; ++row)
-    each_part_of_list(d.x + row * d.x_stride - first, d.x_lines, first, inputs, read);
+  if (d.has_outliers) walk_lists<IsAmx>(d);
 }
 
 // Its outputs are random, so that routers choose evenly.

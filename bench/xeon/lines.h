@@ -10,7 +10,7 @@ namespace xeon {
 
 constexpr int64_t kL2Lines = 30'000;
 constexpr int64_t kLlcLines = 2'000'000;
-constexpr size_t kDirectoryEntries = 1 << 22;
+constexpr size_t kDirectoryEntries = 1 << 25;
 constexpr size_t kHugePages = 1 << 26;
 
 // Who has a line.
@@ -30,6 +30,7 @@ struct Entry {
 inline Entry* directory;
 inline int8_t* bound_nodes;  // for each huge page, one more than the node that it is bound to
 inline double memory_free[kSockets * kNodesInSocket];  // when each node's memory has served all requests
+inline double mesh_free[kSockets * kNodesInSocket];    // likewise for its cores' requests to other caches
 inline int64_t dram_lines;
 
 inline int64_t llc_clock() { return dram_lines / xeon_nodes; }
@@ -70,9 +71,17 @@ inline double from_memory(int home, int lines) {
   return larger(core->now + latency[0], memory_free[home]) + latency[distance(core->node, home)] - latency[0];
 }
 
+// When the mesh begins to bring the last of these lines from other caches. A node's cores share it.
+inline double mesh_turn(int lines) {
+  double& free = mesh_free[core->node];
+  free = larger(free, core->now) + lines * kLine / xeon_costs.node_llc_gbps;
+  return free;
+}
+
 inline Entry& entry_of(Address line, bool writes) {
-  size_t at = hash(line) % kDirectoryEntries;
-  while (directory[at].line && directory[at].line != line) at = (at + 1) % kDirectoryEntries;
+  constexpr size_t kRun = 512;  // neighbours stay together, so a small run touches little of the table
+  size_t at = (hash(line / kRun) * kRun + line % kRun) % kDirectoryEntries;
+  while (directory[at].line && directory[at].line != line) at = (at + kRun + 1) % kDirectoryEntries;
   Entry& entry = directory[at];
   if (entry.line) return entry;
   static size_t used_entries = 0;
@@ -144,7 +153,7 @@ inline double miss(Entry& entry, bool writes) {
   } else {
     // A line crosses to a socket once, and that socket then serves one request for it at a time.
     if (!writes && entry.readers & holders.near_nodes) start = larger(start, entry.arrived[socket]);
-    start = larger(start, entry.busy[socket]);
+    start = larger(larger(start, entry.busy[socket]), mesh_turn(1));
     entry.busy[socket] = start + xeon_costs.hot;
     arrival = fetch_from_cache(entry, holders, writes, start);
   }

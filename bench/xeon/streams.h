@@ -50,8 +50,10 @@ class Burst {
     double done = core->now + lines_ * kLine * ns_a_byte;
     if (missed_lines() > 0) wait_for_turn();
     if (from_memory_) done = larger(done, from_memory(home_, from_memory_));
-    if (from_llc_)
-      done = larger(done, core->now + xeon_costs.llc[distance(core->node, home_)] * kBurstLatencies);
+    if (from_llc_) {
+      const double latency = xeon_costs.llc[distance(core->node, home_)];
+      done = larger(done, larger(core->now + latency * kBurstLatencies, mesh_turn(from_llc_) + latency));
+    }
     core->now = done;
     lines_ = 0;
     from_memory_ = 0;

@@ -39,7 +39,6 @@ void add_limits_and_codes(py::module_& m) {
   m.attr("PANEL_WIDTH") = kPanelWidth;
   m.attr("BUNDLE_PANELS") = kBundlePanels;
   m.attr("MAX_SPLIT_ROWS") = kMaxSplitRows;
-  m.attr("MAX_REPORTS") = kMaxReports;
   m.attr("AMX_ROWS") = kAmxRows;
   m.attr("KNOBS") = knob_values();
   m.attr("DTYPES") = as_python(kDtypeNames);

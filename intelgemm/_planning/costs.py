@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
 
-from intelgemm._core import AMX_ROWS, BUNDLE_PANELS, MAX_DECODE_ROWS, MAX_REPORTS, PANEL_WIDTH
+from intelgemm._core import AMX_ROWS, BUNDLE_PANELS, MAX_DECODE_ROWS, PANEL_WIDTH
 from intelgemm._machine.cpu import Cpu
 from intelgemm._planning.plan import INT8, Estimate, Form, Knobs
 
@@ -62,7 +62,7 @@ class Costs:
     team_gbps: float | None = None  # all the team's threads together
     call_us: float = 0.5  # from Python to the first byte, on one thread
     dispatch_us: float = 0.7  # posting a stage and seeing it end: about three trips between cores
-    thread_us: float = 0.005  # one more line for the caller to read
+    thread_us: float = 0.0125  # so that 32 cores take 1.1 us, and 96 take 1.9, as published for a 6975P-C
     reduce_us: float = 0.3  # adding up the partial sums of a split panel
     rates: dict[str, Rates] = field(default_factory=DEFAULT_RATES.copy)
 
@@ -70,9 +70,7 @@ class Costs:
         """The time to post a stage to so many threads, and to see it end."""
         if threads <= 1:
             return 0.0
-        sharers = ceil(threads / MAX_REPORTS)  # in a large team, neighbours report through one line, in turn
-        trips_us = self.dispatch_us * (1 + 1 / 3) if sharers > 1 else self.dispatch_us
-        return trips_us + ceil(threads / sharers) * self.thread_us
+        return self.dispatch_us + threads * self.thread_us
 
     def products(self, isa: str, form: Form) -> float:
         """One core's products per nanosecond, with weights of this format."""
