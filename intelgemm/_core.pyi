@@ -13,7 +13,6 @@ _Int16s: TypeAlias = NDArray[np.int16]
 _Ints: TypeAlias = Sequence[int]
 
 MAX_IC: int
-MAX_RANK: int
 LARGEST_EXACT_WEIGHT: int
 MAX_OC: int
 MAX_THREADS: int

@@ -159,7 +159,6 @@ void add_quantizers(py::module_& m) {
   Shared<Rounder>(m, "Rounder")
       .def(py::init(&make_rounder), "format"_a, "variances"_a, "directions"_a)
       .def("round", round_to_levels, "rotated"_a, "q"_a, "scales"_a);
-  m.attr("MAX_RANK") = Rounder::kMaxRank;
   m.def("rotate_rows", rotate_rows, "isa"_a, "rows"_a.noconvert(), "back"_a);
   m.def("gate_rows", gate_rows, "isa"_a, "gate"_a, "up"_a, "activation"_a, "steepness"_a, "limit"_a, "out"_a);
   m.def("quantize_rows", quantize_by_row, "isa"_a, "x"_a, "dtype"_a, "rotates"_a, "q"_a, "scales"_a);
