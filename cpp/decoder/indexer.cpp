@@ -1,7 +1,6 @@
 #include "decoder/indexer.h"
 
 #include <algorithm>
-#include <functional>
 #include <utility>
 
 #include "base/sizes.h"
@@ -12,20 +11,6 @@
 #include "schedule/knobs.h"
 
 namespace intelgemm {
-namespace {
-
-// A *rank* is an integer that is higher for a higher score, and then for an earlier position. Even a NaN has
-// its place in that order.
-uint64_t rank_of(float score, int position) {
-  constexpr uint32_t kSign = 1u << 31;
-  const auto bits = load<uint32_t>(&score);
-  const uint32_t ordered = bits & kSign ? ~bits : bits | kSign;
-  return uint64_t(ordered) << 32 | ~uint32_t(position);
-}
-
-int32_t position_in(uint64_t rank) { return int32_t(~rank); }
-
-}  // namespace
 
 Indexer::Indexer(IndexerSettings settings)
     : settings_(std::move(settings)),
@@ -66,37 +51,58 @@ void Indexer::append_selecting(Program& program, Pass& pass) const {
   const int64_t queries_bytes = format_.queries_bytes(*pass.knobs.kernels, heads());
   const int64_t ranks_bytes = most_ranks * int64_t(sizeof(uint64_t));
   Workspace& workspace = program.workspace();
-  workspace.reserve_private(queries_bytes + ranks_bytes);
+  workspace.reserve_private(queries_bytes + 2 * ranks_bytes);
+  auto seats_ranks = [&workspace, queries_bytes](int seat) {
+    return reinterpret_cast<uint64_t*>(workspace.private_memory(seat) + queries_bytes);
+  };
   const size_t step = pass.step;
 
+  auto selection_of = [this, &pass, parts](int row, void* ranks) {
+    const int count = pass.position_of(row) + 1;
+    return Selection{.ranks = static_cast<uint64_t*>(ranks),
+                     .count = count,
+                     .wanted = std::min(count, settings_.out.size),
+                     .parts = parts};
+  };
+  auto list_of = [this, &pass](int row) {
+    return reinterpret_cast<int32_t*>(pass.at(settings_.out).at(row));
+  };
+
   if (parts == 1) {
-    auto rank_and_select = [this, &pass, &workspace, step, queries_bytes](int seat, int row) {
-      auto* const ranks = reinterpret_cast<uint64_t*>(workspace.private_memory(seat) + queries_bytes);
-      rank(pass, step, {.row = row}, workspace.private_memory(seat), ranks);
-      select(pass, row, ranks);
+    auto rank_and_select = [=, &pass, &workspace](int seat, int row) {
+      const Selection selection = selection_of(row, seats_ranks(seat));
+      rank(pass, step, row, selection, /*part=*/0, workspace.private_memory(seat));
+      selection.select(selection.ranks + most_ranks, list_of(row));
     };
     append_loop(program, "index", rows, threads, rank_and_select);
     return;
   }
 
-  // With few rows, several threads rank each one, and a further stage selects.
+  // With few rows, several threads rank each one, and then sift out its candidates.
   const View ranks = program.floats(rows, int(ranks_bytes / kFloatBytes));
-  auto rank_part = [this, &pass, &workspace, step, parts, ranks](int seat, int index) {
-    const RowPart which = {.row = index / parts, .part = index % parts, .parts = parts};
-    rank(pass, step, which, workspace.private_memory(seat), reinterpret_cast<uint64_t*>(ranks.at(which.row)));
+  const View sifted = program.floats(rows, int(ranks_bytes / kFloatBytes));
+  auto rank_part = [=, &pass, &workspace](int seat, int index) {
+    const int row = index / parts;
+    rank(pass, step, row, selection_of(row, ranks.at(row)), index % parts, workspace.private_memory(seat));
   };
-  auto select_row = [this, &pass, ranks](int /*seat*/, int row) {
-    select(pass, row, reinterpret_cast<uint64_t*>(ranks.at(row)));
+  auto sift_part = [=](int /*seat*/, int index) {
+    const int row = index / parts;
+    selection_of(row, ranks.at(row)).sift(index % parts, reinterpret_cast<uint64_t*>(sifted.at(row)));
+  };
+  auto select_row = [=](int seat, int row) {
+    const auto* const candidates = reinterpret_cast<const uint64_t*>(sifted.at(row));
+    selection_of(row, ranks.at(row)).select_sifted(candidates, seats_ranks(seat), list_of(row));
   };
   append_loop(program, "index", rows * parts, threads, rank_part);
+  append_loop(program, "sift", rows * parts, threads, sift_part);
   append_loop(program, "select", rows, threads, select_row);
 }
 
-// Writes ranks[position] for each position of those blocks.
-void Indexer::rank(const Pass& pass, size_t step, RowPart which, uint8_t* query_memory,
-                   uint64_t* ranks) const {
+// Writes the ranks of one part of a row's selection.
+void Indexer::rank(const Pass& pass, size_t step, int row, const Selection& selection, int part,
+                   uint8_t* query_memory) const {
   const Kernels& kernels = *pass.knobs.kernels;
-  const int position = pass.position_of(which.row);
+  const int position = pass.position_of(row);
   const int head_count = heads();
 
   alignas(kLine) float weights[kMaxIndexHeads];
@@ -105,43 +111,34 @@ void Indexer::rank(const Pass& pass, size_t step, RowPart which, uint8_t* query_
   Attend work = {};
   work.positions = positions;
   work.count = head_count;
+  work.window = kMaxPositions;
   work.states = scores;
   work.index_weights = weights;
   format_.place_queries(kernels, work, head_count, query_memory);
-  settings_.weights.evaluate(kernels, pass.buffers, which.row, /*head=*/0, weights);
+  settings_.weights.evaluate(kernels, pass.buffers, row, /*head=*/0, weights);
   for (int head = 0; head < head_count; ++head) {
     alignas(kLine) float query[kMaxHeadSize];
-    settings_.queries.evaluate(kernels, pass.buffers, which.row, head, query);
+    settings_.queries.evaluate(kernels, pass.buffers, row, head, query);
     format_.set_query(kernels, work, head, query, /*factor=*/1);
     positions[head] = position;
   }
 
-  const State& keys = pass.sequence_of(which.row).state_of(step);
-  const int64_t blocks = position / kBlockKeys + 1;
-  const int first_block = int(blocks * which.part / which.parts);
-  const int end_block = int(blocks * (which.part + 1) / which.parts);
+  const State& keys = pass.sequence_of(row).state_of(step);
+  const auto [begin, end] = selection.range_of(part);
   ThreadState saved;
   kernels.enter(head_count, saved);
-  for (int index = first_block; index < end_block; ++index) {
-    const uint8_t* const block = keys.block(0, index);
-    const uint8_t* const next = index + 1 < blocks ? keys.block(0, index + 1) : block;
+  for (int first = begin; first < end; first += kBlockKeys) {
+    const uint8_t* const block = keys.block(0, first / kBlockKeys);
+    const uint8_t* const next =
+        first + kBlockKeys <= position ? keys.block(0, first / kBlockKeys + 1) : block;
+    work.first_key = first;
     work.ahead = int64_t(uintptr_t(next) - uintptr_t(block));
     std::fill_n(scores, kBlockKeys, 0.0f);
     format_.attend(kernels, work, block, /*repacked=*/nullptr);
-    const int first = index * kBlockKeys;
-    for (int slot = 0; slot < kBlockKeys; ++slot) ranks[first + slot] = rank_of(scores[slot], first + slot);
+    for (int slot = 0; slot < kBlockKeys; ++slot)
+      selection.ranks[first + slot] = rank_of(scores[slot], first + slot);
   }
   kernels.leave(saved);
-}
-
-// Lists the positions with the highest ranks, and spoils the order of `ranks`.
-void Indexer::select(const Pass& pass, int row, uint64_t* ranks) const {
-  const int count = pass.position_of(row) + 1;
-  const int selected = std::min(count, settings_.out.size);
-  auto* const out = reinterpret_cast<int32_t*>(pass.at(settings_.out).at(row));
-  std::nth_element(ranks, ranks + selected - 1, ranks + count, std::greater());
-  std::transform(ranks, ranks + selected, out, position_in);
-  std::sort(out, out + selected);
 }
 
 }  // namespace intelgemm

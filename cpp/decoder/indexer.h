@@ -8,6 +8,7 @@
 
 #include "decoder/formula.h"
 #include "decoder/key_format.h"
+#include "decoder/selection.h"
 #include "decoder/state.h"
 #include "decoder/step.h"
 
@@ -32,18 +33,11 @@ class Indexer final : public Step {
   std::optional<StateShape> state_shape() const override;
 
  private:
-  // One of `parts` equal runs of the blocks that a row sees.
-  struct RowPart {
-    int row = 0;
-    int part = 0;
-    int parts = 1;
-  };
-
   int heads() const { return settings_.weights.size(); }
   void append_storing(Program& program, const Pass& pass) const;
   void append_selecting(Program& program, Pass& pass) const;
-  void rank(const Pass& pass, size_t step, RowPart which, uint8_t* query_memory, uint64_t* ranks) const;
-  void select(const Pass& pass, int row, uint64_t* ranks) const;
+  void rank(const Pass& pass, size_t step, int row, const Selection& selection, int part,
+            uint8_t* query_memory) const;
 
   const IndexerSettings settings_;
   const KeyFormat format_;

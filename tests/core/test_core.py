@@ -61,6 +61,11 @@ def test_a_program(core, case, threads):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_an_indexers_selection(core):
+    done = subprocess.run([core / "selecting"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @pytest.mark.skipif(not MISSING or "avx512" in MISSING, reason="for CPUs with AVX-512 but not every family")
 def test_the_shipped_kernels_under_the_emulator(emulated):
     line = [
