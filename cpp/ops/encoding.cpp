@@ -1,6 +1,7 @@
 #include "ops/encoding.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
 #include <limits>
 
@@ -101,7 +102,63 @@ const uint8_t* reordered(const uint8_t* x, Dtype dtype, int ic, const int32_t* o
   return to;
 }
 
+// A row that `quantize_once` has written.
+struct QuantizedRow {
+  alignas(kLine) float scale;
+  alignas(kLine) Piece pieces[kMaxIc / kPieceValues + 1];  // only as many as it needs
+};
+
+// Computes a row, brings it to the form that the encoding wants, and goes on as `quantize_row`.
+template <class Take>
+inline float take_pieces(const Kernels& kernels, const Rows& rows, int row, Second second,
+                         const Encoding& encoding, float* scratch, Take&& take) {
+  const int ic = rows.ic();
+  const uint8_t* x = rows.values(kernels, row, scratch);
+  if (rows.are_quantized()) {
+    const auto& stored = *reinterpret_cast<const QuantizedRow*>(x);
+    if (row + 1 < rows.count())
+      prefetch_range(rows.values(kernels, row + 1, scratch), quantized_row_bytes(ic));
+    for (int first = 0; first < ic; first += kPieceValues)
+      take(first, std::min(kPieceValues, ic - first), stored.pieces[first / kPieceValues]);
+    return stored.scale;
+  }
+  Dtype dtype = rows.dtype();
+  if (encoding.order) x = reordered(x, dtype, ic, encoding.order, scratch + round_up(ic, kLineFloats));
+  if (dtype == Dtype::int8) {
+    INTELGEMM_ASSERT(!encoding.factors && !encoding.is_rotated);
+    copy_row(x, ic, second, take);
+    return rows.given_scale(row);
+  }
+  if (encoding.factors) {
+    x = widened(kernels, x, dtype, ic, /*rotates=*/false, scratch);
+    dtype = Dtype::float32;
+    scale_inputs(scratch, encoding.factors, ic);
+  }
+  const bool needs_float32 = encoding.is_rotated || (second == Second::high && size_of(dtype) == 2);
+  if (needs_float32) {
+    x = widened(kernels, x, dtype, ic, encoding.is_rotated, scratch);
+    dtype = Dtype::float32;
+  }
+  return quantize_row(kernels, x, dtype, ic, second, encoding.reach(), take);
+}
+
 }  // namespace
+
+int64_t quantized_row_bytes(int64_t ic) {
+  return int64_t(offsetof(QuantizedRow, pieces)) + ceil_div(ic, kPieceValues) * int64_t(sizeof(Piece));
+}
+
+void quantize_once(const Kernels& kernels, const Rows& row, Rounding rounding, const Encoding& encoding,
+                   float* scratch, uint8_t* to) {
+  const Second second = second_for(rounding);
+  auto& stored = *reinterpret_cast<QuantizedRow*>(to);
+  auto keep_piece = [&](int64_t first, int count, const Piece& piece) {
+    for (int part = 0; part < (second == Second::nothing ? 1 : 2); ++part)
+      std::memcpy(stored.pieces[first / kPieceValues][part], piece[part], size_t(round_up(count, kLine)));
+  };
+  row.prefetch_computed();
+  stored.scale = take_pieces(kernels, row, 0, second, encoding, scratch, keep_piece);
+}
 
 void encode_row(const Kernels& kernels, const Rows& rows, int row, Rounding rounding, float* scratch,
                 const Encoded& to, Warmup& warmup) {
@@ -121,21 +178,6 @@ void encode_row(const Kernels& kernels, const Rows& rows, int row, Rounding roun
   prefetch_piece(0);
   warmup.fetch(kPieceValues / kValuesPerLine);
 
-  const uint8_t* x = rows.values(kernels, row, scratch);
-  Dtype dtype = rows.dtype();
-  if (encoding.order) x = reordered(x, dtype, ic, encoding.order, scratch + round_up(ic, kLineFloats));
-  INTELGEMM_ASSERT(dtype != Dtype::int8 || !(encoding.factors || encoding.is_rotated));
-  if (encoding.factors) {
-    x = widened(kernels, x, dtype, ic, /*rotates=*/false, scratch);
-    dtype = Dtype::float32;
-    scale_inputs(scratch, encoding.factors, ic);
-  }
-  const bool needs_float32 = encoding.is_rotated || (second == Second::high && size_of(dtype) == 2);
-  if (needs_float32) {
-    x = widened(kernels, x, dtype, ic, encoding.is_rotated, scratch);
-    dtype = Dtype::float32;
-  }
-
   const FormatId format = encoding.format;
   RowScale result{};
   auto encode_piece = [&](int64_t first, int count, const Piece& piece) {
@@ -152,12 +194,7 @@ void encode_row(const Kernels& kernels, const Rows& rows, int row, Rounding roun
       result.offset[plane] += kernels.of(encoding.arithmetic).encode(work);
     }
   };
-  if (dtype == Dtype::int8) {
-    copy_row(x, ic, second, encode_piece);
-    result.scale = rows.given_scale(row);
-  } else {
-    result.scale = quantize_row(kernels, x, dtype, ic, second, encoding.reach(), encode_piece);
-  }
+  result.scale = take_pieces(kernels, rows, row, second, encoding, scratch, encode_piece);
   to.scales[row] = result;
 }
 

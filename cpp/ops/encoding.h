@@ -88,6 +88,12 @@ struct Warmup {
 void encode_row(const Kernels& kernels, const Rows& rows, int row, Rounding rounding, float* scratch,
                 const Encoded& to, Warmup& warmup);
 
+// For a row that is encoded several times, this does all but the last step, for any family. `to` starts on a
+// line, and has room for `quantized_row_bytes`. Rows::quantized takes the result, for the same encoding.
+void quantize_once(const Kernels& kernels, const Rows& row, Rounding rounding, const Encoding& encoding,
+                   float* scratch, uint8_t* to);
+int64_t quantized_row_bytes(int64_t ic);
+
 // Quantizes rows with the arithmetic of plain int8, into q, which is [count, ic]. Unless `rotated` is null,
 // each row is first rotated there.
 void quantize_rows(const Kernels& kernels, const void* x, Dtype dtype, int64_t count, int64_t ic, int8_t* q,

@@ -43,6 +43,7 @@ class MlpWeights {
   int oc() const { return down_->oc(); }
   int hidden_floats() const { return nodes_[0].hidden_floats(); }
   int64_t weights() const { return int64_t(nodes_[0].width) * (2 * ic() + oc()); }
+  Encoding down_encoding() const { return Encoding::of(down_->slabs()[0]); }
   // Up to the last node that has some of it.
   const std::vector<MlpSlabs>& nodes() const { return nodes_; }
 

@@ -1,5 +1,6 @@
 // A mixture of experts. All the experts in use go into the same two multiplies, so any routing is balanced.
-// A last stage adds up each row.
+// A last stage adds up each row. Many rows are quantized once for all their experts, in a stage of its own.
+// On several nodes, so are those between the two multiplies.
 //
 // The shared expert's gate and up come first, in a stage of their own. They are known before the routing is,
 // so they can be loaded ahead. Each thread lists the routed experts' products for itself, and only those on
@@ -60,12 +61,13 @@ class Moe final : public Op {
 
   // The sizes of the experts' matrices in one of the two multiplies.
   struct ExpertSizes {
-    Extent extent;                 // the most of any one expert, for one block of rows
-    bool mixes_encodings = false;  // the matrices do not all want their rows alike
-    int64_t routed_bytes = 0;      // of all the routed experts
+    Extent extent;                     // the most of any one expert, for one block of rows
+    std::optional<Encoding> encoding;  // of the last matrix
+    bool mixes_encodings = false;      // the matrices do not all want their rows alike
+    int64_t routed_bytes = 0;          // of all the routed experts
 
-    // Widens the extent to these slabs of one expert on one node. `last` follows the slabs' encodings.
-    void take_in(std::initializer_list<Slab> slabs, int ic, std::optional<Encoding>& last);
+    // Widens the extent to these slabs of one expert on one node.
+    void take_in(std::initializer_list<Slab> slabs, int ic);
   };
 
   bool has_shared() const { return shared_knobs_ != nullptr; }
@@ -74,6 +76,8 @@ class Moe final : public Op {
     return slabs_[size_t(node) * experts_.size() + size_t(expert)];
   }
   void measure_experts();
+  Rows append_quantizing(Program& program, const Rows& x) const;
+  void append_quantizing_for_down(Program& program, const Call& call, const Knobs& knobs) const;
   Call& start_call(Program& program, const Rows& x, Output out, int top_k, const Chooser* chooser) const;
   void sort_and_append(Program& program, Call& call, const Routing& routing) const;
   void append_routed(Program& program, const Call& call) const;

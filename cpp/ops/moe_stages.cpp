@@ -100,7 +100,8 @@ void Moe::Routed::run(int seat, Claim& claim) const {
   if (looks_ahead && multiplier_.knobs().share_rows)
     expect_weights(list.visits, nodes, claim.loader(), claim.serial());
   multiplier_.run(list.products, seat, claim);
-  if (looks_ahead) down_->expect_weights(list.visits, nodes, claim.loader(), claim.serial() + 1);
+  const uint64_t down_stage = claim.serial() + (call_.for_down.rows > 0 ? 2 : 1);
+  if (looks_ahead) down_->expect_weights(list.visits, nodes, claim.loader(), down_stage);
 }
 
 void Moe::Routed::rehearse(int) const {
@@ -168,7 +169,12 @@ void Moe::Routed::add_gate_up_products(Products& products, const Visits& visits,
 void Moe::Routed::add_down_products(Products& products, const Visits& visits, Range nodes) const {
   const Moe& moe = call_.moe;
   auto add = [&](int expert, const View& hidden, int first_result) {
-    products.take(moe.slabs_of(nodes.first, expert).rows_for_down(hidden));
+    const MlpSlabs& slabs = moe.slabs_of(nodes.first, expert);
+    if (call_.for_down.rows > 0) {
+      products.take(Rows::quantized(call_.for_down.row_range(first_result, hidden.rows), slabs.width));
+    } else {
+      products.take(slabs.rows_for_down(hidden));
+    }
     const View results = call_.results.row_range(first_result, hidden.rows);
     for (int node = nodes.first; node < nodes.second; ++node)
       products.times(moe.slabs_of(node, expert).down, results);

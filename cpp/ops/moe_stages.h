@@ -20,6 +20,7 @@ struct Moe::Call {
   Output out;
   View hidden;         // gate's and up's outputs, with a row for each visit
   View shared_hidden;  // the shared expert's, with a row for each row of x, or with none
+  View for_down;       // those two, gated and quantized, in the order of `results`; or no rows
   View results;        // down's outputs: a row for each slot, filled by visit, and then the shared expert's
   int top_k;
   const Chooser* chooser;  // may be null

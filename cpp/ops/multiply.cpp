@@ -62,10 +62,10 @@ inline void Multiplier::settle_knobs(const Extent& extent) {
     constexpr int kManyPanels = 256;
     constexpr int kManyBlocks = 4;
     if (tallest_ > kMaxSplitRows || extent.panels >= kManyPanels * threads / nodes) knobs_.split_ic = false;
-    knobs_.share_rows = extent.blocks < kManyBlocks * threads;
+    knobs_.share_rows = extent.blocks < (has_one_list_ ? kManyBlocks * threads : 2 * threads / nodes);
   }
   if (knobs_.share_rows) {
-    sharing_ = is_tall && has_one_list_ && nodes == 1 ? Sharing::team : Sharing::node;
+    sharing_ = is_tall && has_one_list_ ? Sharing::team : Sharing::node;
     const int eager_threads = 2 * std::max(rows_, 1);  // on each node
     eager_spacing_ = std::max(threads / nodes / eager_threads, 1);
   }
@@ -119,6 +119,7 @@ void Multiplier::quantize(const Products& products, int seat, Claim& claim) cons
       const int first = std::max(int(chunk.first) - block.first, 0);
       const int end = std::min(int(chunk.end) - block.first, block.rows.count());
       for (int row = first; row < end; ++row) {
+        block.rows.row_range(row, 1).prefetch_computed();
         encode_row(*knobs_.kernels, block.rows, row, rounding_, float_rows(seat),
                    shared_rows(workspace_.shared(), block), none);
       }

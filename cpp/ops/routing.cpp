@@ -9,46 +9,50 @@ void Visits::sort(const Routing& routing, int row_count, int expert_count, int32
   const int top_k = int(routing.top_k);
   const int slots = row_count * top_k;
 
+  // In locals, or each store would load them again.
+  const int64_t* const ids = routing.ids;
+  int32_t* const row_of_visit = rows;
+  int32_t* const visit_of_slot = places;
+  std::copy_n(routing.weights, slots, weights);
+
   // List the experts in use, and count their visits.
-  int32_t* const index_of_expert = scratch;
-  std::memset(index_of_expert, 0xFF, size_t(expert_count) * sizeof(int32_t));  // -1 for each
-  int in_use = 0;
+  int32_t* const count_of_expert = scratch;
+  std::fill_n(count_of_expert, expert_count, 0);
+  used = 0;
   for (int slot = 0; slot < slots; ++slot) {
-    const int64_t id = routing.ids[slot];
+    const int64_t id = ids[slot];
     if (id < 0) continue;
-    if (index_of_expert[id] < 0) {
-      index_of_expert[id] = in_use;
-      experts[in_use] = {.expert = int(id), .first = 0, .count = 0};
-      ++in_use;
-    }
-    ++experts[index_of_expert[id]].count;
+    const int earlier = count_of_expert[id]++;
+    if (earlier == 0) experts[used++].expert = int(id);
   }
-  used = in_use;
 
   // Give each expert its range of visits.
   int32_t* const next_visit_of_expert = scratch;
   tallest = 0;
   count = 0;
-  for (int index = 0; index < in_use; ++index) {
+  for (int index = 0; index < used; ++index) {
     OfExpert& visits = experts[index];
     visits.first = count;
+    visits.count = count_of_expert[visits.expert];
     next_visit_of_expert[visits.expert] = count;
     count += visits.count;
     tallest = std::max(tallest, visits.count);
   }
 
   // Give each slot its visit.
-  for (int slot = 0; slot < slots; ++slot) {
-    const int64_t id = routing.ids[slot];
-    weights[slot] = routing.weights[slot];
-    if (id < 0) {
-      places[slot] = -1;
-      continue;
+  for (int row = 0; row < row_count; ++row) {
+    for (int slot = row * top_k; slot < (row + 1) * top_k; ++slot) {
+      const int64_t id = ids[slot];
+      const int visit = id < 0 ? -1 : next_visit_of_expert[id]++;
+      visit_of_slot[slot] = visit;
+      if (visit >= 0) row_of_visit[visit] = row;
     }
-    const int visit = next_visit_of_expert[id]++;
-    places[slot] = visit;
-    rows[visit] = slot / top_k;
   }
+}
+
+int Visits::expert_of(int visit) const {
+  auto ends_before = [visit](const OfExpert& each) { return each.first + each.count <= visit; };
+  return std::partition_point(experts, experts + used, ends_before)->expert;
 }
 
 void Visits::copy_lists(const Visits& other) const {

@@ -53,6 +53,8 @@ struct Visits {
   // each of the `expert_count`.
   void sort(const Routing& routing, int row_count, int expert_count, int32_t* scratch);
 
+  int expert_of(int visit) const;
+
   // Sets the counts for one row with `top_k` different experts, which are the same whichever those are.
   void expect_one_row(int top_k) {
     used = top_k;

@@ -65,6 +65,15 @@ class Rows {
     return rows;
   }
 
+  // What `quantize_once` has written into each row of `memory`.
+  static Rows quantized(View memory, int ic) {
+    memory.columns = ic;
+    Rows rows(memory.read_only());
+    rows.kind_ = Kind::quantized;
+    return rows;
+  }
+
+  bool are_quantized() const { return kind_ == Kind::quantized; }
   int count() const { return count_; }
   int ic() const { return view_.columns; }
   Dtype dtype() const { return view_.dtype; }
@@ -95,7 +104,7 @@ class Rows {
   // The values of a row. If they have to be computed, they go into `scratch`, a row of floats.
   const uint8_t* values(const Kernels& kernels, int row, float* scratch) const {
     const uint8_t* x = view_.at(row_in_view(row));
-    if (kind_ == Kind::plain) return x;
+    if (!are_computed()) return x;
     const auto* floats = reinterpret_cast<const float*>(x);
     if (kind_ == Kind::scaled) {
       const int columns = ic();
@@ -114,7 +123,7 @@ class Rows {
   // weights from memory. The arithmetic on them is too slow to overlap their misses.
   void prefetch_computed() const {
     constexpr int kMostLines = 192;
-    if (kind_ == Kind::plain) return;
+    if (!are_computed()) return;
     const int lines = std::min(int(ceil_div(ic(), kLineFloats)), kMostLines / (2 * count_));
     for (int row = 0; row < count_; ++row) {
       const uint8_t* x = view_.at(row_in_view(row));
@@ -133,8 +142,9 @@ class Rows {
   }
 
  private:
-  enum class Kind : uint8_t { plain, gated, normed, scaled };
+  enum class Kind : uint8_t { plain, gated, normed, scaled, quantized };
 
+  bool are_computed() const { return kind_ != Kind::plain && kind_ != Kind::quantized; }
   int row_in_view(int row) const { return picks_ ? picks_[row] : row; }
 
   ConstView view_;

@@ -17,7 +17,8 @@ class alignas(kLinePair) Loader {
   Loader(const Upcoming& upcoming, int seat, int seats, int64_t bytes)
       : upcoming_(upcoming), seat_(seat), seats_(seats), budget_(bytes / kLine) {}
 
-  // From now on it loads what `expect` names for this stage, and then the upcoming weights from `first` on.
+  // From now on it loads what `expect` names for this stage or the next, and then the upcoming weights from
+  // `first` on.
   void aim(uint64_t stage, uint64_t first, int64_t spin_ns) {
     stage_ = stage;
     first_ = first;
@@ -35,7 +36,8 @@ class alignas(kLinePair) Loader {
   // Loads what it is aimed at. Returns false if `stop` came true before there was nothing left to load.
   template <class Stop>
   bool load(Stop&& stop) {
-    if (expected_stage_ == stage_ && !load_share(expected_, expected_done_, stop)) return false;
+    const bool is_expected_soon = expected_stage_ == stage_ || expected_stage_ == stage_ + 1;
+    if (is_expected_soon && !load_share(expected_, expected_done_, stop)) return false;
     if (number_ < first_) move_to(first_);
     int64_t held = 0;
     for (uint64_t number = first_; number < number_; ++number) held += lines_done(number);
