@@ -30,11 +30,15 @@ AttentionSchedule::AttentionSchedule(Program& program, const Pass& pass, const S
       split_queries(program.memory()),
       node_ends_(program.team().node_ends) {
   const int lone_head_size = lone_head_batch_size(pass);
+  const int prompt_size = prompt_batch_size(pass);
   for (int number = 0; number < int(pass.sequences.size()); ++number) {
     const Sequence& sequence = pass.sequences[number];
-    add_sequence(sequence, number, count_batches(sequence, lone_head_size));
+    add_sequence(sequence, number, count_batches(sequence, lone_head_size, prompt_size));
   }
   add_items(pass.knobs);
+  if (prompt_size > 0) {
+    for (int cluster = 0; cluster < shape.clusters(nodes()); ++cluster) spread_prompts(pass.knobs, cluster);
+  }
   lay_out_items();
   choose_shares(pass.knobs);
 }
@@ -75,13 +79,23 @@ int AttentionSchedule::lone_head_batch_size(const Pass& pass) const {
   return int(std::clamp<int64_t>(even_share, kFewestBatchQueries, kMaxBatchQueries));
 }
 
+// The most queries in a batch of a prompt, or 0 if there is none. Where it can, it gives each thread one
+// batch of whole tiles.
+int AttentionSchedule::prompt_batch_size(const Pass& pass) const {
+  int64_t queries = 0;
+  for (const Sequence& sequence : pass.sequences)
+    if (!decodes(sequence)) queries += int64_t(sequence.rows) * heads_per_kv * shape.heads;
+  const int64_t even_share = round_up(ceil_div(queries, pass.knobs.threads), kAmxRows);
+  return even_share <= kMaxBatchQueries ? int(even_share) : kUsualBatchQueries;
+}
+
 // For each of the sequence's key heads.
-int AttentionSchedule::count_batches(const Sequence& sequence, int lone_head_size) const {
+int AttentionSchedule::count_batches(const Sequence& sequence, int lone_head_size, int prompt_size) const {
   const bool takes_lone_size = shape.heads == 1 && decodes(sequence);
   // Each row selects keys of its own, so no batch spans two.
   if (selects_keys())
     return sequence.rows * int(ceil_div(heads_per_kv, takes_lone_size ? lone_head_size : kMaxBatchQueries));
-  const int size = takes_lone_size ? lone_head_size : kUsualBatchQueries;
+  const int size = takes_lone_size ? lone_head_size : decodes(sequence) ? kUsualBatchQueries : prompt_size;
   return int(ceil_div(int64_t(sequence.rows) * heads_per_kv, size));
 }
 
@@ -175,6 +189,34 @@ void AttentionSchedule::add_item(int number, BlockRange blocks) {
                    .node = shape.node_of(batch.kv_head, section_of(blocks.end - 1), nodes()),
                    .batch = number,
                    .blocks = blocks});
+}
+
+// A prompt's item reads from all the nodes of its cluster alike, so it may run on any of them. It is long, so
+// a thread that got two would hold up all the others.
+void AttentionSchedule::spread_prompts(const LightKnobs& knobs, int cluster) {
+  const int size = nodes() / shape.clusters(nodes());
+  const int first_seat = cluster > 0 ? node_ends_[cluster * size - 1] : 0;
+  const int its_seats = node_ends_[(cluster + 1) * size - 1] - first_seat;
+  auto is_spread = [&](const WorkItem& item) {
+    const QueryBatch& batch = batches[item.batch];
+    return !decodes(batch.sequence) && shape.cluster_of(batch.kv_head, nodes()) == cluster;
+  };
+  int64_t count = 0;
+  int64_t total_cost = 0;
+  for (const WorkItem& item : items) {
+    if (!is_spread(item)) continue;
+    ++count;
+    total_cost += item.cost;
+  }
+  const bool has_a_thread_each = count * seats() <= int64_t(knobs.threads) * its_seats;
+  int64_t start = 0;
+  for (WorkItem& item : items) {
+    if (!is_spread(item)) continue;
+    if (has_a_thread_each) item.cost = total_cost / count;
+    const int seat = first_seat + int((start + item.cost / 2) * its_seats / total_cost);
+    item.node = int(std::upper_bound(node_ends_.begin(), node_ends_.end(), seat) - node_ends_.begin());
+    start += item.cost;
+  }
 }
 
 void AttentionSchedule::lay_out_items() {

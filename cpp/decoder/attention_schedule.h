@@ -112,13 +112,15 @@ class AttentionSchedule {
 
  private:
   int lone_head_batch_size(const Pass& pass) const;
-  int count_batches(const Sequence& sequence, int lone_head_size) const;
+  int prompt_batch_size(const Pass& pass) const;
+  int count_batches(const Sequence& sequence, int lone_head_size, int prompt_size) const;
   void add_sequence(const Sequence& sequence, int number, int batch_count);
   int add_shared_blocks(const Sequence& sequence);
   void add_items(const LightKnobs& knobs);
   bool should_split(const QueryBatch& batch, int64_t start, int64_t total_cost, int threads) const;
   void add_split_items(int batch);
   void add_item(int batch, BlockRange blocks);
+  void spread_prompts(const LightKnobs& knobs, int cluster);
   void lay_out_items();
   void choose_shares(const LightKnobs& knobs);
 

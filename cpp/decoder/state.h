@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "base/assert.h"
@@ -55,10 +56,14 @@ struct StateShape {
   bool has_window() const { return window < kMaxPositions; }
   int first_block_seen(int position) const { return std::max(position + 1 - window, 0) / kBlockKeys; }
 
-  // Nodes take whole heads if that is even. Otherwise a head's sections go round the nodes.
-  bool keeps_heads_whole(int nodes) const { return is_recurrent || heads % nodes == 0; }
+  // The nodes form as many equal *clusters* as can take whole heads evenly. Neighbouring nodes share a
+  // socket, so that keeps a prompt's reads within one. A head's sections go round the nodes of its cluster.
+  int clusters(int nodes) const { return is_recurrent ? nodes : std::gcd(heads, nodes); }
+  int cluster_of(int head, int nodes) const { return head * clusters(nodes) / heads; }
+  bool keeps_heads_whole(int nodes) const { return clusters(nodes) == nodes; }
   int node_of(int head, int section, int nodes) const {
-    return keeps_heads_whole(nodes) ? head * nodes / heads : (head + section) % nodes;
+    const int size = nodes / clusters(nodes);
+    return cluster_of(head, nodes) * size + (head + section) % size;
   }
 
   bool operator==(const StateShape& other) const {
