@@ -3,6 +3,7 @@
 #include "decoder/attention.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "base/sizes.h"
@@ -293,15 +294,18 @@ void AttentionTask::prepare_queries(const QueryBatch& batch, const Scratch& scra
   }
 }
 
-// Sections are summed alone and then merged whether or not the batch is split, so the bits are the same.
+// The bits are those of summing each section alone and merging them, whether or not the batch is split.
 void AttentionTask::run_item(const WorkItem& item, const Scratch& scratch, Attend& work) const {
   const QueryBatch& batch = schedule_.batches[item.batch];
-  auto sum_section = [&](int section, float* softmaxes) {
+  auto add_section = [&](int section, float* softmaxes) {
     work.states = softmaxes;
-    kernels_.attention.clear(softmaxes, batch.queries, padded_value_size_);
     const BlockRange blocks = item.blocks.in_section(section);
     for (int block_index = blocks.first; block_index < blocks.end; ++block_index)
       attend_to_block(item, block_index, scratch, work);
+  };
+  auto sum_section = [&](int section, float* softmaxes) {
+    kernels_.attention.clear(softmaxes, batch.queries, padded_value_size_);
+    add_section(section, softmaxes);
   };
 
   if (batch.is_split()) {
@@ -311,6 +315,10 @@ void AttentionTask::run_item(const WorkItem& item, const Scratch& scratch, Atten
   }
   kernels_.attention.clear(scratch.total_softmaxes, batch.queries, padded_value_size_);
   for (int section = item.blocks.first_section(); section < item.blocks.end_section(); ++section) {
+    if (item.blocks.in_section(section).size() == 1) {  // adding one block is the same as merging it
+      add_section(section, scratch.total_softmaxes);
+      continue;
+    }
     sum_section(section, scratch.section_softmaxes);
     kernels_.attention.merge(scratch.section_softmaxes, batch.queries, padded_value_size_,
                              scratch.total_softmaxes);
@@ -380,10 +388,12 @@ void AttentionTask::write_result(const QueryBatch& batch, int query, float* soft
 void AttentionTask::add_sink(float score, float* softmax, const Scratch& scratch) const {
   float* const sink = scratch.section_softmaxes;
   float* const sum_of_weights = sink + padded_value_size_;
-  float* const largest_score = sum_of_weights + kLineFloats;
+  float* const top = sum_of_weights + kLineFloats;
   kernels_.attention.clear(sink, 1, padded_value_size_);
-  *sum_of_weights = 1;
-  *largest_score = score * kLog2E;
+  *top = std::round(score * kLog2E);
+  alignas(kLine) float weight[kLineFloats] = {(score * kLog2E - *top) / kLog2E};
+  kernels_.exponentials(weight, 1);
+  *sum_of_weights = weight[0];
   kernels_.attention.merge(sink, 1, padded_value_size_, softmax);
 }
 

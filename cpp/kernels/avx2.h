@@ -24,6 +24,7 @@ struct Ymm : Vectors<32> {
     return Halves(
         _mm_packus_epi32(_mm256_castsi256_si128(__m256i(y)), _mm256_extracti128_si256(__m256i(y), 1)));
   }
+  static Floats add_product(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static Floats add_exact_product(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static Floats add_integer_product(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static Floats from_int16(const void* x) {
@@ -49,7 +50,6 @@ struct Ymm : Vectors<32> {
                                      __m256i(Words{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101u + 0x01000100u)));
   }
   static void keep_in_order(Shorts& x) { asm("" : "+v"(x)); }
-  static bool any(Ints holds) { return _mm256_movemask_ps(__m256(holds)) != 0; }
   static Ints round(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
   static void store_bytes(int8_t* to, const Ints (&q)[4], bool unpacked) {
     const __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(q[0]), __m256i(q[1])),

@@ -23,7 +23,8 @@ constexpr Multiplies kAmxDots = {.int8 = amx_int8,
                                  .values = amx_values,
                                  .levels = amx_levels,
                                  .groups = vnni_groups,
-                                 .exact_groups = amx_exact_groups};
+                                 .exact_groups = amx_exact_groups,
+                                 .scores = amx_scores};
 
 constexpr Kernels with_tiles(Kernels kernels) {
   // The tiles take exact groups as two matrices of int8.

@@ -30,6 +30,7 @@ struct Zmm : Vectors<64> {
     return Halves(_mm512_maskz_cvtps_ph(0xFFFF, y, _MM_FROUND_TO_NEAREST_INT));
   }
   static Halves narrow(Words y) { return Halves(_mm512_cvtepi32_epi16(__m512i(y))); }
+  static Floats add_product(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static Floats add_exact_product(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static Floats add_integer_product(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static Floats from_int16(const void* x) {
@@ -56,7 +57,6 @@ struct Zmm : Vectors<64> {
     return Words(_mm512_shuffle_epi8(__m512i(x), order));
   }
   static void keep_in_order(Shorts& x) { asm("" : "+v"(x)); }
-  static bool any(Ints holds) { return _mm512_movepi32_mask(__m512i(holds)) != 0; }
   static Ints round(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
   static void store_bytes(int8_t* to, const Ints (&q)[4], bool unpacked) {
     const __m512i packed = _mm512_packs_epi16(_mm512_packs_epi32(__m512i(q[0]), __m512i(q[1])),

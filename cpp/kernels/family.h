@@ -20,6 +20,7 @@ namespace {
 // A family's functions in multiplies.h.
 struct Multiplies {
   DotKernel *int8, *values, *levels, *groups, *exact_groups;
+  DotKernel* scores = int8;
 };
 
 template <class M>
@@ -71,7 +72,7 @@ constexpr Kernels family() {
                        .quantize = quantize_head<V>,
                        .keys_to_values = keys_to_values<V>,
                        .clear = clear<V>,
-                       .attend = attend<V, Dots.int8, Dots.values>,
+                       .attend = attend<V, Dots.scores, Dots.values>,
                        .merge = merge<V>,
                        .conclude = conclude<V>};
   kernels.enter = [](int, ThreadState&) {};

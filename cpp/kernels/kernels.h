@@ -75,6 +75,7 @@ struct Dot {
   int32_t* sums;
   int rows, panels, quads;
   bool has_outliers = false;
+  bool are_rows_new = false;  // to this core, so they are likely to miss its caches
   bool are_adjacent = false;  // its panels are short and lie end to end, so they are prefetched as one stream
   int fold;         // a lone panel or a bundle may be read as this many streams: 1, 2 or a multiple of 4
   bool accumulate;  // add to the sums that are there
@@ -144,7 +145,7 @@ struct Combine {
 // Attention takes keys in *blocks* of this many positions. attend.h has its arithmetic.
 constexpr int kBlockKeys = 64;
 // A query's *state* is the weighted sum of the values that it has seen so far, then a line of partial sums
-// of the weights, then a line that starts with its largest score.
+// of the weights, then a line that starts with its *top*, a whole number near its largest score.
 constexpr int kStateExtra = 2 * kLineFloats;
 
 // A block's keys or values, or a part of its keys. decoder/key_format.h has their layout.

@@ -32,6 +32,14 @@ class ListPart {
     begin_ = entries + before[first / kQuadsInLine];
     end_ = entries + before[(end + kQuadsInLine - 1) / kQuadsInLine];
   }
+  static void prefetch_counts(const uint8_t* list, int first, int end) {
+    prefetch<Hint::l2>(uintptr_t(list) + sizeof(uint32_t) * size_t(first / kQuadsInLine));
+    prefetch<Hint::l2>(uintptr_t(list) + sizeof(uint32_t) * size_t((end + kQuadsInLine - 1) / kQuadsInLine));
+  }
+  void prefetch_entries() const {
+    for (uintptr_t at = uintptr_t(begin_) / kLine * kLine; at < uintptr_t(end_); at += kLine)
+      prefetch<Hint::l2>(at);
+  }
   const Listed* begin() const { return begin_; }
   const Listed* end() const { return end_; }
   bool is_empty() const { return begin_ == end_; }

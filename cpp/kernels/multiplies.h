@@ -11,6 +11,7 @@ namespace intelgemm {
 using DotKernel = void(const Dot&);
 
 // int8 weights, with the rows' lists. Attention's scores are such a product too. In int8/.
+DotKernel amx_scores;  // the others take attention's first product as any other of int8
 DotKernel amx_int8, vnni_int8, avxvnni_int8, avx512_int8, avx2_int8, portable_int8;
 // Attention's second product, which has signed weights and unsigned rows. In int8/.
 DotKernel amx_values, vnni_values, avxvnni_values, avx512_values, avx2_values, portable_values;

@@ -37,6 +37,10 @@ struct Generic : Vectors<16> {
   }
 
   static Halves narrow(Words y) { return __builtin_convertvector(y, Halves); }
+  static Floats add_product(Floats a, Floats b, Floats c) {
+    auto lane = [&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); };
+    return Floats{lane(0), lane(1), lane(2), lane(3)};
+  }
   static Floats add_exact_product(Floats a, Floats b, Floats c) { return a * b + c; }
   // The doubles are exact, so the one rounding is that to float.
   static Floats add_integer_product(Floats a, Floats b, Floats c) {
@@ -70,7 +74,6 @@ struct Generic : Vectors<16> {
   static Words lower_twice(Words x) { return (x & 0xFFFF) | x << 16; }
   static void keep_in_order(Shorts&) {}
   static uint32_t nonzero_words(Words x) { return sum_of_lanes(Words(x != 0) & Words{1, 2, 4, 8}); }
-  static bool any(Ints holds) { return sum_of_lanes(holds) != 0; }
   // Beside 1.5 * 2^23, a float's last bit is worth 1.
   static Ints round(Floats x) { return Ints(x + 0x1.8p23f) - 0x4B400000; }
   static void store_bytes(int8_t* to, const Ints (&q)[4], bool) {

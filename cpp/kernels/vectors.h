@@ -7,7 +7,7 @@
 //   round, store_bytes            to nearest even; four vectors of those as int8
 //   sum_bytes                     lanes that add up to the sum of the unsigned bytes
 //   nonzero_words                 a bit for each lane that is not zero
-//   any                           whether a comparison holds in some lane
+//   add_product                   a * b + c with one rounding
 //   add_exact_product             a * b + c, fused or not, for products that need no rounding
 //   add_integer_product           a * b + c with one rounding, for integers whose result is below 2^53
 //   from_int16, from_doubles      load kLanes values as floats
@@ -44,6 +44,12 @@ struct Vectors {
 template <class T>
 constexpr T smaller(T a, T b) {
   return a < b ? a : b;
+}
+
+// Subtracting zero changes no value, so this is a plain broadcast. Adding it would lose the sign of -0.
+template <class Floats>
+IG_INLINE Floats in_all_lanes(float x) {
+  return x - Floats{};
 }
 
 // Hides where an address came from, or the optimizer keeps a register for each sum that uses it.

@@ -45,7 +45,8 @@ void dot_paired(const Dot& whole) {
     });
   }
   if constexpr (M::kSpills)
-    add_listed<M, Int8Quads<typename M::V, kPairedQuadStep>, 2>(whole, 0, 0, whole.rows);
+    ListWalker<M, Int8Quads<typename M::V, kPairedQuadStep>, 2>(whole, whole.weights, whole.sums, 0)
+        .take_rows(whole.rows);
 }
 
 }  // namespace

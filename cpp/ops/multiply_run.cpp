@@ -199,6 +199,7 @@ void Multiplier::multiply_in_blocks(const Product& product, const Run& run, cons
     for (int span = run.quad_begin; span < run.quad_end; span += blocking.span_quads()) {
       for (int step = first_step; step < end_step; ++step) {
         dot.sums = sums_of(step - first_step);
+        dot.are_rows_new = x.is_shared && step == first_step && (step == 0 || has_spans);
         const int panel = run.panel + step * run.advance;
         Tile tile{.product = product, .panel = panel, .width = run.width, .x = x, .sums = dot.sums};
         multiply_span(blocking, step, span, blocking.offset_after(step, span, first_step, end_step), tile,

@@ -55,33 +55,47 @@ void attend_to_a_prompt(bool is_latent, int planes) {
   if (!network.run({{{cache.get(), std::vector<int32_t>(kTokens), 1}}, &logit}, [] {}).empty()) std::abort();
 }
 
-// 64 rows times 512 x 32 weights.
-void multiply_a_prompt(const Format& format) {
-  constexpr int kRows = 64, kIc = 512, kOc = 32;
+struct Shape {
+  int rows, ic, oc, panels;
+  float outlier = 30;  // the factor of a few values
+};
+
+// All the rows make one block.
+std::vector<float> multiply_a_prompt(const Format& format, const char* family, Shape shape) {
   const auto executor = test::make_executor(1);
   test::Random random(0);
-  std::vector<int8_t> weights(kIc * kOc, 1);
-  std::vector<int16_t> factors(kIc * kOc, 1);
-  const std::vector<float> x = random.floats(kRows * kIc, 0, 2);
-  const auto matrix = std::make_shared<Matrix>(format, kOc, kIc, nullptr,
+  std::vector<int8_t> weights(size_t(shape.ic * shape.oc));
+  for (int8_t& weight : weights) weight = int8_t(random.below(8) - 4);
+  std::vector<int16_t> factors(weights.size(), 99);
+  std::vector<float> x = random.floats(shape.rows * shape.ic, 0, 2);
+  for (float& value : x) value *= random.below(100) == 0 ? shape.outlier : 1;
+  const auto matrix = std::make_shared<Matrix>(format, shape.oc, shape.ic, nullptr,
                                                Placement{executor->config().node_ends, executor->homes()});
   matrix->pack({weights.data(), factors.data(), factors.data()}, x.data());
-  Knobs knobs = test::random_knobs(random, kernels_named("amx"), 1)->for_rows(kRows);
-  knobs.panels = 2;
-  knobs.depth = 1024;
+  Knobs knobs = test::random_knobs(random, kernels_named(family), 1)->for_rows(shape.rows);
+  knobs.panels = shape.panels;
+  knobs.depth = 512;
   knobs.span = 0;
-  knobs.block_rows = kRows;
+  knobs.block_rows = shape.rows;
   const auto table =
       std::make_shared<KnobTable>(std::vector<KnobTable::Entry>{{.max_rows = 0, .knobs = knobs}});
-  std::vector<float> y(kRows * kOc);
+  std::vector<float> y(size_t(shape.rows * shape.oc));
   void* outputs[] = {y.data()};
   Layer(executor, std::make_shared<Linear>(Rounding::int8_plus, std::vector<MatrixPtr>{matrix}, table))
       .run({.x = x.data(),
             .dtype = Dtype::float32,
-            .rows = kRows,
+            .rows = shape.rows,
             .outputs = outputs,
             .out_dtype = Dtype::float32,
             .routing = {}});
+  return y;
+}
+
+// Several passes of the tiles walk each other's lists. The last may be short, and take more panels at once.
+void require_the_portable_bits(const Format& format) {
+  for (const Shape shape : {Shape{33, 640, 64, 4}, Shape{100, 576, 48, 3}, Shape{90, 64, 32, 2}}) {
+    if (multiply_a_prompt(format, "amx", shape) != multiply_a_prompt(format, "portable", shape)) std::abort();
+  }
 }
 
 // Prints the counts of some work, each after the label. Returns whether it ran.
@@ -115,12 +129,16 @@ int main(int argc, char** argv) {
     }
   }
   const std::pair<const char*, const Format*> formats[] = {
-      {"weights int8", &kInt8},
-      {"weights levels", &levels_format(kFirstLevelsId)},
-      {"weights groups", grouped_format(kFirstGroupedId, 32, /*has_offsets=*/true, /*is_exact=*/true)},
-      {"weights small-groups", grouped_format(FormatId(kFirstGroupedId + 2), 16, false, /*is_exact=*/true)}};
+      {"int8", &kInt8},
+      {"levels", &levels_format(kFirstLevelsId)},
+      {"groups", grouped_format(kFirstGroupedId, 32, /*has_offsets=*/true, /*is_exact=*/true)},
+      {"small-groups", grouped_format(FormatId(kFirstGroupedId + 2), 16, false, /*is_exact=*/true)}};
   for (const auto& labelled : formats) {
-    if (!count(argv[1], labelled.first, [&] { multiply_a_prompt(*labelled.second); })) return 1;
+    const std::string name = labelled.first;
+    const Format& format = *labelled.second;
+    if (!count(argv[1], "weights " + name, [&] { multiply_a_prompt(format, "amx", {64, 512, 32, 2, 1}); }))
+      return 1;
+    if (!count(argv[1], "compared " + name, [&] { require_the_portable_bits(format); })) return 1;
   }
   tcdrain(1);  // as a guest's first process, we end the machine by returning
 }

@@ -97,7 +97,7 @@ void stream_levels(const Dot& d) {
                              [&](auto height) IG_LAMBDA { add_step<M, Id, height.value>(d, step, row); });
     }
   });
-  if (M::kSpills || d.has_outliers) add_listed<M, LevelQuads<V, Id>>(d, 0, d.rows);
+  if (M::kSpills || d.has_outliers) add_listed<M, LevelQuads<V, Id>>(d);
 }
 
 template <class V, FormatId Id>
