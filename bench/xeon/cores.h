@@ -72,7 +72,6 @@ struct Core {
   double attended;             // in that stage
   bool has_rotated;            // since it last began to quantize a row
   bool is_row_rotated;         // that row
-  double outliers;             // for each of that row's values
   char *stack, *stack_pointer;
   std::function<void()>* body;
 };

@@ -16,7 +16,7 @@ struct Costs {
   double hot, window, node_gbps, node_llc_gbps, access, l2_gbps, products, amx_products;
   double float_group_products, list_row, list_entry, hidden_list;
   double norm, quantize, gate, outliers, rotate, quantize_head, repack, softmax, second_part, add_value,
-      combine;
+      encode, convolve, delta_product;
   double with_groups, amx_with_groups, unpacking_rows, amx_unpacking_rows;
 };
 

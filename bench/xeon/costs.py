@@ -25,7 +25,7 @@ class Costs:
     # The walk of a list of outliers, for two panels: 12 cycles for a row, and 4.2 for each entry.
     list_row: float = 4.8
     list_entry: float = 1.7
-    hidden_list: float = 2.5  # for each row, that runs beside the tiles of a later pass
+    hidden_list: float = 6.6  # for each row and 1024 inputs, that runs between tile steps: half of their time
     norm: float = 0.12  # for each value
     quantize: float = 0.14  # for each value, into two planes
     gate: float = 0.38  # for each value
@@ -34,10 +34,12 @@ class Costs:
     rotate: float = 0.13  # for each value
     quantize_head: float = 0.32  # for each value, with its rotation
     repack: float = 0.022  # for each value of a latent
-    softmax: float = 22  # for each query and block
-    second_part: float = 2.5  # the same, if keys have two parts
-    add_value: float = 0.038  # for each query, block and channel of a value
-    combine: float = 0.05  # for each value of a delta rule's state; counted, at two operations a cycle
+    softmax: float = 15.5  # for each query and block
+    second_part: float = 1.9  # the same, if keys have two parts
+    add_value: float = 0.04  # for each query, block and channel of a value
+    encode: float = 0.028  # for each value; it is a part of `quantize` and of `outliers`
+    convolve: float = 0.4  # for each channel, with four taps
+    delta_product: float = 0.0165  # for each multiply and add of the delta rule
     # As the planner has them: the part of each rate that is left with exact groups, and what unpacking adds
     # with groups or levels. AMX's are counted from its instructions.
     with_groups: float = 0.7

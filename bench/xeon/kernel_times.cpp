@@ -79,6 +79,22 @@ double attending_ns(int parts, int value_size) {
   return best_ns([&] { attend<V, no_multiply, no_multiply>(work); }) / kQueries;
 }
 
+// For one product of the delta rule, over a whole block.
+double recurring_ns() {
+  constexpr int kKeySize = 128, kStride = 2 * kKeySize + kLineFloats + sizeof(DeltaWeights) / sizeof(float);
+  alignas(kLine) static float floats[kBlockKeys * kStride], slice[(kKeySize + kBlockKeys) * kLineFloats];
+  const DeltaTokens tokens{.q = floats,
+                           .k = floats + kKeySize,
+                           .v = floats + 2 * kKeySize,
+                           .weights = reinterpret_cast<DeltaWeights*>(floats + 2 * kKeySize + kLineFloats),
+                           .stride = kStride,
+                           .key_size = kKeySize,
+                           .first_slot = 0,
+                           .count = kBlockKeys};
+  return best_ns([&] { recur<V>(tokens, slice, 0); }) /
+         (kBlockKeys * 2 * kLineFloats * (kKeySize + kBlockKeys / 2));
+}
+
 }  // namespace
 }  // namespace intelgemm
 
@@ -100,11 +116,9 @@ int main() {
   say("softmax", floats * (narrow - 128 * value));
   say("second_part", floats * (attending_ns(2, 128) - narrow));
   say("add_value", floats * value);
-  const Combine sums{.rows = x,
-                     .stride = 128,
-                     .count = kCount / 128,
-                     .columns = 128,
-                     .weights = {x, x},
-                     .out = {y, y + 128}};
-  say("combine", floats * best_ns([&] { combine<V>(sums); }) / kCount);
+  say("encode", rows * best_ns([] {
+                  Verbatim<V>::encode({q[0], q[1], 0, kCount, bytes[0], kCount / kLine});
+                }) / kCount);
+  say("convolve", floats * best_ns([] { convolve<V>(x, x, 4, 512, y); }) / 512);
+  say("delta_product", floats * recurring_ns());
 }

@@ -47,10 +47,12 @@ inline double outliers_at(double reach, bool is_rotated) {
   return at_four * __builtin_pow(at_six / at_four, (reach - 4) / 2) / 1024;
 }
 
-inline void quantize(const void*, Dtype, int count, float factor, Second second, int8_t*, int8_t*) {
-  core->outliers = outliers_at(127 / factor, core->is_row_rotated);
+// It tells `encode` of the row's outliers through the first word of the high bytes.
+inline void quantize(const void*, Dtype, int count, float factor, Second second, int8_t*, int8_t* high) {
+  *reinterpret_cast<float*>(high) = float(outliers_at(127 / factor, core->is_row_rotated));
   const double plain = xeon_costs.quantize * (second == Second::residual ? 1 : 0.6);
-  prepare(count * (second == Second::high ? xeon_costs.outliers : plain));
+  const int planes = second == Second::residual ? 2 : 1;
+  prepare(count * ((second == Second::high ? xeon_costs.outliers : plain) - planes * xeon_costs.encode));
 }
 
 inline void rotate(float*, int count) {
@@ -64,33 +66,58 @@ struct List {
   int lines;
 
   float& density() const { return *reinterpret_cast<float*>(const_cast<uint8_t*>(row) + lines * kLine); }
-  // Calls touch(start, bytes) for the counts and the entries of some inputs.
+  // These call touch(start, bytes) for a part of the list of some inputs.
   template <class Touch>
-  void each_part(int64_t first, int64_t count, Touch&& touch) const {
+  void counts(int64_t first, int64_t count, Touch&& touch) const {
     touch(row + lines * kLine + first / kLine * 4, count / kLine * 4 + 4);
+  }
+  template <class Touch>
+  void entries(int64_t first, int64_t count, Touch&& touch) const {
     touch(row + 2 * lines * kLine + int64_t(first * density()) * 8, int64_t(count * density() + 0.5) * 8);
   }
 };
 
 inline int32_t encode(const Encode& e) {
+  if (e.high) request_range(e.high, e.count, false);
+  read(e.q, e.count);
+  if (e.high) read(e.high, e.count);
   write(e.row + e.first, e.count);
+  prepare(e.count * xeon_costs.encode);
   if (!e.high) return 0;
   const List list{.row = e.row, .lines = e.lines};
-  list.density() = float(core->outliers);
-  list.each_part(e.first, e.count, write);
+  list.density() = *reinterpret_cast<const float*>(e.high);
+  list.counts(e.first, e.count, write);
+  list.entries(e.first, e.count, write);
   return 0;
 }
 
-// The vectors walk the lists after the dense multiply.
+inline List list_of(const Dot& d, int row) {
+  return {.row = d.x + row * d.x_stride - d.first_quad * kQuadInputs, .lines = d.x_lines};
+}
+
+inline void prefetch_lists(const Dot& d) {
+  const int first = d.first_quad * kQuadInputs;
+  const int inputs = d.quads * kQuadInputs;
+  auto ask_for = [](const void* start, int64_t bytes) { request_range(start, bytes, false); };
+  for (int row = 0; row < d.rows; ++row) list_of(d, row).counts(first, inputs, ask_for);
+  for (int row = 0; row < d.rows; ++row) {
+    list_of(d, row).counts(first, inputs, read);
+    list_of(d, row).entries(first, inputs, ask_for);
+    core->now += xeon_costs.list_row;
+  }
+}
+
+// The vectors walk the lists between the steps of the tiles if those take several passes, or else afterwards.
 template <bool IsAmx>
 void walk_lists(const Dot& d) {
   const int first = d.first_quad * kQuadInputs;
   const int inputs = d.quads * kQuadInputs;
-  const int beside_tiles = IsAmx ? (d.rows - 1) / (2 * kAmxRows) * (2 * kAmxRows) : 0;
-  double ns = -beside_tiles * xeon_costs.hidden_list * d.panels / 2;
+  const int beside_tiles = IsAmx && d.rows > 2 * kAmxRows ? d.rows : 0;
+  double ns = -beside_tiles * xeon_costs.hidden_list * inputs / 1024 * d.panels / 2;
   for (int row = 0; row < d.rows; ++row) {
-    const List list{.row = d.x + row * d.x_stride - first, .lines = d.x_lines};
-    list.each_part(first, inputs, read);
+    const List list = list_of(d, row);
+    list.counts(first, inputs, read);
+    list.entries(first, inputs, read);
     ns += xeon_costs.list_row * ceil_div(d.panels, kBundlePanels);
     ns += xeon_costs.list_entry * inputs * list.density() * d.panels / 2;
   }
@@ -129,6 +156,7 @@ void dot(const Dot& d) {
   const double ns_a_byte = larger(1 / xeon_costs.l2_gbps, ns * double(inputs * kPanelWidth) / double(bytes));
   record->weights += double(bytes * d.panels);
   record->products += double(inputs * kPanelWidth * d.panels * d.rows);
+  if (IsAmx && d.has_outliers && d.are_rows_new) prefetch_lists(d);
   for (int piece = 0; piece < pieces; ++piece) {
     const double start = core->now;
     double rows_done = 0;
@@ -206,11 +234,82 @@ inline void exponentials(float* x, int count) {
   prepare(count * 0.25);
 }
 
-inline void combine(const Combine& c) {
-  if (!is_active || c.count == 0) return;
+inline void convolve(const float* inputs, const float* weights, int taps, int channels, float* out) {
   note_work();
-  const int64_t bytes = c.columns * kFloat;
-  stream(reinterpret_cast<const uint8_t*>(c.rows), 1, 0, c.count * bytes, xeon_costs.combine / kFloat, true);
+  request_range(weights, taps * channels * kFloat, false);
+  read(inputs, taps * channels * kFloat);
+  read(weights, taps * channels * kFloat);
+  write(out, channels * kFloat);
+  prepare(channels * xeon_costs.convolve);
+}
+
+// The misses that it asks for at the start run beside its arithmetic.
+class Overlapped {
+ public:
+  void touch(const void* start, int64_t floats, bool writes) {
+    done_ = larger(done_, request_range(start, floats * kFloat, writes));
+  }
+  void finish(double products) {
+    prepare(larger(0, products * xeon_costs.delta_product - (core->now - start_)));
+    stall_until(done_);
+  }
+
+ private:
+  const double start_ = core->now;
+  double done_ = 0;
+};
+
+// A lone token is limited by the latency of its two chains, and not by the arithmetic.
+inline double paid_tokens(const DeltaTokens& tokens) { return tokens.count + tokens.count % 4 * 3; }
+
+inline void compare_keys(const DeltaTokens& tokens, float* keys) {
+  const int slots = int(round_up(tokens.first_slot + tokens.count, kLineFloats));
+  const int first_written = tokens.first_slot / kLineFloats * kLineFloats;
+  Overlapped work;
+  for (int i = 0; i < tokens.key_size; ++i) {
+    work.touch(keys + i * kBlockKeys, first_written, false);
+    work.touch(keys + i * kBlockKeys + first_written, slots - first_written, true);
+  }
+  for (int token = 0; token < tokens.count; ++token)
+    work.touch(&tokens.weights_of(token), 2 * kBlockKeys, true);
+  const double mean_slots = (first_written + kLineFloats + slots) / 2.0;
+  const double transposing = kLineFloats;  // a scalar store takes as long as a vector of products
+  work.finish(paid_tokens(tokens) * tokens.key_size * (2 * mean_slots + transposing));
+}
+
+inline void decay(const float* log_decays, int slot, const DeltaWeights&, DeltaWeights& out) {
+  read(log_decays, (slot + 1) * kFloat);
+  write(&out, sizeof out);
+  prepare((round_up(slot + 1, kLineFloats) + kLineFloats) * xeon_costs.gate);
+}
+
+inline void recur(const DeltaTokens& tokens, float* slice, int64_t) {
+  note_work();
+  Overlapped work;
+  const int old_floats = (tokens.key_size + tokens.first_slot) * kLineFloats;
+  work.touch(slice, old_floats, false);
+  work.touch(slice + old_floats, tokens.count * kLineFloats, true);
+  for (int token = 0; token < tokens.count; ++token) {
+    const DeltaWeights& weights = tokens.weights_of(token);
+    work.touch(tokens.q + token * tokens.stride, tokens.key_size, false);
+    work.touch(tokens.k + token * tokens.stride, tokens.key_size, false);
+    work.touch(tokens.v + token * tokens.stride, kLineFloats, true);
+    for (const float* each : weights.of_updates) work.touch(each, tokens.first_slot + token + 1, false);
+    work.touch(&weights.strength, 1, false);
+  }
+  work.finish(paid_tokens(tokens) * 2 * kLineFloats *
+              (tokens.key_size + tokens.first_slot + tokens.count / 2.0));
+}
+
+inline void fold(const float* before, const float* keys, const DeltaWeights& left, int key_size,
+                 float* after) {
+  note_work();
+  Overlapped work;
+  work.touch(&left, sizeof left / kFloat, false);
+  work.touch(before, (key_size + kBlockKeys) * kLineFloats, false);
+  work.touch(keys, key_size * kBlockKeys, false);
+  work.touch(after, key_size * kLineFloats, true);
+  work.finish(key_size * kBlockKeys * kLineFloats);
 }
 
 inline void widen(const void*, Dtype, int count, float* out) {
@@ -294,7 +393,6 @@ constexpr Kernels kernels() {
   table.mix = mix;
   table.norm = norm;
   table.exponentials = exponentials;
-  table.combine = combine;
   table.widen = widen;
   table.attention = {.turn = turn,
                      .quantize = quantize_head,
@@ -303,6 +401,8 @@ constexpr Kernels kernels() {
                      .attend = attend<IsAmx>,
                      .merge = merge,
                      .conclude = conclude};
+  table.delta = {
+      .convolve = convolve, .compare_keys = compare_keys, .decay = decay, .recur = recur, .fold = fold};
   table.enter = [](int, ThreadState&) { prepare(kConfigureNs); };
   table.leave = [](const ThreadState&) { prepare(kConfigureNs); };
   return table;

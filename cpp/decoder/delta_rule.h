@@ -8,6 +8,9 @@
 // S is never updated in place. A block holds S as it was at the block's start, and each later token's k and
 // *update* u. So a token only reads S, and a sequence can go on from any position of a block that it still
 // has. Blocks start at fixed positions, so the bits do not depend on how a prompt is cut.
+//
+// It takes three stages. The first finds, for each key head, how much of the block goes into each token. In
+// the second the columns of S are independent, so it shares them out in *slices* of a line. The third norms.
 #pragma once
 
 #include <optional>
@@ -45,33 +48,45 @@ class DeltaRule final : public Step {
   void append(Program& program, Pass& pass) const override;
   bool follows_sequences() const override { return true; }
   std::optional<StateShape> state_shape() const override;
+  int64_t scratch_per_row() const override;
 
  private:
-  class Head;
+  class Stages;
 
-  // Where things lie in one head's block, in floats. In order, it has:
+  // Sizes and places, in floats. The heads that read one key head are its *group*. A key head's block has:
   //
-  //   [key channel][stride]          that row of S, and then that channel of each token's k
-  //   [token][padded_value]          u
-  //   [token]                        the logarithm of the decay since the block's start
-  //   [taps - 1 + token][channels]   the convolution's inputs, of which the first are from the block before
+  //   [key channel][slot]                   each token's k
+  //   [head of the group]                   its Decays
+  //   [taps - 1 + slot][channels]           the convolution's inputs, from the end of the block before on
+  //   [head of the group][slice][row][16]   the rows of S, and then each token's u
+  //
+  // The first two are its *shared part*, which all the slices read. While a pass runs, a token has its
+  // convolved channels for each key head, and then DeltaWeights for each head of the group.
   struct Layout {
     explicit Layout(const DeltaSettings& settings);
 
+    int key_heads;
+    int group;
     int padded_key;  // both reach to whole lines
     int padded_value;
-    int channels;  // of one head's q, k and v, each padded
-    int stride;
-    int updates_at;
-    int log_decays_at;
+    int channels;  // of q, k and the group's v, each padded
+    int slices;    // of the whole group
+    int slice_floats;
+    int decays_at;
     int inputs_at;
+    int slices_at;
     int block_floats;
+    int token_floats;
   };
 
+  int head_of(int key_head, int member) const;
+  std::vector<float> convolution_by_key_head() const;
+
   const DeltaSettings settings_;
-  const int key_heads_;
   const Layout layout_;
-  const Norm unit_length_;  // gives q and k a length of one
+  const std::vector<float> convolution_;  // [key head][tap][channels]
+  const Norm k_norm_;
+  const Norm q_norm_;
 };
 
 }  // namespace intelgemm

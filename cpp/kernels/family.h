@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/attend.h"
-#include "kernels/combine.h"
+#include "kernels/delta.h"
 #include "kernels/exact_groups/encode.h"
 #include "kernels/finish.h"
 #include "kernels/gate.h"
@@ -64,7 +64,6 @@ constexpr Kernels family() {
   add_multiplies<M>(kernels, Dots);
   kernels.exponentials = exponentials<V>;
   kernels.gate = gate<V>;
-  kernels.combine = combine<V>;
   kernels.mix = mix<V>;
   kernels.norm = norm<V>;
   kernels.widen = widen<V>;
@@ -75,6 +74,11 @@ constexpr Kernels family() {
                        .attend = attend<V, Dots.scores, Dots.values>,
                        .merge = merge<V>,
                        .conclude = conclude<V>};
+  kernels.delta = {.convolve = convolve<V>,
+                   .compare_keys = compare_keys<V>,
+                   .decay = decay<V>,
+                   .recur = recur<V>,
+                   .fold = fold<V>};
   kernels.enter = [](int, ThreadState&) {};
   kernels.leave = [](const ThreadState&) { V::fence(); };
   return kernels;

@@ -133,15 +133,6 @@ struct Term {
   float weight;
 };
 
-// Two weighted sums of the same rows of floats, each in the order of the rows.
-struct Combine {
-  const float* rows;
-  int stride, count, columns;  // `columns` is a multiple of 16
-  const float* weights[2];
-  float* out[2];
-  const float* following = nullptr;  // unless null, as many floats are prefetched from here on
-};
-
 // Attention takes keys in *blocks* of this many positions. attend.h has its arithmetic.
 constexpr int kBlockKeys = 64;
 // A query's *state* is the weighted sum of the values that it has seen so far, then a line of partial sums
@@ -196,6 +187,47 @@ struct AttentionKernels {
   void (*conclude)(float* state, int value_size, int count, float* out);
 };
 
+// A smaller decay counts as zero, which keeps denormals out.
+constexpr float kLeastLogDecay = -30;
+
+// How much of a head's block goes into one token. decoder/delta_rule.h has the terms.
+struct alignas(kLine) DeltaWeights {
+  // For each slot, what is left of it times its key's product with the token's k, and then with its q.
+  float of_updates[2][kBlockKeys];
+  float of_matrix;  // what is left of S
+  float strength;
+};
+
+// Consecutive tokens of one block. Each pointer is to the first token's, and the next is `stride` floats on.
+struct DeltaTokens {
+  const float* q;
+  const float* k;
+  float* v;  // one slice of it, which the result replaces
+  DeltaWeights* weights;
+  int64_t stride;
+  int key_size;  // a multiple of 16
+  int first_slot;
+  int count;
+
+  [[gnu::always_inline]] DeltaWeights& weights_of(int token) const {
+    return *reinterpret_cast<DeltaWeights*>(reinterpret_cast<float*>(weights) + token * stride);
+  }
+};
+
+// A block's `keys` are [channel][slot]. A `slice` has a line for each row of S, and then for each update.
+struct DeltaKernels {
+  // silu of the sum over the taps. Both arrays are [tap][channel], and `channels` is a multiple of 16.
+  void (*convolve)(const float* inputs, const float* weights, int taps, int channels, float* out);
+  // Adds the tokens' k to the keys, and writes the products into their weights, not yet decayed.
+  void (*compare_keys)(const DeltaTokens&, float* keys);
+  // Decays the products of the token in `slot`, and sets `of_matrix`. It may run in place.
+  void (*decay)(const float* log_decays, int slot, const DeltaWeights& products, DeltaWeights& out);
+  // Adds the tokens' updates to the slice, and writes their results. `ahead` is as in Attend.
+  void (*recur)(const DeltaTokens&, float* slice, int64_t ahead);
+  // Writes S as it is after a whole block. `left` has the decays at its end. It may run in place.
+  void (*fold)(const float* before, const float* keys, const DeltaWeights& left, int key_size, float* after);
+};
+
 // What a family must put back on a thread that it borrowed.
 struct alignas(kLine) ThreadState {
   uint8_t bytes[kLine];
@@ -228,10 +260,10 @@ struct Kernels {
   void (*norm)(const float* x, const float* weights, int count, float epsilon, float* out);
   // e^x in place, up to the next multiple of 16 after `count`.
   void (*exponentials)(float* x, int count);
-  void (*combine)(const Combine&);
   // Converts to float32.
   void (*widen)(const void* x, Dtype dtype, int count, float* out);
   AttentionKernels attention;
+  DeltaKernels delta;
   // A thread calls these before and after it uses `dot` and `finish` on at most `rows` rows.
   void (*enter)(int rows, ThreadState& saved);
   void (*leave)(const ThreadState& saved);
