@@ -142,6 +142,7 @@ class Head(Step):
 
     kind = "head"
     folds = Folds.NORM
+    balancing_aim = Aim.ROOT_OF_THE_NORM
 
     def __init__(self, x: Value, matrix: Matrix) -> None:
         super().__init__(x)

@@ -64,6 +64,14 @@ def outlier_factors(matrices: Sequence[Weight], norm: Array) -> Array | None:
         return np.where(is_outlier, cancelling, 1).astype(np.float32) if is_outlier.any() else None
 
 
+def head_factors(matrices: Sequence[Weight], norm: Array) -> Array:
+    """The roots of the norm's weights, and for outliers what `outlier_factors` gives."""
+    with _core.DefaultFloatMode(), np.errstate(all="ignore"):
+        roots = np.clip(_over_median(np.sqrt(np.abs(norm))), 1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
+    outliers = outlier_factors(matrices, norm)
+    return np.asarray(roots if outliers is None else np.where(outliers == 1, roots, outliers), np.float32)
+
+
 def unit_factors(gate_scales: Array, up_scales: Array, down: Weight) -> Array | None:
     """Factors for an MLP's down matrix, if a few of its inputs will be far larger than the others.
 

@@ -73,6 +73,7 @@ class Aim(Enum):
 
     MATCH_THE_NORM = auto()  # columns as large as their inputs, whose sizes the norm's weights show
     EQUAL_COLUMNS = auto()
+    ROOT_OF_THE_NORM = auto()  # a head and its input each take half of the norm's unevenness
     NO_OUTLIERS = auto()  # it changes only the columns that make up for the norm's weights by far
 
 

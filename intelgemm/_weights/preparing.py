@@ -182,6 +182,8 @@ class Preparer:
         norm = normed.norm.values(self.store.vectors)
         if normed.aim is Aim.NO_OUTLIERS:
             return balance.outlier_factors(weights, norm)
+        if normed.aim is Aim.ROOT_OF_THE_NORM:
+            return balance.head_factors(weights, norm)
         return balance.column_factors(weights, norm, matches_norm=normed.aim is Aim.MATCH_THE_NORM)
 
     def _apply_calibration(self, matrix: Matrix, calibration: Calibration) -> None:

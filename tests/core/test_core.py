@@ -16,7 +16,7 @@ pytestmark = pytest.mark.thorough
 MISSING = [family for family in ("amx", "vnni", "avxvnni", "avx512") if ON_X86 and family not in ig.isas()]
 # Of the first 120 cases: int8 layers, whose digest is that of c2d67bd; layers with groups; int8+; decoders;
 # levels and exact groups.
-RELEASED_DIGEST = "4111f2228b4acb9e 9b95a5c0c6808dee a314136d2b75e265 4fa7455b4bc11ab1 5110b056a9ccdaf4"
+RELEASED_DIGEST = "4111f2228b4acb9e 9b95a5c0c6808dee f3975427dd011d52 eaad4134bcab79fd 5110b056a9ccdaf4"
 
 
 @pytest.fixture(scope="module")

@@ -124,7 +124,7 @@ def test_the_same_bits_on_every_machine_and_with_any_context(tmp_path):
     text = list(range(3, 200, 17))
     logits = all_logits(networks.load(folder, bits=4), text)
     assert_same_bits(all_logits(networks.load(folder, threads=3, bits=4, context=16), text), logits)
-    assert hashlib.sha256(logits.tobytes()).hexdigest()[:16] == "90ea98dad7bf8ded"
+    assert hashlib.sha256(logits.tobytes()).hexdigest()[:16] == "bc2d1cad8e9634b0"
 
 
 def allotted(name, bits):

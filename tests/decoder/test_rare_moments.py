@@ -79,6 +79,7 @@ def test_one_infinite_logit_is_an_error(tmp_path, token):
     config = networks.CONFIG | {"vocab_size": 1101}
     tensors = networks.tensors_of(config)
     tensors["lm_head.weight"][token] = 3e38
+    tensors["model.norm.weight"][:] = 2  # or balancing would make those weights overflow
     net = networks.load(networks.write(tmp_path, config, tensors), 2)
     with pytest.raises(ValueError, match="infinite"):
         net(networks.tokens(40), cache := net.new_cache(), all_logits=True)
