@@ -117,6 +117,7 @@ TARGET = Machine(
     costs=Costs(),
 )
 
+_FLOAT_BYTES = 4
 _CACHE_TO_MEMORY_SPEED = 4  # assumed, for rows that come from another core of the same node
 
 
@@ -145,7 +146,10 @@ def _largest_share(knobs: Knobs, mb: int, planes: int, ic: int, oc: int, form: F
 
 def _prepare_us(machine: Machine, knobs: Knobs, share: _Share, mb: int, planes: int, ic: int) -> float:
     """The time that a thread takes to quantize rows, and to fetch them from other cores' caches."""
-    quantized_rows = ceil(mb * len(machine.node_ends) / knobs.threads) if knobs.share_rows else mb
+    nodes = len(machine.node_ends)
+    has_own_stage = share.rows > MAX_DECODE_ROWS
+    copies = 1 if has_own_stage else nodes
+    quantized_rows = ceil(mb * copies / knobs.threads) if knobs.share_rows else mb
     quantize_us = quantized_rows * planes * ic / machine.costs.rates[knobs.isa].quantized / 1e3
     if knobs.threads == 1:
         return quantize_us
@@ -155,10 +159,15 @@ def _prepare_us(machine: Machine, knobs: Knobs, share: _Share, mb: int, planes: 
         bytes_per_input = min(share.panels / share.cut_panels, 1)
     else:
         bytes_per_input = 1
+    fetched = share.rows * ic * bytes_per_input
+    if has_own_stage and nodes > 1:
+        # A node has few panels of each block, so a share may run on into another block's rows.
+        panels_of_a_block = share.panels * knobs.threads / share.blocks / nodes
+        fetched *= 1 + max(share.panels - 1, 0) / max(panels_of_a_block, 1)
+        fetched += quantized_rows * ic * _FLOAT_BYTES
     # Among several nodes, they come no faster than weights from memory do.
-    speedup = 1 if machine.has_several_nodes else _CACHE_TO_MEMORY_SPEED
-    bytes_per_us = 1e3 * speedup * machine.costs.core_gbps
-    return quantize_us + share.rows * ic * bytes_per_input / bytes_per_us
+    speedup = 1 if nodes > 1 else _CACHE_TO_MEMORY_SPEED
+    return quantize_us + fetched / (1e3 * speedup * machine.costs.core_gbps)
 
 
 def _setup_us(machine: Machine, knobs: Knobs, share: _Share) -> float:
@@ -170,7 +179,7 @@ def _setup_us(machine: Machine, knobs: Knobs, share: _Share) -> float:
         us += REGION_US
     if not knobs.share_rows:
         return us
-    if share.rows > MAX_DECODE_ROWS and not machine.has_several_nodes:  # the rows have a stage of their own
+    if share.rows > MAX_DECODE_ROWS:  # the rows have a stage of their own
         return us + machine.costs.stage_us(knobs.threads)
     return us + machine.costs.dispatch_us / 3  # a line tells the node that they are ready
 

@@ -34,9 +34,11 @@ def _row_block(machine: Machine, isa: str, rows: int, ic: int) -> tuple[int, int
     return fewest, max(machine.l2_bytes // 4 // fewest // 256 * 256, 256)
 
 
-def _depth(isa: str, rows: int, ic: int, form: Form) -> int:
-    """The inputs in a block of weights, which takes about half of L1. They cut ic into even parts."""
-    if form.sums_in_floats or (isa == "avx2" and rows <= 32 and not form.is_exact):
+def _depth(machine: Machine, isa: str, rows: int, ic: int, form: Form) -> int:
+    """The inputs in a block of weights, which mostly takes about half of L1. They cut ic into even parts."""
+    if isa == "avx2" and form == INT8 and machine.cpu.vendor == "AuthenticAMD":
+        about = 1024  # L2 keeps up with this arithmetic, and each block has a cost for each row
+    elif form.sums_in_floats or (isa == "avx2" and rows <= 32 and not form.is_exact):
         about = 512
     elif isa == "amx":
         about = 1024
@@ -61,7 +63,7 @@ def _kernel_knobs(machine: Machine, isa: str, rows: int, ic: int, oc: int, form:
     reading = streaming.choose(machine, isa, rows, ic, oc, form)
     if reading is None:
         reading = streaming.Streaming(panels=2 if isa == "amx" else 4, fold=1, hint="l2", distance=0)
-        depth = _depth(isa, rows, ic, form)
+        depth = _depth(machine, isa, rows, ic, form)
     else:  # whole panels stream past whole rows
         depth = 0
         span = 0
