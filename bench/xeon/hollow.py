@@ -34,6 +34,7 @@ def team_of(node_of_cpu: list[int], seats: int, rows: int) -> ig.Team:
     host.allowed_topology = lambda: topology.Topology(cores, nodes, True, None, 2 << 20, 1008 << 20)
     plans.this_cpu = lambda: costs.TARGET.cpu
     plans.candidate_isas = lambda: costs.TARGET.isas
+    plans.race = lambda isas: None
     workers.Workers.require_room = lambda *_: None
     # Planning larger batches would take longer than all the rest.
     planner.MB_BOUNDS = tuple(bound for bound in planner.MB_BOUNDS if bound <= planner.bound_for(rows))

@@ -98,7 +98,7 @@ def _bandwidths(team: Team, machine: Machine, seconds: float) -> Costs:
 
 
 def calibrate(team: Team, seconds: float = 0.4) -> Costs:
-    machine = planner_of(team).machine()
+    machine = replace(planner_of(team).machine(), slowings={})  # stored rates must stand without a race
     machine = replace(machine, costs=_overheads(team, machine, seconds))
     rates = {isa: _rates(team, machine, isa, seconds) for isa in machine.isas}
     return replace(_bandwidths(team, machine, seconds), rates=machine.costs.rates | rates)
@@ -141,7 +141,7 @@ def fitted(machine: Machine, planes: int, measured: dict[Shape, tuple[Knobs, flo
     """
 
     def misfit(factors: _Factors) -> float:
-        candidate = replace(machine, costs=_adjusted(machine, factors))
+        candidate = replace(machine, costs=_adjusted(machine, factors), slowings={})
         squares = 0.0
         for (mb, ic, oc), (knobs, us) in measured.items():
             squares += log(estimate(candidate, knobs, mb, planes, ic, oc).total / us) ** 2

@@ -67,7 +67,7 @@ def facts(team: Team) -> Facts:
     workers = workers_of(team)
     topology = workers.topology
     huge_share, huge_pages = _huge_pages(team)
-    return Facts(
+    found = Facts(
         version=intelgemm.__version__,
         cpu=str(this_cpu()),
         linux=os.uname().release,
@@ -91,6 +91,11 @@ def facts(team: Team) -> Facts:
         huge_share=huge_share,
         huge_pages=huge_pages,
     )
+    if len(candidate_isas()) > 1:
+        found["race"] = str(
+            planner_of(team).raced or "it could not be timed, so the planner goes by its model"
+        )
+    return found
 
 
 def _describe_node(node: Node) -> tuple[str, str]:
@@ -113,6 +118,7 @@ def describe(machine: Facts) -> list[tuple[str, str]]:
         ("intelgemm", f"{machine['version']} on Linux {machine['linux']}"),
         ("CPU", machine["cpu"]),
         *((f"kernel {name}", state) for name, state in machine["kernels"].items()),
+        *([("race", machine["race"])] if "race" in machine else []),
         ("cores", f"{machine['cores']} allowed, on CPUs {machine['allowed_cpus']}{quota}"),
         ("caches", caches),
         *nodes,

@@ -20,7 +20,11 @@ class Node(TypedDict):
     has_memory: bool
 
 
-class Facts(TypedDict):
+class _OptionalInFacts(TypedDict, total=False):
+    race: str  # how the families in use did against each other, if there are several
+
+
+class Facts(_OptionalInFacts):
     """About a machine, and a team on it."""
 
     version: str  # of intelgemm

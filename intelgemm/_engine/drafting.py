@@ -34,7 +34,7 @@ class Drafting:
 
     def __init__(self, runner: Runner, drafter: NetworkDrafter | None = None) -> None:
         machine = planner_of(runner.team).machine()
-        self.costs = RowCosts(runner.network.parts, ridge_rows(machine, machine.isas[0], INT8))
+        self.costs = RowCosts(runner.network.parts, ridge_rows(machine, machine.fastest_isa, INT8))
         self.runners = [drafter.runner] if drafter else []
         self.reads_hidden_states = drafter is not None and drafter.reads_hidden_states
         drafters_bytes = sum(each.network.token_bytes for each in self.runners)

@@ -1,5 +1,6 @@
 """The cost model: a few constants, and the time that they give a plan."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
@@ -15,22 +16,33 @@ _TILE_SETUP_US = 0.15  # loading a tile configuration and putting the old one ba
 REGION_US = 2.0  # starting and ending an OpenMP region
 
 
-class _Slowing(NamedTuple):
+class Slowing(NamedTuple):
     """What a format costs a family, beside int8."""
 
     rate: float  # the part of the family's rate that is left
     unpacking_rows: float  # unpacking the weights takes as long as this many rows at that rate
 
 
-def _slowing(isa: str, form: Form) -> _Slowing:
+def kind_of(form: Form) -> str:
+    """Formats of one kind cost about the same."""
+    if form.group_size:
+        return "exact groups" if form.is_exact else "groups"
+    return "levels" if form.has_levels else "int8"
+
+
+def _assumed_slowing(isa: str, form: Form) -> Slowing:
     """Those of amx are counted from its instructions. With groups, it multiplies two bytes of each weight."""
     if form == INT8:
-        return _Slowing(rate=1, unpacking_rows=0)
+        return Slowing(rate=1, unpacking_rows=0)
     if isa == "amx":
-        return _Slowing(rate=1 if form.has_levels else 0.5, unpacking_rows=20)
+        return Slowing(rate=1 if form.has_levels else 0.5, unpacking_rows=20)
     if form.has_levels:
-        return _Slowing(rate=1, unpacking_rows=2)
-    return _Slowing(rate=0.7 if "vnni" in isa else 0.8, unpacking_rows=2)
+        return Slowing(rate=1, unpacking_rows=2)
+    return Slowing(rate=0.7 if "vnni" in isa else 0.8, unpacking_rows=2)
+
+
+def paid_rows(isa: str, rows: float) -> float:
+    return ceil(rows / AMX_ROWS) * AMX_ROWS if isa == "amx" else rows
 
 
 @dataclass(frozen=True)
@@ -72,12 +84,6 @@ class Costs:
             return 0.0
         return self.dispatch_us + threads * self.thread_us
 
-    def products(self, isa: str, form: Form) -> float:
-        """One core's products per nanosecond, with weights of this format."""
-        if isa == "amx" and form.sums_in_floats:  # it runs the kernel of vnni
-            isa = "vnni"
-        return self.rates[isa].products * _slowing(isa, form).rate
-
     def us_per_byte(self, threads: int, node_ends: tuple[int, ...]) -> float:
         """The time that each of so many threads takes to read a byte. More of them make memory slower."""
         team = node_ends[-1]
@@ -101,10 +107,29 @@ class Machine:
     llc_bytes: int
     costs: Costs
     borrowed: bool = False  # the threads are OpenMP's
+    slowings: Mapping[tuple[str, str], Slowing] = field(default_factory=dict)  # timed, by family and kind
 
     @property
     def has_several_nodes(self) -> bool:
         return len(self.node_ends) > 1
+
+    def _slowing(self, isa: str, form: Form) -> Slowing:
+        return self.slowings.get((isa, kind_of(form))) or _assumed_slowing(isa, form)
+
+    def products(self, isa: str, form: Form) -> float:
+        """One core's products per nanosecond, with weights of this format."""
+        if isa == "amx" and form.sums_in_floats:  # it runs the kernel of vnni
+            isa = "vnni"
+        return self.costs.rates[isa].products * self._slowing(isa, form).rate
+
+    def ns_a_weight(self, isa: str, form: Form, rows: float) -> float:
+        """The time that one core takes to multiply a weight by so many rows."""
+        return (paid_rows(isa, rows) + self._slowing(isa, form).unpacking_rows) / self.products(isa, form)
+
+    @property
+    def fastest_isa(self) -> str:
+        """For a tile of rows and int8 weights, as attention has them."""
+        return min(self.isas, key=lambda isa: self.ns_a_weight(isa, INT8, AMX_ROWS))
 
 
 # One sub-NUMA cluster.
@@ -184,11 +209,9 @@ def _setup_us(machine: Machine, knobs: Knobs, share: _Share) -> float:
     return us + machine.costs.dispatch_us / 3  # a line tells the node that they are ready
 
 
-def _multiply_us(costs: Costs, isa: str, share: _Share, ic: int, form: Form) -> float:
-    paid_rows = ceil(share.rows / AMX_ROWS) * AMX_ROWS if isa == "amx" else share.rows
-    paid_rows += _slowing(isa, form).unpacking_rows
-    products_ns = share.weights * paid_rows / costs.products(isa, form)
-    outputs_ns = share.weights / ic * share.rows / costs.rates[isa].outputs
+def _multiply_us(machine: Machine, isa: str, share: _Share, ic: int, form: Form) -> float:
+    products_ns = share.weights * machine.ns_a_weight(isa, form, share.rows)
+    outputs_ns = share.weights / ic * share.rows / machine.costs.rates[isa].outputs
     return (products_ns + outputs_ns) / 1e3
 
 
@@ -222,7 +245,7 @@ def estimate(
     return Estimate(
         dispatch=costs.call_us + costs.stage_us(knobs.threads) + setup_us,
         quantize=prepare_us if overlaps_memory else 0.0,
-        multiply=_multiply_us(costs, knobs.isa, share, ic, form),
+        multiply=_multiply_us(machine, knobs.isa, share, ic, form),
         memory=_memory_us(machine, knobs.threads, share, form),
         reduce=_reduce_us(machine, share) if knobs.split_ic else 0.0,
     )

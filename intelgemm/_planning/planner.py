@@ -53,7 +53,7 @@ def _depth(machine: Machine, isa: str, rows: int, ic: int, form: Form) -> int:
 def ridge_rows(machine: Machine, isa: str, form: Form) -> int:
     """The number of rows at which multiplying takes as long as reading the weights."""
     bytes_per_ns = 1e-3 / machine.costs.us_per_byte(machine.node_ends[-1], machine.node_ends)
-    rows = round(machine.costs.products(isa, form) / bytes_per_ns)
+    rows = round(machine.products(isa, form) / bytes_per_ns)
     return min(max(rows, 1), int(KNOBS["ridge_rows"][-1]))
 
 
@@ -159,4 +159,4 @@ def choose_light(machine: Machine) -> LightKnobs:
     """The knobs for a decoder's stages between the multiplies."""
     # A further thread pays once its share takes as long to read as a stage takes to post.
     share_bytes = max(round(machine.costs.dispatch_us * machine.costs.core_gbps * 1e3), 1)
-    return LightKnobs(machine.isas[0], machine.node_ends[-1], share_bytes)
+    return LightKnobs(machine.fastest_isa, machine.node_ends[-1], share_bytes)

@@ -9,9 +9,10 @@ from intelgemm._machine import host
 from intelgemm._machine.cpu import candidate_isas, forced_isa, this_cpu
 from intelgemm._machine.seating import choose_seats
 from intelgemm._planning import planner, tuning
-from intelgemm._planning.costs import TARGET, Machine, estimate
+from intelgemm._planning.costs import DEFAULT_RATES, TARGET, Machine, estimate, kind_of
 from intelgemm._planning.plan import INT8, Form, Knobs, Plan
 from intelgemm._planning.precision import Precision
+from intelgemm._planning.race import Result, race
 
 _MAX_MB = 1 << 40
 
@@ -50,6 +51,18 @@ class PlanTable:
         )
 
 
+def _with_race(machine: Machine, raced: Result) -> Machine:
+    """What `intelgemm tune` has measured for int8 stays, since it takes longer and uses all cores."""
+    rates = dict(machine.costs.rates)
+    slowings = dict(raced.slowings)
+    for isa, products in raced.products.items():
+        if rates[isa] == DEFAULT_RATES[isa]:
+            rates[isa] = replace(rates[isa], products=products)
+        else:
+            del slowings[isa, kind_of(INT8)]
+    return replace(machine, costs=replace(machine.costs, rates=rates), slowings=slowings)
+
+
 class Planner:
     """Plans shapes for one team, with its entry in the tuning file, and remembers the plans."""
 
@@ -59,11 +72,12 @@ class Planner:
         self._llc_bytes = llc_bytes
         self._borrowed = borrowed
         self._tuning, self.source = tuning.load(this_cpu(), node_ends)
+        self.raced = race(candidate_isas())
         self._tables: dict[tuple[object, ...], PlanTable] = {}
 
     def machine(self) -> Machine:
         """The team as the cost model sees it. Its families follow INTELGEMM_ISA as that is now."""
-        return Machine(
+        machine = Machine(
             cpu=this_cpu(),
             isas=candidate_isas(),
             node_ends=self._node_ends,
@@ -72,6 +86,7 @@ class Planner:
             costs=self._tuning.costs,
             borrowed=self._borrowed,
         )
+        return _with_race(machine, self.raced) if self.raced else machine
 
     def table(self, ic: int, oc: int, activations: str, form: Form = INT8) -> PlanTable:
         forced = forced_isa()
@@ -135,7 +150,7 @@ def plan(
 ) -> Plan:
     """The plan for a layer on one node of `threads` cores, which this machine need not have.
 
-    It starts no thread and holds no weights. `threads` defaults to the default team's.
+    It starts no thread and keeps no weights. `threads` defaults to the default team's.
     """
     ic, oc = _checked(ic, oc, activations)
     form = Precision.of(bits, group_size).form

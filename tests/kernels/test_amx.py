@@ -72,6 +72,8 @@ def test_a_refused_permission_falls_back_with_its_reason(isa):
 def test_the_planner_sends_a_batch_to_the_tiles(isa, tmp_path):
     code = """
         import helpers, intelgemm as ig, reference as ref
+        from intelgemm._planning import plans
+        plans.race = lambda isas: None  # its calls would be counted too
         layer = ig.Linear.from_int8(*ref.random_weights(64, 352), team=ig.Team(1))
         layer(ref.random_rows(64, 352))
     """
