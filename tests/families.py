@@ -14,6 +14,7 @@ import intelgemm as ig
 TEXT = tokens(150)
 SIZES = models.SIZES | {"num_key_value_heads": 2, "max_position_embeddings": 256}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GROWING = YARN | {"rope_theta": 1e6, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
 QWEN = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 DEEPSEEK = {
     "n_routed_experts": 12,
@@ -66,6 +67,7 @@ GEMMA4_EXPERTS = GEMMA4 | {
     "top_k_experts": 3,
     "moe_intermediate_size": 40,
 }
+UNIFIED = {name: value for name, value in GEMMA4.items() if not name.endswith("per_layer_input")}
 LONG_ROPE = {
     "rope_type": "longrope",
     "partial_rotary_factor": 0.75,
@@ -90,6 +92,7 @@ FAMILIES = {
         NO_PADDING
         | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64, "sliding_window": 30},
     ),
+    "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": GROWING}),
     "granite": ("granite", GRANITE),
     "granite 4": ("granitemoehybrid", GRANITE4 | {"position_embedding_type": "rope"}),
     "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3}),
@@ -117,6 +120,7 @@ FAMILIES = {
     "gemma3": ("gemma3_text", {"head_dim": 256, "num_hidden_layers": 6, "sliding_window": 11}),
     "gemma4": ("gemma4_text", GEMMA4),
     "gemma4 with experts": ("gemma4_text", GEMMA4_EXPERTS),
+    "gemma4_unified": ("gemma4_unified_text", UNIFIED),
     "gpt_oss": (
         "gpt_oss",
         {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 32, "sliding_window": 9},

@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+# The converter knows these text models only inside their wrappers.
+WRAPPERS = {"Gemma4UnifiedForCausalLM": "Gemma4UnifiedForConditionalGeneration"}
+
 
 def files_for(folder):
     """The converter's flags, by the prefix of each file. A folder can ask for its prediction layer apart."""
@@ -20,8 +23,11 @@ def main(source, *folders):
 
     for folder in map(Path, folders):
         config = json.loads((folder / "config.json").read_text())
-        kind = conversion.get_model_class(config["architectures"][0])
-        kind.set_vocab = lambda self: None
+        kind = conversion.get_model_class(
+            WRAPPERS.get(config["architectures"][0], config["architectures"][0])
+        )
+        for each in (kind, getattr(kind, "Ministral3Model", kind)):  # Mistral 3's hands its work to another
+            each.set_vocab = lambda self: None
         vocabulary = {
             "model": {"vocab": [""] * config.get("text_config", config)["vocab_size"]},
             "added_tokens": [],

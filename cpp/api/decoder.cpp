@@ -258,8 +258,8 @@ void add_steps(py::module_& m) {
       .def(py::init(&make_token_embedding), "table"_a, "scales"_a, "dtype"_a, "output"_a,
            py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
   Shared<RotaryEmbedding, Step>(m, "RotaryEmbedding")
-      .def(py::init<std::vector<float>, float, Place, int>(), "frequencies"_a, "factor"_a, "output"_a,
-           "ahead"_a);
+      .def(py::init<std::vector<float>, std::vector<float>, int, Place, int>(), "frequencies"_a, "factors"_a,
+           "period"_a, "output"_a, "ahead"_a);
   Shared<OpStep, Step>(m, "OpStep")
       .def(py::init<OpPtr, Formula, std::vector<Place>, bool>(), "op"_a, "input"_a, "outputs"_a, "adds"_a);
   Shared<Headwise, Step>(m, "Headwise")

@@ -1,5 +1,6 @@
 #include "decoder/embeddings.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "program/program.h"
@@ -29,8 +30,13 @@ void TokenEmbedding::embed(const Kernels& kernels, int32_t token, float* out) co
   for (int i = 0; i < size; ++i) out[i] = int8_t(values[i]) * scales[i / kEmbeddingGroup];
 }
 
-RotaryEmbedding::RotaryEmbedding(std::vector<float> frequencies, float factor, Place output, int ahead)
-    : frequencies_(std::move(frequencies)), factor_(factor), output_(output), ahead_(ahead) {}
+RotaryEmbedding::RotaryEmbedding(std::vector<float> frequencies, std::vector<float> factors, int period,
+                                 Place output, int ahead)
+    : frequencies_(std::move(frequencies)),
+      factors_(std::move(factors)),
+      period_(period),
+      output_(output),
+      ahead_(ahead) {}
 
 void RotaryEmbedding::append(Program& program, Pass& pass) const {
   constexpr int64_t kBytesPerPair = 256;  // that take as long to read as a pair takes to compute
@@ -47,12 +53,13 @@ void RotaryEmbedding::write_cos_sin(int position, float* out) const {
   constexpr double kPi = 3.14159265358979323846;
   constexpr int kTerms = 7;  // of Taylor's series, which is then good to 1e-10
   const size_t pairs = frequencies_.size();
+  const float size = factors_[std::min(size_t(position / period_), factors_.size() - 1)];
   for (size_t i = 0; i < pairs; ++i) {
     // Each multiple of pi only flips the signs, and leaves x within a right angle of zero.
     const double angle = double(position) * frequencies_[i];
     const auto multiples = int64_t(angle * (1 / kPi) + 0.5);
     const double x = angle - double(multiples) * kPi;
-    const double factor = multiples % 2 ? -factor_ : factor_;
+    const double factor = multiples % 2 ? -size : size;
 
     const double square = x * x;
     double cosine = 1;

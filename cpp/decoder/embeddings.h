@@ -32,9 +32,10 @@ class TokenEmbedding final : public Step {
 // This step writes the table for that: each row's cosines, and then its sines.
 class RotaryEmbedding final : public Step {
  public:
-  // The frequencies are from 0 to 64. `factor` multiplies every cosine and sine. `ahead` is added to each
-  // row's position.
-  RotaryEmbedding(std::vector<float> frequencies, float factor, Place output, int ahead = 0);
+  // The frequencies are from 0 to 64. Each of the `factors` multiplies the cosines and sines of `period`
+  // positions in turn, and the last those of all the rest. `ahead` is added to each row's position.
+  RotaryEmbedding(std::vector<float> frequencies, std::vector<float> factors, int period, Place output,
+                  int ahead = 0);
 
   void append(Program& program, Pass& pass) const override;
 
@@ -42,7 +43,8 @@ class RotaryEmbedding final : public Step {
   void write_cos_sin(int position, float* out) const;
 
   const std::vector<float> frequencies_;
-  const float factor_;
+  const std::vector<float> factors_;
+  const int period_;
   const Place output_;
   const int ahead_;
 };

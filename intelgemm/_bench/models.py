@@ -9,7 +9,7 @@ from intelgemm._files import audit
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.places import read_json
 from intelgemm._graph.settings import Settings
-from intelgemm._models.opening import open_checkpoint
+from intelgemm._models.opening import open_checkpoint, open_for_decoder
 from intelgemm._models.registry import declare, text_config
 
 MODELS: dict[str, Json] = {
@@ -116,7 +116,7 @@ def open_model(model: str, revision: str | None = None) -> tuple[Json, Checkpoin
     if path.is_file() and path.suffix not in (".gguf", ".safetensors"):
         return _language_model(read_json(path), path), None
     if path.exists() or "/" in model:
-        checkpoint = open_checkpoint(model, revision)
+        checkpoint = open_for_decoder(model, revision)
         return _language_model(checkpoint.config, path), checkpoint
     kinds = f"one of {', '.join(MODELS)}, a checkpoint or a config.json"
     raise ValueError(f"the model must be {kinds}; {path} does not exist")

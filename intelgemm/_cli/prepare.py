@@ -15,7 +15,7 @@ from intelgemm._graph.model import Model
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
 from intelgemm._models.calibrating import Sample, random_pieces, reference_logits
-from intelgemm._models.opening import open_checkpoint
+from intelgemm._models.opening import open_for_decoder
 from intelgemm._models.writing import Preparation
 from intelgemm._planning.precision import BITS, Precision
 from intelgemm._text.tokenizer import Tokenizer
@@ -80,7 +80,7 @@ def _write(preparation: Preparation, sample: Sample | None, out: Path) -> None:
 
 def run(args: Namespace) -> None:
     building = LayerOptions(Team(args.threads), FAST, Precision.of(args.bits, None))
-    checkpoint = open_checkpoint(args.model, args.revision, overrides=Overrides.of(dict(args.set), None))
+    checkpoint = open_for_decoder(args.model, args.revision, overrides=Overrides.of(dict(args.set), None))
     preparation = Preparation(checkpoint, args.out, building)
     if not preparation.needs_a_sample():
         if args.text:
@@ -102,5 +102,5 @@ def run(args: Namespace) -> None:
     del pieces[1::_HELD_OUT]
     wanted = reference_logits(preparation.declaration, checkpoint, building.team, held_out, progress)
     _write(preparation, Sample(pieces, _FURTHER_DIRECTIONS), args.out)
-    net = decoder_of(open_checkpoint(args.out), building, progress)
+    net = decoder_of(open_for_decoder(args.out), building, progress)
     _print(accuracy.distance(net, held_out, wanted))

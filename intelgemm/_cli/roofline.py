@@ -18,7 +18,7 @@ from intelgemm._files.hub import Hub
 from intelgemm._files.overrides import Overrides
 from intelgemm._layers.team import Team
 from intelgemm._models.loading import model_of
-from intelgemm._models.opening import open_checkpoint
+from intelgemm._models.opening import open_for_decoder
 from intelgemm._weights.recipe import FAST
 
 _MEASURING_FLAGS = "threads", "node", "model", "bits", "group_size", "seconds"
@@ -56,7 +56,7 @@ def _check(args: Namespace) -> None:
 
 
 def _measure_token(args: Namespace, team: Team) -> data.ModelToken:
-    checkpoint = open_checkpoint(args.model)
+    checkpoint = open_for_decoder(args.model)
     longest = model_of(checkpoint).longest_context
     context = token.checked_context(args.context, longest)
     checkpoint.overrides = Overrides(context=longest)

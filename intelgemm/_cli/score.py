@@ -14,7 +14,7 @@ from intelgemm._files.overrides import Overrides
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
 from intelgemm._models.loading import model_of
-from intelgemm._models.opening import open_checkpoint
+from intelgemm._models.opening import open_for_decoder
 from intelgemm._text.tokenizer import Tokenizer
 from intelgemm._vocabulary.side_files import side_file
 from intelgemm._weights.recipe import FAST, PRECISE
@@ -40,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _open_reference(name: str, text: str, tokens: list[int]) -> Checkpoint:
-    reference = open_checkpoint(name)
+    reference = open_for_decoder(name)
     if side_file(reference, "tokenizer.json") and Tokenizer(reference).encode(text) != tokens:
         raise ValueError(f"{name} cuts the text into other tokens, so it is another model")
     return reference
@@ -81,7 +81,7 @@ def run(args: Namespace) -> None:
         checks.integer("--context", args.context, 2, 1 << 30)
     building = options.building(args, Team(args.threads), FAST)
     text = typed_files.read_text(args.file, _MAX_BYTES)
-    checkpoint = open_checkpoint(args.model, args.revision, overrides=Overrides.of(dict(args.set), None))
+    checkpoint = open_for_decoder(args.model, args.revision, overrides=Overrides.of(dict(args.set), None))
     tokenizer = Tokenizer(checkpoint)
     tokens = tokenizer.encode(text)
     if len(tokens) < 2:

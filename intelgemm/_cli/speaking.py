@@ -13,7 +13,7 @@ from intelgemm._engine.decoder import decoder_of, runner_of
 from intelgemm._engine.requests import Usage
 from intelgemm._files.overrides import Overrides
 from intelgemm._layers.team import Team
-from intelgemm._models.opening import open_checkpoint
+from intelgemm._models.opening import open_for_decoder
 from intelgemm._text.options import Options
 from intelgemm._text.prompts import Prepared, Prompter
 from intelgemm._text.service import Service
@@ -85,7 +85,7 @@ class OpenedModel:
         if sys.stderr.isatty():
             terminal.note(f"Opening {args.model}")
         overrides = Overrides.of(dict(args.set), args.context)
-        self.checkpoint = open_checkpoint(args.model, args.revision, overrides=overrides)
+        self.checkpoint = open_for_decoder(args.model, args.revision, overrides=overrides)
         self.prompter = Prompter(self.checkpoint, template)
 
     def load(self, cache_bytes: int | None = None) -> Service:

@@ -29,7 +29,7 @@ from intelgemm._layers.team import Team
 from intelgemm._models import drafters
 from intelgemm._models.generation import TokenRules, token_rules
 from intelgemm._models.loading import declaration_of, load_network
-from intelgemm._models.opening import open_checkpoint
+from intelgemm._models.opening import open_for_decoder
 from intelgemm._weights.recipe import FAST
 
 Tokens = Sequence[int] | NDArray[Any]
@@ -74,7 +74,7 @@ class Decoder(Packed):
         """
         options = LayerOptions.of(team, activations, bits, group_size)
         bar = progress_bar if checks.flag("progress", progress) else no_bar
-        checkpoint = open_checkpoint(source, revision, gguf_file, Overrides.of(settings, context))
+        checkpoint = open_for_decoder(source, revision, gguf_file, Overrides.of(settings, context))
         return decoder_of(checkpoint, options, bar, drafter=drafter)
 
     @property

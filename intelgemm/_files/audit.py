@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from intelgemm._base.checks import listed, printable
-from intelgemm._files import names
+from intelgemm._files import harmless, names
 from intelgemm._files.overrides import how_to_drop
 
 # Buffers that follow from the settings, and scales for engines whose activations or cache have fixed ranges.
@@ -22,14 +22,18 @@ QUANTIZATION_KEYS = "quantization_config", "compression_config"
 _METHODS = {None, "compressed-tensors", "fp8", "fbgemm_fp8", "bitsandbytes", "gptq", "awq", "auto-round"}
 _METHODS |= {"w8a8_int8", "mxfp4", "modelopt"}
 _USED_SETTINGS = """quant_method config_groups weight_block_size bits group_size checkpoint_format version
-packing_format is_marlin_format meta dynamic transform_config load_in_4bit format quant_algo""".split()
+packing_format is_marlin_format meta dynamic transform_config load_in_4bit format quant_algo
+extra_config""".split()
 # The tensors say the same, or these concern the writing program, another engine's kernels or its activations.
 _HARMLESS_SETTING = re.compile(
     r"ignore\w*|modules_\w+|quantization_status|global_compression_ratio|kv_cache_scheme|sparsity_config|fmt|scale_fmt"
     r"|activation_\w+|dequantize|_?load_in_[48]bit|llm_int8_\w+|bnb_4bit_\w+|sym|desc_act|static_groups|lm_head"
     r"|zero_point|true_sequential|damp_\w+|pack_dtype|model_\w+|backend|\w*exllama\w*|use_cuda_fp16|do_fuse|fuse_\w+"
     r"|dataset|tokenizer|batch_size|pad_token_id|\w*block\w*|max_input_length|act_group_aware|method|data_type"
-    r"|autoround_version|iters|nsamples|seqlen|extra_config|quant_ver\w*|producer"
+    r"|iters|nsamples|seqlen|quant_ver\w*|autoround_version|(minmax_)?lr|amp|scale_dtype"
+    r"|gradient_accumulate_steps|low_[gc]pu_mem_usage"
+    r"|enable_(minmax_tuning|norm_bias_tuning|quanted_input|torch_compile|alg_ext)"
+    r"|act_(bits|data_type|group_size|sym|dynamic)|regex_config|supported_types|static_(kv|attention)_\w+"
 )
 
 
@@ -78,8 +82,9 @@ def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     return kept | {"text_config": without_quantization(inner)} if isinstance(inner, dict) else kept
 
 
-def _is_known_setting(name: str) -> bool:
-    return name in _USED_SETTINGS or bool(_HARMLESS_SETTING.fullmatch(name))
+def _is_known_setting(name: str, value: object) -> bool:
+    is_listed = name in _USED_SETTINGS or bool(_HARMLESS_SETTING.fullmatch(name))
+    return is_listed or not value or harmless.says_origin(name, value)
 
 
 def check_quantization(place: object, settings: dict[str, Any]) -> None:
@@ -95,7 +100,7 @@ def check_quantization(place: object, settings: dict[str, Any]) -> None:
     for what, is_there in refused.items():
         if is_there:
             raise ValueError(f"{place}: config.json calls for what intelgemm does not apply: {what}")
-    unknown = [name for name, value in settings.items() if value and not _is_known_setting(name)]
+    unknown = [name for name, value in settings.items() if not _is_known_setting(name, value)]
     if not isinstance(method, str | None) or method not in _METHODS:
         unknown.insert(0, "quant_method")
     if unknown:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,23 +19,36 @@ from intelgemm._files.gguf_blocks import BLOCK_TYPES, WIDENED_TYPES
 from intelgemm._files.gguf_layout import GgufLayout
 from intelgemm._files.gguf_settings import Translation, same_in_all_layers
 from intelgemm._files.places import MissingPartError, Place
-from intelgemm._files.tensors import ALL, Tensor
+from intelgemm._files.tensors import ALL, Stamp, Tensor
 from intelgemm._files.weight import RawRows, StoredGroups, Weight
 from intelgemm._layers.dtypes import Array
 
 _QUERIES_OR_KEYS = re.compile(r"\.attn_(?P<matrix>[qk])\.(weight|bias)$")
 
 
-def _read_headers(place: Place, file: str) -> tuple[Json, dict[str, Tensor]]:
+def _read_part(place: Place, name: str, file: str) -> tuple[Json, dict[str, Tensor]]:
+    path = place.fetch(name)
+    if path is None:
+        raise MissingPartError(f"{place} lacks {name}, which belongs with {file}")
+    return gguf_header.read_header(path)
+
+
+def _preview_part(place: Place, name: str) -> tuple[Json, dict[str, Tensor]]:
+    """Its header, with no download of the rest. Reading one of its tensors raises OSError."""
+    with place.streaming(name) as (stream, size):
+        stamp = Stamp(inode=0, size=size, modified_ns=0)
+        return gguf_header.read_header_from(stream, Path(str(place), name), stamp)
+
+
+def _read_headers(place: Place, file: str, is_preview: bool) -> tuple[Json, dict[str, Tensor]]:
     """The metadata and the tensors of a file, or of all the parts of a split one."""
     parts = gguf_header.split_files(file)
     metadata: Json = {}
     tensors: dict[str, Tensor] = {}
     for name in parts:
-        path = place.fetch(name)
-        if path is None:
-            raise MissingPartError(f"{place} lacks {name}, which belongs with {file}")
-        part_metadata, part_tensors = gguf_header.read_header(path)
+        part_metadata, part_tensors = (
+            _preview_part(place, name) if is_preview else _read_part(place, name, file)
+        )
         metadata = part_metadata | metadata
         tensors |= part_tensors
 
@@ -80,12 +94,13 @@ class Gguf(Checkpoint):
         file: str,
         layout_of: Callable[[str], GgufLayout | None],
         shows_prediction_layers: bool = False,
+        is_preview: bool = False,
     ) -> None:
-        """`layout_of` takes the file's architecture."""
+        """`layout_of` takes the file's architecture. A preview downloads only headers, and has no weights."""
         super().__init__(place)
         self.file = file
         self._layout_of = layout_of
-        self.metadata, self._stored = _read_headers(place, file)
+        self.metadata, self._stored = _read_headers(place, file, is_preview)
         self._architecture = str(self.metadata.get("general.architecture"))
         self._layout = layout_of(self._architecture)
         skipped = range(0) if shows_prediction_layers else self.prediction_layers

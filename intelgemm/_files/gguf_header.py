@@ -1,6 +1,5 @@
 """The header of a GGUF file. The `gguf` package would build a NumPy array for each token in it."""
 
-import os
 import re
 import struct
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple
 from intelgemm._base.checks import Json
 from intelgemm._files.gguf_blocks import QUANTIZED_TYPES
 from intelgemm._files.places import refuse_placeholder
-from intelgemm._files.tensors import DTYPES, MAX_DIMENSIONS, Tensor, stamp_of
+from intelgemm._files.tensors import DTYPES, MAX_DIMENSIONS, Stamp, Tensor, stamp_of
 
 MAGIC = b"GGUF"
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
@@ -27,13 +26,14 @@ _MAX_EXPERTS = 1 << 16
 class _Reader:
     """Reads a header's values in turn. It checks each length before it allocates for it."""
 
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
         self.path = path
         self.file = file
-        self.size = os.fstat(file.fileno()).st_size
+        self.size = size
+        self.position = 0
 
     def require(self, count: int) -> None:
-        if count > self.size - self.file.tell():
+        if count > self.size - self.position:
             raise ValueError(f"{self.path} is cut short: its header runs past its {self.size} bytes")
 
     def number(self, code: str) -> Any:
@@ -47,14 +47,18 @@ class _Reader:
 
     def take(self, count: int) -> bytes:
         self.require(count)
-        return self.file.read(count)
+        data = self.file.read(count)
+        if len(data) < count:
+            raise OSError(f"{self.path} ended while its header was read")
+        self.position += count
+        return data
 
     def string(self) -> str:
         length = self.number("Q")
         self.require(length)
         if length > _MAX_TEXT:
             raise ValueError(f"{self.path} claims a string of {length} bytes, and the limit is {_MAX_TEXT}")
-        return self.file.read(length).decode(errors="replace")
+        return self.take(length).decode(errors="replace")
 
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind in _NUMBERS:
@@ -101,21 +105,24 @@ def _require_plausible(tensor: Tensor, file_size: int) -> None:
 def read_header(path: Path) -> tuple[Json, dict[str, Tensor]]:
     """The metadata and the tensors."""
     with path.open("rb") as file:
-        reader = _Reader(path, file)
-        stamp = stamp_of(file)
-        head = file.read(32)
-        refuse_placeholder(path, head)
-        if not head.startswith(MAGIC):
-            raise ValueError(f"{path} is not a GGUF file")
-        file.seek(len(MAGIC))
-        version = reader.number("I")
-        if version not in (2, 3):
-            raise ValueError(f"{path} is GGUF version {version}; we read little-endian versions 2 and 3")
-        tensor_count = reader.count("Q", _MAX_ENTRIES, "tensors")
-        value_count = reader.count("Q", _MAX_ENTRIES, "metadata values")
-        metadata = {reader.string(): reader.value(reader.number("I")) for _ in range(value_count)}
-        entries = [_read_entry(reader) for _ in range(tensor_count)]
-        header_end = file.tell()
+        return read_header_from(file, path, stamp_of(file))
+
+
+def read_header_from(file: BinaryIO, path: Path, stamp: Stamp) -> tuple[Json, dict[str, Tensor]]:
+    """As `read_header`, from a stream that need not be a file on this machine."""
+    reader = _Reader(path, file, stamp.size)
+    magic = reader.take(min(len(MAGIC), stamp.size))
+    if magic != MAGIC:
+        refuse_placeholder(path, magic + file.read(32))
+        raise ValueError(f"{path} is not a GGUF file")
+    version = reader.number("I")
+    if version not in (2, 3):
+        raise ValueError(f"{path} is GGUF version {version}; we read little-endian versions 2 and 3")
+    tensor_count = reader.count("Q", _MAX_ENTRIES, "tensors")
+    value_count = reader.count("Q", _MAX_ENTRIES, "metadata values")
+    metadata = {reader.string(): reader.value(reader.number("I")) for _ in range(value_count)}
+    entries = [_read_entry(reader) for _ in range(tensor_count)]
+    header_end = reader.position
 
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:

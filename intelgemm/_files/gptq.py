@@ -15,6 +15,14 @@ from intelgemm._layers.groups import Groups
 from intelgemm._planning.precision import integers_of
 
 _AWQ, _GPTQ_V1, _GPTQ_V2 = "gemm", "gptq", "gptq_v2"  # the layouts, as config.json names them
+_AUTO_ROUND_LAYOUTS = {
+    "auto_round": _GPTQ_V2,
+    "auto_round:gptqmodel": _GPTQ_V2,
+    "auto_round:auto_gptq": _GPTQ_V1,
+    "auto_round:gptq": _GPTQ_V1,
+    "auto_round:auto_awq": _AWQ,
+    "auto_round:awq": _AWQ,
+}
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word, for each of its channels
 
 
@@ -52,7 +60,9 @@ def _layout(main: Tensor, settings: Json) -> str:
     method = settings.get("quant_method")
     if method == "auto-round":
         packing = str(settings.get("packing_format"))
-        method = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}.get(packing)
+        if packing not in _AUTO_ROUND_LAYOUTS:
+            raise main.error(f"has AutoRound's packing_format {packing!r:.40}, which intelgemm does not read")
+        return _AUTO_ROUND_LAYOUTS[packing]
     if method == "awq":
         layout = str(settings.get("version") or settings.get("format") or _AWQ).lower()
         readable = [_AWQ]
@@ -122,6 +132,19 @@ class _Matrix:
         return self.groups(rows).to_float()
 
 
+def _stated_group_size(module: str, ic: int, count: int, settings: Json) -> object:
+    """AutoRound may give modules their own, under names or patterns that need not be those of the file."""
+    extra = settings.get("extra_config")
+    by_module = {
+        name: own["group_size"]
+        for name, own in (extra.items() if isinstance(extra, dict) else ())
+        if isinstance(own, dict) and "group_size" in own
+    }
+    stated = settings.get("group_size"), *by_module.values()
+    fitting = {size for size in stated if type(size) is int and size > 0 and -(-ic // size) == count}
+    return by_module.get(module, fitting.pop() if len(fitting) == 1 else stated[0])
+
+
 def _grouping(main: Tensor, order: Tensor | None, ic: int, count: int, settings: Json) -> tuple[int, Array]:
     """The size of a group, and each column's group."""
     if order and (not order.dtype.startswith("I") or order.shape != (ic,)):
@@ -131,7 +154,7 @@ def _grouping(main: Tensor, order: Tensor | None, ic: int, count: int, settings:
     if count == 1:
         size = ic
     elif column_groups is None:
-        size = settings.get("group_size")
+        size = _stated_group_size(main.name.rpartition(".")[0], ic, count, settings)
     else:
         size = int((column_groups == 0).sum())
     if type(size) is not int or size < 1 or -(-ic // size) != count:

@@ -1,9 +1,11 @@
 """A repository on the Hugging Face Hub, from which each file is fetched when it is needed."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from intelgemm._base import checks
 from intelgemm._files import audit
@@ -74,6 +76,28 @@ class Hub(Place):
         if name not in self._fetched:
             self._fetched[name] = self.at_hand(name) if self._is_offline else self._download(name)
         return self._fetched[name]
+
+    @contextmanager
+    def streaming(self, name: str) -> Iterator[tuple[BinaryIO, int]]:
+        if self._is_offline or self.at_hand(name):
+            with super().streaming(name) as stream:
+                yield stream
+            return
+        from http.client import HTTPException
+        from urllib.request import Request, urlopen
+
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        request = Request(self._library.hf_hub_url(self._repository, name, revision=self._revision))
+        for header in build_hf_headers(token=self._options.token).items():
+            request.add_unredirected_header(*header)  # the token must not follow a redirect to another host
+        try:
+            with urlopen(request, timeout=self._library.constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+                if response.length is None:
+                    raise OSError(f"{self} does not give the size of {name}")
+                yield response, response.length
+        except HTTPException as error:
+            raise OSError(f"{self} did not give {name}: {error!r}") from None
 
     def _download(self, name: str) -> Path | None:
         options = asdict(self._options)

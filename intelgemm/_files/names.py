@@ -20,7 +20,8 @@ _TOKEN_EMBEDDING = r"(^|\.)(embed_tokens|wte|(word_|tok_)?embeddings|embed_in|to
 _NOT_A_MATRIX = re.compile(r"(^|\.)(\w*norm\w*|ln|ln_\w+|\w*conv\w*)$", re.IGNORECASE)
 _HEAD_OR_ROUTER = r"(^|\.)(lm_head|embed_out|(shared_expert_)?gate|router(\.layer|\.proj)?|score|classifier)$"
 _BESIDE_THE_TEXT_MODEL = re.compile(
-    r"(model\.)?(vision_tower|visual|audio_tower|(multi_modal|mm)_projector|embed_vision|embed_audio|mtp)\."
+    r"(model\.)?"
+    r"(vision_(tower|embedder)|visual|audio_tower|(multi_modal|mm)_projector|embed_(vision|audio)|mtp)\."
 )
 
 

@@ -26,8 +26,19 @@ class Overrides:
     def applied_to(self, values: Json, new: Json | None = None) -> Json:
         """Changes the settings that `values` has, and adds those of `new`."""
         changes = {name: value for name, value in self.settings.items() if name in values} | (new or {})
-        dropped = {name for name, value in changes.items() if value is None}
-        return {name: value for name, value in (values | changes).items() if name not in dropped}
+        for name, value in changes.items():
+            values = _changed(values, name, value)
+        return values
+
+
+def _changed(values: Json, name: str, value: object) -> Json:
+    """A copy with one setting changed. A name with a dot may lead into a group of settings."""
+    group, _, inner = name.partition(".")
+    if inner and name not in values and isinstance(values.get(group), dict):
+        return values | {group: _changed(values[group], inner, value)}
+    if value is None:
+        return {other: kept for other, kept in values.items() if other != name}
+    return values | {name: value}
 
 
 NO_OVERRIDES = Overrides()

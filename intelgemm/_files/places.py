@@ -1,7 +1,10 @@
 """Where a checkpoint's files are. hub.py has the one place that is not a folder."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from intelgemm._base.checks import Json
 from intelgemm._base.files import json_object
@@ -46,6 +49,15 @@ class Place(ABC):
     @abstractmethod
     def names(self, depth: int = 1) -> list[str]:
         """Its files, down to so many levels of folders."""
+
+    @contextmanager
+    def streaming(self, name: str) -> Iterator[tuple[BinaryIO, int]]:
+        """A file from its start, and its size. What is not read is not downloaded."""
+        path = self.at_hand(name)
+        if path is None:
+            raise FileNotFoundError(f"{self} has no file {name}")
+        with path.open("rb") as file:
+            yield file, path.stat().st_size
 
     def json(self, name: str) -> Json:
         """A small JSON file's object, or an empty one if there is no such file. Callers share the result."""

@@ -178,7 +178,8 @@ class Shards(Checkpoint):
 
     def check_settings(self) -> None:
         self._quantization  # noqa: B018
-        self.adapted  # noqa: B018
+        if self._shard_of:  # a preview has no tensors to adapt
+            self.adapted  # noqa: B018
 
     @property
     def is_low_bit(self) -> bool:

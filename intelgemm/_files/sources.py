@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,10 @@ class ModelFiles:
         return self.names == [manifest.NAME]
 
 
+# It may refuse files that are about to be downloaded: a GGUF file, or with no names safetensors files.
+Preview = Callable[[ModelFiles], None]
+
+
 def _locate(source: Source, revision: str | None, options: HubOptions) -> tuple[Place, str | None]:
     """The place, and the one file in it that was named, if one was."""
     checks.of_type("source", source, str | os.PathLike, "a file, a folder or a Hub id")
@@ -53,7 +58,25 @@ def _prepared_in(place: Place) -> ModelFiles:
     return ModelFiles(place, [manifest.NAME], is_gguf=False)
 
 
-def _named_file(place: Place, name: str) -> ModelFiles:
+def _preview_gguf(place: Place, name: str, preview: Preview) -> None:
+    if not all(map(place.at_hand, gguf_header.split_files(name))):
+        preview(ModelFiles(place, [name], is_gguf=True))
+
+
+def _preview_safetensors(place: Place, preview: Preview) -> None:
+    if isinstance(place, Folder) or place.at_hand("model.safetensors") or not place.json("config.json"):
+        return
+    try:
+        preview(ModelFiles(place, [], is_gguf=False))
+    except ValueError:
+        # The config that a repository has beside GGUF files is not theirs.
+        if any(name.endswith(".safetensors") for name in place.names()):
+            raise
+
+
+def _named_file(place: Place, name: str, preview: Preview) -> ModelFiles:
+    if name.endswith(".gguf"):
+        _preview_gguf(place, name, preview)
     path = place.fetch(name)
     if path is None:
         raise FileNotFoundError(f"{place} has no file {name}")
@@ -64,7 +87,8 @@ def _named_file(place: Place, name: str) -> ModelFiles:
     return ModelFiles(place, [name], is_gguf)
 
 
-def _model_in(place: Place) -> ModelFiles:
+def _model_in(place: Place, preview: Preview) -> ModelFiles:
+    _preview_safetensors(place, preview)
     shards = choosing.safetensors_files(place)
     if any(map(manifest.is_part, shards)) or (not shards and manifest.NAME in place.names()):
         return _prepared_in(place)
@@ -76,11 +100,12 @@ def _model_in(place: Place) -> ModelFiles:
     if lora.SETTINGS_FILE in place.names():
         problem = f"has an adapter, which cannot be merged into {name}; name that file to run it as it is"
         raise ValueError(f"{place} {problem}")
+    _preview_gguf(place, name, preview)
     return ModelFiles(place, [name], is_gguf=True)
 
 
 def find_model(
-    source: Source, revision: str | None, gguf_file: str | None, options: HubOptions
+    source: Source, revision: str | None, gguf_file: str | None, options: HubOptions, preview: Preview
 ) -> ModelFiles:
     typed = _WITH_GGUF_TYPE.fullmatch(source) if isinstance(source, str) else None
     if typed and not os.path.exists(source):
@@ -91,4 +116,4 @@ def find_model(
     if gguf_file is not None and (name or not isinstance(gguf_file, str)):
         raise ValueError(f"gguf_file must name a file in the source, a folder or Hub id; got {gguf_file!r}")
     name = name or gguf_file
-    return _named_file(place, name) if name else _model_in(place)
+    return _named_file(place, name, preview) if name else _model_in(place, preview)

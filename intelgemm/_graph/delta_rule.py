@@ -32,7 +32,8 @@ class Delta:
 
 
 def read_delta(settings: Settings) -> Delta:
-    settings.choice("hidden_act", ["silu", "swish"], "silu")
+    for activation in ("hidden_act", "output_gate_type"):
+        settings.choice(activation, ["silu", "swish"], "silu")
     sizes = Delta(
         key_heads=settings.size("linear_num_key_heads", 16),
         key_size=settings.size("linear_key_head_dim", 128, high=512),

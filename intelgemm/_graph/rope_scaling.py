@@ -19,6 +19,8 @@ class Rope:
     context: int  # the positions that the model can take
     factor: float = 1.0  # of the rotated floats
     latent_score_factor: float = 1.0  # of all the scores, in latent attention alone
+    trained: int = 0  # the context before any scaling
+    growth: float = 0.0  # `factor` grows by this times the log of the trained lengths that have begun
 
 
 def _linear(plain: Rope, scaling: Settings, trained: int, context_is_scaled: bool) -> Rope:
@@ -102,6 +104,7 @@ def scaled(plain: Rope, scaling: Settings, model: Model, context_is_scaled: bool
     trained = plain.context
     for source in (scaling, model.settings):
         trained = source.size("original_max_position_embeddings", trained, high=1 << 40)
+    plain = replace(plain, trained=trained)
     match kind:
         case "linear":
             return _linear(plain, scaling, trained, context_is_scaled)

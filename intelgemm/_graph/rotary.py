@@ -1,6 +1,8 @@
 """Rotary position embedding (RoPE): the table of cosines and sines for each token's position."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from math import log
 
 import numpy as np
 
@@ -39,16 +41,24 @@ class _RotaryEmbedding(Step):
                     raise self._settings.error(f"{_DIVISORS} cannot hold {divisors.min()}")
                 frequencies = frequencies / divisors
             rounded = frequencies.astype(np.float32).tolist()
-        return Bound(_core.RotaryEmbedding(rounded, self._rope.factor, wires.outputs[0], self._ahead))
+        period = min(self._rope.trained, _core.MAX_POSITIONS)
+        periods = -(-min(self._rope.context, _core.MAX_POSITIONS) // period) if self._rope.growth else 1
+        factors = [self._rope.factor * (1 + self._rope.growth * log(1 + past)) for past in range(periods)]
+        return Bound(_core.RotaryEmbedding(rounded, factors, period, wires.outputs[0], self._ahead))
+
+    def growing(self, growth: float) -> "RopeTable":
+        rope = replace(self._rope, growth=growth)
+        return RopeTable(_RotaryEmbedding(self._settings, rope, self._divisors, self._ahead), rope)
 
 
 class RopeTable(Value):
     """The cosines and sines of each token's position, for `rope`."""
 
-    def __init__(self, step: Step, rope: Rope) -> None:
+    def __init__(self, step: _RotaryEmbedding, rope: Rope) -> None:
         super().__init__(1, 2 * len(rope.frequencies), step)
         step.outputs.append(self)
         self.latent_score_factor = rope.latent_score_factor
+        self.step = step
 
 
 def _scaling_settings(settings: Settings, layer_type: str) -> Settings:
@@ -59,6 +69,12 @@ def _scaling_settings(settings: Settings, layer_type: str) -> Settings:
         return settings.group("rope_scaling")
     parameters = settings.group("rope_parameters")
     return parameters.group(layer_type) if layer_type else parameters
+
+
+def read_growing_queries(settings: Settings, table: RopeTable) -> RopeTable:
+    """The table for queries that grow with their position, as in Llama 4. All of a head must rotate."""
+    growth = _scaling_settings(settings, "").number("llama_4_scaling_beta", 0, low=0)
+    return table.step.growing(growth) if growth else table
 
 
 def _rotated_size(settings: Settings, scaling: Settings, head_size: int, share: float | None) -> int:

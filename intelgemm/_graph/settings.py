@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 from intelgemm import _core
 from intelgemm._base import checks
 from intelgemm._base.checks import Json
+from intelgemm._files import harmless
 from intelgemm._files.audit import QUANTIZATION_KEYS
+from intelgemm._files.overrides import how_to_drop
 
 _Value = TypeVar("_Value")
 
@@ -18,8 +20,8 @@ num_beams num_beam_groups num_return_sequences typical_p length_penalty suppress
 bad_words_ids""".split()
 # They concern training, the writing program or text generation, and change no logit.
 _HARMLESS = """
-_name_or_path name_or_path _commit_hash auto_map transformers_version unsloth_version unsloth_fixed
-transformers.js_config is_llama_config dtype torch_dtype use_cache attn_implementation _attn_implementation
+auto_map transformers_version transformers.js_config
+is_llama_config dtype torch_dtype use_cache attn_implementation _attn_implementation
 _attn_implementation_autoset _flash_attn_2_enabled initializer_range attention_dropout pretraining_tp
 gradient_checkpointing ep_size router_aux_loss_coef router_jitter_noise aux_loss_alpha seq_aux return_dict
 output_router_logits output_attentions output_hidden_states output_scores return_dict_in_generate id2label
@@ -33,7 +35,7 @@ _HARMLESS += QUANTIZATION_KEYS  # the checkpoint's reader accounts for these
 _OFF = """is_encoder_decoder add_cross_attention tie_encoder_decoder rope_interleaved use_mrope attention_bias
 mlp_bias use_sliding_window use_bidirectional_attention""".split()
 _NEUTRAL: dict[str, list[Any]] = {name: [False] for name in _OFF} | {"is_decoder": [False, True]}
-_NEUTRAL |= {"is_causal": [True], "pruned_heads": [{}], "partial_rotary_factor": [1], "mlp_only_layers": [[]]}
+_NEUTRAL |= {"is_causal": [True], "partial_rotary_factor": [1]}
 
 
 def refusal(place: object, problem: str) -> ValueError:
@@ -55,6 +57,8 @@ class Settings:
         self.unread = dict(values)
         self.sizes: dict[str, int] = {}  # those that have been read, defaults included
         self._groups: dict[str, Settings] = {}
+        self._applied: Json = {}  # those that have been read, defaults included
+        self._contradicted: set[str] = set()  # they differ from what the architecture always does
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
@@ -74,6 +78,8 @@ class Settings:
     def expect(self, **only: object) -> None:
         """Accepts settings that spell out what an architecture always does. Another value stays unread."""
         self.skip(*(name for name, value in only.items() if self.values.get(name) == value))
+        self._contradicted.update(name for name in only if name in self.unread)
+        self._applied |= only
 
     def assume(self, defaults: Mapping[str, object]) -> None:
         """Gives defaults that win over those of the functions which read the settings."""
@@ -87,8 +93,9 @@ class Settings:
         self.skip(name)
         if name not in self and default is None:
             raise self.error(f"the setting {self._prefix}{name} is missing")
+        self._applied[name] = self.values[name] if name in self else default
         try:
-            return check(f"the setting {self._prefix}{name}", self.values[name] if name in self else default)
+            return check(f"the setting {self._prefix}{name}", self._applied[name])
         except (TypeError, ValueError) as error:
             raise self.error(f"{error!s:.300}") from None
 
@@ -122,18 +129,33 @@ class Settings:
         values = self._read(name, {}, partial(checks.of_type, kind=dict, words="a JSON object"))
         return self._groups.setdefault(name, Settings(self._place, values, f"{self._prefix}{name}."))
 
-    def _is_harmless(self, name: str, value: object) -> bool:
-        if value is None or value in _NEUTRAL.get(name, ()):
+    def _is_harmless(self, name: str, value: object, applied: Json) -> bool:
+        if value is None or value in _NEUTRAL.get(name, ()) or harmless.says_origin(name, value):
             return True
-        return not self._prefix and (name in _HARMLESS or name.endswith("_token_id"))
+        if not self._prefix and (name in _HARMLESS or name.endswith("_token_id")):
+            return True
+        if name in self._contradicted:
+            return False
+        repeated = [applied[other] for other in harmless.synonyms(name) if other in applied]
+        return value in repeated if repeated else harmless.switches_off(name, value)
 
-    def unknown(self) -> list[str]:
-        """The settings that nothing has read and that may change a logit, each with its value."""
-        unread = [(name, value) for name, value in self.unread.items() if not self._is_harmless(name, value)]
-        in_groups = [setting for group in self._groups.values() for setting in group.unknown()]
-        return [f"{self._prefix}{name} = {value!r:.60}" for name, value in unread] + in_groups
+    def _unknown(self, applied_above: Json) -> Json:
+        """The settings that nothing has read and that may change a logit, by their whole paths."""
+        applied = applied_above | self._applied
+        for group in self._groups.values():
+            applied |= group._applied
+        unknown = {
+            self._prefix + name: value
+            for name, value in self.unread.items()
+            if not self._is_harmless(name, value, applied)
+        }
+        for group in self._groups.values():
+            unknown |= group._unknown(applied_above | self._applied)
+        return unknown
 
     def require_all_read(self) -> None:
-        unknown = self.unknown()
+        unknown = self._unknown({})
         if unknown:
-            raise self.error(f"the decoder does not apply the setting {checks.listed(unknown)}")
+            named = checks.listed(f"{name} = {value!r:.60}" for name, value in unknown.items())
+            advice = how_to_drop(next(iter(unknown)))
+            raise self.error(f"the decoder does not apply the setting {named}; {advice}")

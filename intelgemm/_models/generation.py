@@ -6,6 +6,7 @@ from typing import Any
 
 from intelgemm._base import checks
 from intelgemm._base.checks import Json
+from intelgemm._files import harmless
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.overrides import how_to_drop
 from intelgemm._graph.settings import OLDER_SETTINGS
@@ -99,7 +100,7 @@ def token_rules(checkpoint: Checkpoint, vocab_size: int) -> TokenRules:
 
 def _changes_tokens(name: str, value: Any) -> bool:
     is_neutral = not value or (name in _NEUTRAL_AT_ONE and value == 1)
-    return not (is_neutral or _NO_EFFECT.fullmatch(name))
+    return not (is_neutral or _NO_EFFECT.fullmatch(name) or harmless.says_origin(name, value))
 
 
 def default_options(checkpoint: Checkpoint) -> Json:

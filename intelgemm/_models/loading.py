@@ -96,6 +96,14 @@ def _match_names(needs: Needs, model: Model, checkpoint: Checkpoint) -> list[Vec
     return biases
 
 
+def require_tensors(declaration: Declaration, checkpoint: Checkpoint) -> None:
+    """Refuses a checkpoint by the names and the types of its tensors."""
+    needs = declaration.needs()
+    _match_names(needs, declaration.model, checkpoint)
+    for matrix in needs.matrices:
+        checkpoint.tensor(f"{stored_module(checkpoint, matrix)}.weight").require_readable()
+
+
 def _check_shapes(matrices: list[Matrix], checkpoint: Checkpoint, recipe: Recipe) -> int:
     """Returns about how many bytes the matrices will take."""
     two_dimensional = set(checkpoint.matrices())

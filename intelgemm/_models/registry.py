@@ -24,10 +24,9 @@ def _all_families() -> Iterator[Family]:
 FAMILIES = {name: family for family in _all_families() for name in (family.model_type, *family.aliases)}
 WRAPPED_FAMILIES = {family.wrapper.model_type: family for family in FAMILIES.values() if family.wrapper}
 _GGUF_LAYOUTS = {layout.architecture: layout for family in FAMILIES.values() for layout in family.gguf}
-_ASSISTANTS = {
-    family.assistant.model_type: family.assistant for family in FAMILIES.values() if family.assistant
-}
-_GGUF_LAYOUTS |= {assistant.gguf.architecture: assistant.gguf for assistant in _ASSISTANTS.values()}
+_ASSISTANTS = [family.assistant for family in FAMILIES.values() if family.assistant]
+_GGUF_LAYOUTS |= {assistant.gguf.architecture: assistant.gguf for assistant in _ASSISTANTS}
+_ASSISTED_FAMILIES = {family.assistant.model_type: family for family in FAMILIES.values() if family.assistant}
 
 
 def model_types() -> list[str]:
@@ -124,20 +123,22 @@ def declare_prediction_layer(
 
 
 def is_assistant(config: Json) -> bool:
-    return str(config.get("model_type")) in _ASSISTANTS
+    return str(config.get("model_type")) in _ASSISTED_FAMILIES
 
 
 def declare_assistant(
     place: object, config: Json, stored: Container[str], target: Declaration
 ) -> Declaration:
-    assistant = _ASSISTANTS[config["model_type"]]
+    assisted = _ASSISTED_FAMILIES[config["model_type"]]
+    assistant = assisted.assistant
+    assert assistant
     family = family_of(target.model.settings)
-    if family.assistant is not assistant:
+    if family.architecture is not assisted.architecture:
         raise ValueError(f"{place} is a {assistant.model_type}, which cannot guess for a {family.model_type}")
     outer = {name: value for name, value in config.items() if name != "text_config"}
     settings = Settings(place, outer | text_config(config))
     settings.skip("model_type", "architectures")
-    settings.assume(family.defaults)
+    settings.assume(assisted.defaults)
     declaration = Declaration(assistant.architecture, Model(settings, stored, target=target))
     _require_runnable(declaration)
     return declaration

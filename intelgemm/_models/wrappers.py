@@ -24,7 +24,8 @@ def unwrapped(place: object, config: Json, family: Family) -> Settings:
     text_config = outer.group("text_config")
     inner = with_defaults(text_config.values, family)
     text_config.skip(*inner)  # the architecture will read them
-    outer.skip("model_type", "tie_word_embeddings", *filter(_ENCODERS_SETTING.search, config))
+    outer.skip("model_type", "tie_word_embeddings", "language_model_only")
+    outer.skip(*filter(_ENCODERS_SETTING.search, config))
     outer.expect(**{name: value for name, value in inner.items() if name != "model_type"})
     if all(str(name).endswith("ForConditionalGeneration") for name in outer.items("architectures")):
         inner.pop("architectures", None)

@@ -14,7 +14,7 @@ from intelgemm._files.overrides import Overrides
 from intelgemm._files.sources import Source
 from intelgemm._layers.options import LayerOptions
 from intelgemm._layers.team import Team
-from intelgemm._models.opening import open_checkpoint
+from intelgemm._models.opening import open_for_decoder
 from intelgemm._text.options import Options
 from intelgemm._text.prompts import Prompter
 from intelgemm._text.replies import Logprob, Piece
@@ -86,7 +86,7 @@ class LLM:
             cache_bytes = checks.integer("cache_bytes", cache_bytes, 1, 1 << 60)
         if chat_template is not None:
             chat_template = require_text("chat_template", chat_template)
-        opened = open_checkpoint(source, revision, gguf_file, Overrides.of(settings, context))
+        opened = open_for_decoder(source, revision, gguf_file, Overrides.of(settings, context))
         prompter = Prompter(opened, chat_template)
         decoder = decoder_of(opened, layer_options, bar, prompter.rules, drafter)
         self._service = Service(prompter, decoder, cache_bytes)

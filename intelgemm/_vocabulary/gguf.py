@@ -20,7 +20,7 @@ _SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"
 _DEFAULT_TEMPERATURE = 0.8  # llama.cpp's
 
 
-class _AddedType(IntEnum):
+class AddedType(IntEnum):
     """The types of token that are matched whole, before the text is cut up."""
 
     UNKNOWN = 2
@@ -47,6 +47,13 @@ def _opening_with(token: str, token_id: int) -> Json:
         "pair": [opening, first, opening, second],
         "special_tokens": {token: {"id": token, "ids": [token_id], "tokens": [token]}},
     }
+
+
+def merges_into(pieces: list[str]) -> list[list[str]]:
+    """Every pair of pieces that makes another, in the order of those."""
+    known = set(pieces)
+    halves = ([piece[:cut], piece[cut:]] for piece in pieces for cut in range(1, len(piece)))
+    return [pair for pair in halves if pair[0] in known and pair[1] in known]
 
 
 @dataclass(frozen=True)
@@ -125,10 +132,10 @@ class Vocabulary:
         return {"version": "1.0"} | parts
 
     def _added_tokens(self, tokens: list[str]) -> list[Json]:
-        added_types = set(_AddedType)
+        added_types = set(AddedType)
         types = self._list("token_type", int)
         return [
-            PLAIN_TOKEN | {"id": index, "content": token, "special": kind != _AddedType.USER_DEFINED}
+            PLAIN_TOKEN | {"id": index, "content": token, "special": kind != AddedType.USER_DEFINED}
             for index, (token, kind) in enumerate(zip(tokens, types, strict=False))
             if kind in added_types
         ]
@@ -158,9 +165,7 @@ class Vocabulary:
         scores = self._list("scores", float)
         if len(scores) <= max(ids.values()):
             raise ValueError("tokenizer.ggml.scores must have a score for each token")
-        pieces = sorted(ids, key=lambda piece: -scores[ids[piece]])
-        halves = ([piece[:cut], piece[cut:]] for piece in pieces for cut in range(1, len(piece)))
-        return [pair for pair in halves if pair[0] in ids and pair[1] in ids]
+        return merges_into(sorted(ids, key=lambda piece: -scores[ids[piece]]))
 
     def _sentence_pieces(self, ids: dict[str, int]) -> Json:
         is_scored = self.keys["model"] == "llama"

@@ -6,8 +6,9 @@ from typing import Any
 
 from intelgemm._base.checks import Json, importing
 from intelgemm._files.places import Place, read_json
+from intelgemm._vocabulary import tekken
 from intelgemm._vocabulary.gguf import Vocabulary
-from intelgemm._vocabulary.splitters import LETTERS
+from intelgemm._vocabulary.splitters import spelled
 
 # Only a tokenizer's class says how it cuts text up.
 _SPLITTERS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "TikTokenTokenizer": "kimi-k2"}
@@ -42,7 +43,7 @@ def _tiktoken(path: Path) -> Json:
     """Two neighbours merge if they make a token, the earliest first."""
     lines = map(str.split, path.read_text().splitlines())
     ranks = {int(rank): base64.b64decode(text) for text, rank in lines}
-    tokens = ["".join(LETTERS[byte] for byte in ranks[rank]) for rank in range(len(ranks))]
+    tokens = [spelled(ranks[rank]) for rank in range(len(ranks))]
     return {"tokens": tokens, "scores": [-float(rank) for rank in range(len(ranks))]}
 
 
@@ -69,7 +70,8 @@ def from_older_files(place: Place, config: Json) -> Json:
     """A tokenizer.json, or nothing if the place has no such files. `config` is its tokenizer_config.json."""
     keys = _keys(place, config)
     if not keys:
-        return {}
+        path = place.fetch(tekken.FILE)
+        return tekken.tokenizer(path) if path else {}
     if config.get("bos_token") in keys["tokens"]:
         keys["bos_token_id"] = keys["tokens"].index(config["bos_token"])
     keys["add_bos_token"] = config.get("add_bos_token", keys["model"] == "llama")

@@ -4,6 +4,7 @@ from intelgemm._base.checks import Json
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.gguf import Gguf
 from intelgemm._files.places import Place, read_json
+from intelgemm._vocabulary import tekken
 from intelgemm._vocabulary.gguf import Vocabulary
 from intelgemm._vocabulary.older_files import from_older_files
 
@@ -29,6 +30,8 @@ def side_file(checkpoint: Checkpoint, name: str) -> Json:
 def tokenizer_config(checkpoint: Checkpoint) -> Json:
     """The tokenizer's settings. Each token that they name is a string, where older files have an object."""
     config = side_file(checkpoint, "special_tokens_map.json") | side_file(checkpoint, TOKENIZER_CONFIG)
+    if not config and not checkpoint.is_from_gguf and checkpoint.place.fetch(tekken.FILE):
+        return dict(tekken.TOKENS_BY_ROLE)
     return {
         key: value.get("content", value) if type(value) is dict else value for key, value in config.items()
     }

@@ -47,13 +47,21 @@ PATTERNS = {
 }
 
 
+def spelled(token: bytes) -> str:
+    return "".join(LETTERS[byte] for byte in token)
+
+
+def pre_tokenizer(patterns: list[str]) -> dict[str, Any]:
+    split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    splits = [split | {"pattern": {"Regex": pattern}} for pattern in patterns]
+    return {"type": "Sequence", "pretokenizers": [*splits, BYTES]}
+
+
 def byte_pair_parts(name: str) -> dict[str, Any]:
     """Of a tokenizer.json, without its vocabulary and merges."""
-    split = {"type": "Split", "behavior": "Isolated", "invert": False}
-    splits = [split | {"pattern": {"Regex": pattern}} for pattern in PATTERNS[name]]
     return {
         "normalizer": {"type": "NFC"} if name in (*LIKE_QWEN2, "qwen35") else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, BYTES]},
+        "pre_tokenizer": pre_tokenizer(PATTERNS[name]),
         "model": {"ignore_merges": name in (*LIKE_LLAMA3, "tekken", "glm4", "glm5", "kimi-k2")},
         "decoder": BYTES,
     }

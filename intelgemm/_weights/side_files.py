@@ -17,7 +17,7 @@ _NO_SIDE_FILE = re.compile(
 _MADE_FROM_GGUF = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG)
 _USUAL_SIDE_FILES = """LICENSE chat_template.jinja chat_template.json special_tokens_map.json merges.txt
 vocab.json added_tokens.json tokenizer.model tiktoken.model preprocessor_config.json processor_config.json
-""".split()
+tekken.json""".split()
 _SIDE_FILE_DEPTH = 4
 
 

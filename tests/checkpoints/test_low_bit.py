@@ -12,7 +12,7 @@ import torch
 import transformers
 from helpers import command
 from reference import F32, assert_same_bits, random_rows, relative_error
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import intelgemm as ig
 import intelgemm.torch
@@ -225,8 +225,25 @@ def test_gptq_and_awq(tmp_path, options):
 
 
 @pytest.mark.parametrize(
+    ("packing", "layout"),
+    [("auto_round", "gptq_v2"), ("auto_round:gptqmodel", "gptq_v2"), ("auto_round:auto_gptq", "gptq")],
+)
+@pytest.mark.parametrize("named", [UP, ".*up_proj"])
+def test_auto_round_with_a_group_size_for_one_module(tmp_path, packing, layout, named):
+    settings = {"quant_method": "auto-round", "packing_format": packing, "group_size": 128, "lr": 0.005}
+    wanted, stored = write_gptq(
+        tmp_path, layout, size=32, extra_config={named: {"group_size": 32}}, **settings
+    )
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors[f"{UP}.g_idx"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    check(ig.load(tmp_path, activations="int8x2")[UP], wanted, stored)
+
+
+@pytest.mark.parametrize(
     ("options", "cause"),
     [
+        ({"layout": "gptq", "quant_method": "auto-round", "packing_format": "mlx"}, "packing_format 'mlx'"),
         ({"layout": "marlin"}, "marlin"),
         ({"layout": "gemm", "version": "gemv"}, "gemv"),
         ({"layout": "gptq", "bits": 2}, "2-bit"),

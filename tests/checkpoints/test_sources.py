@@ -2,6 +2,7 @@
 
 import shutil
 
+import gguf
 import hub
 import models
 import networks
@@ -61,6 +62,34 @@ def test_a_named_gguf_file(branches):
     code = "print(*ig.load('owner/name/Q8/m.gguf'), *ig.load('owner/name', gguf_file='Q8/m.gguf'))"
     with hub.serving(branches) as variables:
         assert run_python(START + code, **variables).split() == ["model.layers.7.mlp.up_proj"] * 2
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_a_refusal_comes_before_the_weights_are_downloaded(tmp_path, kind):
+    (main := tmp_path / "branches/main").mkdir(parents=True)
+    if kind == "gguf":
+        sizes = {"block_count": 1, "embedding_length": 32, "feed_forward_length": 32, "head_count": 2}
+        tensors = {"token_embd.weight": random_rows(4, 32, F32)}
+        models.gguf_file(main / "m.gguf", "llama", tensors, "F32", clamp_kqv=8.0, **sizes)
+    else:
+        networks.write(main, clamp_kqv=8.0)
+    code = "try:\n    ig.Decoder.load('owner/name')\nexcept ValueError as error:\n    print(error)"
+    with hub.serving(main.parent) as variables:
+        assert "clamp_kqv = 8.0" in run_python(START + code, **variables)
+    assert not list((tmp_path / "cache").rglob(f"*.{kind}"))
+
+
+def test_a_config_beside_a_gguf_file_does_not_refuse_it(tmp_path):
+    (main := tmp_path / "branches/main").mkdir(parents=True)
+    (main / "config.json").write_text('{"model_type": "unheard_of"}')
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+    tensors = networks.tensors_of(networks.SIZES | {"model_type": "llama"})
+    sizes = {"block_count": 2, "embedding_length": 80, "feed_forward_length": 100, "context_length": 77}
+    sizes |= {"head_count": 6, "head_count_kv": 2, "key_length": 24}
+    renamed = {names.get_name(name, [".weight"]): each for name, each in tensors.items()}
+    models.gguf_file(main / "m.gguf", "llama", renamed, "F32", **sizes)
+    with hub.serving(main.parent) as variables:
+        assert run_python(START + "print(ig.Decoder.load('owner/name').context)", **variables) == "77"
 
 
 def test_a_gated_model(branches):

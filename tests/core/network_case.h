@@ -33,8 +33,8 @@ class NetworkCase {
   NetworkCase(uint64_t seed, const std::shared_ptr<Executor>& executor, const Kernels& kernels,
               Random& planner)
       : seed_(seed), executor_(executor), kernels_(kernels), planner_(planner), random_(seed) {
-    add_step<RotaryEmbedding>(std::vector<float>(size_t(cos_sin_.size / 2), 0.25f), /*factor=*/1.0f,
-                              cos_sin_);
+    add_step<RotaryEmbedding>(std::vector<float>(size_t(cos_sin_.size / 2), 0.25f),
+                              /*factors=*/std::vector{1.0f}, /*period=*/1, cos_sin_);
     add_qkv();
     if (is_latent_) {
       add_latent_attention();

@@ -7,7 +7,7 @@ import models
 import numpy as np
 import pytest
 import torch
-from families import DEEPSEEK, QWEN, YARN, assert_close, build, logits_of, ours
+from families import DEEPSEEK, GROWING, QWEN, YARN, assert_close, build, logits_of, ours
 from reference import assert_same_bits, relative_error
 from safetensors.torch import load_file, save_file
 
@@ -72,6 +72,7 @@ CASES = {
     "yarn's factor": ("qwen2", *rope(YARN, attention_factor=0.7)),
     "yarn's mscale": ("llama", *rope(YARN, mscale=0.3, mscale_all_dim=1.5)),
     "yarn's betas": ("llama", *rope(YARN, beta_fast=4.0, beta_slow=0.5)),
+    "growing queries": ("ministral3", *rope(GROWING, llama_4_scaling_beta=0.1)),
     "yarn untruncated": ("llama", *rope(YARN, truncate=False)),
     "window": ("mistral", {"sliding_window": 7}, {"sliding_window": 8}),
     "no window": ("mistral", {"sliding_window": None}, {"sliding_window": 70}),

@@ -35,6 +35,7 @@ def edit(folder, *without, **changes):
 DEFAULT_ERRORS = {
     "deepseek_v32": 0.055,
     "gemma3": 0.05,
+    "gemma4_unified": 0.08,
     "glm_moe_dsa": 0.05,
     "gpt_oss": 0.055,
     "olmo3": 0.05,
@@ -198,6 +199,7 @@ INSIDE = {
         VISION,
     ),
     "gemma4": (FAMILIES["gemma4"], VISION),
+    "gemma4_unified": (FAMILIES["gemma4_unified"], {"mm_embed_dim": 16, "output_proj_dims": 16}),
     "kimi_k25": (FAMILIES["deepseek_v3"], VISION),
     "mistral3": (("mistral", {}), VISION | {"model_type": "pixtral"}),
     "qwen3_5": (FAMILIES["qwen3_5"], QWEN_VISION),

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.thorough
 
 # The converter needs these keys of the makers' files, which transformers does not save.
 PUBLISHED = {
+    "gemma4_unified_text": {"moe_intermediate_size": None},
     "granitemoehybrid": {"layer_types": ["attention"] * 2, "num_experts_per_tok": 0},
     **{kind: {"mtp_num_hidden_layers": 1} for kind in ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")},
     **{

@@ -11,7 +11,7 @@ from networks import SIZES, all_logits, load, tokens
 from reference import assert_same_bits
 
 from intelgemm._files.gguf import translate
-from intelgemm._models.registry import gguf_layout
+from intelgemm._models.registry import declare, gguf_layout, text_settings
 
 TEXT, LLAMA = tokens(40), SIZES | {"model_type": "llama"}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1250}
@@ -97,6 +97,81 @@ def test_a_window_that_is_off_may_have_no_bound(kind, tmp_path):
 def test_keys_that_older_llamas_have(tmp_path):
     older = LLAMA | {"max_sequence_length": 2048, "_from_model_config": True}
     assert_same_model(networks.write(tmp_path / "a", LLAMA), networks.write(tmp_path / "b", older))
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        {"mlx_version": "0.31.2", "base_model": "owner/name", "converted_by": "a script", "source_url": "x"},
+        {"n_embd": 80, "num_layers": 2, "hidden_activation": "silu", "norm_eps": 1e-6},
+        {"rope_scaling": {"rope_type": "default", "max_position_embeddings": 256}},
+        {
+            "use_qk_norm": False,
+            "enable_engram": False,
+            "num_mamba_layers": 0,
+            "adapters": [],
+            "pooler": "none",
+        },
+    ],
+    ids=["origin", "repeats", "repeats in a group", "off"],
+)
+def test_settings_that_are_harmless_by_rule(added, tmp_path):
+    config = LLAMA | {"max_position_embeddings": 256, "rms_norm_eps": 1e-6}
+    assert_same_model(networks.write(tmp_path / "a", config), networks.write(tmp_path / "b", config | added))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("attention_version", 2),
+        ("n_embd", 96),
+        ("enable_engram", True),
+        ("use_rope", False),
+        ("is_causal", False),
+        ("scale_attn_weights", False),
+        ("disable_engram", False),
+        ("engram_multiplier", 0),
+        ("rope_scaling.novel", 3),
+    ],
+)
+def test_any_other_setting_is_refused_with_a_way_out_that_works(name, value, tmp_path):
+    group, _, inner = name.rpartition(".")
+    added = {group: {inner: value}} if group else {name: value}
+    folder = networks.write(tmp_path / "a", LLAMA, **added)
+    with pytest.raises(ValueError, match=f'settings={{"{name}": None}} or --set {name}=null'):
+        load(folder)
+    clean = load(networks.write(tmp_path / "b", LLAMA))
+    assert_same_bits(all_logits(load(folder, settings={name: None}), TEXT), all_logits(clean, TEXT))
+
+
+def test_switching_off_what_an_architecture_does_is_refused(tmp_path):
+    published = networks.HYBRID | {"output_gate_type": "swish", "attn_output_gate": True}
+    assert_same_model(
+        networks.write(tmp_path / "a", networks.HYBRID), networks.write(tmp_path / "b", published)
+    )
+    for name, value in {"attn_output_gate": False, "output_gate_type": "sigmoid"}.items():
+        with pytest.raises(ValueError, match=name):
+            load(tmp_path / "b", settings={name: value})
+
+
+def test_glm_5_2s_gguf_without_its_list_of_indexers(tmp_path):
+    keys = {"block_count": 11, "context_length": 1 << 20, "rope.dimension_count": 16, "expert_used_count": 2}
+    keys |= {"attention.key_length": 48, "attention.value_length": 32, "attention.head_count_kv": 1}
+    keys |= {
+        "embedding_length": 64,
+        "attention.head_count": 4,
+        "attention.q_lora_rank": 32,
+        "expert_count": 4,
+    }
+    config, _ = translate(
+        {f"glm-dsa.{name}": value for name, value in keys.items()},
+        gguf_layout("glm-dsa"),
+        {"model.embed_tokens.weight": SimpleNamespace(shape=(7, 64))},
+    )
+    declaration = declare(text_settings("a file", config))
+    selecting = [each.module.split(".")[2] for each in declaration.needs().matrices if "wq_b" in each.module]
+    assert selecting == ["0", "1", "2", "6", "10"]
+    assert "model.layers.3.self_attn.indexer" in map(str, declaration.model.skipped)
 
 
 def test_olmo3s_gguf_has_yarns_whole_factor():

@@ -10,6 +10,7 @@ import pytest
 import sentencepiece
 import tokenizers
 import transformers
+from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from intelgemm._models.generation import token_rules
 from intelgemm._models.opening import open_checkpoint
@@ -68,6 +69,24 @@ def test_tiktokens_ranks(tmp_path, pairs):
     (tmp_path / "tiktoken.model").write_text("".join(lines))
     text = "names are bound in enclosing scopes"
     assert ours(tmp_path, tokenizer_class="TikTokenTokenizer").encode(text) == pairs.encode(text).ids
+
+
+def test_mistrals_tekken_json(tmp_path, pairs):
+    spelled = {rank: b"".join(map(_BYTE_OF.get, token)) for token, rank in pairs.get_vocab().items()}
+    special = ["<unk>", "<s>", "</s>", "[INST]"]
+    contents = {
+        "config": {"pattern": r" ?\p{L}+|\s+|.", "default_vocab_size": 450, "default_num_special_tokens": 9},
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(spelled[rank]).decode()} for rank in range(500)
+        ],
+        "special_tokens": [{"rank": rank, "token_str": text} for rank, text in enumerate(special)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(contents))
+    checkpoint = open_checkpoint(networks.write(tmp_path))
+    text = f"[INST]{TEXT} {LINES[5]}"
+    theirs = MistralConverter(tmp_path / "tekken.json").converted()
+    assert Tokenizer(checkpoint).encode(text) == [1, *theirs.encode(text).ids]
+    assert 2 in token_rules(checkpoint, 450).stops
 
 
 def test_a_sentencepiece_model(tmp_path):

@@ -79,6 +79,8 @@ def _read_layer(
         normed = norm(x, layer.input_layernorm)
         if has_indexer[index]:
             indexer = Indexer(settings, normed, layer.self_attn.indexer, rotary, is_index_interleaved)
+        elif indexer:
+            model.skipped.append(layer.self_attn.indexer)  # some files keep a copy in each layer
         attended = latent_attention(normed, layer.self_attn, latent, rotary, indexer)
         x = x + linear(attended, layer.self_attn.o_proj, x.width, latent.bias)
         return x + feed_forward(norm(x, layer.post_attention_layernorm), layer.mlp, index)

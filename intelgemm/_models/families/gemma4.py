@@ -1,7 +1,7 @@
 """Gemma 4's text model: Gemma 3 with wider heads in its full layers, and with several options.
 
 Those are an embedding for each layer, last layers that read earlier layers' keys and values, values that are
-made from the keys, and experts beside the MLP.
+made from the keys, and experts beside the MLP. The `unified` type of the 12B model has other defaults.
 """
 
 from dataclasses import replace
@@ -297,14 +297,26 @@ _DEFAULT_ROPE = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
-FAMILIES = [
-    Family(
-        model_type="gemma4_text",
-        architecture=gemma4_text,
-        defaults={"rope_parameters": _DEFAULT_ROPE},
-        wrapper=Wrapper(model_type="gemma4"),
-        assistant=Assistant(model_type="gemma4_assistant", architecture=assistant, gguf=_ASSISTANT_GGUF),
-        gguf=(_GGUF,),
-        stacking=Stacking(can_be_unstacked=False),
-    )
-]
+_GEMMA4 = Family(
+    model_type="gemma4_text",
+    architecture=gemma4_text,
+    defaults={"rope_parameters": _DEFAULT_ROPE},
+    wrapper=Wrapper(model_type="gemma4"),
+    assistant=Assistant(model_type="gemma4_assistant", architecture=assistant, gguf=_ASSISTANT_GGUF),
+    gguf=(_GGUF,),
+    stacking=Stacking(can_be_unstacked=False),
+)
+_UNIFIED = Family(
+    model_type="gemma4_unified_text",
+    architecture=gemma4_text,
+    defaults={
+        "rope_parameters": _DEFAULT_ROPE,
+        "hidden_size_per_layer_input": 0,
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+        "backbone_hidden_size": 3840,
+    },
+    wrapper=Wrapper(model_type="gemma4_unified"),
+    assistant=Assistant(model_type="gemma4_unified_assistant", architecture=assistant, gguf=_ASSISTANT_GGUF),
+)
+FAMILIES = [_GEMMA4, _UNIFIED]

@@ -95,7 +95,8 @@ def _translate_glm5(gguf: Translation) -> None:
         "indexer_types", "attention.indexer.types", if_false=_SHARED_INDEXER, if_true=_OWN_INDEXER
     )
     if "indexer_types" not in gguf.config and gguf.config["max_position_embeddings"] >= 1 << 20:
-        raise KeyError("attention.indexer.types, which GLM-5.2 needs")
+        # The first files of GLM-5.2 lack the key. Its first three layers select, and then every fourth.
+        gguf.config |= {"index_topk_freq": 4, "index_skip_topk_offset": 3}
 
 
 _GLM4_GGUF = GgufLayout(
