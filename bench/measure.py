@@ -12,7 +12,6 @@ import sys
 import tempfile
 import timeit
 from functools import partial
-from math import ceil
 from pathlib import Path
 from statistics import mean, median
 from time import perf_counter, sleep
@@ -160,37 +159,8 @@ def four_sequences():
         compare(activations, looped(partial(step, 4), 1), looped(partial(step, 1), 1))
 
 
-def write_copies(folder, weight, count):
-    """A checkpoint of `count` copies of a torch matrix. FP8 gets scales for blocks of 128 x 128."""
-    import torch
-    from safetensors.torch import save_file
-
-    oc, ic = weight.shape
-    tensors = {}
-    for index in range(count):
-        tensors[f"layer{index}.weight"] = weight.clone()
-        if weight.dtype == torch.float8_e4m3fn:
-            tensors[f"layer{index}.weight_scale_inv"] = torch.ones(ceil(oc / 128), ceil(ic / 128))
-    save_file(tensors, f"{folder}/model.safetensors")
-    Path(folder, "config.json").write_text('{"quantization_config": {"weight_block_size": [128, 128]}}')
-
-
 def load_all(folder, team):
     return list(ig.load(folder, team=team).values())
-
-
-def loading():
-    """Million weights a second a core, from the page cache into fresh memory."""
-    import torch
-
-    team = ig.Team(runtime="native")
-    for dtype in (torch.bfloat16, torch.float8_e4m3fn):
-        for oc, ic in ((2048, 7168), (7168, 352)):
-            count = int(6e8 / oc / ic)
-            with tempfile.TemporaryDirectory() as folder:
-                write_copies(folder, torch.randn(oc, ic).to(dtype), count)
-                seconds = median(timeit.repeat(partial(load_all, folder, team), number=1, repeat=3))
-            print(f"  {dtype} of {oc} x {ic}: {count * oc * ic / seconds / len(team.cpus) / 1e6:.0f}")
 
 
 def module():
@@ -391,7 +361,6 @@ MEASUREMENTS = [
     busy_core,
     tenfold,
     numba,
-    loading,
     beside_torch,
     module,
 ]

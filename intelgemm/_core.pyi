@@ -2,7 +2,7 @@
 
 from collections import abc
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,15 @@ BUNDLE_PANELS: int
 MAX_SPLIT_ROWS: int
 FORMATS: dict[str, Traits]
 STORED_TYPES: tuple[str, ...]
+LAYOUTS: tuple[str, ...]
+BLOCK_TYPES: dict[str, BlockType]
+CHECKED_ROWS: int
+ZERO_POINT_FORMS: tuple[str, ...]
+AMBIGUOUS_ZERO: int
+HUGE_PAGE: int
+CUT_SHORT: int
+DAMAGED: int
+TOO_MANY_BITS: int
 AMX_ROWS: int
 ROUNDINGS: dict[str, Rounding]
 KNOBS: dict[str, Sequence[Any]]
@@ -144,6 +153,7 @@ class Matrix:
         only_node: int = -1,
         is_rotated: bool = False,
         factors: InputFactors | None = None,
+        is_for_fill: bool = False,
     ) -> None: ...
     def divide_scales(self, divisors: _Floats) -> None: ...
     def pack(
@@ -152,27 +162,79 @@ class Matrix:
         scale: _Floats,
         multipliers: _Int16s | None = None,
         offsets: _Int16s | None = None,
-        first: int = 0,
     ) -> None: ...
-    def read(
-        self,
-        executor: Executor,
-        isa: str,
-        file: int,
-        offset: int,
-        type: int,
-        scales: _Floats | None,
-        height: int,
-        width: int,
-        factors: _Floats | None,
-        rounder: Rounder | None,
-    ) -> int: ...
     def order(self) -> list[int]: ...
     def scales(self) -> _Floats: ...
+    def nodes(self) -> list[int]: ...
     def ranges(self) -> list[tuple[int, int]]: ...
     def placement(self) -> dict[int, int]: ...
     def unpack(self) -> tuple[_Int8s, _Int16s, _Int16s]: ...
     def bias(self) -> _Floats | None: ...
+
+class BlockType:
+    number: int
+    weights: int
+    bytes: int
+    format: str | None
+    group_size: int
+    has_minimums: bool
+    grid_size: int
+
+class StoredTensor:
+    @overload
+    def __init__(
+        self,
+        file: int,
+        offset: int,
+        type: int,
+        rows: int,
+        row_bytes: int,
+        checksums: StoredTensor | None,
+        checksum_seed: int,
+    ) -> None: ...
+    @overload
+    def __init__(self, matrix: NDArray[Any], type: int) -> None: ...
+
+_ReadError: TypeAlias = tuple[int, StoredTensor] | None
+
+class StoredMatrix:
+    def __init__(self, layout: int, values: StoredTensor, ic: int) -> None: ...
+    def set_integers(self, traits: Traits) -> None: ...
+    def set_blocks(self, type: BlockType, grid: _Floats) -> None: ...
+    def set_rows(self, first: int, step: int, head_size: int) -> None: ...
+    def set_scales(
+        self, scales: StoredTensor, height: int, width: int, factor: float, divisor: float
+    ) -> None: ...
+    def set_zero_points(self, zero_points: StoredTensor, form: int) -> None: ...
+    def set_offsets(self, offsets: StoredTensor) -> None: ...
+    def set_columns(self, order: NDArray[np.int32] | None, groups: NDArray[np.int32] | None) -> None: ...
+    def read_floats(self, isa: str, first: int, out: _Floats) -> _ReadError: ...
+    def read_groups(
+        self, isa: str, first: int, integers: _Int8s, scales: _Floats, offsets: _Floats
+    ) -> _ReadError: ...
+
+class Filling:
+    def __init__(
+        self,
+        matrix: Matrix,
+        stored: StoredMatrix,
+        first_channel: int = 0,
+        keeps_integers: bool = False,
+        group_size: int = 0,
+        rounder: Rounder | None = None,
+        column_factors: _Floats | None = None,
+        row_divisors: _Floats | None = None,
+        leaves_page_cache: bool = False,
+    ) -> None: ...
+    def fill_here(self, isa: str, first: int, end: int) -> None: ...
+    def outcome(self) -> tuple[_ReadError, int, bool]: ...
+
+class Ballast:
+    def __init__(self, bytes: int, cpus: _Ints) -> None: ...
+
+def touch_again(ranges: Sequence[tuple[int, int]], cpus: _Ints) -> None: ...
+def fill(executor: Executor, isa: str, fillings: Sequence[Filling]) -> None: ...
+def checksums(rows: NDArray[np.uint8], seed: int) -> NDArray[np.uint32]: ...
 
 class Rounding: ...
 class Op: ...

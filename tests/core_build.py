@@ -11,7 +11,19 @@ from helpers import ROOT, TESTS
 
 CPP = ROOT / "cpp"
 # Each folder may include only itself and those before it.
-LAYERS = ["base", "formats", "kernels", "runtime", "schedule", "program", "ops", "decoder", "measure", "api"]
+LAYERS = [
+    "base",
+    "formats",
+    "kernels",
+    "runtime",
+    "schedule",
+    "program",
+    "ops",
+    "decoder",
+    "measure",
+    "loading",
+    "api",
+]
 PROGRAMS = sorted((TESTS / "core").glob("*.cpp"))
 ON_X86 = platform.machine() == "x86_64"
 FLAGS = json.loads((CPP / "flags.json").read_text())

@@ -20,7 +20,7 @@ CPP = ROOT / "cpp"
 # Every load and store in these folders passes through the model, which also replaces two of their files.
 _TRACED_FOLDERS = ("runtime", "schedule", "program", "ops", "decoder")
 _REPLACED_FILES = ("runtime/cpu.cpp", "runtime/thread.cpp")
-_UNUSED_BINDINGS = ("c_interface", "measuring")  # unused_parts.cpp stands in for these
+_UNUSED_BINDINGS = ("c_interface", "loading", "measuring")  # unused_parts.cpp stands in for these
 # The linker sends calls of these to the model, but only calls from one source file into another.
 _WRAPPED = (
     *("sched_getcpu", "sched_yield", "usleep", "syscall"),

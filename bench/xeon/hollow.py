@@ -36,6 +36,7 @@ def team_of(node_of_cpu: list[int], seats: int, rows: int) -> ig.Team:
     plans.candidate_isas = lambda: costs.TARGET.isas
     plans.race = lambda isas: None
     workers.Workers.require_room = lambda *_: None
+    workers.Workers.make_room = lambda *_: None
     # Planning larger batches would take longer than all the rest.
     planner.MB_BOUNDS = tuple(bound for bound in planner.MB_BOUNDS if bound <= planner.bound_for(rows))
     return ig.Team(cpus=range(seats), runtime="native")

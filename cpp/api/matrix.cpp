@@ -16,7 +16,6 @@
 #include "formats/rounder.h"
 #include "formats/search.h"
 #include "ops/matrix.h"
-#include "ops/reading.h"
 #include "ops/rows.h"
 #include "program/executor.h"
 #include "runtime/cpu.h"
@@ -57,6 +56,7 @@ void add_formats(py::module_& m) {
   py::dict formats;
   for (const Traits& traits : kTraits) formats[traits.name] = &traits;
   m.attr("FORMATS") = formats;
+  m.attr("LARGEST_EXACT_WEIGHT") = kLargestExactWeight;
   py::class_<Format>(m, "Format")
       .def_readonly("group_size", &Format::group_size)
       .def_readonly("has_offsets", &Format::has_offsets)
@@ -68,8 +68,6 @@ void add_formats(py::module_& m) {
       .def_property_readonly("bytes_per_weight", [](const Format& format) {
         return double(format.bytes_of(format.cut_quads)) / (format.cut_quads * kQuadInputs * kPanelWidth);
       });
-  m.attr("LARGEST_EXACT_WEIGHT") = kLargestExactWeight;
-  m.attr("STORED_TYPES") = as_python(kStoredTypeNames);
 }
 
 // Fills `q`, and a scale for each row.
@@ -167,47 +165,35 @@ void add_quantizers(py::module_& m) {
 
 std::shared_ptr<Matrix> make_matrix(Executor& executor, const Format& format, int64_t oc, int64_t ic,
                                     const std::optional<Floats>& bias, std::vector<int32_t> order,
-                                    int only_node, bool is_rotated, std::shared_ptr<InputFactors> factors) {
+                                    int only_node, bool is_rotated, std::shared_ptr<InputFactors> factors,
+                                    bool is_for_fill) {
   std::shared_ptr<Matrix> matrix;
   const Placement place{.node_ends = executor.config().node_ends,
                         .homes = executor.homes(),
                         .number = executor.number_matrix(),
-                        .only_node = only_node};
-  without_gil([&] {
+                        .only_node = only_node,
+                        .is_touched_later = is_for_fill};
+  auto allocate = [&] {
     matrix = std::make_shared<Matrix>(format, oc, ic, bias ? bias->data() : nullptr, place, std::move(order),
                                       is_rotated, std::move(factors));
-  });
+  };
+  if (is_for_fill) {
+    allocate();  // which touches nothing, and so is quick
+  } else {
+    without_gil(allocate);
+  }
   return matrix;
 }
 
-// Packs as many channels as `scale` has, from channel `first` on.
 void pack_rows(Matrix& matrix, const Int8s& weights, const Floats& scale,
-               const std::optional<Int16s>& multipliers, const std::optional<Int16s>& offsets,
-               int64_t first) {
+               const std::optional<Int16s>& multipliers, const std::optional<Int16s>& offsets) {
   auto writable = [](const std::optional<Int16s>& values) {
     return values ? const_cast<int16_t*>(values->data()) : nullptr;
   };
   const Plain rows{.weights = const_cast<int8_t*>(weights.data()),
                    .multipliers = writable(multipliers),
                    .offsets = writable(offsets)};
-  without_gil([&] { matrix.pack(rows, scale.data(), first, first + scale.size()); });
-}
-
-// Fills the matrix from a file. Returns 0, an errno, or -1 if the file ends too soon.
-int read_rows(Matrix& matrix, Executor& executor, const std::string& family, int file, int64_t offset,
-              int type, const std::optional<Floats>& scales, int height, int width,
-              const std::optional<Floats>& factors, const Rounder* rounder) {
-  auto data = [](const std::optional<Floats>& floats) { return floats ? floats->data() : nullptr; };
-  const StoredRows from{.file = file,
-                        .offset = offset,
-                        .type = StoredType(type),
-                        .scales = data(scales),
-                        .height = height,
-                        .width = width,
-                        .factors = data(factors)};
-  int error = 0;
-  without_gil([&] { error = read_matrix(executor, kernels_named(family), from, rounder, matrix); });
-  return error;
+  without_gil([&] { matrix.pack(rows, scale.data()); });
 }
 
 py::tuple unpack_rows(const Matrix& matrix) {
@@ -236,6 +222,13 @@ py::object unpack_bias(const Matrix& matrix) {
   return bias;
 }
 
+// Each slab's node, by its index within the team.
+std::vector<int> slab_nodes(const Matrix& matrix) {
+  std::vector<int> nodes;
+  for (const Slab& slab : matrix.slabs()) nodes.push_back(slab.node);
+  return nodes;
+}
+
 // The address and the size of each slab's memory.
 py::list address_ranges(const Matrix& matrix) {
   py::list ranges;
@@ -255,11 +248,8 @@ void add_matrix(py::module_& m) {
   Shared<InputFactors>(m, "InputFactors").def(py::init(make_factors), "values"_a);
   Shared<Matrix>(m, "Matrix")
       .def(py::init(&make_matrix), "executor"_a, "format"_a, "oc"_a, "ic"_a, "bias"_a, "order"_a,
-           "only_node"_a = -1, "is_rotated"_a = false, "factors"_a = py::none())
-      .def("pack", pack_rows, "weights"_a, "scale"_a, "multipliers"_a = py::none(), "offsets"_a = py::none(),
-           "first"_a = 0)
-      .def("read", read_rows, "executor"_a, "isa"_a, "file"_a, "offset"_a, "type"_a, "scales"_a, "height"_a,
-           "width"_a, "factors"_a, "rounder"_a)
+           "only_node"_a = -1, "is_rotated"_a = false, "factors"_a = py::none(), "is_for_fill"_a = false)
+      .def("pack", pack_rows, "weights"_a, "scale"_a, "multipliers"_a = py::none(), "offsets"_a = py::none())
       .def(
           "divide_scales",
           [](Matrix& matrix, const Floats& divisors) { matrix.divide_scales(divisors.data()); }, "divisors"_a)
@@ -268,6 +258,7 @@ void add_matrix(py::module_& m) {
       .def_property_readonly("oc", &Matrix::oc)
       .def_property_readonly("format", &Matrix::format, py::return_value_policy::reference)
       .def("order", &Matrix::order)
+      .def("nodes", slab_nodes)
       .def("ranges", address_ranges)
       .def("placement", [](const Matrix& matrix) { return placement_of(matrix.memory()); })
       .def("scales", unpack_scales)

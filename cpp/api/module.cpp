@@ -182,6 +182,7 @@ PYBIND11_MODULE(_core, m) {
   add_machine(m);
   add_executor(m);
   add_matrix(m);
+  add_loading(m);
   add_knobs(m);
   add_ops(m);
   add_layer(m);

@@ -22,6 +22,8 @@ void add_layer(pybind11::module_& module);
 void add_callable(pybind11::module_& module);
 // Formats, the quantizers of weights, and packed matrices.
 void add_matrix(pybind11::module_& module);
+// Stored matrices, and their way into packed ones.
+void add_loading(pybind11::module_& module);
 // The table behind intelgemm.h, which Numba uses too.
 void add_c_interface(pybind11::module_& module);
 // The network, its steps and its cache.

@@ -134,6 +134,7 @@ struct Plain {
   int8_t* weights;
   int16_t* multipliers = nullptr;
   int16_t* offsets = nullptr;
+  bool has_codes = false;  // for packing int8: each weight has 128 added already
 };
 
 // The layout of a panel, for one row of traits with one size of group.

@@ -30,11 +30,6 @@ void clear_padding(const Slab& slab) {
   if (slab.channels(last) < kPanelWidth) std::memset(slab.at(last), 0, size_t(slab.panel_bytes()));
 }
 
-void write_biases(const Slab& slab, const float* bias) {
-  for (int panel = 0; panel < slab.panels; ++panel)
-    std::memcpy(biases_of(slab, panel), bias + slab.first_channel(panel), floats_bytes(slab, panel));
-}
-
 }  // namespace
 
 Matrix::Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, const Placement& placement,
@@ -42,6 +37,7 @@ Matrix::Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, 
     : ic_(int(ic)), order_(std::move(order)), factors_(std::move(factors)) {
   if (ic < 1 || ic > kMaxIc || oc < 1 || oc > kMaxOc) throw std::invalid_argument("bad matrix size");
   if (factors_ && int64_t(factors_->values.size()) != ic) throw std::invalid_argument("bad input factors");
+  if (bias) bias_.assign(bias, bias + oc);
   for (int node = 0; node < int(placement.node_ends.size()); ++node) {
     const auto [first, end] = panels_on(node, int(ceil_div(oc, kPanelWidth)), placement);
     if (first == end) continue;
@@ -56,28 +52,28 @@ Matrix::Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, 
               .is_rotated = is_rotated,
               .order = order_.empty() ? nullptr : order_.data(),
               .factors = factors_ ? factors_->values.data() : nullptr};
-    memory_.emplace_back(slab.bytes() + slab.overhang_bytes(), placement.homes[node]);
+    memory_.emplace_back(slab.bytes() + slab.overhang_bytes(), placement.homes[node],
+                         placement.is_touched_later);
     slab.data = memory_.back().data();
-    clear_padding(slab);
-    if (bias) write_biases(slab, bias);
     slabs_.push_back(slab);
   }
 }
 
-void Matrix::pack(const Plain& rows, const float* scale, int64_t first, int64_t end) {
+void Matrix::pack(const Plain& rows, const float* scale) {
   for (const Slab& slab : slabs_) {
     for (int panel = 0; panel < slab.panels; ++panel) {
       const int64_t channel = slab.first_channel(panel);
-      if (channel < first || channel >= end) continue;
-      const int64_t row = channel - first;
-      pack_panel(slab, panel, format().rows_from(rows, row, ic_), scale + row);
+      pack_panel(slab, panel, format().rows_from(rows, channel, ic_), scale + channel);
     }
   }
 }
 
 void Matrix::pack_panel(const Slab& slab, int panel, const Plain& rows, const float* scale) {
+  if (panel == slab.panels - 1) clear_padding(slab);
   format().pack(format(), rows, slab.channels(panel), ic_, slab.at(panel));
   std::memcpy(scales_of(slab, panel), scale, floats_bytes(slab, panel));
+  if (slab.has_bias)
+    std::memcpy(biases_of(slab, panel), bias_.data() + slab.first_channel(panel), floats_bytes(slab, panel));
 }
 
 void Matrix::divide_scales(const float* divisors) {

@@ -17,8 +17,9 @@ namespace intelgemm {
 struct Placement {
   const std::vector<int>& node_ends;
   const std::vector<Home>& homes;
-  uint32_t number = 0;  // for panels_of_node
-  int only_node = -1;   // if set, the matrix is not divided
+  uint32_t number = 0;            // for panels_of_node
+  int only_node = -1;             // if set, the matrix is not divided
+  bool is_touched_later = false;  // by `touch_at_home`, before it is packed
 };
 
 // Matrices that share this object share their quantized rows.
@@ -28,14 +29,13 @@ struct InputFactors {
 
 class Matrix {
  public:
-  // Its weights are undefined until they are packed. `bias` and `factors` may be null, and `order` empty; see
+  // Nothing is written until its panels are packed. `bias` and `factors` may be null, and `order` empty; see
   // Slab.
   Matrix(const Format& format, int64_t oc, int64_t ic, const float* bias, const Placement& placement,
          std::vector<int32_t> order = {}, bool is_rotated = false,
          std::shared_ptr<const InputFactors> factors = nullptr);
 
-  // Packs the channels [first, end), where `first` starts a panel. `rows` and `scale` start at that channel.
-  void pack(const Plain& rows, const float* scale, int64_t first = 0, int64_t end = kMaxOc);
+  void pack(const Plain& rows, const float* scale);
   // The same for one panel. `rows` and `scale` start at its first channel.
   void pack_panel(const Slab& slab, int panel, const Plain& rows, const float* scale);
   // Divides each channel's scale by a number of its own.
@@ -53,6 +53,7 @@ class Matrix {
 
  private:
   int ic_;
+  std::vector<float> bias_;
   std::vector<int32_t> order_;
   std::shared_ptr<const InputFactors> factors_;
   std::vector<Slab> slabs_;

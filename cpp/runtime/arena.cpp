@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <deque>
 #include <iterator>
 #include <list>
 #include <mutex>
@@ -81,6 +82,14 @@ bool is_resident(uint8_t* data, size_t bytes) {
          std::all_of(pages.begin(), pages.end(), [](unsigned char page) { return page & 1; });
 }
 
+// Touches the block's part of every `count`th huge page.
+void touch_in_turn(const Allocation& block, size_t turn, size_t count) {
+  const uintptr_t end = uintptr_t(block.data()) + block.size();
+  for (uintptr_t at = uintptr_t(block.data()); at < end; at += kPage - at % kPage) {
+    if (at / kHugePage % count == turn) *reinterpret_cast<volatile uint8_t*>(at) = 0;
+  }
+}
+
 }  // namespace
 
 Allocation::Allocation(size_t bytes, int node) : size_(size_t(round_up(int64_t(bytes), kLine))) {
@@ -100,19 +109,18 @@ Allocation::Allocation(size_t bytes, int node) : size_(size_t(round_up(int64_t(b
   arena_ = &pool().arenas.emplace_front(std::move(fresh));
 }
 
-Allocation::Allocation(size_t bytes, const Home& home) : Allocation(bytes, home.node) {
-  // Most of a cache's small blocks lie on a huge page that is there already, and need no thread to touch it.
-  if (arena_->bind_error == 0 || is_resident(data_, size_)) return;
+Allocation::Allocation(size_t bytes, const Home& home, bool is_touched_later) : Allocation(bytes, home.node) {
+  if (is_bound()) return;
   if (home.cpus.empty()) {
     throw std::system_error(
         arena_->bind_error, std::generic_category(),
         "node " + std::to_string(home.node) + " has no CPU for first touch, and mbind failed");
   }
-  PinnedThread toucher(home.cpus, [this] {
-    for (size_t at = 0; at < size_; at += kPage) data_[at] = 0;
-    data_[size_ - 1] = 0;
-  });
+  // Most of a cache's small blocks lie on a huge page that is there already, and need no thread to touch it.
+  if (!is_touched_later && !is_resident(data_, size_)) touch_at_home({{this}}, {home});
 }
+
+bool Allocation::is_bound() const { return arena_->bind_error == 0; }
 
 Allocation::Allocation(Allocation&& other) noexcept
     : arena_(std::exchange(other.arena_, nullptr)), data_(other.data_), size_(other.size_) {}
@@ -123,6 +131,22 @@ Allocation::~Allocation() {
   const size_t start = size_t(data_ - arena_->pages.data());
   give_back(*arena_, start, start + size_);
   if (is_empty(*arena_)) pool().arenas.remove_if([this](const Arena& arena) { return &arena == arena_; });
+}
+
+void touch_at_home(const std::vector<std::vector<const Allocation*>>& blocks,
+                   const std::vector<Home>& homes) {
+  constexpr size_t kBytesForAThread = 16 << 20;
+  std::deque<PinnedThread> threads;
+  for (size_t home = 0; home < homes.size(); ++home) {
+    size_t bytes = 0;
+    for (const Allocation* block : blocks[home]) bytes += block->is_bound() ? 0 : block->size();
+    const size_t count = std::min((bytes + kBytesForAThread - 1) / kBytesForAThread, homes[home].cpus.size());
+    for (size_t turn = 0; turn < count; ++turn) {
+      threads.emplace_back(homes[home].cpus, [&mine = blocks[home], turn, count] {
+        for (const Allocation* block : mine) touch_in_turn(*block, turn, count);
+      });
+    }
+  }
 }
 
 std::map<int, int64_t> placement_of(const std::vector<Allocation>& memory) {

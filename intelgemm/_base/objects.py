@@ -1,6 +1,8 @@
-"""Attributes that are computed on first use, and objects that need no copy."""
+"""Attributes that are computed on first use, objects that need no copy, and making many objects."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 _Value = TypeVar("_Value")
@@ -19,6 +21,18 @@ class once(Generic[_Value]):
         # If two threads race, both get the value that was stored first.
         value: _Value = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return value
+
+
+@contextmanager
+def making_many_objects() -> Iterator[None]:
+    """Holds off the collector of cycles, which would look through all of them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Unchanging:

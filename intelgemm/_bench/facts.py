@@ -15,6 +15,11 @@ from intelgemm._machine import memory
 from intelgemm._machine.cpu import FAMILIES, candidate_isas, forced_isa, this_cpu
 from intelgemm._machine.workers import Workers
 
+_BALANCING = {
+    False: "off",
+    True: "on, so Linux interrupts decode to move pages; write 0 to /proc/sys/kernel/numa_balancing",
+}
+
 
 def _placement(workers: Workers) -> str:
     if not workers.topology.numa:
@@ -91,6 +96,8 @@ def facts(team: Team) -> Facts:
         huge_share=huge_share,
         huge_pages=huge_pages,
     )
+    if len(topology.nodes) > 1:
+        found["numa_balancing"] = memory.numa_balancing()
     if len(candidate_isas()) > 1:
         found["race"] = str(
             planner_of(team).raced or "it could not be timed, so the planner goes by its model"
@@ -125,6 +132,7 @@ def describe(machine: Facts) -> list[tuple[str, str]]:
         ("team", f"{machine['threads']} threads on CPUs {machine['team_cpus']} ({machine['sized_by']})"),
         ("runtime", machine["runtime"]),
         ("weights", machine["placement"]),
+        *([("NUMA balancing", _BALANCING[machine["numa_balancing"]])] if "numa_balancing" in machine else []),
         ("huge pages", machine["huge_pages"]),
         ("tuning", machine["tuning"]),
     ]

@@ -36,7 +36,7 @@ class Probe:
     """Tries every way of reading once, and keeps the best few to race beside the kernels."""
 
     def __init__(self, team: Team) -> None:
-        workers_of(team).require_room(cold_bytes(team), "the roofline's buffers")
+        workers_of(team).make_room(cold_bytes(team), "the roofline's buffers")
         self._native = _core.ReadProbe(workers_of(team).executor, cold_bytes(team))
         self._isa = isas()[0]  # the widest loads, whichever family is being measured
         first_gbps = max(self.gbps(Read(streams=4, hint="none", distance=0), 16 << 20) for _ in range(4))

@@ -50,7 +50,7 @@ class RandomWeights:
     def empty_layer(self, oc: int, ic: int, holding: Holding, has_factors: bool) -> Linear:
         """Its weights are undefined."""
         team = self.options.team
-        workers_of(team).require_room(int(oc * ic * holding.form.native.bytes_per_weight), "random weights")
+        workers_of(team).make_room(int(oc * ic * holding.form.native.bytes_per_weight), "random weights")
         if has_factors and ic not in self._factors:
             self._factors[ic] = _core.InputFactors(np.ones(ic, np.float32))
         factors = self._factors[ic] if has_factors else None
@@ -103,4 +103,4 @@ class RandomWeights:
                 weights.layers[matrix] = self._layer(matrix, holding, has_factors)
             else:
                 weights.add_unpacked(matrix, self.values(matrix))
-        return decoder_around(declaration.bind(weights, runs_trial=False), self.options, TokenRules())
+        return decoder_around(declaration.bind(weights, trial_result=()), self.options, TokenRules())

@@ -22,6 +22,7 @@ class Node(TypedDict):
 
 class _OptionalInFacts(TypedDict, total=False):
     race: str  # how the families in use did against each other, if there are several
+    numa_balancing: bool  # with several nodes
 
 
 class Facts(_OptionalInFacts):

@@ -69,7 +69,7 @@ def _layer_of(integers: Array, scale: Array, options: LayerOptions) -> Linear:
 
 def random_layers(ic: int, oc: int, count: int, options: LayerOptions) -> Iterator[Linear]:
     size = count * weight_bytes(ic, oc, options.precision)
-    workers_of(options.team).require_room(size, f"{count} layers of ic{ic}oc{oc}")
+    workers_of(options.team).make_room(size, f"{count} layers of ic{ic}oc{oc}")
     return (_layer_of(integers, scale, options) for integers, scale in random_weights(ic, oc, count))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from intelgemm._base import checks
+from intelgemm._base.objects import making_many_objects
 from intelgemm._base.progress import ProgressBar, no_bar
 from intelgemm._base.progress import progress as progress_bar
 from intelgemm._engine.drafting import Drafting
@@ -279,7 +280,8 @@ def decoder_of(
     drafter: DrafterChoice = False,
 ) -> Decoder:
     """Loads a checkpoint. `rules` are its own, if the caller has read them already."""
-    network, loaded_drafter = _load_networks(checkpoint, options, bar, drafter)
+    with making_many_objects():
+        network, loaded_drafter = _load_networks(checkpoint, options, bar, drafter)
     try:
         rules = rules or token_rules(checkpoint, network.vocab_size)
     except ValueError as error:

@@ -2,30 +2,48 @@
 
 import zlib
 from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+from typing import Any
 
 import numpy as np
 
-from intelgemm._files.tensors import ALL, Tensor
+from intelgemm import _core
+from intelgemm._files.tensors import ALL, DTYPES, Tensor
 from intelgemm._layers.dtypes import Array
 
 SUFFIX = ".crc32"  # of the companion's name
-_ROWS = 16
+_ROWS = _core.CHECKED_ROWS
+
+
+@lru_cache
+def _seed(dtype: np.dtype[Any], shape: tuple[int, ...]) -> int:
+    """Every checksum starts from this one, so that a damaged header shows too."""
+    return zlib.crc32(f"{dtype.name} {list(shape)}".encode())
 
 
 def checksums(rows: Array, shape: tuple[int, ...]) -> Array:
     """For some rows of a tensor of this shape, from a multiple of 16 on. A vector counts as one row."""
-    start = zlib.crc32(f"{rows.dtype.name} {list(shape)}".encode())  # so that a damaged header shows too
     data = np.ascontiguousarray(np.atleast_2d(rows)).view(np.uint8)
-    return np.array(
-        [zlib.crc32(data[first : first + _ROWS].data, start) for first in range(0, len(data), _ROWS)],
-        np.uint32,
-    )
+    return _core.checksums(data.reshape(len(data), prod(data.shape[1:])), _seed(rows.dtype, shape))
 
 
 @dataclass(frozen=True)
 class CheckedTensor:
     tensor: Tensor
     companion: Tensor
+
+    def __post_init__(self) -> None:
+        rows = self.tensor.shape[0] if len(self.tensor.shape) > 1 else 1
+        if self.tensor.dtype not in DTYPES or (self.companion.dtype, self.companion.shape) != (
+            "U32",
+            (-(-rows // _ROWS),),
+        ):
+            raise self.tensor.damage()
+
+    @property
+    def seed(self) -> int:
+        return _seed(DTYPES[self.tensor.dtype], self.tensor.shape)
 
     def read(self, rows: slice = ALL) -> Array:
         """Some rows, or all of a vector. It raises ValueError if they are damaged."""
@@ -39,9 +57,7 @@ class CheckedTensor:
         return values[start - first * _ROWS : stop - first * _ROWS]
 
     def _checked(self, rows: slice, sums: slice) -> Array:
-        values = self.tensor.stored(rows)
-        if not np.array_equal(checksums(values, self.tensor.shape), self.companion.stored(sums)):
-            raise self.tensor.error(
-                "is damaged: it does not match its checksum. Copy or prepare the model again"
-            )
+        values = self.tensor.read(rows)
+        if not np.array_equal(checksums(values, self.tensor.shape), self.companion.read(sums)):
+            raise self.tensor.damage()
         return values

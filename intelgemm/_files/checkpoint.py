@@ -116,12 +116,15 @@ class Checkpoint(ABC):
         name = f"{module}.bias"
         return None if self.read(name) is None else self.vector(name, oc)
 
-    def usable_weight(self, module: str) -> Weight:
-        """As `weight`, but it refuses one whose meaning may depend on an unknown tensor beside it."""
+    def require_usable(self, module: str) -> None:
+        """Refuses a weight whose meaning may depend on an unknown tensor beside it."""
         unknown = self._unknown_parts.get(module)
         if unknown:
             problem = f"comes with {checks.listed(unknown)}, which intelgemm does not apply"
             raise ValueError(f"{self.place}: {module} {problem}")
+
+    def usable_weight(self, module: str) -> Weight:
+        self.require_usable(module)
         return self.weight(module)
 
     @once

@@ -2,20 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cache
 
-from intelgemm import _core
 from intelgemm._base.checks import Json
 from intelgemm._files import fp4, gptq, scaled
+from intelgemm._files.stored import Stored
 from intelgemm._files.tensors import FLOATS, Tensor
-from intelgemm._files.weight import RawRows, Weight
+from intelgemm._files.weight import Source, Weight
 
 # The last names of the tensors that make up a matrix. One of the main parts holds its weights.
 MAIN_PARTS = ("weight", "weight_packed", "qweight", "compressed")
 _SIDE_PARTS = """weight_scale weight_scale_inv weight_zero_point weight_shape weight_g_idx input_scale
 input_zero_point SCB weight_format qzeros scales g_idx weight_global_scale weight_scale_2 input_global_scale
 """.split()
-PARTS = (*MAIN_PARTS, *_SIDE_PARTS)
+PARTS = frozenset((*MAIN_PARTS, *_SIDE_PARTS))
 _ALL_ROWS = slice(0, None, 1)
 
 
@@ -63,11 +62,13 @@ def _schemes(module: str, settings: Json) -> list[Json]:
 
 
 def from_columns(main: Tensor, columns: slice = _ALL_ROWS) -> Weight:
-    """A matrix of floats that is stored as [ic, oc]. Any row needs all of the tensor, so that is kept."""
+    """A matrix of floats that is stored as [ic, oc]."""
     ic, stored_columns = matrix_shape(main)
-    transposed = cache(lambda: main.read().T[columns])
-    words = f"{main.dtype}, stored as [ic, oc]"
-    return Weight(main, stored_columns // columns.step, ic, words, lambda rows: transposed()[rows])
+    oc = stored_columns // columns.step
+    stored = Stored(
+        layout="columns", values=main, oc=oc, ic=ic, first_row=columns.start, row_step=columns.step
+    )
+    return Weight.of(stored, f"{main.dtype}, stored as [ic, oc]")
 
 
 def decode(module: str, main: Tensor, main_part: str, sides: SideTensors, settings: Json) -> Weight:
@@ -78,7 +79,14 @@ def decode(module: str, main: Tensor, main_part: str, sides: SideTensors, settin
     if main_part == "qweight":
         return gptq.decode(main, sides.get, settings)
     if main_part == "weight" and main.dtype in FLOATS:
-        return Weight(main, oc, ic, main.dtype, main.read, raw=None if main.dtype == "F64" else RawRows(main))
+        return Weight(
+            main,
+            oc,
+            ic,
+            main.dtype,
+            main.read,
+            source=Source(Stored(layout="rows", values=main, oc=oc, ic=ic)),
+        )
 
     schemes = _schemes(module, settings)
     scheme = schemes[0] if schemes else {}
@@ -88,11 +96,10 @@ def decode(module: str, main: Tensor, main_part: str, sides: SideTensors, settin
         codes = scaled.packed_codes(main, sides.get("weight_shape"), scheme.get("num_bits"))
     elif main.dtype in ("I8", "F8_E4M3", "F8_E5M2"):
         bits = 4 if main.dtype == "I8" and scheme.get("num_bits") == 4 else 8
-        codes = scaled.Codes(main, ic, bits, main.read)
+        codes = scaled.Codes(main, ic, bits)
     else:
         raise main.error(f"is {main.dtype}; intelgemm reads floats, int8 and FP8")
     block_sizes = [settings.get("weight_block_size")]
     for each in schemes:
         block_sizes += [each.get("block_structure"), [1, each.get("group_size")]]
-    with _core.DefaultFloatMode():
-        return scaled.decode(codes, sides.get, block_sizes)
+    return scaled.decode(codes, sides.get, block_sizes)

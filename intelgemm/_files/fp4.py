@@ -5,20 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._files.stored import Stored
 from intelgemm._files.tensors import Tensor
-from intelgemm._files.weight import StoredGroups, Weight
-from intelgemm._layers.dtypes import Array
-from intelgemm._layers.groups import Groups
+from intelgemm._files.weight import Weight
 
 _EXPONENTS = "U8", "F8_E8M0"
-
-
-def as_scales(dtype: str, stored: Array) -> Array:
-    """Stored scales as numbers. Those of one byte that are no FP8 are exponents of two."""
-    if dtype not in _EXPONENTS:
-        return stored
-    exponents = stored.astype(np.int32)
-    return np.where(exponents == 255, np.nan, np.ldexp(1.0, np.minimum(exponents, 254) - 127))
 
 
 def _positive_number(tensor: Tensor) -> float:
@@ -47,23 +38,18 @@ def decode(main: Tensor, sides: Callable[[str], Tensor | None], taken: slice) ->
     size = 32 if is_mxfp4 else 16
     if main.dtype != "U8" or not scale or ic % size or scale.shape != (stored_rows, ic // size):
         raise main.error(f"is {main.dtype}, and 4-bit floats must be U8, with a weight_scale for each {size}")
-    traits = _core.FORMATS["fp4" if is_mxfp4 else "nvfp4"]
-    factor = _matrix_scale(sides) / 2  # the table's integers are twice the values
-
-    def groups(rows: slice) -> Groups:
-        start, stop, _ = rows.indices(oc)
-        stored = slice(start * taken.step, stop * taken.step)
-        pairs = main.read(stored)[taken]
-        codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), ic)
-        with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-            scales = as_scales(scale.dtype, scale.read(stored)[taken]).astype(np.float64) * factor
-            return Groups(traits.name, size, codes.view(np.int8) - np.int8(8), scales.astype(np.float32))
-
-    return Weight(
-        tensor=main,
+    if scale.dtype not in _core.STORED_TYPES and not is_mxfp4:
+        raise scale.error(f"must be floats, got {scale.dtype}")
+    stored = Stored(
+        layout="fields",
+        values=main,
         oc=oc,
         ic=ic,
-        format="MXFP4" if is_mxfp4 else "NVFP4",
-        floats=lambda rows: groups(rows).to_float(),
-        groups=StoredGroups(traits, size, groups),
+        traits=_core.FORMATS["fp4" if is_mxfp4 else "nvfp4"],
+        first_row=taken.start,
+        row_step=taken.step,
+        scales=scale,
+        group_size=size,
+        scale_factor=_matrix_scale(sides) / 2,  # the table's integers are twice the values
     )
+    return Weight.of(stored, "MXFP4" if is_mxfp4 else "NVFP4")

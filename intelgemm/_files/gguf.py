@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from math import prod
@@ -15,14 +16,18 @@ from intelgemm._base.checks import Json
 from intelgemm._base.objects import once
 from intelgemm._files import audit, gguf_header, gguf_tensors
 from intelgemm._files.checkpoint import Checkpoint
-from intelgemm._files.gguf_blocks import BLOCK_TYPES, WIDENED_TYPES
 from intelgemm._files.gguf_layout import GgufLayout
 from intelgemm._files.gguf_settings import Translation, same_in_all_layers
+from intelgemm._files.open_files import Stamp
 from intelgemm._files.places import MissingPartError, Place
-from intelgemm._files.tensors import ALL, Stamp, Tensor
-from intelgemm._files.weight import RawRows, StoredGroups, Weight
+from intelgemm._files.stored import Stored
+from intelgemm._files.tensors import ALL, Tensor
+from intelgemm._files.weight import Source, Weight
 from intelgemm._layers.dtypes import Array
 
+# No kernel takes the weights of these types, so they are rounded again.
+WIDENED_TYPES = [name for name, kind in _core.BLOCK_TYPES.items() if not kind.format]
+_TRAITS = {name: _core.FORMATS[kind.format] for name, kind in _core.BLOCK_TYPES.items() if kind.format}
 _QUERIES_OR_KEYS = re.compile(r"\.attn_(?P<matrix>[qk])\.(weight|bias)$")
 
 
@@ -59,6 +64,21 @@ def _read_headers(place: Place, file: str, is_preview: bool) -> tuple[Json, dict
         advice = f"Keep them as {names}, or join them with llama-gguf-split --merge"
         raise ValueError(f"{place}: {file} is one part of a model that is split into {count}. {advice}")
     return metadata, tensors
+
+
+def _stored_matrix(matrix: Tensor, heads: int) -> Stored:
+    """`heads` is the number whose rows are interleaved, or 0."""
+    oc, ic = matrix.shape
+    traits = _TRAITS.get(matrix.dtype)
+    return Stored(
+        layout="blocks" if matrix.dtype in _core.BLOCK_TYPES else "rows",
+        values=matrix,
+        oc=oc,
+        ic=ic,
+        traits=traits,
+        head_size=oc // heads if heads else 0,
+        group_size=_core.BLOCK_TYPES[matrix.dtype].group_size if traits else None,
+    )
 
 
 def translate(metadata: Json, layout: GgufLayout, tensors: dict[str, Tensor]) -> tuple[Json, Json]:
@@ -166,7 +186,7 @@ class Gguf(Checkpoint):
 
     @property
     def is_low_bit(self) -> bool:
-        low = {*WIDENED_TYPES, *(name for name, kind in BLOCK_TYPES.items() if kind.traits.bits < 8)}
+        low = {*WIDENED_TYPES, *(name for name, traits in _TRAITS.items() if traits.bits < 8)}
         return any(tensor.dtype in low for tensor in self._tensors.values())
 
     def canonical(self, module: str) -> str:
@@ -191,7 +211,7 @@ class Gguf(Checkpoint):
         if tensor is None:
             return None
         self._require_readable(tensor)
-        values = tensor.decoded(self._rows_in_order(tensor))
+        values = self._values(tensor)
         if self._layout and self._layout.norms_plus_one and re.search(self._layout.norms_plus_one, name):
             with _core.DefaultFloatMode():
                 return values.astype(np.float32) - np.float32(1)
@@ -203,22 +223,23 @@ class Gguf(Checkpoint):
         if module in self._latent_keys:
             return self._latent_weight(self._latent_keys[module], values=tensor)
 
-        groups = None
-        if tensor.dtype in BLOCK_TYPES:
-            kind = BLOCK_TYPES[tensor.dtype]
-            groups = StoredGroups(
-                kind.traits, kind.group_size, lambda rows: kind.groups(self._rows_in_order(tensor, rows))
-            )
-        is_raw = not self._interleaved_heads(tensor) and tensor.dtype in ("F32", "F16", "BF16")
-        return Weight(
-            tensor=tensor,
-            oc=tensor.shape[0],
-            ic=tensor.shape[1],
-            format=f"GGUF {tensor.dtype}",
-            floats=lambda rows: tensor.decoded(self._rows_in_order(tensor, rows)),
-            groups=groups,
-            raw=RawRows(tensor) if is_raw else None,
-        )
+        stored = _stored_matrix(tensor, self._interleaved_heads(tensor))
+        format = f"GGUF {tensor.dtype}"
+        if stored.layout == "rows" and not stored.head_size:  # its floats need no decoding
+            return Weight(tensor, stored.oc, stored.ic, format, tensor.read, source=Source(stored))
+        return Weight.of(stored, format)
+
+    def _values(self, tensor: Tensor) -> Array:
+        """All of a tensor of any shape, in transformers' order. Blocks become float32."""
+        heads = self._interleaved_heads(tensor)
+        if tensor.dtype in _core.BLOCK_TYPES:
+            matrix = replace(tensor, shape=(prod(tensor.shape[:-1]), tensor.shape[-1]))
+            values = _stored_matrix(matrix, heads=0).floats(ALL).reshape(tensor.shape)
+        else:
+            values = tensor.read()
+        if not heads:
+            return values
+        return values.reshape(heads, -1, 2, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
 
     def _latent_weight(self, keys: Tensor, values: Tensor) -> Weight:
         """`kv_b_proj`, which has each head's rows for keys and then its rows for values."""
@@ -228,7 +249,7 @@ class Gguf(Checkpoint):
 
         @cache
         def joined() -> Array:
-            halves = [keys.read().swapaxes(1, 2), values.read()]
+            halves = [self._values(keys).swapaxes(1, 2), self._values(values)]
             return np.concatenate(halves, axis=1, dtype=np.float32).reshape(oc, rank)
 
         return Weight(values, oc, rank, f"GGUF {values.dtype}", lambda rows: joined()[rows])
@@ -247,25 +268,11 @@ class Gguf(Checkpoint):
             raise tensor.error(f"needs a {key} that fits its {tensor.shape[0]} rows, got {heads!r}")
         return heads
 
-    def _rows_in_order(self, tensor: Tensor, rows: slice = ALL) -> Array:
-        """Some rows in transformers' order, not yet decoded."""
-        heads = self._interleaved_heads(tensor)
-        if not heads:
-            return tensor.stored(rows)
-        head_size = tensor.shape[0] // heads
-        start, stop, _ = rows.indices(tensor.shape[0])
-        first = start // head_size * head_size
-        end = -(-stop // head_size) * head_size
-        whole_heads = tensor.stored(slice(first, end))
-        pairs = whole_heads.reshape(-1, head_size // 2, 2, *whole_heads.shape[1:])
-        in_order = pairs.swapaxes(1, 2).reshape(whole_heads.shape)
-        return in_order[start - first : stop - first]
-
     def _require_readable(self, tensor: Tensor) -> None:
         tensor.require_readable()
         if tensor.dtype not in WIDENED_TYPES:
             return
-        if not find_spec("gguf"):
+        if _core.BLOCK_TYPES[tensor.dtype].grid_size and not find_spec("gguf"):
             raise tensor.error(f"is {tensor.dtype}, which needs the gguf package: pip install gguf")
         if not self._has_warned_of_widening:
             self._warn_of_widening()

@@ -5,17 +5,18 @@ import struct
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from intelgemm import _core
 from intelgemm._base.checks import Json
-from intelgemm._files.gguf_blocks import QUANTIZED_TYPES
+from intelgemm._files.open_files import Stamp, stamp_of
 from intelgemm._files.places import refuse_placeholder
-from intelgemm._files.tensors import DTYPES, MAX_DIMENSIONS, Stamp, Tensor, stamp_of
+from intelgemm._files.tensors import DTYPES, MAX_DIMENSIONS, Tensor
 
 MAGIC = b"GGUF"
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 # The types of a metadata value. Those of numbers come with their codes for `struct`.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_TENSOR_TYPES = {kind.number: name for name, kind in QUANTIZED_TYPES.items()}
+_TENSOR_TYPES = {kind.number: name for name, kind in _core.BLOCK_TYPES.items()}
 _TENSOR_TYPES |= {0: "F32", 1: "F16", 28: "F64", 30: "BF16", 9: "Q8_1", 15: "Q8_K"}
 _MAX_ENTRIES = 1 << 20
 _MAX_ITEMS = 1 << 24
@@ -92,10 +93,10 @@ def _read_entry(reader: _Reader) -> _Entry:
 
 def _require_plausible(tensor: Tensor, file_size: int) -> None:
     shape = tensor.shape
-    block = QUANTIZED_TYPES[tensor.dtype].weights if tensor.dtype in QUANTIZED_TYPES else 1
+    block = _core.BLOCK_TYPES[tensor.dtype].weights if tensor.dtype in _core.BLOCK_TYPES else 1
     if not shape or 0 in shape or shape[-1] % block or (len(shape) == 3 and shape[0] > _MAX_EXPERTS):
         raise tensor.error(f"cannot be {tensor.dtype} of shape {list(shape)}")
-    if tensor.dtype in DTYPES or tensor.dtype in QUANTIZED_TYPES:
+    if tensor.dtype in DTYPES or tensor.dtype in _core.BLOCK_TYPES:
         end = tensor.offset + tensor.nbytes
         if end > file_size:
             problem = f"it has {file_size} bytes, and {tensor.name} ends at {end}"
@@ -105,7 +106,7 @@ def _require_plausible(tensor: Tensor, file_size: int) -> None:
 def read_header(path: Path) -> tuple[Json, dict[str, Tensor]]:
     """The metadata and the tensors."""
     with path.open("rb") as file:
-        return read_header_from(file, path, stamp_of(file))
+        return read_header_from(file, path, stamp_of(file.fileno()))
 
 
 def read_header_from(file: BinaryIO, path: Path, stamp: Stamp) -> tuple[Json, dict[str, Tensor]]:

@@ -1,17 +1,11 @@
 """GPTQ and AWQ. Both store a matrix as [ic, oc], packed into int32, with a zero point for each group."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 
-import numpy as np
-
-from intelgemm import _core
 from intelgemm._base.checks import Json
-from intelgemm._base.objects import once
+from intelgemm._files.stored import Extras, Stored, holds_only, scattered
 from intelgemm._files.tensors import FLOATS, Tensor
-from intelgemm._files.weight import StoredGroups, Weight, require_supported_size
-from intelgemm._layers.dtypes import Array
-from intelgemm._layers.groups import Groups
+from intelgemm._files.weight import Weight, require_supported_size
 from intelgemm._planning.precision import integers_of
 
 _AWQ, _GPTQ_V1, _GPTQ_V2 = "gemm", "gptq", "gptq_v2"  # the layouts, as config.json names them
@@ -23,37 +17,6 @@ _AUTO_ROUND_LAYOUTS = {
     "auto_round:auto_awq": _AWQ,
     "auto_round:awq": _AWQ,
 }
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word, for each of its channels
-
-
-def unsigned_fields(words: Array, bits: int) -> Array:
-    """The values of 4 or 8 bits along the last axis, from the lowest bits of each word."""
-    data = np.ascontiguousarray(words).view(np.uint8)
-    if bits == 8:
-        return data
-    pairs = data.astype(np.uint16)
-    return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
-
-
-def groups_of(
-    main: Tensor,
-    bits: int,
-    size: int,
-    integers: Array,
-    scales: Array,
-    offsets: Array | None,
-    column_groups: Array,
-) -> Groups:
-    """Integers as `Groups`. Where a group's columns are scattered, they are sorted."""
-    ic = integers.shape[1]
-    in_order = np.arange(ic) // size
-    order = None
-    if not np.array_equal(column_groups, in_order):
-        order = np.argsort(column_groups, kind="stable")
-        if not np.array_equal(column_groups[order], in_order):
-            raise main.error(f"has a g_idx that does not put {size} columns in each group")
-        integers = integers[:, order]
-    return Groups(integers_of(bits).name, None if size >= ic else size, integers, scales, offsets, order)
 
 
 def _layout(main: Tensor, settings: Json) -> str:
@@ -78,58 +41,11 @@ def _layout(main: Tensor, settings: Json) -> str:
     return layout
 
 
-@dataclass(kw_only=True)
-class _Matrix:
-    """One whose tensors have been checked. Any row needs all of them, so they are decoded once."""
-
-    layout: str
-    is_from_gptqmodel: bool
-    bits: int
-    group_size: int
-    main: Tensor
-    scales: Tensor
-    zeros: Tensor
-    column_groups: Array
-
-    def _by_channel(self, fields: Array) -> Array:
-        """From a column for each output channel, in the layout's order, to a row for each."""
-        if self.layout == _AWQ:
-            fields = fields.reshape(len(fields), -1, 8)[..., _AWQ_NIBBLES].reshape(fields.shape)
-        return fields.T
-
-    def _zero_points(self) -> Array:
-        words = self.zeros.read().view(np.uint32)
-        if self.layout != _GPTQ_V1:
-            return unsigned_fields(words, self.bits)
-        # Version 1 stores one less, and writers disagree on what that makes of zero.
-        has_wrapped = (unsigned_fields(words, self.bits) == (1 << self.bits) - 1).any()
-        if has_wrapped and not self.is_from_gptqmodel:
-            problem = "has a zero point that GPTQ version 1 leaves ambiguous; save it as gptq_v2"
-            raise self.zeros.error(problem)
-        one_in_each_field = np.uint32(0x11111111 if self.bits == 4 else 0x01010101)
-        return unsigned_fields(words + one_in_each_field, self.bits)
-
-    @once
-    def _whole(self) -> Groups:
-        centre = 1 << self.bits - 1
-        if self.layout == _AWQ:
-            codes = self._by_channel(unsigned_fields(self.main.read(), self.bits))
-        else:
-            codes = unsigned_fields(self.main.read().T, self.bits)
-        integers = (codes - np.uint8(centre)).view(np.int8)
-        shifts = centre - self._by_channel(self._zero_points()).astype(np.float32)
-        with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-            scales = self.scales.read().astype(np.float32).T
-            offsets = shifts * scales if shifts.any() else None
-        return groups_of(self.main, self.bits, self.group_size, integers, scales, offsets, self.column_groups)
-
-    def groups(self, rows: slice) -> Groups:
-        whole = self._whole
-        offsets = None if whole.offsets is None else whole.offsets[rows]
-        return replace(whole, integers=whole.integers[rows], scales=whole.scales[rows], offsets=offsets)
-
-    def floats(self, rows: slice) -> Array:
-        return self.groups(rows).to_float()
+def _zero_point_form(layout: str, settings: Json) -> str:
+    """Version 1 stores one less, and writers disagree on what that makes of zero."""
+    if layout != _GPTQ_V1:
+        return "packed"
+    return "less one" if "gptqmodel" in str(settings.get("meta")) else "less one, unclear"
 
 
 def _stated_group_size(module: str, ic: int, count: int, settings: Json) -> object:
@@ -145,21 +61,19 @@ def _stated_group_size(module: str, ic: int, count: int, settings: Json) -> obje
     return by_module.get(module, fitting.pop() if len(fitting) == 1 else stated[0])
 
 
-def _grouping(main: Tensor, order: Tensor | None, ic: int, count: int, settings: Json) -> tuple[int, Array]:
-    """The size of a group, and each column's group."""
+def _group_size(main: Tensor, order: Tensor | None, ic: int, count: int, settings: Json) -> int:
     if order and (not order.dtype.startswith("I") or order.shape != (ic,)):
         raise order.error(f"must give a group for each of {ic} columns")
-    column_groups = order.read() if order else None
     size: object
     if count == 1:
         size = ic
-    elif column_groups is None:
+    elif order is None:
         size = _stated_group_size(main.name.rpartition(".")[0], ic, count, settings)
     else:
-        size = int((column_groups == 0).sum())
+        size = int((order.read() == 0).sum())
     if type(size) is not int or size < 1 or -(-ic // size) != count:
         raise main.error(f"has {count} groups for {ic} columns, so its group_size cannot be {size!r:.20}")
-    return size, np.arange(ic) // size if column_groups is None else column_groups
+    return size
 
 
 def decode(main: Tensor, sides: Callable[[str], Tensor | None], settings: Json) -> Weight:
@@ -182,18 +96,26 @@ def decode(main: Tensor, sides: Callable[[str], Tensor | None], settings: Json) 
         raise main.error(f"has shape {list(main.shape)}, which does not fit scales of {list(scales.shape)}")
     require_supported_size(main, oc, ic)
 
-    size, column_groups = _grouping(main, sides("g_idx"), ic, count, settings)
-    matrix = _Matrix(
-        layout=layout,
-        is_from_gptqmodel="gptqmodel" in str(settings.get("meta")),
-        bits=bits,
-        group_size=size,
-        main=main,
+    order = sides("g_idx")
+    size = _group_size(main, order, ic, count, settings)
+
+    def read_extras() -> Extras:
+        extras = scattered(order.read(), size) if order else Extras()
+        if extras.column_groups is not None and extras.order is None:
+            raise main.error(f"has a g_idx that does not put {size} columns in each group")
+        centre = (1 << bits - 1) - (layout == _GPTQ_V1)
+        return extras if holds_only(zeros, bits, centre) else extras._replace(zero_points=zeros)
+
+    stored = Stored(
+        layout="awq" if is_awq else "gptq",
+        values=main,
+        oc=oc,
+        ic=ic,
+        traits=integers_of(bits),
         scales=scales,
-        zeros=zeros,
-        column_groups=column_groups,
+        zero_point_form=_zero_point_form(layout, settings),
+        group_size=None if count == 1 else size,
+        read_extras=read_extras,
     )
     unit = "channel" if count == 1 else f"group of {size}"
-    words = f"{'AWQ' if is_awq else 'GPTQ'} int{bits}, a scale for each {unit}"
-    groups = StoredGroups(integers_of(bits), None if count == 1 else size, matrix.groups)
-    return Weight(main, oc, ic, words, matrix.floats, groups=groups)
+    return Weight.of(stored, f"{'AWQ' if is_awq else 'GPTQ'} int{bits}, a scale for each {unit}")

@@ -57,6 +57,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     side_files: dict[str, int]  # the CRC-32 of each that holds settings or a vocabulary
     vectors: list[str]
     matrices: list[Record]
+    # The attention layers that the trial gave two planes, by their number among those with a cache.
+    uneven_attentions: list[int] | msgspec.UnsetType = msgspec.UNSET
     crc32: int = 0  # of its compact JSON, with 0 in this place
 
     def checksum(self) -> int:
@@ -105,18 +107,3 @@ def to_bytes(integers: Array, bits: int) -> Array:
         parts.append(np.bitwise_or.reduce(runs << np.arange(0, 8, width, dtype=np.uint8)[:, None], axis=1))
         codes >>= np.uint8(width % 8)
     return np.concatenate(parts, axis=1)
-
-
-def from_bytes(stored: Array, bits: int, ic: int) -> Array:
-    """Undoes `to_bytes`."""
-    oc = len(stored)
-    run = stored.shape[1] // bits  # the bytes that hold one bit of each code
-    codes = np.zeros((oc, 8 * run), np.uint8)
-    lowest_bit = 0
-    for width in _field_widths(bits):
-        field = stored[:, None, lowest_bit * run : (lowest_bit + width) * run]
-        runs = field >> np.arange(0, 8, width, dtype=np.uint8)[:, None] & np.uint8((1 << width) - 1)
-        codes |= runs.reshape(oc, 8 * run) << np.uint8(lowest_bit)
-        lowest_bit += width
-    codes -= np.uint8(1 << bits - 1)
-    return codes[:, :ic].view(np.int8)

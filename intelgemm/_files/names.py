@@ -16,9 +16,12 @@ PREDICTION_HEAD = "mtp.lm_head"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 _EMBEDDING = re.compile(r"(^|\.)(wte|wpe|shared|\w*embed\w*|\w*embd|\w*_emb|relative_attention_bias)$")
-_TOKEN_EMBEDDING = r"(^|\.)(embed_tokens|wte|(word_|tok_)?embeddings|embed_in|token_embd|shared)$"
+_TOKEN_EMBEDDINGS = {"embed_tokens", "wte", "embeddings", "word_embeddings", "tok_embeddings", "embed_in"}
+_TOKEN_EMBEDDINGS |= {"token_embd", "shared"}
 _NOT_A_MATRIX = re.compile(r"(^|\.)(\w*norm\w*|ln|ln_\w+|\w*conv\w*)$", re.IGNORECASE)
-_HEAD_OR_ROUTER = r"(^|\.)(lm_head|embed_out|(shared_expert_)?gate|router(\.layer|\.proj)?|score|classifier)$"
+_HEAD_OR_ROUTER = re.compile(
+    r"(^|\.)(lm_head|embed_out|(shared_expert_)?gate|router(\.layer|\.proj)?|score|classifier)$"
+)
 _BESIDE_THE_TEXT_MODEL = re.compile(
     r"(model\.)?"
     r"(vision_(tower|embedder)|visual|audio_tower|(multi_modal|mm)_projector|embed_(vision|audio)|mtp)\."
@@ -30,7 +33,7 @@ def is_embedding(module: str) -> bool:
 
 
 def is_token_embedding(module: str) -> bool:
-    return bool(re.search(_TOKEN_EMBEDDING, module))
+    return module.rpartition(".")[2] in _TOKEN_EMBEDDINGS
 
 
 def may_be_matrix(module: str) -> bool:
@@ -43,7 +46,7 @@ def is_head(module: str) -> bool:
 
 
 def is_head_or_router(module: str) -> bool:
-    return bool(re.search(_HEAD_OR_ROUTER, module))
+    return bool(_HEAD_OR_ROUTER.search(module))
 
 
 def is_beside_the_text_model(tensor: str) -> bool:

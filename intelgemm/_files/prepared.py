@@ -17,11 +17,11 @@ from intelgemm._files.checked import CheckedTensor
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._files.manifest import Record
 from intelgemm._files.places import Folder, MissingPartError, Place
+from intelgemm._files.stored import Extras, Stored
 from intelgemm._files.tensors import Tensor
-from intelgemm._files.weight import Balance, StoredGroups, Weight
+from intelgemm._files.weight import Balance, Weight
 from intelgemm._layers.dtypes import Array
-from intelgemm._layers.groups import Groups
-from intelgemm._layers.quantize import Quantized, rotated
+from intelgemm._layers.quantize import rotated
 from intelgemm._planning.precision import Precision
 
 
@@ -44,11 +44,13 @@ class Prepared(Checkpoint):
         for format in {record.format for record in self.manifest.matrices} - {manifest.FLOATS}:
             if format not in _core.FORMATS or self.manifest.tables.get(format, []) != table_of(format):
                 raise ValueError(f"{path} has weights of a kind that this intelgemm lacks, {format!r:.40}")
+        self._vectors = set(self.manifest.vectors)
         self._biased = {f"{each.module}.bias": each for each in self.manifest.matrices if each.bias}
         if lora.SETTINGS_FILE in place.names():
             raise ValueError(
                 f"{place} has an adapter, which a prepared model cannot take; put it beside the source"
             )
+        self._has_its_config = True
         self._warn_of_changed_side_files()
 
     def _warn_of_changed_side_files(self) -> None:
@@ -59,6 +61,13 @@ class Prepared(Checkpoint):
                 audit.warn(self.place, f"{name} has gone since the model was prepared")
             elif path and zlib.crc32(path.read_bytes()) != checksum:
                 audit.warn(self.place, f"{name} has changed since the model was prepared")
+                self._has_its_config &= name != "config.json"
+
+    def trial_result(self, precision: Precision) -> list[int] | None:
+        """What the trial found as the model was prepared, if nothing that it depends on has changed."""
+        stored = self.manifest.uneven_attentions
+        is_valid = self.has(precision) and self._has_its_config and not self.overrides.settings
+        return stored if is_valid and isinstance(stored, list) else None
 
     def has(self, precision: Precision) -> bool:
         """Whether these options want its weights as they are. Others round them again."""
@@ -95,7 +104,7 @@ class Prepared(Checkpoint):
         return [*self.manifest.vectors, *self._biased]
 
     def tensor(self, name: str) -> Tensor:
-        if name in self.manifest.vectors:
+        if name in self._vectors:
             return self._stored(name).tensor
         if name in self._biased:
             return self._stored(str(self._biased[name].bias)).tensor
@@ -104,7 +113,7 @@ class Prepared(Checkpoint):
     def read(self, name: str) -> Array | None:
         record = self._biased.get(name)
         if record is None:
-            return self.array(name if name in self.manifest.vectors else None)
+            return self.array(name if name in self._vectors else None)
         bias = self.array(record.bias)
         divisors = self.array(record.row_divisors)
         with _core.DefaultFloatMode():
@@ -125,32 +134,39 @@ class Prepared(Checkpoint):
         if record.format == manifest.FLOATS:
             return Weight(values.tensor, record.oc, record.ic, values.tensor.dtype, values.read)
         traits = _core.FORMATS[record.format]
-        if values.tensor.shape != (record.oc, manifest.stored_width(record.ic, traits.bits)):
+        shape = record.oc, manifest.stored_width(record.ic, traits.bits)
+        if (values.tensor.dtype, values.tensor.shape) != ("U8", shape):
             raise values.tensor.error(f"is damaged: its shape does not fit {record.oc} x {record.ic} weights")
-
-        def groups(rows: slice) -> Groups:
-            return Groups(
-                name=record.format,
-                group_size=record.group_size,
-                integers=manifest.from_bytes(values.read(rows), traits.bits, record.ic),
-                scales=self._stored(str(record.scales)).read(rows),
-                offsets=self._stored(record.offsets).read(rows) if record.offsets else None,
-                order=self.array(record.order),
-            )
-
-        def int8(rows: slice) -> Quantized:
-            found = groups(rows)
-            return found.integers, found.scales[:, 0]
-
-        return Weight(
-            tensor=values.tensor,
+        groups = record.oc, -(-record.ic // (record.group_size or record.ic))
+        stored = Stored(
+            layout="planes",
+            values=values,
             oc=record.oc,
             ic=record.ic,
-            format=record.format,
-            floats=lambda rows: groups(rows).to_float(),
-            int8=int8 if record.format == "int8" else None,
-            groups=StoredGroups(traits, record.group_size, groups),
+            traits=traits,
+            scales=self._floats_of_shape(str(record.scales), groups),
+            offsets=self._floats_of_shape(record.offsets, groups) if record.offsets else None,
+            group_size=record.group_size,
+            read_extras=lambda: Extras(order=self._order(record)),
         )
+        weight = Weight.of(stored, record.format, is_int8=record.format == "int8")
+        return (
+            replace(weight, floats=lambda rows: stored.groups(rows).to_float())
+            if traits.is_chained
+            else weight
+        )
+
+    def _floats_of_shape(self, name: str, shape: tuple[int, int]) -> CheckedTensor:
+        floats = self._stored(name)
+        if (floats.tensor.dtype, floats.tensor.shape) != ("F32", shape):
+            raise floats.tensor.error(f"is damaged: it must be F32 of shape {list(shape)}")
+        return floats
+
+    def _order(self, record: Record) -> Array | None:
+        order = self.array(record.order)
+        if order is not None and not np.array_equal(np.sort(order), np.arange(record.ic)):
+            raise ValueError(f"{self.place} is damaged: {record.order} must list each column once")
+        return None if order is None else order.astype(np.int32)
 
     def _floats(self, record: Record, rows: slice) -> Array:
         balance = self.balance(record)

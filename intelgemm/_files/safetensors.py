@@ -8,11 +8,12 @@ from typing import Annotated, BinaryIO, NamedTuple
 
 import msgspec
 
+from intelgemm import _core
 from intelgemm._base.checks import Json
 from intelgemm._base.files import json_object
-from intelgemm._files.gguf_blocks import QUANTIZED_TYPES
+from intelgemm._files.open_files import stamp_of
 from intelgemm._files.places import refuse_placeholder
-from intelgemm._files.tensors import DTYPES, MAX_DIMENSIONS, Tensor, stamp_of
+from intelgemm._files.tensors import DTYPES, MAX_DIMENSIONS, Tensor
 
 MAX_HEADER_BYTES = 100_000_000
 _LENGTH_BYTES = 8  # a file starts with its header's length
@@ -41,7 +42,7 @@ class _StoredEntry(msgspec.Struct):
 
 def read_header(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
-        stamp = stamp_of(file)
+        stamp = stamp_of(file.fileno())
         head = file.read(32)
         refuse_placeholder(path, head)
         length = int.from_bytes(head[:_LENGTH_BYTES], "little")
@@ -64,7 +65,7 @@ def read_header(path: Path) -> dict[str, Tensor]:
             raise ValueError(f"{path}: {problem}") from None
         start, end = entry.data_offsets
         tensor = Tensor(path, name, entry.dtype, entry.shape, data_start + start, stamp)
-        if entry.dtype in QUANTIZED_TYPES or (entry.dtype in DTYPES and tensor.nbytes != end - start):
+        if entry.dtype in _core.BLOCK_TYPES or (entry.dtype in DTYPES and tensor.nbytes != end - start):
             raise tensor.error(f"has {end - start} bytes, not {entry.dtype} of shape {list(entry.shape)}")
         if data_start + end > stamp.size:
             raise ValueError(f"{cut_short}, and {name} ends at {data_start + end}")

@@ -87,6 +87,16 @@ class Shards(Checkpoint):
         return mains
 
     @once
+    def _parts(self) -> dict[str, list[str]]:
+        """For each of those modules, the last names of the tensors that make up its matrix."""
+        parts: dict[str, list[str]] = {module: [] for module in self._main_tensors}
+        for name in self._shard_of:
+            module, _, part = name.rpartition(".")
+            if module in parts and part in encodings.PARTS:
+                parts[module].append(part)
+        return parts
+
+    @once
     def stacked(self) -> dict[str, StackedMatrix]:
         """The matrices that are parts of a stack of experts, by module."""
         found: dict[str, StackedMatrix] = {}
@@ -107,6 +117,10 @@ class Shards(Checkpoint):
         return [*self._main_tensors, *self.stacked]
 
     def others(self) -> list[str]:
+        return list(self._others)
+
+    @once
+    def _others(self) -> list[str]:
         def belongs_to_a_matrix(name: str) -> bool:
             module, _, part = name.rpartition(".")
             return module in self._main_tensors and part in encodings.PARTS
@@ -193,9 +207,8 @@ class Shards(Checkpoint):
         settings = self._quantization
         main = self._stored(self._main_tensors[module])
         main_part = main.name.rpartition(".")[2]
-        stored = {part: f"{module}.{part}" for part in encodings.PARTS if part != main_part}
-        parts = [part for part, name in stored.items() if name in self._shard_of]
-        sides = encodings.SideTensors(parts, lambda part: self._stored(stored[part]))
+        parts = [part for part in self._parts[module] if part != main_part]
+        sides = encodings.SideTensors(parts, lambda part: self._stored(f"{module}.{part}"))
         if main_part == "weight" and main.dtype in FLOATS and self.is_conv1d(module):
             weight = encodings.from_columns(main)
         else:
@@ -240,6 +253,8 @@ class Shards(Checkpoint):
 
 
 def _require_all_used(module: str, weight: Weight, sides: encodings.SideTensors) -> None:
+    if not sides.unused:
+        return
     unused = audit.unused(stored=(f"{module}.{part}" for part in sides.unused), used=())
     if unused:
         raise weight.tensor.error(f"is {weight.format}, which has no use for the {listed(unused)} beside it")

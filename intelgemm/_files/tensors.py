@@ -4,18 +4,17 @@ It is read and not mapped: a mapping would count as memory, and a file cut short
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from io import FileIO
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from intelgemm._files.gguf_blocks import QUANTIZED_TYPES
+from intelgemm import _core
+from intelgemm._files.open_files import OpenFile, Stamp, open_file, stamp_of
 from intelgemm._layers.dtypes import Array
 
 # The plain types, under safetensors' names.
@@ -37,19 +36,6 @@ ALL = slice(None)
 _LARGEST_FOLIO = 2 << 20
 
 
-class Stamp(NamedTuple):
-    """What changes when a file does."""
-
-    inode: int
-    size: int
-    modified_ns: int
-
-
-def stamp_of(file: BinaryIO) -> Stamp:
-    status = os.fstat(file.fileno())
-    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
-
-
 def drop_from_page_cache(path: Path, start: int = 0, size: int = 0) -> None:
     """Advises Linux to forget a range of a file, or with a size of 0 all from `start` on. It cannot fail."""
     with suppress(OSError), path.open("rb", buffering=0) as file:
@@ -68,73 +54,69 @@ class Tensor:
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.path}: {self.name} {problem}")
 
+    def damage(self) -> ValueError:
+        return self.error("is damaged: it does not match its checksum. Copy or prepare the model again")
+
     def require_readable(self) -> None:
         self._stored()
 
     def _stored(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
-        """The dtype and shape of its array in the file, where an item may be a block of weights."""
-        kind = QUANTIZED_TYPES.get(self.dtype)
-        if kind:
-            return kind.dtype, (*self.shape[:-1], self.shape[-1] // kind.weights)
-        if self.dtype not in DTYPES:
+        """The dtype and shape of its array in the file, where GGUF's blocks count as bytes."""
+        if self.dtype in DTYPES:
+            return DTYPES[self.dtype], self.shape
+        kind = _core.BLOCK_TYPES.get(self.dtype)
+        if kind is None:
             raise self.error(f"is of type {self.dtype}, which intelgemm does not read")
-        return DTYPES[self.dtype], self.shape
+        return DTYPES["U8"], (*self.shape[:-1], self.shape[-1] // kind.weights * kind.bytes)
 
     @property
     def nbytes(self) -> int:
         dtype, shape = self._stored()
         return prod(shape) * dtype.itemsize
 
-    @contextmanager
-    def opened(self) -> Iterator[FileIO]:
-        """Checks, before and after it is read, that this is still the file whose header was read."""
-        with self.path.open("rb", buffering=0) as file:
-            self._require_unchanged(file)
-            yield file
-            self._require_unchanged(file)
+    def opened(self) -> OpenFile:
+        """The file whose header was read. Call `require_unchanged` after reading it."""
+        assert self.stamp
+        file = open_file(self.path, self.stamp)
+        self._require_stamp(file.stamp)
+        return file
+
+    def require_unchanged(self) -> None:
+        self._require_stamp(stamp_of(self.path))
+
+    def _require_stamp(self, stamp: Stamp) -> None:
+        if stamp != self.stamp:
+            is_cut = stamp.size < self.offset + self.nbytes
+            cut = f", and is cut short at byte {stamp.size}" if is_cut else ""
+            raise self.error(f"cannot be read: the file has changed since it was opened{cut}; load it again")
 
     def leave_page_cache(self) -> None:
         """Linux drops only whole folios, so this takes in the one that it shares with the tensor before."""
         start = max(self.offset - _LARGEST_FOLIO, 0)
         drop_from_page_cache(self.path, start, self.offset + self.nbytes - start)
 
-    def _require_unchanged(self, file: BinaryIO) -> None:
-        stamp = stamp_of(file)
-        if stamp != self.stamp:
-            is_cut = stamp.size < self.offset + self.nbytes
-            cut = f", and is cut short at byte {stamp.size}" if is_cut else ""
-            raise self.error(f"cannot be read: the file has changed since it was opened{cut}; load it again")
-
-    def stored(self, rows: slice = ALL) -> Array:
+    def read(self, rows: slice = ALL) -> Array:
         """Some of the first axis, as the file has it."""
         dtype, shape = self._stored()
         start, stop, _ = rows.indices(shape[0] if shape else 1)
         array = np.empty((max(stop - start, 0), *shape[1:]) if shape else (), dtype)
-        with self.opened() as file:
-            file.seek(self.offset + start * prod(shape[1:]) * dtype.itemsize)
-            unread = array.reshape(-1).view(np.uint8).data
-            while len(unread):
-                count = file.readinto(unread)
-                if not count:
-                    raise self.error(f"is cut short: the file ends at byte {os.fstat(file.fileno()).st_size}")
-                unread = unread[count:]
+        file = self.opened()
+        offset = self.offset + start * prod(shape[1:]) * dtype.itemsize
+        unread = array.reshape(-1).view(np.uint8).data
+        while len(unread):
+            count = os.preadv(file.number, [unread], offset)
+            if not count:
+                break
+            offset += count
+            unread = unread[count:]
+        self.require_unchanged()
+        if len(unread):
+            raise self.error(f"is cut short: the file ends at byte {offset}")
         return array
-
-    def decoded(self, stored: Array) -> Array:
-        """Turns GGUF's blocks into float32, and leaves plain types as they are."""
-        kind = QUANTIZED_TYPES.get(self.dtype)
-        if kind is None:
-            return stored
-        if not stored.size:
-            return np.empty((*stored.shape[:-1], self.shape[-1]), np.float32)
-        return kind.floats(stored.reshape(-1, stored.shape[-1])).reshape(*stored.shape[:-1], -1)
-
-    def read(self, rows: slice = ALL) -> Array:
-        return self.decoded(self.stored(rows))
 
     def rows(self, start: int, stop: int) -> "Tensor":
         """A range of the first axis."""
-        is_readable = self.dtype in DTYPES or self.dtype in QUANTIZED_TYPES
+        is_readable = self.dtype in DTYPES or self.dtype in _core.BLOCK_TYPES
         row_bytes = self.nbytes // self.shape[0] if is_readable else 0  # reading the part will refuse it
         return replace(self, shape=(stop - start, *self.shape[1:]), offset=self.offset + start * row_bytes)
 

@@ -1,15 +1,15 @@
 """A matrix in a checkpoint, whatever its encoding."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from intelgemm import _core
-from intelgemm._base.checks import starting_threads
+from intelgemm._base.threads import map_on_threads
+from intelgemm._files.stored import Stored
 from intelgemm._files.tensors import Tensor
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.groups import Groups
@@ -35,19 +35,13 @@ class StoredGroups:
         return form_of(self.traits.name, self.traits.smallest_group, not self.traits.table)
 
 
-@dataclass(frozen=True)
-class RawRows:
-    """Rows that the extension can read and decode by itself, on all of a team's threads."""
+class Source(NamedTuple):
+    """A weight as the extension can compute it by itself, on all of a team's threads."""
 
-    tensor: Tensor
-    scales: Array | None = None  # for a type of one byte: one for each block of weights
-    block_height: int = 1
-    block_width: int = 1
+    stored: Stored
+    first_channel: int = 0
     column_factors: Array | None = None
-
-    def rows(self, start: int, stop: int) -> "RawRows":
-        scales = None if self.scales is None else self.scales[np.arange(start, stop) // self.block_height]
-        return replace(self, tensor=self.tensor.rows(start, stop), scales=scales, block_height=1)
+    row_divisors: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -90,10 +84,17 @@ class Weight:
     floats: Callable[[slice], Array]
     int8: Callable[[slice], Quantized] | None = None  # the file's own integers, with a scale for each row
     groups: StoredGroups | None = None
-    raw: RawRows | None = None
+    source: Source | None = None
 
     def __post_init__(self) -> None:
         require_supported_size(self.tensor, self.oc, self.ic)
+
+    @classmethod
+    def of(cls, stored: Stored, format: str, is_int8: bool = False) -> "Weight":
+        """`is_int8` says that it has int8 with a scale for each row."""
+        groups = StoredGroups(stored.traits, stored.group_size, stored.groups) if stored.traits else None
+        int8 = stored.int8 if is_int8 else None
+        return cls(stored.main, stored.oc, stored.ic, format, stored.floats, int8, groups, Source(stored))
 
     def require_shape(self, oc: int, ic: int) -> None:
         if (self.oc, self.ic) != (oc, ic):
@@ -108,37 +109,43 @@ class Weight:
 
     def map_blocks(self, work: Callable[[slice], _Result], threads: int) -> list[_Result]:
         """Calls `work` for each of its blocks, on several threads."""
-        first, *rest = self.blocks()
-        first_result = work(first)  # alone, since some encodings decode the whole matrix for it
-        with starting_threads(), ThreadPoolExecutor(threads) as pool:
-            return [first_result, *pool.map(work, rest)]
+        blocks = list(self.blocks())
+        # Those that Python computes may do work for the whole matrix at the first block.
+        first = [] if self.source else [work(blocks.pop(0))]
+        return first + map_on_threads(work, blocks, threads)
 
-    def dense(self, dtype: DTypeLike = np.float32) -> Array:
+    def dense(self, dtype: DTypeLike = np.float32, threads: int = 1) -> Array:
         """All of it, as floats."""
         values = np.empty((self.oc, self.ic), dtype)
-        for rows in self.blocks():
+
+        def copy(rows: slice) -> None:
             with _core.DefaultFloatMode():
                 values[rows] = self.floats(rows)
+
+        self.map_blocks(copy, threads)
         return values
 
     def rows(self, start: int, stop: int) -> "Weight":
-        """A range of its output channels."""
+        """A range of its output channels. It must not be balanced yet."""
+        source = self.source
         return replace(
             self,
             oc=stop - start,
             floats=_within(self.floats, start, stop),
             int8=_within(self.int8, start, stop) if self.int8 else None,
             groups=replace(self.groups, read=_within(self.groups.read, start, stop)) if self.groups else None,
-            raw=self.raw.rows(start, stop) if self.raw else None,
+            source=Source(source.stored, source.first_channel + start) if source else None,
         )
 
     def with_floats(self, floats: Callable[[slice], Array]) -> "Weight":
         """The same matrix with other values, for which the file's own integers no longer stand."""
-        return replace(self, floats=floats, int8=None, groups=None, raw=None)
+        return replace(self, floats=floats, int8=None, groups=None, source=None)
 
     def with_column_factors(self, factors: Array) -> "Weight":
         scaled = self.with_floats(lambda rows: self.floats(rows).astype(np.float32) * factors)
-        return replace(scaled, raw=replace(self.raw, column_factors=factors)) if self.raw else scaled
+        return replace(scaled, source=self.source._replace(column_factors=factors)) if self.source else scaled
 
     def with_row_divisors(self, divisors: Array) -> "Weight":
-        return self.with_floats(lambda rows: self.floats(rows).astype(np.float32) / divisors[rows, None])
+        """They apply after the columns' factors."""
+        scaled = self.with_floats(lambda rows: self.floats(rows).astype(np.float32) / divisors[rows, None])
+        return replace(scaled, source=self.source._replace(row_divisors=divisors)) if self.source else scaled

@@ -1,7 +1,7 @@
 """A network before it has weights. Declaring one reads none, so benchmarks and checks can do it too."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -67,15 +67,15 @@ class Declaration:
             mlps=[mlp for step in self.steps for mlp in step.mlps()],
         )
 
-    def bind(self, weights: PackedWeights, runs_trial: bool = True) -> Network:
-        """The network on these weights. With made-up ones, a trial would say nothing about a real model."""
+    def bind(self, weights: PackedWeights, trial_result: Collection[int] | None = None) -> Network:
+        """The network on these weights. It runs the trial, unless its `uneven_attentions` are given."""
         bound = [wired.step.bind(weights, self.wiring.wires(wired, weights)) for wired in self.wiring.wired]
         if weights.activations != FAST or not self._attentions:
             return self._network(bound, weights)
 
         with_a_cache = {step: names for step, names in self._operand_names.items() if not step.kv_source}
-        uneven = set[Attention]()
-        if runs_trial and with_a_cache:
+        uneven = {step for index, step in enumerate(with_a_cache) if index in (trial_result or ())}
+        if trial_result is None and with_a_cache:
             uneven = trial.steps_that_need_two_planes(self._network(bound, weights), with_a_cache)
         for step in with_a_cache.keys() - uneven:
             step.planes = 1
@@ -83,7 +83,8 @@ class Declaration:
             if isinstance(each, Attention):
                 bound[index] = Bound(each.native)
         widened = sum((step.kv_source or step) in uneven for step in self._attentions)
-        return replace(self._network(bound, weights), widened=widened)
+        found = [index for index, step in enumerate(with_a_cache) if step in uneven]
+        return replace(self._network(bound, weights), widened=widened, uneven_attentions=found)
 
     def _outputs(self) -> dict[str, _Shown]:
         outputs: dict[str, _Shown] = {}

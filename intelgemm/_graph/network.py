@@ -59,6 +59,7 @@ class Network:
     required_inputs: frozenset[str]
     output_shapes: dict[str, tuple[int, int]]  # heads and size
     widened: int = 0  # the layers in which a trial found that attention needs two planes
+    uneven_attentions: Sequence[int] = ()  # the trial's result, as a prepared model stores it
 
     @once
     def input_indices(self) -> dict[str, int]:

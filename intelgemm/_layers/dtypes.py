@@ -24,3 +24,12 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return np.issubdtype(dtype, np.floating) or dtype == BFLOAT16
+
+
+def refuse_fp8(name: str, dtype: AnyDtype) -> None:
+    """FP8 values mean nothing without their scales, which come in many layouts."""
+    if "float8" in str(dtype):
+        advice = (
+            "Turn it into float32 and multiply it by its scales, or read its checkpoint with intelgemm.load"
+        )
+        raise TypeError(f"{name} is {dtype}, and FP8 is not taken. {advice}")

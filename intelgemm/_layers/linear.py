@@ -47,6 +47,7 @@ class Linear(SingleLayer):
         checks.choice("activations", activations, checks.PLANES)
         bits, group_size = Precision.of(bits, group_size).for_floats
         weight = arrays.as_array("weight", weight)
+        dtypes.refuse_fp8("weight", weight.dtype)
         if not dtypes.is_float(weight.dtype):
             sizes_given = "a layer takes its weights, not its sizes"
             advice = "for int8, use Linear.from_int8" if weight.ndim else sizes_given
@@ -95,7 +96,7 @@ class Linear(SingleLayer):
             bias = arrays.per_channel("bias", bias, (oc,))
         team = team_or_default(team)
         plans = planner_of(team).table(ic, oc, activations, form)
-        workers_of(team).require_room(int(oc * ic * form.native.bytes_per_weight), "the weights")
+        workers_of(team).make_room(int(oc * ic * form.native.bytes_per_weight), "the weights")
 
         if isinstance(weights, Groups):
             matrix = empty_matrix(team, oc, ic, bias, form, order=weights.order)
@@ -196,20 +197,16 @@ def empty_matrix(
     only_node: int = -1,
     is_rotated: bool = False,
     factors: _core.InputFactors | None = None,
+    is_for_fill: bool = False,
 ) -> _core.Matrix:
-    """Allocates a matrix that is still to be packed, on `only_node`, or on all the team's if that is -1."""
+    """Allocates a matrix that is still to be packed, on `only_node`, or on all the team's if that is -1.
+
+    One that `fill` will pack leaves the first touch of its pages to that.
+    """
     executor = workers_of(team).executor
     columns = [] if order is None else order.tolist()
     return _core.Matrix(
-        executor,
-        form.native,
-        oc,
-        ic,
-        bias,
-        columns,
-        only_node=only_node,
-        is_rotated=is_rotated,
-        factors=factors,
+        executor, form.native, oc, ic, bias, columns, only_node, is_rotated, factors, is_for_fill
     )
 
 

@@ -1,12 +1,13 @@
 """A team's threads and the nodes that hold its weights, started in the extension."""
 
 import ctypes
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from time import monotonic
 
 from intelgemm import _core
-from intelgemm._machine import host, memory
+from intelgemm._base.objects import once
+from intelgemm._machine import first_touch, host, memory
 from intelgemm._machine.seating import choose_seats, homes_of, node_of_each_cpu, seat_of_each_cpu
 
 # A check for room asks for this much more, which then serves small layers for this long.
@@ -33,6 +34,7 @@ class Workers:
     ) -> None:
         self._spare_bytes = 0
         self._spare_until = 0.0
+        self._crowded_nodes: set[int] = set()  # where making room has failed, and is not tried again
         placed = nodes is not None or cpus is not None
         topology = host.allowed_topology()
         here = ctypes.CDLL(None).sched_getcpu()
@@ -84,6 +86,31 @@ class Workers:
         topology = self.topology
         return topology.llc_bytes * len(self.seating.nodes) // len({core.node for core in topology.cores})
 
+    @once
+    def _unbound_homes(self) -> dict[int, first_touch.Home]:
+        """By node, those of the team's homes to which Linux will not bind pages."""
+        homes = (first_touch.Home(*home) for home in homes_of(self.topology, self.seating))
+        return {home.node: home for home in homes if self.binds and _core.bind_error(home.node)}
+
+    def make_room(self, size: int, what: str) -> None:
+        """As `require_room`, for weights. It also sees to it that their pages will land on their nodes."""
+        self.require_room(size, what)
+        for node, needed in self._needs(size).items():
+            home = self._unbound_homes.get(node)
+            if home and node not in self._crowded_nodes and not first_touch.make_room(home, needed):
+                self._crowded_nodes.add(node)
+
+    def bring_home(self, matrices: Iterable[_core.Matrix]) -> None:
+        """Checks where new weights have landed, and moves those that are on the wrong node."""
+        if not self._unbound_homes:
+            return
+        ranges = defaultdict(list)
+        for matrix in set(matrices):
+            for index, span in zip(matrix.nodes(), matrix.ranges(), strict=True):
+                ranges[self.seating.nodes[index].memory_node].append(span)
+        for node, home in self._unbound_homes.items():
+            first_touch.bring_home(home, ranges[node])
+
     def require_room(self, size: int, what: str) -> None:
         """Raises MemoryError unless the team's nodes can hold `size` more bytes of `what`.
 
@@ -91,14 +118,14 @@ class Workers:
         """
         if size <= self._spare_bytes and monotonic() < self._spare_until:
             self._spare_bytes -= size
-        elif self._has_room(size + _SPARE_BYTES):
+        elif self.has_room(size + _SPARE_BYTES):
             self._spare_bytes = _SPARE_BYTES
             self._spare_until = monotonic() + _SPARE_SECONDS
         else:
             self._spare_bytes = 0
             self._ask_for_room(size, what)
 
-    def _has_room(self, size: int) -> bool:
+    def has_room(self, size: int) -> bool:
         try:
             self._ask_for_room(size, "spare bytes")
         except MemoryError:
@@ -106,7 +133,11 @@ class Workers:
         return True
 
     def _ask_for_room(self, size: int, what: str) -> None:
+        memory.require_room(self._needs(size), what)
+
+    def _needs(self, size: int) -> Counter[int]:
+        """Each node's part of so many bytes."""
         needs: Counter[int] = Counter()
         for node in self.seating.nodes:
             needs[node.memory_node if self.binds else -1] += size * len(node.cpus) // len(self.cpus)
-        memory.require_room(needs, what)
+        return needs

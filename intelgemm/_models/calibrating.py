@@ -6,11 +6,13 @@ matrices took then says how to round them. So the file is read twice, but the se
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
 from intelgemm import _core
 from intelgemm._base.progress import Progress, ProgressBar
+from intelgemm._base.threads import map_on_threads
 from intelgemm._files.checkpoint import Checkpoint
 from intelgemm._graph.declaration import Declaration
 from intelgemm._graph.sections import Section, SectionRunner, sections_of
@@ -104,14 +106,21 @@ class _Reference:
         self, section: Section, wanted: Container[Matrix], further_directions: int
     ) -> dict[Matrix, Calibration]:
         weights, preparer = self._load(section)
-        found: dict[Matrix, Calibration] = {}
-        for reading in self._runner.run(section, weights).readings:
+
+        def calibrations_from(reading: Reading) -> dict[Matrix, Calibration]:
             matrices = [matrix for matrix in reading.matrices if matrix in wanted]
             if not matrices:
-                continue
+                return {}
             unbalanced = _unbalanced(reading, preparer.column_factors(matrices[0]))
             sampled = list(map(preparer.weight_of, matrices[:_SAMPLED_MATRICES]))
-            found |= dict.fromkeys(matrices, calibrate(unbalanced, sampled, further_directions))
+            return dict.fromkeys(matrices, calibrate(unbalanced, sampled, further_directions))
+
+        found: dict[Matrix, Calibration] = {}
+        threads = len(self._team.cpus)
+        readings = iter(self._runner.run(section, weights).readings)
+        while some := list(islice(readings, threads)):  # each holds its rows
+            for calibrations in map_on_threads(calibrations_from, some, threads):
+                found |= calibrations
         return found
 
 

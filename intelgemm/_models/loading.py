@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Iterable
+from contextlib import closing
 
 import numpy as np
 
@@ -14,12 +15,15 @@ from intelgemm._base.checks import Json, listed
 from intelgemm._base.progress import ProgressBar, no_bar
 from intelgemm._files import audit, names
 from intelgemm._files.checkpoint import Checkpoint
+from intelgemm._files.open_files import keeping_files_open
 from intelgemm._files.prepared import Prepared
+from intelgemm._files.weight import Weight
 from intelgemm._graph.declaration import Declaration
 from intelgemm._graph.model import Model
 from intelgemm._graph.network import Network
 from intelgemm._graph.settings import refusal
 from intelgemm._layers.options import LayerOptions
+from intelgemm._layers.team import workers_of
 from intelgemm._models import generation, registry
 from intelgemm._models.calibrating import Sample, add_calibrated, random_sample
 from intelgemm._weights import restoring
@@ -104,9 +108,12 @@ def require_tensors(declaration: Declaration, checkpoint: Checkpoint) -> None:
         checkpoint.tensor(f"{stored_module(checkpoint, matrix)}.weight").require_readable()
 
 
-def _check_shapes(matrices: list[Matrix], checkpoint: Checkpoint, recipe: Recipe) -> int:
-    """Returns about how many bytes the matrices will take."""
+def _check_shapes(
+    matrices: list[Matrix], checkpoint: Checkpoint, recipe: Recipe
+) -> tuple[dict[str, Weight], int]:
+    """Returns the weights by module, and about how many bytes they will take."""
     two_dimensional = set(checkpoint.matrices())
+    weights = {}
     total = 0
     for matrix in matrices:
         module = stored_module(checkpoint, matrix)
@@ -116,14 +123,17 @@ def _check_shapes(matrices: list[Matrix], checkpoint: Checkpoint, recipe: Recipe
         parts = 1 if matrix.half is None else 2
         weight.require_shape(parts * matrix.oc, matrix.ic)
         total += recipe.holding(matrix.module, weight, matrix.role).nbytes(weight) // parts
-    return total
+        if weight.source:  # any other would keep what Python decodes of it
+            weights[module] = weight
+    return weights, total
 
 
 def require_match(declaration: Declaration, checkpoint: Checkpoint, recipe: Recipe) -> int:
     """Refuses a checkpoint as `prepare_into` would, and returns about how many bytes it will take."""
     needs = declaration.needs()
     _match_names(needs, declaration.model, checkpoint)
-    return _check_shapes(needs.matrices, checkpoint, recipe)
+    _, size = _check_shapes(needs.matrices, checkpoint, recipe)
+    return size
 
 
 def prepare_into(
@@ -138,6 +148,18 @@ def prepare_into(
 
     Weights that get levels are calibrated on the sample, which by default is random.
     """
+    with keeping_files_open(), closing(store):
+        _prepare(store, declaration, checkpoint, recipe, bar, sample)
+
+
+def _prepare(
+    store: Store,
+    declaration: Declaration,
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    bar: ProgressBar,
+    sample: Sample | None,
+) -> None:
     needs = declaration.needs()
     recipe = recipe.for_network(needs)
     biases = _match_names(needs, declaration.model, checkpoint)
@@ -145,7 +167,7 @@ def prepare_into(
     weight_count = needs.weight_count
     what = f"the weights of {checkpoint.place}"
     store.require_room(int(recipe.least_bytes_per_weight * weight_count), what)
-    size = _check_shapes(needs.matrices, checkpoint, recipe)
+    weights, size = _check_shapes(needs.matrices, checkpoint, recipe)
     for bias in biases:
         checkpoint.vector(bias.name, *bias.shape)
     store.vectors |= read_vectors(checkpoint, needs)
@@ -157,7 +179,7 @@ def prepare_into(
 
     store.require_room(size, what)
     page_cache = PageCache()
-    preparer = Preparer(checkpoint, recipe, store, page_cache)
+    preparer = Preparer(checkpoint, recipe, store, page_cache, weights)
     with bar(len(needs.matrices)) as progress:
         if recipe.uses_levels:
             sample = sample or random_sample(checkpoint, declaration.model.vocab_size)
@@ -177,4 +199,11 @@ def load_network(
     """A drafter needs its `target`."""
     weights = PackedWeights(options.activations, options.team, target.embedding if target else None)
     prepare_into(weights, declaration, checkpoint, Recipe.of_decoder(options, checkpoint), bar)
-    return declaration.bind(weights)
+    # Where a model has a default context, another one changes its RoPE.
+    is_as_prepared = target is None and declaration.model.default_context in (None, declaration.model.context)
+    trial_result = None
+    if isinstance(checkpoint, Prepared) and is_as_prepared:
+        trial_result = checkpoint.trial_result(options.precision)
+    network = declaration.bind(weights, trial_result)
+    workers_of(options.team).bring_home(network.matrices)
+    return network

@@ -2,17 +2,26 @@
 
 from pathlib import Path
 
+import msgspec
+
 from intelgemm._base.progress import ProgressBar
-from intelgemm._files import audit
+from intelgemm._files import audit, manifest
 from intelgemm._files.checkpoint import Checkpoint
+from intelgemm._files.places import Folder
 from intelgemm._files.prepared import Prepared
 from intelgemm._files.writing import NewFolder, write_side_files
 from intelgemm._layers.options import LayerOptions
 from intelgemm._models import drafters, generation
 from intelgemm._models.calibrating import Sample
-from intelgemm._models.loading import declaration_of, overridden_config, prepare_into, require_match
-from intelgemm._weights.preparing import stored_module
-from intelgemm._weights.recipe import Method, Recipe
+from intelgemm._models.loading import (
+    declaration_of,
+    load_network,
+    overridden_config,
+    prepare_into,
+    require_match,
+)
+from intelgemm._weights.preparing import gets_levels
+from intelgemm._weights.recipe import FAST, Recipe
 from intelgemm._weights.side_files import files_to_keep
 from intelgemm._weights.writer import PreparedWriter
 
@@ -42,13 +51,7 @@ class Preparation:
         checkpoint = self._checkpoint
         if isinstance(checkpoint, Prepared) and checkpoint.has(self._recipe.precision):
             return False
-        holdings = (
-            self._recipe.holding(
-                matrix.module, checkpoint.weight(stored_module(checkpoint, matrix)), matrix.role
-            )
-            for matrix in self.declaration.needs().matrices
-        )
-        return any(holding.method is Method.ROUND_TO_LEVELS for holding in holdings)
+        return any(gets_levels(checkpoint, self._recipe, each) for each in self.declaration.needs().matrices)
 
     def write(self, sample: Sample | None, bar: ProgressBar) -> None:
         checkpoint = self._checkpoint
@@ -60,6 +63,17 @@ class Preparation:
                 self._add_drafter(self._drafter, writer, bar)
             write_side_files(folder, self._side_files, config)
             writer.finish(checkpoint.is_from_gguf)
+            self._add_trial_result(folder)
+
+    def _add_trial_result(self, folder: Path) -> None:
+        """It spares each later load the trial, which takes nearly as long as the rest."""
+        prepared = Prepared(Folder(folder))
+        try:
+            network = load_network(declaration_of(prepared), prepared, LayerOptions(self._options.team, FAST))
+        except MemoryError:
+            return
+        whole = msgspec.structs.replace(prepared.manifest, uneven_attentions=list(network.uneven_attentions))
+        (folder / manifest.NAME).write_bytes(whole.encoded())
 
     def _add_drafter(self, drafter: drafters.Found, writer: PreparedWriter, bar: ProgressBar) -> None:
         if drafter.kind is drafters.Kind.ASSISTANT:

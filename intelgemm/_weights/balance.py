@@ -6,7 +6,7 @@ loses the most, and it tends to meet a large input. Columns of more equal size l
 Each function here only computes factors. preparing.py applies them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import fsum
 from typing import NamedTuple
 
@@ -72,7 +72,7 @@ def head_factors(matrices: Sequence[Weight], norm: Array) -> Array:
     return np.asarray(roots if outliers is None else np.where(outliers == 1, roots, outliers), np.float32)
 
 
-def unit_factors(gate_scales: Array, up_scales: Array, down: Weight) -> Array | None:
+def unit_factors(gate_scales: Array, up_scales: Array, down: Callable[[], Weight]) -> Array | None:
     """Factors for an MLP's down matrix, if a few of its inputs will be far larger than the others.
 
     Most models have such units in a layer or two. The scales of their rows of gate and up give them away.
@@ -80,10 +80,12 @@ def unit_factors(gate_scales: Array, up_scales: Array, down: Weight) -> Array | 
     with _core.DefaultFloatMode(), np.errstate(all="ignore"):
         up_rows = up_scales.astype(np.float64)
         sizes = gate_scales * up_rows
+        if sizes.max() < _LOUD_UNIT * sizes.min() and up_rows.max() < _LARGEST_FACTOR * up_rows.min():
+            return None  # which spares most of a mixture's experts the medians
         sizes = np.nan_to_num(sizes / np.median(sizes), posinf=0)
         factors = np.where(sizes > _LOUD_UNIT, np.minimum(np.sqrt(sizes), _LARGEST_FACTOR), 1)
         if _is_beyond(_over_median(up_rows), _LARGEST_FACTOR).any():
-            cancelling = _cancelling(up_rows, column_sizes([down]))
+            cancelling = _cancelling(up_rows, column_sizes([down()]))
             factors = np.where(_is_beyond(cancelling, _LARGEST_FACTOR), cancelling, factors)
     return factors.astype(np.float32) if (factors != 1).any() else None
 

@@ -76,7 +76,7 @@ class Layers(Mapping[str, Linear]):
         team = self._options.team
         weight = self._checkpoint.usable_weight(module)
         holding = self._recipe.holding(module, weight)
-        workers_of(team).require_room(holding.nbytes(weight), f"the weights of {module}")
+        workers_of(team).make_room(holding.nbytes(weight), f"the weights of {module}")
         return round_and_pack(weight, holding, self._checkpoint.bias(module, weight.oc), team)
 
     def __contains__(self, name: object) -> bool:

@@ -1,63 +1,201 @@
-"""Rounds weights and packs them into layers on a team's nodes, if possible with no unpacked copy."""
+"""Rounds weights and packs them into layers on a team's nodes, with no unpacked copy."""
 
-import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from intelgemm import _core
-from intelgemm._files.weight import RawRows, Weight
+from intelgemm._base.checks import starting_threads
+from intelgemm._files.stored import Reader, require_unchanged
+from intelgemm._files.weight import Weight
 from intelgemm._layers.dtypes import Array
+from intelgemm._layers.filling import BATCH_WEIGHTS_FOR_A_THREAD, fill, floats_in
 from intelgemm._layers.groups import FarApartError
-from intelgemm._layers.linear import Linear, empty_matrix, linear_of, linear_on, matrix_of
-from intelgemm._layers.team import Team, workers_of
+from intelgemm._layers.linear import Linear, empty_matrix, linear_on, matrix_of
+from intelgemm._layers.team import Team
 from intelgemm._machine.cpu import candidate_isas
 from intelgemm._planning.precision import form_of
 from intelgemm._weights import rounding
 from intelgemm._weights.recipe import Holding, Method
 from intelgemm._weights.unrounded import Unrounded
 
+_MOST_IN_A_BATCH = 512
+# The caller waits once so many matrices are queued, and then until one batch is left. So it seldom wakes.
+_MOST_QUEUED = 128
 
-def round_and_pack(
-    weight: Weight,
-    holding: Holding,
-    bias: Array | None,
-    team: Team,
-    factors: _core.InputFactors | None = None,
-) -> Linear:
-    """For any holding but levels. Only groups that are kept may have `factors`."""
-    if holding.method in (Method.KEEP_GROUPS, Method.ROUND_TO_GROUPS):
-        return _pack_groups(weight, holding, bias, team, factors)
-    if weight.raw:
-        matrix = empty_matrix(team, weight.oc, weight.ic, bias, is_rotated=holding.is_rotated)
-        _read_into(matrix, weight.raw, team)
-        rounding.require_finite_scales(weight, matrix.scales())
-        return linear_on(matrix, team, holding.activations)
-    rows = rounding.to_int8(weight, holding.is_rotated)
-    return linear_of((rows.integers, rows.scales), bias, team, holding.activations, holding.is_rotated)
+
+class Packing:
+    """One matrix on its way into a layer. `factors` are those of its balance."""
+
+    def __init__(self, unrounded: Unrounded, team: Team, factors: _core.InputFactors | None = None) -> None:
+        self._unrounded = unrounded
+        self._team = team
+        self._factors = factors
+        weight = unrounded.weight
+        holding = unrounded.holding
+        source = weight.source
+        self.weight_count = weight.oc * weight.ic
+        self.reader = Reader(source.stored) if source else None
+
+        form = holding.form
+        order = None
+        self._group_size = (
+            holding.precision.for_floats[1] if holding.method is Method.ROUND_TO_GROUPS else None
+        )
+        if holding.method is Method.KEEP_GROUPS:
+            assert weight.groups
+            assert self.reader
+            rounding.require_runnable_groups(weight, holding)
+            self._group_size = weight.groups.group_size
+            form = form_of(
+                weight.groups.traits.name, self._group_size, self.reader.has_offsets, holding.is_exact
+            )
+            order = self.reader.order()
+        self._rounder = unrounded.calibration.rounder(form) if unrounded.calibration else None
+        self._matrix = empty_matrix(
+            team,
+            weight.oc,
+            weight.ic,
+            unrounded.bias,
+            form,
+            order,
+            is_rotated=holding.is_rotated,
+            factors=factors,
+            is_for_fill=source is not None,
+        )
+
+        self.filling = None  # what the team must do, if the extension can read the weight
+        if source and self.reader:
+            self.filling = _core.Filling(
+                self._matrix,
+                self.reader.native,
+                source.first_channel,
+                holding.keeps_integers,
+                self._group_size or 0,
+                self._rounder,
+                source.column_factors,
+                source.row_divisors,
+                unrounded.leaves_page_cache,
+            )
+
+    def _fill_block(self, rows: slice) -> tuple[int, bool]:
+        """For a weight that Python computes. Returns the last two parts of a filling's outcome."""
+        with _core.DefaultFloatMode():
+            floats = floats_in(self._unrounded.weight.floats(rows))
+        filling = _core.Filling(
+            self._matrix,
+            floats,
+            first_channel=-rows.start,
+            group_size=self._group_size or 0,
+            rounder=self._rounder,
+        )
+        filling.fill_here(candidate_isas()[0], rows.start, rows.stop)
+        return filling.outcome()[1:]
+
+    def _outcomes(self) -> list[tuple[int, bool]]:
+        if not (self.filling and self.reader):
+            return self._unrounded.weight.map_blocks(self._fill_block, threads=len(self._team.cpus))
+        error, bad_row, is_far_apart = self.filling.outcome()
+        if error:
+            self.reader.raise_error(error)
+        return [(bad_row, is_far_apart)]
+
+    def layer(self) -> Linear:
+        """The team must have done `filling`."""
+        unrounded = self._unrounded
+        holding = unrounded.holding
+        outcomes = self._outcomes()
+        for bad_row, _ in outcomes:
+            if bad_row >= 0:
+                raise rounding.not_finite(unrounded.weight, bad_row)
+        if any(is_far_apart for _, is_far_apart in outcomes):
+            if not holding.is_exact:
+                raise FarApartError(unrounded.weight.tensor.path)
+            finer = replace(holding, is_exact=False)  # its multipliers have more bits
+            return layer_of(replace(unrounded, holding=finer), self._team, self._factors)
+        if self._rounder and unrounded.balance.row_divisors is not None:
+            self._matrix.divide_scales(unrounded.balance.row_divisors)
+            rounding.require_finite_scales(unrounded.weight, self._matrix.scales())
+        return linear_on(self._matrix, self._team, holding.activations, self._group_size)
+
+
+def _fill_all(team: Team, batch: list[Packing]) -> None:
+    fillings = [packing.filling for packing in batch if packing.filling]
+    if fillings:
+        fill(team, fillings)
+    require_unchanged(packing.reader for packing in batch if packing.reader)
+
+
+class Packer:
+    """Has the team fill matrices in batches, while the caller gets the next ones ready.
+
+    A thread of its own stands in for the caller. A lone thread, or the host's OpenMP, serves only the caller.
+    """
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._batch_weights = len(team.cpus) * BATCH_WEIGHTS_FOR_A_THREAD
+        self._may_overlap = len(team.cpus) > 1 and team.runtime == "native"
+        self._batch: list[Packing] = []
+        self._weights = 0
+        self._stand_in: ThreadPoolExecutor | None = None
+        self._started: deque[tuple[list[Packing], Future[None]]] = deque()
+
+    def add(self, packing: Packing) -> list[Packing]:
+        """Returns those that the team has done since the last call, in their order."""
+        self._batch.append(packing)
+        self._weights += packing.weight_count
+        if self._weights < self._batch_weights and len(self._batch) < _MOST_IN_A_BATCH:
+            return []
+        done = self._start_batch()
+        is_full = sum(len(batch) for batch, _ in self._started) > _MOST_QUEUED and len(self._started) > 2
+        return done + self._wait(but=1 if is_full else len(self._started))
+
+    def finish(self) -> list[Packing]:
+        """Waits for all the rest, and returns them."""
+        done = self._start_batch() + self._wait(but=0)
+        self.close()
+        return done
+
+    def close(self) -> None:
+        if self._stand_in:
+            self._stand_in.shutdown(cancel_futures=True)
+            self._stand_in = None
+
+    def _start_batch(self) -> list[Packing]:
+        """Returns it, if the caller has done it."""
+        batch = self._batch
+        self._batch = []
+        self._weights = 0
+        if not self._may_overlap:
+            _fill_all(self._team, batch)
+            return batch
+        if batch:
+            self._stand_in = self._stand_in or ThreadPoolExecutor(1)
+            with starting_threads():
+                self._started.append((batch, self._stand_in.submit(_fill_all, self._team, batch)))
+        return []
+
+    def _wait(self, but: int) -> list[Packing]:
+        """For all but so many batches. Returns those, and any others that are done."""
+        done = []
+        while self._started and (len(self._started) > but or self._started[0][1].done()):
+            batch, future = self._started.popleft()
+            future.result()
+            done += batch
+        return done
 
 
 def layer_of(unrounded: Unrounded, team: Team, factors: _core.InputFactors | None = None) -> Linear:
-    """For any holding. `factors` are those of its balance."""
-    weight = unrounded.weight
-    holding = unrounded.holding
-    if unrounded.calibration is None:
-        return round_and_pack(weight, holding, unrounded.bias, team, factors)
+    """One matrix at once."""
+    packing = Packing(unrounded, team, factors)
+    _fill_all(team, [packing])
+    return packing.layer()
 
-    rounder = unrounded.calibration.rounder(holding.form)
-    matrix = empty_matrix(
-        team, weight.oc, weight.ic, unrounded.bias, holding.form, is_rotated=True, factors=factors
-    )
 
-    def pack_block(rows: slice) -> None:
-        rounding.to_levels(weight, holding, rounder, rows).pack_into(matrix, rows.start)
-
-    if weight.raw:
-        _read_into(matrix, weight.raw, team, rounder)
-    else:
-        weight.map_blocks(pack_block, threads=len(team.cpus))
-    if unrounded.balance.row_divisors is not None:
-        matrix.divide_scales(unrounded.balance.row_divisors)
-    rounding.require_finite_scales(weight, matrix.scales())
-    return linear_on(matrix, team, holding.activations)
+def round_and_pack(weight: Weight, holding: Holding, bias: Array | None, team: Team) -> Linear:
+    """For a weight that is neither balanced nor calibrated."""
+    return layer_of(Unrounded(weight=weight, holding=holding, bias=bias), team)
 
 
 def with_activations(layer: Linear, activations: str) -> Linear:
@@ -65,57 +203,3 @@ def with_activations(layer: Linear, activations: str) -> Linear:
     if layer.activations == activations:
         return layer
     return linear_on(matrix_of(layer), layer.team, activations, layer.group_size)
-
-
-def _pack_groups(
-    weight: Weight, holding: Holding, bias: Array | None, team: Team, factors: _core.InputFactors | None
-) -> Linear:
-    rounding.require_runnable_groups(weight, holding)
-    first = rounding.to_groups(weight, holding, slice(1))  # it shows the form that all rows will have
-    form = form_of(first.name, first.group_size, first.offsets is not None, holding.is_exact)
-    matrix = empty_matrix(
-        team,
-        weight.oc,
-        weight.ic,
-        bias,
-        form,
-        order=first.order,
-        is_rotated=holding.is_rotated,
-        factors=factors,
-    )
-
-    def pack_block(rows: slice) -> None:
-        rounding.to_groups(weight, holding, rows).pack_into(matrix, rows.start, weight.tensor.path)
-
-    try:
-        weight.map_blocks(pack_block, threads=len(team.cpus))
-    except FarApartError:
-        if not holding.is_exact:
-            raise
-        return _pack_groups(
-            weight, replace(holding, is_exact=False), bias, team, factors
-        )  # it has finer multipliers
-    return linear_on(matrix, team, holding.activations, first.group_size)
-
-
-def _read_into(matrix: _core.Matrix, raw: RawRows, team: Team, rounder: _core.Rounder | None = None) -> None:
-    """The team's threads read, round and pack the rows that will lie on their nodes."""
-    tensor = raw.tensor
-    with tensor.opened() as file:
-        os.posix_fadvise(file.fileno(), tensor.offset, tensor.nbytes, os.POSIX_FADV_WILLNEED)
-        error = matrix.read(
-            executor=workers_of(team).executor,
-            isa=candidate_isas()[0],
-            file=file.fileno(),
-            offset=tensor.offset,
-            type=_core.STORED_TYPES.index(tensor.dtype),
-            scales=raw.scales,
-            height=raw.block_height,
-            width=raw.block_width,
-            factors=raw.column_factors,
-            rounder=rounder,
-        )
-    if error < 0:
-        raise tensor.error("is cut short")
-    if error:
-        raise OSError(error, os.strerror(error), str(tensor.path))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from intelgemm import _core
+from intelgemm._base.objects import once
 from intelgemm._layers.dtypes import Array
 
 
@@ -34,7 +35,7 @@ class Role(Enum):
     LATENT = auto()  # `kv_b_proj`, which latent attention takes apart by head
     EMBEDDING = auto()
 
-    @property
+    @once
     def is_linear(self) -> bool:
         """Whether it becomes a `Linear`, with its module's bias. The others are left to their steps."""
         return self in (Role.LAYER, Role.HEAD, Role.DRAFT_HEAD)
@@ -48,6 +49,9 @@ class Matrix:
     bias: bool = False
     role: Role = Role.LAYER
     half: int | None = None  # if the module has twice `oc` rows, 0 for the first and 1 for the second half
+
+    def __hash__(self) -> int:
+        return hash(self.module)  # which the string remembers
 
 
 Parameter = Vector | Matrix

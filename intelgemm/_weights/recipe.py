@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cache
 
 from intelgemm import _core
 from intelgemm._files import names
@@ -82,6 +83,12 @@ class Holding:
         return int(weight.oc * weight.ic * bytes_per_weight)
 
 
+@cache
+def _int8_holding(activations: str, is_rotated: bool) -> Holding:
+    """A mixture asks for it a hundred thousand times."""
+    return Holding(Method.ROUND_TO_INT8, activations, is_rotated=is_rotated)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """The user's options, and what the way of loading allows. It holds nothing about the machine."""
@@ -132,8 +139,9 @@ class Recipe:
     def spares(self, module: str) -> bool:
         """Whether this matrix keeps 8 bits, although fewer were asked for."""
         bits, _ = self.precision.for_floats
-        is_delicate = names.is_head_or_router(module) or bool(_NEVER_UNDER_8_BITS.search(module))
-        return self.spares_some and bits < 8 and is_delicate
+        if not self.spares_some or bits == 8:
+            return False
+        return names.is_head_or_router(module) or bool(_NEVER_UNDER_8_BITS.search(module))
 
     def precision_of(self, module: str) -> Precision:
         return AS_STORED if self.spares(module) else self.precision
@@ -174,7 +182,7 @@ class Recipe:
         precision = self.precision_of(module)
         bits, group_size = precision.for_floats
         if not group_size:
-            return Holding(Method.ROUND_TO_INT8, activations, is_rotated=self.may_transform)
+            return _int8_holding(activations, self.may_transform)
         if not self.uses_levels:
             return Holding(
                 Method.ROUND_TO_GROUPS, activations, precision=precision, is_exact=self._sums_exactly

@@ -64,7 +64,9 @@ def restore(prepared: Prepared, needs: Needs, recipe: Recipe, store: Store, prog
                 holding=holding,
                 bias=prepared.array(record.bias),
                 balance=prepared.balance(record),
+                leaves_page_cache=True,
             ),
         )
-        page_cache.move_on_to(weight.tensor)
+        page_cache.note(weight.tensor, is_read=store.is_done(matrix))
+    store.wait()
     page_cache.drop_files()

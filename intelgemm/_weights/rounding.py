@@ -7,12 +7,12 @@ from intelgemm._files.tensors import ALL, DTYPES
 from intelgemm._files.weight import Weight
 from intelgemm._layers.dtypes import Array
 from intelgemm._layers.groups import Groups, quantize_groups
-from intelgemm._layers.quantize import quantize_weight, rotated
+from intelgemm._layers.quantize import quantize_weight
 from intelgemm._weights.prepared import Int8Rows, Rounded, Table, TwiceRounded
 from intelgemm._weights.recipe import Holding, Method
 
 
-def _not_finite(weight: Weight, row: int) -> ValueError:
+def not_finite(weight: Weight, row: int) -> ValueError:
     return weight.tensor.error(f"has NaN or infinity in row {row} or its scale")
 
 
@@ -20,21 +20,24 @@ def require_finite_scales(weight: Weight, scales: Array) -> None:
     """Rounding gives a row that is not finite a scale of NaN."""
     is_finite = np.isfinite(scales)
     if not is_finite.all():
-        raise _not_finite(weight, int(np.argmin(is_finite)))
+        raise not_finite(weight, int(np.argmin(is_finite)))
 
 
-def to_int8(weight: Weight, is_rotated: bool = False, columns: slice = ALL) -> Int8Rows:
+def to_int8(weight: Weight, columns: slice = ALL, threads: int = 1) -> Int8Rows:
     """The file's own int8, or else its floats rounded. The scales are those of whole rows."""
     integers = np.empty((weight.oc, len(range(weight.ic)[columns])), np.int8)
     scales = np.empty(weight.oc, np.float32)
-    for rows in weight.blocks():
+
+    def fill(rows: slice) -> None:
         with _core.DefaultFloatMode(), np.errstate(all="ignore"):
             if weight.int8:
                 block, block_scales = weight.int8(rows)
             else:
-                block, block_scales = quantize_weight(weight.floats(rows), checked=False, rotates=is_rotated)
+                block, block_scales = quantize_weight(weight.floats(rows), checked=False)
         integers[rows] = block[:, columns]
         scales[rows] = block_scales
+
+    weight.map_blocks(fill, threads)
     require_finite_scales(weight, scales)
     return Int8Rows(integers, scales)
 
@@ -49,18 +52,8 @@ def to_groups(weight: Weight, holding: Holding, rows: slice = ALL) -> Groups:
             groups = quantize_groups(weight.floats(rows), bits, group_size or weight.ic)
     bad_row = groups.first_bad_row()
     if bad_row is not None:
-        raise _not_finite(weight, range(weight.oc)[rows][bad_row])
+        raise not_finite(weight, range(weight.oc)[rows][bad_row])
     return groups
-
-
-def to_levels(weight: Weight, holding: Holding, rounder: _core.Rounder, rows: slice) -> Groups:
-    """A row that is not finite gets a scale of NaN."""
-    with _core.DefaultFloatMode(), np.errstate(all="ignore"):
-        floats = rotated(weight.floats(rows))
-    integers = np.empty(floats.shape, np.int8)
-    scales = np.empty((len(floats), 1), np.float32)
-    rounder.round(floats, integers, scales)
-    return Groups(holding.form.name, None, integers, scales)
 
 
 def require_runnable_groups(weight: Weight, holding: Holding) -> None:
@@ -97,11 +90,11 @@ def rounded(weight: Weight, holding: Holding, threads: int = 1) -> Rounded:
     """For a matrix that is no layer."""
     match holding.method:
         case Method.KEEP_INT8 | Method.ROUND_TO_INT8:
-            return to_int8(weight)
+            return to_int8(weight, threads=threads)
         case Method.ROUND_TWICE:
             return _twice(weight)
         case Method.FLOAT_TABLE:
-            return Table(weight.dense(DTYPES[holding.dtype]))
+            return Table(weight.dense(DTYPES[holding.dtype], threads))
         case Method.INT8_TABLE:
             return _int8_table(weight, threads)
         case Method.KEEP_TABLE if weight.groups:

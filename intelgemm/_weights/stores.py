@@ -28,11 +28,21 @@ class Store(ABC):
 
     @abstractmethod
     def add(self, matrix: Matrix, unrounded: Unrounded) -> None:
-        """Rounds a matrix and keeps it. Until its MLP's down matrix comes, one may be added again."""
+        """Rounds a matrix and keeps it, now or later. An MLP's up and down may come again once it is done."""
+
+    def is_done(self, matrix: Matrix) -> bool:
+        """Whether one that was added has been rounded."""
+        return True
+
+    def wait(self) -> None:  # noqa: B027
+        """Returns when all are done."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends any work that an error has left."""
 
     @abstractmethod
     def row_scales(self, matrix: Matrix) -> Array:
-        """The scale of each row of the latest MLP's gate or up matrix."""
+        """The scale of each row of an MLP's gate or up matrix, as soon as its down matrix is done."""
 
 
 class PackedWeights(Store):
@@ -46,9 +56,11 @@ class PackedWeights(Store):
         self.layers: dict[Matrix, Linear] = {}
         self._unpacked: dict[Matrix, Rounded] = {}  # which their steps lay out in ways of their own
         self._factors: dict[bytes, _core.InputFactors] = {}
+        self._packer = packing.Packer(team)
+        self._unfinished: dict[packing.Packing, Matrix] = {}
 
     def require_room(self, size: int, what: str) -> None:
-        workers_of(self.team).require_room(size, what)
+        workers_of(self.team).make_room(size, what)
 
     def add_unpacked(self, matrix: Matrix, values: Rounded) -> None:
         self._unpacked[matrix] = values
@@ -56,11 +68,27 @@ class PackedWeights(Store):
     def add(self, matrix: Matrix, unrounded: Unrounded) -> None:
         if matrix.role.is_linear:
             factors = self._shared_factors(unrounded.balance.input_factors)
-            self.layers[matrix] = packing.layer_of(unrounded, self.team, factors)
+            started = packing.Packing(unrounded, self.team, factors)
+            self.layers.pop(matrix, None)
+            self._unfinished[started] = matrix
+            self._keep(self._packer.add(started))
         else:
             self.add_unpacked(
                 matrix, rounding.rounded(unrounded.weight, unrounded.holding, threads=len(self.team.cpus))
             )
+
+    def _keep(self, done: list[packing.Packing]) -> None:
+        for each in done:
+            self.layers[self._unfinished.pop(each)] = each.layer()
+
+    def is_done(self, matrix: Matrix) -> bool:
+        return matrix in self.layers or not matrix.role.is_linear
+
+    def wait(self) -> None:
+        self._keep(self._packer.finish())
+
+    def close(self) -> None:
+        self._packer.close()
 
     def _shared_factors(self, values: Array | None) -> _core.InputFactors | None:
         """Matrices that have the same object quantize their rows only once."""

@@ -15,3 +15,4 @@ class Unrounded:
     bias: Array | None = None  # with the rows' divisors
     balance: Balance = field(default_factory=Balance)
     calibration: Calibration | None = None  # if it gets levels
+    leaves_page_cache: bool = False  # once the team has read it

@@ -28,7 +28,7 @@ from intelgemm._weights.unrounded import Unrounded
 
 FILE_BYTES = 1 << 30
 _SETTINGS_SUFFIXES = ".json", ".jinja", ".model", ".txt"
-_MAY_COME_AGAIN = 2  # of the latest matrices: an MLP's gate and up
+_MAY_COME_AGAIN = 3  # of the latest matrices, which may be an MLP's
 
 
 def _as_int8(unrounded: Unrounded) -> Groups:

@@ -223,7 +223,7 @@ class Filler:
         holdings = [self._recipe.holding(target.name, weight) for weight in weights]
         team = self._options.team
         size = sum(holding.nbytes(weight) for weight, holding in zip(weights, holdings, strict=True))
-        workers_of(team).require_room(size, f"the weights of {self._checkpoint.place}")
+        workers_of(team).make_room(size, f"the weights of {self._checkpoint.place}")
 
         layers = []
         for index, weight in enumerate(weights):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import gguf
 import models
 import numpy as np
 import pytest
@@ -262,10 +263,16 @@ def test_a_bad_file(tmp_path, data, words):
 
 def test_gguf_that_we_cannot_read(tmp_path, monkeypatch):
     monkeypatch.setattr("intelgemm._files.gguf.find_spec", lambda name: None)
-    models.gguf_file(
-        path := tmp_path / "m.gguf", "llama", {"blk.0.ffn_up.weight": FLOATS.reshape(2, 256)}, "TQ2_0"
+    path = tmp_path / "m.gguf"
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tensor(
+        "blk.0.ffn_up.weight", np.zeros((2, 50), np.uint8), raw_dtype=gguf.GGMLQuantizationType.IQ1_S
     )
-    with pytest.raises(ValueError, match=r"m\.gguf: .* TQ2_0"):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with pytest.raises(ValueError, match=r"m\.gguf: .* IQ1_S, which needs the gguf package"):
         ig.load(path)["blk.0.ffn_up"]
     models.gguf_file(path, "llama", {"blk.0.attn_q.weight": FLOATS, "blk.0.ffn_up.weight": FLOATS})
     assert ig.load(path)["blk.0.ffn_up"].oc == 8  # it needs no head count

@@ -16,7 +16,9 @@ from safetensors.numpy import load_file, save_file
 
 import intelgemm as ig
 import intelgemm.torch
-from intelgemm._files.gguf_blocks import WIDENED_TYPES
+from intelgemm import _core
+from intelgemm._files.gguf import WIDENED_TYPES
+from intelgemm._models.opening import open_checkpoint
 
 OC, IC = 48, 512
 UP = "model.layers.0.mlp.up_proj"
@@ -101,6 +103,14 @@ def test_other_types_are_widened_with_one_warning(kind, tmp_path):
         relative_error(up.to_float(), gguf.dequantize(random_blocks(kind), gguf.GGMLQuantizationType[kind]))
         < 0.02
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*widened")
+@pytest.mark.parametrize("kind", _core.BLOCK_TYPES)
+def test_every_type_decodes_as_in_the_gguf_package(kind, tmp_path):
+    got = open_checkpoint(write_gguf(tmp_path / "m.gguf", ffn_up=kind)).weight(UP).dense()
+    wanted = gguf.dequantize(random_blocks(kind), gguf.GGMLQuantizationType[kind])
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-6 * np.abs(wanted).max())
 
 
 @pytest.mark.parametrize("writer", ["nvfp4", "mxfp4", "modelopt"])

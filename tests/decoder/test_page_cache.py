@@ -13,6 +13,7 @@ from intelgemm._files.tensors import drop_from_page_cache
 from intelgemm._layers.options import LayerOptions
 from intelgemm._models import loading
 from intelgemm._models.opening import open_checkpoint
+from intelgemm._weights import packing
 
 
 def cached_share(path):
@@ -27,7 +28,9 @@ def cached_share(path):
     return (resident & 1).mean()
 
 
-def test_during_and_after_loading(tmp_path):
+def test_during_and_after_loading(tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "BATCH_WEIGHTS_FOR_A_THREAD", 1 << 20)
+    monkeypatch.setattr(packing, "_MOST_QUEUED", 4)
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 16}
     file = networks.write(tmp_path, networks.CONFIG | sizes) / "model.safetensors"
     with file.open("rb") as opened:

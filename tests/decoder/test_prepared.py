@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import zlib
 
 import networks
 import numpy as np
@@ -13,9 +14,12 @@ from networks import CONFIG, all_logits, tokens
 from reference import assert_same_bits, relative_error
 
 import intelgemm as ig
+from intelgemm import _core
 from intelgemm._base.progress import no_bar
 from intelgemm._cli import main
 from intelgemm._files import manifest
+from intelgemm._graph import trial
+from intelgemm._layers.filling import tensor_in
 from intelgemm._layers.options import LayerOptions
 from intelgemm._models.opening import open_checkpoint
 from intelgemm._models.writing import Preparation
@@ -211,9 +215,33 @@ def test_a_later_version_and_other_settings_are_refused(talker, tmp_path):
         networks.load(out)
 
 
+def test_the_trials_result_is_kept_for_as_long_as_it_holds(tmp_path, monkeypatch):
+    tensors = networks.tensors_of(CONFIG)
+    tensors["model.layers.1.self_attn.k_norm.weight"][3] *= 200
+    out = prepare(networks.write(tmp_path / "source", CONFIG, tensors), tmp_path / "out")
+    assert manifest.read_manifest(out / manifest.NAME).uneven_attentions == [1]
+    trials = []
+    monkeypatch.setattr(trial, "steps_that_need_two_planes", lambda *arguments: trials.append(1) or set())
+    assert "16-bit attention in 1 of" in repr(networks.load(out))
+    assert not trials
+    networks.load(out, settings={"rope_theta": 77.0})
+    networks.load(out, bits=6)
+    assert len(trials) == 2
+
+
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 def test_stored_integers(bits):
     integers = np.random.default_rng(0).integers(-(1 << bits - 1), 1 << bits - 1, (5, 77), np.int8)
     stored = manifest.to_bytes(integers, bits)
     assert stored.shape == (5, 10 * bits)
-    np.testing.assert_array_equal(manifest.from_bytes(stored, bits, 77), integers)
+    matrix = _core.StoredMatrix(_core.LAYOUTS.index("planes"), tensor_in(stored.view(np.int8)), 77)
+    matrix.set_integers(_core.FORMATS[f"{bits}-bit"])
+    floats = np.empty((5, 77), np.float32)
+    assert matrix.read_floats("portable", 0, floats) is None
+    np.testing.assert_array_equal(floats, integers)
+
+
+@pytest.mark.parametrize("width", [1, 7, 8, 9, 63, 1000, 4099])
+def test_checksums_are_zlibs(width):
+    rows = np.random.default_rng(0).integers(0, 256, (37, width), np.uint8)
+    assert _core.checksums(rows, 5).tolist() == [zlib.crc32(rows[at : at + 16].data, 5) for at in (0, 16, 32)]

@@ -91,7 +91,7 @@ def test_no_thread_left_is_an_os_error(tmp_path, monkeypatch):
         raise RuntimeError("can't start new thread")
 
     networks.write(tmp_path, networks.CONFIG | {"intermediate_size": 20000})
-    team = ig.Team(1, runtime="native")
+    team = ig.Team(2, runtime="native")
     monkeypatch.setattr(threading.Thread, "start", refuse)
     with pytest.raises(OSError, match="cannot start a thread"):
         ig.Decoder.load(tmp_path, team=team, bits=4, group_size=32)

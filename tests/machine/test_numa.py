@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,30 +21,40 @@ from reference import assert_same_bits, random_rows, random_weights
 
 import intelgemm as ig
 from intelgemm._bench.facts import facts
+from intelgemm._graph.settings import Settings
+from intelgemm._machine import memory
+from intelgemm._machine.workers import Workers
+from intelgemm._models.registry import declare
+from intelgemm._weights.parameters import Vector
 
 IN_GUEST = "NUMA_GUEST" in os.environ
 MBIND, MOVE_PAGES = 237, 279
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the guest runs the host's programs on x86-64")
-@pytest.mark.thorough
-def test_in_the_guest(request):
+@pytest.mark.parametrize(
+    ("chosen", "count"),
+    [
+        pytest.param("not page_cache", 17, marks=pytest.mark.thorough),
+        pytest.param("page_cache", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_in_the_guest(request, chosen, count):
     if not shutil.which("qemu-system-x86_64") and not request.config.getoption("thorough"):
         pytest.skip("needs qemu-system-x86")
-    inner = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "tests/machine/test_numa.py::TestGuest",
-    ]
-    done = subprocess.run(
-        [TESTS / "numa-guest/run", "--timeout", "600", "--", *inner], cwd=ROOT, capture_output=True, text=True
-    )
+    inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen]
+    inner.append("tests/machine/test_numa.py::TestGuest")
+    with tempfile.NamedTemporaryFile(dir="/var/tmp") as sparse:
+        sparse.truncate(2 << 30)
+        done = subprocess.run(
+            [TESTS / "numa-guest/run", "--timeout", "600", "--", *inner],
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+            env=os.environ | {"INTELGEMM_SPARSE_FILE": sparse.name},
+        )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
-    assert re.search(r"^17 passed", done.stdout, re.MULTILINE), done.stdout
+    assert re.search(rf"^{count} passed", done.stdout, re.MULTILINE), done.stdout
 
 
 def anonymous_megabytes():
@@ -76,6 +87,33 @@ def check_placement(team, shares, weights=None):
 def in_a_thread(function):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
+
+
+def write_int8(folder, config):
+    """Its matrices repeat a few random bytes, since the guest is slow."""
+    some = np.random.default_rng(0).integers(-127, 128, 1021, np.int8)
+    tensors = {}
+    for each in declare(Settings("a test", config)).parameters():
+        if isinstance(each, Vector):
+            tensors[each.name] = np.ones(each.shape, np.float32)
+        else:
+            tensors[f"{each.module}.weight"] = np.resize(some, (each.oc, each.ic))
+            tensors[f"{each.module}.weight_scale"] = np.full((each.oc, 1), 1e-3, np.float32)
+    return networks.write(folder, config, tensors)
+
+
+def fill_page_cache(cpu, node):
+    """From a sparse file of the host's, since the guest's own files lie in memory."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [cpu])
+    with open(os.environ["INTELGEMM_SPARSE_FILE"], "rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        while True:
+            before = memory.memory_of_node(node).cached
+            assert file.read(16 << 20)
+            if memory.memory_of_node(node).cached < before + (4 << 20):  # the pages now go elsewhere
+                break
+    os.sched_setaffinity(0, allowed)
 
 
 class TestGuest:
@@ -159,6 +197,28 @@ class TestGuest:
                 ig.Linear.from_int8(*random_weights(16, 16), team=ig.Team(memory_node=3))
 
         in_a_thread(refused)
+
+    @pytest.mark.parametrize("makes_room_first", [True, False], ids=["before loading", "mended afterwards"])
+    def test_a_node_that_is_full_of_page_cache(self, tmp_path, monkeypatch, makes_room_first):
+        # It has 100 MB, since a huge page at the end of a node's weights is never moved.
+        sizes = {"hidden_size": 1024, "intermediate_size": 16384, "num_hidden_layers": 2}
+        config = networks.CONFIG | sizes
+        folder = write_int8(tmp_path, config)
+        if not makes_room_first:
+            monkeypatch.setattr(Workers, "make_room", Workers.require_room)
+
+        def refused():
+            refuse_system_calls([MBIND, MOVE_PAGES], errno.EPERM)
+            os.sched_setaffinity(0, range(8))
+            team = ig.Team(nodes=[1, 2])
+            fill_page_cache(cpu=3, node=1)
+            return ig.Decoder.load(folder, team=team, activations="int8")
+
+        net = in_a_thread(refused)
+        shares = {node: size / sum(net.placement().values()) for node, size in net.placement().items()}
+        assert [shares[1], shares[2]] == pytest.approx([3 / 5, 2 / 5], rel=0.05)
+        alone = networks.load(folder, activations="int8")
+        assert_same_bits(networks.all_logits(net, [5]), networks.all_logits(alone, [5]))
 
     def test_a_node_too_small_is_a_memory_error(self):
         weight, team, layers = np.zeros((8192, 8192), np.int8), ig.Team(nodes=[2], memory_node=3), []

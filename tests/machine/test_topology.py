@@ -186,6 +186,15 @@ def test_room_counts_the_page_cache_and_the_cgroup(tmp_path):
     write(tmp_path, {"sys/fs/cgroup/memory.max": 500_000_000, "sys/fs/cgroup/memory.current": 200_000_000})
     with pytest.raises(MemoryError, match="this process has room for 28"):
         require_room({1: 400_000_000}, "weights", tmp_path)
+    write(tmp_path, {"sys/fs/cgroup/memory.high": 400_000_000})
+    with pytest.raises(MemoryError, match="this process has room for 18"):
+        require_room({1: 200_000_000}, "weights", tmp_path)
+
+
+def test_swap_is_no_room(tmp_path):
+    write(tmp_path, {"proc/meminfo": "MemAvailable: 100000 kB\nSwapFree: 9000000 kB"})
+    with pytest.raises(MemoryError, match="this process has room for 85"):
+        require_room({-1: 200_000_000}, "weights", tmp_path)
 
 
 @pytest.mark.parametrize(
