@@ -12,20 +12,22 @@ from intelgemm._layers import arrays, dtypes
 from intelgemm._layers.dtypes import AnyDtype, Array, ArrayOrTensor
 from intelgemm._layers.layer import Layer, SingleLayer, matrices_of, named_as_a_call
 from intelgemm._layers.linear import Linear, matrix_of, plans_of
-from intelgemm._layers.team import Team, planner_of
+from intelgemm._layers.stacked import Stack
+from intelgemm._layers.team import Team, planner_of, team_or_default, workers_of
 from intelgemm._machine.cpu import candidate_isas
 
 _Part = TypeVar("_Part", bound=Layer)
 
 _PLANNED_EXPERTS = (1, 2, 4, 8, 16)  # a mixture has knobs for each of these numbers of active experts
 ACTIVATIONS = "silu", "gelu", "gelu_tanh"
+CLAMPED = "swigluoai"  # vLLM's name
 
 
 class Clamped(NamedTuple):
-    """gpt-oss's activation, which only the decoder gives. It is `Gating` in cpp/kernels/kernels.h."""
+    """gpt-oss's activation. It is `Gating` in cpp/kernels/kernels.h."""
 
-    steepness: float
-    limit: float
+    steepness: float = 1.702
+    limit: float = 7.0
 
 
 class _MlpParts(NamedTuple):
@@ -81,7 +83,21 @@ def _gating(activation: str | Clamped) -> tuple[int, float, float]:
     """The activation's code, steepness and limit."""
     if isinstance(activation, Clamped):
         return _core.GATE_ACTIVATIONS.index("clamped"), *activation
-    return _core.GATE_ACTIVATIONS.index(checks.choice("activation", activation, ACTIVATIONS)), 0, 0
+    return _core.GATE_ACTIVATIONS.index(activation), 0, 0
+
+
+def _checked_activation(activation: str | Clamped, alpha: float | None, limit: float | None) -> str | Clamped:
+    if isinstance(activation, Clamped):
+        return activation
+    if checks.choice("activation", activation, (*ACTIVATIONS, CLAMPED)) != CLAMPED:
+        if (alpha, limit) != (None, None):
+            raise ValueError(f"alpha and limit go with the activation {CLAMPED!r}, got {activation!r}")
+        return activation
+    usual = Clamped()
+    return Clamped(
+        steepness=usual.steepness if alpha is None else checks.real("alpha", alpha, 1e-30, 1e30),
+        limit=usual.limit if limit is None else checks.real("limit", limit, 1e-30, 1e30),
+    )
 
 
 class MultiLinear(Layer):
@@ -127,10 +143,22 @@ class MultiLinear(Layer):
 class GatedMLP(SingleLayer):
     """down(activation(gate(x)) * up(x)), with float32 in between. It is called as a Linear is.
 
-    `activation` is "silu", "gelu" or "gelu_tanh".
+    `activation` is "silu", "gelu" or "gelu_tanh". With gpt-oss's "swigluoai", down takes
+    g * sigmoid(alpha * g) * (u + 1), where g is gate(x) up to `limit`, and u is up(x) within that on both
+    sides. Those default to 1.702 and 7.
     """
 
-    def __init__(self, gate: Linear, up: Linear, down: Linear, *, activation: str | Clamped = "silu") -> None:
+    def __init__(
+        self,
+        gate: Linear,
+        up: Linear,
+        down: Linear,
+        *,
+        activation: str | Clamped = "silu",
+        alpha: float | None = None,
+        limit: float | None = None,
+    ) -> None:
+        activation = _checked_activation(activation, alpha, limit)
         team, activations = _team_and_activations({"gate": gate, "up": up, "down": down}, Linear)
         _require_same({"gate": gate, "up": up}, "ic", "oc")
         if down.ic != gate.oc:
@@ -144,7 +172,8 @@ class GatedMLP(SingleLayer):
 
     def __repr__(self) -> str:
         width = self._parts.gate.oc
-        return f"<intelgemm.GatedMLP ic={self.ic} width={width} oc={self.oc} {self._activation}>"
+        activation = CLAMPED if isinstance(self._activation, Clamped) else self._activation
+        return f"<intelgemm.GatedMLP ic={self.ic} width={width} oc={self.oc} {activation}>"
 
 
 def parts_of(mlp: GatedMLP) -> _MlpParts:
@@ -197,6 +226,56 @@ class MoE(Layer):
         self._bind(op, team, activations, matrices, routed[0].oc)
         self._experts = routed
         self._shared = shared
+
+    @classmethod
+    def from_stacked(
+        cls,
+        w13: ArrayOrTensor,
+        w2: ArrayOrTensor,
+        w13_scale: ArrayOrTensor | None = None,
+        w2_scale: ArrayOrTensor | None = None,
+        *,
+        w13_bias: ArrayOrTensor | None = None,
+        w2_bias: ArrayOrTensor | None = None,
+        interleaved: bool | None = None,
+        activation: str = "silu",
+        alpha: float | None = None,
+        limit: float | None = None,
+        shared: GatedMLP | None = None,
+        team: Team | None = None,
+        activations: str = "int8",
+    ) -> "MoE":
+        """Packs experts as SGLang and vLLM hold them, on all of the team's threads.
+
+        Args:
+            w13, w2: [E, 2N, K] with the gate's rows first, and [E, K, N]. int8 is taken bit for bit, with a
+                scale for each row. Floats have no scales, and are quantized.
+            interleaved: the rows of gate and up alternate instead. "swigluoai" needs it said, since engines
+                differ.
+        """
+        checks.choice("activations", activations, checks.PLANES)
+        gating = _checked_activation(activation, alpha, limit)
+        if interleaved is None and isinstance(gating, Clamped):
+            raise ValueError(
+                f"with {CLAMPED!r}, interleaved must say whether the rows of gate and up alternate"
+            )
+        gate_up = Stack("w13", w13, w13_scale, w13_bias)
+        down = Stack("w2", w2, w2_scale, w2_bias)
+        experts, hidden, width = down.weights.shape
+        if gate_up.weights.shape != (experts, 2 * width, hidden):
+            shapes = f"{[experts, 2 * width, hidden]} to go with w2, got {list(gate_up.weights.shape)}"
+            raise ValueError(f"w13 must have shape {shapes}")
+        halves = slice(width), slice(width, None)
+        if interleaved is not None and checks.flag("interleaved", interleaved):
+            halves = slice(0, None, 2), slice(1, None, 2)
+
+        team = team_or_default(team)
+        workers_of(team).make_room(3 * down.weights.size, "the experts")
+        gates, ups = (gate_up.layers(rows, team, activations) for rows in halves)
+        downs = down.layers(slice(None), team, activations)
+        return cls(
+            [GatedMLP(*parts, activation=gating) for parts in zip(gates, ups, downs, strict=True)], shared
+        )
 
     @property
     def oc(self) -> int:
@@ -254,4 +333,8 @@ def arguments_of(layer: FusedLayer) -> dict[str, object]:
     if isinstance(layer, MoE):
         return {"experts": layer._experts, "shared": layer._shared}
     parts = parts_of(layer)
-    return {"gate": parts.gate, "up": parts.up, "down": parts.down, "activation": layer._activation}
+    matrices = {"gate": parts.gate, "up": parts.up, "down": parts.down}
+    activation = layer._activation
+    if isinstance(activation, Clamped):
+        return {**matrices, "activation": CLAMPED, "alpha": activation.steepness, "limit": activation.limit}
+    return {**matrices, "activation": activation}

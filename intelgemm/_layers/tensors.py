@@ -8,6 +8,7 @@ import torch
 
 from intelgemm import _core
 from intelgemm._layers import dtypes
+from intelgemm._layers.dtypes import refuse_fp8
 
 DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(_core.DTYPES)}
 NO_BACKWARD = "intelgemm's int8 layers are for inference, and have no backward pass"
@@ -61,7 +62,13 @@ def to_numpy(name: str, tensor: torch.Tensor) -> dtypes.Array:
     if tensor.dtype == torch.bfloat16:
         values: dtypes.Array = tensor.view(torch.int16).numpy().view(dtypes.BFLOAT16)
         return values
-    return tensor.numpy()
+    try:
+        return tensor.numpy()
+    except TypeError:
+        refuse_fp8(name, tensor.dtype)
+        raise TypeError(
+            f"{name} is {tensor.dtype}, which is not taken; use float32, bfloat16 or float16"
+        ) from None
 
 
 def from_numpy(array: dtypes.Array) -> torch.Tensor:
