@@ -42,7 +42,7 @@ def _times(trials: dict[str, _Trial], seconds: float) -> dict[str, float]:
     return timing.medians({name: trial.timer for name, trial in trials.items()}, seconds)
 
 
-def _overheads(team: Team, machine: Machine, seconds: float) -> Costs:
+def overheads(team: Team, machine: Machine, seconds: float) -> Costs:
     """The costs of a call, of a dispatch and of partial sums, from layers with almost no work."""
     threads = len(team.cpus)
     a_panel_each = Shape(mb=1, ic=128, oc=16 * threads)
@@ -99,7 +99,7 @@ def _bandwidths(team: Team, machine: Machine, seconds: float) -> Costs:
 
 def calibrate(team: Team, seconds: float = 0.4) -> Costs:
     machine = replace(planner_of(team).machine(), slowings={})  # stored rates must stand without a race
-    machine = replace(machine, costs=_overheads(team, machine, seconds))
+    machine = replace(machine, costs=overheads(team, machine, seconds))
     rates = {isa: _rates(team, machine, isa, seconds) for isa in machine.isas}
     return replace(_bandwidths(team, machine, seconds), rates=machine.costs.rates | rates)
 

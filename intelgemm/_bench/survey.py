@@ -22,7 +22,7 @@ _BATCH_SIZES = [1, 2, 4, 8, 16, 32, 64, 128, 256]
 _TRACED_CALLS = 41
 
 
-def _thread_counts(team: Team) -> list[int]:
+def thread_counts(team: Team) -> list[int]:
     size = len(team.cpus)
     counts = 1, 2, 4, max(size // 4, 8), size // 2, size * 3 // 4, size
     return sorted({min(count, size) for count in counts} - {0})
@@ -30,7 +30,7 @@ def _thread_counts(team: Team) -> list[int]:
 
 def steps(shapes: list[Shape], team: Team) -> int:
     """How many steps `survey` shows on its progress bar."""
-    return 2 * len(shapes) + len(bench.by_matrix(shapes)) + len(_thread_counts(team)) + 1
+    return 2 * len(shapes) + len(bench.by_matrix(shapes)) + len(thread_counts(team)) + 1
 
 
 def _ladder(
@@ -133,7 +133,7 @@ def _scaling_point(shape: Shape, options: LayerOptions, seconds: float) -> data.
 def _scaling(shape: Shape, options: LayerOptions, step: Progress, seconds: float) -> data.Scaling:
     """The bandwidth of more and more of the team's threads."""
     points = []
-    for threads in _thread_counts(options.team):
+    for threads in thread_counts(options.team):
         step(f"{threads} threads")
         team = Team(cpus=options.team.cpus[:threads], runtime="native")
         with timing.caller_on(team):

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from intelgemm._base import checks, files
 from intelgemm._base.progress import progress
-from intelgemm._bench import baseline, bench, stages, survey, timing, token
+from intelgemm._bench import baseline, bench, full, stages, survey, timing, token
 from intelgemm._bench.probe import Probe
 from intelgemm._bench.report import data, verdict
+from intelgemm._bench.report.full import bits_summary, r1_summary
 from intelgemm._bench.shapes import HEADLINE, parse_shape
 from intelgemm._bench.speed import overall_note
 from intelgemm._cli import options
@@ -21,7 +22,7 @@ from intelgemm._models.loading import model_of
 from intelgemm._models.opening import open_for_decoder
 from intelgemm._weights.recipe import FAST
 
-_MEASURING_FLAGS = "threads", "node", "model", "bits", "group_size", "seconds"
+_MEASURING_FLAGS = "threads", "node", "model", "bits", "group_size", "seconds", "full"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,6 +30,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("shapes", nargs="*", metavar="SHAPE", help="default: the four headline shapes")
     add("-o", "--output", type=Path, default="report.html", help="the page; its .json data goes beside it")
     options.add_team_arguments(parser, all_nodes=False)
+    add(
+        "--full",
+        action="store_true",
+        default=None,
+        help="also check the kernels' bits, and time threads, AMX, nodes and DeepSeek-R1's layers",
+    )
     add("--model", help="a checkpoint: also show where its whole token's time goes")
     add("--all-nodes", action="store_true", help="with --model: run its token on the whole machine")
     add("--context", type=int, metavar="N", help="with --model: the tokens in the cache (default: 32)")
@@ -81,6 +88,11 @@ def _measure(args: Namespace) -> data.Report:
     seconds = args.seconds or bench.SECONDS_PER_SHAPE
     with progress(survey.steps(shapes, team)) as step, timing.caller_on(team):
         report = survey.survey(shapes, options.building(args, team), step, seconds)
+    if args.full:
+        with progress(full.steps(team)) as step:
+            report["full"] = full.measure(
+                team, options.measuring_team(None, None, all_nodes=True), step, seconds
+            )
     if timed:
         report["token"] = timed
     return report
@@ -93,6 +105,8 @@ def _findings(report: data.Report) -> list[str]:
         lines.append(f"{row['shape']}: {fraction}. {verdict.limit(report, row)}")
     if "token" in report:
         lines.append(token.summary(report["token"]))
+    if "full" in report:
+        lines += [bits_summary(report["full"]), r1_summary(report["full"])]
     return lines + verdict.changes(report)
 
 

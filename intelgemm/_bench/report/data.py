@@ -88,7 +88,55 @@ class Projection(TypedDict):
     shapes: Annotated[list[ProjectedShape], NOT_EMPTY]
 
 
+class BitCheck(TypedDict):
+    """Whether a family gave the bits of the portable one."""
+
+    isa: str
+    case: str
+    is_same: bool
+
+
+class Heat(TypedDict):
+    """Rival families on the same cold weights."""
+
+    weights: str
+    rows: Count
+    us: Annotated[dict[str, Positive], NOT_EMPTY]
+    chosen: str  # by the planner
+
+
+class Cost(TypedDict):
+    name: str
+    unit: str
+    measured: Positive
+    assumed: Positive
+
+
+class R1(TypedDict):
+    """Random layers of DeepSeek-R1's size on the whole machine, with times that are scaled to all of its."""
+
+    token: Token
+    experts: Count
+    prompt: Count
+    prompt_us: Positive
+
+
+class _OptionalInFull(TypedDict, total=False):
+    r1: R1
+    r1_refusal: str  # why there is no `r1`
+
+
+class Full(_OptionalInFull):
+    """What `--full` adds."""
+
+    bit_checks: list[BitCheck]
+    by_threads: list[ShapeResult]
+    race: Annotated[list[Heat], NOT_EMPTY]
+    costs: Annotated[list[Cost], NOT_EMPTY]
+
+
 class _OptionalInReport(TypedDict, total=False):
+    full: Full
     token: ModelToken
     host: str  # only in version 1
     projection: Projection  # only in version 1

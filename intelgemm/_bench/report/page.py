@@ -7,8 +7,9 @@ from importlib.resources import files
 
 from intelgemm._bench import stages, token
 from intelgemm._bench.facts import describe
-from intelgemm._bench.report import plots, verdict
-from intelgemm._bench.report.data import ModelToken, Projection, Report, Result
+from intelgemm._bench.records import Token
+from intelgemm._bench.report import full, plots, verdict
+from intelgemm._bench.report.data import Full, Projection, Report, Result
 from intelgemm._bench.speed import overall_note
 
 _TERMS = {
@@ -26,6 +27,11 @@ _ABOUT = {
     "its own fraction can pass 1.",
     "stages": "A stage is work that must all be done before the next one starts. Waiting is the time in "
     "which a mean thread did not work. Much waiting with few bytes means that more cores do not help.",
+    "costs": "The planner assumes these until it is tuned. They stand for a Xeon 6980P, "
+    "and some are guesses. A stage is posted to the threads, and waited for, with no work in it.",
+    "by threads": "On more and more cores of one node. The planned time is what the planner expected.",
+    "race": "A matrix of 2048 x 7168 on one node, held as a decoder holds it, and in no cache. "
+    "Where there is AMX, it runs against VNNI.",
     "roofline": "The black line rises with the memory bandwidth, and is flat at our kernels' best rate in "
     "cache. On the slope, more rows cost almost nothing; on the flat part, arithmetic sets the pace.",
     "threads": "A burst as short as one call pays for starting and joining the threads, so it is the ceiling "
@@ -86,16 +92,33 @@ def _verdict(report: Report, row: Result) -> str:
     )
 
 
-def _token(timed: ModelToken) -> str:
-    about = f"{timed['model']}. {token.summary(timed)} {_ABOUT['parts']}"
-    text = _section(
-        "Where a token's time goes (measured)", about, [_table(token.HEADINGS, token.table(timed))]
-    )
+def _token(timed: Token, title: str, summary: str) -> str:
+    text = _section(title, f"{summary} {_ABOUT['parts']}", [_table(token.HEADINGS, token.table(timed))])
     if timed.get("stages"):
         about = f"On {timed.get('threads', 0):g} threads. {_ABOUT['stages']}"
         table = _table(stages.HEADINGS, stages.table(timed["stages"]))
         text += _section("A token's stages (measured)", about, [table])
     return text
+
+
+def _full(measured: Full) -> list[str]:
+    title = "A token and a prompt on the whole machine (measured)"
+    summary = full.r1_summary(measured)
+    return [
+        _section("The same bits in every kernel family", full.bits_summary(measured), []),
+        _section("Costs, measured and assumed", _ABOUT["costs"], [_table(*full.costs_table(measured))]),
+        _token(measured["r1"]["token"], title, summary) if "r1" in measured else _section(title, summary, []),
+        _section(
+            "The headline shapes by threads (measured)",
+            _ABOUT["by threads"],
+            [_table(*full.threads_table(measured))],
+        ),
+        _section(
+            "The two best families, by rows and bits (measured)",
+            _ABOUT["race"],
+            [_table(*each) for each in full.race_tables(measured)],
+        ),
+    ]
 
 
 def _findings(report: Report) -> list[str]:
@@ -107,8 +130,11 @@ def _findings(report: Report) -> list[str]:
         _section("Verdict", _ABOUT["verdict"], [_verdict(report, row) for row in report["results"]])
     )
     if "token" in report:
-        sections.append(_token(report["token"]))
-    sections.append(f"<h2>What to change</h2>{_list(verdict.changes(report))}")
+        timed = report["token"]
+        title = "Where a token's time goes (measured)"
+        sections.append(_token(timed, title, f"{timed['model']}. {token.summary(timed)}"))
+    if "full" in report:
+        sections += _full(report["full"])
     return sections
 
 
@@ -137,6 +163,7 @@ def _evidence(report: Report) -> list[str]:
 def page(report: Report) -> str:
     body = [
         _heading(report),
+        f"<h2>What to change</h2>{_list(verdict.changes(report))}",
         f"<h2>Terms</h2><dl>{_terms(_TERMS.items())}</dl>",
         *_findings(report),
         f"<h2>The machine</h2><dl>{_terms(describe(report['machine']))}</dl>",

@@ -1,5 +1,6 @@
 """The report in words: what limits each shape, and what to change."""
 
+from intelgemm._bench.report import full
 from intelgemm._bench.report.data import Report, Result, Timeline
 from intelgemm._bench.shapes import Shape
 from intelgemm._bench.speed import STEADY
@@ -38,13 +39,17 @@ def limit(report: Report, row: Result) -> str:
 def changes(report: Report) -> list[str]:
     """What is amiss on this machine."""
     machine = report["machine"]
-    advice = []
+    advice = full.changes(report["full"]) if "full" in report else []
     if machine["huge_share"] < 0.9:
         advice.append(f"Turn on huge pages: they hold {machine['huge_pages']}.")
     nodes = {node for row in report["results"] for node in row["placement"]}
     away = ", ".join(sorted(nodes - set(map(str, report["team_nodes"]))))
     if away:
         advice.append(f"The weights are on node {away}, away from the threads: allow memory on their node.")
+    if "mbind failed" in machine["placement"] and len(machine["nodes"]) > 1:
+        advice.append("Allow mbind, as Docker's `--cap-add SYS_NICE` does, so that loading is quicker.")
+    if machine.get("numa_balancing"):
+        advice.append("Turn off automatic NUMA balancing: write 0 to `/proc/sys/kernel/numa_balancing`.")
     if machine["cpu_quota"] is not None and machine["cpu_quota"] < machine["cores"]:
         advice.append(f"Raise the CPU quota: it covers {machine['cpu_quota']:g} of {machine['cores']} cores.")
     amx = machine["kernels"].get("amx", "")
