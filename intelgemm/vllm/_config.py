@@ -1,6 +1,7 @@
 """Tells vLLM which of a model's layers are ours, and how the checkpoint stores each."""
 
 import os
+import re
 from importlib.metadata import version
 from typing import Any
 
@@ -14,14 +15,20 @@ from intelgemm._layers.options import LayerOptions
 from intelgemm.vllm._stored import TAKEN, Stored, stored_by
 
 NAME = "intelgemm"
-FITTING_VERSIONS = "0.30.", "0.36."  # vLLM's internal classes change from one minor version to the next
+# vLLM's internal classes change a little from one minor version to the next.
+_OLDEST = 0, 30
+_NEWEST_TESTED = 0, 36
+_NEWEST = 0, 39
 
 
 def _require_fitting_vllm() -> None:
     installed = version("vllm")
-    if not installed.startswith(FITTING_VERSIONS):
-        wanted = " or ".join(f"{prefix}x" for prefix in FITTING_VERSIONS)
+    release = tuple(map(int, re.findall(r"\d+", installed)[:2]))
+    if not _OLDEST <= release <= _NEWEST:
+        wanted = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
         raise ValueError(f"intelgemm's plugin needs vLLM {wanted}, and this is {installed}")
+    if release > _NEWEST_TESTED:
+        audit.warn("intelgemm's plugin", f"vLLM {installed} is newer than any that it was tested with")
     if not current_platform.is_cpu():
         raise ValueError(f"intelgemm needs vLLM's CPU backend, got {current_platform.device_name}")
 
@@ -42,7 +49,20 @@ class Config(QuantizationConfig):  # type: ignore[misc]
         self._ignored = list(settings.get("ignore") or ())
         groups = settings.get("config_groups", {}).values()
         format = settings.get("format")
-        self._groups = [(group.get("targets") or [], stored_by(group, format)) for group in groups]
+        self._targets = {
+            target: stored_by(group, format) for group in groups for target in group.get("targets") or ()
+        }
+
+    def apply_vllm_mapper(self, mapper: Any) -> None:
+        """Gives the checkpoint's names and patterns vLLM's names for its modules, by vLLM's own rules."""
+        from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+
+        theirs = compressed_tensors.CompressedTensorsConfig.from_config({"format": "int-quantized"})
+        theirs.ignore = self._ignored
+        theirs.target_scheme_map = self._targets
+        theirs.apply_vllm_mapper(mapper)
+        self._ignored = theirs.ignore
+        self._targets = theirs.target_scheme_map
 
     def get_name(self) -> str:
         return NAME
@@ -77,10 +97,10 @@ class Config(QuantizationConfig):  # type: ignore[misc]
 
         if is_among(self._ignored):
             return None
-        for targets, stored in self._groups:
-            if is_among(targets):
+        for stored in dict.fromkeys(self._targets.values()):
+            if is_among([target for target, each in self._targets.items() if each == stored]):
                 return stored
-        return next((stored for targets, stored in self._groups if "Linear" in targets), None)
+        return self._targets.get("Linear")
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -91,10 +111,18 @@ class Config(QuantizationConfig):  # type: ignore[misc]
 
         options = LayerOptions(_methods.rank_team(), self.activations)
         if isinstance(layer, RoutedExperts):
-            return _methods.ExpertsMethod(layer.moe_config, self._stored_as(f"{prefix}.0.gate_proj"), options)
+            return _methods.ExpertsMethod(
+                prefix, layer.moe_config, self._stored_as(f"{prefix}.0.gate_proj"), options
+            )
         if not isinstance(layer, LinearBase | ParallelLMHead):
             return None
         stored = self._stored_as(prefix)
         if names.is_head_or_router(prefix) and not (stored or isinstance(layer, ParallelLMHead)):
             return UnquantizedLinearMethod()  # a router is small, and a wrong choice of expert costs much
-        return _methods.IntelgemmLinearMethod(stored, options)
+        if prefix.endswith(".kv_b_proj"):  # latent attention multiplies by its parts itself
+            return (
+                _methods.WidenedLinearMethod(prefix, stored, options) if stored else UnquantizedLinearMethod()
+            )
+        return _methods.IntelgemmLinearMethod(
+            prefix, stored, options, may_be_tied=isinstance(layer, ParallelLMHead)
+        )

@@ -46,11 +46,21 @@ def combine_sampled_and_draft_tokens(inputs, places, latest, starts, lengths, pr
 
 
 def post_update(places, done, latest, counts, sampled, sampled_counts, rejected, starts, tokens, totals):
+    """A pipeline's earlier rank learns its tokens later: with no rows, and -1 for a request that left."""
+    if starts is None:
+        starts = torch.zeros(len(places) + 1, dtype=torch.int32)
     for at, (place, rows) in enumerate(_each(places, starts)):
+        if place < 0:
+            continue
         done[place] += rows.stop - rows.start
         if sampled_counts[at]:
             latest[place] = tokens[place, totals[place]] = sampled[at, 0]
             totals[place] += 1
+
+
+def post_update_num_computed_tokens(places, done, starts):
+    for place, rows in _each(places, starts):
+        done[place] += rows.stop - rows.start
 
 
 def gumbel_sample(logits, *others):

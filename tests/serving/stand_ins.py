@@ -42,6 +42,12 @@ def attend(
         )[0].transpose(0, 1)
 
 
+def attend_to_latents(out, queries, cache, scale, block_table, lengths):
+    for request, length in enumerate(lengths.tolist()):
+        latents = cache[block_table[request]].flatten(0, 1)[:length]
+        out[request] = (queries[request] @ latents.T * scale).softmax(-1) @ latents[:, : out.shape[-1]]
+
+
 def silu_and_mul(out, x):
     gate, up = x.chunk(2, -1)
     out[:] = torch.nn.functional.silu(gate) * up
@@ -67,7 +73,27 @@ def log_our_multiplies(path):
     _core.Layer.run = logged
 
 
+def log_our_packing(path):
+    """Writes a line as each layer is packed, with the number of ours whose floats are in memory."""
+    from intelgemm.vllm import _loading
+
+    layers = []
+    process_once_loaded = _loading.process_once_loaded
+
+    def logged():
+        resident = [
+            layer for layer in layers if any(each.numel() and not each.is_meta for each in layer.parameters())
+        ]
+        with open(path, "a") as log:
+            print(len(resident), len(layers), file=log)
+
+    _loading.process_once_loaded = lambda layer: layers.append(layer) or process_once_loaded(layer)
+    _loading.give_memory_back = logged
+
+
 def register():
+    if "PACKING_LOG" in os.environ:
+        log_our_packing(os.environ["PACKING_LOG"])
     path = os.environ.get("MULTIPLIES_LOG")
     if path:
         log_our_multiplies(path)
@@ -78,6 +104,7 @@ def register():
     torch.ops._C.silu_and_mul = silu_and_mul
     for ops in map(import_module, filter(find_spec, ["vllm._custom_ops", "vllm._cpu_ops"])):
         ops.topk_softmax = topk_softmax
+        ops.mla_decode_kvcache_cpu = attend_to_latents
         ops.cpu_attn_get_scheduler_metadata = lambda *arguments, **options: torch.empty(0)
         ops.cpu_attn_reshape_and_cache = store
         ops.cpu_attention_with_kv_cache = attend
