@@ -36,6 +36,12 @@ def theirs(folder):
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 
+def divergence_from_float32(model):
+    done = subprocess.run([sys.executable, ROOT / "bench/accuracy.py", model], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return float(done.stdout.split()[-1])
+
+
 def prompt_of(source, text):
     return (
         Prompter(open_checkpoint(source))
@@ -46,11 +52,21 @@ def prompt_of(source, text):
 
 @pytest.mark.thorough
 def test_closer_to_float32_than_llama_cpps_q8_0(folder):
-    done = subprocess.run(
-        [sys.executable, ROOT / "bench/accuracy.py", folder], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert 0 < float(done.stdout.split()[-1]) <= 0.0033
+    assert 0 < divergence_from_float32(folder) <= 0.0033
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "most"),
+    [
+        ("HuggingFaceTB/SmolLM3-3B", 0.0026),
+        ("allenai/OLMo-2-0425-1B-Instruct", 0.0015),
+        ("ibm-granite/granite-4.0-350m", 0.0039),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", 0.0039),
+    ],
+)
+def test_real_models_stay_close_to_float32(model, most):
+    assert 0 < divergence_from_float32(model) <= most
 
 
 def test_generate(folder):
