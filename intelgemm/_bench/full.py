@@ -31,6 +31,7 @@ _RACED_OC = 2048
 _CONTEXT = 1536
 _PROMPTS = 16, 256
 _EXPERT_COUNTS = 256, 128, 64, 32, 16
+_BYTES_BESIDE_THE_EXPERTS = 1_400_000_000  # of the four layers that run
 # Under an emulator the larger sizes would take hours, so each series stops once it has become slow.
 _SLOW_CALL_US = 100_000
 _SLOW_PROMPT_SECONDS = 4
@@ -127,11 +128,12 @@ def _r1_layers(machine: Team) -> tuple[RandomLayers, int]:
     """With as many experts as leave half of the memory free."""
     config = rank_config(MODELS["deepseek-r1"], tp=1)
     expert_bytes = 3 * config["hidden_size"] * config["moe_intermediate_size"]
-    experts = next(
-        (count for count in _EXPERT_COUNTS if workers_of(machine).has_room(2 * count * expert_bytes)),
-        _EXPERT_COUNTS[-1],
-    )
-    return RandomLayers(config | {"n_routed_experts": experts}, LayerOptions(machine, FAST)), experts
+    needs = {count: 2 * (count * expert_bytes + _BYTES_BESIDE_THE_EXPERTS) for count in _EXPERT_COUNTS}
+    workers = workers_of(machine)
+    workers.require_room(min(needs.values()), "they and their caches")
+    experts = next((count for count in needs if workers.has_room(needs[count])), min(needs))
+    counts = dict.fromkeys(("n_routed_experts", "num_local_experts"), experts)
+    return RandomLayers(config | counts, LayerOptions(machine, FAST)), experts
 
 
 def _r1(machine: Team, seconds: float) -> data.R1:

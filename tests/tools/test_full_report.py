@@ -8,8 +8,12 @@ import pytest
 from helpers import TESTS, command
 
 import intelgemm as ig
+from intelgemm._bench import full as measuring
 from intelgemm._bench import same_bits
 from intelgemm._bench.report import data, full, page
+from intelgemm._graph.settings import Settings
+from intelgemm._machine.workers import Workers
+from intelgemm._models.registry import declare
 
 AGREEING = {
     "bit_checks": [{"isa": "amx", "case": "int8 layers", "is_same": True}],
@@ -49,6 +53,15 @@ def test_a_family_with_other_bits_is_found(monkeypatch):
     monkeypatch.setattr(same_bits, "CASES", {"a case": results})
     found = {check["isa"]: check["is_same"] for check in same_bits.check(ig.Team(1))}
     assert found == {"amx": False, "vnni": True}
+
+
+def test_r1_gets_as_many_experts_as_there_is_room_for(monkeypatch):
+    monkeypatch.setattr(Workers, "has_room", lambda workers, size: size < 6e9)
+    monkeypatch.setattr(Workers, "require_room", lambda *arguments: None)
+    monkeypatch.setattr(measuring, "RandomLayers", lambda config, options: config | {"num_hidden_layers": 4})
+    config, experts = measuring._r1_layers(ig.Team(1))
+    modules = [getattr(each, "module", "") for each in declare(Settings("a test", config)).parameters()]
+    assert sum(".experts." in module for module in modules) == 3 * experts == 3 * 32
 
 
 @pytest.mark.slow
