@@ -113,6 +113,8 @@ def why_no_model(place: Place) -> Exception:
     listed = place.names()
     if lora.SETTINGS_FILE in listed or lora.WEIGHTS_FILE in listed:
         return ValueError(f"{place} has only an adapter; put its files beside those of its base model")
+    if place.is_listed_in_part:
+        return FileNotFoundError(f"the weights of {place} have not been downloaded, and the Hub is offline")
     pickles = [name for name in listed if name.endswith((".bin", ".pt", ".pth"))]
     if pickles:
         return ValueError(f"{place} has only pickles such as {pickles[0]}, never loaded: use safetensors")

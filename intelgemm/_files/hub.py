@@ -59,6 +59,10 @@ class Hub(Place):
     def __str__(self) -> str:
         return self._repository
 
+    @property
+    def is_listed_in_part(self) -> bool:
+        return self._is_offline
+
     def _look_up(self, name: str) -> object:
         """The file's path in the cache, None if the cache knows nothing, or a mark that it does not exist."""
         try:

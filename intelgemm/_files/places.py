@@ -38,6 +38,11 @@ class Place(ABC):
     def __init__(self) -> None:
         self._json_files: dict[str, Json] = {}
 
+    @property
+    def is_listed_in_part(self) -> bool:
+        """Whether it may have files that `names` does not know."""
+        return False
+
     @abstractmethod
     def at_hand(self, name: str) -> Path | None:
         """The file, if having it takes no download."""

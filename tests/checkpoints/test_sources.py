@@ -7,7 +7,7 @@ import hub
 import models
 import networks
 import pytest
-from helpers import run_python
+from helpers import command, run_python
 from reference import F32, random_rows
 
 import intelgemm as ig
@@ -143,6 +143,15 @@ def test_a_type_names_a_gguf_file_which_then_runs_without_the_hub(branches):
         for status in ("401", "403", "429"):  # as for an expired login, from a proxy, and when it is busy
             branches.with_name("down").write_text(status)
             assert run_python(code, **variables) == name
+
+
+def test_offline_weights_that_were_never_downloaded_are_called_that(tmp_path):
+    repository = tmp_path / "models--owner--name"
+    for name, text in {"refs/main": "1" * 40, f"snapshots/{'1' * 40}/config.json": "{}"}.items():
+        (repository / name).parent.mkdir(parents=True)
+        (repository / name).write_text(text)
+    done = command("generate", "owner/name", "Hello", HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
+    assert "weights of owner/name have not been downloaded" in done.stderr
 
 
 @pytest.mark.parametrize("exists", [False, True])
