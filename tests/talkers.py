@@ -116,10 +116,11 @@ def calls_of(answer):
 
 @contextmanager
 def serving(model, *flags, before="", **variables):
-    """Gives the process and its address. It runs the code `before` first."""
+    """Gives the process and its address. It runs the code `before` first. Nobody need read its log."""
     code = f"{before}import runpy; runpy.run_module('intelgemm', run_name='__main__')"
     line = [sys.executable, "-c", code, "serve", *map(str, [model, "--port", 0, *flags])]
-    with subprocess.Popen(line, env=environment(**variables), stderr=subprocess.PIPE, text=True) as server:
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(line, env=environment(**variables), text=True, **pipes) as server:
         try:
             log = ""
             while not (found := re.search(r"at (http://\S+)/v1", log)):

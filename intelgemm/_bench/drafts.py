@@ -38,7 +38,7 @@ SECONDS = 8.0  # for each kind of question, at each temperature
 
 def answer(service: Service, question: str, options: Options) -> Usage:
     """It reuses no prefix, so a drafter reads each question too."""
-    prompt = [{"role": "user", "content": question}] if service.prompter.has_template else question
+    prompt = [{"role": "user", "content": question}] if service.prompter.template else question
     with closing(service.pieces(service.prompter.prepare(prompt, options, scope=uuid4()))) as pieces:
         *_, last = pieces
     assert last.ending

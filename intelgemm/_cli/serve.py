@@ -1,8 +1,9 @@
-"""Serve a model to OpenAI's clients."""
+"""Serve a model to OpenAI's and Anthropic's clients."""
 
 import os
 import socket
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from intelgemm._base import checks
@@ -10,11 +11,13 @@ from intelgemm._cli import speaking, terminal
 from intelgemm._files.hub import Hub
 
 _KEY_VARIABLE = "INTELGEMM_API_KEY"
-_BACKLOG = 2048
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     speaking.add_model_arguments(parser)
+    speaking.add_sampling_arguments(
+        parser.add_argument_group("for requests that do not say"), most_tokens=None
+    )
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="to listen on (default: %(default)s, this machine alone)")
     add("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: %(default)s)")
@@ -30,10 +33,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--name", help="of the model, for clients (default: a Hub id, or the last part of a path)")
     add("--cache-gb", type=float, metavar="X", help="for keys and values (default: half of the free memory)")
     add("--max-requests", type=int, default=256, metavar="N", help="that may run or wait (default: 256)")
+    about = "that open answers get after SIGTERM (default: %(default)s)"
+    add("--grace-seconds", type=float, default=25, metavar="S", help=about)
 
 
 def _bound(host: str, port: int) -> socket.socket:
-    """A socket that does not listen yet, so that a client is refused until the model has loaded."""
+    """A socket that does not listen yet, since its address may need a key."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
@@ -57,7 +62,7 @@ def _keys(args: Namespace) -> tuple[str, ...]:
 def _names(args: Namespace, is_on_the_hub: bool) -> list[str]:
     """What clients may call the model. Replies show the first, which is never a path on this machine."""
     if args.name:
-        return [args.name]
+        return [args.name, args.name.rpartition("/")[2]]
     last_part = Path(os.path.abspath(args.model)).name
     return [args.model, last_part] if is_on_the_hub else [last_part, args.model]
 
@@ -76,9 +81,11 @@ def _url(host: str, port: int) -> str:
 def run(args: Namespace) -> None:
     with checks.importing("serve", "serve"):
         from intelgemm._server.access import Access, is_loopback
-        from intelgemm._server.app import App, serve
+        from intelgemm._server.app import App
+        from intelgemm._server.listening import drain, listening
     keys = _keys(args)
     max_requests = checks.integer("--max-requests", args.max_requests, 1, 1 << 16)
+    grace_seconds = checks.real("--grace-seconds", args.grace_seconds, 0, 1e6)
     cache_bytes = _cache_bytes(args.cache_gb)
     with _bound(args.host, checks.integer("--port", args.port, 0, 65535)) as bound:
         host, port = bound.getsockname()[:2]
@@ -89,9 +96,16 @@ def run(args: Namespace) -> None:
         access = Access(
             keys, hosts=(args.host, *args.allow_host), origins=origins, is_local=is_loopback(host)
         )
-        model = speaking.OpenedModel(args)
-        names = _names(args, isinstance(model.checkpoint.place, Hub))
-        app = App(model.load(cache_bytes), names, access, max_requests)
-        bound.listen(_BACKLOG)
-        terminal.note(f"Serving {names[0]} at {_url(host, port)}")
-        serve(app, bound)
+        app = App(access, max_requests)
+        with listening(app, bound) as has_ended:
+            model = speaking.OpenedModel(args)
+            model.prompter.set_defaults(speaking.sampling_options(args))
+            names = _names(args, isinstance(model.checkpoint.place, Hub))
+            app.open(model.load(cache_bytes), names)
+            with suppress(KeyboardInterrupt):  # Ctrl-C ends it at once, and so does a second signal
+                try:
+                    terminal.note(f"Serving {names[0]} at {_url(host, port)}")
+                    has_ended.wait()
+                    raise OSError("the server has failed")
+                except terminal.Terminated:
+                    drain(app, grace_seconds)

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace, _ActionsContainer
 from contextlib import closing
 from pathlib import Path
 
@@ -42,24 +42,46 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     drafters.add_argument("--no-drafter", dest="drafter", action="store_const", const=False, help=about)
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    add_model_arguments(parser)
+def add_sampling_arguments(parser: _ActionsContainer, most_tokens: int | None) -> None:
     add = parser.add_argument
     default = "default: the model's generation config"
-    add("--system", metavar="TEXT", help="a system message")
-    add("--max-new-tokens", type=int, default=512, metavar="N", help="of an answer (default: 512)")
+    about = f"of an answer (default: {most_tokens or 'all that fit the context'})"
+    add("--max-new-tokens", type=int, default=most_tokens, metavar="N", help=about)
     add("--temperature", type=float, metavar="T", help=f"0 takes the likeliest token ({default}, or 0)")
     add("--top-k", type=int, metavar="K", help=f"draw from the K likeliest, or with 0 from all ({default})")
     add("--top-p", type=float, metavar="P", help=f"draw from the likeliest, up to a sum of P ({default})")
     add("--min-p", type=float, metavar="P", help=f"drop tokens under P times the likeliest ({default})")
     add("--repetition-penalty", type=float, metavar="X", help=f"above 1, repeats are rarer ({default})")
+    add("--presence-penalty", type=float, metavar="X", help="is taken from the logit of each token so far")
     add("--seed", type=int, metavar="N", help="makes the draws repeatable")
     add("--draft", type=int, metavar="N", help="tokens to guess ahead, or 0 (default: chosen at each step)")
 
 
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    add_sampling_arguments(parser, most_tokens=512)
+
+
+def sampling_options(args: Namespace) -> Options:
+    if args.max_new_tokens is not None:
+        checks.integer("--max-new-tokens", args.max_new_tokens, 1, 1 << 60)
+    return Options(
+        max_tokens=args.max_new_tokens,
+        temperature=args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        min_p=args.min_p,
+        repetition_penalty=args.repetition_penalty,
+        presence_penalty=args.presence_penalty,
+        seed=args.seed,
+        draft=args.draft,
+    )
+
+
 def _summary(usage: Usage, token_bytes: int) -> str:
     new_tokens = usage.prompt_tokens - usage.cached_tokens
-    summary = f"Prompt: {new_tokens} tokens at {new_tokens / usage.first_token_seconds:.0f} tokens/s"
+    summary = f"Prompt: {new_tokens} tokens at {new_tokens / usage.prompt_seconds:.0f} tokens/s"
     if usage.cached_tokens:
         summary += f", after {usage.cached_tokens} cached"
     summary += f". Answer: {usage.answer_tokens}"
@@ -97,30 +119,21 @@ class Speaker:
     """A model with the command's sampling options and system message, whose answers are printed."""
 
     def __init__(self, args: Namespace) -> None:
-        self.most_tokens = checks.integer("--max-new-tokens", args.max_new_tokens, 1, 1 << 60)
+        sampling = sampling_options(args)
+        self.most_tokens: int = args.max_new_tokens
         self._model = OpenedModel(args)
-        self._options = Options(
-            max_tokens=self.most_tokens,
-            temperature=args.temperature,
-            top_k=args.top_k,
-            top_p=args.top_p,
-            min_p=args.min_p,
-            repetition_penalty=args.repetition_penalty,
-            seed=args.seed,
-            draft=args.draft,
-        )
-        self._model.prompter.check(self._options)
-        self.has_template = self._model.prompter.has_template
+        self._model.prompter.set_defaults(sampling)
+        self.has_template = self._model.prompter.template is not None
         self.context = self._model.prompter.context
         self._opening = [] if args.system is None else [{"role": "system", "content": args.system}]
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
 
     def prepare_text(self, text: str) -> Prepared:
-        return self._model.prompter.prepare(text, self._options)
+        return self._model.prompter.prepare(text, Options())
 
     def prepare_chat(self, messages: Messages) -> Prepared:
-        return self._model.prompter.prepare(self._opening + messages, self._options)
+        return self._model.prompter.prepare(self._opening + messages, Options())
 
     def load(self) -> None:
         self._service = self._model.load()

@@ -25,6 +25,7 @@ from intelgemm._models.generation import TokenRules
 
 Events = Iterator[tuple[Job, Event]]
 _NO_LIMIT = 1 << 62
+_MOST_SCORED_LOGITS = 1 << 24  # in one step
 
 
 class _BatchItem(NamedTuple):
@@ -33,8 +34,9 @@ class _BatchItem(NamedTuple):
     job: Job
     cache: Cache
     tokens: list[int]
-    logit_rows: int  # so many of the last tokens need their logits
+    logit_rows: int  # so many of the last tokens need their logits, to choose from
     is_prefill: bool = False  # of a prompt, or of the text of a job that was set aside
+    scored_rows: int = 0  # so many before those need theirs, to score the prompt
 
     @property
     def guesses(self) -> list[int]:
@@ -70,16 +72,19 @@ class Engine:
         self._drafting = drafting
         self._rules = rules
         self._is_shared = cache_bytes is not None
-        self._limit = _NO_LIMIT if cache_bytes is None else cache_bytes
+        self.limit = _NO_LIMIT if cache_bytes is None else cache_bytes
         self._bytes_for_blocks = cache(partial(_most_cache_bytes, [runner, *drafting.runners]))
         self._pacer = Pacer()
-        self.scheduler = Scheduler[Job](self._limit, self.bytes_for)
+        self.scheduler = Scheduler[Job](self.limit, self.bytes_for)
         # It stays empty unless the engine is shared.
         self.prefixes = PrefixCache(
             takes_waypoints=runner.forgets, runs_last_again=drafting.reads_hidden_states
         )
         lengths = range(1, runner.network.context + 1)
-        self._most_tokens = bisect_right(lengths, self._limit, key=self.bytes_for)
+        self.most_tokens = bisect_right(lengths, self.limit, key=self.bytes_for)
+        # Of the passes that only decode.
+        self.decode_bytes = 0.0
+        self.decode_seconds = 0.0
 
     def bytes_for(self, tokens: int) -> int:
         """The most that a cache takes on its way to so many tokens."""
@@ -88,11 +93,10 @@ class Engine:
     def fit(self, job: Job) -> None:
         """Shortens its answer to what the caches can hold. Any thread may call it, before `add`."""
         prompt = len(job.tokens)
-        if prompt > self._most_tokens:
+        if prompt > self.most_tokens:
             needed = f"the prompt's cache needs {self.bytes_for(prompt) / 1e6:.1f} MB"
-            limit = f"the limit is {self._limit / 1e6:.1f} MB, or {self._most_tokens} tokens"
-            raise ContextError(f"{needed}, and {limit}")
-        job.max_tokens = min(job.max_tokens, self._most_tokens + 1 - prompt)
+            raise ContextError(self.most_tokens, f"{needed}, and the limit is {self.limit / 1e6:.1f} MB")
+        job.max_tokens = min(job.max_tokens, self.most_tokens + 1 - prompt)
 
     def add(self, job: Job) -> None:
         self.scheduler.add(job)
@@ -157,13 +161,20 @@ class Engine:
             # A job looks for a prefix only now, since others may have prefilled more of it while it waited.
             if job.cache is None:
                 job.cache = self._cache_from_longest_prefix(job)
-            cache = job.cache
-            count = self.prefixes.most_to_prefill(cache, budget) if self._is_shared else budget
-            tokens = job.tokens[len(cache) : len(cache) + count]
-            is_last_piece = len(tokens) == job.uncached
-            items.append(_BatchItem(job, cache, tokens, logit_rows=int(is_last_piece), is_prefill=True))
-            budget -= len(tokens)
+            job.note_start()
+            if job.unscored:
+                budget = min(budget, _MOST_SCORED_LOGITS // self._runner.network.vocab_size + 1)
+            item = self._piece_of(job, job.cache, budget)
+            items.append(item)
+            budget -= len(item.tokens)
         return items
+
+    def _piece_of(self, job: Job, cache: Cache, budget: int) -> _BatchItem:
+        count = self.prefixes.most_to_prefill(cache, budget) if self._is_shared else budget
+        tokens = job.tokens[len(cache) : len(cache) + count]
+        is_last_piece = len(tokens) == job.uncached
+        scored_rows = min(max(len(cache) + len(tokens) - job.scored, 0), job.unscored)
+        return _BatchItem(job, cache, tokens, int(is_last_piece), is_prefill=True, scored_rows=scored_rows)
 
     def _piece_length(self, others_are_decoding: bool) -> int:
         if self._is_shared:
@@ -172,10 +183,11 @@ class Engine:
 
     def _cache_from_longest_prefix(self, job: Job) -> Cache:
         assert self._is_shared
-        match = self.prefixes.longest(job.tokens, job.request.scope)
+        reusable = job.tokens[: job.scored + 1] if job.unscored else job.tokens  # a cache has no logits
+        match = self.prefixes.longest(reusable, job.request.scope)
         cache = self._runner.new_cache() if match.cache is None else match.cache
         self.prefixes.start(cache, job.request.scope, len(job.tokens), match.shared)
-        if not job.answered:
+        if not (job.answered or job.scored):
             job.cached_tokens = len(cache)
         return cache
 
@@ -187,6 +199,9 @@ class Engine:
             return
         row = 0
         for item in batch:
+            if item.scored_rows and not item.job.is_over:
+                yield item.job, item.job.score_prompt(logits[row : row + item.scored_rows])
+            row += item.scored_rows
             yield from self._events_of(item, logits[row : row + item.logit_rows])
             row += item.logit_rows
 
@@ -196,6 +211,9 @@ class Engine:
         start = perf_counter()
         logits = self._pass(batch)
         seconds = perf_counter() - start
+        if not batch[-1].is_prefill:
+            self.decode_bytes += self._drafting.costs.bytes_read(len(logits))
+            self.decode_seconds += seconds
         if batch[-1].is_prefill or native.programs_built() != programs:
             self._drafting.costs.note_unusual_pass()
         else:
@@ -205,7 +223,7 @@ class Engine:
     def _pass(self, batch: list[_BatchItem]) -> Logits:
         tokens = [item.tokens for item in batch]
         caches = [item.cache for item in batch]
-        logit_rows = [item.logit_rows for item in batch]
+        logit_rows = [item.scored_rows + item.logit_rows for item in batch]
         if not (self._drafting.reads_hidden_states and any(item.job.uses_drafter for item in batch)):
             return self._runner.run(tokens, caches, logit_rows)
         logits, outputs = self._runner.run_with(tokens, caches, logit_rows, outputs=[HIDDEN_STATES])
@@ -250,6 +268,7 @@ class Engine:
         guesses = item.guesses
         if guesses:
             withdraw(item.cache, len(guesses))
+            job.guesses += len(guesses)
         if item.logit_rows:
             job.passes += 1
         if item.is_prefill and self._is_shared:
@@ -260,6 +279,9 @@ class Engine:
         for index, logits in enumerate(rows):
             if job.is_over:
                 return
+            if not job.max_tokens:  # it only wanted its prompt scored
+                yield self._finished(job, "length")
+                return
             try:
                 event = job.choose(logits, self._runner, self._rules)
             except Exception as error:  # a schema may turn out too hard
@@ -268,7 +290,8 @@ class Engine:
             yield job, event
             if job.is_over:
                 return
-            is_stopped = job.is_stopped or event.token in self._rules.stops
+            is_eos = event.token in self._rules.stops and not job.request.sampling.ignore_eos
+            is_stopped = job.is_stopped or is_eos
             if is_stopped or job.answered == job.max_tokens:
                 yield self._finished(job, "stop" if is_stopped else "length")
                 return

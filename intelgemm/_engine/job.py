@@ -6,7 +6,7 @@ from time import perf_counter
 from intelgemm import _core
 from intelgemm._engine.drafts.matcher import Matcher
 from intelgemm._engine.drafts.odds import Draft
-from intelgemm._engine.requests import MAX_GUESSES, Request, Token, Usage
+from intelgemm._engine.requests import MAX_GUESSES, PromptScores, Request, Token, Usage
 from intelgemm._engine.sampler import Sampler, scored
 from intelgemm._graph.cache import Cache
 from intelgemm._graph.runner import Logits, Runner
@@ -28,6 +28,8 @@ class Job:
         self.answered = 0  # the tokens of its answer so far
         self.cached_tokens = 0  # of its prompt, which an earlier job had prefilled
         self.passes = 0  # over the weights, that gave those tokens
+        self.guesses = 0  # that those passes checked
+        self.scored = 0  # the tokens of its prompt, after the first, that have their scores
         self.has_fixed_draft = request.sampling.draft is not None
         self.draft_limit = MAX_GUESSES if request.sampling.draft is None else request.sampling.draft
         self.uses_drafter = self.draft_limit > 0  # the one with a network, until that fails
@@ -37,7 +39,14 @@ class Job:
         self.is_over = False
         self._restrict = restrict
         self._sampler: Sampler | None = None
-        self._came_at = self._first_token_at = self._last_token_at = perf_counter()
+        self._came_at = perf_counter()
+        self._started_at: float | None = None
+        self._first_token_at: float | None = None
+        self._last_token_at: float | None = None
+
+    def note_start(self) -> None:
+        """Its prompt's turn has come, perhaps not for the first time."""
+        self._started_at = self._started_at or perf_counter()
 
     def stop(self) -> None:
         """Ends the answer with the token that it just got, as at a stop string."""
@@ -62,6 +71,11 @@ class Job:
         return len(self.tokens) - (0 if self.cache is None else len(self.cache))
 
     @property
+    def unscored(self) -> int:
+        """The tokens of its prompt that still need their scores."""
+        return len(self.request.prompt) - 1 - self.scored if self.request.scores_prompt else 0
+
+    @property
     def is_decoding(self) -> bool:
         """Whether its cache lacks only the answer's latest token."""
         return self.answered > 0 and self.cache is not None and self.uncached == 1
@@ -70,6 +84,13 @@ class Job:
     def native_sampler(self) -> _core.Sampler | None:
         """It has one from its first token on."""
         return self._sampler.native if self._sampler else None
+
+    def score_prompt(self, rows: Logits) -> PromptScores:
+        """`rows` are the logits that predict its next unscored tokens."""
+        tokens = self.request.prompt[self.scored + 1 : self.scored + 1 + len(rows)]
+        self.scored += len(rows)
+        count = self.request.top_logprobs or 0
+        return PromptScores([scored(token, row, count) for token, row in zip(tokens, rows, strict=True)])
 
     def choose(self, logits: Logits, runner: Runner, rules: TokenRules) -> Token:
         """Adds the next token to the answer. It may change the logits."""
@@ -96,11 +117,17 @@ class Job:
         self.matcher = Matcher()
 
     def usage(self) -> Usage:
+        """So far. A phase that has not ended counts until now."""
+        now = perf_counter()
+        started_at = self._started_at or now
+        first_token_at = self._first_token_at or now
         return Usage(
             prompt_tokens=len(self.request.prompt),
             cached_tokens=self.cached_tokens,
             answer_tokens=self.answered,
             passes=self.passes,
-            first_token_seconds=self._first_token_at - self._came_at,
-            answer_seconds=self._last_token_at - self._first_token_at,
+            guesses=self.guesses,
+            queue_seconds=started_at - self._came_at,
+            prompt_seconds=first_token_at - started_at,
+            answer_seconds=(self._last_token_at or first_token_at) - first_token_at,
         )

@@ -13,7 +13,15 @@ _NO_TOP_K = 1 << 60
 
 
 class ContextError(ValueError):
-    """A prompt has more tokens than the model or its caches take."""
+    """A prompt has more tokens than the model or its caches take. Gateways look for these words."""
+
+    def __init__(self, limit: int, problem: str) -> None:
+        super().__init__(limit, problem)
+
+    def __str__(self) -> str:
+        return "This model's maximum context length is {} tokens, so the prompt is too long: {}".format(
+            *self.args
+        )
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,8 @@ class Sampling:
     frequency_penalty: float = 0.0
     biases: Mapping[int, float] = field(default_factory=dict)
     draft: int | None = None  # the number of guesses, unless the engine is to choose it
+    min_tokens: int = 0
+    ignore_eos: bool = False
 
     @property
     def log_min_p(self) -> float:
@@ -49,6 +59,8 @@ def checked_sampling(
     frequency_penalty: float = 0.0,
     biases: Mapping[int, float] | None = None,
     draft: int | None = None,
+    min_tokens: int = 0,
+    ignore_eos: bool = False,
 ) -> Sampling:
     """Checks a user's values, which may be numpy's scalars. Without a seed, it takes a random one."""
     return Sampling(
@@ -62,6 +74,8 @@ def checked_sampling(
         frequency_penalty=checks.real("frequency_penalty", frequency_penalty, -2, 2),
         biases=biases or {},
         draft=None if draft is None else checks.integer("draft", draft, 0, MAX_GUESSES),
+        min_tokens=checks.integer("min_tokens", min_tokens, 0, 1 << 60),
+        ignore_eos=checks.flag("ignore_eos", ignore_eos),
     )
 
 
@@ -72,6 +86,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     top_logprobs: int | None = None  # how many of the likeliest tokens to score beside each chosen one
     scope: Hashable = None  # prefixes are shared only within one
+    scores_prompt: bool = False
 
 
 class Score(NamedTuple):
@@ -87,14 +102,30 @@ class Token(NamedTuple):
     top: tuple[Score, ...] = ()
 
 
+class PromptScores(NamedTuple):
+    """The prompt's next tokens, from its second on."""
+
+    tokens: list[Token]
+
+
 @dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     cached_tokens: int  # of the prompt, which needed no prefill
     answer_tokens: int
     passes: int  # over the weights, that gave those tokens
-    first_token_seconds: float  # since the request came
+    guesses: int  # that those passes checked
+    queue_seconds: float  # until its prompt's turn came
+    prompt_seconds: float  # from then to the first token
     answer_seconds: float  # from the first token to the last
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.queue_seconds + self.prompt_seconds
+
+    @property
+    def kept_guesses(self) -> int:
+        return max(self.answer_tokens - self.passes, 0)
 
 
 class Finished(NamedTuple):
@@ -106,4 +137,4 @@ class Failed(NamedTuple):
     error: Exception
 
 
-Event = Token | Finished | Failed  # a request gets tokens, and then one of the other two
+Event = PromptScores | Token | Finished | Failed  # in this order, and only one of the last two

@@ -27,7 +27,7 @@ class Sampler:
         self._rules = rules
         self._sampling = sampling
         self._counts = Counter[int]()
-        self._is_first = True
+        self._chosen = 0
         biases = dict(sampling.biases) | dict.fromkeys(rules.suppressed, -np.inf)
         self._biased_tokens = np.fromiter(biases, np.intp)
         self._biases = np.fromiter(biases.values(), np.float32)
@@ -38,15 +38,17 @@ class Sampler:
     def apply_biases_and_rules(self, logits: Logits, text: list[int]) -> None:
         if len(self._biases):
             logits[self._biased_tokens] += self._biases
-        if self._is_first:
+        if not self._chosen:
             logits[list(self._rules.suppressed_first)] = -np.inf
+        if self._chosen < self._sampling.min_tokens:
+            logits[[stop for stop in self._rules.stops if 0 <= stop < len(logits)]] = -np.inf
         for *start, last in self._rules.bad_words:
             if not start or text[-len(start) :] == start:
                 logits[last] = -np.inf
 
     def choose(self, logits: Logits, position: int) -> int:
         token = self.native.choose(logits, position)
-        self._is_first = False
+        self._chosen += 1
         presence = self._sampling.presence_penalty
         frequency = self._sampling.frequency_penalty
         if presence or frequency:

@@ -16,6 +16,7 @@ Listener = Callable[[Event], None]  # it is called on the worker's thread
 class Load(NamedTuple):
     running: int
     waiting: int
+    running_bytes: int  # that the running jobs' caches may take
     kept_bytes: int  # for later requests to start from
 
 
@@ -37,6 +38,7 @@ class Worker:
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._submitted),
+            running_bytes=sum(self.engine.bytes_for(job.length) for job in scheduler.running.copy()),
             kept_bytes=self.engine.prefixes.nbytes,
         )
 

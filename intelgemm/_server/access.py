@@ -56,9 +56,12 @@ class Access:
 
     def identity(self, headers: Headers) -> bytes:
         """Stands for the client's key, which must be right if the server has any."""
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        key = given.encode("latin-1")
-        matches = [secrets.compare_digest(key, each.encode()) for each in self.keys]
-        if self.keys and not (any(matches) and scheme.lower() == "bearer"):
-            raise HttpError(401, "the API key is missing or wrong", code="invalid_api_key")
-        return hashlib.sha256(key).digest()
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = [token] if token and (scheme.lower() == "bearer" or not self.keys) else []
+        given += headers.getlist("x-api-key")
+        keys = [each.encode("latin-1") for each in given]
+        if self.keys:
+            keys = [key for key in keys for own in self.keys if secrets.compare_digest(key, own.encode())][:1]
+            if not keys:
+                raise HttpError(401, "the API key is missing or wrong", code="invalid_api_key")
+        return hashlib.sha256(b"\n".join(keys)).digest()

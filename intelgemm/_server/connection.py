@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from starlette.requests import ClientDisconnect, Request
@@ -16,6 +17,7 @@ MAX_BODY_BYTES = 8 << 20
 MAX_HELD_BYTES = 1 << 30
 BODY_SECONDS = 60
 SENDING_SECONDS = 60  # that a client may keep its reply waiting, in all
+KEEP_ALIVE_SECONDS = 5  # a stream is never silent for twice as long
 _WATCH_SECONDS = 1
 _PART_BYTES = 1 << 16
 _PIECES_AT_ONCE = 64  # before other requests get their turn
@@ -23,7 +25,11 @@ _PIECES_AT_ONCE = 64  # before other requests get their turn
 _BYTES_A_PROMPT_TOKEN = 40
 _BYTES_A_PIECE = 300
 _BYTES_A_LOGPROB = 160
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would collect the events
+]
 
 
 class Ledger:
@@ -66,7 +72,7 @@ class Ledger:
 
 
 def _queued_bytes(piece: Piece) -> int:
-    logprobs = 1 + len(piece.logprob.top) if piece.logprob else 0
+    logprobs = sum(1 + len(each.top) for each in (piece.logprob, *piece.prompt_logprobs) if each)
     return _BYTES_A_PIECE + logprobs * _BYTES_A_LOGPROB
 
 
@@ -81,6 +87,7 @@ class Connection:
         self._pieces = asyncio.Queue[tuple[int, Piece] | None]()  # None stands for `_error`
         self._error: Exception | None = None
         self._is_sending = False
+        self._writes = 0
 
     def abort(self, error: Exception) -> None:
         """Ends the request with this error. Any thread may call it."""
@@ -136,14 +143,21 @@ class Connection:
             self._ledger.add(self, _BYTES_A_PROMPT_TOKEN * len(answer.request.prompt) + grammar_bytes)
         self.require_not_aborted()
 
-    async def reply(self, exchange: Exchange) -> int:
-        """Sends the reply, and returns its status. Raises an error that comes before the reply has begun."""
-        sending = self._stream(exchange) if exchange.streams else self._whole(exchange)
+    async def reply(self, exchange: Exchange) -> None:
+        """Sends the reply. Raises any error that ends it, even if the stream has told the client."""
+        await self._while_it_listens(self._stream(exchange) if exchange.streams else self._whole(exchange))
+
+    async def reply_with(self, data: bytes) -> None:
+        await self._while_it_listens(self._send_json(data))
+
+    async def _while_it_listens(self, sending: Awaitable[None]) -> None:
         replying = asyncio.ensure_future(sending)
         watchers = [asyncio.ensure_future(each) for each in (self._until_it_leaves(), self._until_too_slow())]
         try:
             await asyncio.wait([replying, *watchers], return_when=asyncio.FIRST_COMPLETED)
-            return replying.result() if replying.done() else CLIENT_LEFT
+            if not replying.done():
+                raise HttpError(CLIENT_LEFT, "the client has left, or stopped reading")
+            replying.result()
         finally:
             for task in (replying, *watchers):
                 task.cancel()
@@ -185,37 +199,51 @@ class Connection:
         await self._send_watched({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _write(self, data: bytes, is_last: bool = False) -> None:
+        if not (data or is_last):
+            return
+        self._writes += 1
         await self._send_watched({"type": "http.response.body", "body": data, "more_body": not is_last})
 
-    async def _stream(self, exchange: Exchange) -> int:
-        """It begins with the first token, so that an earlier error has its own status."""
-        unfinished = len(exchange.answers)
+    async def _keep_alive(self, event: bytes) -> None:
+        """A proxy gives up on a silent server, and a long prompt takes minutes."""
+        while True:
+            writes = self._writes
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if writes == self._writes and not self._is_sending:
+                await self._write(event)
+
+    async def _stream(self, exchange: Exchange) -> None:
+        await self._begin(_STREAM_HEADERS)
+        await self._write(exchange.first_events())
+        keeping_alive = asyncio.ensure_future(self._keep_alive(exchange.keep_alive))
         try:
-            while unfinished:
-                index, piece = await self._next_piece()
-                if piece.ending:
-                    unfinished -= 1
-                if not self.has_begun_to_reply:
-                    await self._begin(_STREAM_HEADERS)
-                await self._write(exchange.event(index, piece))
+            await self._write_events(exchange)
         except Exception as error:
-            if not self.has_begun_to_reply:
-                raise
             refusal = as_http(error)
             await self._write(exchange.error_event(refusal), is_last=True)
-            return refusal.status
-        await self._write(exchange.last_events(), is_last=True)
-        return 200
+            raise refusal from None
+        finally:
+            keeping_alive.cancel()
 
-    async def _whole(self, exchange: Exchange) -> int:
+    async def _write_events(self, exchange: Exchange) -> None:
+        unfinished = len(exchange.answers)
+        while unfinished:
+            index, piece = await self._next_piece()
+            if piece.ending:
+                unfinished -= 1
+            await self._write(exchange.event(index, piece))
+        await self._write(exchange.last_events(), is_last=True)
+
+    async def _whole(self, exchange: Exchange) -> None:
         unfinished = len(exchange.answers)
         while unfinished:
             index, piece = await self._next_piece()
             if piece.ending:
                 unfinished -= 1
             self._ledger.add(self, 2 * exchange.keep(index, piece))  # it is copied once, at the end
-        data = exchange.whole()
+        await self._send_json(exchange.whole())
+
+    async def _send_json(self, data: bytes) -> None:
         await self._begin([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))])
         for start in range(0, len(data), _PART_BYTES):
             await self._write(data[start : start + _PART_BYTES], is_last=start + _PART_BYTES >= len(data))
-        return 200

@@ -67,7 +67,8 @@ class Conversations:
             chat = self._with_a_first_question(chat)
         probe = _probe_of(chat)
         has_instructions = any(message.role in INSTRUCTING_ROLES for message in chat.messages)
-        places = list(Instructions) if has_instructions or chat.has_our_listing else [Instructions.IN_PLACE]
+        has_our_text = chat.has_our_listing or chat.advice
+        places = list(Instructions) if has_instructions or has_our_text else [Instructions.IN_PLACE]
         problems = []
         for where in places:
             try:
@@ -98,8 +99,8 @@ class Conversations:
         first = next((at for at, each in enumerate(chat.messages) if each.role not in INSTRUCTING_ROLES), 0)
         if chat.messages[first].role != "assistant":
             return chat
-        as_question = self.tried(replace(chat, messages=[Message("user", "?")]))
-        as_greeting = self.tried(replace(chat, messages=[Message("assistant", "?")]))
+        as_question = self.tried(replace(chat, messages=[Message("user", "?")], continues=False))
+        as_greeting = self.tried(replace(chat, messages=[Message("assistant", "?")], continues=False))
         if as_question != as_greeting:
             return chat
         return replace(chat, messages=[*chat.messages[:first], Message("user", ""), *chat.messages[first:]])

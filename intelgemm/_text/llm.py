@@ -10,6 +10,7 @@ from intelgemm._base.checks import Json
 from intelgemm._base.progress import no_bar
 from intelgemm._base.progress import progress as progress_bar
 from intelgemm._engine.decoder import Decoder, DrafterChoice, decoder_of
+from intelgemm._engine.requests import Request
 from intelgemm._files.overrides import Overrides
 from intelgemm._files.sources import Source
 from intelgemm._layers.options import LayerOptions
@@ -38,11 +39,16 @@ class Answer:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, which needed no prefill
     passes: int = 0  # how often the model's weights were read for its tokens
+    prompt_logprobs: list[Logprob | None] | None = None  # with `echo`. Nothing predicts the first token
+    prompt_seconds: float = field(default=0.0, compare=False)
+    answer_seconds: float = field(default=0.0, compare=False)  # from the first token to the last
 
 
-def _answer_of(pieces: list[Piece], has_logprobs: bool) -> Answer:
+def _answer_of(pieces: list[Piece], request: Request) -> Answer:
     ending = pieces[-1].ending
     assert ending
+    has_logprobs = request.top_logprobs is not None
+    prompt_logprobs = [None, *(each for piece in pieces for each in piece.prompt_logprobs)]
     return Answer(
         text="".join(piece.text for piece in pieces),
         tokens=[piece.token for piece in pieces if piece.token is not None],
@@ -53,6 +59,9 @@ def _answer_of(pieces: list[Piece], has_logprobs: bool) -> Answer:
         prompt_tokens=ending.usage.prompt_tokens,
         cached_tokens=ending.usage.cached_tokens,
         passes=ending.usage.passes,
+        prompt_logprobs=prompt_logprobs if request.scores_prompt else None,
+        prompt_seconds=ending.usage.prompt_seconds,
+        answer_seconds=ending.usage.answer_seconds,
     )
 
 
@@ -99,7 +108,7 @@ class LLM:
         """Continues a string, or answers messages. The options have OpenAI's names; see docs/text.md."""
         prepared = self._service.prompter.prepare(prompt, Options.of(options))
         with closing(self._service.pieces(prepared)) as pieces:
-            return _answer_of(list(pieces), has_logprobs=prepared.request.top_logprobs is not None)
+            return _answer_of(list(pieces), prepared.request)
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The text of `generate`'s answer, as it comes. Closing the iterator ends the work."""

@@ -9,7 +9,6 @@ from msgspec import Struct
 from intelgemm._base import checks
 from intelgemm._base.checks import Json
 from intelgemm._text.fields import as_struct
-from intelgemm._text.formats.notations import to_json
 from intelgemm._text.formats.reasoning import ReasoningFormat
 from intelgemm._text.schemas import require_shallow
 from intelgemm._text.tokenizer import require_text
@@ -25,10 +24,6 @@ class ToolCall:
     id: str
     name: str
     arguments: Json
-
-    def in_openais_form(self) -> Json:
-        function = {"name": self.name, "arguments": to_json(self.arguments)}
-        return {"id": self.id, "type": "function", "function": function}
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,10 @@ class _GivenMessage(Struct):
     reasoning_content: object = None
     reasoning: object = None
     thinking: object = None
-    parsed: object = None  # OpenAI's client adds it
+    # Clients and gateways add these, and they say nothing that the prompt needs.
+    parsed: object = None
+    cache_control: object = None
+    provider_specific_fields: object = None
 
 
 def _content(name: str, content: object) -> str:

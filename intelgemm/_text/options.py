@@ -14,7 +14,14 @@ MAX_TOP_LOGPROBS = 20
 _MAX_STOPS = 16
 _MAX_STOP_LENGTH = 1024
 _NO_LIMIT = 1 << 60
-_FOR_CHATS = "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs"
+_FOR_CHATS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "reasoning_effort",
+    "chat_template_kwargs",
+    "continue_final_message",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +32,8 @@ class Options:
     """
 
     max_tokens: int | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -38,6 +47,7 @@ class Options:
     stop: str | Sequence[str] | None = None
     logprobs: bool | int | None = None
     top_logprobs: int | None = None
+    echo: bool | None = None
     schema: Json | bool | None = None
     cache_salt: str | None = None
     tools: Sequence[Json] | None = None
@@ -45,6 +55,7 @@ class Options:
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
@@ -70,12 +81,18 @@ class Options:
     def most_tokens(self) -> int:
         if self.max_tokens is None:
             return _NO_LIMIT
-        return checks.integer("max_tokens", self.max_tokens, 1, _NO_LIMIT)
+        most = checks.integer("max_tokens", self.max_tokens, 0 if self.is_on("echo") else 1, _NO_LIMIT)
+        checks.integer("min_tokens", self.min_tokens or 0, 0, most)
+        return most
+
+    def is_on(self, name: str) -> bool:
+        """For a flag that is off by default."""
+        return checks.flag(name, self._given().get(name, False))
 
     def sampling(self, vocab_size: int) -> Sampling:
         given = self._given()
         top_k = checks.integer("top_k", given.get("top_k", 0), -1, _NO_LIMIT)  # both 0 and -1 mean all
-        names = "temperature", "top_p", "min_p", "seed", "draft"
+        names = "temperature", "top_p", "min_p", "seed", "draft", "min_tokens", "ignore_eos"
         penalties = "repetition_penalty", "presence_penalty", "frequency_penalty"
         plain = {name: given[name] for name in (*names, *penalties) if name in given}
         return checked_sampling(top_k=top_k if top_k > 0 else None, biases=self._biases(vocab_size), **plain)

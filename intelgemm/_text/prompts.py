@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from intelgemm._base import checks
 from intelgemm._base.checks import Json
@@ -18,7 +18,7 @@ from intelgemm._text.formats.calls import CallFormat
 from intelgemm._text.formats.reasoning import ReasoningFormat
 from intelgemm._text.framing import Framing
 from intelgemm._text.marks import Marks
-from intelgemm._text.messages import checked_messages
+from intelgemm._text.messages import Message, checked_messages
 from intelgemm._text.options import Options
 from intelgemm._text.rendering import Chat
 from intelgemm._text.schemas import Schema, require_shallow
@@ -28,6 +28,11 @@ from intelgemm._text.tools import checked_choice, checked_tools
 
 _TAG = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c")
 _THINKING_SWITCHES = "enable_thinking", "thinking"
+# A model that does not know of the schema wants to answer in prose. Kept from that, it calls for ever.
+_CALLS_OR_JSON = (
+    "Call tools as you need them. Then give your final answer as JSON that fits this JSON Schema:\n"
+)
+_LEAST_COUNTABLE = 1 << 17  # tokens
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # in 64 bits, which spreads neighbouring seeds
 
 
@@ -38,6 +43,7 @@ class Prepared:
     request: Request
     framing: Framing
     constraint: Constraint | None
+    streams_calls: bool = False  # their arguments come in parts
 
     def sibling(self, index: int) -> "Prepared":
         """The same request with other draws."""
@@ -54,10 +60,14 @@ class _Encoded(NamedTuple):
     demands: Demands
 
 
+def _thinking_switch(encoder: ChatEncoder) -> str | None:
+    return next((name for name in _THINKING_SWITCHES if encoder.template.reads(name)), None)
+
+
 def _effort_variables(encoder: ChatEncoder, effort: str) -> Json:
     """The template's variables that stand for a `reasoning_effort`."""
     variables: Json = {}
-    switch = next((name for name in _THINKING_SWITCHES if encoder.template.reads(name)), None)
+    switch = _thinking_switch(encoder)
     if switch:
         variables[switch] = effort != "none"
     is_met = switch is not None or (effort == "none" and not encoder.reasoning)
@@ -89,6 +99,17 @@ def _allows_parallel_calls(options: Options) -> bool:
     return options.parallel_tool_calls is not False and not names_one_function
 
 
+def _require_continuable(last: Message, is_constrained: bool) -> None:
+    if last.role != "assistant" or last.calls:
+        raise ValueError("only a last message of the assistant, without tool calls, can be continued")
+    if is_constrained:
+        raise ValueError("a message cannot be continued under a schema, or where a call is required")
+
+
+def _is_a_chat(prompt: object) -> TypeGuard[Sequence[object]]:
+    return isinstance(prompt, list | tuple) and not (prompt and type(prompt[0]) is int)
+
+
 class Prompter:
     """Prepares the requests for one model. Any thread may use it."""
 
@@ -114,13 +135,31 @@ class Prompter:
         self._grammars = Grammars(self.tokenizer, model.vocab_size, special)
         self.defaults = Options.of(default_options(checkpoint))
         try:
-            self.check(Options())
+            self.set_defaults(Options())
         except (TypeError, ValueError) as error:
             raise ValueError(f"{checkpoint.place}: in the model's generation config, {error}") from None
 
     @property
-    def has_template(self) -> bool:
-        return "default" in self._encoders
+    def template(self) -> str | None:
+        """The text of the model's usual chat template."""
+        encoder = self._encoders.get("default")
+        return encoder.template.source if encoder else None
+
+    @property
+    def most_countable(self) -> int:
+        """The most tokens that are counted. A client counts a text to learn by how much it is too long."""
+        return max(2 * self.context, _LEAST_COUNTABLE)
+
+    def thinking_variables(self, is_on: bool | None, effort: str | None) -> Json:
+        """Those of the template's variables that stand for these wishes, as far as it has any."""
+        encoder = self._encoder(has_tools=False)
+        variables: Json = {}
+        switch = _thinking_switch(encoder)
+        if switch and is_on is not None:
+            variables[switch] = is_on
+        if effort and encoder.template.reads("reasoning_effort"):
+            variables["reasoning_effort"] = effort
+        return variables
 
     def _tags_in(self, literals: Iterable[str]) -> dict[str, int]:
         """The tokens with which the model writes these frames."""
@@ -142,12 +181,13 @@ class Prompter:
             tags |= {text: token for text, token in named.items() if token in self.tokenizer.silent}
         return Marks(tags)
 
-    def check(self, options: Options) -> None:
-        """Checks those options that need no prompt."""
+    def set_defaults(self, options: Options) -> None:
+        """For requests that do not give these. They are checked, as far as that needs no prompt."""
         options = options.over(self.defaults)
         options.sampling(self._vocab_size)
         options.stop_strings()
         options.most_tokens()
+        self.defaults = options
 
     def prepare(self, prompt: object, options: Options, scope: Hashable = None) -> Prepared:
         """`prompt` is a string, its tokens, or messages. Prefixes are shared within one scope and salt."""
@@ -158,22 +198,30 @@ class Prompter:
         salt = None if options.cache_salt is None else require_text("cache_salt", options.cache_salt)
         schema = None if options.schema is None else Schema("the schema", options.schema)
         stops = options.stop_strings()
-        if isinstance(prompt, list | tuple) and not (prompt and type(prompt[0]) is int):
-            tokens, framing, demands = self._chat(prompt, options, schema, stops)
+        if _is_a_chat(prompt):
+            tokens, framing, demands = self._chat(prompt, options, schema, stops, self.context)
         else:
             options.require_no_chat_options()
             tokens, framing, demands = self._continuation(prompt, schema, stops)
         self._require_fit(tokens)
         most_tokens = min(most_tokens, self.context + 1 - len(tokens))
-        request = Request(tokens, most_tokens, sampling, top_logprobs, scope=(scope, salt))
+        request = Request(tokens, most_tokens, sampling, top_logprobs, (scope, salt), options.is_on("echo"))
         return Prepared(request, framing, self._grammars.compile(framing, demands))
 
-    def _require_fit(self, tokens: list[int]) -> None:
-        if not 0 < len(tokens) <= self.context:
-            limits = f"from 1 to {self.context} tokens (the model's context)"
-            raise (ContextError if tokens else ValueError)(f"the text must have {limits}, got {len(tokens)}")
-        for token in (min(tokens), max(tokens)):
+    def tokens_of_chat(self, messages: Sequence[object], options: Options) -> list[int]:
+        """They need not fit the context."""
+        return self._chat(messages, options.over(self.defaults), None, (), self.most_countable).tokens
+
+    def require_known(self, tokens: list[int]) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
             checks.integer("each token of the prompt", token, 0, self._vocab_size - 1)
+
+    def _require_fit(self, tokens: list[int]) -> None:
+        if not tokens:
+            raise ValueError(f"the text must have from 1 to {self.context} tokens, got 0")
+        if len(tokens) > self.context:
+            raise ContextError(self.context, f"{len(tokens)} tokens > {self.context} maximum")
+        self.require_known(tokens)
 
     def _continuation(self, prompt: object, schema: Schema | None, stops: tuple[str, ...]) -> _Encoded:
         if isinstance(prompt, str):
@@ -196,12 +244,15 @@ class Prompter:
         return encoder
 
     def _chat(
-        self, given: Sequence[object], options: Options, schema: Schema | None, stops: tuple[str, ...]
+        self,
+        given: Sequence[object],
+        options: Options,
+        schema: Schema | None,
+        stops: tuple[str, ...],
+        limit: int,
     ) -> _Encoded:
-        if len(given) > self.context:
-            raise ContextError(
-                f"the model's context is {self.context} tokens, and there are {len(given)} messages"
-            )
+        if len(given) > limit:
+            raise ContextError(limit, f"there are {len(given)} messages")
         tools = checked_tools(options.tools or [])
         choice = checked_choice(options.tool_choice, tools)
         is_parallel = _allows_parallel_calls(options)
@@ -212,14 +263,18 @@ class Prompter:
             messages=checked_messages(given, reasoning),
             tools=tools if calls else [],
             variables=_template_variables(encoder, options),
+            advice=_CALLS_OR_JSON + schema.text if schema and calls and not choice.must_call else "",
+            continues=options.is_on("continue_final_message"),
         )
-        prompt = encoder.encode(chat, self.context)
+        if chat.continues:
+            _require_continuable(chat.messages[-1], is_constrained=schema is not None or choice.must_call)
+        prompt = encoder.encode(chat, limit)
         framing = Framing(
             marks=self._marks(stops, reasoning, calls),
             stops=stops,
             reasoning=reasoning,
             starts_reasoning=reasoning is not None and prompt.ending.endswith(reasoning.opening),
-            drops_a_space=self.tokenizer.adds_a_space,
+            drops_a_space=self.tokenizer.adds_a_space and not chat.continues,
             calls=calls,
             tools={tool.name: tool.schema for tool in choice.tools},
             is_parallel=is_parallel,

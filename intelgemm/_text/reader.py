@@ -24,6 +24,7 @@ class Parts:
     text: str = ""
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
+    first_block: int | None = None  # the number of the block that gave the first of the calls
 
 
 class _Phase(Enum):
@@ -84,7 +85,8 @@ class _Output:
             self._new.text += text
             self._said.append(text)
 
-    def add_calls(self, calls: list[Call]) -> None:
+    def add_calls(self, calls: list[Call], block_number: int) -> None:
+        self._new.first_block = self._new.first_block or block_number
         self._new.calls += calls
 
     def take_new(self) -> Parts:
@@ -102,6 +104,7 @@ class Reader:
     def __init__(self, framing: Framing, accepts: Callable[[list[Call]], bool] = lambda calls: True) -> None:
         """`accepts` says whether calls fit their tools. Those that do not are text."""
         self.call_count = 0
+        self.stop_string: str | None = None  # the one that it has met
         self.block_number = 0  # of the latest block that began, from 1
         self._framing = framing
         self._marks = framing.marks
@@ -229,6 +232,7 @@ class Reader:
         elif meaning is Meaning.HEADER_OPENS:
             self._open = meaning
         elif meaning is Meaning.STOP:
+            self.stop_string = self._marks.show(delimiter)
             self._phase = _Phase.STOPPED
         else:
             self._held = self._held.removeprefix(delimiter)
@@ -302,7 +306,7 @@ class Reader:
 
     def _take_block(self, block: Block) -> None:
         calls = block.calls if self._framing.is_parallel else block.calls[:1]
-        self._output.add_calls(calls)
+        self._output.add_calls(calls, self.block_number)
         self._output.strips = not self._output.has_text
         self.call_count += len(calls)
         self._held = self._held[block.end :]

@@ -17,6 +17,7 @@ from intelgemm._text.template import Template, TemplateError
 from intelgemm._text.tools import Tool
 
 INSTRUCTING_ROLES = "system", "developer"
+_END_OF_PROMPT = "thepromptendshere"
 _LONGEST_HEAD = 80  # from the beginning of a block to its first name
 
 
@@ -58,6 +59,8 @@ class Chat:
     variables: Json = field(default_factory=dict)
     listing: Listing = Listing.TEMPLATE
     instructions: Instructions = Instructions.IN_PLACE
+    advice: str = ""  # of our own, which goes after the instructions
+    continues: bool = False  # the prompt ends within the last message
 
     @property
     def has_our_listing(self) -> bool:
@@ -107,17 +110,17 @@ def _with_ids_for(calls: CallFormat, messages: Sequence[Message]) -> Iterator[Me
         yield replace(message, calls=tuple(renamed), call_id=new_ids.get(message.call_id, message.call_id))
 
 
-def _with_instructions(entries: list[Json], where: Instructions, our_listing: str) -> list[Json]:
-    """Moves the instructions to where they go, and puts our listing of the tools after the first."""
+def _with_instructions(entries: list[Json], where: Instructions, our_text: str) -> list[Json]:
+    """Moves the instructions to where they go, and puts our own text after the first."""
     if where is Instructions.IN_PLACE:
         moved = [entry for entry in entries[:1] if entry["role"] in INSTRUCTING_ROLES]
         others = entries[len(moved) :]
     else:
         moved = [entry for entry in entries if entry["role"] in INSTRUCTING_ROLES]
         others = [entry for entry in entries if entry["role"] not in INSTRUCTING_ROLES]
-    if not (moved or our_listing):
+    if not (moved or our_text):
         return entries
-    text = _joined(*(entry["content"] for entry in moved), our_listing)
+    text = _joined(*(entry["content"] for entry in moved), our_text)
     if where is not Instructions.IN_THE_QUESTION:
         first = moved[0] if moved else {"role": "system"}
         return [first | {"content": text}, *others]
@@ -202,7 +205,15 @@ class Renderer:
             if message.calls:
                 entry |= self._call_fields(message, habits, hide, remarks, is_recent=index > last_question)
             entries.append(entry)
+        if chat.continues:
+            entries[-1]["content"] += _END_OF_PROMPT
         text = self.template.render(self._variables(chat, entries, hide), hiding)
+        if chat.continues:
+            text, is_shown, _ = text.rpartition(_END_OF_PROMPT)
+            if not is_shown:
+                raise TemplateError(
+                    "the model's chat template leaves out the message that is to be continued"
+                )
         return remarks.put_into(text) if remarks else text
 
     def _arranged(self, messages: Sequence[Message], habits: Habits) -> list[Message]:
@@ -218,7 +229,11 @@ class Renderer:
         if self.calls and chat.tools and chat.has_our_listing:
             our_listing = listing(self.calls, [tool.function for tool in chat.tools], hide)
         variables: Json = translated(chat.variables, hide)
-        variables["messages"] = _with_instructions(entries, chat.instructions, our_listing)
+        variables["messages"] = _with_instructions(
+            entries, chat.instructions, _joined(our_listing, hide(chat.advice))
+        )
+        if chat.continues:
+            variables["add_generation_prompt"] = False
         if chat.listing is Listing.OURS:
             variables["tools"] = []
         elif chat.tools:

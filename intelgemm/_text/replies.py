@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from intelgemm._engine.job import Job
-from intelgemm._engine.requests import Event, Failed, Finished, Token, Usage
-from intelgemm._text.formats import known
+from intelgemm._engine.requests import Event, Failed, Finished, PromptScores, Token, Usage
+from intelgemm._text.call_parts import CallCutter, CallPart
 from intelgemm._text.guide import Guide
-from intelgemm._text.messages import ToolCall
 from intelgemm._text.prompts import Prepared
-from intelgemm._text.reader import Parts, Reader
+from intelgemm._text.reader import Reader
 from intelgemm._text.tokenizer import Tokenizer
 
 
@@ -32,24 +31,26 @@ class Logprob:
 class Ending(NamedTuple):
     reason: Literal["stop", "length", "tool_calls"]
     usage: Usage
+    stop_string: str | None = None
+    reasoning_tokens: int = 0
 
 
 class Piece(NamedTuple):
-    """What one token adds. One more piece, without a token, has the ending and all that was held back."""
+    """What one token adds. One more piece, without a token, has the ending and all that was held back.
+
+    Any pieces with the prompt's log probabilities come first, and have nothing else.
+    """
 
     text: str
     reasoning: str
-    calls: list[ToolCall]
+    calls: list[CallPart]
     token: int | None = None
     logprob: Logprob | None = None
     ending: Ending | None = None
+    prompt_logprobs: tuple[Logprob, ...] = ()
 
 
 Listener = Callable[[Piece | Exception], None]
-
-
-def _with_ids(parts: Parts) -> list[ToolCall]:
-    return [ToolCall(known.new_call_id(), call.name, call.arguments) for call in parts.calls]
 
 
 class Reply:
@@ -71,6 +72,8 @@ class Reply:
         constraint = prepared.constraint
         self._guide = Guide(constraint, prepared.framing, tokenizer, stops) if constraint else None
         self._reader = self._guide.reader if self._guide else Reader(prepared.framing)
+        self._calls = CallCutter(self._reader, prepared.framing, prepared.streams_calls)
+        self._reasoning_tokens = 0
         self.job = Job(prepared.request, self._guide.restrict if self._guide else None, group)
 
     def take(self, event: Event) -> None:
@@ -78,6 +81,8 @@ class Reply:
             self._listener(event.error)
         elif isinstance(event, Token):
             self._listener(self._piece(event))
+        elif isinstance(event, PromptScores):
+            self._listener(Piece("", "", [], prompt_logprobs=tuple(map(self._logprob, event.tokens))))
         else:
             self._listener(self._last_piece(event))
 
@@ -90,9 +95,8 @@ class Reply:
             return ""
         return self._characters.decode(self._tokenizer.bytes_of(token))
 
-    def _logprob(self, event: Token) -> Logprob | None:
-        if event.logprob is None:
-            return None
+    def _logprob(self, event: Token) -> Logprob:
+        assert event.logprob is not None
         bytes_of = self._tokenizer.bytes_of
         top = tuple(Logprob(token, bytes_of(token), logprob) for token, logprob in event.top)
         return Logprob(event.token, bytes_of(event.token), event.logprob, top)
@@ -103,13 +107,14 @@ class Reply:
         parts = self._reader.feed(self._marked_text(event.token))
         if self._reader.is_stopped or (self._guide and self._guide.is_complete):
             self.job.stop()
-        return Piece(parts.text, parts.reasoning, _with_ids(parts), event.token, self._logprob(event))
+        self._reasoning_tokens += self._reader.is_reasoning
+        logprob = None if event.logprob is None else self._logprob(event)
+        return Piece(parts.text, parts.reasoning, self._calls.parts(parts), event.token, logprob)
 
     def _last_piece(self, event: Finished) -> Piece:
         is_cut = event.reason == "length"
         parts = self._reader.end(self._characters.decode(b"", final=True), is_cut)
-        if is_cut and not self._reader.is_stopped:
-            ending = Ending("length", event.usage)
-        else:
-            ending = Ending("tool_calls" if self._reader.call_count else "stop", event.usage)
-        return Piece(parts.text, parts.reasoning, _with_ids(parts), ending=ending)
+        ending = Ending("length", event.usage, self._reader.stop_string, self._reasoning_tokens)
+        if self._reader.is_stopped or not is_cut:
+            ending = ending._replace(reason="tool_calls" if self._reader.call_count else "stop")
+        return Piece(parts.text, parts.reasoning, self._calls.parts(parts), ending=ending)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -102,11 +102,22 @@ class Tokenizer:
         for start in range(0, len(text), _LONG):
             count += len(self._library.encode_batch([text[start : start + _LONG]])[0]) - _TOKENS_AT_A_CUT
             if count > limit:
-                raise ContextError(f"the model's context is {limit} tokens, and the text has more")
+                raise ContextError(limit, "the text has more")
 
-    def encode(self, text: str, limit: int = 1 << 60) -> list[int]:
-        """Encodes a text with no template. A marker that the text spells out is taken as one."""
-        return list(self._encoded(require_text("the text", text), True, limit).ids)
+    def encode(self, text: str, limit: int = 1 << 60, opens: bool = True) -> list[int]:
+        """Encodes a text with no template. A marker that the text spells out is taken as one.
+
+        If it `opens` a prompt, it gets the tokens that the tokenizer adds.
+        """
+        return list(self._encoded(require_text("the text", text), opens, limit).ids)
+
+    def starts_in(self, text: str) -> list[int]:
+        """The character at which each of `encode`'s tokens starts."""
+        return [start for start, _ in self._encoded(text, True, 1 << 60).offsets]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """With any markers spelled out."""
+        return str(self._library.decode(list(tokens), skip_special_tokens=False))
 
     def encode_rendered(self, text: str, hidden: str, limit: int) -> list[int]:
         """Encodes a rendered chat.

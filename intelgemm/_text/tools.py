@@ -45,7 +45,7 @@ class _GivenFunction(Struct):
 
 def _tool(name: str, given: object) -> Tool:
     checks.choice(f"{name}.type", isinstance(given, dict) and given.get("type"), ["function"])
-    given_function = given_fields(name, given, ("type", "function")).get("function")
+    given_function = given_fields(name, given, ("type", "function", "cache_control")).get("function")
     function = as_struct(f"{name}.function", given_function, _GivenFunction)
     if not _NAME.fullmatch(function.name):
         raise ValueError(f"{name} needs a name of letters, digits, _ and -, got {function.name!r:.60}")

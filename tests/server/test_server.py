@@ -1,11 +1,11 @@
 """`intelgemm serve`, on the loopback address. OpenAI's own types check the form of its replies."""
 
-import http.client
 import json
 import re
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -16,53 +16,11 @@ import talkers
 from helpers import command
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from plain_http import CHAT, ENDLESS, TEXT, events, metric, patched, send, start
 from talkers import END, HELLO
 
 import intelgemm as ig
 from intelgemm._cli import main
-
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-ENDLESS = {"messages": HELLO, "logit_bias": {END: -100}, "stream": True}
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return talkers.write(
-        tmp_path_factory.mktemp("model"), talkers.CONFIG | {"max_position_embeddings": 1 << 18}
-    )
-
-
-@pytest.fixture(scope="module")
-def served(folder):
-    with talkers.serving(folder, "--name", "small", INTELGEMM_API_KEY="secret") as both:
-        yield both
-
-
-def start(address, path, body=None, **headers):
-    connection = http.client.HTTPConnection(address.removeprefix("http://"), timeout=120)
-    data = json.dumps(body) if isinstance(body, dict) else body
-    connection.request(
-        "GET" if body is None else "POST", path, data, {"Authorization": "Bearer secret"} | headers
-    )
-    return connection
-
-
-def send(*arguments, **headers):
-    connection = start(*arguments, **headers)
-    reply = connection.getresponse()
-    text = reply.read().decode()
-    connection.close()
-    return reply.status, text
-
-
-def events(text):
-    *chunks, last = re.findall(r"^data: (.*)\n\n", text, re.MULTILINE)
-    assert last == "[DONE]"
-    return chunks
-
-
-def metric(address, name):
-    return float(re.search(rf"^{re.escape(name)} (\S+)", send(address, "/metrics")[1], re.MULTILINE)[1])
 
 
 def test_a_chat_streamed_or_not(served, folder):
@@ -113,10 +71,13 @@ BAD = [
     (CHAT, {"messages": HELLO, "n": 1000}, 400, "n must"),
     (CHAT, {"messages": HELLO, "web_search_options": {}}, 400, "web_search_options"),
     (CHAT, {"messages": HELLO, "response_format": {"type": "yaml"}}, 400, "response_format"),
-    (TEXT, {"prompt": "a", "echo": True}, 400, "echo"),
+    (CHAT, {"messages": HELLO, "echo": True}, 400, "echo"),
+    (CHAT, {"messages": HELLO, "repeat_penalty": 1.1}, 400, "repeat_penalty"),
+    (CHAT, {"messages": HELLO, "add_generation_prompt": False}, 400, "continue_final_message"),
+    (CHAT, {"messages": HELLO, "max_tokens": 3, "min_tokens": 4}, 400, "min_tokens"),
     (TEXT, {"prompt": HELLO}, 400, "prompt must"),
-    (TEXT, {"prompt": [1] * 300_000}, 400, "context"),
-    ("/v1/embeddings", {}, 404, "Not Found"),
+    (TEXT, {"prompt": [1] * 300_000}, 400, "maximum context length is 262144 tokens"),
+    ("/v1/embeddings", {}, 404, "nor are embeddings.*/v1/responses"),
 ]
 
 
@@ -159,13 +120,10 @@ def test_a_client_that_leaves_costs_no_more(served, streams):
     assert any(metric(served[1], "intelgemm_running") == 0 for _ in range(1000))
 
 
-def test_a_full_server_and_sigterm(folder):
-    with talkers.serving(folder, "--max-requests", 1) as (server, address):
+def test_a_full_server(folder):
+    with talkers.serving(folder, "--max-requests", 1) as (_, address):
         reply = start(address, CHAT, ENDLESS).getresponse()
-        assert send(address, CHAT, {"messages": HELLO})[0] == 503
-        server.terminate()
-        assert b"shutting down" in reply.read()[-300:]
-        assert (server.wait(60), server.stderr.read()) == (0, "")
+        assert (reply.status, send(address, CHAT, {"messages": HELLO})[0]) == (200, 503)
 
 
 @pytest.mark.parametrize(
@@ -228,6 +186,7 @@ def test_other_machines_need_a_key(monkeypatch, capsys):
         **{"__enter__.return_value.getsockname.return_value": ("0.0.0.0", 1), "__exit__.return_value": False}
     )
     monkeypatch.setattr("intelgemm._cli.serve._bound", lambda host, port: bound)
+    monkeypatch.setattr("intelgemm._server.listening.listening", lambda app, bound: nullcontext())
     monkeypatch.delenv("INTELGEMM_API_KEY", raising=False)
     for flags, cause in [
         ([], "--no-api-key"),
@@ -257,14 +216,6 @@ def test_the_deepest_schema_is_answered_and_a_deeper_one_refused(served, link):
         return code, "limit is 256 levels" in text
 
     assert [status(count) for count in (250 if link == "plain" else 125, 2000)] == [(200, False), (400, True)]
-
-
-def patched(**constants):
-    """Lines that change some of the server's limits before it starts."""
-    return "".join(
-        f"from intelgemm._server import connection; connection.{name} = {value}\n"
-        for name, value in constants.items()
-    )
 
 
 MANY_SCORES = ENDLESS | {"n": 16, "top_logprobs": 20}

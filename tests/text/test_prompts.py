@@ -256,3 +256,11 @@ def test_a_wrong_field_of_a_message_or_a_tool_is_named(given, function, error, c
 def test_tools_for_a_model_that_cannot_take_them(source, cause, tmp_path):
     with pytest.raises(ValueError, match=f"tools are refused.*{cause}"):
         prompt(tmp_path, options={"tools": [talkers.WEATHER]}, template=source)
+
+
+def test_a_model_that_has_tools_too_is_told_of_its_schema(tmp_path):
+    actor = talkers.Actor(tmp_path, talkers.TEMPLATE)
+    schema = {"enum": ["<|end|>fine"]}
+    for tools, is_told in [([talkers.WEATHER], True), (None, False)]:
+        actor.say("", schema=schema, tools=tools)
+        assert ("<|end|>fine" in actor.prompt) == is_told

@@ -319,6 +319,12 @@ def test_a_greeting_a_later_round_and_a_schemas_details_all_show(stage):
     assert [text for text in wanted if text not in stage.actor.prompt] == []
 
 
+def test_a_last_message_is_continued(stage):
+    messages = [*ASK, {"role": "assistant", "content": "It is, "}]
+    answer = stage.actor.say(" I think, late.", messages, tools=tools_for(False), continue_final_message=True)
+    assert (stage.actor.prompt[-7:], answer.text, answer.reasoning) == ("It is, ", " I think, late.", None)
+
+
 def test_llama_does_not_take_a_greeting_for_the_users(tmp_path):
     actor = Stage(tmp_path, "meta-llama-Llama-3.2-3B-Instruct").actor
     actor.say("", [{"role": "assistant", "content": "Welcome."}, *ASK], tools=tools_for(False))

@@ -21,25 +21,26 @@ _PASSES_TO_FORGET = 256
 _FORGOTTEN = 0.1
 
 
-def _modelled_row_costs(parts: Iterable[Part], ridge_rows: float) -> list[float]:
-    """Each row reads its own experts, and the arithmetic overlaps the reading in part."""
+def _bytes_by_rows(parts: Iterable[Part]) -> list[float]:
+    """The weights that a pass reads for 1, 2 and more rows, if each row chooses its experts at random."""
     counts = Counter((part.weights, part.weights + part.unread) for part in parts if part.weights)
-    one_row = sum(read * count for (read, _), count in counts.items())
+    return [
+        sum(count * whole * (1 - (1 - read / whole) ** rows) for (read, whole), count in counts.items())
+        for rows in range(1, _MOST_ROWS + 1)
+    ]
 
-    def cost(rows: int) -> float:
-        size = sum(
-            count * whole * (1 - (1 - read / whole) ** rows) for (read, whole), count in counts.items()
-        )
-        return hypot(size / one_row, rows / ridge_rows)
 
-    costs = list(map(cost, range(1, _MOST_ROWS + 1)))
+def _modelled_row_costs(sizes: list[float], ridge_rows: float) -> list[float]:
+    """The arithmetic overlaps the reading in part."""
+    costs = [hypot(size / sizes[0], rows / ridge_rows) for rows, size in enumerate(sizes, start=1)]
     return [max((more - fewer) / costs[0], _LEAST_ROW_COST) for fewer, more in pairwise(costs)]
 
 
 class RowCosts:
     def __init__(self, parts: Iterable[Part], ridge_rows: float) -> None:
         """At `ridge_rows`, multiplying takes as long as reading the weights."""
-        self._modelled = _modelled_row_costs(parts, ridge_rows)
+        self._sizes = _bytes_by_rows(parts)
+        self._modelled = _modelled_row_costs(self._sizes, ridge_rows)
         self._further = self._modelled.copy()  # what the second row adds, and so on
         self._timings = [0] * len(self._further)
         self._add_up()
@@ -55,6 +56,9 @@ class RowCosts:
         if rows <= _MOST_ROWS:
             return self._costs[rows]
         return self._costs[-1] + (rows - _MOST_ROWS) * self._further[-1]
+
+    def bytes_read(self, rows: int) -> float:
+        return self._sizes[min(rows, _MOST_ROWS) - 1]
 
     def note_pass(self, rows: int, seconds: float) -> None:
         last_rows = self._last_rows

@@ -1,1 +1,1 @@
-"""OpenAI's dialects: chat completions and text completions."""
+"""OpenAI's dialects: chat completions, text completions and responses."""

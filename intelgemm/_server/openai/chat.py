@@ -7,16 +7,18 @@ import msgspec
 from msgspec import Raw
 
 from intelgemm._base.checks import Json
+from intelgemm._server.bodies import parsed, unsupported
 from intelgemm._server.dialect import Served
-from intelgemm._server.openai.bodies import Body, parsed
+from intelgemm._server.openai.bodies import CompletionBody
 from intelgemm._server.openai.exchange import Choice, Completion
+from intelgemm._text.call_parts import CallPart
 from intelgemm._text.options import Options
 from intelgemm._text.replies import Logprob
 
 _LEAST_LOGPROB = -9999.0
 
 
-class _ChatBody(Body, kw_only=True):
+class ChatBody(CompletionBody, kw_only=True):
     messages: list[Json]
     max_completion_tokens: int | None = None
     tools: list[Json] | None = None
@@ -24,8 +26,12 @@ class _ChatBody(Body, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool = True
 
     def options(self) -> Options:
+        if not (self.add_generation_prompt or self.continue_final_message):
+            raise unsupported("add_generation_prompt", ", unless continue_final_message is true")
         return replace(
             super().options(),
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
@@ -34,6 +40,7 @@ class _ChatBody(Body, kw_only=True):
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning_effort,
             chat_template_kwargs=self.chat_template_kwargs,
+            continue_final_message=self.continue_final_message,
         )
 
 
@@ -55,8 +62,16 @@ def _message(choice: Choice[Raw]) -> Json:
     text = "".join(choice.texts)
     message = _reasoning_fields(choice) | {"role": "assistant", "content": text, "refusal": None}
     if choice.calls:
-        message |= {"content": text or None, "tool_calls": choice.calls}
+        message |= {"content": text or None, "tool_calls": [call.in_openais_form() for call in choice.calls]}
     return message
+
+
+def _call_delta(call: CallPart, begun: list[str]) -> Json:
+    """Only a call's first part names it. That adds its id to those that have `begun`."""
+    if call.id in begun:
+        return {"index": begun.index(call.id), "function": {"arguments": call.arguments}}
+    begun.append(call.id)
+    return {"index": len(begun) - 1} | call.in_openais_form()
 
 
 class ChatCompletion(Completion[Raw]):
@@ -65,9 +80,9 @@ class ChatCompletion(Completion[Raw]):
     _chunk_object = "chat.completion.chunk"
 
     def __init__(self, data: bytes, served: Served, identity: Hashable) -> None:
-        body = parsed(data, _ChatBody)
+        body = parsed(data, ChatBody)
         super().__init__(body, [body.messages], body.options(), served, identity)
-        self._calls_sent: dict[int, int] = {}  # for each answer whose stream has begun
+        self._call_ids: dict[int, list[str]] = {}  # for each answer whose stream has begun
 
     def _encoded_logprob(self, index: int, logprob: Logprob) -> tuple[Raw, int]:
         top = [_logprob_entry(each) for each in logprob.top]
@@ -82,12 +97,11 @@ class ChatCompletion(Completion[Raw]):
 
     def _next_delta(self, index: int, choice: Choice[Raw]) -> Json:
         delta = _reasoning_fields(choice)
-        if index not in self._calls_sent:
+        if index not in self._call_ids:
+            self._call_ids[index] = []
             delta |= {"role": "assistant", "content": ""}
         if choice.texts:
             delta["content"] = "".join(choice.texts)
-        sent = self._calls_sent.get(index, 0)
         if choice.calls:
-            delta["tool_calls"] = [call | {"index": place} for place, call in enumerate(choice.calls, sent)]
-        self._calls_sent[index] = sent + len(choice.calls)
+            delta["tool_calls"] = [_call_delta(call, self._call_ids[index]) for call in choice.calls]
         return delta

@@ -139,6 +139,19 @@ class CallFormat:
         opened = re.match(frames.pattern_of(self.opening, marks), text)
         return bool(opened and self.layout.head_at(text, opened.end(), marks, tools))
 
+    def preview(self, text: str, marks: Marks, tools: Tools) -> Call | None:
+        """The first call of a block that goes on, with its arguments so far, if those can be read."""
+        opened = re.match(frames.pattern_of(self.opening, marks), text)
+        head = self.layout.head_at(text, opened.end(), marks, tools) if opened else None
+        if not head:
+            return None
+        name, start = head
+        try:
+            arguments = self.layout.notation.preview(text, start, marks, tools[name], self.layout.tail)
+        except (ValueError, RecursionError, NotACallError):
+            return None
+        return Call(name, arguments) if isinstance(arguments, dict) else None
+
     def read(self, text: str, marks: Marks, tools: Tools, is_whole: bool) -> Block:
         """The block with which the marked text begins. Raises NotACallError if there can be none."""
         separator = None if self.separator is None else re.compile(frames.pattern_of(self.separator, marks))

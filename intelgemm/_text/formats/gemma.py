@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from intelgemm._base.checks import Json
@@ -69,8 +70,14 @@ class _Parser:
         self.position = found.end()
         return self._marks.show(found[1])
 
-    def _rest_of_object(self) -> Json:
+    def members_so_far(self) -> Json:
         members: Json = {}
+        with suppress(ValueError):
+            self._require("{")
+            self._rest_of_object(members)
+        return members
+
+    def _rest_of_object(self, members: Json) -> Json:
         while not self._take("}"):
             if members:
                 self._require(",")
@@ -91,7 +98,7 @@ class _Parser:
         if self._take(self._quote):
             return self._rest_of_string()
         if self._take("{"):
-            return self._rest_of_object()
+            return self._rest_of_object({})
         if self._take("["):
             return self._rest_of_array()
         if self._take("None"):  # as its template writes null
@@ -132,6 +139,12 @@ class _GemmaNotation(Notation):
     def read(self, text: str, start: int, marks: Marks, schema: Schema, tail: Frame) -> tuple[Any, int]:
         parser = _Parser(text, start, marks)
         return parser.value(), parser.position
+
+    def preview(self, text: str, start: int, marks: Marks, schema: Schema, tail: Frame) -> Any:
+        quote = marks.mark(_QUOTE)
+        if text.count(quote, start) % 2:  # it ends in a string, and perhaps in a part of that one's quote
+            text = text[: max(len(text) - len(quote), text.rindex(quote) + len(quote))] + quote
+        return _Parser(text, start, marks).members_so_far()
 
     def grammar(self, lark: Lark, schema: Schema) -> str:
         return _Values(lark, schema).whole()

@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from intelgemm._base.checks import Json
 from intelgemm._text import schemas
@@ -34,6 +34,10 @@ class Notation(ABC):
     @abstractmethod
     def read(self, text: str, start: int, marks: Marks, schema: Schema, tail: Frame) -> tuple[Any, int]:
         """From marked text: the arguments, and where they end. `tail` is what follows them."""
+
+    @abstractmethod
+    def preview(self, text: str, start: int, marks: Marks, schema: Schema, tail: Frame) -> Any:
+        """The arguments so far, from text that goes on. Only their last value may still change."""
 
     @abstractmethod
     def grammar(self, lark: Lark, schema: Schema) -> str: ...
@@ -77,6 +81,12 @@ class JsonNotation(Notation):
     def read(self, text: str, start: int, marks: Marks, schema: Schema, tail: Frame) -> tuple[Any, int]:
         return json_at(text, start, marks)
 
+    def preview(self, text: str, start: int, marks: Marks, schema: Schema, tail: Frame) -> Any:
+        from jiter import from_json  # only the server asks, and its extra has this
+
+        data = marks.show(text[start:]).encode()
+        return from_json(data, partial_mode="trailing-strings", allow_inf_nan=False, cache_mode=False)
+
     def grammar(self, lark: Lark, schema: Schema) -> str:
         return values.json_value(lark, schema)
 
@@ -118,6 +128,17 @@ def _typed(text: str, schema: Schema, key: str) -> Any:
     return value
 
 
+def _takes_only_strings(schema: Schema, key: str) -> bool:
+    declared = schema.root.get("properties", {}).get(key) if isinstance(schema.root, dict) else None
+    return isinstance(declared, dict) and declared.get("type") == "string"
+
+
+class _OpenValue(NamedTuple):
+    key: str
+    marked: str
+    is_a_string: bool
+
+
 @dataclass(frozen=True)
 class Pairs(Notation):
     """A string has no quotes and no escapes. Any other value is JSON."""
@@ -144,6 +165,23 @@ class Pairs(Notation):
         return "".join(pairs)
 
     def read(self, text: str, start: int, marks: Marks, schema: Schema, tail: Frame) -> tuple[Any, int]:
+        arguments, end = self._read_pairs(text, start, marks, schema, tail)
+        if isinstance(end, _OpenValue):
+            raise ValueError("a value has no end")
+        return arguments, end
+
+    def preview(self, text: str, start: int, marks: Marks, schema: Schema, tail: Frame) -> Any:
+        arguments, end = self._read_pairs(text, start, marks, schema, tail)
+        if not (isinstance(end, _OpenValue) and end.is_a_string):
+            return arguments
+        closing = marks.mark(self.closing)
+        certain = end.marked.partition(closing)[0][: -len(self.padding + closing)]
+        return arguments | {end.key: marks.show(certain).removeprefix(self.padding)}
+
+    def _read_pairs(
+        self, text: str, start: int, marks: Marks, schema: Schema, tail: Frame
+    ) -> tuple[Json, int | _OpenValue]:
+        """The whole pairs, and where they end or the value in which the text ends."""
         plain = re.compile(frames.pattern_of(self.opening, marks, f"({_KEY}?)"))
         of_string = re.compile(frames.pattern_of(self._opening_for(is_string=True), marks, f"({_KEY}?)"))
         next_key = marks.mark(frames.beginnings(self.opening)[0])
@@ -156,13 +194,16 @@ class Pairs(Notation):
             opened = plain.match(text, position) or of_string.match(text, position)
             if not opened:
                 return arguments, position
+            key = marks.show(opened[1])
             closed = closing.search(text, opened.end())
             if not closed:
-                raise ValueError("a value has no end")
+                is_a_string = (
+                    opened.re is not plain if self.string_opening else _takes_only_strings(schema, key)
+                )
+                return arguments, _OpenValue(key, text[opened.end() :], is_a_string)
             marked = text[opened.end() : closed.start()]
             if next_key in marked:
                 raise NotACallError
-            key = marks.show(opened[1])
             value = marks.show(marked).removeprefix(self.padding).removesuffix(self.padding)
             if self.string_opening is None:
                 arguments[key] = _typed(value, schema, key)
