@@ -142,7 +142,7 @@ class _MessageBody(AnswerBody, kw_only=True):
             self.user = self.metadata.user_id
 
     def _messages(self) -> list[Json]:
-        turns = Turns()
+        turns = Turns(joins_users=True)
         if self.system:
             turns.say("system", text_of("system", self.system, ["text"]))
         for index, message in enumerate(self.messages):
@@ -161,16 +161,17 @@ class _MessageBody(AnswerBody, kw_only=True):
     def chat(self, prompter: Prompter) -> tuple[list[Json], Options]:
         """A last message of the assistant is continued."""
         messages = self._messages()
+        last = messages[-1] if messages else {}
         output = self.output_config or _OutputConfig()
         thinks = self.thinking.type != "disabled" if self.thinking else None
         return messages, replace(
             self._with_tools(self.options()),
-            max_tokens=self.max_tokens,
+            max_tokens=1 if self.max_tokens == 0 else self.max_tokens,
             stop=self.stop_sequences or self.stop,
             schema=output.format.schema if output.format else None,
             chat_template_kwargs=prompter.thinking_variables(thinks, output.effort)
             | (self.chat_template_kwargs or {}),
-            continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
+            continue_final_message=last.get("role") == "assistant" and "tool_calls" not in last,
         )
 
 
@@ -215,6 +216,8 @@ class Message:
         body = parsed(data, _MessageBody)
         served.require_model(body.model)
         prepared = served.prompter.prepare(*body.chat(served.prompter), body.scope(identity))
+        if body.max_tokens == 0:  # it only fills the cache
+            prepared = replace(prepared, request=replace(prepared.request, max_tokens=0))
         self.answers = [replace(prepared, streams_calls=body.stream)]
         self.streams = body.stream
         self._items = Items()
@@ -235,9 +238,7 @@ class Message:
         is_cut_off = piece.ending is not None and piece.ending.reason == "length"
         for call in piece.calls:
             if call.state == "broken" and not is_cut_off:  # clients would run it with what they have
-                raise HttpError(
-                    500, f"the model began a call of {call.name}, and went on with what cannot be read"
-                )
+                raise HttpError(500, f"the model began a call that cannot be read: one of {call.name}")
         return b"".join(named_event(self._event(step)) for step in self._items.steps(piece))
 
     def last_events(self) -> bytes:

@@ -182,6 +182,7 @@ class App:
             "type": "model",
             "display_name": served.names[0],
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),
+            "lifecycle": "active",
             "max_input_tokens": served.context,
         }
         return JSONResponse(model if name else {"object": "list", "data": [model], "has_more": False})

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 
 from intelgemm._base import checks
 from intelgemm._server.errors import HttpError
+from intelgemm._text.fields import spelled_key
 from intelgemm._text.options import Options
 
 _FIELD_IN_AN_ERROR = re.compile(r"`\$\.(\w+)|field `(\w+)`$")  # as msgspec names a wrong or a missing one
@@ -33,7 +34,9 @@ class Body(Fields, kw_only=True):
 class AnswerBody(Body, kw_only=True):
     """Every dialect takes these, even if its makers' has only some."""
 
-    harmless = frozenset("metadata store service_tier keep_alive request_id cache_control".split())
+    harmless = frozenset(
+        "metadata store service_tier keep_alive request_id cache_control cache_prompt".split()
+    )
     neutral = {
         "skip_special_tokens": True,
         "spaces_between_special_tokens": True,
@@ -61,7 +64,6 @@ class AnswerBody(Body, kw_only=True):
     stop: str | list[str] | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
-    cache_prompt: bool = True
     # Prefixes are shared only among requests that agree on all of these.
     cache_salt: str | None = None
     prompt_cache_key: str | None = None
@@ -69,8 +71,6 @@ class AnswerBody(Body, kw_only=True):
     safety_identifier: str | None = None
 
     def scope(self, identity: Hashable) -> Hashable:
-        if not self.cache_prompt:
-            return object()
         names = self.cache_salt, self.prompt_cache_key, self.user, self.safety_identifier
         return identity, hashlib.sha256(msgspec.json.encode(names)).digest()
 
@@ -102,8 +102,13 @@ _BodyT = TypeVar("_BodyT", bound=Body)
 
 
 def unsupported(name: str, why: str = "") -> HttpError:
-    problem = f"intelgemm does not apply the field {name:.60}{why}"
+    problem = f"intelgemm does not apply the field {spelled_key(name)}{why}"
     return HttpError(400, problem, param=name[:60], code="unsupported_parameter")
+
+
+def require_an_open_turn(add_generation_prompt: bool, continue_final_message: bool | None) -> None:
+    if not (add_generation_prompt or continue_final_message):
+        raise unsupported("add_generation_prompt", ", unless continue_final_message is true")
 
 
 def parsed(data: bytes, kind: type[_BodyT]) -> _BodyT:

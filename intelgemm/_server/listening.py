@@ -1,5 +1,6 @@
 """Runs the app on a thread of its own, so that the main thread can load the model, and then take signals."""
 
+import logging
 import socket
 import threading
 import time
@@ -20,6 +21,7 @@ def listening(app: App, bound: socket.socket) -> Iterator[threading.Event]:
     """Gives an event that is set if the server ends by itself. At the end, open requests get an error."""
     config = uvicorn.Config(
         app,
+        log_config=None,
         log_level="warning",
         lifespan="off",
         ws="none",
@@ -35,6 +37,7 @@ def listening(app: App, bound: socket.socket) -> Iterator[threading.Event]:
         finally:
             has_ended.set()
 
+    logging.root.addHandler(app.log)
     bound.listen(_BACKLOG)
     threading.Thread(target=run, name="intelgemm server", daemon=True).start()
     try:
@@ -44,7 +47,8 @@ def listening(app: App, bound: socket.socket) -> Iterator[threading.Event]:
         app.end_all()
         server.should_exit = True
         has_ended.wait(_SECONDS_FOR_LAST_WORDS + 1)
-        app.log.close()
+        logging.root.removeHandler(app.log)
+        app.log.finish()
 
 
 def drain(app: App, seconds: float) -> None:

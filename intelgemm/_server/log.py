@@ -1,6 +1,7 @@
 """The line that each request leaves on standard error. It never holds a request's text."""
 
 import json
+import logging
 import os
 import re
 import sys
@@ -11,13 +12,14 @@ from queue import Full, Queue
 
 from starlette.requests import Request
 
+from intelgemm._base.checks import printable
 from intelgemm._engine.requests import Usage
 from intelgemm._server.errors import HttpError
 
 _MOST_WAITING_LINES = 4096
 _SECONDS_TO_FLUSH = 1
 # From here on a message may repeat what the request said.
-_QUOTATION = re.compile(r"""(?<!\w)['"]|,? got |: |Invalid enum value""")
+_QUOTATION = re.compile(r"""(?<!\w)['"]|,? got |: |Invalid enum value|(?<=unknown field )`(?!\w+`)""")
 
 
 class Entry:
@@ -46,7 +48,7 @@ class Entry:
         """Each value is JSON, so no request can start a line or command a terminal."""
         client = self._request.client
         fields: dict[str, object] = {
-            "client": client.host if client else None,
+            "client": client.host[:64] if client else None,
             "request": f"{self._request.method} {self._request.scope['path']}"[:120],
             "status": self.error.status if self.error else self.status,
             "ms": round(1e3 * (time.perf_counter() - self._came_at)),
@@ -55,19 +57,20 @@ class Entry:
             fields |= self._counts()
         if self.error:
             fields["error"] = _QUOTATION.split(str(self.error), maxsplit=1)[0].strip()[:200]
-        if self.error and self.error.param:
+        if self.error and (self.error.param or "").isidentifier():
             fields["field"] = self.error.param
         pairs = " ".join(f"{name}={json.dumps(value)}" for name, value in fields.items())
         return f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} {pairs}"
 
 
-class Log:
+class Log(logging.Handler):
     """Writes on a thread of its own, so that a reader who stalls holds up no answer, and no exit.
 
-    The logging module's handlers would wait for that reader as the process ends.
+    The logging module's own handlers would wait for that reader as the process ends.
     """
 
     def __init__(self) -> None:
+        super().__init__(logging.WARNING)
         self._lines = Queue[str | None](_MOST_WAITING_LINES)
         self._dropped = 0
         self._thread = threading.Thread(target=self._write_all, name="intelgemm log", daemon=True)
@@ -80,7 +83,10 @@ class Log:
         except Full:
             self._dropped += 1
 
-    def close(self) -> None:
+    def emit(self, record: logging.LogRecord) -> None:
+        self.add(printable(self.format(record)))
+
+    def finish(self) -> None:
         with suppress(Full):
             self._lines.put_nowait(None)
         self._thread.join(_SECONDS_TO_FLUSH)
@@ -88,4 +94,4 @@ class Log:
     def _write_all(self) -> None:
         for line in iter(self._lines.get, None):
             with suppress(OSError):
-                os.write(sys.stderr.fileno(), f"{line}\n".encode())
+                os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="backslashreplace"))

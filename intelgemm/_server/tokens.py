@@ -2,13 +2,13 @@
 
 from intelgemm._base import checks
 from intelgemm._base.checks import Json
-from intelgemm._server.bodies import Body, parsed
+from intelgemm._server.bodies import Body, parsed, require_an_open_turn
 from intelgemm._server.dialect import Served
 from intelgemm._text.options import Options
 
 
 class _TokenizeBody(Body, kw_only=True):
-    neutral = {"add_generation_prompt": True, "return_token_strs": False}  # noqa: RUF012
+    neutral = {"return_token_strs": False}  # noqa: RUF012
 
     prompt: str | None = None
     add_special_tokens: bool = True  # to a prompt. A template writes its own
@@ -16,6 +16,7 @@ class _TokenizeBody(Body, kw_only=True):
     tools: list[Json] | None = None
     chat_template_kwargs: Json | None = None
     continue_final_message: bool | None = None
+    add_generation_prompt: bool = True
 
 
 class _DetokenizeBody(Body, kw_only=True):
@@ -25,6 +26,7 @@ class _DetokenizeBody(Body, kw_only=True):
 def tokenize(data: bytes, served: Served) -> Json:
     body = parsed(data, _TokenizeBody)
     served.require_model(body.model)
+    require_an_open_turn(body.add_generation_prompt, body.continue_final_message)
     prompter = served.prompter
     options = Options(
         tools=body.tools,

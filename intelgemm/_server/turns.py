@@ -20,31 +20,37 @@ def text_of(name: str, content: object, kinds: list[str]) -> str:
 
 
 class Turns:
-    """An assistant's reasoning, text and calls that follow each other in that order become one message."""
+    """An assistant's reasoning, text and calls become one message, so that results follow their calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, joins_users: bool = False) -> None:
+        """If it `joins_users`, neighbouring messages of the user become one too."""
+        self._joins_users = joins_users
         self.messages: list[Json] = []
 
     def say(self, role: object, text: str) -> None:
         if role == "assistant":
-            self._assistant(unless=("content", "tool_calls"))["content"] = text
+            self._add("content", text)
+        elif self._joins_users and self.messages and self.messages[-1]["role"] == role == "user":
+            self.messages[-1]["content"] += f"\n{text}"
         else:
             self.messages.append({"role": role, "content": text})
 
     def reason(self, text: str) -> None:
         if text:
-            self._assistant(unless=("reasoning", "content", "tool_calls"))["reasoning"] = text
+            self._add("reasoning", text)
 
     def call(self, id: object, name: object, arguments: object) -> None:
-        calls = self._assistant(unless=()).setdefault("tool_calls", [])
+        calls = self._assistant().setdefault("tool_calls", [])
         calls.append({"id": id, "function": {"name": name, "arguments": arguments}})
 
     def result(self, id: object, text: str) -> None:
         self.messages.append({"role": "tool", "tool_call_id": id, "content": text})
 
-    def _assistant(self, unless: tuple[str, ...]) -> Json:
-        """The last message, if it is the assistant's and has none of these keys. Otherwise a new one."""
-        last = self.messages[-1] if self.messages else {}
-        if last.get("role") != "assistant" or last.keys() & unless:
+    def _add(self, key: str, text: str) -> None:
+        message = self._assistant()
+        message[key] = f"{message[key]}\n{text}" if message.get(key) else text
+
+    def _assistant(self) -> Json:
+        if not self.messages or self.messages[-1]["role"] != "assistant":
             self.messages.append({"role": "assistant"})
         return self.messages[-1]

@@ -1,5 +1,6 @@
 """Gives an answer's calls their ids, and cuts their arguments into parts that can be streamed."""
 
+import json
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -35,9 +36,22 @@ class _Begun:
     id: str
     name: str
     sent: str = ""
+    preview: str = ""  # whole JSON that starts with what was sent
 
     def leads_to(self, name: str, arguments: str) -> bool:
         return name == self.name and arguments.startswith(self.sent)
+
+    def completed(self, call: Call) -> str | None:
+        """JSON for the call's arguments that starts with what was sent, if there is any.
+
+        A value may turn out to be another, as when its key is repeated. Then all members are sent again.
+        """
+        arguments = to_json(call.arguments)
+        if self.leads_to(call.name, arguments):
+            return arguments
+        repeated = f"{self.preview[:-1]}, {arguments[1:]}"
+        is_same = call.name == self.name and call.arguments and json.loads(repeated) == call.arguments
+        return repeated if is_same else None
 
     def part(self, arguments: str, state: Literal["open", "whole", "broken"]) -> CallPart:
         return CallPart(self.id, self.name, arguments[len(self.sent) :], state)
@@ -67,8 +81,8 @@ class CallCutter:
         begun = self._begun
         if begun and (not block or begun.block_number != self._reader.block_number):
             self._begun = None
-            arguments = to_json(calls[0].arguments) if read.first_block == begun.block_number else ""
-            if arguments and begun.leads_to(calls[0].name, arguments):
+            arguments = begun.completed(calls[0]) if read.first_block == begun.block_number else None
+            if arguments:
                 parts.append(begun.part(arguments, "whole"))
                 del calls[0]
             else:
@@ -82,8 +96,8 @@ class CallCutter:
             return []
         self._last_look = number, len(block)
         call = self._framing.calls.preview(block, self._framing.marks, self._framing.tools)
-        # All is certain up to the end of the last string. A number after it may still get more digits.
-        certain = to_json(call.arguments).rpartition('"')[0] if call else ""
+        preview = to_json(call.arguments) if call else ""
+        certain = preview.rpartition('"')[0]  # a number after the last string may still get more digits
         if not (call and certain):
             return []
         begun = self._begun = self._begun or _Begun(number, known.new_call_id(), call.name)
@@ -91,4 +105,5 @@ class CallCutter:
             return []
         part = begun.part(certain, "open")
         begun.sent = certain
+        begun.preview = preview
         return [part]

@@ -12,6 +12,12 @@ from intelgemm._text.tokenizer import require_text
 _StructT = TypeVar("_StructT", bound=msgspec.Struct)
 
 
+def spelled_key(key: object) -> str:
+    """For an error. One that is no name is quoted, which keeps it out of the server's log."""
+    text = f"{key!s:.60}"
+    return text if text.isidentifier() else repr(text)
+
+
 def given_fields(name: str, value: object, known: Collection[str]) -> Json:
     """An object's fields, of which all must be known.
 
@@ -19,7 +25,7 @@ def given_fields(name: str, value: object, known: Collection[str]) -> Json:
     """
     fields = checks.of_type(name, value, dict, "an object")
     given = {key: each for key, each in fields.items() if each is not None and (key in known or each != [])}
-    unknown = [f"{key!s:.60}" for key in given if key not in known]
+    unknown = [spelled_key(key) for key in given if key not in known]
     if unknown:
         raise ValueError(f"{name} has {checks.listed(unknown)}, which intelgemm does not apply")
     return given

@@ -75,10 +75,20 @@ def _content(name: str, content: object) -> str:
     return "\n".join(require_text(f"the text of {name}", part.get("text")) for part in content)
 
 
+def _parsed(text: str) -> object:
+    """A streamed call that broke off comes back with the conversation, and must not end that."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        if not text.startswith('{"'):
+            raise
+        return {"unfinished_json": text}
+
+
 def _arguments(name: str, given: object) -> Json:
     """A copy of them, in plain JSON. Anything empty stands for none."""
     try:
-        parsed = json.loads(given) if isinstance(given, str) and given else given
+        parsed = _parsed(given) if isinstance(given, str) and given else given
         arguments = parsed or {}
         require_shallow(name, arguments)
         checks.of_type(name, arguments, dict, "a JSON object")

@@ -99,9 +99,11 @@ def _allows_parallel_calls(options: Options) -> bool:
     return options.parallel_tool_calls is not False and not names_one_function
 
 
-def _require_continuable(last: Message, is_constrained: bool) -> None:
+def _require_continuable(last: Message, reasoning: ReasoningFormat | None, is_constrained: bool) -> None:
     if last.role != "assistant" or last.calls:
         raise ValueError("only a last message of the assistant, without tool calls, can be continued")
+    if reasoning and last.content.lstrip().startswith(reasoning.opening):
+        raise ValueError("a message cannot be continued within its reasoning")
     if is_constrained:
         raise ValueError("a message cannot be continued under a schema, or where a call is required")
 
@@ -210,7 +212,8 @@ class Prompter:
 
     def tokens_of_chat(self, messages: Sequence[object], options: Options) -> list[int]:
         """They need not fit the context."""
-        return self._chat(messages, options.over(self.defaults), None, (), self.most_countable).tokens
+        schema = None if options.schema is None else Schema("the schema", options.schema)
+        return self._chat(messages, options.over(self.defaults), schema, (), self.most_countable).tokens
 
     def require_known(self, tokens: list[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -267,7 +270,9 @@ class Prompter:
             continues=options.is_on("continue_final_message"),
         )
         if chat.continues:
-            _require_continuable(chat.messages[-1], is_constrained=schema is not None or choice.must_call)
+            _require_continuable(
+                chat.messages[-1], reasoning, is_constrained=schema is not None or choice.must_call
+            )
         prompt = encoder.encode(chat, limit)
         framing = Framing(
             marks=self._marks(stops, reasoning, calls),

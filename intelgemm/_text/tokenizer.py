@@ -113,7 +113,10 @@ class Tokenizer:
 
     def starts_in(self, text: str) -> list[int]:
         """The character at which each of `encode`'s tokens starts."""
-        return [start for start, _ in self._encoded(text, True, 1 << 60).offsets]
+        spans = pairwise([(0, 0), *self._encoded(text, True, 1 << 60).offsets])
+        return [
+            min(start, earlier_end) for (_, earlier_end), (start, _) in spans
+        ]  # a span may lack its space
 
     def decode(self, tokens: Iterable[int]) -> str:
         """With any markers spelled out."""

@@ -77,7 +77,11 @@ def with_a_cheap_drafter(folder, drafter):
     drafting = drafting_of(net)
     drafting.record = Record(0.1)
     drafting.costs = SimpleNamespace(
-        of=at_the_roofline, unit_seconds=0, note_pass=lambda *_: None, note_unusual_pass=lambda: None
+        of=at_the_roofline,
+        unit_seconds=0,
+        note_pass=lambda *_: None,
+        note_unusual_pass=lambda: None,
+        bytes_read=float,
     )
     return net
 

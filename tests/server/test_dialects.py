@@ -12,6 +12,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from plain_http import CHAT, answer, send
 from talkers import HELLO, WEATHER
 
+from intelgemm._server.turns import Turns
+
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 FUNCTION = WEATHER["function"]
 RESPONSES_TOOL = {"type": "function"} | FUNCTION
@@ -211,6 +213,11 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         (RESPONSES, {"input": IMAGE}, r"input\[0\].content\[0\].*image"),
         (RESPONSES, {"input": [{"type": "function_call"}]}, "name"),
         (MESSAGES, {"messages": IMAGE}, r"messages\[0\].content\[0\].*image"),
+        (
+            MESSAGES,
+            {"messages": [*HELLO, {"role": "assistant", "content": "<think>Hm"}]},
+            "within its reasoning",
+        ),
         (MESSAGES, {"messages": []}, "at least one"),
         (MESSAGES, {"messages": HELLO, "container": "a"}, "container"),
         (MESSAGES, {"messages": HELLO, "tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_2"),
@@ -235,4 +242,35 @@ def test_anthropics_key_errors_and_models(caller):
     assert (
         anthropics(caller).messages.count_tokens(model=model.id, messages=long).input_tokens
         > model.max_input_tokens
+    )
+
+
+def test_what_a_client_sends_back_keeps_results_beside_their_calls():
+    turns = Turns()
+    turns.call("a", "get_weather", "{}")
+    turns.say("assistant", "One moment.")
+    turns.result("a", "Rain")
+    assert [(each["role"], each["content"]) for each in turns.messages] == [
+        ("assistant", "One moment."),
+        ("tool", "Rain"),
+    ]
+
+
+def test_a_call_that_broke_off_may_come_back(served):
+    call = {"id": "a", "function": {"name": "get_weather", "arguments": '{"city": "Ber'}}
+    tokens = answer(
+        served[1], "/tokenize", {"messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}]}
+    )
+    assert "Ber" in answer(served[1], "/detokenize", {"tokens": tokens["tokens"]})["prompt"]
+
+
+def test_a_count_is_what_the_message_takes(served):
+    body = {"messages": HELLO * 2, "tools": [ANTHROPICS_TOOL], "cache_salt": "new", "max_tokens": 0}
+    body["output_config"] = {"format": {"type": "json_schema", "schema": {"type": "object"}}}
+    message = answer(served[1], MESSAGES, body)
+    joined = body | {"messages": [{"role": "user", "content": "Hello\nHello"}]}
+    assert (message["content"], message["usage"]["output_tokens"]) == ([], 0)
+    assert (
+        answer(served[1], f"{MESSAGES}/count_tokens", joined)["input_tokens"]
+        == message["usage"]["input_tokens"]
     )

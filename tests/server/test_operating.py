@@ -39,6 +39,8 @@ def test_each_request_leaves_a_line_without_its_text(folder):
         (CHAT, {"messages": said, "response_format": {"type": SECRET}}, 'field="response_format"'),
         (CHAT, {"messages": said, "chat_template_kwargs": {"think": SECRET}, "model": SECRET}, "status=404"),
         (f"/v1/other%0A%1B?key={SECRET}", {}, r'"POST /v1/other\\n\\u001b" status=404'),
+        (CHAT, {"messages": said, f"my {SECRET}": 1}, "does not apply the field"),
+        (CHAT, {"messages": [said[0] | {f"my {SECRET}": 1}]}, r"messages\[0\] has"),
         ("/health", None, "status=200"),
     ]
     with talkers.serving(folder) as (server, address):
@@ -55,6 +57,7 @@ def test_each_request_leaves_a_line_without_its_text(folder):
 def test_a_log_that_nobody_reads_holds_nothing_up(folder):
     with talkers.serving(folder) as (server, address):
         assert {send(address, "/" + "x" * 100)[0] for _ in range(400)} == {404}  # which fills a pipe twice
+        assert send(address, "/health", Connection="Upgrade", Upgrade="h2c")[0] == 200  # uvicorn warns of it
         server.terminate()
         assert server.wait(60) == 0
 
@@ -121,13 +124,14 @@ def test_flags_set_the_defaults_and_metrics_count(folder):
             )
             reply = answer(address, CHAT, {"messages": HELLO} | options)
             assert reply["choices"][0]["message"]["content"] == wanted.text
+        assert answer(address, TEXT, {"prompt": "a", "ignore_eos": True})["usage"]["completion_tokens"] == 7
         kept = metric(address, "intelgemm_kept_draft_tokens_total")
         dull = {"prompt": "aaaa", "logit_bias": {ord("a"): 100}, "draft": 3, "max_tokens": 9}
         timings = answer(address, TEXT, dull)["timings"]
         assert metric(address, "intelgemm_kept_draft_tokens_total") - kept == timings["draft_n_accepted"] >= 4
         tokens = metric(address, 'intelgemm_tokens_total{kind="completion"}')
-        assert metric(address, "intelgemm_between_tokens_seconds_count") == tokens - 3
-        assert metric(address, "intelgemm_queue_seconds_count") == 3
+        assert metric(address, "intelgemm_between_tokens_seconds_count") == tokens - 4
+        assert metric(address, "intelgemm_queue_seconds_count") == 4
         assert (
             0
             < metric(address, "intelgemm_kept_cache_bytes")

@@ -60,3 +60,9 @@ def test_escapes_and_numbers_are_given_as_in_the_whole_call():
     )
     hermes = known.call_format("<tool_call>", ())
     assert joined(parts_of(hermes, text)) == [('{"count": 100.0, "text": "a🙂é\\nb"}', "whole")]
+
+
+def test_a_value_that_turns_out_to_be_another_is_given_again():
+    text = '<tool_call>{"name": "write", "arguments": {"text": "first", "text": "second"}}</tool_call>'
+    ((arguments, state),) = joined(parts_of(known.call_format("<tool_call>", ()), text))
+    assert (json.loads(arguments), state) == ({"text": "second"}, "whole")

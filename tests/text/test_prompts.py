@@ -200,8 +200,8 @@ def test_a_template_that_fails(source, cause, tmp_path, monkeypatch):
     ("given", "options", "cause"),
     [
         ("", {}, "from 1 to 5000 tokens"),
-        ("a" * 5001, {}, "from 1 to 5000 tokens"),
-        ("a b " * 1_000_000, {}, "context is 5000 tokens, and the text has more"),
+        ("a" * 5001, {}, "too long: 5001 tokens > 5000"),
+        ("a b " * 1_000_000, {}, "context length is 5000 tokens.*the text has more"),
         ("\ud800", {}, "not valid UTF-8"),
         (said("\udbc0"), {}, "not valid UTF-8"),
         ([1, 288], {}, "from 0 to 287"),

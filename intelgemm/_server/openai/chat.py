@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from intelgemm._base.checks import Json
-from intelgemm._server.bodies import parsed, unsupported
+from intelgemm._server.bodies import parsed, require_an_open_turn
 from intelgemm._server.dialect import Served
 from intelgemm._server.openai.bodies import CompletionBody
 from intelgemm._server.openai.exchange import Choice, Completion
@@ -30,8 +30,7 @@ class ChatBody(CompletionBody, kw_only=True):
     add_generation_prompt: bool = True
 
     def options(self) -> Options:
-        if not (self.add_generation_prompt or self.continue_final_message):
-            raise unsupported("add_generation_prompt", ", unless continue_final_message is true")
+        require_an_open_turn(self.add_generation_prompt, self.continue_final_message)
         return replace(
             super().options(),
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,

@@ -17,6 +17,8 @@ from intelgemm._text.options import Options
 from intelgemm._text.replies import Logprob, Piece
 from intelgemm._text.tokenizer import Tokenizer
 
+_USUAL_TOKENS = 16
+
 
 def _is_a_prompt(given: object) -> bool:
     """Whether it is a text, or starts as a list of tokens. `Prompter` checks the other tokens."""
@@ -27,11 +29,10 @@ def _is_a_prompt(given: object) -> bool:
 
 class _TextBody(CompletionBody, kw_only=True):
     prompt: object  # msgspec takes no union of several kinds of list
-    max_tokens: int | None = 16
     echo: bool = False
 
     def options(self) -> Options:
-        needs_scores = self.logprobs is not None or self.max_tokens == 0
+        needs_scores = (self.logprobs, self.top_logprobs) != (None, None) or self.max_tokens == 0
         return replace(super().options(), echo=self.echo and needs_scores)
 
     def prompts(self) -> list[object]:
@@ -85,9 +86,13 @@ class _Echo:
     """A prompt that goes before its answer."""
 
     def __init__(self, given: object, tokens: list[int], tokenizer: Tokenizer) -> None:
-        self.text = given if isinstance(given, str) else tokenizer.decode(tokens)
-        starts = map(_Place().take, map(tokenizer.bytes_of, tokens))
-        self.starts: Iterator[int] = iter(tokenizer.starts_in(given)) if isinstance(given, str) else starts
+        self.starts: Iterator[int]
+        if isinstance(given, str):
+            self.text = given
+            self.starts = iter(tokenizer.starts_in(given))
+        else:
+            self.text = b"".join(map(tokenizer.bytes_of, tokens)).decode(errors="replace")
+            self.starts = map(_Place().take, map(tokenizer.bytes_of, tokens))
         self.first = _Scored(_name_of(tokenizer.bytes_of(tokens[0])), None, None, next(self.starts))
         self.has_begun = False
 
@@ -100,7 +105,8 @@ class TextCompletion(Completion[_Scored]):
     def __init__(self, data: bytes, served: Served, identity: Hashable) -> None:
         body = parsed(data, _TextBody)
         prompts = body.prompts()
-        super().__init__(body, prompts, body.options(), served, identity)
+        options = body.options().over(served.prompter.defaults).over(Options(max_tokens=_USUAL_TOKENS))
+        super().__init__(body, prompts, options, served, identity)
         tokenizer = served.prompter.tokenizer
         self._unprinted = {*tokenizer.silent, *served.prompter.rules.stops}
         self._echoes = [
