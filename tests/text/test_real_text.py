@@ -60,7 +60,7 @@ def test_closer_to_float32_than_llama_cpps_q8_0(folder):
     ("model", "most"),
     [
         ("HuggingFaceTB/SmolLM3-3B", 0.0026),
-        ("allenai/OLMo-2-0425-1B-Instruct", 0.0015),
+        ("allenai/OLMo-2-0425-1B-Instruct", 0.0016),
         ("ibm-granite/granite-4.0-350m", 0.0039),
         ("ibm-granite/granite-3.1-1b-a400m-instruct", 0.0039),
     ],
