@@ -1,6 +1,6 @@
 """Speed as a fraction of the roofline, from turns that alternate with it."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
@@ -12,6 +12,7 @@ from intelgemm._bench.records import Speed
 from intelgemm._bench.timing import Key, Timer, alternate, ratio
 
 STEADY = 0.9  # a run that kept less of its turns says so
+_NOISY_SPREAD = 0.15
 _BURST_SECONDS = 0.1
 # A hypervisor places idle virtual CPUs anew, so resting shows a run the layouts that other runs get.
 _REST_SECONDS = 0.1
@@ -56,6 +57,14 @@ def overall_note(speed: Speed) -> str:
     if abs(overall - speed["fraction"]) <= _NOTABLE_DIFFERENCE:
         return ""
     return f" ({overall:.2f} over all of the host's states)"
+
+
+def spread_warning(speeds: Sequence[Speed]) -> str:
+    """Says so if the fractions vary too much to be trusted."""
+    spread = max(speed["spread"] for speed in speeds)
+    if spread <= _NOISY_SPREAD:
+        return ""
+    return f"The fractions spread by up to {spread:.2f}: measure again when nothing else runs."
 
 
 def _burst(timers: Mapping[Key, Timer], probe: Probe) -> Turns:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from intelgemm._base.checks import printable
 from intelgemm._bench import token
 from intelgemm._bench.records import Drafted, Facts, ShapeResult, Speed, Throughput, Token
-from intelgemm._bench.speed import STEADY, overall_note
+from intelgemm._bench.speed import STEADY, overall_note, spread_warning
 from intelgemm._cli import terminal
 
 
@@ -28,7 +28,7 @@ _SHAPE_COLUMNS = [
     _Column("fraction", "fraction", ".2f"),
     _Column("spread", "spread", ".2f"),
 ]
-_OVERALL_COLUMN = _Column("overall", "all states", ".2f")
+_OVERALL_COLUMN = _Column("overall", "overall", ".2f")
 _BASELINE_COLUMNS = [_Column("baseline_us", "baseline µs", ".1f"), _Column("speedup", "speedup", ".2f")]
 _DRAFT_COLUMNS = [
     _Column("questions", "questions"),
@@ -69,6 +69,8 @@ def _print_rows(columns: list[_Column], rows: Sequence[Mapping[str, object]]) ->
 
 
 def _print_if_unsteady(speeds: Sequence[Speed]) -> None:
+    if warning := spread_warning(speeds):
+        print(warning)
     kept = min(speed["kept"] for speed in speeds)
     if kept < STEADY:
         print(f"The bandwidth varied. These figures are from the {kept:.0%} of the run when it was highest.")
@@ -83,7 +85,10 @@ def print_shapes(machine: Facts, results: list[ShapeResult]) -> None:
     marked = [row if row["cold"] else {**row, "shape": f"{row['shape']}*"} for row in results]
     print(f"Measured on {machine['cpu']}, CPUs {machine['team_cpus']}")
     _print_rows(columns, marked)
-    print("The fraction is our GB/s over the roofline's, turn by turn. The spread is how much that varied.")
+    print("The fraction is the median ratio of our GB/s to the roofline's, as they take turns.")
+    print("The spread is how much that ratio varied. Each other column is a median of its own.")
+    if _OVERALL_COLUMN in columns:
+        print("Overall is the fraction of the whole run, also while the host's memory was slower.")
     if not all(result["cold"] for result in results):
         print("* Too small to keep out of the caches, so the fraction says little.")
     _print_if_unsteady(results)

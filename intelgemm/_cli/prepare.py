@@ -64,12 +64,13 @@ def _own_pieces(checkpoint: Checkpoint, model: Model, building: LayerOptions, le
 
 
 def _print(distance: accuracy.Distance) -> None:
-    print(f"Against the 8-bit model, on {distance.tokens} tokens that were not in the sample:")
+    print(f"Against the 8-bit model, on {distance.tokens} tokens that did not guide the rounding:")
     rows = [
         ["mean KL divergence", f"{distance.kl_divergence:.4f}"],
         ["same likeliest token", f"{distance.same_top_token:.1%}"],
     ]
     terminal.print_table(None, rows)
+    print("A divergence of 0 would mean the same probabilities. More --bits bring it nearer to that.")
 
 
 def _write(preparation: Preparation, sample: Sample | None, out: Path) -> None:

@@ -9,7 +9,7 @@ import intelgemm as ig
 from intelgemm._bench import bench, rival
 from intelgemm._bench.probe import Probe, cold_bytes
 from intelgemm._bench.shapes import HEADLINE, SHORT, Shape
-from intelgemm._bench.speed import Turns, against_roofline, at_best_bandwidth
+from intelgemm._bench.speed import Turns, against_roofline, at_best_bandwidth, spread_warning
 from intelgemm._machine import memory
 
 
@@ -33,6 +33,15 @@ def test_a_short_run_sees_an_unsteady_host_too():
     assert fraction_and_kept([10.0, 20.0, 30.0, 48.0]) == pytest.approx((0.5, 0.25))
 
 
+def test_only_a_wide_spread_asks_for_another_run():
+    def speed(*us):
+        return Turns(us={0: list(us)}, reads={0: [48.0] * 3}).speed(0, 24_000)
+
+    steady, noisy = speed(1.0, 1.01, 1.02), speed(0.5, 1.0, 2.0)
+    assert spread_warning([steady]) == ""
+    assert "spread by up to 0.75: measure again" in spread_warning([steady, noisy])
+
+
 @pytest.mark.thorough
 def test_the_roofline_is_the_best_read_now_and_not_the_best_at_the_start():
     probe = Probe(ig.Team())
@@ -51,7 +60,7 @@ def test_a_rival_may_print_and_its_last_words_are_kept():
 
 def test_shapes_go_together_as_far_as_there_is_room(monkeypatch):
     team = ig.Team()
-    monkeypatch.setattr(memory, "_room_on_node", lambda *_: None)
+    monkeypatch.setattr(memory, "memory_of_node", lambda *_: None)
     monkeypatch.setattr(memory, "room_in_process", lambda _: 1 << 50)
     assert bench.groups(HEADLINE + SHORT, team) == [HEADLINE + SHORT]
     assert list(map(len, bench.groups([Shape(mb, 4096, 4096) for mb in range(1, 20)], team))) == [8, 8, 3]

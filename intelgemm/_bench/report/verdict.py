@@ -3,11 +3,10 @@
 from intelgemm._bench.report import full
 from intelgemm._bench.report.data import Report, Result, Timeline
 from intelgemm._bench.shapes import Shape
-from intelgemm._bench.speed import STEADY
+from intelgemm._bench.speed import STEADY, spread_warning
 
 _AT_THE_ROOFLINE = 0.9
 _NEAR_THE_PEAK = 0.55  # of the arithmetic's best rate
-_NOISY_SPREAD = 0.15
 
 
 def _streaming_share(timeline: Timeline, threads: int) -> float:
@@ -63,9 +62,8 @@ def changes(report: Report) -> list[str]:
 def noise(report: Report) -> list[str]:
     """What to know before trusting any figure."""
     warnings = []
-    spread = max(row["spread"] for row in report["results"])
-    if spread > _NOISY_SPREAD:
-        warnings.append(f"The fractions spread by up to {spread:.2f}: measure again when nothing else runs.")
+    if warning := spread_warning(report["results"]):
+        warnings.append(warning)
     kept = min(row.get("kept", 1) for row in report["results"])
     if kept < STEADY:
         warnings.append(f"The bandwidth varied. The fractions are from the run's fastest {kept:.0%}.")
