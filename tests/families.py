@@ -149,18 +149,29 @@ def ours(folder, activations="int8x2"):
 
 
 def has_a_near_tie(model):
-    """For each token, whether a slight change of a router's input would give it other experts."""
+    """For each token, whether a slight change of an input would give it other experts, or other keys."""
     ties = [torch.zeros(len(TEXT), dtype=torch.bool)]
 
-    def shake(router, inputs, outputs):
-        noise = torch.randn(30, *inputs[0].shape, generator=torch.Generator().manual_seed(0))
-        for each in noise * inputs[0].std() * 0.003:
-            ties.append(
-                (router.forward(inputs[0] + each, *inputs[1:])[2].sort()[0] != outputs[2].sort()[0]).any(1)
-            )
+    def shaken(x, size):
+        noise = torch.randn(30, *x.shape, generator=torch.Generator().manual_seed(0))
+        return x + noise * x.std() * size
 
-    routers = [module for name, module in model.named_modules() if name.endswith((".gate", ".router"))]
-    hooks = [router.register_forward_hook(shake) for router in routers]
+    def note(chosen, otherwise):
+        ties.append((chosen.sort()[0] != otherwise.sort()[0]).any(1))
+
+    def shake_router(router, inputs, outputs):
+        for x in shaken(inputs[0], 0.003):
+            note(outputs[2], router.forward(x, *inputs[1:])[2])
+
+    def shake_indexer(indexer, _, inputs, keys):
+        for x in shaken(inputs["hidden_states"], 0.0003):
+            note(keys[0], indexer.forward(**inputs | {"hidden_states": x, "cache": None})[0])
+
+    modules = dict(model.named_modules())
+    routers = [module for name, module in modules.items() if name.endswith((".gate", ".router"))]
+    indexers = [module for name, module in modules.items() if name.endswith(".indexer")]
+    hooks = [router.register_forward_hook(shake_router) for router in routers]
+    hooks += [indexer.register_forward_hook(shake_indexer, with_kwargs=True) for indexer in indexers]
     logits_of(model)
     for hook in hooks:
         hook.remove()
@@ -168,7 +179,7 @@ def has_a_near_tie(model):
 
 
 def assert_close(got, model):
-    """Every row counts, but for the few at which a router has a near tie."""
+    """Every row counts, but for the few at which a router or an indexer has a near tie."""
     errors, ties = np.array(list(map(relative_error, got, logits_of(model)))), has_a_near_tie(model)
     assert errors[~ties].max() < 0.005
     assert (errors >= 0.005).sum() <= 3

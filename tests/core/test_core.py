@@ -108,7 +108,9 @@ def test_tiles_do_a_prompt(core, emulated, tmp_path):
     for weights, planes in (("int8", 1), ("levels", 1), ("groups", 2), ("small-groups", 2)):
         assert counts["weights", weights, "tdpbsud"] == 64 // 16 * 32 // 16 * 512 // 64 * planes
         assert counts.get(("weights", weights, "vpdpbusd"), 0) == 0
-        assert counts["compared", weights, "vpdpbusd"] > 0  # it had outliers, and the portable family's bits
+        assert counts["compared", weights, "tdpbsud"] > 0  # and it had the portable family's bits
+        if "vnni" in MISSING:  # the emulator cannot count what the host runs itself
+            assert counts["compared", weights, "vpdpbusd"] > 0  # it had outliers
 
 
 @pytest.mark.skipif(not ON_X86 or not shutil.which("qemu-x86_64"), reason="needs qemu-user on x86-64")

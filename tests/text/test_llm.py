@@ -118,7 +118,7 @@ def test_the_same_answer_alone_among_others_and_from_a_prefix(config, tmp_path, 
 
 
 def test_a_long_prompt_goes_in_pieces_beside_another_answer(llm, monkeypatch):
-    steps, other = steps_of(llm, monkeypatch), llm.stream("Hi", **ENDLESS)
+    steps, other = steps_of(llm, monkeypatch), llm.stream("Hi", draft=0, **ENDLESS)
     next(other)
     llm.generate("a" * 4000, max_tokens=1)
     other.close()

@@ -171,15 +171,17 @@ class Stage:
         body = json.dumps(
             {"messages": ASK, "stream": True, "max_tokens": 999} | self.options | fields
         ).encode()
-        exchange = ChatCompletion(body, Served(service.prompter, ["model"]), None)
+        exchange = ChatCompletion(body, Served(service.prompter, ["model"], service.prompter.context), None)
         events = [exchange.event(0, piece) for piece in service.pieces(exchange.answers[0])]
         deltas = [json.loads(event.removeprefix(b"data: "))["choices"][0]["delta"] for event in events]
-        calls = [call for delta in deltas for call in delta.get("tool_calls", [])]
-        assert [call["index"] for call in calls] == list(range(len(calls)))
+        calls = []
+        for part in (part for delta in deltas for part in delta.get("tool_calls", [])):
+            if "name" in part["function"]:
+                calls.append([part["function"]["name"], ""])
+            assert part["index"] == len(calls) - 1
+            calls[-1][1] += part["function"]["arguments"]
         texts = ("".join(delta.get(key, "") for delta in deltas) for key in ("reasoning", "content"))
-        return *texts, [
-            (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls
-        ]
+        return *texts, [(name, json.loads(arguments)) for name, arguments in calls]
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

@@ -54,4 +54,4 @@ def test_a_tokens_stages(tmp_path):
     assert all(0 < row["waited_us"] < row["us"] for row in rows)
     assert all(row["waited_us"] >= row["us"] / 2 for row in rows if row["threads"] == 1)
     whole = token.measure(net, Probe(net.team), 8, mb=1, seconds=0.1)
-    assert "<td>mix</td>" in page._token(whole | {"model": "small", "threads": 2, "stages": rows})
+    assert "<td>mix</td>" in page._token(whole | {"threads": 2, "stages": rows}, "A title", "A summary.")
