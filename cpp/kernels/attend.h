@@ -199,7 +199,7 @@ class Attending {
     if (begin > 0 || end < kBlockKeys) {
       unroll<kVectors>([&](int i) IG_LAMBDA {
         const auto keys = lane_numbers<V>() + i * V::kLanes;
-        scores[i] = (keys < begin) | (keys >= end) ? in_all_lanes<Floats>(-__builtin_inff()) : scores[i];
+        scores[i] = ((keys < begin) | (keys >= end)) ? in_all_lanes<Floats>(-__builtin_inff()) : scores[i];
       });
     }
     Floats best = in_all_lanes<Floats>(kLowestScore);
