@@ -60,7 +60,10 @@ IG_INLINE LineSums<V, 2 * Count> times_k_and_q(const DeltaTokens& tokens, int fi
   LineSums<V, 2 * Count> sums;
   for (int64_t i = 0; i < tokens.key_size; ++i, lines += line_step, fetched += uintptr_t(fetch_step)) {
     prefetch<Hint::l2>(fetched);
-    sums.add(lines, [&](int sum) IG_LAMBDA { return (sum % 2 ? q : k)[sum / 2 * stride + i]; });
+    sums.add(lines, [&](int sum) IG_LAMBDA {
+      const float* const values = sum % 2 ? q : k;  // named, or GCC 12's sanitizers lose the index below
+      return values[sum / 2 * stride + i];
+    });
   }
   return sums;
 }
