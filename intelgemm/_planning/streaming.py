@@ -42,6 +42,11 @@ def _is_intel(machine: Machine) -> bool:
     return machine.cpu.vendor == "GenuineIntel"
 
 
+def _is_zen_5(machine: Machine) -> bool:
+    """It is fastest on one or two streams that it fetches far ahead. Later ones are taken to be alike."""
+    return machine.cpu.vendor == "AuthenticAMD" and machine.cpu.family >= _ZEN_5
+
+
 def _is_recent(machine: Machine) -> bool:
     """Whether an Intel core keeps its miss queue full with four streams."""
     return machine.cpu.family > 6 or machine.cpu.model >= _SAPPHIRE_RAPIDS
@@ -51,8 +56,11 @@ def _few_streams(machine: Machine, isa: str, rows: int, ic: int) -> Streaming:
     """Reads two or four streams."""
     is_amd = machine.cpu.vendor == "AuthenticAMD"
     in_registers = FAMILIES[isa].panels_in_registers(rows)
-    streams = 2 if in_registers < 4 or (is_amd and machine.cpu.family >= _ZEN_5) else 4
-    if is_amd:
+    streams = 2 if in_registers < 4 or _is_zen_5(machine) else 4
+    if _is_zen_5(machine):
+        hint = "l1"
+        distance = 2560
+    elif is_amd:
         hint = "l1"
         distance = 384 if streams == 4 else 1280
     else:
@@ -67,8 +75,11 @@ def _few_streams(machine: Machine, isa: str, rows: int, ic: int) -> Streaming:
     return Streaming(panels=streams, fold=1, hint="l2", distance=PANEL_WIDTH * (ic + 4))
 
 
-def _in_steps(machine: Machine) -> Streaming:
+def _in_steps(machine: Machine, ic: int) -> Streaming:
     """For levels and exact groups. Their kernels read about 4 KB of a stream at once, so they fetch far."""
+    if _is_zen_5(machine):
+        streams = 1 if ic >= SHORTEST_FOLDED_IC else 2
+        return Streaming(panels=streams, fold=streams, hint="l1", distance=8192 if streams == 1 else 6144)
     hint = "l1"
     if _is_intel(machine):
         hint = "both" if _is_recent(machine) else "l2"
@@ -79,6 +90,8 @@ def _with_groups(machine: Machine) -> Streaming:
     """The kernels for groups keep their sums in L1, so any number of streams suits them."""
     if _is_intel(machine):
         return Streaming(panels=8, fold=8, hint="both", distance=1024)
+    if _is_zen_5(machine):
+        return Streaming(panels=2, fold=2, hint="l1", distance=6144)
     return Streaming(panels=4, fold=4, hint="l1", distance=1024)
 
 
@@ -103,12 +116,12 @@ def choose(machine: Machine, isa: str, rows: int, ic: int, oc: int, form: Form) 
     if form.sums_in_floats:
         return _with_groups(machine) if rows <= 8 else None
     if form != INT8:
-        return _in_steps(machine) if rows <= limits.streamed_rows else None
+        return _in_steps(machine, ic) if rows <= limits.streamed_rows else None
     if rows <= limits.streamed_rows and _gains_from_many_streams(machine):
         return _many_streams(machine, isa, rows, ic, oc)
     if _gains_from_wide_steps(machine, isa, rows, ic, oc):
         return Streaming(panels=8, fold=8 if ic >= SHORTEST_FOLDED_IC else 1, hint="l1", distance=320)
-    if rows <= limits.tile_rows:
+    if rows <= limits.tile_rows or (rows <= limits.streamed_rows and _is_zen_5(machine)):
         return _few_streams(machine, isa, rows, ic)
     if rows <= limits.streamed_rows and _is_intel(machine):  # one pass beats two
         return Streaming(panels=8, fold=8 if ic >= SHORTEST_FOLDED_IC else 1, hint="both", distance=512)

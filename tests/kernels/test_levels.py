@@ -60,7 +60,7 @@ def test_few_rows_and_many(isa, bits):
     layer = case.layer("int8+")
     x = ref.rows_for("int8+", 21, 330, F32)
     wanted = case.wanted(x, "int8+")
-    for rows in (1, 3, 7, 21):
+    for rows in (*range(1, 9), 21):
         assert_same_bits(layer(x[:rows]), wanted[:rows])
     assert_same_bits(layer.to_float(), case.weights.astype(F32) * case.scales[:, None])
 

@@ -145,6 +145,13 @@ def test_many_streams_are_for_older_intel_cores_that_do_not_saturate_memory():
     assert streams(replace(pair, cpu=replace(pair.cpu, vendor="AuthenticAMD", family=25))) == 4
 
 
+def test_zen_5_streams_up_to_eight_rows_in_two_streams():
+    cpu = replace(GRANITE_RAPIDS.cpu, vendor="AuthenticAMD", family=26)
+    pair = replace(GRANITE_RAPIDS, cpu=cpu, node_ends=(2,), isas=("vnni",))
+    chosen = [knobs_of(plan_on(pair, mb, 7168, 704)) for mb in (1, 4, 8, 9)]
+    assert [(knobs.panels, knobs.fold) for knobs in chosen] == [(2, 2), (2, 2), (1, 2), (4, 1)]
+
+
 def test_a_narrow_batch_is_split_by_rows():
     assert plan_on(GRANITE_RAPIDS, 1024, 7168, 64).balance > 0.7  # its four panels alone would give 0.09
 

@@ -23,6 +23,10 @@ struct LevelQuads {
   }
 };
 
+// VNNI takes four cycles or more to add to a total. Where the totals are few, the quads take turns on copies.
+template <class M, int Rows>
+constexpr int kCopies = M::kHasVnni && Rows * kLine / M::V::kBytes <= 4 ? 2 : 1;
+
 // Adds the products of one unit to the totals.
 template <class M, FormatId Id, int Rows, class Totals>
 IG_INLINE void add_unit(const uint8_t* weights, const uint8_t* x, int64_t x_stride, Totals& totals) {
@@ -49,10 +53,11 @@ IG_INLINE void add_unit(const uint8_t* weights, const uint8_t* x, int64_t x_stri
       });
       unroll<kParts>([&](int part) IG_LAMBDA {
         if (row == 0) look_up(part);  // as late as can be, to spare registers
+        Words& total = totals[index % kCopies<M, Rows>][row][part];
         if constexpr (kHalves) {
-          totals[row][part] = M::accumulate_two(totals[row][part], bytes[part], values);
+          total = M::accumulate_two(total, bytes[part], values);
         } else {
-          totals[row][part] = M::accumulate(totals[row][part], bytes[part][0], values[0]);
+          total = M::accumulate(total, bytes[part][0], values[0]);
         }
       });
     });
@@ -71,7 +76,7 @@ template <class M, FormatId Id, int Rows>
   const uint8_t* weights = d.weights + step.panel * d.panel_step + step.first * kUnitBytes;
   const uint8_t* x = d.x + first_row * x_stride + step.first * kUnitInputs;
   const uint8_t* const end = x + step.count * kUnitInputs;
-  Words totals[Rows][kParts] = {};
+  Words totals[kCopies<M, Rows>][Rows][kParts] = {};
   do {
     lanes.fetch_for_a_unit<kTraits[Id].bits>();
     add_unit<M, Id, Rows>(weights, x, x_stride, totals);
@@ -81,7 +86,9 @@ template <class M, FormatId Id, int Rows>
   int32_t* const sums = sums_of(d, step.panel, 1) + first_row * kSumsStride;
   unroll<Rows * kParts>([&](int i) IG_LAMBDA {
     int32_t* const at = sums + i / kParts * kSumsStride + i % kParts * V::kLanes;
-    store(at, load<Words>(at) + totals[i / kParts][i % kParts]);
+    Words sum = load<Words>(at);
+    unroll<kCopies<M, Rows>>([&](int copy) IG_LAMBDA { sum += totals[copy][i / kParts][i % kParts]; });
+    store(at, sum);
   });
 }
 
@@ -90,11 +97,13 @@ void stream_levels(const Dot& d) {
   using V = typename M::V;
   if (!d.accumulate) clear_sums(d, 1);
   constexpr int kUnits = kTraits[Id].bits == 4 ? 2 * kStepUnits : kStepUnits;
+  // Each tile looks the bytes up again, so the tiles are as tall as the registers allow.
+  constexpr int kTallest = M::kHasVnni && V::kBytes == kLine ? 8 : 4;
   for_each_step<kUnits>(d, [&](const Step& step) IG_LAMBDA {
-    // Each tile looks the bytes up again, so the tiles are as few as can be.
-    for (int row = 0; row < d.rows; row += 4) {
-      specialize<1, 2, 3, 4>(smaller(d.rows - row, 4),
-                             [&](auto height) IG_LAMBDA { add_step<M, Id, height.value>(d, step, row); });
+    for (int row = 0; row < d.rows; row += kTallest) {
+      specialize<1, 2, 3, 4, 5, 6, 7, 8>(smaller(d.rows - row, kTallest), [&](auto height) IG_LAMBDA {
+        if constexpr (height.value <= kTallest) add_step<M, Id, height.value>(d, step, row);
+      });
     }
   });
   if (M::kSpills || d.has_outliers) add_listed<M, LevelQuads<V, Id>>(d);
