@@ -64,17 +64,19 @@ def theirs(path, flash, threads):
 
 def serve(engine, source, threads, bits):
     append = ours(source, bits) if engine == "ours" else theirs(source, engine == "flash", threads)
-    filled = set()
+    held = {}  # by context
 
     def microseconds(request):
         case = CASES[request.strip()]
-        # llama.cpp cannot cut a recurrent state back, so a context that is quick to fill is filled each time.
-        is_quick = case.context < 512
-        if case.context and (is_quick or case.context not in filled):
-            append(0, TEXT[: case.context])
-            filled.add(case.context)
+        # llama.cpp cannot cut a recurrent state back, so a short context is filled anew. A long one grows.
+        if case.context < 512 or case.context not in held:
+            held[case.context] = case.context
+            if case.context:
+                append(0, TEXT[: case.context])
+        first = held[case.context]
+        held[case.context] += case.calls
         times = []
-        for kept in range(case.context, case.context + case.calls):
+        for kept in range(first, first + case.calls):
             start = perf_counter()
             append(kept, TEXT[kept : kept + case.tokens])
             times.append((perf_counter() - start) * 1e6 / case.tokens)
