@@ -9,7 +9,7 @@ from core_build import ON_X86
 from helpers import ROOT
 
 pytestmark = [
-    pytest.mark.thorough,
+    pytest.mark.slow,
     pytest.mark.skipif(not ON_X86, reason="its fibers are written for x86-64"),
 ]
 
@@ -34,7 +34,6 @@ def test_one_node_reads_near_its_roofline(simulate):
     assert figures["ms"] * figures["fraction"] == pytest.approx(32.64, abs=0.05)
 
 
-@pytest.mark.slow
 def test_slower_lines_make_a_slower_token(simulate):
     fast, slow = (
         json.loads(simulate("qwen30", "256", "--json", "--costs", each)) for each in ("fast", "slow")
@@ -79,6 +78,5 @@ def test_the_counts_of_a_layer_on_the_whole_machine(
     ("flags", "fraction"),
     [(["--rows", "4"], 0.8), (["--rows", "32"], 0.5), (["--prompt", "64"], 0.2), (["--bits", "4"], 0.75)],
 )
-@pytest.mark.slow
 def test_batches_prompts_and_groups(simulate, flags, fraction):
     assert fraction < json.loads(simulate("llama8", "256", "1536", "--json", *flags))["fraction"] < 1
