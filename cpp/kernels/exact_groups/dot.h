@@ -12,7 +12,7 @@
 namespace intelgemm {
 namespace {
 
-// The most rows of a tile on packed units. One on expanded units has twice as many.
+// The most rows of a tile on packed units.
 template <class V>
 constexpr int kPackedRows = V::kBytes / 16;
 
@@ -51,21 +51,28 @@ void stream_groups(const Dot& d) {
   });
 }
 
-// `units` has `count` of them for each panel.
-template <class M, class Unit>
-[[gnu::noinline]] void multiply_expanded(const Dot& d, const typename Unit::Data* units, int count) {
-  constexpr int kTallest = 2 * kPackedRows<typename M::V>;
+// The rows of a tile of so many expanded panels. Each of its vectors takes two registers: a run and a total.
+template <class M, int Panels>
+constexpr int kExpandedRows = Panels > 1 ? 3 : 2 * kPackedRows<typename M::V>;
+
+// Passes all rows over a block, in tiles of `Panels` panels.
+template <class M, int Panels, class Shape>
+[[gnu::noinline]] void multiply_expanded(const Dot& d, const Expanded<typename M::V, Shape>* block,
+                                         int count) {
+  using Unit = ExpandedUnit<typename M::V, Shape, Panels>;
+  constexpr int kTallest = kExpandedRows<M, Panels>;
   const SummedRows x = SummedRows::of(d);
-  auto unit_at = [=](int panel, int index) IG_LAMBDA { return Unit{units + panel * count + index}; };
-  // Each tile prefetches its share of its panel's next block.
+  auto unit_at = [=](int panel, int index) IG_LAMBDA { return Unit{block + panel * kSegmentUnits + index}; };
+  // Each tile prefetches its share of its panels' next block.
   const int64_t block_bytes = d.hint == Hint::none ? 0 : UnitPlaces(*d.format).codes(count);
   const int64_t share_bytes = round_up(ceil_div(block_bytes, ceil_div(d.rows, kTallest)), kLine);
   int64_t fetched = 0;
   for_each_tile<kTallest>(0, d.rows, [&](int row, auto height) IG_LAMBDA {
     const int64_t fetch_end = smaller(fetched + share_bytes, block_bytes);
-    for (int panel = 0; panel < d.panels; ++panel) {
+    for (int panel = 0; panel < d.panels; panel += Panels) {
       const uintptr_t next = uintptr_t(d.weights) + uintptr_t(d.ahead + panel * d.panel_step);
-      for (int64_t at = fetched; at < fetch_end; at += kLine) prefetch<Hint::l2>(next + uintptr_t(at));
+      for (int64_t at = fetched; at < fetch_end; at += kLine)
+        unroll<Panels>([&](int i) IG_LAMBDA { prefetch<Hint::l2>(next + uintptr_t(at + i * d.panel_step)); });
       add_units<M, height.value>(unit_at(panel, 0), count, x.at(row, 0),
                                  sums_of(d, panel, kExactWords) + row * kExactStride);
     }
@@ -76,16 +83,22 @@ template <class M, class Unit>
 
 template <class M, FormatId Id>
 void expand_and_multiply(const Dot& whole) {
-  using Unit = ExpandedUnit<typename M::V, ShapeOf<M, Id>>;
-  alignas(kLine) typename Unit::Data expanded[kBundlePanels * kSegmentUnits];
+  // VNNI multiplies as fast as a core loads, so the panels share each load of the rows where registers allow.
+  constexpr int kWidest = M::kHasVnni && M::V::kBytes == kLine ? kBundlePanels : 1;
+  alignas(kLine) Expanded<typename M::V, ShapeOf<M, Id>> expanded[kBundlePanels * kSegmentUnits];
   static_assert(sizeof expanded <= kExpandedBytes);
   for_each_block(whole, kSegmentUnits * kUnitQuads, [&](const Dot& block) IG_LAMBDA {
     const auto units = packed_units<M, Id>(block);
     const int count = int(ceil_div(block.quads, kUnitQuads));
     for (int panel = 0; panel < block.panels; ++panel) {
-      for (int index = 0; index < count; ++index) expanded[panel * count + index].fill(units(panel, index));
+      for (int index = 0; index < count; ++index)
+        expanded[panel * kSegmentUnits + index].fill(units(panel, index));
     }
-    multiply_expanded<M, Unit>(block, expanded, count);
+    if (block.panels == kWidest) {
+      multiply_expanded<M, kWidest>(block, expanded, count);
+    } else {
+      multiply_expanded<M, 1>(block, expanded, count);
+    }
   });
 }
 

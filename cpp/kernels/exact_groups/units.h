@@ -59,6 +59,7 @@ struct PackedUnit {
   using V = typename M::V;
   using Words = typename V::Words;
   using S = ShapeOf<M, Id>;
+  static constexpr int kParts = kLine / V::kBytes;
   static constexpr int kFetchedLines = kTraits[Id].bits + S::kGroups;  // with its headers
 
   const uint8_t *header, *stored;
@@ -98,33 +99,46 @@ struct PackedUnit {
   }
 };
 
+// One unit of one panel, unpacked.
 template <class V, class Shape>
-struct ExpandedUnit {
+struct Expanded {
   using Words = typename V::Words;
-  using S = Shape;
-  static constexpr int kFetchedLines = 0;
   static constexpr int kParts = kLine / V::kBytes;
 
-  struct Data {
-    Words codes[kUnitQuads][kParts];
-    Factors<V> factors[S::kGroups][kParts];
+  Words codes[kUnitQuads][kParts];
+  Factors<V> factors[Shape::kGroups][kParts];
 
-    template <class Packed>
-    IG_INLINE void fill(const Packed packed) {
+  template <class Packed>
+  IG_INLINE void fill(const Packed packed) {
 #pragma GCC unroll 1
-      for (int part = 0; part < kParts; ++part) {
-        Words unpacked[kUnitQuads];
-        unroll<kUnitQuads>([&](int quad) IG_LAMBDA { unpacked[quad] = packed.codes(unsigned(quad), part); });
-        unroll<kUnitQuads>([&](int quad) IG_LAMBDA { codes[quad][part] = unpacked[quad]; });
-        unroll<S::kGroups>([&](int group) IG_LAMBDA { factors[group][part] = packed.factors(group, part); });
-      }
+    for (int part = 0; part < kParts; ++part) {
+      Words unpacked[kUnitQuads];
+      unroll<kUnitQuads>([&](int quad) IG_LAMBDA { unpacked[quad] = packed.codes(unsigned(quad), part); });
+      unroll<kUnitQuads>([&](int quad) IG_LAMBDA { codes[quad][part] = unpacked[quad]; });
+      unroll<Shape::kGroups>([&](int group)
+                                 IG_LAMBDA { factors[group][part] = packed.factors(group, part); });
     }
-  };
-  const Data* data;
+  }
+};
 
-  IG_INLINE void advance() { ++data; }
-  IG_INLINE Words codes(unsigned quad, int part) const { return data->codes[quad][part]; }
-  IG_INLINE Factors<V> factors(int group, int part) const { return data->factors[group][part]; }
+// The same unit of some neighbouring panels, in a block that has room for a segment of each.
+template <class V, class Shape, int Panels>
+struct ExpandedUnit {
+  using S = Shape;
+  static constexpr int kFetchedLines = 0;
+  static constexpr int kPanelParts = Expanded<V, Shape>::kParts;
+  static constexpr int kParts = Panels * kPanelParts;
+
+  const Expanded<V, Shape>* first;
+
+  IG_INLINE void advance() { ++first; }
+  IG_INLINE typename V::Words codes(unsigned quad, int part) const {
+    return first[part / kPanelParts * kSegmentUnits].codes[quad][part % kPanelParts];
+  }
+  // GCC would make a copy in halves of vectors, on the stack, and loading it again stalls.
+  IG_INLINE const Factors<V>& factors(int group, int part) const {
+    return first[part / kPanelParts * kSegmentUnits].factors[group][part % kPanelParts];
+  }
 };
 
 }  // namespace
