@@ -43,7 +43,7 @@ def _is_intel(machine: Machine) -> bool:
 
 
 def _is_zen_5(machine: Machine) -> bool:
-    """It is fastest on one or two streams that it fetches far ahead. Later ones are taken to be alike."""
+    """Later cores are taken to be alike."""
     return machine.cpu.vendor == "AuthenticAMD" and machine.cpu.family >= _ZEN_5
 
 
@@ -52,21 +52,9 @@ def _is_recent(machine: Machine) -> bool:
     return machine.cpu.family > 6 or machine.cpu.model >= _SAPPHIRE_RAPIDS
 
 
-def _few_streams(machine: Machine, isa: str, rows: int, ic: int) -> Streaming:
-    """Reads two or four streams."""
-    is_amd = machine.cpu.vendor == "AuthenticAMD"
-    in_registers = FAMILIES[isa].panels_in_registers(rows)
-    streams = 2 if in_registers < 4 or _is_zen_5(machine) else 4
-    if _is_zen_5(machine):
-        hint = "l1"
-        distance = 2560
-    elif is_amd:
-        hint = "l1"
-        distance = 384 if streams == 4 else 1280
-    else:
-        hint = "both" if _is_recent(machine) and isa != "amx" else "l2"
-        distance = 1024
-    fits = streams <= in_registers
+def _arranged(streams: int, hint: str, distance: int, isa: str, rows: int, ic: int) -> Streaming:
+    """Makes so many streams of int8, from panels or from parts of one."""
+    fits = streams <= FAMILIES[isa].panels_in_registers(rows)
     if ic >= SHORTEST_FOLDED_IC:
         return Streaming(panels=streams if fits else 1, fold=streams, hint=hint, distance=distance)
     if fits:
@@ -75,11 +63,20 @@ def _few_streams(machine: Machine, isa: str, rows: int, ic: int) -> Streaming:
     return Streaming(panels=streams, fold=1, hint="l2", distance=PANEL_WIDTH * (ic + 4))
 
 
-def _in_steps(machine: Machine, ic: int) -> Streaming:
+def _few_streams(machine: Machine, isa: str, rows: int, ic: int) -> Streaming:
+    """Reads two or four streams."""
+    streams = 2 if FAMILIES[isa].panels_in_registers(rows) < 4 else 4
+    if machine.cpu.vendor == "AuthenticAMD":
+        hint = "l1"
+        distance = 384 if streams == 4 else 1280
+    else:
+        hint = "both" if _is_recent(machine) and isa != "amx" else "l2"
+        distance = 1024
+    return _arranged(streams, hint, distance, isa, rows, ic)
+
+
+def _in_steps(machine: Machine) -> Streaming:
     """For levels and exact groups. Their kernels read about 4 KB of a stream at once, so they fetch far."""
-    if _is_zen_5(machine):
-        streams = 1 if ic >= SHORTEST_FOLDED_IC else 2
-        return Streaming(panels=streams, fold=streams, hint="l1", distance=8192 if streams == 1 else 6144)
     hint = "l1"
     if _is_intel(machine):
         hint = "both" if _is_recent(machine) else "l2"
@@ -90,8 +87,6 @@ def _with_groups(machine: Machine) -> Streaming:
     """The kernels for groups keep their sums in L1, so any number of streams suits them."""
     if _is_intel(machine):
         return Streaming(panels=8, fold=8, hint="both", distance=1024)
-    if _is_zen_5(machine):
-        return Streaming(panels=2, fold=2, hint="l1", distance=6144)
     return Streaming(panels=4, fold=4, hint="l1", distance=1024)
 
 
@@ -110,19 +105,40 @@ def _gains_from_wide_steps(machine: Machine, isa: str, rows: int, ic: int, oc: i
     return rows == 2 or (rows == 3 and is_large)
 
 
+def _on_zen_5(isa: str, rows: int, ic: int, form: Form) -> Streaming:
+    """It is fastest on one or two streams that it fetches far ahead."""
+    if form == INT8:
+        return _arranged(2, "l1", 2560, isa, rows, ic)
+    if ic >= SHORTEST_FOLDED_IC and not form.sums_in_floats:
+        return Streaming(panels=1, fold=1, hint="l1", distance=8192)
+    return Streaming(panels=2, fold=2, hint="l1", distance=6144)
+
+
+def _most_rows(isa: str, form: Form) -> int:
+    """The most rows that the kernel takes in one pass over the weights."""
+    limits = FAMILIES[isa]
+    if form.sums_in_floats:
+        return 8
+    return max(limits.streamed_rows, limits.tile_rows) if form == INT8 else limits.streamed_rows
+
+
 def choose(machine: Machine, isa: str, rows: int, ic: int, oc: int, form: Form) -> Streaming | None:
     """How to stream the weights past the rows, or None if the rows are too many for one pass."""
     limits = FAMILIES[isa]
+    if rows > _most_rows(isa, form):
+        return None
+    if form == INT8 and _gains_from_wide_steps(machine, isa, rows, ic, oc):
+        return Streaming(panels=8, fold=8 if ic >= SHORTEST_FOLDED_IC else 1, hint="l1", distance=320)
+    if _is_zen_5(machine):
+        return _on_zen_5(isa, rows, ic, form)
     if form.sums_in_floats:
-        return _with_groups(machine) if rows <= 8 else None
+        return _with_groups(machine)
     if form != INT8:
-        return _in_steps(machine, ic) if rows <= limits.streamed_rows else None
+        return _in_steps(machine)
     if rows <= limits.streamed_rows and _gains_from_many_streams(machine):
         return _many_streams(machine, isa, rows, ic, oc)
-    if _gains_from_wide_steps(machine, isa, rows, ic, oc):
-        return Streaming(panels=8, fold=8 if ic >= SHORTEST_FOLDED_IC else 1, hint="l1", distance=320)
-    if rows <= limits.tile_rows or (rows <= limits.streamed_rows and _is_zen_5(machine)):
+    if rows <= limits.tile_rows:
         return _few_streams(machine, isa, rows, ic)
-    if rows <= limits.streamed_rows and _is_intel(machine):  # one pass beats two
+    if _is_intel(machine):  # one pass beats two
         return Streaming(panels=8, fold=8 if ic >= SHORTEST_FOLDED_IC else 1, hint="both", distance=512)
     return None
