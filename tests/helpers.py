@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -34,6 +35,11 @@ def team(threads):
 def forced(layer, mb, **knobs):
     """The layer under its plan for `mb`, with some knobs changed."""
     return with_knobs([layer], replace(knobs_of(layer.plan(mb)), **knobs), layer.activations)[0]
+
+
+def heed_ctrl_c():
+    """A `preexec_fn`. A job in the background, as the tests may be, starts with Ctrl-C ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def guarded(array, at_end=True):

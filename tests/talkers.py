@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import networks
 import numpy as np
-from helpers import environment, team
+from helpers import environment, heed_ctrl_c, team
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import intelgemm as ig
@@ -120,7 +120,9 @@ def serving(model, *flags, before="", **variables):
     code = f"{before}import runpy; runpy.run_module('intelgemm', run_name='__main__')"
     line = [sys.executable, "-c", code, "serve", *map(str, [model, "--port", 0, *flags])]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(line, env=environment(**variables), text=True, **pipes) as server:
+    with subprocess.Popen(
+        line, env=environment(**variables), text=True, preexec_fn=heed_ctrl_c, **pipes
+    ) as server:
         try:
             log = ""
             while not (found := re.search(r"at (http://\S+)/v1", log)):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import command, run_python
+from helpers import command, heed_ctrl_c, run_python
 from reference import F32, assert_same_bits, random_rows, relative_error
 from safetensors.numpy import save_file
 from safetensors.torch import load_file
@@ -313,9 +313,7 @@ def test_a_failed_conversion_leaves_nothing(tmp_path):
     )
     assert (full.returncode, "File too large" in full.stderr) == (2, True)
     for ending in (signal.SIGINT, signal.SIGTERM):
-        with subprocess.Popen(
-            line, stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-        ) as child:
+        with subprocess.Popen(line, stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c) as child:
             while child.poll() is None and len(list(tmp_path.iterdir())) == 1:
                 time.sleep(0.002)
             child.send_signal(ending)

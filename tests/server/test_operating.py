@@ -108,9 +108,7 @@ def test_sigterm_lets_open_answers_end(folder):
 
 @pytest.mark.parametrize(("number", "grace"), [(signal.SIGTERM, 0.1), (signal.SIGINT, 1000)])
 def test_an_answer_that_outlasts_the_server_gets_an_error(folder, number, grace):
-    # A job in a shell's background, as these tests may be, starts with Ctrl-C ignored.
-    heeding = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-    with talkers.serving(folder, "--grace-seconds", grace, before=heeding) as (server, address):
+    with talkers.serving(folder, "--grace-seconds", grace) as (server, address):
         reply = start(address, CHAT, ENDLESS).getresponse()
         server.send_signal(number)
         assert b"shutting down" in reply.read()[-300:]

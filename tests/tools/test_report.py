@@ -15,7 +15,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from helpers import TESTS, command, run_python
+from helpers import TESTS, command, heed_ctrl_c, run_python
 
 from intelgemm._bench.report import data, page, verdict
 from intelgemm._bench.shape_files import parse_shapes
@@ -157,7 +157,7 @@ def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
         line,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=heed_ctrl_c,
     ) as run:
         baseline = None
         while baseline is None and run.poll() is None:
