@@ -22,6 +22,17 @@ constexpr int place_of_part(int part) {
   return channel / kPanelWidth * kExactWords * kPanelWidth + channel % kPanelWidth;
 }
 
+// Calls visit(index, row, part, codes) for each of `Quads` quads from `first` on, each row and each part.
+template <int Rows, int Quads, class Unit, class Visit>
+IG_INLINE void for_each_product(const Unit& unit, unsigned first, Visit&& visit) {
+  constexpr int kParts = Unit::kParts;
+  unroll<Quads>([&](int index) IG_LAMBDA {
+    decltype(unit.codes(0, 0)) codes[kParts];
+    unroll<kParts>([&](int part) IG_LAMBDA { codes[part] = unit.codes(first + unsigned(index), part); });
+    unroll<Rows * kParts>([&](int i) IG_LAMBDA { visit(index, i / kParts, i % kParts, codes[i % kParts]); });
+  });
+}
+
 // These add the products of `Quads` quads of a group, from `first` on. x_of(row, index) gives a quad's
 // values, and sums_of(row) the row's UnitSums.
 template <class M, int Rows, int Quads, class Unit, class XOf, class SumsOf, class Totals>
@@ -33,15 +44,10 @@ IG_INLINE void add_quads_with_vnni(const Unit& unit, int group, unsigned first, 
   constexpr int kParts = Unit::kParts;
   Words runs[Rows][kParts];
 
-  unroll<Quads>([&](int index) IG_LAMBDA {
-    Words codes[kParts];
-    unroll<kParts>([&](int part) IG_LAMBDA { codes[part] = unit.codes(first + unsigned(index), part); });
-    unroll<Rows * kParts>([&](int i) IG_LAMBDA {
-      const int row = i / kParts, part = i % kParts;
-      Words& run = runs[row][part];
-      if (index == 0) run = Words{} + (S::kHasStart ? uint32_t(sums_of(row).start) : 0u);
-      run = M::accumulate(run, codes[part], Words{} + x_of(row, index));
-    });
+  for_each_product<Rows, Quads>(unit, first, [&](int index, int row, int part, Words codes) IG_LAMBDA {
+    Words& run = runs[row][part];
+    if (index == 0) run = Words{} + (S::kHasStart ? uint32_t(sums_of(row).start) : 0u);
+    run = M::accumulate(run, codes, Words{} + x_of(row, index));
   });
   // The factors come last, since a wide tile has no registers to hold them meanwhile.
   unroll<kParts>([&](int part) IG_LAMBDA {
@@ -66,26 +72,21 @@ IG_INLINE void add_quads_in_pairs(const Unit& unit, int group, unsigned first, X
   unroll<kParts>([&](int part) IG_LAMBDA { factors[part] = unit.factors(group, part); });
   Words runs[Rows][kParts];  // of int16
 
-  unroll<Quads>([&](int index) IG_LAMBDA {
-    Words codes[kParts];
-    unroll<kParts>([&](int part) IG_LAMBDA { codes[part] = unit.codes(first + unsigned(index), part); });
-    unroll<Rows * kParts>([&](int i) IG_LAMBDA {
-      const int row = i / kParts, part = i % kParts;
-      Words& run = runs[row][part];
-      auto products = V::multiply_pairs(codes[part], Words{} + x_of(row, index));
-      if (index % kRun > 0) products += typename V::Shorts(run);
-      V::keep_in_order(products);
-      run = Words(products);
-      if (index % kRun < kRun - 1) return;
+  for_each_product<Rows, Quads>(unit, first, [&](int index, int row, int part, Words codes) IG_LAMBDA {
+    Words& run = runs[row][part];
+    auto products = V::multiply_pairs(codes, Words{} + x_of(row, index));
+    if (index % kRun > 0) products += typename V::Shorts(run);
+    V::keep_in_order(products);
+    run = Words(products);
+    if (index % kRun < kRun - 1) return;
 
-      Words& total = totals[row][part];
-      const Words sum = Words{} + sums_of(row).of_groups[group];
-      Words scaled = V::multiply_halves(run, factors[part].multiplier);
-      if (index == Quads - 1) scaled += V::multiply_halves(factors[part].with_base, sum);
-      auto in_order = typename V::Shorts(total + scaled);
-      V::keep_in_order(in_order);
-      total = Words(in_order);
-    });
+    Words& total = totals[row][part];
+    const Words sum = Words{} + sums_of(row).of_groups[group];
+    Words scaled = V::multiply_halves(run, factors[part].multiplier);
+    if (index == Quads - 1) scaled += V::multiply_halves(factors[part].with_base, sum);
+    auto in_order = typename V::Shorts(total + scaled);
+    V::keep_in_order(in_order);
+    total = Words(in_order);
   });
 }
 
