@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from intelgemm._base import signals
+
 _Schema = TypeVar("_Schema")
 
 
@@ -22,8 +24,9 @@ def require_writable(path: Path) -> None:
         raise IsADirectoryError(f"cannot write {path}: it is a folder")
     try:
         trial = sibling(path.resolve())
-        trial.touch()
-        trial.unlink()
+        with signals.deferred():
+            trial.touch()
+            trial.unlink()
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from intelgemm._base import files
+from intelgemm._base import files, signals
 from intelgemm._base.checks import Json
 from intelgemm._base.progress import Progress
 from intelgemm._files import manifest, safetensors
@@ -115,9 +115,11 @@ class NewFolder:
         try:
             self._hidden.mkdir()
             yield self._hidden
-            self._publish_or_keep()
+            with signals.deferred():  # it may move the files one by one
+                self._publish_or_keep()
         finally:
-            shutil.rmtree(self._hidden, ignore_errors=True)
+            with signals.deferred():  # a second Ctrl-C would leave gigabytes hidden
+                shutil.rmtree(self._hidden, ignore_errors=True)
 
     def write(
         self, items: Sequence[Item], side_files: Mapping[str, Path | bytes], config: Json, progress: Progress
@@ -151,3 +153,4 @@ class NewFolder:
             key=lambda path: (path.name == manifest.NAME, path.suffix == ".safetensors"),
         ):
             path.replace(self._path / path.name)
+        self._hidden.rmdir()
