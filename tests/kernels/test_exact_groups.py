@@ -52,9 +52,9 @@ class Case:
         return ref.linear(x, self.weights, SCALE, self.bias, activations, self.reach)
 
 
-@pytest.mark.parametrize("name", BITS)
-def test_few_rows_and_many(isa, name):
-    case = Case(name, 70, 330, has_offsets=True)
+@pytest.mark.parametrize(("name", "has_offsets"), [*((name, True) for name in BITS), ("4-bit", False)])
+def test_few_rows_and_many(isa, name, has_offsets):
+    case = Case(name, 70, 330, has_offsets=has_offsets)
     layer = case.layer("int8+")
     x = ref.rows_for("int8+", 21, 330, F32)
     wanted = case.wanted(x, "int8+")

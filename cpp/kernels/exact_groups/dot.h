@@ -81,18 +81,19 @@ template <class M, int Panels, class Shape>
   add_lists<M>(d, 0, count, unit_at);
 }
 
-template <class M, FormatId Id>
+// Each packed unit is expanded as a Source.
+template <class M, FormatId Id, class Source>
 void expand_and_multiply(const Dot& whole) {
   // VNNI multiplies as fast as a core loads, so the panels share each load of the rows where registers allow.
   constexpr int kWidest = M::kHasVnni && M::V::kBytes == kLine ? kBundlePanels : 1;
-  alignas(kLine) Expanded<typename M::V, ShapeOf<M, Id>> expanded[kBundlePanels * kSegmentUnits];
+  alignas(kLine) Expanded<typename M::V, typename Source::S> expanded[kBundlePanels * kSegmentUnits];
   static_assert(sizeof expanded <= kExpandedBytes);
   for_each_block(whole, kSegmentUnits * kUnitQuads, [&](const Dot& block) IG_LAMBDA {
     const auto units = packed_units<M, Id>(block);
     const int count = int(ceil_div(block.quads, kUnitQuads));
     for (int panel = 0; panel < block.panels; ++panel) {
       for (int index = 0; index < count; ++index)
-        expanded[panel * kSegmentUnits + index].fill(units(panel, index));
+        expanded[panel * kSegmentUnits + index].fill(Source{units(panel, index)});
     }
     if (block.panels == kWidest) {
       multiply_expanded<M, kWidest>(block, expanded, count);
@@ -109,7 +110,11 @@ IG_INLINE void dot_exact_groups(const Dot& d) {
     if constexpr (M::kLimits.streamed_rows > 0) {
       if (d.rows <= M::kLimits.streamed_rows) return stream_groups<M, id.value>(d);
     }
-    expand_and_multiply<M, id.value>(d);
+    using Packed = PackedUnit<M, id.value>;
+    if constexpr (Packed::S::kHasStart) {
+      if (!d.format->has_offsets) return expand_and_multiply<M, id.value, MirroredUnit<Packed>>(d);
+    }
+    expand_and_multiply<M, id.value, Packed>(d);
   });
 }
 

@@ -54,7 +54,8 @@ IG_INLINE void add_quads_with_vnni(const Unit& unit, int group, unsigned first, 
     const Factors<V>& factors = unit.factors(group, part);
     unroll<Rows>([&](int row) IG_LAMBDA {
       Words& total = totals[row][part];
-      total = M::accumulate_halves(total, factors.with_base, Words{} + sums_of(row).of_groups[group]);
+      if constexpr (S::kHasBase)
+        total = M::accumulate_halves(total, factors.with_base, Words{} + sums_of(row).of_groups[group]);
       total = S::kIsNarrow ? M::accumulate_halves(total, runs[row][part], factors.multiplier)
                            : total + runs[row][part] * factors.multiplier;
     });

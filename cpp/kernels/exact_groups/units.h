@@ -19,6 +19,7 @@ struct Shape {
   static constexpr int kGroups = Groups, kRun = Run;
   static constexpr int kQuads = kUnitQuads / Groups;  // in a group
   static constexpr bool kSpills = Spills, kIsNarrow = IsNarrow, kHasStart = HasStart;
+  static constexpr bool kHasBase = true;
 };
 
 template <class M>
@@ -95,6 +96,28 @@ struct PackedUnit {
     } else if constexpr (M::kHasVnni) {
       found.multiplier = Words(typename V::Ints(found.multiplier) >> 16);
     }
+    return found;
+  }
+};
+
+// A packed unit of 4 bits without offsets, as one that needs no multiply for its base. A code c becomes
+// 15 - c. Less kNarrowingCode that is 8 - c, or minus its integer, so the multiplier changes its sign too.
+template <class Packed>
+struct MirroredUnit {
+  using V = typename Packed::V;
+  struct S : Packed::S {
+    static constexpr bool kHasBase = false;
+  };
+  static_assert(S::kHasStart && kNarrowingCode == 15 - 8);
+
+  Packed packed;
+
+  IG_INLINE typename V::Words codes(unsigned quad, int part) const {
+    return packed.codes(quad, part) ^ 0x0F0F0F0Fu;
+  }
+  IG_INLINE Factors<V> factors(int group, int part) const {
+    Factors<V> found{};
+    found.multiplier = -packed.factors(group, part).multiplier & 0xFFFF;
     return found;
   }
 };
