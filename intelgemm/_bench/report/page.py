@@ -22,7 +22,8 @@ _TERMS = {
     "Look-ahead": "A thread that must wait loads the weights that it will need next.",
 }
 _ABOUT = {
-    "verdict": "Each shape is called from Python. The sentence under it names what limits it.",
+    "verdict": "Each shape is called from Python. The sentence under it names what limits it. Its fraction "
+    "compares neighbouring turns, so on a busy machine it differs from the ratio of the two GB/s.",
     "parts": "Each part is summed over the layers. A part's first weights load during the part before it, so "
     "its own fraction can pass 1.",
     "stages": "A stage is work that must all be done before the next one starts. Waiting is the time in "
