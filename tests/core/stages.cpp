@@ -116,6 +116,7 @@ void chosen_by_an_earlier_stage(const std::shared_ptr<Executor>& executor, int t
       INTELGEMM_ASSERT(std::memcmp(x.at(row), &wanted[size_t(row) * kWidth], 4 * kWidth) == 0);
   }
   INTELGEMM_ASSERT(choices.size() > 1);
+  executor->forget();  // a late thread may still be loading
 }
 
 bool is_touched(const Pages& pages) {
