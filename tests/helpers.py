@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +42,28 @@ def forced(layer, mb, **knobs):
 def heed_ctrl_c():
     """A `preexec_fn`. A job in the background, as the tests may be, starts with Ctrl-C ignored."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def interrupted_runs(action, interrupt):
+    """Runs `action(start, stop)` once for each moment between those two calls, and yields after each run.
+
+    `interrupt` is called at that moment. The last run has none. Python runs a signal's handler as a function
+    starts, and as a call of C returns.
+    """
+    for moment in count():
+        events = count()
+
+        def watch(frame, event, _, moment=moment, events=events):
+            if event in ("call", "c_return") and next(events) == moment:
+                interrupt()
+
+        with suppress(KeyboardInterrupt):
+            action(partial(sys.setprofile, watch), partial(sys.setprofile, None))
+        sys.setprofile(None)
+        yield
+        if next(events) <= moment:
+            break
+    assert moment > 20
 
 
 def guarded(array, at_end=True):

@@ -2,16 +2,13 @@
 
 import os
 import signal
-import sys
 import threading
 import tracemalloc
-from contextlib import suppress
-from itertools import count
 
 import networks
 import numpy as np
 import pytest
-from helpers import run_python
+from helpers import interrupted_runs, run_python
 
 import intelgemm as ig
 
@@ -28,23 +25,20 @@ def is_free(cache):
 
 
 def test_ctrl_c_after_any_call_leaves_the_caches_in_step_and_free(net):
-    """Python runs a signal's handler as a function starts, and as a call of C returns."""
-    for moment in count():
-        caches, events = [net.new_cache() for _ in range(3)], count()
+    caches = []
 
-        def interrupt(frame, event, _, moment=moment, events=events):
-            if event in ("call", "c_return") and next(events) == moment:
-                raise KeyboardInterrupt
+    def step(start, stop):
+        caches[:] = [net.new_cache() for _ in range(3)]
+        start()
+        net.step([[1]] * 3, caches)
+        stop()
 
-        with suppress(KeyboardInterrupt):
-            sys.setprofile(interrupt)
-            net.step([[1]] * 3, caches)
-            sys.setprofile(None)
+    def interrupt():
+        raise KeyboardInterrupt
+
+    for _ in interrupted_runs(step, interrupt):
         assert len(set(map(len, caches))) == 1
         assert all(map(is_free, caches))
-        if next(events) <= moment:
-            break
-    assert moment > 20
 
 
 def test_a_forked_child_refuses_only_the_cache_that_was_in_use(net):

@@ -2,13 +2,13 @@
 
 import os
 import signal
-import sys
 from contextlib import suppress
-from itertools import count
+from functools import partial
 from pathlib import Path
 from threading import get_native_id
 
 import pytest
+from helpers import interrupted_runs
 
 from intelgemm._base import files, signals
 from intelgemm._bench import rival
@@ -21,24 +21,6 @@ def number(request):
     before = signal.signal(request.param, signal.default_int_handler)
     yield request.param
     assert signal.signal(request.param, before) is signal.default_int_handler
-
-
-def interrupted_runs(action, number):
-    """Runs `action` once for each moment at which Python could handle the signal, and yields after each."""
-    for moment in count():
-        events = count()
-
-        def interrupt(frame, event, _, moment=moment, events=events):
-            if event in ("call", "c_return") and next(events) == moment:
-                signal.raise_signal(number)
-
-        with suppress(KeyboardInterrupt):
-            action(lambda: sys.setprofile(interrupt), lambda: sys.setprofile(None))
-        sys.setprofile(None)
-        if next(events) <= moment:
-            break
-        yield
-    assert moment > 20
 
 
 def test_a_deferred_signal_comes_after_the_block(number):
@@ -62,7 +44,7 @@ def test_no_rival_is_left(number):
             turn("")
             stop()
 
-    for _ in interrupted_runs(race, number):
+    for _ in interrupted_runs(race, partial(signal.raise_signal, number)):
         assert set(children.read_text().split()) <= others
 
 
@@ -72,7 +54,7 @@ def test_no_trial_file_is_left(tmp_path, number):
         files.require_writable(tmp_path / "report.html")
         stop()
 
-    for _ in interrupted_runs(check, number):
+    for _ in interrupted_runs(check, partial(signal.raise_signal, number)):
         assert list(tmp_path.iterdir()) == []
 
 
@@ -86,7 +68,7 @@ def test_a_folder_that_was_there_is_filled_whole_or_not_at_all(tmp_path, number)
             start()
         stop()
 
-    for _ in interrupted_runs(fill, number):
+    for _ in interrupted_runs(fill, partial(signal.raise_signal, number)):
         found = sorted(tmp_path.iterdir())
         assert [path.name for path in found] in ([], names)
         for path in found:
